@@ -1,0 +1,29 @@
+// What a call borrows from its caller: the library owns no threads, streams or device memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace needlefish {
+
+enum class DeviceFamily : std::uint8_t { kCpu, kCuda };
+
+// Runs task(begin, end) over disjoint ranges that cover [0, count), and returns when all are done.
+// Tasks do not throw. An empty function means the calling thread alone.
+using RangeTask = std::function<void(std::int64_t begin, std::int64_t end)>;
+using ParallelFor = std::function<void(std::int64_t count, const RangeTask& task)>;
+
+// Returns device memory, aligned to 64 bytes, that the call's work on its stream may use.
+// It is asked at most once in a call.
+using ScratchAllocator = std::function<void*(std::size_t bytes)>;
+
+struct Context {
+  DeviceFamily family = DeviceFamily::kCpu;
+  ParallelFor parallel_for;  // CPU only.
+  int device = 0;            // CUDA only, as is the rest.
+  void* stream = nullptr;    // A cudaStream_t.
+  ScratchAllocator allocate_scratch;
+};
+
+}  // namespace needlefish

@@ -1,0 +1,37 @@
+// The GPU back end, as `api` and the binding's diagnostics see it. Needs no CUDA header.
+// Arguments have passed the checks that all back ends share.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "needlefish/linear.h"
+
+namespace needlefish::cuda {
+
+inline constexpr int kLayoutVersion = 1;
+
+// Packing runs on the host and needs no GPU.
+std::size_t packed_bytes(const PackedLayout& layout);
+void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
+          const ParallelFor& parallel_for);
+void unpack(const PackedView& packed, const QuantizedBuffers& weight,
+            const ParallelFor& parallel_for);
+
+// `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
+void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});
+
+// The names of all that the chooser can return for this layout. Each runs any M, N and K.
+std::vector<std::string> configurations(const PackedLayout& layout);
+
+// The one that runs M rows on this device.
+std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int device);
+
+// Compiles a configuration into the disk cache. Needs no GPU; threads may call it side by side.
+void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration);
+
+}  // namespace needlefish::cuda
