@@ -4,10 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 namespace needlefish {
 
 enum class DeviceFamily : std::uint8_t { kCpu, kCuda };
+
+// "cpu" or "cuda".
+std::string_view to_string(DeviceFamily family);
 
 // Runs task(begin, end) over disjoint ranges that cover [0, count), and returns when all are done.
 // Tasks do not throw. An empty function means the calling thread alone.

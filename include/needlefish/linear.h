@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "needlefish/context.h"
 #include "needlefish/packed_weight.h"
@@ -11,6 +12,12 @@ namespace needlefish {
 
 enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu };  // GELU is the erf form.
 
+// "none", "relu", "silu" or "gelu".
+Activation parse_activation(std::string_view text);
+
+inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;  // Of x.
+
+// y overlaps no other operand.
 struct LinearCall {
   MatrixView x;  // [M, K]
   PackedView weight;

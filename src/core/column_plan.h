@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "needlefish/quantized_weight.h"
@@ -22,7 +23,25 @@ struct ColumnPlan {
   std::vector<std::int32_t> source_column;
 };
 
-// `group_index` is empty exactly when the weight has none.
+// A back end that stores these tables reads them back from the caller's bytes, which may not belong
+// to the layout. So it takes any column outside [0, K) as kNoColumn, and checks groups likewise.
+
+// `group_index` is valid, and empty exactly when the weight has none.
 ColumnPlan plan_columns(const WeightInfo& info, std::span<const std::int32_t> group_index);
+
+// The size of a plan, without its tables.
+struct SlotShape {
+  std::int32_t slot_size = 0;
+  std::int64_t slots = 0;
+  bool gathers = false;  // Whether the plan has a source_column.
+
+  friend bool operator==(const SlotShape&, const SlotShape&) = default;
+};
+
+SlotShape plan_slots(const WeightInfo& info, std::span<const std::int32_t> group_index);
+
+// Whether `shape` is the plan for `info` or, given a group_index, within the bounds of every plan:
+// a slot for each group, a position for each column, and fewer than 2^29 positions. Constant time.
+bool is_plausible(const SlotShape& shape, const WeightInfo& info);
 
 }  // namespace needlefish

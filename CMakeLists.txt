@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.25)
+project(needlefish VERSION 0.1.0 LANGUAGES CXX)
+
+option(NEEDLEFISH_BUILD_TORCH "Build the PyTorch binding" OFF)
+option(NEEDLEFISH_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(NEEDLEFISH_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Type of build" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
+
+include(GNUInstallDirs)
+
+add_library(needlefish STATIC
+  src/api/backend.cpp
+  src/api/checks.cpp
+  src/api/layout_text.cpp
+  src/api/linear.cpp
+  src/api/pack.cpp
+  src/core/bit_packing.cpp
+  src/core/checks.cpp
+  src/core/column_plan.cpp
+  src/core/errors.cpp
+  src/core/float_bits.cpp
+  src/core/names.cpp
+  src/core/parallel.cpp
+  src/core/quantize.cpp
+  src/core/quantized_weight.cpp
+)
+add_library(needlefish::needlefish ALIAS needlefish)
+target_compile_features(needlefish PUBLIC cxx_std_20)
+set_target_properties(needlefish PROPERTIES
+  POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON
+)
+# The binding, tests and benchmarks see the private headers too. An installed package does not.
+target_include_directories(needlefish PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>"
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>"
+  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+)
+
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)
+
+if(NEEDLEFISH_BUILD_TORCH)
+  add_subdirectory(src/torch)
+endif()
+if(NEEDLEFISH_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(NEEDLEFISH_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
+
+# A wheel holds the binding alone.
+if(NOT SKBUILD)
+  include(cmake/Package.cmake)
+endif()

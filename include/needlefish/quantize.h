@@ -1,0 +1,25 @@
+// Float weights to their portable form, by rounding to nearest.
+#pragma once
+
+#include "needlefish/context.h"
+#include "needlefish/quantized_weight.h"
+#include "needlefish/scheme.h"
+#include "needlefish/tensor.h"
+
+namespace needlefish {
+
+// What quantize makes of an [N, K] weight; its data is not read. Scales are float16 for float16
+// weights, and otherwise bfloat16, which has the range of float32.
+WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme);
+
+// Each weight lands within half a scale of its value, unless that would overflow the weight's own
+// type. Without zero points a scale may be negative, so that the group's largest magnitude falls on
+// the side that has one more code. A group of zeros gets a scale of zero.
+// `out` is sized for quantized_info(weight, scheme).
+void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuffers& out,
+              const ParallelFor& parallel_for = {});
+
+QuantizedWeight quantize(const MatrixView& weight, const Scheme& scheme,
+                         const ParallelFor& parallel_for = {});
+
+}  // namespace needlefish

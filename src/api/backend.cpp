@@ -1,0 +1,17 @@
+#include "api/backend.h"
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace needlefish {
+
+const Backend& backend_of(DeviceFamily family) {
+  static constexpr Backend kCpu{cpu::kLayoutVersion, cpu::packed_bytes, cpu::pack, cpu::unpack,
+                                cpu::linear};
+  static constexpr Backend kCuda{
+      cuda::kLayoutVersion, cuda::packed_bytes, cuda::pack, cuda::unpack,
+      [](const LinearCall& call, const Context& context) { cuda::linear(call, context); }};
+  return family == DeviceFamily::kCpu ? kCpu : kCuda;
+}
+
+}  // namespace needlefish

@@ -1,0 +1,21 @@
+// What each family of devices provides.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "needlefish/linear.h"
+
+namespace needlefish {
+
+struct Backend {
+  int layout_version;
+  std::size_t (*packed_bytes)(const PackedLayout&);
+  void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
+  void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
+  void (*linear)(const LinearCall&, const Context&);
+};
+
+const Backend& backend_of(DeviceFamily family);
+
+}  // namespace needlefish
