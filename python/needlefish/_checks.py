@@ -1,0 +1,20 @@
+"""Checks of Python types. The rules about shapes and values live in C++."""
+
+import torch
+
+
+def require_type(operation: str, name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(
+            f"{operation}: {name} must be a {expected.__name__}, got {type(value).__name__}"
+        )
+
+
+def host_tensor(operation: str, name: str, value: torch.Tensor) -> torch.Tensor:
+    """Returns `value` in host memory and outside autograd, copying only if it must."""
+    require_type(operation, name, value, torch.Tensor)
+    if value.is_meta:
+        raise ValueError(f"{operation}: {name} must hold data, got a tensor on the meta device")
+    if value.layout != torch.strided:
+        raise ValueError(f"{operation}: {name} must be dense, got layout {value.layout}")
+    return value.detach().cpu()

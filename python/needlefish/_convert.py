@@ -1,0 +1,105 @@
+"""Turns a model's linear layers into `Linear`, in place."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from needlefish._checks import require_type
+from needlefish._module import Linear
+from needlefish._packed_weight import PackedWeight, as_parameter, pack
+from needlefish._quantized_weight import describe_scheme, quantize
+
+Model = TypeVar("Model", bound=nn.Module)
+Filter = Callable[[str, nn.Module], bool]
+
+
+def quantize_(model: Model, scheme: str, filter: Filter | None = None) -> Model:
+    """Quantises the `nn.Linear` and Transformers `Conv1D` layers of `model`, and returns it.
+
+    Each layer stays the same object, so its hooks and every reference to it survive. If any layer
+    fails, none is changed.
+
+    Args:
+        model: On the CPU, GPUs or both. It may be a linear layer itself.
+        scheme: Such as "w4a16-g128".
+        filter: `filter(name, layer)` says whether to quantise a layer. The default takes all but
+            the output head.
+    """
+    require_type("quantize_", "model", model, nn.Module)
+    describe_scheme("quantize_", scheme)
+    if filter is not None and not callable(filter):
+        raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
+    layers = _select_layers(model, filter or _all_but_output_heads(model))
+
+    keys = {name: (id(layer.weight), _is_conv1d(layer)) for name, layer in layers.items()}
+    packed: dict[tuple[int, bool], PackedWeight] = {}  # Layers that share a weight still do after.
+    for name, layer in layers.items():
+        if keys[name] not in packed:
+            packed[keys[name]] = _pack_layer(name, layer, scheme)
+
+    for name, layer in layers.items():
+        layer.__class__ = Linear
+        layer.weight = packed[keys[name]]
+        layer.out_features, layer.in_features = layer.weight.shape  # type: ignore[assignment]
+    return model
+
+
+def _select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or _is_conv1d(module))
+        # nn.MultiheadAttention never calls this layer: it takes the weight apart itself.
+        and not isinstance(module, NonDynamicallyQuantizableLinear)
+        and wanted(name, module)
+    }
+    custom = [name for name, layer in layers.items() if not _is_plain(layer)]
+    if custom:
+        warnings.warn(
+            "quantize_: left these layers alone, because they have a forward of their own or a "
+            f"computed weight: {', '.join(map(repr, custom))}",
+            stacklevel=3,
+        )
+    return {name: layer for name, layer in layers.items() if name not in custom}
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
+    return any(_is_conv1d_class(cls) for cls in type(module).__mro__)
+
+
+def _is_conv1d_class(cls: type) -> bool:
+    # By name, because importing Transformers takes seconds.
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether it computes x Wᵀ + b from its own two parameters."""
+    defines_forward = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    if defines_forward is not nn.Linear and not _is_conv1d_class(defines_forward):
+        return False
+    return {"weight", "bias"} <= layer._parameters.keys()
+
+
+def _all_but_output_heads(model: nn.Module) -> Filter:
+    modules = list(model.modules())
+    heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]  # type: ignore[operator]
+    embeddings = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
+
+    def wanted(name: str, layer: nn.Module) -> bool:
+        is_named_head = name.rpartition(".")[2] == "lm_head"
+        return not (is_named_head or layer in heads or id(layer.weight) in embeddings)
+
+    return wanted
+
+
+def _pack_layer(name: str, layer: nn.Module, scheme: str) -> PackedWeight:
+    weight = layer.get_parameter("weight")
+    try:
+        quantized = quantize(weight.t() if _is_conv1d(layer) else weight, scheme)
+        return as_parameter(pack(quantized, weight.device, weight.dtype))
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"quantize_: layer {name!r}: {error}") from error

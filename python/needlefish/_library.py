@@ -1,0 +1,9 @@
+"""Loads the C++ library, which registers `torch.ops.needlefish`."""
+
+from importlib.resources import files
+
+import torch
+
+torch.ops.load_library(str(files("needlefish") / "libneedlefish_torch.so"))
+
+ops = torch.ops.needlefish

@@ -1,0 +1,264 @@
+"""A weight laid out for one device, and the product with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_exporting
+
+from needlefish import _operators, _portable
+from needlefish._checks import require_type
+from needlefish._library import ops
+from needlefish._quantized_weight import QuantizedWeight, quantize
+
+aten = torch.ops.aten
+
+
+class PackedWeight(torch.Tensor):
+    """A quantised [N, K] weight in its device's private layout. `pack` makes one.
+
+    It is a tensor so that it can be a module's frozen parameter: it moves, copies, pickles and
+    compiles, but takes part in no arithmetic other than `linear`. Its dtype is only a label, for
+    models that read it: one PackedWeight serves every type of x.
+    """
+
+    _bytes: torch.Tensor  # uint8 [nbytes]
+    _layout: str  # Opaque: only C++ reads it.
+    _scheme: str
+    _n: int  # shape[0], without the cost of __torch_function__.
+
+    def __new__(cls, weight: "PackedWeight", requires_grad: bool = False) -> "PackedWeight":
+        """Returns an alias of `weight`. Accelerate rebuilds parameters with this call."""
+        require_type("PackedWeight", "weight", weight, PackedWeight)
+        return weight._with_bytes(weight._bytes).requires_grad_(requires_grad)
+
+    def __init__(self, weight: "PackedWeight", requires_grad: bool = False) -> None:
+        pass
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that it takes on its device."""
+        return self._bytes.numel()
+
+    def unpack(self) -> QuantizedWeight:
+        """Returns what was packed, bit for bit."""
+        return _operators.unpack(self._bytes, self._layout)
+
+    def requires_grad_(self, mode: bool = True) -> "PackedWeight":
+        """Does nothing, so that `model.requires_grad_()` thaws only what can learn."""
+        return self
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return (
+            f"PackedWeight({self._scheme!r}, shape={tuple(self.shape)}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        copy = self._with_bytes(self._bytes.clone())
+        return as_parameter(copy) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # The empty tensor carries the dtype and the device, where `map_location` can change it.
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return _unpickle, (_portable.encode(self.unpack()), like, is_parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, torch.dtype]]:
+        return ["_bytes"], (self._layout, self._scheme, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: Mapping[str, torch.Tensor],
+        context: tuple[str, str, torch.dtype],
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> "PackedWeight":
+        return _wrap(inner["_bytes"], shape, *context)
+
+    # Defining this also keeps nn.TransformerEncoderLayer off its fused path, which reads weights.
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.nn.functional.linear:
+            return _functional_linear(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if func.overloadpacket is aten.to:  # Arrives whole only in inference mode.
+            return func.decompose(*args, **kwargs)
+        if func in _HANDLERS:
+            return _HANDLERS[func](*args, **kwargs)
+        raise NotImplementedError(
+            f"a PackedWeight can be moved, copied and given to linear, got {func}. Use "
+            "unpack().dequantize() for its values, or have quantize_'s filter skip this layer"
+        )
+
+    def _with_bytes(self, packed: torch.Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
+        return _wrap(packed, self.shape, self._layout, self._scheme, dtype or self.dtype)
+
+
+def pack(
+    weight: QuantizedWeight,
+    device: torch.device | str | int = "cpu",
+    dtype: torch.dtype | None = None,
+) -> PackedWeight:
+    """Lays `weight` out for `device`. `dtype` labels the result, and defaults to the scales'."""
+    require_type("pack", "weight", weight, QuantizedWeight)
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
+    packed, layout = ops._pack(*weight._operands(), device.type)
+    return _wrap(
+        packed.to(device), weight.shape, layout, weight.scheme, dtype or weight.scales.dtype
+    )
+
+
+def linear(
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> torch.Tensor:
+    """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
+
+    Args:
+        x: [..., K] with any strides: float16, bfloat16, or on the CPU float32.
+        weight: On x's device.
+        bias: [N], of x's type.
+        activation: "relu", "silu" or "gelu" (the erf form).
+    """
+    # At small M this function takes longer than the kernel, so the checks make no Python call.
+    if not (
+        isinstance(x, torch.Tensor)
+        and isinstance(weight, PackedWeight)
+        and (bias is None or isinstance(bias, torch.Tensor))
+        and (activation is None or isinstance(activation, str))
+    ):
+        require_type("linear", "x", x, torch.Tensor)
+        require_type("linear", "weight", weight, PackedWeight)
+        if bias is not None:
+            require_type("linear", "bias", bias, torch.Tensor)
+        require_type("linear", "activation", activation, str)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(x, bias)
+    needs_grad = torch.is_grad_enabled() and (
+        x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    # An exported program may later meet an input that needs a gradient.
+    operator = _operators.linear if needs_grad or is_exporting() else _operators.linear_forward
+    return operator(x, weight._bytes, weight._layout, weight._n, bias, activation)
+
+
+def as_parameter(weight: PackedWeight) -> PackedWeight:
+    if isinstance(weight, torch.nn.Parameter):
+        return weight
+    return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
+
+
+def _functional_linear(
+    input: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return linear(input, weight, bias)
+
+
+def _refuse_tangents(*tensors: torch.Tensor | None) -> None:
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("linear: gradients are reverse-mode only, got a dual tensor")
+
+
+def _wrap(
+    packed: torch.Tensor, shape: Sequence[int], layout: str, scheme: str, dtype: torch.dtype
+) -> PackedWeight:
+    require_type("PackedWeight", "dtype", dtype, torch.dtype)
+    if not dtype.is_floating_point:
+        raise TypeError(f"PackedWeight: dtype must be a floating-point type, got {dtype}")
+    weight = torch.Tensor._make_wrapper_subclass(
+        PackedWeight, shape, dtype=dtype, device=packed.device
+    )
+    weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[0]
+    return weight
+
+
+# Pickles name this function: keep it importable from here.
+def _unpickle(
+    tensors: Mapping[str, torch.Tensor], like: torch.Tensor, is_parameter: bool
+) -> PackedWeight:
+    weight = pack(_portable.decode(tensors), like.device, like.dtype)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def _detach(weight: PackedWeight) -> PackedWeight:
+    # A view shares its base's version counter, which an inference tensor cannot hold.
+    with torch.inference_mode(weight.is_inference()):
+        return weight._with_bytes(weight._bytes)
+
+
+def _to_copy(
+    weight: PackedWeight,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> PackedWeight:
+    device = device or weight.device
+    if device.type in (weight.device.type, "meta"):
+        return weight._with_bytes(weight._bytes.to(device, copy=True), dtype)
+    return pack(weight.unpack(), device, dtype or weight.dtype)
+
+
+def _empty_like(
+    weight: PackedWeight,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> PackedWeight:
+    device = device or weight.device
+    if device.type == "meta":
+        return weight._with_bytes(weight._bytes.to(device), dtype)
+    # Packed bytes can hold column indices, so they are never left uninitialised.
+    zeros = torch.zeros((), device="cpu").expand(weight.shape)
+    return pack(quantize(zeros, weight.scheme), device, dtype or weight.dtype)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> PackedWeight:
+    if not isinstance(target, PackedWeight) or not isinstance(source, PackedWeight):
+        raise TypeError(
+            "copy_: both tensors must be PackedWeights, "
+            f"got {type(target).__name__} and {type(source).__name__}"
+        )
+    if source.device.type != target.device.type:
+        source = _to_copy(source, device=target.device)
+    if source._layout != target._layout:
+        raise ValueError(
+            f"copy_: the source must have the layout {target._layout!r}, got {source._layout!r}"
+        )
+    target._bytes.copy_(source._bytes, non_blocking)
+    return target
+
+
+_HANDLERS: dict[object, Callable[..., PackedWeight]] = {
+    aten.detach.default: _detach,
+    aten.clone.default: _to_copy,
+    aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy,
+}
+
+torch.serialization.add_safe_globals([_unpickle])

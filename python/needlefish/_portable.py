@@ -1,0 +1,91 @@
+"""A QuantizedWeight as a few plain tensors, for state dicts and pickles.
+
+Files in this form outlive the release that wrote them: a change needs a new version, and the old
+versions stay readable. docs/python.md specifies it.
+"""
+
+import json
+from collections.abc import Mapping
+
+import torch
+
+from needlefish._checks import host_tensor
+from needlefish._library import ops
+from needlefish._quantized_weight import QuantizedWeight
+
+VERSION = 1
+REQUIRED_NAMES = ("format", "codes", "scales")
+NAMES = (*REQUIRED_NAMES, "zero_points", "group_index")
+
+_OPERATION = "loading a quantised weight"
+_LONGEST_HEADER = 1024
+
+
+def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+    header = {
+        "version": VERSION,
+        "scheme": weight.scheme,
+        "shape": list(weight.shape),
+        "tensors": [name for name in NAMES[1:] if getattr(weight, name) is not None],
+    }
+    tensors = {
+        "format": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu"),
+        "codes": ops._pack_bits(weight.scheme, weight.codes),
+        "scales": weight.scales,
+    }
+    if weight.zero_points is not None:
+        tensors["zero_points"] = ops._pack_bits(weight.scheme, weight.zero_points)
+    if weight.group_index is not None:
+        tensors["group_index"] = weight.group_index
+    return tensors
+
+
+def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
+    host = {name: host_tensor(_OPERATION, name, tensor) for name, tensor in tensors.items()}
+    if missing := [name for name in REQUIRED_NAMES if name not in host]:
+        raise ValueError(f"{_OPERATION}: {missing} must be present, got only {sorted(host)}")
+    scheme, (n, k), names = _read_header(host.pop("format"))
+    # The optional tensors have defaults, so one that was lost would otherwise go unnoticed.
+    if sorted(host) != names:
+        raise ValueError(f"{_OPERATION}: format lists the tensors {names}, got {sorted(host)}")
+    scales = host["scales"]
+    if scales.dim() != 2:
+        raise ValueError(f"{_OPERATION}: scales must be [N, G], got {list(scales.shape)}")
+    zero_points = host.get("zero_points")
+    if zero_points is not None:
+        zero_points = _unpack_bits(scheme, "zero_points", zero_points, scales.shape[1])
+    codes = _unpack_bits(scheme, "codes", host["codes"], k)
+    if len(codes) != n:
+        raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
+    return QuantizedWeight(scheme, codes, scales, zero_points, host.get("group_index"))
+
+
+def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str]]:
+    if tensor.dtype != torch.uint8 or tensor.dim() != 1 or len(tensor) > _LONGEST_HEADER:
+        raise ValueError(
+            f"{_OPERATION}: format must be a uint8 vector of at most {_LONGEST_HEADER} bytes, "
+            f"got {tensor.dtype} {list(tensor.shape)}"
+        )
+    text = bytes(tensor.tolist())
+    try:
+        header = json.loads(text)
+        version = header["version"]
+        if version == VERSION:
+            n, k = header["shape"]
+            return str(header["scheme"]), (int(n), int(k)), sorted(header["tensors"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"{_OPERATION}: format must be JSON with a version, scheme, shape and tensors, "
+            f"got {text!r}"
+        ) from error
+    raise ValueError(
+        f"{_OPERATION}: this release reads version {VERSION} of the portable form, got {version!r}"
+    )
+
+
+def _unpack_bits(scheme: str, name: str, bits: torch.Tensor, columns: int) -> torch.Tensor:
+    try:
+        codes: torch.Tensor = ops._unpack_bits(scheme, bits.contiguous(), columns)
+    except ValueError as error:
+        raise ValueError(f"{_OPERATION}: {name}: {error}") from error
+    return codes

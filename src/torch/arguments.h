@@ -1,0 +1,72 @@
+// PyTorch's tensors, strings and threads, as the library takes them.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "needlefish/context.h"
+#include "needlefish/tensor.h"
+
+namespace needlefish::binding {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Device;
+using torch::stable::Tensor;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// A `str` argument. PyTorch 2.11's header leaks a copy of each one that it reads as a std::string.
+struct Text : std::string {};
+
+// These three are written as in Python, and become text only in an error.
+struct ShapeOf {
+  const Tensor& tensor;
+};
+struct DeviceOf {
+  const Tensor& tensor;
+};
+struct TypeName {
+  ScalarType type;
+};
+std::string to_string(ShapeOf shape);
+std::string to_string(DeviceOf device);
+std::string to_string(TypeName name);
+
+FloatType float_type(std::string_view operation, std::string_view name, ScalarType type);
+ScalarType scalar_type(FloatType type);
+
+// Contiguous and uninitialised, from PyTorch's allocator.
+Tensor allocate(Sizes sizes, ScalarType type, Device device = Device(torch::headeronly::kCPU));
+
+// The threads that torch.set_num_threads controls.
+void torch_threads(std::int64_t count, const RangeTask& task);
+
+// All of a contiguous tensor's memory.
+template <typename Element>
+std::span<Element> elements(const Tensor& tensor) {
+  const std::size_t count = tensor.numel() * tensor.element_size() / sizeof(Element);
+  if constexpr (std::is_const_v<Element>) {
+    return {static_cast<Element*>(tensor.const_data_ptr()), count};
+  } else {
+    return {static_cast<Element*>(tensor.mutable_data_ptr()), count};
+  }
+}
+
+template <typename Element>
+std::span<Element> elements(const std::optional<Tensor>& tensor) {
+  return tensor ? elements<Element>(*tensor) : std::span<Element>();
+}
+
+}  // namespace needlefish::binding
+
+template <>
+struct torch::stable::detail::ToImpl<needlefish::binding::Text> {
+  static needlefish::binding::Text call(StableIValue value, std::uint64_t build_version,
+                                        bool is_internal);
+};

@@ -1,0 +1,82 @@
+// Private operators over the GPU's kernel configurations, for tests and diagnostics.
+#include <string>
+#include <vector>
+
+#include "api/checks.h"
+#include "core/errors.h"
+#include "cuda/backend.h"
+#include "torch/arguments.h"
+#include "torch/linear.h"
+
+namespace needlefish::binding {
+namespace {
+
+PackedLayout gpu_layout(const Text& text) {
+  const PackedLayout layout = PackedLayout::parse(text);
+  require(layout.family == DeviceFamily::kCuda,
+          "configurations: the weight must be packed for cuda, got ", layout.family);
+  return layout;
+}
+
+std::vector<std::string> configurations(const Text& layout) {
+  return cuda::configurations(gpu_layout(layout));
+}
+
+std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_t device) {
+  require(m >= 1 && m <= kMaxRows, "configurations: M must be from 1 to ", kMaxRows, ", got ", m);
+  return cuda::chosen_configuration(gpu_layout(layout), m, static_cast<int>(device));
+}
+
+void precompile(const Text& layout, ScalarType x_type, const Text& configuration) {
+  require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
+          "precompile: x must be float16 or bfloat16, got ", TypeName{x_type});
+  cuda::precompile(gpu_layout(layout), float_type("precompile", "x", x_type), configuration);
+}
+
+// Writes into the caller's y, which a test can poison and surround with guard bands.
+void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const Text& layout,
+                 const std::optional<Tensor>& bias, const std::optional<Text>& activation,
+                 const std::optional<Text>& configuration) {
+  BoundLinear bound(x, packed, layout, bias, activation);
+  const std::int64_t m = bound.call.x.rows;
+  const std::int64_t n = bound.call.weight.layout.info.n;
+  require(y.device() == x.device() && y.scalar_type() == x.scalar_type() && y.is_contiguous() &&
+              y.numel() == m * n,
+          "linear: y must be contiguous [M, N] = [", m, ", ", n, "] of x's type and device, got ",
+          ShapeOf{y}, " of ", TypeName{y.scalar_type()}, " on ", DeviceOf{y});
+  bound.call.y = y.mutable_data_ptr();
+  if (!configuration) {
+    linear(bound.call, bound.context);
+    return;
+  }
+  require(x.is_cuda(), "linear: a configuration needs x on a GPU, got ", DeviceOf{x});
+  check_linear(bound.call, bound.context);
+  if (m > 0) cuda::linear(bound.call, bound.context, *configuration);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
+  library.def("_configurations(str layout) -> str[]");
+  library.def("_chosen_configuration(str layout, int m, int device) -> str");
+  library.def("_precompile(str layout, ScalarType x_type, str configuration) -> ()");
+  library.def(
+      "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
+      "str? activation, str? configuration) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
+  library.impl("_configurations", TORCH_BOX(&configurations));
+  library.impl("_chosen_configuration", TORCH_BOX(&chosen_configuration));
+  library.impl("_precompile", TORCH_BOX(&precompile));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
+  library.impl("_linear_into", TORCH_BOX(&linear_into));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CUDA, library) {
+  library.impl("_linear_into", TORCH_BOX(&linear_into));
+}
+
+}  // namespace needlefish::binding

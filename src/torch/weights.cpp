@@ -1,0 +1,184 @@
+// Private operators that make and convert weights. Every tensor here is in host memory.
+#include <string>
+#include <tuple>
+
+#include "api/checks.h"
+#include "core/codes.h"
+#include "core/errors.h"
+#include "needlefish/bit_packing.h"
+#include "needlefish/packed_weight.h"
+#include "needlefish/quantize.h"
+#include "torch/arguments.h"
+
+namespace needlefish::binding {
+namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+// A QuantizedWeight: scheme, codes, scales, zero_points and group_index.
+using Fields = std::tuple<std::string, Tensor, Tensor, OptionalTensor, OptionalTensor>;
+
+constexpr std::string_view kWeight = "QuantizedWeight";
+
+void check_array(std::string_view operation, std::string_view name, const Tensor& tensor,
+                 ScalarType type, std::int64_t dimensions) {
+  require(tensor.scalar_type() == type, operation, ": ", name, " must be ", TypeName{type},
+          ", got ", TypeName{tensor.scalar_type()});
+  require(tensor.dim() == dimensions, operation, ": ", name, " must be ",
+          dimensions == 1 ? "a vector" : "a matrix", ", got shape ", ShapeOf{tensor});
+  require(tensor.is_cpu() && tensor.is_contiguous(), operation, ": ", name,
+          " must be contiguous in host memory, got a view or a tensor on ", DeviceOf{tensor});
+}
+
+// Checks types and shapes, which the library's flat arrays no longer have.
+QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                      const OptionalTensor& zero_points, const OptionalTensor& group_index) {
+  const FloatType scale_type = float_type(kWeight, "scales", scales.scalar_type());
+  check_array(kWeight, "codes", codes, ScalarType::Byte, 2);
+  check_array(kWeight, "scales", scales, scales.scalar_type(), 2);
+  const WeightInfo info{.scheme = Scheme::parse(scheme),
+                        .scale_type = scale_type,
+                        .n = codes.size(0),
+                        .k = codes.size(1),
+                        .groups = scales.size(1),
+                        .has_group_index = group_index.has_value()};
+  require(scales.size(0) == info.n, kWeight, ": scales must be [N, G] with N = ", info.n, ", got ",
+          ShapeOf{scales});
+  if (zero_points) {
+    check_array(kWeight, "zero_points", *zero_points, ScalarType::Byte, 2);
+    require(zero_points->sizes().equals(scales.sizes()), kWeight,
+            ": zero_points must have the shape of scales, ", ShapeOf{scales}, ", got ",
+            ShapeOf{*zero_points});
+  }
+  if (group_index) check_array(kWeight, "group_index", *group_index, ScalarType::Int, 1);
+  validate(info);
+  return {info, elements<const std::uint8_t>(codes), elements<const std::byte>(scales),
+          elements<const std::uint8_t>(zero_points), elements<const std::int32_t>(group_index)};
+}
+
+Fields allocate_fields(const WeightInfo& info) {
+  OptionalTensor zero_points;
+  OptionalTensor group_index;
+  if (info.scheme.zero_points) zero_points = allocate({info.n, info.groups}, ScalarType::Byte);
+  if (info.has_group_index) group_index = allocate({info.k}, ScalarType::Int);
+  return {to_string(info.scheme), allocate({info.n, info.k}, ScalarType::Byte),
+          allocate({info.n, info.groups}, scalar_type(info.scale_type)), zero_points, group_index};
+}
+
+QuantizedBuffers buffers_of(const Fields& fields) {
+  const auto& [scheme, codes, scales, zero_points, group_index] = fields;
+  return {elements<std::uint8_t>(codes), elements<std::byte>(scales),
+          elements<std::uint8_t>(zero_points), elements<std::int32_t>(group_index)};
+}
+
+// The group size or 0, and the default zero point of a scheme that stores zero points.
+std::tuple<std::int64_t, std::optional<std::int64_t>> describe_scheme(const Text& text) {
+  const Scheme scheme = Scheme::parse(text);
+  if (!scheme.zero_points) return {scheme.group_size, std::nullopt};
+  return {scheme.group_size, middle_code(scheme.weight)};
+}
+
+void validate_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                     const OptionalTensor& zero_points, const OptionalTensor& group_index) {
+  validate(view_of(scheme, codes, scales, zero_points, group_index), torch_threads);
+}
+
+Fields quantize_weight(const Tensor& weight, const Text& scheme) {
+  require(weight.dim() == 2, "quantize: weight must be [N, K], got shape ", ShapeOf{weight});
+  const MatrixView view{.data = weight.const_data_ptr(),
+                        .type = float_type("quantize", "weight", weight.scalar_type()),
+                        .rows = weight.size(0),
+                        .columns = weight.size(1),
+                        .row_stride = weight.stride(0),
+                        .column_stride = weight.stride(1)};
+  const WeightInfo info = quantized_info(view, Scheme::parse(scheme));
+  Fields fields = allocate_fields(info);
+  quantize(view, info.scheme, buffers_of(fields), torch_threads);
+  return fields;
+}
+
+Tensor dequantize_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                         const OptionalTensor& zero_points, const OptionalTensor& group_index,
+                         ScalarType dtype) {
+  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index);
+  const FloatType type = float_type("dequantize", "dtype", dtype);
+  Tensor out = allocate(codes.sizes(), dtype);
+  dequantize(weight, type, elements<std::byte>(out), torch_threads);
+  return out;
+}
+
+// The bytes, still on the host, and their layout.
+std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& codes,
+                                            const Tensor& scales, const OptionalTensor& zero_points,
+                                            const OptionalTensor& group_index, const Text& family) {
+  require(family == "cpu" || family == "cuda", "pack: device must be cpu or cuda, got ",
+          Quoted{family});
+  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index);
+  const PackedLayout layout = plan_layout(
+      weight.info, weight.group_index, family == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda);
+  const Tensor packed =
+      allocate({static_cast<std::int64_t>(packed_bytes(layout))}, ScalarType::Byte);
+  pack(weight, layout, elements<std::byte>(packed), torch_threads);
+  return {packed, to_string(layout)};
+}
+
+Fields unpack_weight(const Tensor& packed, const Text& layout) {
+  check_array("unpack", "the packed bytes", packed, ScalarType::Byte, 1);
+  const PackedView view{PackedLayout::parse(layout), elements<const std::byte>(packed)};
+  check_packed("unpack", view);  // Before the layout decides how much to allocate.
+  Fields fields = allocate_fields(view.layout.info);
+  unpack(view, buffers_of(fields), torch_threads);
+  return fields;
+}
+
+Tensor pack_code_bits(const Text& scheme, const Tensor& codes) {
+  check_array("pack_bits", "codes", codes, ScalarType::Byte, 2);
+  const WeightElement element = Scheme::parse(scheme).weight;
+  const std::int64_t columns = codes.size(1);
+  Tensor bits = allocate({codes.size(0), bit_packed_row_bytes(element, columns)}, ScalarType::Byte);
+  pack_bits(element, columns, elements<const std::uint8_t>(codes), elements<std::uint8_t>(bits),
+            torch_threads);
+  return bits;
+}
+
+Tensor unpack_code_bits(const Text& scheme, const Tensor& bits, std::int64_t columns) {
+  check_array("unpack_bits", "the bits", bits, ScalarType::Byte, 2);
+  const WeightElement element = Scheme::parse(scheme).weight;
+  const std::int64_t row_bytes = bit_packed_row_bytes(element, columns);
+  require(bits.size(1) == row_bytes, "unpack_bits: rows of ", columns, " codes must have ",
+          row_bytes, " bytes, got shape ", ShapeOf{bits});
+  Tensor codes = allocate({bits.size(0), columns}, ScalarType::Byte);
+  unpack_bits(element, columns, elements<const std::uint8_t>(bits), elements<std::uint8_t>(codes),
+              torch_threads);
+  return codes;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
+  constexpr std::string_view kFields =
+      "str scheme, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index";
+  library.def("_describe_scheme(str scheme) -> (int, int?)");
+  library.def(concatenate("_validate(", kFields, ") -> ()").c_str());
+  library.def("_quantize(Tensor weight, str scheme) -> (str, Tensor, Tensor, Tensor?, Tensor?)");
+  library.def(concatenate("_dequantize(", kFields, ", ScalarType dtype) -> Tensor").c_str());
+  library.def(concatenate("_pack(", kFields, ", str family) -> (Tensor, str)").c_str());
+  library.def("_unpack(Tensor packed, str layout) -> (str, Tensor, Tensor, Tensor?, Tensor?)");
+  library.def("_pack_bits(str scheme, Tensor codes) -> Tensor");
+  library.def("_unpack_bits(str scheme, Tensor bits, int columns) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
+  library.impl("_describe_scheme", TORCH_BOX(&describe_scheme));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
+  library.impl("_validate", TORCH_BOX(&validate_weight));
+  library.impl("_quantize", TORCH_BOX(&quantize_weight));
+  library.impl("_dequantize", TORCH_BOX(&dequantize_weight));
+  library.impl("_pack", TORCH_BOX(&pack_weight));
+  library.impl("_unpack", TORCH_BOX(&unpack_weight));
+  library.impl("_pack_bits", TORCH_BOX(&pack_code_bits));
+  library.impl("_unpack_bits", TORCH_BOX(&unpack_code_bits));
+}
+
+}  // namespace needlefish::binding
