@@ -1,0 +1,110 @@
+// As much of the driver as the runtime uses, with the real one's rules on contexts and captures.
+#include "runtime_mock_driver.h"
+
+#include <array>
+#include <cstddef>
+#include <cstdio>
+#include <string_view>
+#include <utility>
+
+// NOLINTBEGIN(readability-*,*-avoid-non-const-global-variables): these signatures are NVIDIA's.
+extern "C" {
+needlefish::test::MockDriver mock_driver;
+}
+
+namespace {
+
+std::array<char, 8> handles;  // A context is the address of its device's element.
+thread_local CUcontext current_context = nullptr;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+template <typename T>
+CUresult give(T* out, T value) {
+  *out = value;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+CUresult cuDriverGetVersion(int* version) { return give(version, mock_driver.version); }
+CUresult cuInit(unsigned) { return mock_driver.start_result; }
+CUresult cuDeviceGetCount(int* count) { return give(count, mock_driver.device_count); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  return error == CUDA_ERROR_UNKNOWN ? CUDA_ERROR_INVALID_VALUE : give(name, "MOCK_ERROR");
+}
+
+CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "the mock refused"); }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  std::snprintf(name, static_cast<std::size_t>(size), "Mock GPU %d", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  ++mock_driver.attribute_queries;
+  switch (attribute) {  // An H100, then a T4.
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return give(value, device == 0 ? 9 : 7);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return give(value, device == 0 ? 0 : 5);
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return give(value, device == 0 ? 132 : 40);
+    default:
+      return give(value, 1 << 16);
+  }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  ++mock_driver.context_retains;
+  return give(context, reinterpret_cast<CUcontext>(&handles.at(static_cast<std::size_t>(device))));
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current_context); }
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  ++mock_driver.context_switches;
+  return give(&current_context, context);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (current_context == nullptr) {
+    return CUDA_ERROR_INVALID_CONTEXT;
+  }
+  if (mock_driver.capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
+  if (std::string_view(static_cast<const char*>(image), 4) != "\177ELF") {
+    return CUDA_ERROR_INVALID_IMAGE;
+  }
+  *module = reinterpret_cast<CUmodule>(handles.data());
+  return mock_driver.load_result;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  return give(function, reinterpret_cast<CUfunction>(module));
+}
+
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int value) {
+  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+             ? give(&mock_driver.shared_bytes, value)
+             : CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
+                                const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
+                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+// NOLINTEND(readability-*,*-avoid-non-const-global-variables)
