@@ -6,8 +6,9 @@
 namespace needlefish {
 
 const Backend& backend_of(DeviceFamily family) {
-  static constexpr Backend kCpu{cpu::kLayoutVersion, cpu::packed_bytes, cpu::pack, cpu::unpack,
-                                cpu::linear};
+  static constexpr Backend kCpu{
+      cpu::kLayoutVersion, cpu::packed_bytes, cpu::pack, cpu::unpack,
+      [](const LinearCall& call, const Context& context) { cpu::linear(call, context); }};
   static constexpr Backend kCuda{
       cuda::kLayoutVersion, cuda::packed_bytes, cuda::pack, cuda::unpack,
       [](const LinearCall& call, const Context& context) { cuda::linear(call, context); }};

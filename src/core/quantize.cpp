@@ -43,10 +43,12 @@ Extent find_extent(std::span<const float> values) {
 // Rounds to a 16-bit type. Upward, so that the grid still covers the group, and so that a scale
 // cannot underflow to zero.
 float round_scale_up(double scale, FloatType type) {
-  std::uint16_t bits = 0;
-  store_float(&bits, type, 0, static_cast<float>(scale));
-  if (load_float(&bits, type, 0) < scale) ++bits;
-  return load_float(&bits, type, 0);
+  const auto round_up = [=](auto narrow, auto widen) {
+    const std::uint16_t bits = narrow(static_cast<float>(scale));
+    return widen(bits + (widen(bits) < scale ? 1 : 0));
+  };
+  return type == FloatType::kFloat16 ? round_up(float_to_float16, float16_to_float)
+                                     : round_up(float_to_bfloat16, bfloat16_to_float);
 }
 
 // There are more codes below the middle one than above. The scale's sign turns that longer side

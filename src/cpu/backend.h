@@ -19,12 +19,15 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
 void unpack(const PackedView& packed, const QuantizedBuffers& weight,
             const ParallelFor& parallel_for);
 
-void linear(const LinearCall& call, const Context& context);
+// `instruction_set`, unless empty, names one of instruction_sets() to run in place of the usual
+// one.
+void linear(const LinearCall& call, const Context& context, std::string_view instruction_set = {});
 
 // Those of "avx512", "avx2" and "portable" that this processor runs, fastest first.
 std::vector<std::string_view> instruction_sets();
 
-// The one that NEEDLEFISH_CPU_ISA names, or else the fastest. Throws if it names none of them.
+// The one that NEEDLEFISH_CPU_ISA named at the first call, or else the fastest. Throws if the
+// variable names none of them.
 std::string_view instruction_set_in_use();
 
 }  // namespace needlefish::cpu

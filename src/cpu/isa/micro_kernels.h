@@ -1,0 +1,153 @@
+// The micro-kernels, written once over an instruction set's primitives. An `Isa` provides:
+//
+//   Floats, Words          compiler vectors of float and uint32, with their operators
+//   kCodeRows, kFloatRows  the rows of a tile that its registers hold, in each kind of product
+//   broadcast, multiply_add, load_uint8, load_uint16, load_float16
+//
+// Each set is compiled with its own flags. A function that it shared with other files, even
+// std::min, could be the copy that the linker keeps for every processor. So all code here depends
+// on `Isa`, which has internal linkage, and uses builtins and plain arrays.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/isa/int4_decoder.h"
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+
+template <typename Isa, typename Decoder>
+class MicroKernelsOf {
+ public:
+  static constexpr MicroKernels table() {
+    return {multiply_codes<Isa::kCodeRows>, decode, multiply_floats, Isa::kCodeRows};
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+
+  // A tile of sums is some rows of x by a strip of channels, which is two vectors wide. Decoded
+  // weights are [strips][kBlockPositions][kStripChannels].
+  static constexpr std::int64_t kLanes = sizeof(Floats) / sizeof(float);
+  static constexpr int kVectors = 2;
+  static constexpr std::int64_t kStripChannels = kVectors * kLanes;
+  static_assert(kPanelChannels % kStripChannels == 0);
+
+  static Floats load(const float* source) {
+    Floats values;
+    __builtin_memcpy(&values, source, sizeof values);
+    return values;
+  }
+
+  static void store(float* target, Floats values) {
+    __builtin_memcpy(target, &values, sizeof values);
+  }
+
+  // Sums a slot's codes unscaled, so that the scale costs one operation a slot.
+  template <int kRows>
+  static void multiply_slot(Decoder& decoder, std::int64_t positions, const float* x, float* sums) {
+    // Few rows need several chains of sums to hide the latency of multiply-adds.
+    constexpr int kChains = kRows == 1 ? 4 : (kRows < 4 ? 2 : 1);
+    Floats chains[kRows][kChains] = {};
+    for (const float* const end = x + positions; x < end; x += kWordPositions) {
+      decoder.advance();
+#pragma GCC unroll 8
+      for (int position = 0; position < kWordPositions; ++position) {
+        const Floats steps = decoder.steps(position);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) {
+          Floats& chain = chains[row][position % kChains];
+          chain =
+              Isa::multiply_add(steps, Isa::broadcast(x[row * kBlockPositions + position]), chain);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      for (int chain = 1; chain < kChains; ++chain) chains[row][0] += chains[row][chain];
+      float* const target = sums + row * kPanelChannels;
+      store(target, Isa::multiply_add(chains[row][0], decoder.scales(), load(target)));
+    }
+  }
+
+  template <int kRows>
+  static void multiply_codes(const PanelBlock& block, const float* x, std::int64_t rows,
+                             float* sums) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return multiply_codes<kRows - 1>(block, x, rows, sums);
+    }
+    for (std::int64_t slot = 0; slot < block.slots; ++slot) {
+      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
+        Decoder decoder(block, slot, channel);
+        multiply_slot<kRows>(decoder, block.slot_size, x + slot * block.slot_size, sums + channel);
+      }
+    }
+  }
+
+  static void decode_slot(Decoder& decoder, std::int64_t positions, float* weights) {
+    for (std::int64_t first = 0; first < positions; first += kWordPositions) {
+      decoder.advance();
+#pragma GCC unroll 8
+      for (int position = 0; position < kWordPositions; ++position) {
+        store(weights + (first + position) * kStripChannels,
+              decoder.steps(position) * decoder.scales());
+      }
+    }
+  }
+
+  static void decode(const PanelBlock& block, float* weights) {
+    for (std::int64_t slot = 0; slot < block.slots; ++slot) {
+      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
+        const std::int64_t within_strip = channel % kStripChannels;
+        float* const strip = weights + (channel - within_strip) * kBlockPositions;
+        Decoder decoder(block, slot, channel);
+        decode_slot(decoder, block.slot_size,
+                    strip + slot * block.slot_size * kStripChannels + within_strip);
+      }
+    }
+  }
+
+  // Takes the first kRows rows, or all if there are fewer.
+  template <int kRows>
+  static void multiply_tile(const float* strip, std::int64_t positions, const float* x,
+                            std::int64_t rows, float* sums) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return multiply_tile<kRows - 1>(strip, positions, x, rows, sums);
+    }
+    Floats tile[kRows][kVectors] = {};
+    for (const float* const end = x + positions; x < end; ++x, strip += kStripChannels) {
+      const Floats weights[kVectors] = {load(strip), load(strip + kLanes)};
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+        const Floats input = Isa::broadcast(x[row * kBlockPositions]);
+        tile[row][0] = Isa::multiply_add(weights[0], input, tile[row][0]);
+        tile[row][1] = Isa::multiply_add(weights[1], input, tile[row][1]);
+      }
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) {
+      float* const target = sums + row * kPanelChannels;
+      store(target, load(target) + tile[row][0]);
+      store(target + kLanes, load(target + kLanes) + tile[row][1]);
+    }
+  }
+
+  static void multiply_floats(const float* weights, std::int64_t positions, const float* x,
+                              std::int64_t rows, float* sums) {
+    for (std::int64_t row = 0; row < rows; row += Isa::kFloatRows) {
+      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kStripChannels) {
+        multiply_tile<Isa::kFloatRows>(weights + channel * kBlockPositions, positions,
+                                       x + row * kBlockPositions, rows - row,
+                                       sums + row * kPanelChannels + channel);
+      }
+    }
+  }
+};
+
+template <typename Isa>
+constexpr MicroKernels make_micro_kernels() {
+  return MicroKernelsOf<Isa, Int4Decoder<Isa>>::table();
+}
+
+}  // namespace needlefish::cpu

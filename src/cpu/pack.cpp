@@ -1,0 +1,176 @@
+// Portable weights to panels and back, one channel at a time.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <iterator>
+#include <vector>
+
+#include "core/codes.h"
+#include "core/column_plan.h"
+#include "core/parallel.h"
+#include "cpu/backend.h"
+#include "cpu/packed_layout.h"
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Word = std::uint32_t;
+
+// A channel within its panel, and where its parts lie there.
+class Lane {
+ public:
+  Lane(const Sections& sections, const WeightInfo& info, std::int64_t channel)
+      : panel_(channel / kPanelChannels * sections.panel_size),
+        scales_(panel_ + sections.scales),
+        zero_points_(panel_ + sections.zero_points),
+        scale_size_(size_of(info.scale_type)),
+        lane_(channel % kPanelChannels) {}
+
+  [[nodiscard]] std::int64_t word(std::int64_t position) const {
+    return panel_ +
+           (position / kWordPositions * kPanelChannels + lane_) * std::int64_t{sizeof(Word)};
+  }
+  [[nodiscard]] std::int64_t scale(std::int64_t group) const {
+    return scales_ + (group * kPanelChannels + lane_) * scale_size_;
+  }
+  [[nodiscard]] std::int64_t zero_point(std::int64_t group) const {
+    return zero_points_ + group * kZeroPointBytes + lane_ % kZeroPointBytes;
+  }
+  [[nodiscard]] int zero_point_shift() const { return lane_ < kZeroPointBytes ? 0 : 4; }
+
+ private:
+  std::int64_t panel_;
+  std::int64_t scales_;
+  std::int64_t zero_points_;
+  std::int64_t scale_size_;
+  std::int64_t lane_;
+};
+
+// Fixed sizes let each copy be one move.
+void copy_scale(std::byte* target, const std::byte* source, FloatType type) {
+  if (size_of(type) == 2) {
+    std::memcpy(target, source, 2);
+  } else {
+    std::memcpy(target, source, 4);
+  }
+}
+
+// Positions with no column keep the code that `ordered` has there: x is zero at those.
+void order_codes(std::span<const std::uint8_t> codes, std::span<const std::int32_t> source_column,
+                 std::span<std::uint8_t> ordered) {
+  if (source_column.empty()) std::ranges::copy(codes, ordered.begin());
+  for (std::size_t position = 0; position < source_column.size(); ++position) {
+    if (source_column[position] != kNoColumn) ordered[position] = codes[source_column[position]];
+  }
+}
+
+void restore_codes(std::span<const std::uint8_t> ordered,
+                   std::span<const std::int32_t> source_column, std::span<std::uint8_t> codes) {
+  if (source_column.empty()) std::ranges::copy(ordered.first(codes.size()), codes.begin());
+  for (std::size_t position = 0; position < source_column.size(); ++position) {
+    if (source_column[position] != kNoColumn) codes[source_column[position]] = ordered[position];
+  }
+}
+
+void write_words(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); position += kWordPositions) {
+    std::uint64_t codes = 0;
+    std::memcpy(&codes, &ordered[position], sizeof codes);
+    const auto word = static_cast<Word>(codes | (codes >> 28));
+    std::memcpy(&packed[lane.word(position)], &word, sizeof word);
+  }
+}
+
+void read_words(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); position += kWordPositions) {
+    Word word = 0;
+    std::memcpy(&word, &packed[lane.word(position)], sizeof word);
+    const std::uint64_t codes = (word | (std::uint64_t{word} << 28)) & 0x0F0F0F0F0F0F0F0F;
+    std::memcpy(&ordered[position], &codes, sizeof codes);
+  }
+}
+
+void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
+                  std::span<std::byte> packed) {
+  const WeightInfo info = weight.info;
+  for (std::int64_t group = 0; group < info.groups; ++group) {
+    const std::int64_t index = channel * info.groups + group;
+    copy_scale(&packed[lane.scale(group)], &weight.scales[index * size_of(info.scale_type)],
+               info.scale_type);
+    if (info.scheme.zero_points) {
+      packed[lane.zero_point(group)] |= std::byte{weight.zero_points[index]}
+                                        << lane.zero_point_shift();
+    }
+  }
+}
+
+void read_groups(const PackedView& packed, std::int64_t channel, Lane lane,
+                 const QuantizedBuffers& weight) {
+  const WeightInfo info = packed.layout.info;
+  for (std::int64_t group = 0; group < info.groups; ++group) {
+    const std::int64_t index = channel * info.groups + group;
+    copy_scale(&weight.scales[index * size_of(info.scale_type)], &packed.bytes[lane.scale(group)],
+               info.scale_type);
+    if (info.scheme.zero_points) {
+      const std::byte pair = packed.bytes[lane.zero_point(group)];
+      weight.zero_points[index] = std::to_integer<int>(pair >> lane.zero_point_shift()) & 0xF;
+    }
+  }
+}
+
+}  // namespace
+
+void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
+          const ParallelFor& parallel_for) {
+  const WeightInfo& info = weight.info;
+  const Sections sections(layout);
+  const ColumnPlan plan = plan_columns(info, weight.group_index);
+  std::ranges::copy(std::as_bytes(std::span(plan.slot_group)),
+                    packed.subspan(sections.slot_group).begin());
+  std::ranges::copy(std::as_bytes(std::span(plan.source_column)),
+                    packed.subspan(sections.source_column).begin());
+
+  run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<std::uint8_t> ordered(sections.positions, middle_code(info.scheme.weight));
+    for (std::int64_t panel = begin; panel < end; ++panel) {
+      std::ranges::fill(packed.subspan(panel * sections.panel_size, sections.panel_size),
+                        std::byte{0});
+      const std::int64_t end_channel = std::min((panel + 1) * kPanelChannels, info.n);
+      for (std::int64_t channel = panel * kPanelChannels; channel < end_channel; ++channel) {
+        const Lane lane(sections, info, channel);
+        order_codes(weight.codes.subspan(channel * info.k, info.k), plan.source_column, ordered);
+        write_words(ordered, lane, packed);
+        write_groups(weight, channel, lane, packed);
+      }
+    }
+  });
+}
+
+void unpack(const PackedView& packed, const QuantizedBuffers& weight,
+            const ParallelFor& parallel_for) {
+  const WeightInfo& info = packed.layout.info;
+  const Sections sections(packed.layout);
+  const ColumnTables tables = read_column_tables("unpack", packed);
+  if (info.has_group_index) {
+    for (std::int64_t position = 0; position < sections.positions; ++position) {
+      const std::int32_t column = tables.source_column[position];
+      if (column == kNoColumn) continue;
+      weight.group_index[column] = tables.slot_group[position / packed.layout.slot_size];
+    }
+  }
+
+  run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<std::uint8_t> ordered(sections.positions);
+    for (std::int64_t channel = begin; channel < end; ++channel) {
+      const Lane lane(sections, info, channel);
+      read_words(packed.bytes, lane, ordered);
+      restore_codes(ordered, tables.source_column, weight.codes.subspan(channel * info.k, info.k));
+      read_groups(packed, channel, lane, weight);
+    }
+  });
+}
+
+}  // namespace needlefish::cpu

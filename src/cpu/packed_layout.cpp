@@ -1,0 +1,60 @@
+#include "cpu/packed_layout.h"
+
+#include "core/column_plan.h"
+#include "core/errors.h"
+#include "core/integers.h"
+#include "cpu/backend.h"
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+namespace {
+
+constexpr std::int64_t kEntrySize = sizeof(std::int32_t);
+constexpr std::int64_t kCacheLine = 64;
+
+std::span<const std::int32_t> table(const PackedView& packed, std::int64_t begin,
+                                    std::int64_t end) {
+  return {reinterpret_cast<const std::int32_t*>(packed.bytes.data() + begin),
+          static_cast<std::size_t>((end - begin) / kEntrySize)};
+}
+
+bool all_within(std::span<const std::int32_t> entries, std::int32_t first, std::int64_t end) {
+  const auto last = static_cast<std::int32_t>(end - 1);
+  int outside = 0;  // With no early exit the loop vectorises.
+  for (const std::int32_t entry : entries) {
+    outside |= static_cast<int>(entry < first) | static_cast<int>(entry > last);
+  }
+  return outside == 0;
+}
+
+}  // namespace
+
+Sections::Sections(const PackedLayout& layout) {
+  const WeightInfo& info = layout.info;
+  positions = layout.slots * layout.slot_size;
+  panels = divide_up(info.n, kPanelChannels);
+  scales = positions * kPositionBytes;
+  zero_points = scales + info.groups * kPanelChannels * size_of(info.scale_type);
+  const std::int64_t used =
+      zero_points + (info.scheme.zero_points ? info.groups * kZeroPointBytes : 0);
+  panel_size = divide_up(used, kCacheLine) * kCacheLine;
+  slot_group = panels * panel_size;
+  source_column = slot_group + layout.slots * kEntrySize;
+  size = source_column + (layout.gathers ? positions * kEntrySize : 0);
+}
+
+std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }
+
+ColumnTables read_column_tables(std::string_view operation, const PackedView& packed) {
+  const WeightInfo& info = packed.layout.info;
+  const Sections sections(packed.layout);
+  const ColumnTables tables{table(packed, sections.slot_group, sections.source_column),
+                            table(packed, sections.source_column, sections.size)};
+  require(all_within(tables.slot_group, 0, info.groups) &&
+              all_within(tables.source_column, kNoColumn, info.k),
+          operation, ": the packed bytes must be those that pack wrote for ", packed.layout,
+          ", got ones whose columns or groups are out of range");
+  return tables;
+}
+
+}  // namespace needlefish::cpu

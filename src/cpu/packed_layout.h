@@ -1,0 +1,36 @@
+// Where things lie in a weight packed for CPUs: its panels, then the column plan's tables as int32.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "needlefish/packed_weight.h"
+
+namespace needlefish::cpu {
+
+// Offsets and sizes are in bytes.
+struct Sections {
+  explicit Sections(const PackedLayout& layout);
+
+  std::int64_t positions;
+  std::int64_t panels;
+  // Within a panel, whose codes come first.
+  std::int64_t scales;
+  std::int64_t zero_points;
+  std::int64_t panel_size;
+  // Within the weight.
+  std::int64_t slot_group;
+  std::int64_t source_column;
+  std::int64_t size;
+};
+
+struct ColumnTables {
+  std::span<const std::int32_t> slot_group;
+  std::span<const std::int32_t> source_column;  // Empty unless the layout gathers.
+};
+
+// Refuses tables that point outside the weight, as when the bytes belong to another layout.
+ColumnTables read_column_tables(std::string_view operation, const PackedView& packed);
+
+}  // namespace needlefish::cpu
