@@ -60,7 +60,4 @@ if(NEEDLEFISH_BUILD_BENCHMARKS)
   add_subdirectory(benchmarks)
 endif()
 
-# A wheel holds the binding alone.
-if(NOT SKBUILD)
-  include(cmake/Package.cmake)
-endif()
+include(cmake/package.cmake)
