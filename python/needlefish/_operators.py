@@ -30,7 +30,7 @@ def unpack(packed: torch.Tensor, layout: str) -> QuantizedWeight:
 
 
 @torch.library.custom_op(
-    "needlefish::_dense_weight", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "needlefish::_dense_weight", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
 def _dense_weight(
     packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype
