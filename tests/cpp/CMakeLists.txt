@@ -3,8 +3,23 @@ include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER test_sources EXCLUDE REGEX "/runtime_[^/]*$")
-add_executable(needlefish_tests ${test_sources})
+add_executable(needlefish_tests support.cpp ${test_sources})
 target_link_libraries(needlefish_tests PRIVATE needlefish::needlefish GTest::gtest_main)
+# Compiling the tests takes far longer than running them.
+target_compile_options(needlefish_tests PRIVATE -O1)
 gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
+
+set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
+add_test(NAME Package.Installs COMMAND "${CMAKE_COMMAND}"
+  --install "${PROJECT_BINARY_DIR}" --component library --prefix "${prefix}")
+add_test(NAME Package.BuildsAndRunsAConsumer COMMAND "${CMAKE_CTEST_COMMAND}"
+  --build-and-test "${CMAKE_CURRENT_SOURCE_DIR}/consumer" "${CMAKE_CURRENT_BINARY_DIR}/consumer"
+  --build-generator "${CMAKE_GENERATOR}"
+  --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+                  "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
+  --test-command consumer)
+set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP package)
+set_tests_properties(Package.BuildsAndRunsAConsumer PROPERTIES FIXTURES_REQUIRED package)
 
 include(runtime_tests.cmake)

@@ -1,0 +1,151 @@
+// Names, float conversions, bit packing and threads.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <string>
+
+#include "core/errors.h"
+#include "core/float_bits.h"
+#include "core/parallel.h"
+#include "needlefish/bit_packing.h"
+#include "needlefish/linear.h"
+#include "needlefish/scheme.h"
+#include "tests/cpp/support.h"
+
+namespace needlefish {
+namespace {
+
+using namespace testing_support;
+
+TEST(Scheme, ParsesEachOption) {
+  EXPECT_EQ(Scheme::parse("w4a16"), Scheme{});
+  EXPECT_EQ(Scheme::parse("w4a16-g128"), Scheme{.group_size = 128});
+  EXPECT_EQ(Scheme::parse("w4a16-zp"), Scheme{.zero_points = true});
+  EXPECT_EQ(Scheme::parse("w4a16-g7-zp"), (Scheme{.group_size = 7, .zero_points = true}));
+  for (const char* text : {"w4a16", "w4a16-g1", "w4a16-zp", "w4a16-g16777216-zp"}) {
+    EXPECT_EQ(to_string(Scheme::parse(text)), text);
+  }
+}
+
+TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
+  for (const char* text : {"",
+                           "w4",
+                           "w8a16",
+                           "W4A16",
+                           " w4a16",
+                           "w4a16-",
+                           "w4a160",
+                           "-zp",
+                           "w4a16-g",
+                           "w4a16-g0",
+                           "w4a16-g-1",
+                           "w4a16-g+8",
+                           "w4a16-g032",
+                           "w4a16-g32x",
+                           "w4a16-g16777217",
+                           "w4a16-g99999999999999999999",
+                           "w4a16-zp-g32",
+                           "w4a16-g32-g32",
+                           "w4a16-zp-zp",
+                           "w4a16-g32-2of4"}) {
+    EXPECT_TRUE(refuses([&] { Scheme::parse(text); }, {"scheme: ", concatenate("\"", text, "\"")}));
+  }
+}
+
+TEST(Errors, ShowHostileTextAsShortAscii) {
+  EXPECT_EQ(to_string(Quoted{std::string_view("a\0\n\xFF", 4)}), R"("a\x00\x0a\xff")");
+  EXPECT_LT(to_string(Quoted{std::string(100000, 'w')}).size(), 128U);
+}
+
+TEST(Activation, Parses) {
+  EXPECT_EQ(parse_activation("none"), Activation::kNone);
+  EXPECT_EQ(parse_activation("relu"), Activation::kRelu);
+  EXPECT_EQ(parse_activation("silu"), Activation::kSilu);
+  EXPECT_EQ(parse_activation("gelu"), Activation::kGelu);
+  EXPECT_TRUE(refuses([] { parse_activation("tanh"); }, {"relu, silu, gelu", "\"tanh\""}));
+}
+
+// Every value widens to what its fields say, and every boundary between neighbours rounds rightly.
+void check_format(float (*widen)(std::uint16_t), std::uint16_t (*narrow)(float),
+                  int fraction_bits) {
+  const int one = 1 << fraction_bits;
+  const int bias = (0x7FFF >> fraction_bits) / 2;
+  const int infinity = 0x8000 - one;
+  const auto value_of = [&](int bits) {
+    const int exponent = bits / one;
+    return std::ldexp(bits % one + (exponent == 0 ? 0 : one),
+                      std::max(exponent, 1) - bias - fraction_bits);
+  };
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (const int sign : {0, 0x8000}) {
+    const float direction = sign == 0 ? 1 : -1;
+    for (int bits = 0; bits < infinity; ++bits) {
+      ASSERT_EQ(widen(sign | bits), direction * value_of(bits));
+      ASSERT_EQ(narrow(widen(sign | bits)), sign | bits);
+      const auto tie = static_cast<float>((value_of(bits) + value_of(bits + 1)) / 2);
+      ASSERT_EQ(narrow(direction * std::nextafter(tie, 0.0F)), sign | bits);
+      ASSERT_EQ(narrow(direction * tie), sign | (bits + bits % 2));
+      ASSERT_EQ(narrow(direction * std::nextafter(tie, kInfinity)), sign | (bits + 1));
+    }
+    EXPECT_EQ(widen(sign | infinity), direction * kInfinity);
+    EXPECT_EQ(narrow(direction * kInfinity), sign | infinity);
+    EXPECT_EQ(narrow(direction * std::numeric_limits<float>::max()), sign | infinity);
+  }
+  for (const std::uint32_t nan : {0x7F800001U, 0x7FC00000U, 0xFFFFFFFFU}) {
+    EXPECT_TRUE(std::isnan(widen(narrow(std::bit_cast<float>(nan)))));
+  }
+}
+
+TEST(FloatBits, Float16IsExhaustivelyRight) {
+  check_format(float16_to_float, float_to_float16, 10);
+}
+
+TEST(FloatBits, BFloat16IsExhaustivelyRight) {
+  check_format(bfloat16_to_float, float_to_bfloat16, 7);
+}
+
+// State dicts hold this form, so it can never change.
+TEST(BitPacking, PutsTheFirstCodeInTheLowBitsAndStartsEachRowOnAByte) {
+  const std::vector<std::uint8_t> codes = {1, 2, 3, 15, 0, 14};
+  std::vector<std::uint8_t> bits(4, 0xFF);
+  pack_bits(WeightElement::kInt4, 3, codes, bits);
+  EXPECT_EQ(bits, (std::vector<std::uint8_t>{0x21, 0x03, 0x0F, 0x0E}));
+}
+
+TEST(BitPacking, RoundTrips) {
+  for (const std::int64_t columns : {1, 2, 17, 128, 333}) {
+    const std::vector<std::uint8_t> codes = random_weight("w4a16", 7, columns).codes;
+    std::vector<std::uint8_t> bits(7 * bit_packed_row_bytes(WeightElement::kInt4, columns));
+    std::vector<std::uint8_t> restored(codes.size(), 0xFF);
+    pack_bits(WeightElement::kInt4, columns, codes, bits, threads(3));
+    unpack_bits(WeightElement::kInt4, columns, bits, restored, threads(2));
+    EXPECT_EQ(restored, codes);
+  }
+}
+
+TEST(BitPacking, RefusesWrongSizesAndWideCodes) {
+  constexpr WeightElement kInt4 = WeightElement::kInt4;
+  std::vector<std::uint8_t> codes = {1, 2, 3, 4, 16, 6};
+  std::vector<std::uint8_t> bits(4);
+  EXPECT_TRUE(refuses([&] { pack_bits(kInt4, 3, codes, bits); }, {"got 16 at row 1, column 1"}));
+  EXPECT_TRUE(refuses([&] { pack_bits(kInt4, 4, codes, bits); }, {"rows of 4", "got 6"}));
+  EXPECT_TRUE(refuses([&] { unpack_bits(kInt4, 2, bits, codes); }, {"[3, 1]", "got 4"}));
+  EXPECT_TRUE(refuses([&] { unpack_bits(kInt4, 0, bits, codes); }, {"columns", "got 0"}));
+}
+
+TEST(RunParallel, RethrowsTheEarliestFailure) {
+  const ParallelFor backwards = [](std::int64_t count, const RangeTask& task) {
+    for (std::int64_t i = count; i > 0; --i) task(i - 1, i);
+  };
+  const RangeTask fails_from_three = [](std::int64_t begin, std::int64_t) {
+    require(begin < 3, "failed at ", begin);
+  };
+  for (const ParallelFor& parallel_for : {backwards, threads(8)}) {
+    EXPECT_TRUE(refuses([&] { run_parallel(parallel_for, 8, fails_from_three); }, {"failed at 3"}));
+  }
+}
+
+}  // namespace
+}  // namespace needlefish

@@ -1,0 +1,171 @@
+// Column plans, layouts, and packing for CPUs.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <string>
+
+#include "core/column_plan.h"
+#include "core/errors.h"
+#include "needlefish/packed_weight.h"
+#include "tests/cpp/support.h"
+
+namespace needlefish {
+namespace {
+
+using namespace testing_support;
+
+std::vector<QuantizedWeight> varied_weights() {
+  std::vector<QuantizedWeight> weights;
+  for (const char* scheme : {"w4a16", "w4a16-zp", "w4a16-g1-zp", "w4a16-g8", "w4a16-g32-zp",
+                             "w4a16-g48", "w4a16-g100-zp", "w4a16-g128", "w4a16-g512-zp"}) {
+    for (const auto& [n, k] : {std::pair{1, 1}, {17, 17}, {32, 232}, {65, 1100}}) {
+      const FloatType scale_type = kFloatTypes.at(weights.size() % kFloatTypes.size());
+      const bool grouped = Scheme::parse(scheme).group_size != 0;
+      weights.push_back(random_weight(scheme, n, k, scale_type));
+      weights.push_back(random_weight(scheme, n, k, scale_type, grouped ? 11 : 1));
+    }
+  }
+  return weights;
+}
+
+TEST(ColumnPlan, PutsEachColumnOnceInASlotOfItsGroup) {
+  for (const QuantizedWeight& weight : varied_weights()) {
+    const WeightInfo& info = weight.info;
+    SCOPED_TRACE(concatenate(info.scheme, " K = ", info.k, " G = ", info.groups));
+    const ColumnPlan plan = plan_columns(info, weight.group_index);
+    const SlotShape shape{plan.slot_size, std::ssize(plan.slot_group), !plan.source_column.empty()};
+    ASSERT_EQ(shape, plan_slots(info, weight.group_index));
+    ASSERT_TRUE(is_plausible(shape, info));
+    const std::int64_t group_size = info.groups == 1 ? info.k : info.scheme.group_size;
+    std::vector<int> uses(info.k);
+    for (std::int64_t position = 0; position < shape.slots * shape.slot_size; ++position) {
+      const std::int64_t column = shape.gathers ? plan.source_column.at(position) : position;
+      if (shape.gathers ? column == kNoColumn : column >= info.k) continue;
+      ++uses.at(column);
+      ASSERT_EQ(plan.slot_group[position / shape.slot_size],
+                info.has_group_index ? weight.group_index[column] : column / group_size);
+    }
+    EXPECT_EQ(uses, std::vector(info.k, 1));
+    for (int group = 0; group < info.groups; ++group) {
+      EXPECT_GT(std::ranges::count(plan.slot_group, group), 0);
+    }
+  }
+}
+
+TEST(ColumnPlan, TakesTheLargestSlotThatWastesLittle) {
+  const auto shape = [](const char* scheme, std::int64_t k) {
+    return plan_slots(random_weight(scheme, 1, k).info, {});
+  };
+  EXPECT_EQ(shape("w4a16", 130), (SlotShape{128, 2, false}));
+  EXPECT_EQ(shape("w4a16-g1000", 130), (SlotShape{128, 2, false}));
+  EXPECT_EQ(shape("w4a16-g512", 1100), (SlotShape{128, 9, false}));
+  EXPECT_EQ(shape("w4a16-g96", 200), (SlotShape{32, 7, false}));
+  EXPECT_EQ(shape("w4a16-g8", 64), (SlotShape{16, 8, true}));
+  EXPECT_EQ(shape("w4a16-g100", 1000), (SlotShape{16, 70, true}));
+  EXPECT_EQ(shape("w4a16-g1000", 2000), (SlotShape{128, 16, true}));
+
+  QuantizedWeight act_order = random_weight("w4a16-g128", 1, 4096, FloatType::kFloat16, 32);
+  for (int k = 0; k < 4096; ++k) act_order.group_index[k] = k % 32;
+  EXPECT_EQ(plan_slots(act_order.info, act_order.group_index), (SlotShape{128, 32, true}));
+}
+
+TEST(PackedLayout, RoundTripsThroughText) {
+  for (const QuantizedWeight& weight : varied_weights()) {
+    for (const DeviceFamily family : {DeviceFamily::kCpu, DeviceFamily::kCuda}) {
+      const PackedLayout layout = plan_layout(weight.info, weight.group_index, family);
+      EXPECT_EQ(PackedLayout::parse(to_string(layout)), layout);
+    }
+  }
+}
+
+TEST(PackedLayout, RefusesTextThatPackCouldNotHaveWritten) {
+  const std::string good = "cpu:v1:w4a16-g128:float16:n64:k256:g2:2x128:direct";
+  const auto with = [&](std::string_view part, std::string_view replacement) {
+    const std::string text = std::string(good).replace(good.find(part), part.size(), replacement);
+    return [=] { PackedLayout::parse(text); };
+  };
+  EXPECT_EQ(to_string(PackedLayout::parse(good)), good);
+  EXPECT_TRUE(refuses(with("v1", "v2"), {"version 1 of the cpu layout, got version 2"}));
+  EXPECT_TRUE(refuses(with("cpu", "tpu"), {"layout: ", "tpu"}));
+  EXPECT_TRUE(refuses(with("direct", "direct:"), {"layout: "}));
+  EXPECT_TRUE(refuses(with("n64", "n-64"), {"layout: "}));
+  EXPECT_TRUE(refuses(with("n64", "n99999999999"), {"layout: "}));
+  EXPECT_TRUE(refuses(with("n64", "n99999999"), {"N must be"}));
+  EXPECT_TRUE(refuses(with("g2:", "g3:"), {"needs G = 2"}));
+  for (const char* slots : {"1x128:direct", "3x128:direct", "4x64:direct", "2x128:spaced",
+                            "1x256:indexed", "1x128:indexed", "15x16:indexed", "6x48:indexed",
+                            "32x8:indexed", "3x128:indexed", "2147483647x128:indexed"}) {
+    EXPECT_TRUE(refuses(with("2x128:direct", slots), {"slots must suit", slots}));
+  }
+  for (std::size_t length = 0; length < good.size(); ++length) {
+    EXPECT_TRUE(refuses([&] { PackedLayout::parse(good.substr(0, length)); }, {"got \""}));
+  }
+}
+
+TEST(CpuPack, LosesNothing) {
+  for (const QuantizedWeight& weight : varied_weights()) {
+    const Packed packed(weight, threads(3));
+    QuantizedWeight restored(weight.info);
+    unpack(packed.view(), restored.buffers(), threads(2));
+    EXPECT_EQ(restored, weight) << to_string(packed.layout);
+  }
+}
+
+TEST(CpuPack, WritesEveryByte) {
+  for (const QuantizedWeight& weight : varied_weights()) {
+    const Packed over_poison(weight, threads(3));
+    const Packed over_zeros(weight);
+    std::ranges::fill(over_zeros.bytes, std::byte{0});
+    pack(weight.view(), over_zeros.layout, over_zeros.bytes);
+    EXPECT_TRUE(std::ranges::equal(over_poison.bytes, over_zeros.bytes));
+  }
+}
+
+// Exported programs store these bytes. If this fails, raise cpu::kLayoutVersion.
+TEST(CpuPack, KeepsVersionOneAsItIs) {
+  QuantizedWeight weight({Scheme::parse("w4a16-zp"), FloatType::kBFloat16, 18, 8, 1});
+  std::ranges::copy(std::array{1, 2, 3, 4, 5, 6, 7, 8}, weight.codes.end() - 8);
+  weight.scales.back() = std::byte{0x3F};
+  weight.zero_points[1] = 0xA;
+  weight.zero_points[17] = 0xB;
+  const Packed packed(weight);
+  const auto at = [&](std::size_t offset) { return std::to_integer<int>(packed.bytes[offset]); };
+  EXPECT_EQ(packed.layout.version, 1);
+  ASSERT_EQ(packed.bytes.size(), 2048U + 128 + 4);
+  EXPECT_EQ((std::array{at(68), at(69), at(70), at(71)}), (std::array{0x51, 0x62, 0x73, 0x84}));
+  EXPECT_EQ(at(2048 + 35), 0x3F);
+  EXPECT_EQ(at(2048 + 64 + 1), 0xBA);
+}
+
+TEST(CpuPack, AddsUnderThreePercentAtLlamaShapes) {
+  for (const char* text : {"w4a16", "w4a16-zp", "w4a16-g32", "w4a16-g32-zp", "w4a16-g128-zp"}) {
+    for (const auto& [n, k] : {std::pair<std::int64_t, std::int64_t>{1024, 4096}, {4096, 14336}}) {
+      const Scheme scheme = Scheme::parse(text);
+      const std::int64_t groups = scheme.group_size == 0 ? 1 : k / scheme.group_size;
+      const std::int64_t bits = n * (4 * k + groups * (scheme.zero_points ? 16 + 4 : 16));
+      const PackedLayout layout =
+          plan_layout({scheme, FloatType::kFloat16, n, k, groups}, {}, DeviceFamily::kCpu);
+      EXPECT_LE(packed_bytes(layout), bits / 8 * 103 / 100) << text;
+    }
+  }
+}
+
+TEST(Pack, RefusesMismatchedArguments) {
+  QuantizedWeight weight = random_weight("w4a16-g32", 4, 64);
+  const Packed packed(weight);
+  const Packed other(random_weight("w4a16-g16", 4, 64));
+  const PackedLayout& layout = packed.layout;
+  EXPECT_TRUE(refuses([&] { pack(weight.view(), other.layout, other.bytes); }, {"planned", "g16"}));
+  EXPECT_TRUE(
+      refuses([&] { pack(weight.view(), layout, other.bytes); }, {"pack: ", " bytes, got"}));
+  EXPECT_TRUE(
+      refuses([&] { pack(weight.view(), layout, other.bytes.subspan(4, packed.bytes.size())); },
+              {"aligned to 16", "off by 4"}));
+  EXPECT_TRUE(refuses([&] { unpack(other.view(), weight.buffers()); }, {"unpack: scales"}));
+  weight.codes[70] = 16;
+  EXPECT_TRUE(
+      refuses([&] { pack(weight.view(), layout, packed.bytes); }, {"pack: codes", "row 1"}));
+}
+
+}  // namespace
+}  // namespace needlefish

@@ -1,0 +1,75 @@
+// Operands, threads and guarded memory for the tests.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "needlefish/packed_weight.h"
+
+namespace needlefish::testing_support {
+
+inline constexpr std::array kFloatTypes = {FloatType::kFloat32, FloatType::kFloat16,
+                                           FloatType::kBFloat16};
+
+// The largest relative error of rounding to a normal number, and the gap between subnormals.
+double unit_roundoff(FloatType type);
+double smallest_positive(FloatType type);
+
+ParallelFor threads(int count);
+
+std::vector<std::byte> to_bytes(std::span<const float> values, FloatType type);
+std::vector<float> normal_values(std::int64_t count, std::uint32_t seed);
+
+// Random codes and zero points, and scales of both signs, with some zeros among them.
+// `indexed_groups`, if not 0, is G for a random group_index that leaves every third group empty.
+QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
+                              FloatType scale_type = FloatType::kFloat16,
+                              std::int64_t indexed_groups = 0);
+
+// W, straight from its definition. Every product is exact in double.
+std::vector<double> exact_values(const QuantizedWeight& weight);
+
+// Memory that ends at a page that cannot be touched, and follows a band of poison. It starts out
+// as poison too, which reads as NaN in every float type.
+class GuardedBytes {
+ public:
+  static constexpr std::byte kPoison{0xFF};
+
+  explicit GuardedBytes(std::size_t size);
+  explicit GuardedBytes(std::span<const std::byte> contents);
+  GuardedBytes(const GuardedBytes&) = delete;
+  GuardedBytes& operator=(const GuardedBytes&) = delete;
+  // Fails the test if the band was written.
+  ~GuardedBytes();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+  [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+
+ private:
+  std::span<std::byte> mapping_;
+  std::span<std::byte> bytes_;
+};
+
+struct Packed {
+  explicit Packed(const QuantizedWeight& weight, const ParallelFor& parallel_for = {});
+
+  [[nodiscard]] PackedView view() const { return {layout, bytes}; }
+
+  PackedLayout layout;
+  GuardedBytes memory;  // The size of `bytes`, rounded up to keep them aligned.
+  std::span<std::byte> bytes;
+};
+
+// Whether `call` throws std::invalid_argument, with every one of `parts` in its message.
+testing::AssertionResult refuses(const std::function<void()>& call,
+                                 std::initializer_list<std::string_view> parts);
+
+}  // namespace needlefish::testing_support
