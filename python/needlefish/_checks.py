@@ -13,6 +13,8 @@ def require_type(operation: str, name: str, value: object, expected: type) -> No
 def host_tensor(operation: str, name: str, value: torch.Tensor) -> torch.Tensor:
     """Returns `value` in host memory and outside autograd, copying only if it must."""
     require_type(operation, name, value, torch.Tensor)
+    if hasattr(value, "__tensor_flatten__"):
+        raise TypeError(f"{operation}: {name} must be a plain tensor, got {type(value).__name__}")
     if value.is_meta:
         raise ValueError(f"{operation}: {name} must hold data, got a tensor on the meta device")
     if value.layout != torch.strided:

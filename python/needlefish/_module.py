@@ -43,8 +43,7 @@ class Linear(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> "Linear":
         # The base class would swap the weight's contents, which fails once it has been compiled.
-        with torch.no_grad():
-            self.weight = as_parameter(fn(self.weight))
+        self.weight = self.weight._converted(fn)
         with self._weight_hidden():
             super()._apply(fn, recurse)
         return self
@@ -102,6 +101,8 @@ class Linear(torch.nn.Module):
             )
         # Assigning takes the state's device, as it does for the bias.
         device = tensors["codes"].device if assign else current.device
+        if device.type == "meta":
+            raise ValueError("a layer on the meta device needs assign=True, or to_empty() first")
         loaded = pack(quantized, device, current.dtype)
         if assign or loaded._layout != current._layout:
             self.weight = as_parameter(loaded)

@@ -1,5 +1,6 @@
 """A weight laid out for one device, and the product with it."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class PackedWeight(torch.Tensor):
     _layout: str  # Opaque: only C++ reads it.
     _scheme: str
     _n: int  # shape[0], without the cost of __torch_function__.
+    _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
 
     def __new__(cls, weight: "PackedWeight", requires_grad: bool = False) -> "PackedWeight":
         """Returns an alias of `weight`. Accelerate rebuilds parameters with this call."""
@@ -107,6 +109,15 @@ class PackedWeight(torch.Tensor):
             f"a PackedWeight can be moved, copied and given to linear, got {func}. Use "
             "unpack().dequantize() for its values, or have quantize_'s filter skip this layer"
         )
+
+    def _converted(self, convert: Callable[[torch.Tensor], Any]) -> "PackedWeight":
+        """`convert(self)` as a parameter, and the same one for all layers that share this weight."""
+        if self._last_conversion is not None and self._last_conversion[0] is convert:
+            if (shared := self._last_conversion[1]()) is not None:
+                return shared
+        converted = as_parameter(convert(self))
+        self._last_conversion = (convert, weakref.ref(converted))
+        return converted
 
     def _with_bytes(self, packed: torch.Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
         return _wrap(packed, self.shape, self._layout, self._scheme, dtype or self.dtype)
@@ -199,6 +210,11 @@ def _wrap(
 def _unpickle(
     tensors: Mapping[str, torch.Tensor], like: torch.Tensor, is_parameter: bool
 ) -> PackedWeight:
+    if getattr(tensors["codes"].untyped_storage(), "_torch_load_uninitialized", False):
+        raise ValueError(
+            "a PackedWeight needs torch.save's zip format, got the legacy one, which fills its "
+            "tensors only after everything has been unpickled"
+        )
     weight = pack(_portable.decode(tensors), like.device, like.dtype)
     return as_parameter(weight) if is_parameter else weight
 

@@ -5,13 +5,14 @@ versions stay readable. docs/python.md specifies it.
 """
 
 import json
+from array import array
 from collections.abc import Mapping
 
 import torch
 
 from needlefish._checks import host_tensor
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme
 
 VERSION = 1
 REQUIRED_NAMES = ("format", "codes", "scales")
@@ -45,6 +46,7 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     if missing := [name for name in REQUIRED_NAMES if name not in host]:
         raise ValueError(f"{_OPERATION}: {missing} must be present, got only {sorted(host)}")
     scheme, (n, k), names = _read_header(host.pop("format"))
+    describe_scheme(_OPERATION, scheme)
     # The optional tensors have defaults, so one that was lost would otherwise go unnoticed.
     if sorted(host) != names:
         raise ValueError(f"{_OPERATION}: format lists the tensors {names}, got {sorted(host)}")
@@ -71,9 +73,9 @@ def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str]]
         header = json.loads(text)
         version = header["version"]
         if version == VERSION:
-            n, k = header["shape"]
-            return str(header["scheme"]), (int(n), int(k)), sorted(header["tensors"])
-    except (ValueError, TypeError, KeyError) as error:
+            n, k = array("i", header["shape"])  # Refuses all but 32-bit integers.
+            return str(header["scheme"]), (n, k), sorted(header["tensors"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{_OPERATION}: format must be JSON with a version, scheme, shape and tensors, "
             f"got {text!r}"

@@ -83,7 +83,7 @@ def quantize(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
 def describe_scheme(operation: str, scheme: str) -> tuple[int, int | None]:
     """Returns the group size or 0, and the default zero point if the scheme stores zero points."""
     require_type(operation, "scheme", scheme, str)
-    group_size, default_zero_point = ops._describe_scheme(scheme)
+    group_size, default_zero_point = ops._describe_scheme(scheme.encode(errors="replace"))
     return group_size, default_zero_point
 
 
@@ -93,3 +93,6 @@ def _same_bits(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(
         a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)
     )
+
+
+torch.serialization.add_safe_globals([QuantizedWeight])
