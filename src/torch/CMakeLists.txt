@@ -9,6 +9,7 @@ execute_process(
 add_library(needlefish_torch MODULE
   arguments.cpp
   configurations.cpp
+  diagnostics.cpp
   linear.cpp
   weights.cpp)
 set_target_properties(needlefish_torch PROPERTIES
@@ -16,7 +17,8 @@ set_target_properties(needlefish_torch PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON)
 # PyTorch 2.11's stable ABI, whichever release provides the headers.
 target_compile_definitions(needlefish_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
-target_include_directories(needlefish_torch SYSTEM PRIVATE ${torch_folder}/include)
+target_include_directories(needlefish_torch SYSTEM PRIVATE
+  ${torch_folder}/include ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 # The installed library needs no search path: importing torch has already loaded libtorch_cpu.
 target_link_libraries(needlefish_torch PRIVATE
   needlefish ${torch_folder}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})

@@ -1,0 +1,3 @@
+from needlefish.cli import main
+
+main()

@@ -1,0 +1,194 @@
+"""`needlefish bench`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.progress import track
+from rich.table import Column, Table
+
+from needlefish._quantized_weight import describe_scheme
+from needlefish.cli import _options, _results
+from needlefish.cli._machine import device_name
+from needlefish.cli._measure import Models, Shape, measure
+from needlefish.cli._plot import check_can_plot, plot
+from needlefish.cli._results import Report, Result
+
+
+def _llama_block(hidden: int, key_value: int, intermediate: int) -> dict[str, Shape]:
+    return {
+        "qkv": Shape(hidden + 2 * key_value, hidden),
+        "o": Shape(hidden, hidden),
+        "gate_up": Shape(2 * intermediate, hidden),
+        "down": Shape(hidden, intermediate),
+    }
+
+
+MODELS = {
+    "llama-3.2-1b": _llama_block(2048, 512, 8192),
+    "llama-3-8b": _llama_block(4096, 1024, 14336),
+    "llama-3-70b": _llama_block(8192, 1024, 28672),
+}
+_DEFAULT_MODEL = {"cpu": "llama-3.2-1b", "cuda": "llama-3-8b"}
+_DEFAULT_BATCHES = {"cpu": "1,8,64", "cuda": "1,16,32,64,128,256,1024,4096"}
+
+
+def bench(
+    scheme: _options.SchemeOption = "w4a16-g128",
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help=f"The layers of one block of {', '.join(MODELS)}. May be repeated."),
+    ] = None,
+    n: Annotated[int | None, typer.Option("--n", "-n", min=1, help="One layer's outputs.")] = None,
+    k: Annotated[int | None, typer.Option("--k", "-k", min=1, help="One layer's inputs.")] = None,
+    m: Annotated[
+        str | None, typer.Option("--m", "-m", help="Numbers of tokens, such as 1,16,256.")
+    ] = None,
+    device: _options.DeviceOption = None,
+    dtype: _options.TypeOption = None,
+    back_to_back: Annotated[
+        bool, typer.Option("--back-to-back", help="On a GPU, put no other kernel between calls.")
+    ] = False,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")
+    ] = None,
+    plot_path: Annotated[
+        Path | None, typer.Option("--plot", dir_okay=False, help="Draw a .png, .svg or .pdf here.")
+    ] = None,
+    load: Annotated[
+        list[Path] | None,
+        typer.Option(help="Show a file that --json wrote, and time nothing. May be repeated."),
+    ] = None,
+) -> None:
+    """Time linear layers beside dense PyTorch, and check every element of the results."""
+    for option, path in (("--json", json_path), ("--plot", plot_path)):
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"{option} must be in a folder that exists, got {str(path)!r}")
+    if plot_path is not None:
+        check_can_plot(plot_path)
+
+    if load:
+        if any((model, n, k, m, device, dtype, back_to_back, json_path)):
+            raise ValueError("--load times nothing, so it goes only with --plot")
+        reports = [_results.load(path) for path in load]
+    else:
+        describe_scheme("bench", scheme)
+        target = _options.choose_device(device)
+        if back_to_back and target.type != "cuda":
+            raise ValueError(f"--back-to-back is for a GPU, got the device {target}")
+        report = _run(
+            _choose_models(model, n, k, target),
+            _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m),
+            scheme,
+            target,
+            _options.choose_type(dtype, target),
+            back_to_back,
+        )
+        reports = [report]
+
+    for report in reports:
+        _print(report)
+    if json_path is not None:
+        _results.save(reports[0], json_path)
+    if plot_path is not None:
+        plot(reports, plot_path)
+    _fail_if_wrong([result for report in reports for result in report.results])
+
+
+def _choose_models(
+    names: list[str] | None, n: int | None, k: int | None, device: torch.device
+) -> Models:
+    if n is None and k is None:
+        names = names or [_DEFAULT_MODEL[device.type]]
+        for name in names:
+            if name not in MODELS:
+                raise ValueError(f"--model must be one of {', '.join(MODELS)}, got {name!r}")
+        return {name: MODELS[name] for name in names}
+    if n is None or k is None or names:
+        raise ValueError(f"give --model, or both --n and --k, got model={names}, n={n}, k={k}")
+    return {f"N = {n}, K = {k}": {"linear": Shape(n, k)}}
+
+
+def _parse_batches(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9][0-9]{0,17}(, ?[1-9][0-9]{0,17})*", text):
+        raise ValueError(f"--m must be positive integers between commas, got {text!r}")
+    return sorted({int(part) for part in text.split(",")})
+
+
+def _run(
+    models: Models,
+    batches: list[int],
+    scheme: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    back_to_back: bool,
+) -> Report:
+    console = _options.plain_console(stderr=True)
+    results = track(
+        measure(models, batches, scheme, device, dtype, back_to_back=back_to_back),
+        description="Timing",
+        total=len(batches) * sum(map(len, models.values())),
+        console=console,
+        auto_refresh=False,  # Its thread would compete with the calls being timed.
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    return Report(
+        scheme=scheme,
+        device=device_name(device),
+        dtype=str(dtype).removeprefix("torch."),
+        back_to_back=back_to_back,
+        torch_version=str(torch.__version__),
+        results=list(results),
+    )
+
+
+def _print(report: Report) -> None:
+    console = _options.plain_console()
+    method = ", back to back" if report.back_to_back else ""
+    headings = ("M", "layer", "µs", "GB/s", "TFLOP/s", "error", "dense µs", "speed-up")
+    for model in report.models:
+        title = f"{model}: {report.scheme}, {report.dtype}, {report.device}{method}"
+        console.print(title, soft_wrap=True)
+        columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
+        table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for layers in report.by_m(model).values():
+            for result in layers:
+                table.add_row(*_cells(result))
+            if len(layers) > 1:
+                table.add_row(*_cells(_results.total(layers)), style="bold", end_section=True)
+        console.print(table)
+    if not all(result.cold for result in report.results):
+        console.print("Weights this small may have stayed in a cache.")
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    return (
+        str(result.m),
+        result.layer,
+        f"{result.microseconds:.1f}",
+        f"{result.gigabytes_per_second:.1f}",
+        f"{result.teraflops:.{3 if result.teraflops < 1 else 1}f}",
+        f"{result.error:.1e}" if result.correct else "WRONG",
+        f"{result.dense_microseconds:.1f}",
+        f"{result.speed_up:.2f}",
+    )
+
+
+def _fail_if_wrong(results: list[Result]) -> None:
+    wrong = [
+        f"{result.model} {result.layer} at M = {result.m} ({kernel})"
+        for result in results
+        for kernel, correct in (
+            (result.configuration, result.correct),
+            ("dense PyTorch", result.dense_correct),
+        )
+        if not correct
+    ]
+    if wrong:
+        raise RuntimeError(
+            "bench: these results are outside their bounds:\n  " + "\n  ".join(wrong)
+        )

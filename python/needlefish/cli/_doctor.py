@@ -1,0 +1,91 @@
+"""`needlefish doctor`."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import typer
+
+from needlefish._library import ops
+from needlefish._packed_weight import linear, pack
+from needlefish._quantized_weight import quantize
+from needlefish.cli import _machine, _options
+from needlefish.cli._reference import Reference
+
+_SCHEME = "w4a16-g128"
+_SHAPE = (4096, 4096)
+_BATCHES = {"cpu": (1, 16), "cuda": (1, 16, 128, 1024)}
+
+
+def doctor() -> None:
+    """Say what this machine has, which kernels will run on it, and what is missing."""
+    _show("needlefish", version("needlefish"))
+    _show("Python", platform.python_version())
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    _show("PyTorch", f"{torch.__version__}, built {build}")
+
+    _show("CPU", _machine.device_name(torch.device("cpu")))
+    _show("  can run", ops._instruction_sets())
+    healthy = _probe("  kernels", partial(_run_kernels, "cpu"))
+
+    _probe("NVRTC", _describe_compiler)
+    _show("Kernel cache", _describe_cache())
+    if _probe("Driver", _describe_driver):
+        for index in range(ops._describe_driver()[1]):
+            _show(f"GPU {index}", ops._describe_gpu(index))
+            healthy &= _probe("  kernels", partial(_run_kernels, f"cuda:{index}"))
+    if not healthy:
+        raise typer.Exit(1)
+
+
+def _show(subject: str, text: str) -> None:
+    print(f"{subject:<14}{text}", flush=True)
+
+
+def _probe(subject: str, describe: Callable[[], Iterator[str]]) -> bool:
+    """Shows what `describe` finds, or else what stopped it, and returns whether it finished."""
+    try:
+        for line in describe():
+            _show(subject, line)
+            subject = ""
+    except (RuntimeError, ValueError) as error:
+        _show(subject, f"unavailable: {error}")
+        return False
+    return True
+
+
+def _describe_compiler() -> Iterator[str]:
+    yield ", ".join(ops._describe_nvrtc())
+
+
+def _describe_driver() -> Iterator[str]:
+    yield f"supports CUDA {ops._describe_driver()[0]}"
+
+
+def _describe_cache() -> str:
+    if not (name := ops._cache_directory()):
+        return "none, so each process compiles again: set NEEDLEFISH_CACHE_DIR"
+    folder = Path(name).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return f"{folder} cannot be written, so each process compiles what is not in it"
+    return f"{folder}, {len(list(folder.glob('*.kernel')))} kernels"
+
+
+def _run_kernels(device_name: str) -> Iterator[str]:
+    device = _options.choose_device(device_name)
+    dtype = _options.choose_type(None, device)
+    generator = torch.Generator().manual_seed(0)
+    quantized = quantize(torch.randn(_SHAPE, generator=generator), _SCHEME)
+    weight, reference = pack(quantized, device), Reference(quantized, device)
+    for m in _BATCHES[device.type]:
+        x = torch.randn((m, _SHAPE[1]), generator=generator).to(device, dtype)
+        (accuracy,) = reference.check(x, [linear(x, weight)])
+        call = f"{_SCHEME}, M = {m}, N = K = {_SHAPE[0]}: {_machine.configuration(weight, m)}"
+        if not accuracy.correct:
+            raise RuntimeError(f"{call} gave a wrong result, with error {accuracy.error:.1e}")
+        yield f"{call}, checked"

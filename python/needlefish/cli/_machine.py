@@ -1,0 +1,36 @@
+"""Facts about devices, and about the kernels that run on them."""
+
+import platform
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from needlefish._library import ops
+from needlefish._packed_weight import PackedWeight
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def configuration(weight: PackedWeight, m: int) -> str:
+    """Names the kernel that multiplies M rows by `weight`."""
+    name: str = (
+        ops._chosen_configuration(weight._layout, m, weight.device.index)
+        if weight.is_cuda
+        else ops._instruction_set_in_use()
+    )
+    return name
+
+
+def precompile(calls: Iterable[tuple[PackedWeight, int]], dtype: torch.dtype) -> None:
+    """Fills the kernel cache on all cores, for GPU calls given as (weight, M)."""
+    layouts = {configuration(weight, m): weight._layout for weight, m in calls}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(lambda name: ops._precompile(layouts[name], dtype, name), layouts))

@@ -1,0 +1,115 @@
+"""Times and checks linear layers beside dense PyTorch."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from needlefish._packed_weight import linear, pack
+from needlefish._quantized_weight import quantize
+from needlefish.cli import _machine, _timing
+from needlefish.cli._reference import Reference
+from needlefish.cli._results import Result
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+
+
+Models = Mapping[str, Mapping[str, Shape]]
+
+
+def measure(
+    models: Models,
+    batches: Sequence[int],
+    scheme: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    back_to_back: bool,
+) -> Iterator[Result]:
+    """Yields every layer at the smallest M first: large M draws so much power that clocks fall."""
+    _check_memory(models, max(batches), device, dtype)
+    generator = torch.Generator(device).manual_seed(0)
+    layers = [
+        _Layer(model, name, shape, scheme, dtype, generator)
+        for model, shapes in models.items()
+        for name, shape in shapes.items()
+    ]
+    if device.type == "cuda":
+        _machine.precompile(((layer.packed, m) for layer in layers for m in batches), dtype)
+    for m in sorted(batches):
+        for layer in layers:
+            yield layer.measure(m, back_to_back)
+
+
+class _Layer:
+    def __init__(
+        self,
+        model: str,
+        name: str,
+        shape: Shape,
+        scheme: str,
+        dtype: torch.dtype,
+        generator: torch.Generator,
+    ) -> None:
+        self._model, self._name, self._shape = model, name, shape
+        self._random = partial(
+            torch.randn, generator=generator, device=generator.device, dtype=dtype
+        )
+        quantized = quantize(self._random(shape).mul_(0.02), scheme)
+        self.packed = pack(quantized, generator.device)
+        self._reference = Reference(quantized, generator.device)
+        self._packed_copies = _timing.cold_copies(self.packed)
+        self._dense_copies = _timing.cold_copies(self._reference.dense(dtype))
+
+    def measure(self, m: int, back_to_back: bool) -> Result:
+        n, k = self._shape
+        x = self._random((m, k))
+        contenders = [
+            [partial(linear, x, weight) for weight in self._packed_copies],
+            [partial(torch.nn.functional.linear, x, weight) for weight in self._dense_copies],
+        ]
+        if x.is_cuda:
+            ours, dense = _timing.time_on_gpu(contenders, x.device, back_to_back=back_to_back)
+        else:
+            ours, dense = _timing.time_on_cpu(contenders)
+        accuracy, dense_accuracy = self._reference.check(x, ours.outputs, dense.outputs)
+        return Result(
+            model=self._model,
+            layer=self._name,
+            m=m,
+            n=n,
+            k=k,
+            configuration=_machine.configuration(self.packed, m),
+            microseconds=ours.microseconds,
+            dense_microseconds=dense.microseconds,
+            bytes=self.packed.nbytes + m * (k + n) * x.element_size(),
+            operations=2 * m * n * k,
+            error=accuracy.error,
+            correct=accuracy.correct,
+            dense_correct=dense_accuracy.correct,
+            cold=len(self._packed_copies) * self.packed.nbytes > _timing.ROTATED_BYTES,
+        )
+
+
+def _check_memory(models: Models, m: int, device: torch.device, dtype: torch.dtype) -> None:
+    shapes = [shape for layers in models.values() for shape in layers.values()]
+    weights = sum(n * k for n, k in shapes) * (dtype.itemsize + 2)  # Dense, codes and packed.
+    weights += 2 * _timing.ROTATED_BYTES * len(shapes)
+    outputs = 2 * _timing.KEPT_OUTPUTS * dtype.itemsize
+    needed = weights + max(
+        m * (n * outputs + k * 20) for n, k in shapes
+    )  # x, and twice in float64.
+    if device.type == "cuda":
+        available = torch.cuda.get_device_properties(device).total_memory
+    else:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
+        raise ValueError(
+            f"bench: the layers must fit in the {available >> 30} GiB of {device}, "
+            f"got shapes that need {needed >> 30} GiB at M = {m}"
+        )

@@ -1,0 +1,116 @@
+"""What a benchmark found, and its JSON form."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """One layer at one M, or the sum of a model's layers."""
+
+    model: str
+    layer: str
+    m: int
+    microseconds: float
+    dense_microseconds: float
+    bytes: int  # Of the packed weight, x and y.
+    operations: int
+    error: float
+    correct: bool
+    dense_correct: bool
+    cold: bool  # False for a weight too small for its copies to flush the caches.
+    n: int | None = None
+    k: int | None = None
+    configuration: str | None = None
+
+    @property
+    def speed_up(self) -> float:
+        return self.dense_microseconds / self.microseconds
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return self.bytes / self.microseconds / 1e3
+
+    @property
+    def teraflops(self) -> float:
+        return self.operations / self.microseconds / 1e6
+
+
+@dataclass(frozen=True)
+class Report:
+    scheme: str
+    device: str
+    dtype: str
+    back_to_back: bool
+    torch_version: str
+    results: list[Result]
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(result.model for result in self.results))
+
+    def by_m(self, model: str) -> dict[int, list[Result]]:
+        layers: dict[int, list[Result]] = {}
+        for result in self.results:
+            if result.model == model:
+                layers.setdefault(result.m, []).append(result)
+        return layers
+
+    def totals(self, model: str) -> list[Result]:
+        return [total(layers) for layers in self.by_m(model).values()]
+
+
+def total(layers: Sequence[Result]) -> Result:
+    return Result(
+        model=layers[0].model,
+        layer="total",
+        m=layers[0].m,
+        microseconds=sum(layer.microseconds for layer in layers),
+        dense_microseconds=sum(layer.dense_microseconds for layer in layers),
+        bytes=sum(layer.bytes for layer in layers),
+        operations=sum(layer.operations for layer in layers),
+        error=max(layer.error for layer in layers),
+        correct=all(layer.correct for layer in layers),
+        dense_correct=all(layer.dense_correct for layer in layers),
+        cold=all(layer.cold for layer in layers),
+    )
+
+
+def save(report: Report, path: Path) -> None:
+    document = {
+        "version": _VERSION,
+        **asdict(report),
+        "results": [_encode(result) for result in report.results],
+        "totals": [_encode(result) for model in report.models for result in report.totals(model)],
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def load(path: Path) -> Report:
+    try:
+        document = json.loads(path.read_bytes())
+        if document.pop("version") != _VERSION or not document["results"]:
+            raise ValueError(f"it must have version {_VERSION} and at least one result")
+        del document["totals"]
+        return Report(**document | {"results": [_decode(row) for row in document["results"]]})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is not a report of needlefish bench: {error!r}") from error
+
+
+def _encode(result: Result) -> dict[str, Any]:
+    # JSON has no infinity.
+    return asdict(result) | {"error": result.error if math.isfinite(result.error) else None}
+
+
+def _decode(row: dict[str, Any]) -> Result:
+    result = Result(**row | {"error": math.inf if row["error"] is None else float(row["error"])})
+    counts = (result.m, result.bytes, result.operations)
+    if not all(value > 0 for value in (*counts, result.microseconds, result.dense_microseconds)):
+        raise ValueError(f"sizes and times must be positive, got {row}")
+    return result

@@ -1,0 +1,225 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import needlefish as nf
+from needlefish.cli import _doctor, _measure, _timing, main
+from needlefish.cli._bench import MODELS
+from needlefish.cli._measure import Shape
+
+SMALL_LAYER = ("--n", "33", "--k", "232", "--device", "cpu")
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert stop.value.code == status, output
+        return output
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def quick_timing(monkeypatch):
+    monkeypatch.setattr(_timing, "_CPU_MICROSECONDS", 0)
+    monkeypatch.setattr(_timing, "MAX_COPIES", 3)
+
+
+def spoil_one_element(x, weight):
+    y = nf.linear(x, weight)
+    y[-1, -1] += y.std()
+    return y
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a16-g128", "w4a16-g32-zp"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_bench_reports_one_layer(run, tmp_path, scheme, dtype):
+    path = tmp_path / "report.json"
+    options = ("--scheme", scheme, "--dtype", dtype, "--m", "17,1", "--json", path)
+    output = run("bench", *SMALL_LAYER, *options)
+
+    report = json.loads(path.read_text())
+    assert (report["scheme"], report["dtype"]) == (scheme, dtype)
+    assert [(row["m"], row["n"], row["k"]) for row in report["results"]] == [
+        (1, 33, 232),
+        (17, 33, 232),
+    ]
+    for row in report["results"]:
+        assert row["correct"]
+        assert row["dense_correct"]
+        assert not row["cold"]
+        assert row["operations"] == 2 * row["m"] * 33 * 232
+        assert row["configuration"] == torch.ops.needlefish._instruction_set_in_use()
+        assert f"{row['dense_microseconds'] / row['microseconds']:.2f}" in output.out
+    assert "stayed in a cache" in output.out
+
+
+def test_bench_times_small_m_first_and_sums_each_model(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "one", {"up": Shape(64, 32), "down": Shape(32, 64)})
+    monkeypatch.setitem(MODELS, "two", {"up": Shape(8, 256)})
+    path = tmp_path / "report.json"
+    run("bench", "--model", "one", "--model", "two", "-m", "4,1", "--device", "cpu", "--json", path)
+
+    report = json.loads(path.read_text())
+    assert [row["m"] for row in report["results"]] == [1, 1, 1, 4, 4, 4]
+    totals = {(row["model"], row["m"]): row["microseconds"] for row in report["totals"]}
+    assert list(totals) == [("one", 1), ("one", 4), ("two", 1), ("two", 4)]
+    assert totals["one", 4] == sum(row["microseconds"] for row in report["results"][3:5])
+
+
+def test_named_models_have_their_published_shapes():
+    assert list(MODELS["llama-3-8b"].values()) == [
+        (6144, 4096),
+        (4096, 4096),
+        (28672, 4096),
+        (4096, 14336),
+    ]
+    assert list(MODELS["llama-3-70b"].values()) == [
+        (10240, 8192),
+        (8192, 8192),
+        (57344, 8192),
+        (8192, 28672),
+    ]
+
+
+def test_bench_plots_saved_reports_and_keeps_their_text(run, tmp_path):
+    first, second, picture = tmp_path / "a.json", tmp_path / "b.json", tmp_path / "plot.svg"
+    run("bench", *SMALL_LAYER, "--m", "1,4", "--json", first)
+    name = "[/bold] $x^$ :smile:"
+    second.write_text(json.dumps(json.loads(first.read_text()) | {"device": name}))
+
+    assert name in run("bench", "--load", first, "--load", second, "--plot", picture).out
+    assert picture.read_text().count('id="axes_') == 2
+
+
+@pytest.mark.parametrize("spoil", [spoil_one_element, lambda x, w: nf.linear(x, w) * torch.nan])
+def test_bench_fails_on_a_wrong_result_but_saves_it(run, tmp_path, monkeypatch, spoil):
+    monkeypatch.setattr(_measure, "linear", spoil)
+    path = tmp_path / "report.json"
+    output = run("bench", *SMALL_LAYER, "--m", "5", "--json", path, status=1)
+    assert "WRONG" in output.out
+    assert "linear at M = 5" in output.err
+    assert "dense PyTorch" not in output.err
+    assert "WRONG" in run("bench", "--load", path, status=1).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("bench", "--scheme", "[w5]"), "[w5]"),
+        (("bench", "--model", "gpt-9"), "llama-3-70b, got 'gpt-9'"),
+        (("bench", "--n", "8"), "both --n and --k"),
+        (("bench", "--model", "llama-3-8b", "--n", "8", "--k", "8"), "both --n and --k"),
+        (("bench", "--m", "1,0"), "got '1,0'"),
+        (("bench", "--m", ""), "got ''"),
+        (("bench", "--device", "tpu"), "got 'tpu'"),
+        (("bench", "--device", "cpu", "--back-to-back"), "for a GPU"),
+        (("bench", "--n", "10000000", "--k", "10000000"), "must fit"),
+        (("bench", "--m", "100000000000"), "must fit"),
+        (("bench", "--json", "/no/such/folder/a.json"), "folder that exists"),
+        (("bench", "--plot", "plot.txt"), "got 'plot.txt'"),
+        (("bench", "--load", __file__), "not a report"),
+        (("bench", "--load", "/no/such/report.json"), "/no/such/report.json"),
+        (("bench", "--load", __file__, "--m", "1"), "only with --plot"),
+        (("generate", "unused", "--scheme", "w5a16"), "w5a16"),
+    ],
+)
+def test_bad_arguments_get_a_message(run, arguments, message):
+    assert message in run(*arguments, status=1).err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", [(), ("--back-to-back",)])
+def test_bench_on_a_gpu(run, tmp_path, method):
+    path = tmp_path / "report.json"
+    run("bench", "--n", "1408", "--k", "576", "--m", "1,33", "--json", path, *method)
+    report = json.loads(path.read_text())
+    assert report["device"] == torch.cuda.get_device_name()
+    assert [row["correct"] for row in report["results"]] == [True, True]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    words = {f"[w{index}]": index for index in range(64)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="[w0]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=32,
+        initializer_range=0.5,
+        eos_token_id=None,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained(folder)
+    return folder, model
+
+
+def test_generate_streams_the_quantised_models_text(run, tiny_model):
+    folder, model = tiny_model
+    options = ("--scheme", "w4a16", "--device", "cpu", "--max-new-tokens", "12")
+    output = run("generate", folder, "--prompt", "[w5] [w9]", *options)
+
+    def text():
+        tokens = model.generate(torch.tensor([[5, 9]]), max_new_tokens=12, do_sample=False)
+        return [f"[w{token}]" for token in tokens[0, 2:].tolist()]
+
+    unquantised = text()
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = nf.quantize(layer.weight, "w4a16").dequantize()
+    assert output.out.split() == text() != unquantised
+    assert "14 layers in w4a16" in output.err
+
+
+def test_generate_refuses_what_the_model_cannot_take(run, tiny_model):
+    folder, _ = tiny_model
+    options = ("--prompt", "[w1]", "--max-new-tokens", "32")
+    assert "32 positions, got 1 and 32" in run("generate", folder, *options, status=1).err
+    for prompt in ("", " "):
+        assert "at least one token" in run("generate", folder, "--prompt", prompt, status=1).err
+
+
+def test_doctor_says_what_is_missing_while_the_cpu_works(tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "NEEDLEFISH_NVRTC": str(tmp_path / "absent"),
+        "NEEDLEFISH_CACHE_DIR": str(tmp_path / "file" / "cache"),
+    }
+    command = [sys.executable, "-m", "needlefish.cli", "doctor"]
+    text = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    assert f"{torch.ops.needlefish._instruction_set_in_use()}, checked" in text
+    assert "NVRTC was not found" in text
+    assert "cannot be written" in text
+    assert "no NVIDIA driver was found" in text or "no GPU was found" in text
+
+
+def test_doctor_fails_on_a_wrong_result(run, monkeypatch):
+    monkeypatch.setattr(_doctor, "_SHAPE", (64, 64))
+    monkeypatch.setattr(_doctor, "linear", spoil_one_element)
+    assert "gave a wrong result" in run("doctor", status=1).out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_an_absent_gpu_says_what_is_missing(run):
+    assert "was found" in run("bench", "--device", "cuda", status=1).err

@@ -1,0 +1,105 @@
+"""The benchmark's method: its check, and its timing on a simulated GPU."""
+
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import needlefish as nf
+from needlefish.cli import _reference, _timing
+
+CPU = torch.device("cpu")
+LAUNCH_MICROSECONDS = 7
+KERNEL_MICROSECONDS = {torch.ops.aten.add_: 1, torch.ops.aten.mul: 10, torch.ops.aten.neg: 25}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Graphs that record operators and replay them, against a clock that only they advance."""
+    state = SimpleNamespace(now=0.0, graphs=[])
+
+    class Graph(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.nodes = []
+            state.graphs.append(self)
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.nodes.append((operator, args, operator(*args)))
+            return self.nodes[-1][-1]
+
+        def replay(self):
+            state.now += LAUNCH_MICROSECONDS
+            for operator, args, output in self.nodes:
+                output.copy_(operator(*args))
+                state.now += KERNEL_MICROSECONDS[operator.overloadpacket]
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.time = state.now
+
+        def elapsed_time(self, end):
+            return (end.time - self.time) / 1e3
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(_timing, "_capture_stream", lambda device: None)
+    return state
+
+
+def contenders():
+    weights = [torch.full((2,), float(index)) for index in range(7)]
+    return [[partial(torch.mul, w, w) for w in weights], [partial(torch.neg, weights[1])]]
+
+
+def test_the_spacer_and_the_launch_are_subtracted(gpu):
+    first, second = _timing.time_on_gpu(contenders(), CPU, back_to_back=False)
+    assert (first.microseconds, second.microseconds) == pytest.approx((10, 25))
+    assert [y[0].item() for y in first.outputs] == [0, 1, 4, 9, 16, 25, 36] * 3
+    kernels = [node[0].overloadpacket for node in gpu.graphs[1].nodes]
+    assert kernels == [torch.ops.aten.neg, torch.ops.aten.add_] * 16
+
+
+def test_back_to_back_has_no_spacer(gpu):
+    _, timing = _timing.time_on_gpu(contenders(), CPU, back_to_back=True)
+    assert timing.microseconds == pytest.approx(25 + LAUNCH_MICROSECONDS / 16)
+
+
+def test_outputs_that_replays_never_write_stay_poisoned(gpu):
+    stale = torch.zeros(2)
+    (timing,) = _timing.time_on_gpu([[lambda: stale]], CPU, back_to_back=False)
+    assert timing.outputs[0].isnan().all()
+
+
+def test_copies_of_a_packed_weight_are_distinct_and_pass_the_rotated_size(monkeypatch):
+    weight = nf.pack(nf.quantize(torch.randn(64, 128), "w4a16"))
+    monkeypatch.setattr(_timing, "ROTATED_BYTES", 5 * weight.nbytes)
+    assert len({copy._bytes.data_ptr() for copy in _timing.cold_copies(weight)}) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_check_sees_one_lost_group_of_one_channel_in_a_late_output(dtype, monkeypatch):
+    monkeypatch.setitem(_reference._CHUNK_ELEMENTS, "cpu", 2 * 28672)
+    torch.manual_seed(0)
+    quantized = nf.quantize(torch.randn(5, 28672) * 0.02, "w4a16-g128-zp")
+    reference = _reference.Reference(quantized, CPU)
+    assert torch.equal(reference.dense(torch.float32), quantized.dequantize())
+
+    x = torch.randn(16, 28672).to(dtype)
+    weight = reference.dense(dtype).float()
+    right = (x.float() @ weight.T).to(dtype)
+    weight[-1, -128:] = 0
+    wrong = (x.float() @ weight.T).to(dtype)
+    good, bad = reference.check(x, [right, right], [right, right, wrong])
+    assert (good.correct, bad.correct) == (True, False)
+    assert good.error < 2 * torch.finfo(dtype).eps + 1e-5 < bad.error
