@@ -1,0 +1,5 @@
+enable_language(CUDA)
+add_executable(sweep sweep.cu)
+set_target_properties(sweep PROPERTIES CUDA_ARCHITECTURES 90)
+set_property(TARGET sweep PROPERTY COMPILE_OPTIONS -std=c++20 --expt-relaxed-constexpr)
+target_link_libraries(sweep PRIVATE needlefish::needlefish)

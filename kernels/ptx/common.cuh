@@ -1,0 +1,42 @@
+// What every kernel header starts from.
+#pragma once
+
+#include "layout/base.h"
+
+#define NEEDLEFISH_DEVICE __device__ __forceinline__
+
+namespace needlefish::kernels {
+
+using namespace layout;
+
+// An offset in the block's shared memory or, after in_block(), in the cluster's.
+using SharedAddress = u32;
+
+NEEDLEFISH_DEVICE SharedAddress shared_base() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(dynamic_shared));
+}
+
+NEEDLEFISH_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that a value is the same in all lanes, so that it can live in a uniform
+// register, and hides its origin, so that it is not worked out again inside a loop.
+NEEDLEFISH_DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+NEEDLEFISH_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+
+// True in one lane of a converged warp, the same one each time.
+NEEDLEFISH_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+NEEDLEFISH_DEVICE constexpr float power_of_two(int exponent) {
+  float value = 1;
+  for (; exponent > 0; --exponent) value *= 2;
+  for (; exponent < 0; ++exponent) value /= 2;
+  return value;
+}
+
+}  // namespace needlefish::kernels

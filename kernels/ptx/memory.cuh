@@ -1,0 +1,155 @@
+// Loads and stores that a thread makes itself.
+#pragma once
+
+#include "kernels/ptx/common.cuh"
+#include "kernels/ptx/sync.cuh"
+
+namespace needlefish::kernels {
+
+// Up to 16 bytes in registers.
+template <int kBytes>
+struct Words {
+  u32 word[ceil_div(kBytes, 4)];
+};
+
+struct CachePolicy {
+  u64 bits;
+
+  // Data that is read once should leave L2 before the activations and the code do.
+  NEEDLEFISH_DEVICE static CachePolicy choose(bool read_once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return {read_once ? first : normal};
+  }
+};
+
+// The two places that decoders read from. Add what differs between lanes, and give load() what is
+// known at compile time, which then costs no instruction.
+struct SharedBytes {
+  SharedAddress base;
+
+  NEEDLEFISH_DEVICE SharedBytes operator+(u32 bytes) const { return {base + bytes}; }
+
+  template <int kBytes>
+  NEEDLEFISH_DEVICE Words<kBytes> load(int offset) const {
+    Words<kBytes> result;
+    u32* w = result.word;
+    const SharedAddress address = base + offset;
+    if constexpr (kBytes == 16) {
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(address));
+    } else if constexpr (kBytes == 8) {
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address));
+    } else if constexpr (kBytes == 4) {
+      asm volatile("ld.shared.u32 %0, [%1];" : "=r"(w[0]) : "r"(address));
+    } else {
+      static_assert(kBytes == 2);
+      asm volatile("ld.shared.u16 %0, [%1];" : "=r"(w[0]) : "r"(address));
+    }
+    return result;
+  }
+};
+
+// Not `ld.global.nc`, which the compiler may move above wait_for_previous_kernel().
+#define NEEDLEFISH_LOAD_GLOBAL "ld.global.L1::no_allocate.L2::cache_hint"
+
+struct GlobalBytes {
+  const u8* base;
+  CachePolicy policy;
+
+  NEEDLEFISH_DEVICE GlobalBytes operator+(u32 bytes) const { return {base + bytes, policy}; }
+
+  template <int kBytes>
+  NEEDLEFISH_DEVICE Words<kBytes> load(int offset) const {
+    Words<kBytes> result;
+    u32* w = result.word;
+    const u8* address = base + offset;
+    if constexpr (kBytes == 16) {
+      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(address), "l"(policy.bits));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".v2.u32 {%0, %1}, [%2], %3;"
+                   : "=r"(w[0]), "=r"(w[1])
+                   : "l"(address), "l"(policy.bits));
+    } else if constexpr (kBytes == 4) {
+      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".u32 %0, [%1], %2;"
+                   : "=r"(w[0])
+                   : "l"(address), "l"(policy.bits));
+    } else {
+      static_assert(kBytes == 2);
+      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".u16 %0, [%1], %2;"
+                   : "=r"(w[0])
+                   : "l"(address), "l"(policy.bits));
+    }
+    return result;
+  }
+};
+
+#undef NEEDLEFISH_LOAD_GLOBAL
+
+NEEDLEFISH_DEVICE float4 load_shared_floats(SharedAddress address) {
+  const auto [w] = SharedBytes{address}.load<16>(0);
+  return {__uint_as_float(w[0]), __uint_as_float(w[1]), __uint_as_float(w[2]),
+          __uint_as_float(w[3])};
+}
+
+NEEDLEFISH_DEVICE void store_shared(SharedAddress address, u32 value) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+NEEDLEFISH_DEVICE void store_shared(SharedAddress address, float4 value) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x),
+               "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+// The same place in another block of the cluster.
+NEEDLEFISH_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores into block `rank`, and counts the 16 bytes on that block's barrier.
+NEEDLEFISH_DEVICE void send_to_block(int rank, SharedAddress address, float4 value,
+                                     Barrier barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(address, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(in_block(barrier.address, rank))
+      : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+NEEDLEFISH_DEVICE Words<16> load_matrices(SharedAddress row) {
+  Words<16> result;
+  u32* w = result.word;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(row));
+  return result;
+}
+
+// Copies 16 bytes.
+NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(policy.bits)
+               : "memory");
+}
+
+// Reads `bytes` and fills the rest of 16 with zeros.
+NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+NEEDLEFISH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+NEEDLEFISH_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace needlefish::kernels

@@ -1,0 +1,90 @@
+// Barriers and fences: within a block, across a cluster, and between kernels.
+#pragma once
+
+#include "kernels/ptx/common.cuh"
+
+namespace needlefish::kernels {
+
+// An mbarrier. A phase ends when all its arrivals, and all the bytes that they announced, are in.
+struct Barrier {
+  SharedAddress address;
+
+  NEEDLEFISH_DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+
+  NEEDLEFISH_DEVICE void arrive(int count = 1) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count)
+                 : "memory");
+  }
+
+  NEEDLEFISH_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. A new barrier has just ended an odd one.
+  NEEDLEFISH_DEVICE void wait(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+
+  // The same, for data that other blocks of the cluster wrote.
+  NEEDLEFISH_DEVICE void wait_for_cluster(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Makes new barriers visible to the copy engine and, after a cluster barrier, to other blocks.
+NEEDLEFISH_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Orders this thread's stores to shared memory before later reads by the copy engine.
+NEEDLEFISH_DEVICE void fence_for_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Barrier 0 belongs to __syncthreads().
+NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Publishes no writes but those of fence_barrier_init().
+NEEDLEFISH_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+NEEDLEFISH_DEVICE void cluster_wait() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// A kernel may start before the previous one in its stream has ended. Until this returns it may
+// prefetch to L2, but not read or write global memory: even the weights may be fresh.
+NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+NEEDLEFISH_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <int kRegisters>
+NEEDLEFISH_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+NEEDLEFISH_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace needlefish::kernels

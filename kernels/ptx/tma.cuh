@@ -1,0 +1,58 @@
+// Bulk copies, which one thread asks of the copy engine. Addresses and sizes are multiples of 16.
+#pragma once
+
+#include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/sync.cuh"
+#include "layout/arguments.h"
+
+namespace needlefish::kernels {
+
+NEEDLEFISH_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+NEEDLEFISH_DEVICE void prefetch_bytes(const void* from, int bytes, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy.bits)
+               : "memory");
+}
+
+NEEDLEFISH_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes, Barrier barrier,
+                                  CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy.bits)
+      : "memory");
+}
+
+// What lies outside the tensor arrives as zeros, and counts on the barrier like the rest.
+NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row, int column,
+                                Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address)
+      : "memory");
+}
+
+// What lies outside the tensor is dropped.
+NEEDLEFISH_DEVICE void store_box(const TensorMap& map, int row, int column, SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
+}
+
+// Returns when this thread's stores have finished reading shared memory.
+NEEDLEFISH_DEVICE void wait_for_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Where the 128-byte swizzle puts a byte of a box: 16-byte units are permuted by the row.
+NEEDLEFISH_DEVICE int swizzled_offset(int row, int byte) {
+  return row * 128 + (byte ^ row % 8 * 16);
+}
+
+}  // namespace needlefish::kernels

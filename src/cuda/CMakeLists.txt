@@ -1,0 +1,10 @@
+target_sources(needlefish PRIVATE
+  chooser.cpp
+  kernel_text.cpp
+  launch.cpp
+  linear.cpp
+  pack.cpp
+  sections.cpp
+  tilings.cpp
+)
+add_subdirectory(runtime)

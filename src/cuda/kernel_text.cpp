@@ -1,0 +1,74 @@
+#include "cuda/kernel_text.h"
+
+#include <array>
+
+#include "core/errors.h"
+#include "layout/arguments.h"
+
+namespace needlefish::cuda {
+namespace {
+
+constexpr const char* kArchitecture = "sm_90a";
+
+const char* spelling(layout::Element element) {
+  constexpr std::array kNames{"kNone", "kFloat16", "kBFloat16", "kFloat32"};
+  return kNames.at(static_cast<std::size_t>(element));
+}
+
+const char* spelling(layout::Activation activation) {
+  constexpr std::array kNames{"kNone", "kRelu", "kSilu", "kGelu"};
+  return kNames.at(static_cast<std::size_t>(activation));
+}
+
+struct LoopText {
+  const char* enumerator;
+  const char* header;
+  const char* entry;
+  const char* more_parameters;
+  const char* more_arguments;
+};
+
+constexpr std::array kLoops{
+    LoopText{"SmallM", "small_m_loop", "needlefish_small_m", "", ""},
+    LoopText{"Wgmma", "wgmma_loop", "needlefish_wgmma", ", const __grid_constant__ TensorMaps maps",
+             ", maps"},
+};
+
+}  // namespace
+
+KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling) {
+  const LoopText& loop = kLoops.at(static_cast<std::size_t>(tiling.loop));
+  const layout::RecordFormat& format = operands.format;
+  // clang-format off
+  return {loop.entry, concatenate(
+      "#include \"kernels/int4_decoder.cuh\"\n"
+      "#include \"kernels/", tiling.variant & 32 ? "reg_loop" : loop.header, ".cuh\"\n"
+      "using namespace needlefish::kernels;\n"
+      "constexpr Operands kOperands{.x = Element::", spelling(operands.x),
+          ", .format = {.scale = Element::", spelling(format.scale), ", .slots = ", format.slots,
+          ", .zero_points = ", format.zero_points ? "true" : "false",
+          "}, .activation = Activation::", spelling(operands.activation),
+          ", .y_alignment = ", operands.y_alignment, "};\n"
+      "constexpr Tiling kTiling{.loop = MainLoop::k", loop.enumerator, ", .tokens = ", tiling.tokens,
+          ", .width = ", tiling.width, ", .slices = ", tiling.slices,
+          ", .cluster = ", tiling.cluster, ", .blocks_per_sm = ", tiling.blocks_per_sm,
+          ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens, ", .variant = ", tiling.variant & 255, "};\n"
+      "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling), ", ",
+          tiling.blocks_per_sm, ")\n",
+      loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
+      "  ", tiling.variant & 32 ? "Reg" : loop.enumerator, "Loop<kOperands, kTiling, Int4Decoder<kOperands>>::run(args",
+          loop.more_arguments, ");\n"
+      "}\n"), kArchitecture};
+  // clang-format on
+}
+
+KernelSource prepare_source() {
+  return {"needlefish_prepare",
+          "#include \"kernels/prepare.cuh\"\n"
+          "using namespace needlefish::kernels;\n"
+          "extern \"C\" __global__ void __launch_bounds__(kPrepareThreads)\n"
+          "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",
+          kArchitecture};
+}
+
+}  // namespace needlefish::cuda

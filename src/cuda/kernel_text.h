@@ -1,0 +1,12 @@
+// The few lines that instantiate a kernel. Only numbers and fixed names go into them.
+#pragma once
+
+#include "cuda/kernel_source.h"
+#include "layout/kernel_config.h"
+
+namespace needlefish::cuda {
+
+KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling);
+KernelSource prepare_source();
+
+}  // namespace needlefish::cuda

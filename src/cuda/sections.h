@@ -1,0 +1,37 @@
+// The parts of a packed weight's bytes, in order:
+//
+//   records         [strip][record], as in layout/record.h
+//   channel scales  fp32, one for each channel of each strip
+//   source columns  int32, the column of x at each packed position; only if the layout gathers
+//   slot groups     int32, the group of each slot; likewise, and read by unpack alone
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "layout/record.h"
+#include "needlefish/packed_weight.h"
+
+namespace needlefish::cuda {
+
+struct Sections {
+  explicit Sections(const PackedLayout& packed);
+
+  [[nodiscard]] std::size_t record_offset(std::int64_t strip, std::int64_t record) const {
+    return static_cast<std::size_t>((strip * strip_records + record) * record_bytes(format));
+  }
+
+  layout::RecordFormat format;
+  std::int64_t strips;
+  std::int64_t strip_records;
+  std::int64_t positions;  // K, as the main loops see it.
+  // Byte offsets.
+  std::size_t channel_scales;
+  std::size_t source_columns;
+  std::size_t slot_groups;
+  std::size_t end;
+};
+
+layout::Element element_of(FloatType type);
+
+}  // namespace needlefish::cuda

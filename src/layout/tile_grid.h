@@ -1,0 +1,65 @@
+// How the output is cut into tiles, and the order in which blocks take them.
+#pragma once
+
+#include "layout/base.h"
+
+namespace needlefish::layout {
+
+// Channels are counted in bands, the narrowest tile that a main loop can take.
+struct Tile {
+  int token_tile;
+  int first_band;
+  int width;  // In bands.
+};
+
+// The bands are dealt into columns of two widths, so that the host can ask for as many columns as
+// fill whole waves of blocks. A tile is one column of one run of tokens.
+struct TileGrid {
+  int token_tiles;
+  int columns;
+  int narrow_width;
+  int wide_columns;  // The first ones, each a band wider.
+};
+
+constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
+  return {token_tiles, columns, bands / columns, bands % columns};
+}
+
+constexpr int tile_count(const TileGrid& grid) {
+  return grid.token_tiles * grid.columns;
+}
+
+// Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
+inline constexpr int kTokenTilesTogether = 8;
+
+// Wide tiles come first. Blocks that take tiles in turn therefore end within a band of each other,
+// and a block's tiles never get wider.
+constexpr Tile tile_at(const TileGrid& grid, int index) {
+  int token_tile = 0;
+  int column = index;
+  if (grid.token_tiles > 1) {  // Spares the divisions where a call is only microseconds long.
+    const int wide_tiles = grid.wide_columns * grid.token_tiles;
+    const bool wide = index < wide_tiles;
+    const u32 position = wide ? index : index - wide_tiles;
+    const u32 columns = wide ? grid.wide_columns : grid.columns - grid.wide_columns;
+    const u32 first_row = position / columns / kTokenTilesTogether * kTokenTilesTogether;
+    const u32 rows = smaller<u32>(kTokenTilesTogether, grid.token_tiles - first_row);
+    const u32 within = position - first_row * columns;
+    token_tile = static_cast<int>(first_row + within % rows);
+    column = static_cast<int>(within / rows) + (wide ? 0 : grid.wide_columns);
+  }
+  return {token_tile, column * grid.narrow_width + smaller(column, grid.wide_columns),
+          grid.narrow_width + (column < grid.wide_columns ? 1 : 0)};
+}
+
+struct RecordRange {
+  int begin;
+  int end;
+};
+
+// The part of K that falls to one block of a cluster. It may be empty.
+constexpr RecordRange share_of_k(int records, int rank, int cluster) {
+  return {records * rank / cluster, records * (rank + 1) / cluster};
+}
+
+}  // namespace needlefish::layout
