@@ -109,7 +109,8 @@ def _encode(result: Result) -> dict[str, Any]:
 
 
 def _decode(row: dict[str, Any]) -> Result:
-    result = Result(**row | {"error": math.inf if row["error"] is None else float(row["error"])})
+    row["error"] = math.inf if row["error"] is None else float(row["error"])
+    result = Result(**row)
     counts = (result.m, result.bytes, result.operations)
     if not all(value > 0 for value in (*counts, result.microseconds, result.dense_microseconds)):
         raise ValueError(f"sizes and times must be positive, got {row}")

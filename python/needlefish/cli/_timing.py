@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar, cast
 
 import torch
 
@@ -21,6 +22,7 @@ _GPU_MICROSECONDS, _MIN_REPLAYS, _MAX_REPLAYS = 50e3, 5, 31
 _CPU_MICROSECONDS, _MIN_CPU_CALLS = 300e3, 5
 
 Call = Callable[[], torch.Tensor]
+Weight = TypeVar("Weight", bound=torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class Timing:
     outputs: Sequence[torch.Tensor]
 
 
-def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+def cold_copies(weight: Weight) -> list[Weight]:
     count = min(ROTATED_BYTES // weight.nbytes + 1, MAX_COPIES)
-    return [weight, *(weight.clone() for _ in range(count - 1))]
+    return [weight, *(cast(Weight, weight.clone()) for _ in range(count - 1))]
 
 
 def time_on_cpu(contenders: Sequence[Sequence[Call]]) -> list[Timing]:
