@@ -55,6 +55,23 @@ class PackedWeight(torch.Tensor):
         """Does nothing, so that `model.requires_grad_()` thaws only what can learn."""
         return self
 
+    # The base class would reach for a storage, which a wrapper does not have.
+    def share_memory_(self) -> "PackedWeight":
+        self._bytes.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._bytes.is_shared()
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # The base class would take the new tensor's shape and type, and keep the old bytes.
+        raise TypeError("PackedWeight: data cannot be assigned; use copy_, or replace the weight")
+
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return (
             f"PackedWeight({self._scheme!r}, shape={tuple(self.shape)}, "
@@ -69,7 +86,8 @@ class PackedWeight(torch.Tensor):
         # The empty tensor carries the dtype and the device, where `map_location` can change it.
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _unpickle, (_portable.encode(self.unpack()), like, is_parameter)
+        tensors = _portable.encode(self.unpack())
+        return _unpickle, (tensors, _portable.checksum(tensors), like, is_parameter)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, torch.dtype]]:
         return ["_bytes"], (self._layout, self._scheme, self.dtype)
@@ -208,12 +226,13 @@ def _wrap(
 
 # Pickles name this function: keep it importable from here.
 def _unpickle(
-    tensors: Mapping[str, torch.Tensor], like: torch.Tensor, is_parameter: bool
+    tensors: Mapping[str, torch.Tensor], checksum: int, like: torch.Tensor, is_parameter: bool
 ) -> PackedWeight:
-    if getattr(tensors["codes"].untyped_storage(), "_torch_load_uninitialized", False):
+    # torch.save's legacy format fills tensors only after this has run.
+    if (found := _portable.checksum(tensors)) != checksum:
         raise ValueError(
-            "a PackedWeight needs torch.save's zip format, got the legacy one, which fills its "
-            "tensors only after everything has been unpickled"
+            f"loading a PackedWeight: its checksum must be {checksum}, got {found}; the file is "
+            "damaged, or is in torch.save's legacy format"
         )
     weight = pack(_portable.decode(tensors), like.device, like.dtype)
     return as_parameter(weight) if is_parameter else weight

@@ -5,6 +5,7 @@ versions stay readable. docs/python.md specifies it.
 """
 
 import json
+import zlib
 from array import array
 from collections.abc import Mapping
 
@@ -60,6 +61,14 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     if len(codes) != n:
         raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
     return QuantizedWeight(scheme, codes, scales, zero_points, host.get("group_index"))
+
+
+def checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+    total = 0
+    for name, tensor in tensors.items():
+        data = host_tensor(_OPERATION, name, tensor).flatten().view(torch.uint8).numpy().data
+        total = zlib.crc32(data, total)
+    return total
 
 
 def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str]]:

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("problems", "reference")
+
+CPU_TYPES = [torch.float32, torch.float16, torch.bfloat16]
+GPU_TYPES = [torch.float16, torch.bfloat16]
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on each, and with `dtype` too, in each type it supports."""
+    if "device" not in metafunc.fixturenames:
+        return
+    if "dtype" in metafunc.fixturenames:
+        cases = [pytest.param("cpu", t, id=f"cpu-{t}") for t in CPU_TYPES]
+        cases += [pytest.param("cuda", t, id=f"cuda-{t}", marks=pytest.mark.gpu) for t in GPU_TYPES]
+        metafunc.parametrize(("device", "dtype"), cases)
+    else:
+        metafunc.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,111 @@
+"""torch.compile, torch.export and the operators' contracts."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import needlefish as nf
+from problems import ops, problem, random_values, random_weight
+
+DTYPE = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.first, self.second = (
+            nf.Linear(nf.pack(random_weight("w4a16-g128", n, k, DTYPE), device), bias)
+            for n, k, bias in [(384, 256, random_values((384,), DTYPE, device)), (72, 384, None)]
+        )
+
+    def forward(self, x):
+        return F.linear(self.first(x), self.second.weight)
+
+
+def test_one_graph_serves_every_m(device):
+    model = TwoLayers(device)
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for m in [5, 2, 33, 257]:
+        x = random_values((m, 256), DTYPE, device)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert torch.equal(compiled(x), model(x))
+    assert counter.frame_count == 1
+
+
+def test_everything_dynamic_with_the_weight_as_an_argument(device):
+    compiled = torch.compile(nf.linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape in [(3, 72, 256), (40, 72, 256), (3, 80, 384)]:
+        p = problem(device, DTYPE, *shape, activation="relu")
+        assert torch.equal(compiled(p.x, p.weight, p.bias, "relu"), p.linear())
+
+
+def test_a_compiled_model_still_moves_and_loads(device):
+    model, other = TwoLayers("cpu"), TwoLayers(device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled(random_values((3, 256), DTYPE, "cpu"))
+    model.half().to(device, DTYPE).load_state_dict(other.state_dict())
+    x = random_values((3, 256), DTYPE, device)
+    assert torch.equal(compiled(x), other(x))
+
+
+def test_compiled_gradients_and_autocast(device):
+    model = TwoLayers(device)
+    x = random_values((3, 256), torch.float32, device).requires_grad_()
+    results = []
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        with torch.autocast(device, DTYPE):
+            y = run(x)
+        results.append((y, *torch.autograd.grad(y.sum(), x)))
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(device, strict):
+    model = TwoLayers(device)
+    example = random_values((3, 256), DTYPE, device)
+    program = torch.export.export(
+        model, (example,), dynamic_shapes=({0: torch.export.Dim("m")},), strict=strict
+    )
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    x = random_values((33, 256), DTYPE, device).requires_grad_()
+    (gradient,) = torch.autograd.grad(model(x).sum(), x)
+    for version in (program, program.run_decompositions(), torch.export.load(file)):
+        y = version.module()(x)
+        assert torch.equal(y, model(x))
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], gradient)
+
+
+def test_opcheck(device):
+    p = problem(device, DTYPE, 3, 72, 256)
+    x, bias, packed, layout = p.x.clone(), p.bias.clone(), p.weight._bytes, p.weight._layout
+    torch.library.opcheck(ops._linear_forward.default, (x, packed, layout, 72, None, None))
+    torch.library.opcheck(ops._dense_weight.default, (packed, layout, 72, 256, DTYPE))
+    x, bias = x.requires_grad_(), bias.requires_grad_()
+    torch.library.opcheck(ops.linear.default, (x, packed, layout, 72, bias, "relu"))
+
+
+def test_operators_that_are_never_traced_keep_to_their_schemas():
+    p = problem("cpu", DTYPE, 3, 8, 64, "w4a16-g32-zp")
+    fields, packed, layout = p.q._operands(), p.weight._bytes, p.weight._layout
+    for operator, arguments in [
+        (ops._validate, fields),
+        (ops._quantize, (p.x, "w4a16-zp")),
+        (ops._dequantize, (*fields, DTYPE)),
+        (ops._pack, (*fields, "cpu")),
+        (ops._unpack, (packed, layout)),
+        (ops._pack_bits, ("w4a16", p.q.codes)),
+        (ops._unpack_bits, ("w4a16", p.q.codes, 128)),
+        (ops._linear_into, (p.x.new_zeros(3, 8), p.x, packed, layout, None, None, None)),
+    ]:
+        torch.library.opcheck(operator.default, arguments, test_utils="test_schema")

@@ -1,0 +1,144 @@
+"""Every kernel configuration, forced. This file runs early, and so compiles for the others."""
+
+import re
+
+import pytest
+import torch
+
+import needlefish as nf
+from problems import both_kinds, ops, precompile, problem
+from reference import Expected, group_size
+
+pytestmark = pytest.mark.gpu
+
+X_TYPES = [torch.bfloat16, torch.float16]
+# M, N and K. The alignment of y's rows and a lone group each make for another kernel, so every list
+# has one alignment and several groups.
+ALIGNED = [
+    (1, 8, 129),  # K is shorter than any pipeline, and leaves most of a split with nothing.
+    (257, 328, 576),
+    (9, 72, 7392),  # Every pipeline wraps round.
+    (130, 1408, 10944),
+    (1300, 8264, 384),  # Several tiles for each block.
+]
+ODD = [(1, 1, 232), (33, 17, 1000), (257, 331, 576), (1300, 8261, 136)]
+EVEN = [(7, 2, 232), (257, 330, 576)]
+# Each size of slot, with and without zero points. Over the two types of x, each meets two types of
+# scale, and every pairing of types occurs with and without zero points.
+FORMATS = [
+    (f"w4a16{group}{zp}", [torch.float32, torch.float16, torch.bfloat16][(i + j + shift) % 3], x)
+    for shift, x in enumerate(X_TYPES)
+    for j, zp in enumerate(["", "-zp"])
+    for i, group in enumerate(["", "-g16", "-g32", "-g64", "-g128", "-g256"])
+]
+
+
+def configurations(p):
+    names = ops._configurations(p.weight._layout)
+    assert names
+    return names
+
+
+def each_kind(names):
+    """The first and last of each kind. Names of one kind differ only in numbers above 1."""
+    kinds = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"\d{2,}|[2-9]", "#", name), []).append(name)
+    return list(dict.fromkeys(name for kind in kinds.values() for name in (kind[0], kind[-1])))
+
+
+def crossed(shapes, x_type, choose=list, **options):
+    problems = [p for shape in shapes for p in both_kinds("cuda", x_type, *shape, **options)]
+    return [(p, name) for p in problems for name in choose(configurations(p))]
+
+
+def check_forced(cases):
+    """Runs (problem, configuration) pairs, and reports every configuration that fails."""
+    assert cases
+    precompile(cases)
+    failures = {}
+    for p, name in cases:
+        try:
+            p.check(name)
+        except AssertionError as error:
+            failures.setdefault(name, str(error).splitlines()[0])
+        except RuntimeError as error:  # A fault spoils the context: nothing more can be learnt.
+            pytest.fail("\n".join([*failures.values(), f"{name}: {p}: {error}"]))
+    assert not failures, "\n".join(failures.values())
+
+
+@pytest.mark.parametrize("x_type", X_TYPES, ids=str)
+def test_every_configuration(x_type):
+    check_forced(crossed(ALIGNED, x_type))
+
+
+def test_every_configuration_with_unaligned_rows_of_y():
+    check_forced(
+        crossed(ODD, torch.bfloat16, lambda names: names[0::2])
+        + crossed(ODD, torch.float16, lambda names: names[1::2])
+        + crossed(EVEN, torch.bfloat16, each_kind)
+    )
+
+
+def test_every_format():
+    """The formats share out the configurations, so that each of those meets another decoder."""
+    cases = []
+    for i, (scheme, scale_type, x_type) in enumerate(FORMATS):
+        shapes = [(7, 24, group_size(scheme, 16) + 1), (257, 328, 576), (9, 72, 7392)]
+
+        def share(names, i=i):
+            return dict.fromkeys([*names[i :: len(FORMATS)], names[0], names[-1]])
+
+        cases += crossed(shapes, x_type, share, scheme=scheme, scale_type=scale_type)
+    check_forced(cases)
+
+
+def test_the_activation_follows_the_whole_sum():
+    check_forced(crossed(ALIGNED[1:3], torch.bfloat16, each_kind, activation="relu"))
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1408, 576), (256, 14336), (28672, 512)])
+def test_both_sides_of_every_change_of_configuration(n, k):
+    p = problem("cuda", torch.bfloat16, 4200, n, k, exact=True)
+    chosen = {m: ops._chosen_configuration(p.weight._layout, m, 0) for m in range(1, len(p.x) + 1)}
+    changes = [m for m in range(1, len(p.x)) if chosen[m] != chosen[m + 1]]
+    assert changes
+    assert set(chosen.values()) <= set(configurations(p))
+    precompile((p, name) for name in set(chosen.values()))
+    for m in sorted({*changes, *(m + 1 for m in changes)}):
+        y = nf.linear(p.x[:m], p.weight, p.bias)
+        Expected(p.expected.value[:m], 0.0).check(y, f"{chosen[m]} at M = {m}")
+        y.fill_(torch.nan)  # The next call may be given this memory, and must not find its answer.
+
+
+def test_an_unknown_configuration_is_refused():
+    with pytest.raises(ValueError, match="no-such-kernel"):
+        problem("cuda", torch.bfloat16, 1, 16, 256).check("no-such-kernel")
+
+
+@pytest.mark.sanitize
+def test_each_kind_of_kernel():
+    shapes = [(1, 8, 129), (9, 72, 2056), (257, 136, 232), (33, 17, 232)]
+    problems = [problem("cuda", torch.bfloat16, *shape, exact=True) for shape in shapes]
+    for p in problems:  # In allocations of their own, whose ends a sanitizer can see.
+        p.x, p.bias = p.x.clone(memory_format=torch.contiguous_format), p.bias.clone()
+    check_forced([(p, name) for p in problems for name in each_kind(configurations(p))])
+
+
+@pytest.mark.sanitize
+def test_gathered_columns_and_the_largest_records():
+    index = torch.randint(20, (300,), dtype=torch.int32)
+    for m in (1, 40):
+        p = problem(
+            "cuda",
+            torch.float16,
+            m,
+            17,
+            300,
+            "w4a16-g16-zp",
+            torch.float32,
+            group_index=index,
+            groups=24,
+        )
+        p.x = p.x.T.contiguous().T
+        p.expected.check(p.linear())

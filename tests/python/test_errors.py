@@ -1,0 +1,188 @@
+"""Bad arguments raise ValueError or TypeError, naming the rule and the value received."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import needlefish as nf
+from problems import ops, random_weight
+
+
+def raises(kind, *parts):
+    return pytest.raises(kind, match=".*".join(map(re.escape, parts)))
+
+
+def u8(*shape, value=0):
+    return torch.full(shape, value, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    ["", "int4", "W4A16", "w4a16-g0", "w4a16-g-8", "w4a16-gx", "w4a16-zp-g32", "w4a16 ", "w5a16"],
+)
+def test_bad_scheme(scheme):
+    for call in (
+        lambda: nf.quantize(torch.ones(4, 4), scheme),
+        lambda: nf.QuantizedWeight(scheme, u8(4, 4), torch.ones(4, 1)),
+        lambda: nf.quantize_(torch.nn.ReLU(), scheme),
+    ):
+        with raises(ValueError, "scheme", "must be", f'got "{scheme}"'):
+            call()
+
+
+@pytest.mark.parametrize(
+    "scheme", ["w4a16\0-zp", "é" * 999, "a" + "é" * 999, "w4a16\ud800"], ids=ascii
+)
+def test_a_scheme_of_strange_text(scheme):
+    with raises(ValueError, "scheme"):
+        nf.quantize(torch.ones(4, 4), scheme)
+
+
+@pytest.mark.parametrize(
+    ("weight", "kind", "parts"),
+    [
+        ([[1.0]], TypeError, ["weight must be a Tensor", "got list"]),
+        (torch.ones(4), ValueError, ["must be [N, K]", "[4]"]),
+        (torch.ones(4, 4).long(), ValueError, ["float32, float16 or bfloat16", "got int64"]),
+        (torch.ones(4, 4).double(), ValueError, ["float32, float16 or bfloat16", "got float64"]),
+        (torch.ones(0, 4), ValueError, ["N must be from 1", "got 0"]),
+        (torch.ones(4, 0), ValueError, ["K must be from 1", "got 0"]),
+        (torch.ones(1).expand(2**24, 2**24), ValueError, ["at most", "16777216"]),
+        (torch.tensor([[1, torch.nan]]), ValueError, ["finite", "nan", "row 0, column 1"]),
+        (torch.ones(4, 4, device="meta"), ValueError, ["must hold data", "meta"]),
+        (torch.eye(4).to_sparse(), ValueError, ["must be dense", "sparse"]),
+        (nf.pack(nf.quantize(torch.eye(4), "w4a16")), TypeError, ["plain", "PackedWeight"]),
+    ],
+)
+def test_quantize(weight, kind, parts):
+    with raises(kind, "quantize", *parts):
+        nf.quantize(weight, "w4a16-g32")
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "parts"),
+    [
+        ({"scheme": 4}, TypeError, ["scheme must be a str", "got int"]),
+        ({"scheme": "w4a16-g32"}, ValueError, ["zero_points need", "-zp", "got w4a16-g32"]),
+        ({"codes": None}, TypeError, ["codes must be a Tensor", "got NoneType"]),
+        ({"codes": u8(4, 64).int()}, ValueError, ["codes must be uint8", "got int32"]),
+        ({"codes": u8(256)}, ValueError, ["codes must be a matrix", "[256]"]),
+        ({"codes": u8(4, 64, value=16)}, ValueError, ["codes must be from 0 to 15", "got 16"]),
+        ({"codes": u8(4, 65)}, ValueError, ["K = 65 needs G = 3", "got 2"]),
+        ({"scales": torch.ones(2, 4)}, ValueError, ["[N, G] with N = 4", "got [2, 4]"]),
+        ({"scales": u8(4, 2)}, ValueError, ["scales must be float32", "got uint8"]),
+        ({"scales": torch.full((4, 2), torch.inf)}, ValueError, ["finite", "got inf"]),
+        ({"zero_points": u8(2, 4)}, ValueError, ["shape of scales, [4, 2]", "got [2, 4]"]),
+        ({"zero_points": u8(4, 2, value=16)}, ValueError, ["zero_points must be", "got 16"]),
+        ({"zero_points": torch.ones(4, 2)}, ValueError, ["must be uint8", "got float32"]),
+        ({"group_index": u8(64).long()}, ValueError, ["must be int32", "got int64"]),
+        ({"group_index": u8(63).int()}, ValueError, ["K = 64", "got 63"]),
+        ({"group_index": u8(64).int() + 2}, ValueError, ["from 0 to G - 1 = 1", "got 2"]),
+        ({"group_index": u8(64).int() - 1}, ValueError, ["from 0 to G - 1 = 1", "got -1"]),
+    ],
+)
+def test_quantized_weight(change, kind, parts):
+    with raises(kind, "QuantizedWeight", *parts):
+        replace(random_weight("w4a16-g32-zp", 4, 64, torch.float16), **change)
+
+
+def test_pack_and_dequantize():
+    q = random_weight("w4a16-g32", 4, 64, torch.float16)
+    with raises(TypeError, "pack: weight must be a QuantizedWeight, got Tensor"):
+        nf.pack(torch.ones(4, 64))
+    for device in ("meta", "gpu"):
+        with raises(ValueError, "pack: device must be cpu or cuda, got", device):
+            nf.pack(q, device)
+    with raises(TypeError, "floating-point", "got torch.int8"):
+        nf.pack(q, dtype=torch.int8)
+    with raises(ValueError, "dequantize: dtype must be", "got int8"):
+        q.dequantize(torch.int8)
+    q.codes[1, 2] = 200  # After it was checked.
+    for call in (q.dequantize, lambda: nf.pack(q)):
+        with raises(ValueError, "from 0 to 15, got 200 at row 1, column 2"):
+            call()
+
+
+def test_linear(device):
+    q = random_weight("w4a16-g128", 8, 256, torch.float16)
+    x = torch.ones(2, 256, dtype=torch.float16, device=device)
+    bias = x.new_ones(8)
+    good = {"x": x, "weight": nf.pack(q, device), "bias": bias}
+    for change, kind, parts in [
+        ({"x": [1.0]}, TypeError, ["x must be a Tensor", "got list"]),
+        ({"x": x[:, :255]}, ValueError, ["K = 256", "got [2, 255]"]),
+        ({"x": x[:0, :0]}, ValueError, ["K = 256", "got [0, 0]"]),
+        ({"x": x[0, 0]}, ValueError, ["K = 256", "got []"]),
+        ({"x": x.double()}, ValueError, ["x must be float32, float16 or bfloat16", "got float64"]),
+        ({"x": x.long()}, ValueError, ["x must be float32, float16 or bfloat16", "got int64"]),
+        ({"x": x[:1].expand(2**40, 256)}, ValueError, ["at most", "rows", f"got {2**40}"]),
+        ({"x": x.to("meta")}, ValueError, ["weight must be on x's device, meta", f"got {device}"]),
+        ({"weight": q}, TypeError, ["weight must be a PackedWeight", "got QuantizedWeight"]),
+        ({"weight": x}, TypeError, ["weight must be a PackedWeight", "got Tensor"]),
+        ({"weight": good["weight"].to("meta")}, ValueError, ["x's device", "got meta"]),
+        ({"bias": 1.0}, TypeError, ["bias must be a Tensor", "got float"]),
+        ({"bias": bias[:7]}, ValueError, ["[N] = [8]", "got [7]"]),
+        ({"bias": bias[None]}, ValueError, ["[N] = [8]", "got [1, 8]"]),
+        ({"bias": bias.bfloat16()}, ValueError, ["x's type, float16", "got bfloat16"]),
+        ({"bias": bias.to("meta")}, ValueError, ["bias must be on x's device", "got meta"]),
+        ({"activation": "tanh"}, ValueError, ["relu, silu, gelu", 'got "tanh"']),
+        ({"activation": torch.relu}, TypeError, ["activation must be a str", "got builtin"]),
+    ]:
+        with raises(kind, "linear", *parts):
+            nf.linear(**{**good, **change})
+
+
+@pytest.mark.gpu
+def test_linear_across_devices_and_in_float32():
+    q = random_weight("w4a16-g128", 8, 256, torch.float16)
+    x = torch.ones(2, 256, dtype=torch.float16)
+    with raises(ValueError, "weight must be on x's device, cuda:0, got cpu"):
+        nf.linear(x.cuda(), nf.pack(q))
+    with raises(ValueError, "weight must be on x's device, cpu, got cuda:0"):
+        nf.linear(x, nf.pack(q, "cuda"))
+    with raises(ValueError, "bias must be on x's device, cuda:0, got cpu"):
+        nf.linear(x.cuda(), nf.pack(q, "cuda"), x[0, :8])
+    with raises(ValueError, "float16 or bfloat16", "got float32", "cast"):
+        nf.linear(x.cuda().float(), nf.pack(q, "cuda"))
+
+
+def test_the_operator_checks_what_an_exported_program_gives_it():
+    q = random_weight("w4a16-g128", 8, 256, torch.float16)
+    x = torch.ones(2, 256, dtype=torch.float16)
+    packed, layout = ops._pack(*q._operands(), "cpu")
+    with raises(ValueError, "must be packed for cpu", "got one packed for cuda"):
+        ops.linear(x, *ops._pack(*q._operands(), "cuda"), 8, None, None)
+    with raises(ValueError, "must be in version", "got version 999"):
+        ops.linear(x, packed, re.sub(r":v\d+:", ":v999:", layout), 8, None, None)
+    with raises(ValueError, f"must have {len(packed)} bytes", f"got {len(packed) - 1}"):
+        ops.linear(x, packed[:-1], layout, 8, None, None)
+    with raises(ValueError, "N = 8", "got 4"):
+        ops.linear(x, packed, layout, 4, None, None)
+
+
+def test_an_output_too_large_to_allocate():
+    weight = nf.pack(random_weight("w4a16", 2**17, 1, torch.float16))
+    with raises(RuntimeError, "could not allocate [1073741824, 131072]", "out of memory"):
+        nf.linear(torch.ones(1, 1).expand(2**30, 1), weight)
+
+
+def test_module_and_conversion():
+    weight = nf.pack(random_weight("w4a16", 8, 64, torch.float16))
+    with raises(TypeError, "Linear: weight must be a PackedWeight, got int"):
+        nf.Linear(64, 8)
+    with raises(ValueError, "Linear: bias must be [N] = [8], got [64]"):
+        nf.Linear(weight, torch.ones(64))
+    with raises(TypeError, "quantize_: model must be a Module, got str"):
+        nf.quantize_("gpt2", "w4a16")
+    with raises(TypeError, "quantize_: filter must be callable, got list"):
+        nf.quantize_(torch.nn.ReLU(), "w4a16", ["lm_head"])
+    with raises(NotImplementedError, "PackedWeight", "aten.mm", "filter"):
+        weight @ torch.ones(64, 2, dtype=torch.float16)
+    with raises(TypeError, "data cannot be assigned", "copy_"):
+        weight.data = weight.clone()
+    with raises(TypeError, "must be PackedWeights, got PackedWeight and Tensor"):
+        weight.copy_(torch.ones(8, 64))
+    with raises(ValueError, "copy_: the source must have the layout", "got", "g32"):
+        weight.copy_(nf.pack(random_weight("w4a16-g32", 8, 64, torch.float16)))

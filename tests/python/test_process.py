@@ -1,0 +1,52 @@
+"""What the library does to its process, and machines that have no GPU."""
+
+import ctypes
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import needlefish as nf
+from problems import ops, problem, random_weight
+
+DTYPE = torch.bfloat16
+
+
+def test_calls_leak_no_memory():
+    class HeapInfo(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 7), ("used", ctypes.c_size_t * 3))
+
+    heap_info = ctypes.CDLL(None).mallinfo2
+    heap_info.restype = HeapInfo
+    p = problem("cpu", DTYPE, 1, 8, 16, activation="relu")
+    p.linear()
+    before = heap_info().used[0]
+    for _ in range(10_000):
+        p.linear()
+    assert heap_info().used[0] - before < 10_000 * 8
+
+
+def test_importing_starts_no_cuda_and_nothing_heavy():
+    code = """
+import sys, torch
+before = set(sys.modules)
+import needlefish
+assert not torch.cuda.is_initialized()
+heavy = {"transformers", "typer", "rich", "matplotlib", "torch._dynamo"} & (set(sys.modules) - before)
+assert not heavy, heavy
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_packing_for_a_missing_gpu_says_so():
+    with pytest.raises(RuntimeError, match=r"(?i)driver|GPU|CUDA"):
+        nf.pack(random_weight("w4a16", 8, 16, DTYPE), "cuda")
+
+
+def test_precompiling_needs_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEEDLEFISH_CACHE_DIR", str(tmp_path))
+    _, layout = ops._pack(*random_weight("w4a16-g128", 8, 256, DTYPE)._operands(), "cuda")
+    ops._precompile(layout, DTYPE, ops._configurations(layout)[0])
+    assert any(tmp_path.iterdir())
