@@ -15,9 +15,9 @@ constexpr std::int64_t divide_up(std::int64_t value, std::int64_t divisor) {
 template <typename Integer>
 std::optional<Integer> parse_positive(std::string_view text) {
   Integer value = 0;
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (error != std::errc{} || stop != end || value < 1 || text.front() == '0') return std::nullopt;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool whole = error == std::errc{} && stop == text.data() + text.size();
+  if (!whole || value < 1 || text.front() == '0') return std::nullopt;
   return value;
 }
 

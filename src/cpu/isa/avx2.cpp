@@ -34,6 +34,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const MicroKernels kAvx2Kernels = make_micro_kernels<Avx2>();
+constexpr MicroKernels kAvx2Kernels = make_micro_kernels<Avx2>();
 
 }  // namespace needlefish::cpu

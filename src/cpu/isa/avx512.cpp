@@ -38,6 +38,6 @@ struct Avx512 {
 
 }  // namespace
 
-constinit const MicroKernels kAvx512Kernels = make_micro_kernels<Avx512>();
+constexpr MicroKernels kAvx512Kernels = make_micro_kernels<Avx512>();
 
 }  // namespace needlefish::cpu

@@ -36,6 +36,6 @@ struct Portable {
 
 }  // namespace
 
-constinit const MicroKernels kPortableKernels = make_micro_kernels<Portable>();
+constexpr MicroKernels kPortableKernels = make_micro_kernels<Portable>();
 
 }  // namespace needlefish::cpu
