@@ -33,7 +33,10 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias)
+        # Module.__getattr__ would take a tenth of the call. A parametrised bias still needs it.
+        parameters: dict[str, Any] = self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        return linear(input, parameters["weight"], bias)
 
     def extra_repr(self) -> str:
         return (
@@ -45,13 +48,16 @@ class Linear(torch.nn.Module):
         # The base class would swap the weight's contents, which fails once it has been compiled.
         self.weight = self.weight._converted(fn)
         with self._weight_hidden():
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        for name, tensor in _portable.encode(self.weight.unpack()).items():
+        tensors = _portable.encode(self.weight.unpack())
+        # Only this small one goes to the weight's device, to tell `assign=True` where that was.
+        tensors["format"] = tensors["format"].to(self.weight.device)
+        for name, tensor in tensors.items():
             destination[f"{prefix}weight.{name}"] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}weight"]
@@ -99,8 +105,7 @@ class Linear(torch.nn.Module):
             raise ValueError(
                 f"the shape must be {list(current.shape)}, got {list(quantized.shape)}"
             )
-        # Assigning takes the state's device, as it does for the bias.
-        device = tensors["codes"].device if assign else current.device
+        device = tensors["format"].device if assign else current.device
         if device.type == "meta":
             raise ValueError("a layer on the meta device needs assign=True, or to_empty() first")
         loaded = pack(quantized, device, current.dtype)

@@ -1,4 +1,4 @@
-"""What PyTorch must know of the linear operators: output shapes, autocast and gradients.
+"""What PyTorch must know of the linear operators: output shapes, autocast, vmap and gradients.
 
 `linear` and `_linear_forward` are one C++ function. Only the first has a gradient, because a Python
 autograd kernel runs on every call, needed or not, and would take a large part of a call's time.
@@ -16,7 +16,7 @@ from needlefish._quantized_weight import QuantizedWeight
 linear: Callable[..., torch.Tensor] = ops.linear.default
 linear_forward: Callable[..., torch.Tensor] = ops._linear_forward.default
 
-_ACTIVATION_BACKWARD = {
+_ACTIVATION_BACKWARD: dict[str, Callable[..., torch.Tensor]] = {
     "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
     "silu": torch.ops.aten.silu_backward,
     "gelu": torch.ops.aten.gelu_backward,
@@ -80,6 +80,18 @@ def _autocast_linear(
         return operator(x, packed, layout, n, bias, activation)
 
 
+def _batched_linear(
+    info: object, batch_dims: tuple[int | None, ...], x: torch.Tensor, *others: object
+) -> tuple[torch.Tensor, int]:
+    x_dim, *other_dims = batch_dims
+    if x_dim is None or any(dim is not None for dim in other_dims):
+        raise NotImplementedError("linear: vmap can batch x alone, got a batched weight or bias")
+    if x.dim() < 2:
+        raise ValueError("linear: x must be [..., K], got a batch of scalars")
+    # Batching hid from the caller whether x needs a gradient, so both operators come to this one.
+    return linear(x.movedim(x_dim, 0), *others), 0
+
+
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, packed, ctx.layout, ctx.n, bias, ctx.activation = inputs
     ctx.k = x.shape[-1]
@@ -103,6 +115,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 _library = torch.library.Library("needlefish", "FRAGMENT")
 for _operator in (ops.linear.default, ops._linear_forward.default):
     torch.library.register_fake(_operator, _fake_linear, lib=_library)
+    torch.library.register_vmap(_operator, _batched_linear, lib=_library)
     _library.impl(_operator, partial(_autocast_linear, _operator, "cpu"), "AutocastCPU")
     _library.impl(_operator, partial(_autocast_linear, _operator, "cuda"), "AutocastCUDA")
 torch.library.register_autograd(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
@@ -16,7 +17,7 @@ from needlefish._quantized_weight import QuantizedWeight, quantize
 aten = torch.ops.aten
 
 
-class PackedWeight(torch.Tensor):
+class PackedWeight(Tensor):
     """A quantised [N, K] weight in its device's private layout. `pack` makes one.
 
     It is a tensor so that it can be a module's frozen parameter: it moves, copies, pickles and
@@ -24,7 +25,7 @@ class PackedWeight(torch.Tensor):
     models that read it: one PackedWeight serves every type of x.
     """
 
-    _bytes: torch.Tensor  # uint8 [nbytes]
+    _bytes: Tensor  # uint8 [nbytes]
     _layout: str  # Opaque: only C++ reads it.
     _scheme: str
     _n: int  # shape[0], without the cost of __torch_function__.
@@ -61,18 +62,18 @@ class PackedWeight(torch.Tensor):
         return self
 
     def is_shared(self) -> bool:
-        return self._bytes.is_shared()
+        return bool(self._bytes.is_shared())
 
-    @property  # type: ignore[override]
-    def data(self) -> torch.Tensor:
+    @property
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:
+    def data(self, value: Tensor) -> None:
         # The base class would take the new tensor's shape and type, and keep the old bytes.
         raise TypeError("PackedWeight: data cannot be assigned; use copy_, or replace the weight")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"PackedWeight({self._scheme!r}, shape={tuple(self.shape)}, "
             f"dtype={self.dtype}, device='{self.device}')"
@@ -94,7 +95,7 @@ class PackedWeight(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: Mapping[str, torch.Tensor],
+        inner: Mapping[str, Tensor],
         context: tuple[str, str, torch.dtype],
         shape: Sequence[int],
         strides: Sequence[int],
@@ -128,16 +129,16 @@ class PackedWeight(torch.Tensor):
             "unpack().dequantize() for its values, or have quantize_'s filter skip this layer"
         )
 
-    def _converted(self, convert: Callable[[torch.Tensor], Any]) -> "PackedWeight":
-        """`convert(self)` as a parameter, and the same one for all layers that share this weight."""
-        if self._last_conversion is not None and self._last_conversion[0] is convert:
-            if (shared := self._last_conversion[1]()) is not None:
-                return shared
+    def _converted(self, convert: Callable[[Tensor], Any]) -> "PackedWeight":
+        """`convert(self)` as a parameter: the same one for all layers that share this weight."""
+        last = self._last_conversion
+        if last is not None and last[0] is convert and (shared := last[1]()) is not None:
+            return shared
         converted = as_parameter(convert(self))
         self._last_conversion = (convert, weakref.ref(converted))
         return converted
 
-    def _with_bytes(self, packed: torch.Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
+    def _with_bytes(self, packed: Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
         return _wrap(packed, self.shape, self._layout, self._scheme, dtype or self.dtype)
 
 
@@ -159,11 +160,11 @@ def pack(
 
 
 def linear(
-    x: torch.Tensor,
+    x: Tensor,
     weight: PackedWeight,
-    bias: torch.Tensor | None = None,
+    bias: Tensor | None = None,
     activation: str | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
 
     Args:
@@ -174,19 +175,19 @@ def linear(
     """
     # At small M this function takes longer than the kernel, so the checks make no Python call.
     if not (
-        isinstance(x, torch.Tensor)
+        isinstance(x, Tensor)
         and isinstance(weight, PackedWeight)
-        and (bias is None or isinstance(bias, torch.Tensor))
+        and (bias is None or isinstance(bias, Tensor))
         and (activation is None or isinstance(activation, str))
     ):
-        require_type("linear", "x", x, torch.Tensor)
+        require_type("linear", "x", x, Tensor)
         require_type("linear", "weight", weight, PackedWeight)
         if bias is not None:
-            require_type("linear", "bias", bias, torch.Tensor)
+            require_type("linear", "bias", bias, Tensor)
         require_type("linear", "activation", activation, str)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x, bias)
-    needs_grad = torch.is_grad_enabled() and (
+    needs_grad = is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
     # An exported program may later meet an input that needs a gradient.
@@ -200,33 +201,29 @@ def as_parameter(weight: PackedWeight) -> PackedWeight:
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
 
 
-def _functional_linear(
-    input: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
-) -> torch.Tensor:
+def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     return linear(input, weight, bias)
 
 
-def _refuse_tangents(*tensors: torch.Tensor | None) -> None:
+def _refuse_tangents(*tensors: Tensor | None) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise NotImplementedError("linear: gradients are reverse-mode only, got a dual tensor")
 
 
 def _wrap(
-    packed: torch.Tensor, shape: Sequence[int], layout: str, scheme: str, dtype: torch.dtype
+    packed: Tensor, shape: Sequence[int], layout: str, scheme: str, dtype: torch.dtype
 ) -> PackedWeight:
     require_type("PackedWeight", "dtype", dtype, torch.dtype)
     if not dtype.is_floating_point:
         raise TypeError(f"PackedWeight: dtype must be a floating-point type, got {dtype}")
-    weight = torch.Tensor._make_wrapper_subclass(
-        PackedWeight, shape, dtype=dtype, device=packed.device
-    )
+    weight = Tensor._make_wrapper_subclass(PackedWeight, shape, dtype=dtype, device=packed.device)
     weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[0]
     return weight
 
 
 # Pickles name this function: keep it importable from here.
 def _unpickle(
-    tensors: Mapping[str, torch.Tensor], checksum: int, like: torch.Tensor, is_parameter: bool
+    tensors: Mapping[str, Tensor], checksum: int, like: Tensor, is_parameter: bool
 ) -> PackedWeight:
     # torch.save's legacy format fills tensors only after this has run.
     if (found := _portable.checksum(tensors)) != checksum:
@@ -272,7 +269,7 @@ def _empty_like(
     return pack(quantize(zeros, weight.scheme), device, dtype or weight.dtype)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> PackedWeight:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedWeight:
     if not isinstance(target, PackedWeight) or not isinstance(source, PackedWeight):
         raise TypeError(
             "copy_: both tensors must be PackedWeights, "

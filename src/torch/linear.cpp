@@ -115,7 +115,7 @@ BoundLinear::BoundLinear(Tensor x, const Tensor& packed, const Text& layout,
   };
 }
 
-// Python adds the output shapes and autocast to both, and a gradient to the first.
+// Python adds output shapes, autocast and vmap to both, and a gradient to the first.
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kSignature =
       "(Tensor x, Tensor packed, str layout, int n, Tensor? bias, str? activation) -> Tensor";

@@ -149,8 +149,9 @@ def test_a_gpu_that_is_not_the_current_one():
 def extra_bytes(x, weight):
     """The most that a call holds beside its output, and the output's size."""
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     y = nf.linear(x, weight)
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated(), y.nbytes
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes, y.nbytes
 
 
 @pytest.mark.parametrize("m", [1, 64, 2048])

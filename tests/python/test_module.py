@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import needlefish as nf
-from problems import Problem, problem, random_values
+from problems import problem, random_values
 from reference import ACTIVATIONS, Expected, exact_weight, expect, unit_roundoff
 
 
@@ -153,6 +153,12 @@ def test_forward_mode_is_refused_rather_than_dropped():
         torch.func.jvp(lambda x: nf.linear(x, p.weight), (p.x,), (p.x,))
 
 
-def test_vmap():
-    p = problem("cpu", torch.float32, 3, 72, 256)
-    p.expected.check(torch.vmap(lambda x: Problem(x, p.q, p.bias).linear())(p.x))
+def test_vmap_keeps_the_gradient():
+    p = problem("cpu", torch.float32, 3, 72, 256, exact=True)
+    weight, x = p.weight, p.x.T.clone().requires_grad_()
+    y = torch.vmap(lambda row: nf.linear(row, weight, p.bias), in_dims=1)(x)
+    p.expected.check(y)
+    y.sum().backward()
+    Expected(exact_weight(p.q).sum(0).expand(3, -1), 0.0).check(x.grad.T)
+    with pytest.raises(NotImplementedError, match="batch x alone"):
+        torch.vmap(lambda bias: nf.linear(p.x, weight, bias))(p.bias.expand(2, -1))

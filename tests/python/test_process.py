@@ -33,8 +33,8 @@ import sys, torch
 before = set(sys.modules)
 import needlefish
 assert not torch.cuda.is_initialized()
-heavy = {"transformers", "typer", "rich", "matplotlib", "torch._dynamo"} & (set(sys.modules) - before)
-assert not heavy, heavy
+heavy = {"transformers", "typer", "rich", "matplotlib", "torch._dynamo"} - before
+assert heavy.isdisjoint(sys.modules), heavy.intersection(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
