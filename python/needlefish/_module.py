@@ -35,7 +35,7 @@ class Linear(torch.nn.Module):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # Module.__getattr__ would take a tenth of the call. A parametrised bias still needs it.
         parameters: dict[str, Any] = self._parameters
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         return linear(input, parameters["weight"], bias)
 
     def extra_repr(self) -> str:
