@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CXX_FILES = $(shell find benchmarks include kernels src tests \
-	-name '*.h' -o -name '*.cpp' -o -name '*.cuh')
+	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format build build-tests googletest
 .NOTPARALLEL:

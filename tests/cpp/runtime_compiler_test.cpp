@@ -48,11 +48,8 @@ TEST_F(Compiler, LogsASpill) {
 
 TEST_F(Compiler, ReportsAnErrorWithItsLog) {
   in_fresh_process([] {
-    EXPECT_THAT(
-        [] {
-          compile({"broken", "int x = undeclared_name;", "sm_90a"});
-        },
-        fails_with("undeclared_name"));
+    EXPECT_THAT([] { compile({"broken", "int x = undeclared_name;", "sm_90a"}); },
+                fails_with("undeclared_name"));
     EXPECT_THAT([] { compile({"store", store_kernel().text, "sm_7"}); }, fails_with("sm_7"));
   });
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-// NOLINTBEGIN(readability-*,*-avoid-non-const-global-variables): these signatures are NVIDIA's.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h has its own style.
 extern "C" {
 needlefish::test::MockDriver mock_driver;
 }
@@ -107,4 +107,4 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   return CUDA_ERROR_NOT_SUPPORTED;
 }
-// NOLINTEND(readability-*,*-avoid-non-const-global-variables)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
