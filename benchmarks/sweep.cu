@@ -18,6 +18,7 @@
 #include <thread>
 
 #include "core/float_bits.h"
+#include "cuda/chooser.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launch.h"
 #include "cuda/runtime/device.h"
@@ -90,7 +91,8 @@ __global__ void compare(const BFloat16* x, const std::uint8_t* codes, const BFlo
   float sum = 0, magnitude = 0;
   for (int i = threadIdx.x; i < k; i += warpSize) {
     const float scale = scales[channel * layout::ceil_div(k, kGroupSize) + i / kGroupSize];
-    const float term = float(BFloat16((codes[channel * k + i] - 8) * scale)) * float(x[row * k + i]);
+    const float term =
+        float(BFloat16((codes[channel * k + i] - 8) * scale)) * float(x[row * k + i]);
     sum += term;
     magnitude += fabsf(term);
   }
@@ -120,7 +122,7 @@ struct Layer {
     layout = plan_layout(weight.info, {}, DeviceFamily::kCuda);
     std::vector<std::byte> bytes(packed_bytes(layout));
     pack(weight.view(), layout, bytes, on_all_cores);
-    const std::size_t count = std::clamp<std::size_t>(kRotatedBytes / bytes.size() + 1, 2, 128);
+    const std::size_t count = std::clamp<std::size_t>(kRotatedBytes / bytes.size() + 1, 2, 256);
     while (copies.size() < count) copies.emplace_back(upload(bytes), bytes.size());
     codes = upload(weight.codes);
     scales = reinterpret_cast<BFloat16*>(upload(weight.scales));
@@ -173,7 +175,7 @@ std::vector<Point> read_points() {
   Point point;
   layout::Tiling& t = point.tiling;
   for (std::string loop; std::cin >> point.n >> point.k >> point.m >> loop >> t.tokens >> t.width >>
-                         t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >> t.staged_tokens >> t.variant;) {
+                         t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >> t.staged_tokens;) {
     t.loop = loop == "wgmma" ? layout::MainLoop::kWgmma : layout::MainLoop::kSmallM;
     if (const auto fitted = cuda::fit(t, kOperands.format)) {
       points.push_back({point.n, point.k, point.m, *fitted});
@@ -213,8 +215,8 @@ void sweep(const std::vector<Point>& points) {
   for (const auto& [n, k, m, tiling] : points) {
     const Layer& layer = layers.try_emplace({n, k}, n, k).first->second;
     const cuda::Sections sections(layer.layout);
-    const cuda::Plan plan = cuda::plan_with(
-        tiling, {sections.format, m, n, sections.strip_records, cuda::device_info(0).multiprocessors});
+    const cuda::Plan plan = cuda::plan_with(tiling, {sections.format, m, n, sections.strip_records,
+                                                     cuda::device_info(0).multiprocessors});
     check(cudaMemsetAsync(y, 0xFF, m * n * sizeof *y, stream));
     check(cudaMemsetAsync(worst, 0, sizeof *worst, stream));
     const int copies = layer.copies.size();
@@ -229,10 +231,10 @@ void sweep(const std::vector<Point>& points) {
         x, layer.codes, layer.scales, y, m, n, k, worst);
     float error = 0;
     check(cudaMemcpy(&error, worst, sizeof error, cudaMemcpyDeviceToHost));
-    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %.2f %.2f\n", n, k, m,
+    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %.2f %.2f\n", n, k, m,
                 tiling.loop == layout::MainLoop::kWgmma ? "wgmma" : "small", tiling.tokens,
                 tiling.width, tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
-                tiling.staged_tokens, tiling.variant, time - tiny_time, error);
+                tiling.staged_tokens, time - tiny_time, error);
     std::fflush(stdout);
   }
 }

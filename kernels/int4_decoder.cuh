@@ -45,16 +45,19 @@ class Int4Decoder {
   };
 
   // The lane's even channel is `channel`, and then `slabs` further on.
-  template <class Bytes>
-  NEEDLEFISH_DEVICE static Slot load_slot(const Bytes& record, int channel, int slot, int slabs = 0) {
+  NEEDLEFISH_DEVICE static Slot load_slot(SharedBytes record, int channel, int slot,
+                                          int slabs = 0) {
     constexpr int kScaleBytes = bytes_of(kScaleType);
     constexpr RecordFormat kFormat = kOperands.format;
     Slot stored{};
     if constexpr (kHasScales) {
-      stored.scales = (record + channel * kScaleBytes).template load<2 * kScaleBytes>(scale_offset(kFormat, slot, slabs * kSlabChannels));
+      stored.scales =
+          (record + channel * kScaleBytes)
+              .load<2 * kScaleBytes>(scale_offset(kFormat, slot, slabs * kSlabChannels));
     }
     if constexpr (kHasZeroPoints) {
-      stored.zero_points = (record + channel).template load<2>(zero_point_offset(kFormat, slot, slabs * kSlabChannels));
+      stored.zero_points =
+          (record + channel).load<2>(zero_point_offset(kFormat, slot, slabs * kSlabChannels));
     }
     return stored;
   }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/epilogue.cuh"
-#include "kernels/ptx/tma.cuh"
+#include "kernels/ptx/memory.cuh"
 #include "kernels/split_sum.cuh"
 
 namespace needlefish::kernels {
@@ -51,21 +51,16 @@ class SmallMLoop {
       bytes_left_ = 2 * (args.k - input);
     }
 
-    NEEDLEFISH_DEVICE void prefetch() const {
-      if (lane_index() == 0) prefetch_bytes(codes_, kTailOffset, CachePolicy::choose(true));
-    }
-
     NEEDLEFISH_DEVICE void fetch(SharedAddress stage) {
-      const CachePolicy policy = CachePolicy::choose(/*read_once=*/!(kTiling.variant & 2));
       const SharedAddress place = stage + lane_index() * 16;
 #pragma unroll
       for (int offset = 0; offset < kTailOffset; offset += kLanes * 16) {
-        copy_async(place + offset, codes_ + offset, policy);
+        stream_async(place + offset, codes_ + offset);
       }
 #pragma unroll
       for (int offset = 0; offset < kTailBytes; offset += kLanes * 16) {
         if (offset + lane_index() * 16 < kTailBytes) {
-          copy_async(place + kTailOffset + offset, tail_ + offset, policy);
+          stream_async(place + kTailOffset + offset, tail_ + offset);
         }
       }
       // Beyond K this writes zeros. Rows beyond M keep what they hold, and are never stored.
@@ -101,8 +96,7 @@ class SmallMLoop {
     const int records = ceil_div<u32>(end - begin - warp, kWarps);
     const SharedAddress ring = uniform(shared_base()) + warp * kStages * kStageBytes;
     Reader reader(args, tile, begin + warp);
-    if (kTiling.variant & 1 && records > 0) reader.prefetch();
-    if constexpr (!(kTiling.variant & 4)) allow_next_kernel();
+    allow_next_kernel();
     wait_for_previous_kernel();
 
 #pragma unroll 1

@@ -19,7 +19,8 @@ class StageRing {
   static_assert(kBoxBytes % 1024 == 0, "the swizzle repeats every 8 rows");
   static_assert(kRecordBytes % 16 == 0, "bulk copies move multiples of 16 bytes");
 
-  NEEDLEFISH_DEVICE explicit StageRing(SharedAddress base, int stage = 0) : base_(base), stage_(stage) {}
+  NEEDLEFISH_DEVICE explicit StageRing(SharedAddress base, int stage = 0)
+      : base_(base), stage_(stage) {}
 
   // [slice][half] boxes of x, and [strip][slice] records.
   NEEDLEFISH_DEVICE SharedAddress x_box(int slice, int half) const {

@@ -35,8 +35,10 @@ class WgmmaLoop {
   static constexpr int kConsumerRegisters =
       kEvenShare + (kMovesRegisters ? (kEvenShare - kProducerRegisters) / kConsumers / 8 * 8 : 0);
 
-  // Steps to a commit group. Two groups' fragments are live at once, beside the sums.
-  static constexpr int kBatchSteps = (kTiling.variant & 16 || (kConsumerRegisters - kTokens / 2 < 56 && !(kTiling.variant & 8))) ? 1 : (kConsumerRegisters - kTokens / 2 >= 64 && !(kTiling.variant & 8)) ? 4 : 2;
+  // Steps to a commit group. Beside the sums there must be room for three groups' fragments, or
+  // ptxas serialises the wgmmas.
+  static constexpr int kSpareRegisters = kConsumerRegisters - kTokens / 2;
+  static constexpr int kBatchSteps = kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1);
 
   using Ring = StageRing<kOperands, kTiling>;
   using Sum = SplitSum<kOperands, kTiling>;
@@ -61,18 +63,10 @@ class WgmmaLoop {
         Sum::init_barrier(tile_at(args.grid, first_tile()));
         fence_barrier_init();
       }
-    } else if (warp < kConsumerWarps && kTiling.variant & 1) {
-      if (warp % 4 == 0 && elect_one()) {
-        const Tile tile = tile_at(args.grid, first_tile());
-        const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kCluster);
-        const int strip = warp / 4 / kSlices;
-        for (int r = begin + warp / 4 % kSlices, i = 0; i < 2 && r < end && strip < tile.width; ++i, r += kSlices)
-          prefetch_bytes(record_at(args, tile.first_band + strip, r), Ring::kRecordBytes, CachePolicy::choose(true));
-      }
     }
     __syncthreads();
     Sum::start();
-    if constexpr (!(kTiling.variant & 4)) allow_next_kernel();
+    allow_next_kernel();
 
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
@@ -93,14 +87,8 @@ class WgmmaLoop {
  private:
   NEEDLEFISH_DEVICE static int first_tile() { return blockIdx.x / kCluster; }
 
-  NEEDLEFISH_DEVICE static const u8* record_at(const LinearArguments& args, int strip, int record) {
-    return args.records +
-           (static_cast<i64>(strip) * args.strip_records + record) * Ring::kRecordBytes;
-  }
-
   NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const TensorMap& x_map) {
     const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kCluster);
-    const CachePolicy policy = CachePolicy::choose(args.grid.token_tiles == 1 && !(kTiling.variant & 2));
     Ring ring(shared_base());
     wait_for_previous_kernel();
     for (int index = first_tile(); index < tile_count(args.grid); index += gridDim.x) {
@@ -115,8 +103,9 @@ class WgmmaLoop {
 #pragma unroll
         for (int strip = 0; strip < kTiling.width; ++strip) {
           if (strip > 0 && strip >= tile.width) break;
-          load_bytes(ring.record(strip, 0), record_at(args, tile.first_band + strip, record),
-                     slices * Ring::kRecordBytes, ring.full(), policy);
+          const i64 first = static_cast<i64>(tile.first_band + strip) * args.strip_records + record;
+          stream_bytes(ring.record(strip, 0), args.records + first * Ring::kRecordBytes,
+                       slices * Ring::kRecordBytes, ring.full());
         }
 #pragma unroll
         for (int box = 0; box < 2 * kSlices; ++box) {
@@ -200,10 +189,12 @@ class WgmmaLoop {
 #pragma unroll
         for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
           if (step % kHalfSteps == 0) {
-            codes = (record + codes_offset(slab, 0, lane)).template load<16>(codes_offset(0, step / kHalfSteps, 0));
+            codes = (record + codes_offset(slab, 0, lane))
+                        .template load<16>(codes_offset(0, step / kHalfSteps, 0));
           }
           if (step % Decoder::kSlotSteps == 0) {
-            decoder.set_slot(Decoder::load_slot(record, slab * kSlabChannels + lane_channel(lane), step / Decoder::kSlotSteps));
+            decoder.set_slot(Decoder::load_slot(record, slab * kSlabChannels + lane_channel(lane),
+                                                step / Decoder::kSlotSteps));
           }
           a[i] = decoder.decode(codes.word[step % kHalfSteps]);
           pin(a[i]);

@@ -12,20 +12,15 @@ struct Words {
   u32 word[ceil_div(kBytes, 4)];
 };
 
-struct CachePolicy {
-  u64 bits;
+// For weights, which should leave L2 before the activations and the code do.
+NEEDLEFISH_DEVICE u64 streaming_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
-  // Data that is read once should leave L2 before the activations and the code do.
-  NEEDLEFISH_DEVICE static CachePolicy choose(bool read_once) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return {read_once ? first : normal};
-  }
-};
-
-// The two places that decoders read from. Add what differs between lanes, and give load() what is
-// known at compile time, which then costs no instruction.
+// Add what differs between lanes, and give load() what is known at compile time, which then costs
+// no instruction.
 struct SharedBytes {
   SharedAddress base;
 
@@ -51,44 +46,6 @@ struct SharedBytes {
     return result;
   }
 };
-
-// Not `ld.global.nc`, which the compiler may move above wait_for_previous_kernel().
-#define NEEDLEFISH_LOAD_GLOBAL "ld.global.L1::no_allocate.L2::cache_hint"
-
-struct GlobalBytes {
-  const u8* base;
-  CachePolicy policy;
-
-  NEEDLEFISH_DEVICE GlobalBytes operator+(u32 bytes) const { return {base + bytes, policy}; }
-
-  template <int kBytes>
-  NEEDLEFISH_DEVICE Words<kBytes> load(int offset) const {
-    Words<kBytes> result;
-    u32* w = result.word;
-    const u8* address = base + offset;
-    if constexpr (kBytes == 16) {
-      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "l"(address), "l"(policy.bits));
-    } else if constexpr (kBytes == 8) {
-      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".v2.u32 {%0, %1}, [%2], %3;"
-                   : "=r"(w[0]), "=r"(w[1])
-                   : "l"(address), "l"(policy.bits));
-    } else if constexpr (kBytes == 4) {
-      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".u32 %0, [%1], %2;"
-                   : "=r"(w[0])
-                   : "l"(address), "l"(policy.bits));
-    } else {
-      static_assert(kBytes == 2);
-      asm volatile(NEEDLEFISH_LOAD_GLOBAL ".u16 %0, [%1], %2;"
-                   : "=r"(w[0])
-                   : "l"(address), "l"(policy.bits));
-    }
-    return result;
-  }
-};
-
-#undef NEEDLEFISH_LOAD_GLOBAL
 
 NEEDLEFISH_DEVICE float4 load_shared_floats(SharedAddress address) {
   const auto [w] = SharedBytes{address}.load<16>(0);
@@ -132,16 +89,17 @@ NEEDLEFISH_DEVICE Words<16> load_matrices(SharedAddress row) {
   return result;
 }
 
-// Copies 16 bytes.
-NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, CachePolicy policy) {
+// Copies 16 bytes, past L1.
+NEEDLEFISH_DEVICE void stream_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(policy.bits)
+               "l"(streaming_policy())
                : "memory");
 }
 
-// Reads `bytes` and fills the rest of 16 with zeros.
+// Reads `bytes` and fills the rest of 16 with zeros. It goes through L1, since every SM wants the
+// same few lines of x at once, and they would otherwise queue at the L2 slices that hold them.
 NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
 

@@ -11,10 +11,10 @@ using Fragment = Words<16>;
 // A lane's part of 16 x 8 sums: x and y are two columns of its first row, z and w of its second.
 using Chunk = float4;
 
-#define NEEDLEFISH_MMA(type)                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                                           \
+#define NEEDLEFISH_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                           \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
 
 template <Element kType>

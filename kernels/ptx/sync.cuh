@@ -69,8 +69,8 @@ NEEDLEFISH_DEVICE void cluster_wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A kernel may start before the previous one in its stream has ended. Until this returns it may
-// prefetch to L2, but not read or write global memory: even the weights may be fresh.
+// A kernel may start before the previous one in its stream has ended. Until this returns it must
+// not read or write global memory: even the weights may be fresh.
 NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }

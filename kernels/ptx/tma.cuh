@@ -11,18 +11,12 @@ NEEDLEFISH_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-NEEDLEFISH_DEVICE void prefetch_bytes(const void* from, int bytes, CachePolicy policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
-               "r"(bytes), "l"(policy.bits)
-               : "memory");
-}
-
-NEEDLEFISH_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes, Barrier barrier,
-                                  CachePolicy policy) {
+NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int bytes,
+                                    Barrier barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy.bits)
+      "l"(from), "r"(bytes), "r"(barrier.address), "l"(streaming_policy())
       : "memory");
 }
 

@@ -1,5 +1,6 @@
 target_sources(needlefish PRIVATE
   chooser.cpp
+  cost_model.cpp
   kernel_text.cpp
   launch.cpp
   linear.cpp

@@ -1,35 +1,81 @@
 #include "cuda/chooser.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
 
+#include "core/errors.h"
+#include "cuda/cost_model.h"
 #include "cuda/tilings.h"
 
 namespace needlefish::cuda {
+namespace {
 
 using layout::ceil_div;
 
-Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
-  const auto bands = ceil_div<std::int64_t>(problem.n, band_slabs(tiling) * layout::kSlabChannels);
-  const auto token_tiles = ceil_div<std::int64_t>(problem.m, tiling.tokens);
-  const auto fewest_columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
-  std::int64_t columns = fewest_columns;
-  const std::int64_t resident = problem.multiprocessors * tiling.blocks_per_sm;
-  if (tiling.cluster <= 2 && !(tiling.variant & 512)) {
-    const std::int64_t wave = problem.multiprocessors / tiling.cluster;
-    columns = std::min(bands, layout::round_up(fewest_columns * token_tiles, wave) / token_tiles);
+// Kernels count tiles in 32 bits, and step past the last.
+constexpr std::int64_t kMostBlocks = std::int64_t{1} << 30;
+
+std::int64_t bands_of(const layout::Tiling& tiling, const Problem& problem) {
+  const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
+  return ceil_div<std::int64_t>(problem.n, band_channels);
+}
+
+bool can_count(const layout::Tiling& tiling, const Problem& problem) {
+  return bands_of(tiling, problem) * ceil_div<std::int64_t>(problem.m, tiling.tokens) <=
+         kMostBlocks / tiling.cluster;
+}
+
+Plan quickest_plan(const Problem& problem) {
+  Plan best;
+  double best_time = std::numeric_limits<double>::infinity();
+  for (const layout::Tiling& tiling : tilings_for(problem.format)) {
+    if (!can_count(tiling, problem)) continue;
+    const Plan plan = plan_with(tiling, problem);
+    if (const double time = expected_microseconds(plan, problem); time < best_time) {
+      best = plan;
+      best_time = time;
+    }
   }
-  const std::int64_t tiles = columns * token_tiles;
-  const bool persistent = tiling.loop == layout::MainLoop::kWgmma && k_splits(tiling) == 1;
-  return {tiling,
-          layout::make_tile_grid(static_cast<int>(token_tiles), static_cast<int>(bands),
-                                 static_cast<int>(columns)),
-          persistent ? std::min(tiles, resident) : tiles * tiling.cluster};
+  require(best.blocks > 0, "linear: the output is too large for one call on a GPU, got ", problem.m,
+          " x ", problem.n);
+  return best;
+}
+
+}  // namespace
+
+Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
+  require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),
+          ", got ", problem.m, " x ", problem.n);
+  const std::int64_t bands = bands_of(tiling, problem);
+  const auto token_tiles = ceil_div<std::int64_t>(problem.m, tiling.tokens);
+  auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
+  if (tiling.cluster <= kLargestEvenCluster) {
+    // Rather than leave SMs idle in the last wave, make more and narrower columns.
+    const std::int64_t wave = ceil_div(problem.multiprocessors, tiling.cluster);
+    columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
+  }
+  const layout::TileGrid grid = layout::make_tile_grid(
+      static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
+  const bool persistent = k_splits(tiling) == 1;
+  return {tiling, grid,
+          persistent ? std::min(tile_count(grid), problem.multiprocessors * tiling.blocks_per_sm)
+                     : tile_count(grid) * tiling.cluster};
 }
 
 Plan choose_plan(const Problem& problem) {
-  const auto tilings = tilings_for(problem.format);
-  if (problem.m <= 2) return plan_with(tilings.front(), problem);
-  return plan_with(problem.m <= 32 ? tilings[1] : tilings.back(), problem);
+  // Ranking every tiling costs more than a launch, and a model repeats a few shapes.
+  struct Answer {
+    Problem problem;
+    Plan plan;
+  };
+  thread_local std::array<Answer, 32> recent;
+  thread_local std::size_t oldest = 0;
+  const auto found = std::ranges::find(recent, problem, &Answer::problem);
+  if (found != recent.end()) return found->plan;
+  const Plan plan = quickest_plan(problem);
+  recent[oldest++ % recent.size()] = {problem, plan};
+  return plan;
 }
 
 }  // namespace needlefish::cuda

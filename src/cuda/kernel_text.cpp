@@ -42,7 +42,7 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
   // clang-format off
   return {loop.entry, concatenate(
       "#include \"kernels/int4_decoder.cuh\"\n"
-      "#include \"kernels/", tiling.variant & 32 ? "reg_loop" : loop.header, ".cuh\"\n"
+      "#include \"kernels/", loop.header, ".cuh\"\n"
       "using namespace needlefish::kernels;\n"
       "constexpr Operands kOperands{.x = Element::", spelling(operands.x),
           ", .format = {.scale = Element::", spelling(format.scale), ", .slots = ", format.slots,
@@ -52,11 +52,11 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
       "constexpr Tiling kTiling{.loop = MainLoop::k", loop.enumerator, ", .tokens = ", tiling.tokens,
           ", .width = ", tiling.width, ", .slices = ", tiling.slices,
           ", .cluster = ", tiling.cluster, ", .blocks_per_sm = ", tiling.blocks_per_sm,
-          ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens, ", .variant = ", tiling.variant & 255, "};\n"
+          ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens, "};\n"
       "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling), ", ",
           tiling.blocks_per_sm, ")\n",
       loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
-      "  ", tiling.variant & 32 ? "Reg" : loop.enumerator, "Loop<kOperands, kTiling, Int4Decoder<kOperands>>::run(args",
+      "  ", loop.enumerator, "Loop<kOperands, kTiling, Int4Decoder<kOperands>>::run(args",
           loop.more_arguments, ");\n"
       "}\n"), kArchitecture};
   // clang-format on

@@ -40,8 +40,8 @@ class FunctionTable {
 auto kernel_key(int device, const layout::Operands& operands, const layout::Tiling& tiling) {
   const auto& [x, format, activation, y_alignment] = operands;
   const auto& [scale, slots, zero_points] = format;
-  const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens, variant] = tiling;
-  return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens, variant, x, scale,
+  const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens] = tiling;
+  return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens, x, scale,
                     slots, zero_points, activation, y_alignment, device);
 }
 
@@ -50,7 +50,6 @@ struct LaunchShape {
   int threads;
   int cluster = 1;
   int shared_bytes = 0;
-  bool overlap = true;
 };
 
 void launch(CUfunction function, const LaunchShape& shape, void** parameters,
@@ -58,7 +57,7 @@ void launch(CUfunction function, const LaunchShape& shape, void** parameters,
   // Every kernel calls wait_for_previous_kernel(), so each may start early.
   std::array<CUlaunchAttribute, 2> attributes{};
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  attributes[0].value.programmaticStreamSerializationAllowed = shape.overlap;
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
   attributes[1].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
@@ -139,7 +138,9 @@ layout::Operands operands_of(const LinearCall& call, const Sections& sections) {
   static_assert(static_cast<int>(layout::Activation::kRelu) == static_cast<int>(Activation::kRelu));
   static_assert(static_cast<int>(layout::Activation::kSilu) == static_cast<int>(Activation::kSilu));
   static_assert(static_cast<int>(layout::Activation::kGelu) == static_cast<int>(Activation::kGelu));
-  return {element_of(call.x.type), sections.format, static_cast<layout::Activation>(call.activation), row_alignment(call.y, call.weight.layout.info.n)};
+  return {element_of(call.x.type), sections.format,
+          static_cast<layout::Activation>(call.activation),
+          row_alignment(call.y, call.weight.layout.info.n)};
 }
 
 void launch_linear(const LinearCall& call, const Sections& sections, const Plan& plan,
@@ -150,9 +151,8 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
   const int shared_bytes = plan_shared(tiling, operands.format).bytes;
   auto key = kernel_key(context.device, operands, tiling);
   static FunctionTable<decltype(key)> functions;
-  CUfunction function = functions.find_or_load(key, [&] {
-    return load_kernel(linear_source(operands, tiling), shared_bytes);
-  });
+  CUfunction function = functions.find_or_load(
+      key, [&] { return load_kernel(linear_source(operands, tiling), shared_bytes); });
 
   const MatrixView x = readable_x(call, sections, context);
   const std::int64_t n = call.weight.layout.info.n;
@@ -175,7 +175,7 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
     encode_map(maps.y, {call.y, x.type, x.rows, n, n, 1}, tiling.staged_tokens);
   }
   std::array<void*, 2> parameters{&arguments, &maps};  // A kernel takes as many as it declares.
-  launch(function, {plan.blocks, block_threads(tiling), tiling.cluster, shared_bytes, !(tiling.variant & 256)},
+  launch(function, {plan.blocks, block_threads(tiling), tiling.cluster, shared_bytes},
          parameters.data(), context);
 }
 

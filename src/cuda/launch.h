@@ -1,7 +1,7 @@
 // Queues the kernels of one call.
 #pragma once
 
-#include "cuda/chooser.h"
+#include "cuda/plan.h"
 #include "cuda/sections.h"
 #include "needlefish/linear.h"
 

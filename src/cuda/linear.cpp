@@ -71,8 +71,8 @@ void precompile(const PackedLayout& layout, FloatType x_type, std::string_view c
   require_16_bits(x_type);
   const Sections sections(layout);
   const LinearCall call{.x = {.type = x_type}, .weight = {.layout = layout}};
-  compile_cached(linear_source(operands_of(call, sections),
-                               tiling_named(configuration, sections.format)));
+  compile_cached(
+      linear_source(operands_of(call, sections), tiling_named(configuration, sections.format)));
 }
 
 }  // namespace needlefish::cuda

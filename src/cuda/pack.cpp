@@ -21,7 +21,8 @@ using layout::kStripChannels;
 // One record of the two channels that share words, a byte for each code.
 using CodePair = std::array<std::array<std::uint8_t, kRecordInputs>, 2>;
 
-// Calls visit(byte offset in the record, first input) for each word of an even channel and the next.
+// Calls visit(byte offset in the record, first input) for each word of an even channel and the
+// next.
 template <class Visit>
 void for_each_word(int channel, Visit visit) {
   const int slab = channel / layout::kSlabChannels;
@@ -39,9 +40,9 @@ void write_codes(const CodePair& codes, int channel, std::byte* record) {
   for_each_word(channel, [&](int offset, int input) {
     std::uint32_t word = 0;
     for (int nibble = 0; nibble < 8; ++nibble) {
-      word |= std::uint32_t{codes[layout::nibble_channel(nibble)]
-                                 [input + layout::nibble_input(nibble)]}
-              << 4 * nibble;
+      word |=
+          std::uint32_t{codes[layout::nibble_channel(nibble)][input + layout::nibble_input(nibble)]}
+          << 4 * nibble;
     }
     std::memcpy(record + offset, &word, sizeof word);
   });
@@ -208,11 +209,11 @@ ColumnPlan stored_plan(const PackedView& packed, const Sections& sections) {
   const PackedLayout& layout = packed.layout;
   if (!layout.gathers) return plan_columns(layout.info, {});
   const std::byte* const bytes = packed.bytes.data();
-  return {.slot_size = layout.slot_size,
-          .slot_group = read_indices(bytes + sections.slot_groups, layout.slots, 0,
-                                     layout.info.groups),
-          .source_column = read_indices(bytes + sections.source_columns, sections.positions,
-                                        kNoColumn, layout.info.k)};
+  return {
+      .slot_size = layout.slot_size,
+      .slot_group = read_indices(bytes + sections.slot_groups, layout.slots, 0, layout.info.groups),
+      .source_column = read_indices(bytes + sections.source_columns, sections.positions, kNoColumn,
+                                    layout.info.k)};
 }
 
 }  // namespace

@@ -33,7 +33,6 @@ struct Tiling {
   int blocks_per_sm = 1;
   int stages = 2;
   int staged_tokens = 0;  // Output rows that leave through shared memory at a time; 0 for none.
-  int variant = 0;
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -42,9 +41,7 @@ inline constexpr int kSwizzledRowBytes = 128;
 inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for 8 tokens:
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
-constexpr int k_splits(Tiling tiling) {
-  return tiling.slices * tiling.cluster;
-}
+constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
 
 constexpr int band_slabs(Tiling tiling) {
   return tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.width;
@@ -91,7 +88,6 @@ constexpr int x_stage_bytes(Tiling tiling) {
 }
 
 constexpr int weight_stage_bytes(Tiling tiling, RecordFormat format) {
-  if (tiling.variant & 32) return 0;
   if (tiling.loop == MainLoop::kWgmma) return tiling.slices * tiling.width * record_bytes(format);
   const int tail_bytes = round_up(record_bytes(format) - kCodeBytes, kLineBytes);
   return tiling.slices * (codes_offset(tiling.width, 0, 0) + tail_bytes);
@@ -100,7 +96,8 @@ constexpr int weight_stage_bytes(Tiling tiling, RecordFormat format) {
 // Where a block receives the partial sums of the chunks that it owns.
 constexpr int inbox_bytes(Tiling tiling) {
   if (k_splits(tiling) == 1) return 0;
-  const int chunks = most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
+  const int chunks =
+      most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
   return ceil_div(chunks, tiling.cluster) * k_splits(tiling) * kChunkBytes;
 }
 

@@ -28,6 +28,8 @@ struct RecordFormat {
   Element scale = Element::kNone;
   int slots = 1;  // A slot is a run of inputs with one scale and zero point.
   bool zero_points = false;
+
+  constexpr bool operator==(const RecordFormat&) const = default;
 };
 
 // A lane holds rows `lane / 4` and `lane / 4 + 8` of a fragment. They are given adjacent channels,
@@ -39,9 +41,7 @@ constexpr int lane_column(int lane) { return lane % 4 * 2; }
 
 // Nibbles i and i + 4 of a word become the two halves of fragment register i.
 constexpr int nibble_channel(int nibble) { return nibble % 2; }
-constexpr int nibble_input(int nibble) {
-  return nibble / 2 % 2 * 8 + nibble / 4;
-}
+constexpr int nibble_input(int nibble) { return nibble / 2 % 2 * 8 + nibble / 4; }
 
 // Byte offsets within a record.
 constexpr int codes_offset(int slab, int half, int lane) {
@@ -63,9 +63,7 @@ constexpr int record_bytes(RecordFormat format) {
 // Packing multiplies each channel's scales by the power of two that takes the largest to this
 // exponent, and keeps the rest as an fp32 channel scale for the epilogue. Going up loses no bit,
 // and decoded weights then neither overflow nor underflow, whatever the type of x.
-constexpr int top_scale_exponent(Element scale) {
-  return scale == Element::kFloat16 ? 15 : 126;
-}
+constexpr int top_scale_exponent(Element scale) { return scale == Element::kFloat16 ? 15 : 126; }
 
 // Scales stay below 2 to this power, so that the epilogue's multiplier is finite.
 inline constexpr int kScaleExponentLimit = 120;

@@ -25,9 +25,7 @@ constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
   return {token_tiles, columns, bands / columns, bands % columns};
 }
 
-constexpr int tile_count(const TileGrid& grid) {
-  return grid.token_tiles * grid.columns;
-}
+constexpr int tile_count(const TileGrid& grid) { return grid.token_tiles * grid.columns; }
 
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
 inline constexpr int kTokenTilesTogether = 8;

@@ -1,0 +1,14 @@
+// How long a plan will take on a Hopper GPU.
+#pragma once
+
+#include "cuda/plan.h"
+
+namespace needlefish::cuda {
+
+// A cluster lies within one GPC, so clusters of more blocks than this leave some SMs unused.
+inline constexpr int kLargestEvenCluster = 2;
+
+// Good for ranking plans. `benchmarks/sweep` measures what it stands for.
+double expected_microseconds(const Plan& plan, const Problem& problem);
+
+}  // namespace needlefish::cuda
