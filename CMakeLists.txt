@@ -24,12 +24,15 @@ add_library(needlefish STATIC
   src/core/bit_packing.cpp
   src/core/checks.cpp
   src/core/column_plan.cpp
+  src/core/dequantize.cpp
   src/core/errors.cpp
   src/core/float_bits.cpp
   src/core/names.cpp
   src/core/parallel.cpp
   src/core/quantize.cpp
   src/core/quantized_weight.cpp
+  src/core/scales.cpp
+  src/core/scheme.cpp
 )
 add_library(needlefish::needlefish ALIAS needlefish)
 target_compile_features(needlefish PUBLIC cxx_std_20)

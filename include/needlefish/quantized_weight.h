@@ -1,11 +1,12 @@
 // The plain, portable form of a weight, where quantisers, file formats and back ends meet:
 //
-//   W[n,k] = (codes[n,k] - zero_points[n,G(k)]) * scales[n,G(k)]
+//   W[n,k] = (value(codes[n,k]) - zero_points[n,G(k)]) * scales[n,G(k)] * channel_scales[n]
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "needlefish/context.h"
@@ -19,26 +20,43 @@ inline constexpr std::int64_t kMaxDimension = std::int64_t{1} << 24;
 // Bounds N * K and N * G.
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
 
+// Scales are E4M3 exactly in nvfp4, and E8M0 (2^(byte - 127)) exactly in mxfp4.
+enum class ScaleType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kFloat8E8M0 };
+
+constexpr int size_of(ScaleType type) {
+  if (type == ScaleType::kFloat32) return 4;
+  return type == ScaleType::kFloat16 || type == ScaleType::kBFloat16 ? 2 : 1;
+}
+
+// As PyTorch names them: "float32", "float16", "bfloat16", "float8_e4m3fn" or "float8_e8m0fnu".
+std::string_view to_string(ScaleType type);
+
+// A second level of scales. With kDivide, a group's scale in W is the quotient
+// scales[n,g] / channel_scales[n] rounded to float32, as NVFP4 checkpoints define it.
+enum class ChannelScales : std::uint8_t { kNone, kMultiply, kDivide };
+
 // G is 1 without a group size. With one it is ceil(K / group_size), unless there is a group_index:
 // then G is free, and groups may be uneven or empty.
 struct WeightInfo {
   Scheme scheme;
-  FloatType scale_type = FloatType::kFloat16;
+  ScaleType scale_type = ScaleType::kFloat16;
   std::int64_t n = 0;       // Output channels.
   std::int64_t k = 0;       // Inputs.
   std::int64_t groups = 0;  // G.
   bool has_group_index = false;
+  ChannelScales channel_scales = ChannelScales::kNone;
 
   friend bool operator==(const WeightInfo&, const WeightInfo&) = default;
 };
 
-// Contiguous, row-major host arrays.
+// Contiguous, row-major host arrays. Those that `info` does not call for are empty.
 struct QuantizedView {
   WeightInfo info;
   std::span<const std::uint8_t> codes;        // [N, K], one byte a code.
   std::span<const std::byte> scales;          // [N, G] of info.scale_type.
-  std::span<const std::uint8_t> zero_points;  // [N, G] with -zp; else empty: the middle code.
+  std::span<const std::uint8_t> zero_points;  // [N, G]: uint8, or info.scale_type for -fzp.
   std::span<const std::int32_t> group_index;  // [K]; empty means G(k) = k / group_size.
+  std::span<const float> channel_scales;      // [N]
 };
 
 // The same arrays, to be filled.
@@ -47,6 +65,7 @@ struct QuantizedBuffers {
   std::span<std::byte> scales;
   std::span<std::uint8_t> zero_points;
   std::span<std::int32_t> group_index;
+  std::span<float> channel_scales;
 };
 
 // The same arrays, owned.
@@ -62,15 +81,16 @@ struct QuantizedWeight {
   std::vector<std::byte> scales;
   std::vector<std::uint8_t> zero_points;
   std::vector<std::int32_t> group_index;
+  std::vector<float> channel_scales;
 
   friend bool operator==(const QuantizedWeight&, const QuantizedWeight&) = default;
 };
 
-// Checks the limits, and that G suits the scheme.
+// Checks the limits, and that G and the type of the scales suit the scheme.
 void validate(const WeightInfo& info);
 
 // Also checks the arrays' sizes, that codes, zero points and group_index are in range, and that
-// scales are finite. Every function that takes a QuantizedView does this itself.
+// every float is finite. Every function that takes a QuantizedView does this itself.
 void validate(const QuantizedView& weight, const ParallelFor& parallel_for = {});
 
 // Fills `out`, a contiguous [N, K] array of `type`, with each exact product rounded once.

@@ -7,20 +7,44 @@
 
 namespace needlefish {
 
-enum class WeightElement : std::uint8_t { kInt4 };
+// An integer's code is its unsigned value. A float's code is its bits: kFp8 is E4M3, without its
+// two NaNs, and kFp4 is E2M1.
+enum class WeightElement : std::uint8_t { kInt2, kInt3, kInt4, kInt8, kFp8, kFp4 };
 enum class ActivationElement : std::uint8_t { kFloat };  // Left in its own type.
 
-// Written `w<weight>a<activation>[-g<size>][-zp]`, as in "w4a16-g128".
+// Only integers have zero points. With none stored, theirs is the middle code, 2^(bits - 1).
+enum class ZeroPoints : std::uint8_t { kNone, kInteger, kFloat };
+
+constexpr bool is_integer(WeightElement element) {
+  return element != WeightElement::kFp8 && element != WeightElement::kFp4;
+}
+
+constexpr int code_bits(WeightElement element) {
+  if (element == WeightElement::kInt2) return 2;
+  if (element == WeightElement::kInt3) return 3;
+  return element == WeightElement::kInt4 || element == WeightElement::kFp4 ? 4 : 8;
+}
+
+// Written "nvfp4", "mxfp4" or `w<2|3|4|8|fp8>a16[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]`, as in
+// "w4a16-g128".
 struct Scheme {
   WeightElement weight = WeightElement::kInt4;
   ActivationElement activation = ActivationElement::kFloat;
-  std::int32_t group_size = 0;  // 0: one scale for each output channel.
-  bool zero_points = false;
+  std::int32_t group_size = 0;  // Or a block's columns. 0: one scale for each output channel.
+  ZeroPoints zero_points = ZeroPoints::kNone;
+  // These two tell quantisers and file formats which rows share scales. A weight still holds every
+  // row's own, and is used as stored even if they differ, as they may after slicing or fusing.
+  bool per_tensor = false;      // -t, which has no group size.
+  std::int32_t block_rows = 0;  // -b; 0 without it.
 
   static Scheme parse(std::string_view text);
 
   friend bool operator==(const Scheme&, const Scheme&) = default;
 };
+
+// The only schemes with FP4 weights.
+inline constexpr Scheme kNvfp4{.weight = WeightElement::kFp4, .group_size = 16};
+inline constexpr Scheme kMxfp4{.weight = WeightElement::kFp4, .group_size = 32};
 
 std::string to_string(const Scheme& scheme);
 

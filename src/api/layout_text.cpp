@@ -1,5 +1,6 @@
-// A layout is written as in "cpu:v1:w4a16-g128:bfloat16:n1024:k4096:g32:32x128:direct": family,
-// version, scheme, type of the scales, N, K, G, slots and their size, and the order of columns.
+// A layout is written as in "cpu:v1:w4a16-g128:bfloat16:none:n1024:k4096:g32:32x128:direct":
+// family, version, scheme, type of the scales, use of channel scales, N, K, G, slots and their
+// size, and the order of columns.
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
@@ -17,6 +18,11 @@ enum class ColumnOrder : std::uint8_t { kDirect, kSpaced, kIndexed };
 std::string_view to_string(ColumnOrder order) {
   if (order == ColumnOrder::kDirect) return "direct";
   return order == ColumnOrder::kSpaced ? "spaced" : "indexed";
+}
+
+std::string_view to_string(ChannelScales use) {
+  if (use == ChannelScales::kNone) return "none";
+  return use == ChannelScales::kMultiply ? "multiply" : "divide";
 }
 
 ColumnOrder column_order(const PackedLayout& layout) {
@@ -71,8 +77,9 @@ class FieldReader {
 std::string to_string(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
   return concatenate(layout.family, ":v", layout.version, ":", info.scheme, ":", info.scale_type,
-                     ":n", info.n, ":k", info.k, ":g", info.groups, ":", layout.slots, "x",
-                     layout.slot_size, ":", to_string(column_order(layout)));
+                     ":", to_string(info.channel_scales), ":n", info.n, ":k", info.k, ":g",
+                     info.groups, ":", layout.slots, "x", layout.slot_size, ":",
+                     to_string(column_order(layout)));
 }
 
 PackedLayout PackedLayout::parse(std::string_view text) {
@@ -82,7 +89,10 @@ PackedLayout PackedLayout::parse(std::string_view text) {
   layout.version = reader.number("v");
   layout.info.scheme = Scheme::parse(reader.field());
   layout.info.scale_type =
-      reader.one_of({FloatType::kFloat32, FloatType::kFloat16, FloatType::kBFloat16});
+      reader.one_of({ScaleType::kFloat32, ScaleType::kFloat16, ScaleType::kBFloat16,
+                     ScaleType::kFloat8E4M3, ScaleType::kFloat8E8M0});
+  layout.info.channel_scales =
+      reader.one_of({ChannelScales::kNone, ChannelScales::kMultiply, ChannelScales::kDivide});
   layout.info.n = reader.number("n");
   layout.info.k = reader.number("k");
   layout.info.groups = reader.number("g");

@@ -7,9 +7,9 @@
 
 #include "core/codes.h"
 #include "core/errors.h"
-#include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/parallel.h"
+#include "core/scales.h"
 
 namespace needlefish {
 namespace {
@@ -29,15 +29,80 @@ void check_sizes(std::string_view operation, const WeightInfo& info, const Array
   require(std::ssize(arrays.scales) == scales * size_of(info.scale_type), operation,
           ": scales must be [N, G] = [", info.n, ", ", info.groups, "] of ", info.scale_type,
           ", got ", arrays.scales.size(), " bytes");
-  if (info.scheme.zero_points) {
-    require(std::ssize(arrays.zero_points) == scales, operation, ": ", info.scheme,
-            " needs zero_points of [N, G] = [", info.n, ", ", info.groups, "], got ",
-            arrays.zero_points.size(), " elements");
-  } else {
+  if (info.scheme.zero_points == ZeroPoints::kNone) {
     require(arrays.zero_points.empty(), operation,
-            ": zero_points need a scheme that ends in -zp, got ", info.scheme);
+            ": zero_points need a scheme that ends in -zp or -fzp, got ", info.scheme);
+  } else {
+    const bool floats = info.scheme.zero_points == ZeroPoints::kFloat;
+    require(std::ssize(arrays.zero_points) == scales * zero_point_size(info), operation, ": ",
+            info.scheme, " needs zero_points of [N, G] = [", info.n, ", ", info.groups, "] of ",
+            floats ? to_string(info.scale_type) : "uint8", ", got ", arrays.zero_points.size(),
+            " bytes");
   }
   check_group_index_size(operation, info, std::ssize(arrays.group_index));
+  if (info.channel_scales == ChannelScales::kNone) {
+    require(arrays.channel_scales.empty(), operation,
+            ": channel_scales must be empty unless they multiply or divide, got ",
+            arrays.channel_scales.size(), " elements");
+  } else {
+    require(std::ssize(arrays.channel_scales) == info.n, operation,
+            ": channel_scales must have N = ", info.n, " elements, got ",
+            arrays.channel_scales.size());
+  }
+}
+
+void check_scale_type(std::string_view operation, const WeightInfo& info) {
+  if (info.scheme.weight == WeightElement::kFp4) {
+    const ScaleType type = fp4_scale_type(info.scheme);
+    require(info.scale_type == type, operation, ": the scales of ", info.scheme, " must be ", type,
+            ", got ", info.scale_type);
+  } else {
+    require(size_of(info.scale_type) > 1, operation, ": the scales of ", info.scheme,
+            " must be float32, float16 or bfloat16, got ", info.scale_type);
+  }
+}
+
+// `scales` are the row's, and are overwritten.
+void check_channel_scale(std::string_view operation, const QuantizedView& weight, std::int64_t row,
+                         std::span<float> scales) {
+  const float channel_scale = weight.channel_scales[row];
+  require(std::isfinite(channel_scale), operation, ": channel_scales must be finite, got ",
+          channel_scale, " at row ", row);
+  if (weight.info.channel_scales != ChannelScales::kDivide) return;
+  require(channel_scale != 0, operation, ": channel_scales that divide must not be zero, got ",
+          channel_scale, " at row ", row);
+  for (float& scale : scales) scale /= channel_scale;
+  check_finite(operation, "scales / channel_scales", row, scales);
+}
+
+// `floats` is scratch for G of them.
+void check_row(std::string_view operation, const QuantizedView& weight, std::int64_t row,
+               std::span<float> floats) {
+  const WeightInfo& info = weight.info;
+  check_codes(operation, "codes", info.scheme.weight, row,
+              weight.codes.subspan(row * info.k, info.k));
+  if (info.scheme.zero_points == ZeroPoints::kInteger) {
+    check_codes(operation, "zero_points", info.scheme.weight, row,
+                weight.zero_points.subspan(row * info.groups, info.groups));
+  } else if (info.scheme.zero_points == ZeroPoints::kFloat) {
+    load_zero_points(weight, row, floats);
+    check_finite(operation, "zero_points", row, floats);
+  }
+  load_scales(weight.scales.data(), info.scale_type, row * info.groups, floats);
+  check_finite(operation, "scales", row, floats);
+  if (!weight.channel_scales.empty()) check_channel_scale(operation, weight, row, floats);
+}
+
+void check_fp8_codes(std::string_view operation, std::string_view name, std::int64_t row,
+                     std::span<const std::uint8_t> codes) {
+  constexpr std::uint8_t kNan = 0x7F;  // With either sign.
+  std::uint8_t largest = 0;
+  for (const std::uint8_t code : codes) largest = std::max<std::uint8_t>(largest, code & kNan);
+  if (largest != kNan) return;
+  for (std::int64_t column = 0; column < std::ssize(codes); ++column) {
+    require((codes[column] & kNan) != kNan, operation, ": FP8 ", name, " must not be NaN, got ",
+            codes[column], " at row ", row, ", column ", column);
+  }
 }
 
 }  // namespace
@@ -51,7 +116,8 @@ void check_info(std::string_view operation, const WeightInfo& info) {
   const bool grouped = info.scheme.group_size != 0;
   check_dimension(operation, "N", info.n);
   check_dimension(operation, "K", info.k);
-  if (grouped) check_dimension(operation, "the group size", info.scheme.group_size);
+  check_scheme(operation, info.scheme);
+  check_scale_type(operation, info);
   if (grouped && info.has_group_index) {
     check_dimension(operation, "G", info.groups);
   } else {
@@ -71,17 +137,8 @@ void check_weight(std::string_view operation, const QuantizedView& weight,
   check_sizes(operation, info, weight);
   check_group_index(operation, info, weight.group_index);
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> scales(info.groups);
-    for (std::int64_t row = begin; row < end; ++row) {
-      check_codes(operation, "codes", info.scheme.weight, row,
-                  weight.codes.subspan(row * info.k, info.k));
-      if (info.scheme.zero_points) {
-        check_codes(operation, "zero_points", info.scheme.weight, row,
-                    weight.zero_points.subspan(row * info.groups, info.groups));
-      }
-      load_floats(weight.scales.data(), info.scale_type, row * info.groups, 1, scales);
-      check_finite(operation, "scales", row, scales);
-    }
+    std::vector<float> floats(info.groups);
+    for (std::int64_t row = begin; row < end; ++row) check_row(operation, weight, row, floats);
   });
 }
 
@@ -105,6 +162,7 @@ void check_group_index(std::string_view operation, const WeightInfo& info,
 
 void check_codes(std::string_view operation, std::string_view name, WeightElement element,
                  std::int64_t row, std::span<const std::uint8_t> codes) {
+  if (element == WeightElement::kFp8) return check_fp8_codes(operation, name, row, codes);
   const int largest = largest_code(element);
   std::uint8_t used_bits = 0;
   for (const std::uint8_t code : codes) used_bits |= code;

@@ -15,6 +15,7 @@ constexpr std::int64_t columns_per_group(const WeightInfo& info) {
 }
 
 void check_dimension(std::string_view operation, std::string_view name, std::int64_t value);
+void check_scheme(std::string_view operation, const Scheme& scheme);
 void check_info(std::string_view operation, const WeightInfo& info);
 void check_weight(std::string_view operation, const QuantizedView& weight,
                   const ParallelFor& parallel_for);
@@ -28,7 +29,7 @@ void check_group_index(std::string_view operation, const WeightInfo& info,
 // One row of codes or zero points.
 void check_codes(std::string_view operation, std::string_view name, WeightElement element,
                  std::int64_t row, std::span<const std::uint8_t> codes);
-// One row of scales or float weights.
+// One row of scales, float zero points or float weights.
 void check_finite(std::string_view operation, std::string_view name, std::int64_t row,
                   std::span<const float> values);
 

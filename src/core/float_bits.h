@@ -1,6 +1,7 @@
-// Conversions between float and the 16-bit types on the host. Narrowing rounds to nearest even.
+// Conversions between float and narrower types on the host. Narrowing rounds to nearest even.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -49,6 +50,47 @@ inline std::uint16_t float_to_float16(float value) {
     narrow = (magnitude - ((127 - 15) << 23) + 0x0FFF + ((magnitude >> 13) & 1)) >> 13;
   }
   return static_cast<std::uint16_t>(((bits >> 16) & 0x8000) | narrow);
+}
+
+// E4M3 has no infinity, and is NaN where all seven low bits are set. Moved up by 7 bits, it is the
+// float16 of 2^-8 times its value.
+inline float e4m3_to_float(std::uint8_t bits) {
+  const int if_nan = (bits & 0x7F) == 0x7F ? 0x7E00 : 0;
+  return 0x1p8F * float16_to_float(((bits & 0x80) << 8) | ((bits & 0x7F) << 7) | if_nan);
+}
+
+// Rounds a finite value to a small float that has no infinity, saturating at the code `kLargest`.
+template <int kExponentBits, int kFractionBits, std::int32_t kLargest>
+std::uint8_t float_to_small_float(float value) {
+  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  constexpr int kDroppedBits = 23 - kFractionBits;
+  constexpr std::int32_t kLeastNormal = (128 - kBias) << 23;
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const auto magnitude =
+      static_cast<std::int32_t>(std::min<std::uint32_t>(bits & 0x7FFFFFFF, 0x4F000000));
+  // Floats near `rounder` are as far apart as the small floats near the value, so the addition
+  // rounds, and leaves in the low bits the number of those steps from zero.
+  const std::int32_t exponent = std::max(magnitude & 0x7F800000, kLeastNormal);
+  const std::int32_t rounder = exponent + (kDroppedBits << 23);
+  const std::int32_t steps =
+      std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + std::bit_cast<float>(rounder)) -
+      rounder;
+  const std::int32_t code = std::min(((exponent - kLeastNormal) >> kDroppedBits) + steps, kLargest);
+  return static_cast<std::uint8_t>(((bits >> 31) << (kExponentBits + kFractionBits)) | code);
+}
+
+inline std::uint8_t float_to_e4m3(float value) { return float_to_small_float<4, 3, 0x7E>(value); }
+inline std::uint8_t float_to_e2m1(float value) { return float_to_small_float<2, 1, 0x7>(value); }
+
+// E8M0 is a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN.
+inline float e8m0_to_float(std::uint8_t bits) {
+  const std::uint32_t top_fraction_bit = bits == 0 || bits == 0xFF ? 0x00400000 : 0;
+  return std::bit_cast<float>((std::uint32_t{bits} << 23) | top_fraction_bit);
+}
+
+// `value` is a power of two, from 2^-127 up.
+inline std::uint8_t float_to_e8m0(float value) {
+  return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(value) >> 23);
 }
 
 // `data` needs no alignment, here or below.

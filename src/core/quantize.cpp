@@ -12,6 +12,7 @@
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/parallel.h"
+#include "core/scales.h"
 
 namespace needlefish {
 namespace {
@@ -42,12 +43,12 @@ Extent find_extent(std::span<const float> values) {
 
 // Rounds to a 16-bit type. Upward, so that the grid still covers the group, and so that a scale
 // cannot underflow to zero.
-float round_scale_up(double scale, FloatType type) {
+float round_scale_up(double scale, ScaleType type) {
   const auto round_up = [=](auto narrow, auto widen) {
     const std::uint16_t bits = narrow(static_cast<float>(scale));
     return widen(bits + (widen(bits) < scale ? 1 : 0));
   };
-  return type == FloatType::kFloat16 ? round_up(float_to_float16, float16_to_float)
+  return type == ScaleType::kFloat16 ? round_up(float_to_float16, float16_to_float)
                                      : round_up(float_to_bfloat16, bfloat16_to_float);
 }
 
@@ -96,10 +97,13 @@ void encode(std::span<const float> values, Grid grid, WeightElement element, dou
 }  // namespace
 
 WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme) {
+  require(is_integer(scheme.weight) && scheme.zero_points != ZeroPoints::kFloat &&
+              !scheme.per_tensor && scheme.block_rows == 0,
+          "quantize: needs integers in groups or channels, got ", scheme);
   check_dimension("quantize", "K", weight.columns);
   WeightInfo info{
       .scheme = scheme,
-      .scale_type = weight.type == FloatType::kFloat16 ? FloatType::kFloat16 : FloatType::kBFloat16,
+      .scale_type = weight.type == FloatType::kFloat16 ? ScaleType::kFloat16 : ScaleType::kBFloat16,
       .n = weight.rows,
       .k = weight.columns,
   };
@@ -127,12 +131,13 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
         const std::int64_t count = std::min(group_size, info.k - first);
         const auto values = std::span(row_values).subspan(first, count);
         const Extent extent = find_extent(values);
-        const Grid grid =
-            scheme.zero_points ? asymmetric_grid(extent, info) : symmetric_grid(extent, info);
+        const Grid grid = scheme.zero_points == ZeroPoints::kInteger ? asymmetric_grid(extent, info)
+                                                                     : symmetric_grid(extent, info);
         encode(values, grid, scheme.weight, limit, out.codes.subspan(row * info.k + first, count));
         const std::int64_t index = row * info.groups + group;
-        store_float(out.scales.data(), info.scale_type, index, grid.scale);
-        if (scheme.zero_points) out.zero_points[index] = static_cast<std::uint8_t>(grid.zero_point);
+        store_scale(out.scales.data(), info.scale_type, index, grid.scale);
+        if (scheme.zero_points == ZeroPoints::kInteger)
+          out.zero_points[index] = static_cast<std::uint8_t>(grid.zero_point);
       }
     }
   });

@@ -158,7 +158,9 @@ class Product {
     return {
         .codes = bytes + positions.first * kPositionBytes,
         .scales = bytes + sections_.scales,
-        .zero_points = layout.info.scheme.zero_points ? bytes + sections_.zero_points : nullptr,
+        .zero_points = layout.info.scheme.zero_points != ZeroPoints::kNone
+                           ? bytes + sections_.zero_points
+                           : nullptr,
         .slot_group = &tables_.slot_group[positions.first >> slot_shift],
         .slots = positions.count >> slot_shift,
         .slot_size = layout.slot_size,

@@ -50,7 +50,7 @@ class Lane {
 };
 
 // Fixed sizes let each copy be one move.
-void copy_scale(std::byte* target, const std::byte* source, FloatType type) {
+void copy_scale(std::byte* target, const std::byte* source, ScaleType type) {
   if (size_of(type) == 2) {
     std::memcpy(target, source, 2);
   } else {
@@ -100,7 +100,7 @@ void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
     const std::int64_t index = channel * info.groups + group;
     copy_scale(&packed[lane.scale(group)], &weight.scales[index * size_of(info.scale_type)],
                info.scale_type);
-    if (info.scheme.zero_points) {
+    if (info.scheme.zero_points != ZeroPoints::kNone) {
       packed[lane.zero_point(group)] |= std::byte{weight.zero_points[index]}
                                         << lane.zero_point_shift();
     }
@@ -114,7 +114,7 @@ void read_groups(const PackedView& packed, std::int64_t channel, Lane lane,
     const std::int64_t index = channel * info.groups + group;
     copy_scale(&weight.scales[index * size_of(info.scale_type)], &packed.bytes[lane.scale(group)],
                info.scale_type);
-    if (info.scheme.zero_points) {
+    if (info.scheme.zero_points != ZeroPoints::kNone) {
       const std::byte pair = packed.bytes[lane.zero_point(group)];
       weight.zero_points[index] = std::to_integer<int>(pair >> lane.zero_point_shift()) & 0xF;
     }

@@ -31,12 +31,17 @@ bool all_within(std::span<const std::int32_t> entries, std::int32_t first, std::
 
 Sections::Sections(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
+  require(info.scheme.weight == WeightElement::kInt4 &&
+              info.scheme.zero_points != ZeroPoints::kFloat &&
+              info.channel_scales == ChannelScales::kNone,
+          "pack: a CPU takes 4-bit integers with one level of scales, got ", layout);
   positions = layout.slots * layout.slot_size;
   panels = divide_up(info.n, kPanelChannels);
   scales = positions * kPositionBytes;
   zero_points = scales + info.groups * kPanelChannels * size_of(info.scale_type);
   const std::int64_t used =
-      zero_points + (info.scheme.zero_points ? info.groups * kZeroPointBytes : 0);
+      zero_points +
+      (info.scheme.zero_points != ZeroPoints::kNone ? info.groups * kZeroPointBytes : 0);
   panel_size = divide_up(used, kCacheLine) * kCacheLine;
   slot_group = panels * panel_size;
   source_column = slot_group + layout.slots * kEntrySize;

@@ -11,7 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "needlefish/tensor.h"
+#include "needlefish/quantized_weight.h"
 
 namespace needlefish::cpu {
 
@@ -32,7 +32,7 @@ struct PanelBlock {
   const std::int32_t* slot_group;  // From the block's first slot.
   std::int64_t slots;
   std::int64_t slot_size;
-  FloatType scale_type;
+  ScaleType scale_type;
 };
 
 }  // namespace needlefish::cpu

@@ -9,6 +9,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
+#include "core/scales.h"
 #include "cuda/backend.h"
 #include "cuda/sections.h"
 
@@ -148,7 +149,7 @@ void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int
                  std::span<float> scales, std::byte* packed) {
   const WeightInfo& info = weight.info;
   const layout::RecordFormat format = geometry.sections.format;
-  load_floats(weight.scales.data(), info.scale_type, row * info.groups, 1, scales);
+  load_scales(weight.scales.data(), info.scale_type, row * info.groups, scales);
   float largest = 0;
   for (const float scale : scales) largest = std::max(largest, std::abs(scale));
   const int exponent = largest == 0 ? 0 : std::ilogb(largest);
@@ -162,7 +163,7 @@ void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int
   for (std::int64_t slot = 0; slot < geometry.slots(); ++slot) {
     const std::int32_t group = geometry.plan.slot_group[slot];
     if (grouped) {
-      store_float(packed + geometry.scale_offset(row, slot), info.scale_type, 0,
+      store_scale(packed + geometry.scale_offset(row, slot), info.scale_type, 0,
                   static_cast<float>(scales[group] * factor));
     }
     if (format.zero_points) {
@@ -183,9 +184,9 @@ void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64
   for (std::int64_t slot = 0; slot < geometry.slots(); ++slot) {
     const std::int64_t index = row * info.groups + geometry.plan.slot_group[slot];
     const float stored =
-        grouped ? load_float(packed + geometry.scale_offset(row, slot), info.scale_type, 0)
+        grouped ? load_scale(packed + geometry.scale_offset(row, slot), info.scale_type, 0)
                 : channel_scale;
-    store_float(weight.scales.data(), info.scale_type, index, static_cast<float>(stored / factor));
+    store_scale(weight.scales.data(), info.scale_type, index, static_cast<float>(stored / factor));
     if (format.zero_points) {
       weight.zero_points[index] =
           std::to_integer<std::uint8_t>(packed[geometry.zero_point_offset(row, slot)]);

@@ -1,6 +1,8 @@
 #include "cuda/sections.h"
 
 #include "core/column_plan.h"
+#include "core/errors.h"
+#include "core/scales.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -9,10 +11,15 @@ static_assert(kSmallestSlot == layout::kStepInputs && kLargestSlot == layout::kR
 
 layout::RecordFormat format_of(const PackedLayout& packed) {
   const WeightInfo& info = packed.info;
+  require(info.scheme.weight == WeightElement::kInt4 &&
+              info.scheme.zero_points != ZeroPoints::kFloat &&
+              info.channel_scales == ChannelScales::kNone,
+          "pack: a GPU takes 4-bit integers with one level of scales, got ", packed);
   // A channel's only scale is its channel scale.
-  return {.scale = info.groups == 1 ? layout::Element::kNone : element_of(info.scale_type),
+  return {.scale = info.groups == 1 ? layout::Element::kNone
+                                    : element_of(float_type_of(info.scale_type)),
           .slots = layout::kRecordInputs / packed.slot_size,
-          .zero_points = info.scheme.zero_points};
+          .zero_points = info.scheme.zero_points != ZeroPoints::kNone};
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "api/checks.h"
 #include "core/codes.h"
 #include "core/errors.h"
+#include "core/scales.h"
 #include "needlefish/bit_packing.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/quantize.h"
@@ -32,7 +33,7 @@ void check_array(std::string_view operation, std::string_view name, const Tensor
 // Checks types and shapes, which the library's flat arrays no longer have.
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index) {
-  const FloatType scale_type = float_type(kWeight, "scales", scales.scalar_type());
+  const ScaleType scale_type = scale_type_of(float_type(kWeight, "scales", scales.scalar_type()));
   check_array(kWeight, "codes", codes, ScalarType::Byte, 2);
   check_array(kWeight, "scales", scales, scales.scalar_type(), 2);
   const WeightInfo info{.scheme = Scheme::parse(scheme),
@@ -58,10 +59,12 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
 Fields allocate_fields(const WeightInfo& info) {
   OptionalTensor zero_points;
   OptionalTensor group_index;
-  if (info.scheme.zero_points) zero_points = allocate({info.n, info.groups}, ScalarType::Byte);
+  if (info.scheme.zero_points != ZeroPoints::kNone)
+    zero_points = allocate({info.n, info.groups}, ScalarType::Byte);
   if (info.has_group_index) group_index = allocate({info.k}, ScalarType::Int);
   return {to_string(info.scheme), allocate({info.n, info.k}, ScalarType::Byte),
-          allocate({info.n, info.groups}, scalar_type(info.scale_type)), zero_points, group_index};
+          allocate({info.n, info.groups}, scalar_type(float_type_of(info.scale_type))), zero_points,
+          group_index};
 }
 
 QuantizedBuffers buffers_of(const Fields& fields) {
@@ -73,7 +76,7 @@ QuantizedBuffers buffers_of(const Fields& fields) {
 // The group size or 0, and the default zero point of a scheme that stores zero points.
 std::tuple<std::int64_t, std::optional<std::int64_t>> describe_scheme(const Text& text) {
   const Scheme scheme = Scheme::parse(text);
-  if (!scheme.zero_points) return {scheme.group_size, std::nullopt};
+  if (scheme.zero_points != ZeroPoints::kInteger) return {scheme.group_size, std::nullopt};
   return {scheme.group_size, middle_code(scheme.weight)};
 }
 

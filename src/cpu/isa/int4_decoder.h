@@ -56,13 +56,13 @@ class Int4Decoder {
   static constexpr float unit(int nibble) { return 1.0F / static_cast<float>(1 << (4 * nibble)); }
 
   static Floats load_scales(const PanelBlock& block, std::int64_t index) {
-    if (block.scale_type == FloatType::kFloat32) {
+    if (block.scale_type == ScaleType::kFloat32) {
       Floats scales;
       __builtin_memcpy(&scales, block.scales + 4 * index, sizeof scales);
       return scales;
     }
     const std::byte* const halves = block.scales + 2 * index;
-    if (block.scale_type == FloatType::kFloat16) return Isa::load_float16(halves);
+    if (block.scale_type == ScaleType::kFloat16) return Isa::load_float16(halves);
     return __builtin_bit_cast(Floats, Isa::load_uint16(halves) << 16);
   }
 
