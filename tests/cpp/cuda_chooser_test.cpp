@@ -1,0 +1,89 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "cuda/chooser.h"
+#include "cuda/cost_model.h"
+#include "cuda/tilings.h"
+#include "support.h"
+
+namespace needlefish::cuda {
+namespace {
+
+constexpr layout::RecordFormat kUsualFormat{.scale = layout::Element::kBFloat16};
+constexpr layout::RecordFormat kLargestFormat{layout::Element::kFloat32, 8, true};
+
+Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k,
+                   layout::RecordFormat format = kUsualFormat, int multiprocessors = 132) {
+  return {format, m, n, layout::ceil_div<std::int64_t>(k, layout::kRecordInputs), multiprocessors};
+}
+
+void expect_covers(const Plan& plan, const Problem& problem) {
+  const auto& [tiling, grid, blocks] = plan;
+  SCOPED_TRACE(testing::Message() << name_of(tiling) << ", " << problem.m << " x " << problem.n);
+  const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
+  EXPECT_EQ(grid.token_tiles, layout::ceil_div<std::int64_t>(problem.m, tiling.tokens));
+  EXPECT_EQ(grid.columns * grid.narrow_width + grid.wide_columns,
+            layout::ceil_div<std::int64_t>(problem.n, band_channels));
+  EXPECT_GE(grid.narrow_width, 1);
+  EXPECT_LE(tile_at(grid, 0).width, most_bands(tiling));
+  if (k_splits(tiling) > 1) {
+    EXPECT_EQ(blocks, tile_count(grid) * tiling.cluster);
+  } else {
+    EXPECT_TRUE(blocks >= 1 && blocks <= tile_count(grid));
+  }
+}
+
+TEST(Chooser, EveryPlanCoversItsProblem) {
+  for (const layout::RecordFormat format : {kUsualFormat, kLargestFormat}) {
+    for (const int multiprocessors : {1, 7, 114, 132}) {
+      for (const std::int64_t m : {1, 5, 33, 257, 16384}) {
+        for (const std::int64_t n : {1, 17, 1408, 128256}) {
+          const Problem problem = problem_of(m, n, 7392, format, multiprocessors);
+          expect_covers(choose_plan(problem), problem);
+          for (const auto& tiling : tilings_for(format)) {
+            expect_covers(plan_with(tiling, problem), problem);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Chooser, NamesAreDistinct) {
+  std::set<std::string> names;
+  for (const auto& tiling : tilings_for(kUsualFormat)) {
+    EXPECT_TRUE(names.insert(name_of(tiling)).second) << name_of(tiling);
+  }
+}
+
+TEST(Chooser, EachLoopGetsItsRange) {
+  EXPECT_EQ(choose_plan(problem_of(1, 5120, 5120)).tiling.loop, layout::MainLoop::kSmallM);
+  const Plan large = choose_plan(problem_of(8192, 5120, 5120));
+  EXPECT_EQ(large.tiling.loop, layout::MainLoop::kWgmma);
+  EXPECT_EQ(large.blocks, 132);
+  EXPECT_GT(choose_plan(problem_of(16, 512, 16384)).tiling.cluster, 1);
+}
+
+// A gap in the list of tilings would show as a step.
+TEST(Chooser, OneMoreRowNeverCostsMuchMore) {
+  for (const std::int64_t n : {1408, 5120, 18944}) {
+    double previous = 0;
+    for (std::int64_t m = 1; m <= 1100; ++m) {
+      const Problem problem = problem_of(m, n, 5120);
+      const double time = expected_microseconds(choose_plan(problem), problem);
+      if (m > 1) {
+        EXPECT_LT(time, 1.25 * previous) << m << " x " << n;
+      }
+      previous = time;
+    }
+  }
+}
+
+TEST(Chooser, RefusesMoreTilesThanAKernelCanCount) {
+  EXPECT_TRUE(testing_support::refuses([] { choose_plan(problem_of(1 << 30, 1 << 24, 128)); },
+                                       {"too large", "1073741824 x 16777216"}));
+}
+
+}  // namespace
+}  // namespace needlefish::cuda

@@ -1,0 +1,149 @@
+// The index arithmetic that the kernels share with the host, checked without a GPU.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/float_bits.h"
+#include "cuda/sections.h"
+#include "layout/tile_grid.h"
+#include "support.h"
+
+namespace needlefish {
+namespace {
+
+using testing_support::random_weight;
+
+struct PackedForGpu {
+  explicit PackedForGpu(const QuantizedWeight& weight)
+      : layout(plan_layout(weight.info, weight.group_index, DeviceFamily::kCuda)),
+        bytes(packed_bytes(layout), std::byte{0xFF}) {
+    pack(weight.view(), layout, bytes, testing_support::threads(3));
+  }
+
+  template <class T>
+  [[nodiscard]] T at(std::size_t offset) const {
+    T value;
+    std::memcpy(&value, &bytes.at(offset), sizeof value);
+    return value;
+  }
+
+  PackedLayout layout;
+  std::vector<std::byte> bytes;
+};
+
+// The weight at a channel and packed position, found as the PTX manual's A fragment has it.
+double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
+  const cuda::Sections sections(packed.layout);
+  const layout::RecordFormat format = sections.format;
+  const std::size_t record = sections.record_offset(channel / 64, position / 128);
+  const int row = channel % 16 / 2 + channel % 2 * 8;
+  const int column = position % 16;
+  const int lane = row % 8 * 4 + column % 8 / 2;
+  const int fragment_register = row / 8 + column / 8 * 2;
+  const int step = position % 128 / 16;
+  const int word_offset = layout::codes_offset(channel % 64 / 16, step / 4, lane) + step % 4 * 4;
+  const auto word = packed.at<std::uint32_t>(record + word_offset);
+  const auto code = static_cast<int>(word >> (4 * fragment_register + column % 2 * 16) & 15);
+
+  const int slot = step * format.slots / 8;
+  const int zero_point =
+      format.zero_points
+          ? packed.at<std::uint8_t>(record + zero_point_offset(format, slot, channel % 64))
+          : 8;
+  double scale = packed.at<float>(sections.channel_scales + channel * sizeof(float));
+  if (format.scale != layout::Element::kNone) {
+    const float stored =
+        load_float(&packed.bytes.at(record + scale_offset(format, slot, channel % 64)),
+                   packed.layout.info.scale_type, 0);
+    scale *= std::ldexp(double{stored}, -top_scale_exponent(format.scale));
+  }
+  return (code - zero_point) * scale;
+}
+
+std::vector<QuantizedWeight> sample_weights() {
+  std::vector<QuantizedWeight> weights;
+  for (const FloatType type : testing_support::kFloatTypes) {
+    for (const char* scheme : {"w4a16", "w4a16-zp", "w4a16-g16", "w4a16-g32-zp", "w4a16-g96",
+                               "w4a16-g128", "w4a16-g256-zp", "w4a16-g24-zp", "w4a16-g7"}) {
+      weights.push_back(random_weight(scheme, 67, 300, type));
+    }
+    weights.push_back(random_weight("w4a16-g32-zp", 130, 232, type, /*indexed_groups=*/11));
+    weights.push_back(random_weight("w4a16-g128", 1, 17, type));
+  }
+  return weights;
+}
+
+TEST(GpuLayout, EachLaneFindsItsWeights) {
+  for (const QuantizedWeight& weight : sample_weights()) {
+    const PackedForGpu packed(weight);
+    const cuda::Sections sections(packed.layout);
+    std::vector<double> found(weight.codes.size(), NAN);
+    for (int position = 0; position < sections.positions; ++position) {
+      const int column = packed.layout.gathers
+                             ? packed.at<int>(sections.source_columns + position * sizeof(int))
+                             : position;
+      for (int channel = 0; channel < weight.info.n && column >= 0; ++channel) {
+        found.at(channel * weight.info.k + column) = decode_as_a_lane(packed, channel, position);
+      }
+    }
+    EXPECT_TRUE(found == testing_support::exact_values(weight)) << to_string(packed.layout);
+  }
+}
+
+TEST(GpuLayout, UnpackingLosesNothing) {
+  for (QuantizedWeight& weight : sample_weights()) {
+    // The ends of the scales' range, side by side in one channel.
+    const FloatType type = weight.info.scale_type;
+    const auto smallest = static_cast<float>(testing_support::smallest_positive(type));
+    store_float(weight.scales.data(), type, 0, -smallest);
+    if (weight.info.groups > 1) {
+      store_float(weight.scales.data(), type, 1, type == FloatType::kFloat16 ? 65504 : 0x1.8p119F);
+    }
+    const PackedForGpu packed(weight);
+    QuantizedWeight restored(weight.info);
+    unpack({packed.layout, packed.bytes}, restored.buffers());
+    EXPECT_TRUE(restored == weight) << to_string(packed.layout);
+  }
+}
+
+TEST(GpuLayout, RefusesAScaleThatTheEpilogueCouldNotApply) {
+  QuantizedWeight weight = random_weight("w4a16-g32", 70, 64, FloatType::kBFloat16);
+  store_float(weight.scales.data(), FloatType::kBFloat16, 131, -0x1p120F);
+  EXPECT_TRUE(testing_support::refuses([&] { PackedForGpu{weight}; }, {"2^120", "row 65"}));
+}
+
+void expect_even_cover(int token_tiles, int bands, int columns) {
+  constexpr int kBlocks = 7;
+  const layout::TileGrid grid = layout::make_tile_grid(token_tiles, bands, columns);
+  std::vector<int> visits(static_cast<std::size_t>(token_tiles) * bands);
+  std::vector<int> loads(kBlocks);
+  int previous_width = bands;
+  for (int index = 0; index < tile_count(grid); ++index) {
+    const layout::Tile tile = tile_at(grid, index);
+    ASSERT_TRUE(tile.width >= 1 && tile.width <= previous_width);
+    ASSERT_LE(tile.first_band + tile.width, bands);
+    previous_width = tile.width;
+    loads[index % kBlocks] += tile.width;
+    for (int i = 0; i < tile.width; ++i) ++visits.at(tile.token_tile * bands + tile.first_band + i);
+  }
+  EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+  if (tile_count(grid) % kBlocks == 0) {
+    EXPECT_LE(std::ranges::max(loads) - std::ranges::min(loads), 1);
+  }
+}
+
+TEST(TileGrid, CoversEachBandOnceAndEvenly) {
+  for (const int token_tiles : {1, 2, 7, 8, 9, 21}) {
+    for (int bands = 1; bands < 30; ++bands) {
+      for (int columns = 1; columns <= bands; ++columns) {
+        SCOPED_TRACE(testing::Message() << token_tiles << " x " << bands << " in " << columns);
+        expect_even_cover(token_tiles, bands, columns);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace needlefish
