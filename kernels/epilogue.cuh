@@ -46,13 +46,22 @@ class ChannelTerms {
   u32 bias_[2] = {};
 };
 
+// The normal distribution function, to about 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+// erff() takes twice the instructions, and more registers than a large tile can spare.
+NEEDLEFISH_DEVICE float normal_distribution(float value) {
+  const float t = __fdividef(1, fmaf(0.2316419f, fabsf(value), 1));
+  const float series =
+      0.319381530f +
+      t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  const float tail = 0.39894228f * __expf(-0.5f * value * value) * series * t;
+  return value < 0 ? tail : 1 - tail;
+}
+
 template <Activation kActivation>
 NEEDLEFISH_DEVICE float activate(float value) {
   if constexpr (kActivation == Activation::kRelu) return value < 0 ? 0 : value;  // Keeps a NaN.
   if constexpr (kActivation == Activation::kSilu) return __fdividef(value, 1 + __expf(-value));
-  if constexpr (kActivation == Activation::kGelu) {
-    return 0.5f * value * (1 + erff(value * 0.70710678f));
-  }
+  if constexpr (kActivation == Activation::kGelu) return value * normal_distribution(value);
   return value;
 }
 
