@@ -147,16 +147,18 @@ def pack(
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | None = None,
 ) -> PackedWeight:
-    """Lays `weight` out for `device`. `dtype` labels the result, and defaults to the scales'."""
+    """Lays `weight` out for `device`.
+
+    `dtype` labels the result. It defaults to the scales' type, or bfloat16 if that has 8 bits.
+    """
     require_type("pack", "weight", weight, QuantizedWeight)
     try:
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
     packed, layout = ops._pack(*weight._operands(), device.type)
-    return _wrap(
-        packed.to(device), weight.shape, layout, weight.scheme, dtype or weight.scales.dtype
-    )
+    default = weight.scales.dtype if weight.scales.element_size() > 1 else torch.bfloat16
+    return _wrap(packed.to(device), weight.shape, layout, weight.scheme, dtype or default)
 
 
 def linear(

@@ -13,54 +13,57 @@ import torch
 
 from needlefish._checks import host_tensor
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme
+from needlefish._quantized_weight import TENSOR_NAMES, QuantizedWeight, describe_scheme
 
 VERSION = 1
 REQUIRED_NAMES = ("format", "codes", "scales")
-NAMES = (*REQUIRED_NAMES, "zero_points", "group_index")
+NAMES = ("format", *TENSOR_NAMES)
 
 _OPERATION = "loading a quantised weight"
 _LONGEST_HEADER = 1024
 
 
 def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+    tensors = {name: t for name in TENSOR_NAMES if (t := getattr(weight, name)) is not None}
+    for name in ("codes", "zero_points"):
+        if name in tensors and tensors[name].dtype == torch.uint8:
+            tensors[name] = ops._pack_bits(weight.scheme, tensors[name])
+    if weight.scales.element_size() == 1:  # Not every container of tensors knows the 8-bit floats.
+        tensors["scales"] = weight.scales.view(torch.uint8)
     header = {
         "version": VERSION,
         "scheme": weight.scheme,
         "shape": list(weight.shape),
-        "tensors": [name for name in NAMES[1:] if getattr(weight, name) is not None],
+        "tensors": list(tensors),
     }
-    tensors = {
-        "format": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu"),
-        "codes": ops._pack_bits(weight.scheme, weight.codes),
-        "scales": weight.scales,
-    }
-    if weight.zero_points is not None:
-        tensors["zero_points"] = ops._pack_bits(weight.scheme, weight.zero_points)
-    if weight.group_index is not None:
-        tensors["group_index"] = weight.group_index
-    return tensors
+    if weight.channel_scales_divide:
+        header["channel_scales_divide"] = True
+    text = json.dumps(header).encode()
+    return {"format": torch.tensor(list(text), dtype=torch.uint8, device="cpu"), **tensors}
 
 
 def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     host = {name: host_tensor(_OPERATION, name, tensor) for name, tensor in tensors.items()}
     if missing := [name for name in REQUIRED_NAMES if name not in host]:
         raise ValueError(f"{_OPERATION}: {missing} must be present, got only {sorted(host)}")
-    scheme, (n, k), names = _read_header(host.pop("format"))
-    describe_scheme(_OPERATION, scheme)
+    scheme, (n, k), names, divide = _read_header(host.pop("format"))
+    facts = describe_scheme(_OPERATION, scheme)
     # The optional tensors have defaults, so one that was lost would otherwise go unnoticed.
     if sorted(host) != names:
         raise ValueError(f"{_OPERATION}: format lists the tensors {names}, got {sorted(host)}")
     scales = host["scales"]
     if scales.dim() != 2:
         raise ValueError(f"{_OPERATION}: scales must be [N, G], got {list(scales.shape)}")
+    if facts.scale_type is not None and scales.dtype == torch.uint8:
+        scales = scales.view(facts.scale_type)
     zero_points = host.get("zero_points")
-    if zero_points is not None:
+    if zero_points is not None and facts.zero_points == "integer":
         zero_points = _unpack_bits(scheme, "zero_points", zero_points, scales.shape[1])
     codes = _unpack_bits(scheme, "codes", host["codes"], k)
     if len(codes) != n:
         raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
-    return QuantizedWeight(scheme, codes, scales, zero_points, host.get("group_index"))
+    group_index, channel_scales = host.get("group_index"), host.get("channel_scales")
+    return QuantizedWeight(scheme, codes, scales, zero_points, group_index, channel_scales, divide)
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> int:
@@ -71,7 +74,7 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> int:
     return total
 
 
-def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str]]:
+def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str], bool]:
     if tensor.dtype != torch.uint8 or tensor.dim() != 1 or len(tensor) > _LONGEST_HEADER:
         raise ValueError(
             f"{_OPERATION}: format must be a uint8 vector of at most {_LONGEST_HEADER} bytes, "
@@ -83,7 +86,8 @@ def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str]]
         version = header["version"]
         if version == VERSION:
             n, k = array("i", header["shape"])  # Refuses all but 32-bit integers.
-            return str(header["scheme"]), (n, k), sorted(header["tensors"])
+            divide = header.get("channel_scales_divide", False)
+            return str(header["scheme"]), (n, k), sorted(header["tensors"]), divide
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{_OPERATION}: format must be JSON with a version, scheme, shape and tensors, "

@@ -1,42 +1,57 @@
 """The plain form of a quantised weight, where quantisers, files and devices meet."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from needlefish._checks import host_tensor, require_type
 from needlefish._library import ops
 
-Operands = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+Operands = tuple[str, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, bool]
+
+TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """`W[n,k] = (codes[n,k] - zero_points[n,G(k)]) * scales[n,G(k)]`, in host memory.
+    """A weight in host memory.
+
+    `W[n,k] = (value(codes[n,k]) - zero_points[n,G(k)]) * scales[n,G(k)] * channel_scales[n]`
 
     Attributes:
         scheme: Such as "w4a16-g128".
-        codes: uint8 [N, K], one code a byte.
-        scales: float32, float16 or bfloat16 [N, G].
-        zero_points: uint8 [N, G], for a "-zp" scheme. None means the middle code.
+        codes: uint8 [N, K], one code a byte: an unsigned integer, or the bits of an FP8 or FP4.
+        scales: [N, G]. float8_e4m3fn for "nvfp4", float8_e8m0fnu for "mxfp4", and otherwise
+            float32, float16 or bfloat16.
+        zero_points: [N, G]. uint8 for "-zp", and the scales' type for "-fzp". For integer codes,
+            None means the middle one.
         group_index: int32 [K], the group G(k) of each column. None means k // group size.
+        channel_scales: float32 [N]. None means 1.
+        channel_scales_divide: Whether they divide the scales instead, in float32.
     """
 
     scheme: str
-    codes: torch.Tensor
-    scales: torch.Tensor
-    zero_points: torch.Tensor | None = None
-    group_index: torch.Tensor | None = None
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor | None = None
+    group_index: Tensor | None = None
+    channel_scales: Tensor | None = None
+    channel_scales_divide: bool = False
 
     def __post_init__(self) -> None:
-        _, default_zero_point = describe_scheme("QuantizedWeight", self.scheme)
-        for name in ("codes", "scales", "zero_points", "group_index"):
+        facts = describe_scheme("QuantizedWeight", self.scheme)
+        require_type("QuantizedWeight", "channel_scales_divide", self.channel_scales_divide, bool)
+        for name in TENSOR_NAMES:
             tensor = getattr(self, name)
             if tensor is not None or name in ("codes", "scales"):
                 tensor = host_tensor("QuantizedWeight", name, tensor).contiguous()
                 object.__setattr__(self, name, tensor)
-        if self.zero_points is None and default_zero_point is not None:
-            filled = torch.full_like(self.scales, default_zero_point, dtype=torch.uint8)
+        if self.zero_points is None and facts.zero_points != "none":
+            filled = torch.full_like(self.scales, facts.zero_code, dtype=torch.uint8)
+            if facts.zero_points == "float":
+                filled = filled.to(self.scales.dtype)
             object.__setattr__(self, "zero_points", filled)
         ops._validate(*self._operands())
 
@@ -45,49 +60,84 @@ class QuantizedWeight:
         """[N, K]."""
         return self.codes.shape
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns W as [N, K] in host memory, each exact product rounded once to `dtype`."""
         require_type("dequantize", "dtype", dtype, torch.dtype)
-        if dtype == torch.float64:  # The library has no such type, and needs none to be exact.
-            steps = replace(self, scales=torch.ones_like(self.scales)).dequantize()
-            return steps.double().mul_(self.scales[:, self._column_groups()])
-        weight: torch.Tensor = ops._dequantize(*self._operands(), dtype)
+        if dtype == torch.float64:
+            return self._dequantize_to_float64()
+        weight: Tensor = ops._dequantize(*self._operands(), dtype)
         return weight
 
     def __eq__(self, other: object) -> bool:
         """Whether the schemes are the same, and the tensors too, bit for bit."""
         if not isinstance(other, QuantizedWeight):
             return NotImplemented
-        pairs = zip(self._operands()[1:], other._operands()[1:], strict=True)
-        return self.scheme == other.scheme and all(_same_bits(a, b) for a, b in pairs)
+        return (
+            self.scheme == other.scheme
+            and self.channel_scales_divide == other.channel_scales_divide
+            and all(_same_bits(getattr(self, name), getattr(other, name)) for name in TENSOR_NAMES)
+        )
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.scheme!r}, shape={tuple(self.shape)})"
 
-    def _column_groups(self) -> torch.Tensor:
-        if self.group_index is not None:
-            return self.group_index
-        group_size, _ = describe_scheme("QuantizedWeight", self.scheme)
-        return torch.arange(self.shape[1], device="cpu") // (group_size or self.shape[1])
+    def _dequantize_to_float64(self) -> Tensor:
+        """The library has no such type, but the codes' values are exact in float32."""
+        facts = describe_scheme("dequantize", self.scheme)
+        groups = self.group_index
+        if groups is None:
+            k = self.shape[1]
+            groups = torch.arange(k, device="cpu") // (facts.group_size or k)
+        unscaled = replace(
+            self,
+            scales=torch.ones_like(self.scales),
+            zero_points=None if self.zero_points is None else torch.zeros_like(self.zero_points),
+            channel_scales=None,
+            channel_scales_divide=False,
+        )
+        weight = unscaled.dequantize().double()
+        if self.zero_points is not None:
+            weight -= self.zero_points[:, groups]
+        scales = self.scales.float()
+        if self.channel_scales is not None:
+            channels = self.channel_scales[:, None]
+            scales = scales / channels if self.channel_scales_divide else scales.double() * channels
+        return weight.mul_(scales[:, groups])
 
     def _operands(self) -> Operands:
-        return self.scheme, self.codes, self.scales, self.zero_points, self.group_index
+        return (
+            self.scheme,
+            self.codes,
+            self.scales,
+            self.zero_points,
+            self.group_index,
+            self.channel_scales,
+            self.channel_scales_divide,
+        )
 
 
-def quantize(weight: torch.Tensor, scheme: str) -> QuantizedWeight:
+class SchemeFacts(NamedTuple):
+    """What Python needs to know of a scheme, which only C++ parses."""
+
+    group_size: int  # 0 for one scale a row.
+    zero_code: int  # The code of zero, unless a zero point says otherwise.
+    zero_points: Literal["none", "integer", "float"]
+    scale_type: torch.dtype | None  # None unless the scheme allows only one.
+
+
+def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:
     """Rounds a float [N, K] weight, on any device, to the nearest codes of `scheme`."""
     describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
     return QuantizedWeight(*ops._quantize(host_tensor("quantize", "weight", weight), scheme))
 
 
-def describe_scheme(operation: str, scheme: str) -> tuple[int, int | None]:
-    """Returns the group size or 0, and the default zero point if the scheme stores zero points."""
+def describe_scheme(operation: str, scheme: str) -> SchemeFacts:
     require_type(operation, "scheme", scheme, str)
-    group_size, default_zero_point = ops._describe_scheme(scheme.encode(errors="replace"))
-    return group_size, default_zero_point
+    group_size, zero_code, zero_points, name = ops._describe_scheme(scheme.encode(errors="replace"))
+    return SchemeFacts(group_size, zero_code, zero_points, getattr(torch, name) if name else None)
 
 
-def _same_bits(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+def _same_bits(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(

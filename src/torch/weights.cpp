@@ -1,6 +1,5 @@
 // Private operators that make and convert weights. Every tensor here is in host memory.
-#include <string>
-#include <tuple>
+#include "torch/weights.h"
 
 #include "api/checks.h"
 #include "core/codes.h"
@@ -9,14 +8,9 @@
 #include "needlefish/bit_packing.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/quantize.h"
-#include "torch/arguments.h"
 
 namespace needlefish::binding {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
-// A QuantizedWeight: scheme, codes, scales, zero_points and group_index.
-using Fields = std::tuple<std::string, Tensor, Tensor, OptionalTensor, OptionalTensor>;
 
 constexpr std::string_view kWeight = "QuantizedWeight";
 
@@ -30,59 +24,38 @@ void check_array(std::string_view operation, std::string_view name, const Tensor
           " must be contiguous in host memory, got a view or a tensor on ", DeviceOf{tensor});
 }
 
-// Checks types and shapes, which the library's flat arrays no longer have.
-QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
-                      const OptionalTensor& zero_points, const OptionalTensor& group_index) {
-  const ScaleType scale_type = scale_type_of(float_type(kWeight, "scales", scales.scalar_type()));
-  check_array(kWeight, "codes", codes, ScalarType::Byte, 2);
-  check_array(kWeight, "scales", scales, scales.scalar_type(), 2);
-  const WeightInfo info{.scheme = Scheme::parse(scheme),
-                        .scale_type = scale_type,
-                        .n = codes.size(0),
-                        .k = codes.size(1),
-                        .groups = scales.size(1),
-                        .has_group_index = group_index.has_value()};
-  require(scales.size(0) == info.n, kWeight, ": scales must be [N, G] with N = ", info.n, ", got ",
-          ShapeOf{scales});
-  if (zero_points) {
-    check_array(kWeight, "zero_points", *zero_points, ScalarType::Byte, 2);
-    require(zero_points->sizes().equals(scales.sizes()), kWeight,
-            ": zero_points must have the shape of scales, ", ShapeOf{scales}, ", got ",
-            ShapeOf{*zero_points});
-  }
-  if (group_index) check_array(kWeight, "group_index", *group_index, ScalarType::Int, 1);
-  validate(info);
-  return {info, elements<const std::uint8_t>(codes), elements<const std::byte>(scales),
-          elements<const std::uint8_t>(zero_points), elements<const std::int32_t>(group_index)};
+ScalarType scalar_type_of(ScaleType type) {
+  if (size_of(type) > 1) return scalar_type(float_type_of(type));
+  return type == ScaleType::kFloat8E4M3 ? ScalarType::Float8_e4m3fn : ScalarType::Float8_e8m0fnu;
 }
 
-Fields allocate_fields(const WeightInfo& info) {
-  OptionalTensor zero_points;
-  OptionalTensor group_index;
-  if (info.scheme.zero_points != ZeroPoints::kNone)
-    zero_points = allocate({info.n, info.groups}, ScalarType::Byte);
-  if (info.has_group_index) group_index = allocate({info.k}, ScalarType::Int);
-  return {to_string(info.scheme), allocate({info.n, info.k}, ScalarType::Byte),
-          allocate({info.n, info.groups}, scalar_type(float_type_of(info.scale_type))), zero_points,
-          group_index};
+ScalarType zero_point_type(const WeightInfo& info) {
+  const bool floats = info.scheme.zero_points == ZeroPoints::kFloat;
+  return floats ? scalar_type_of(info.scale_type) : ScalarType::Byte;
 }
 
-QuantizedBuffers buffers_of(const Fields& fields) {
-  const auto& [scheme, codes, scales, zero_points, group_index] = fields;
-  return {elements<std::uint8_t>(codes), elements<std::byte>(scales),
-          elements<std::uint8_t>(zero_points), elements<std::int32_t>(group_index)};
+ChannelScales use_of(const OptionalTensor& channel_scales, bool divide) {
+  if (channel_scales) return divide ? ChannelScales::kDivide : ChannelScales::kMultiply;
+  require(!divide, kWeight, ": channel_scales_divide needs channel_scales, got None");
+  return ChannelScales::kNone;
 }
 
-// The group size or 0, and the default zero point of a scheme that stores zero points.
-std::tuple<std::int64_t, std::optional<std::int64_t>> describe_scheme(const Text& text) {
+// As Python's SchemeFacts, with the type by name.
+std::tuple<std::int64_t, std::int64_t, std::string, std::string> describe_scheme(const Text& text) {
   const Scheme scheme = Scheme::parse(text);
-  if (scheme.zero_points != ZeroPoints::kInteger) return {scheme.group_size, std::nullopt};
-  return {scheme.group_size, middle_code(scheme.weight)};
+  std::string zero_points = "none";
+  if (scheme.zero_points == ZeroPoints::kInteger) zero_points = "integer";
+  if (scheme.zero_points == ZeroPoints::kFloat) zero_points = "float";
+  const bool fp4 = scheme.weight == WeightElement::kFp4;
+  return {scheme.group_size, zero_code(scheme.weight), zero_points,
+          std::string(fp4 ? to_string(fp4_scale_type(scheme)) : "")};
 }
 
 void validate_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
-                     const OptionalTensor& zero_points, const OptionalTensor& group_index) {
-  validate(view_of(scheme, codes, scales, zero_points, group_index), torch_threads);
+                     const OptionalTensor& zero_points, const OptionalTensor& group_index,
+                     const OptionalTensor& channel_scales, bool divide) {
+  validate(view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide),
+           torch_threads);
 }
 
 Fields quantize_weight(const Tensor& weight, const Text& scheme) {
@@ -101,8 +74,9 @@ Fields quantize_weight(const Tensor& weight, const Text& scheme) {
 
 Tensor dequantize_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
                          const OptionalTensor& zero_points, const OptionalTensor& group_index,
-                         ScalarType dtype) {
-  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index);
+                         const OptionalTensor& channel_scales, bool divide, ScalarType dtype) {
+  const QuantizedView weight =
+      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
   const FloatType type = float_type("dequantize", "dtype", dtype);
   Tensor out = allocate(codes.sizes(), dtype);
   dequantize(weight, type, elements<std::byte>(out), torch_threads);
@@ -112,10 +86,13 @@ Tensor dequantize_weight(const Text& scheme, const Tensor& codes, const Tensor& 
 // The bytes, still on the host, and their layout.
 std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& codes,
                                             const Tensor& scales, const OptionalTensor& zero_points,
-                                            const OptionalTensor& group_index, const Text& family) {
+                                            const OptionalTensor& group_index,
+                                            const OptionalTensor& channel_scales, bool divide,
+                                            const Text& family) {
   require(family == "cpu" || family == "cuda", "pack: device must be cpu or cuda, got ",
           Quoted{family});
-  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index);
+  const QuantizedView weight =
+      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
   const PackedLayout layout = plan_layout(
       weight.info, weight.group_index, family == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda);
   const Tensor packed =
@@ -157,15 +134,68 @@ Tensor unpack_code_bits(const Text& scheme, const Tensor& bits, std::int64_t col
 
 }  // namespace
 
+QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                      const OptionalTensor& zero_points, const OptionalTensor& group_index,
+                      const OptionalTensor& channel_scales, bool channel_scales_divide) {
+  WeightInfo info{.scheme = Scheme::parse(scheme),
+                  .has_group_index = group_index.has_value(),
+                  .channel_scales = use_of(channel_scales, channel_scales_divide)};
+  info.scale_type = info.scheme.weight == WeightElement::kFp4
+                        ? fp4_scale_type(info.scheme)
+                        : scale_type_of(float_type(kWeight, "scales", scales.scalar_type()));
+  check_array(kWeight, "codes", codes, ScalarType::Byte, 2);
+  check_array(kWeight, "scales", scales, scalar_type_of(info.scale_type), 2);
+  info.n = codes.size(0);
+  info.k = codes.size(1);
+  info.groups = scales.size(1);
+  require(scales.size(0) == info.n, kWeight, ": scales must be [N, G] with N = ", info.n, ", got ",
+          ShapeOf{scales});
+  if (zero_points) {
+    check_array(kWeight, "zero_points", *zero_points, zero_point_type(info), 2);
+    require(zero_points->sizes().equals(scales.sizes()), kWeight,
+            ": zero_points must have the shape of scales, ", ShapeOf{scales}, ", got ",
+            ShapeOf{*zero_points});
+  }
+  if (group_index) check_array(kWeight, "group_index", *group_index, ScalarType::Int, 1);
+  if (channel_scales) check_array(kWeight, "channel_scales", *channel_scales, ScalarType::Float, 1);
+  validate(info);
+  return {info,
+          elements<const std::uint8_t>(codes),
+          elements<const std::byte>(scales),
+          elements<const std::uint8_t>(zero_points),
+          elements<const std::int32_t>(group_index),
+          elements<const float>(channel_scales)};
+}
+
+Fields allocate_fields(const WeightInfo& info) {
+  const auto allocate_if = [](bool present, Sizes sizes, ScalarType type) {
+    return present ? OptionalTensor(allocate(sizes, type)) : std::nullopt;
+  };
+  return {to_string(info.scheme),
+          allocate({info.n, info.k}, ScalarType::Byte),
+          allocate({info.n, info.groups}, scalar_type_of(info.scale_type)),
+          allocate_if(info.scheme.zero_points != ZeroPoints::kNone, {info.n, info.groups},
+                      zero_point_type(info)),
+          allocate_if(info.has_group_index, {info.k}, ScalarType::Int),
+          allocate_if(info.channel_scales != ChannelScales::kNone, {info.n}, ScalarType::Float),
+          info.channel_scales == ChannelScales::kDivide};
+}
+
+QuantizedBuffers buffers_of(const Fields& fields) {
+  const auto& [scheme, codes, scales, zero_points, group_index, channel_scales, divide] = fields;
+  return {elements<std::uint8_t>(codes), elements<std::byte>(scales),
+          elements<std::uint8_t>(zero_points), elements<std::int32_t>(group_index),
+          elements<float>(channel_scales)};
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  constexpr std::string_view kFields =
-      "str scheme, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index";
-  library.def("_describe_scheme(str scheme) -> (int, int?)");
-  library.def(concatenate("_validate(", kFields, ") -> ()").c_str());
-  library.def("_quantize(Tensor weight, str scheme) -> (str, Tensor, Tensor, Tensor?, Tensor?)");
-  library.def(concatenate("_dequantize(", kFields, ", ScalarType dtype) -> Tensor").c_str());
-  library.def(concatenate("_pack(", kFields, ", str family) -> (Tensor, str)").c_str());
-  library.def("_unpack(Tensor packed, str layout) -> (str, Tensor, Tensor, Tensor?, Tensor?)");
+  library.def("_describe_scheme(str scheme) -> (int, int, str, str)");
+  library.def(concatenate("_validate(", kFieldArguments, ") -> ()").c_str());
+  library.def(concatenate("_quantize(Tensor weight, str scheme) -> ", kFieldResults).c_str());
+  library.def(
+      concatenate("_dequantize(", kFieldArguments, ", ScalarType dtype) -> Tensor").c_str());
+  library.def(concatenate("_pack(", kFieldArguments, ", str family) -> (Tensor, str)").c_str());
+  library.def(concatenate("_unpack(Tensor packed, str layout) -> ", kFieldResults).c_str());
   library.def("_pack_bits(str scheme, Tensor codes) -> Tensor");
   library.def("_unpack_bits(str scheme, Tensor bits, int columns) -> Tensor");
 }

@@ -1,0 +1,34 @@
+// A QuantizedWeight, as the operators take and return it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "needlefish/quantized_weight.h"
+#include "torch/arguments.h"
+
+namespace needlefish::binding {
+
+using OptionalTensor = std::optional<Tensor>;
+
+// The fields of the Python class, in order, and their schema as arguments and as a result.
+using Fields =
+    std::tuple<std::string, Tensor, Tensor, OptionalTensor, OptionalTensor, OptionalTensor, bool>;
+inline constexpr std::string_view kFieldArguments =
+    "str scheme, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
+    "Tensor? channel_scales, bool channel_scales_divide";
+inline constexpr std::string_view kFieldResults =
+    "(str, Tensor, Tensor, Tensor?, Tensor?, Tensor?, bool)";
+
+// Checks types and shapes, which the library's flat arrays no longer have.
+QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                      const OptionalTensor& zero_points, const OptionalTensor& group_index,
+                      const OptionalTensor& channel_scales, bool channel_scales_divide);
+
+// Uninitialised.
+Fields allocate_fields(const WeightInfo& info);
+QuantizedBuffers buffers_of(const Fields& fields);
+
+}  // namespace needlefish::binding
