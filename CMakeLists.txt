@@ -27,6 +27,7 @@ add_library(needlefish STATIC
   src/core/dequantize.cpp
   src/core/errors.cpp
   src/core/float_bits.cpp
+  src/core/grids.cpp
   src/core/names.cpp
   src/core/parallel.cpp
   src/core/quantize.cpp

@@ -8,13 +8,15 @@
 
 namespace needlefish {
 
-// What quantize makes of an [N, K] weight; its data is not read. Scales are float16 for float16
-// weights, and otherwise bfloat16, which has the range of float32.
+// What quantize makes of an [N, K] weight; its data is not read. Except in FP4, scales are float16
+// for float16 weights, and otherwise bfloat16, which has the range of float32. nvfp4 gets one
+// divisor for the whole weight, in every channel scale.
 WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme);
 
-// Each weight lands within half a scale of its value, unless that would overflow the weight's own
-// type. Without zero points a scale may be negative, so that the group's largest magnitude falls on
-// the side that has one more code. A group of zeros gets a scale of zero.
+// Each weight takes the nearest code that does not overflow the weight's own type. The scale is
+// large enough that no weight lies past the last code by more than half the gap before that code.
+// For integers without zero points it may be negative, so that the group's largest magnitude falls
+// on the side that has one more code. A group of zeros stays zero.
 // `out` is sized for quantized_info(weight, scheme).
 void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuffers& out,
               const ParallelFor& parallel_for = {});

@@ -1,7 +1,7 @@
 """The plain form of a quantised weight, where quantisers, files and devices meet."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,6 +80,16 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.scheme!r}, shape={tuple(self.shape)})"
+
+    # The pickle module cannot load a tensor of 8-bit floats, so those travel as bytes.
+    def __getstate__(self) -> dict[str, Any]:
+        narrow = self.scales.element_size() == 1
+        return {**vars(self), "scales": self.scales.view(torch.uint8) if narrow else self.scales}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scale_type = describe_scheme("QuantizedWeight", state["scheme"]).scale_type
+        scales = state["scales"].view(scale_type) if scale_type else state["scales"]
+        vars(self).update(state, scales=scales)
 
     def _dequantize_to_float64(self) -> Tensor:
         """The library has no such type, but the codes' values are exact in float32."""

@@ -1,15 +1,15 @@
 #include "needlefish/quantize.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <limits>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/checks.h"
-#include "core/codes.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
+#include "core/grids.h"
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "core/scales.h"
@@ -17,96 +17,88 @@
 namespace needlefish {
 namespace {
 
-// How far a group reaches on each side of zero. Neither is negative.
-struct Extent {
-  double below;
-  double above;
-};
-
-// A group's codes stand for (code - zero_point) * scale.
-struct Grid {
-  float scale;
-  int zero_point;
-};
-
-// Compares bit patterns, which vectorises where a float maximum does not. The largest signed one
-// is the largest positive float, and the largest unsigned one is the most negative.
-Extent find_extent(std::span<const float> values) {
-  std::int32_t highest = 0;
-  auto lowest = std::bit_cast<std::uint32_t>(-0.0F);
-  for (const float value : values) {
-    highest = std::max(highest, std::bit_cast<std::int32_t>(value));
-    lowest = std::max(lowest, std::bit_cast<std::uint32_t>(value));
-  }
-  return {-std::bit_cast<float>(lowest), std::bit_cast<float>(highest)};
-}
-
-// Rounds to a 16-bit type. Upward, so that the grid still covers the group, and so that a scale
-// cannot underflow to zero.
-float round_scale_up(double scale, ScaleType type) {
-  const auto round_up = [=](auto narrow, auto widen) {
-    const std::uint16_t bits = narrow(static_cast<float>(scale));
-    return widen(bits + (widen(bits) < scale ? 1 : 0));
-  };
-  return type == ScaleType::kFloat16 ? round_up(float_to_float16, float16_to_float)
-                                     : round_up(float_to_bfloat16, bfloat16_to_float);
-}
-
-// There are more codes below the middle one than above. The scale's sign turns that longer side
-// toward the largest magnitude, and the shorter side may fall short by half a step.
-Grid symmetric_grid(Extent extent, const WeightInfo& info) {
-  const int middle = middle_code(info.scheme.weight);
-  const auto [shorter, longer] = std::minmax(extent.below, extent.above);
-  const float step =
-      round_scale_up(std::max(longer / middle, shorter / (middle - 0.5)), info.scale_type);
-  return {extent.above > extent.below ? -step : step, middle};
-}
-
-Grid asymmetric_grid(Extent extent, const WeightInfo& info) {
-  const float step = round_scale_up(
-      (extent.below + extent.above) / largest_code(info.scheme.weight), info.scale_type);
-  if (step == 0) return {0, middle_code(info.scheme.weight)};
-  return {step, static_cast<int>(std::lround(extent.below / step))};
-}
-
 double largest_finite(FloatType type) {
   if (type == FloatType::kFloat32) return std::numeric_limits<float>::max();
   return type == FloatType::kFloat16 ? float16_to_float(0x7BFF) : bfloat16_to_float(0x7F7F);
 }
 
-// Uses no code that stands for a magnitude above `limit`.
-void encode(std::span<const float> values, Grid grid, WeightElement element, double limit,
-            std::span<std::uint8_t> codes) {
-  if (grid.scale == 0) {
-    std::ranges::fill(codes, grid.zero_point);
-    return;
+// Calls visit(row, its values as floats), on any of the threads.
+template <typename Visit>
+void for_each_row(const MatrixView& weight, const ParallelFor& parallel_for, const Visit& visit) {
+  run_parallel(parallel_for, weight.rows, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<float> values(weight.columns);
+    for (std::int64_t row = begin; row < end; ++row) {
+      load_floats(weight.data, weight.type, row * weight.row_stride, weight.column_stride, values);
+      check_finite("quantize", "the weight", row, values);
+      visit(row, std::span<const float>(values));
+    }
+  });
+}
+
+// The last group may be short.
+template <typename Element>
+std::span<Element> group_of(std::span<Element> row, std::int64_t size, std::int64_t group) {
+  return row.subspan(group * size, std::min(size, std::ssize(row) - group * size));
+}
+
+// The extents of blocks that span several rows, which take a pass of their own over the weight.
+class BlockExtents {
+ public:
+  BlockExtents(const MatrixView& weight, std::int64_t rows, std::int64_t columns,
+               const ParallelFor& parallel_for)
+      : rows_(rows),
+        groups_(divide_up(weight.columns, columns)),
+        extents_(divide_up(weight.rows, rows) * groups_, kEmpty) {
+    std::mutex mutex;
+    for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<const float> values) {
+      std::vector<Extent> found(groups_);
+      for (std::int64_t group = 0; group < groups_; ++group) {
+        found[group] = find_extent(group_of(values, columns, group));
+      }
+      const std::scoped_lock lock(mutex);
+      for (std::int64_t group = 0; group < groups_; ++group) {
+        Extent& extent = extents_[row / rows_ * groups_ + group];
+        extent = {std::min(extent.lowest, found[group].lowest),
+                  std::max(extent.highest, found[group].highest)};
+      }
+    });
   }
-  const int largest = largest_code(element);
-  const auto reach = static_cast<int>(std::min<double>(limit / std::abs(grid.scale), largest));
-  const auto low = static_cast<std::int16_t>(std::max(grid.zero_point - reach, 0));
-  const auto high = static_cast<std::int16_t>(std::min(grid.zero_point + reach, largest));
-  // Floats near this are 1 apart: adding it rounds to nearest even, into the low bits.
-  constexpr float kRounder = 0x1.8p23F;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const auto rounded = std::bit_cast<std::int32_t>(values[i] / grid.scale + kRounder);
-    const auto code = static_cast<std::int16_t>(rounded + grid.zero_point);
-    codes[i] = static_cast<std::uint8_t>(std::min(std::max(code, low), high));
+
+  [[nodiscard]] Extent at(std::int64_t row, std::int64_t group) const {
+    return extents_[row / rows_ * groups_ + group];
+  }
+
+ private:
+  static constexpr Extent kEmpty{std::numeric_limits<float>::max(),
+                                 std::numeric_limits<float>::lowest()};
+
+  std::int64_t rows_;
+  std::int64_t groups_;
+  std::vector<Extent> extents_;
+};
+
+void store_grid(Grid grid, const WeightInfo& info, std::int64_t index,
+                const QuantizedBuffers& out) {
+  store_scale(out.scales.data(), info.scale_type, index, grid.scale);
+  if (info.scheme.zero_points == ZeroPoints::kInteger) {
+    out.zero_points[index] = static_cast<std::uint8_t>(grid.zero_point);
+  } else if (info.scheme.zero_points == ZeroPoints::kFloat) {
+    store_scale(out.zero_points.data(), info.scale_type, index, grid.zero_point);
   }
 }
 
 }  // namespace
 
 WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme) {
-  require(is_integer(scheme.weight) && scheme.zero_points != ZeroPoints::kFloat &&
-              !scheme.per_tensor && scheme.block_rows == 0,
-          "quantize: needs integers in groups or channels, got ", scheme);
   check_dimension("quantize", "K", weight.columns);
   WeightInfo info{
       .scheme = scheme,
       .scale_type = weight.type == FloatType::kFloat16 ? ScaleType::kFloat16 : ScaleType::kBFloat16,
       .n = weight.rows,
       .k = weight.columns,
+      .channel_scales = scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kNone,
   };
+  if (scheme.weight == WeightElement::kFp4) info.scale_type = fp4_scale_type(scheme);
   info.groups = divide_up(info.k, columns_per_group(info));
   check_info("quantize", info);
   return info;
@@ -119,26 +111,25 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
   check_buffers("quantize", info, out);
 
   const std::int64_t group_size = columns_per_group(info);
+  std::optional<BlockExtents> blocks;
+  if (scheme.per_tensor || scheme.block_rows != 0) {
+    blocks.emplace(weight, scheme.per_tensor ? info.n : scheme.block_rows, group_size,
+                   parallel_for);
+  }
+  float divisor = 1;
+  if (scheme == kNvfp4) {
+    divisor = nvfp4_divisor(BlockExtents(weight, info.n, info.k, parallel_for).at(0, 0));
+    std::ranges::fill(out.channel_scales, divisor);
+  }
   const double limit = largest_finite(weight.type);
-  run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> row_values(info.k);
-    for (std::int64_t row = begin; row < end; ++row) {
-      load_floats(weight.data, weight.type, row * weight.row_stride, weight.column_stride,
-                  row_values);
-      check_finite("quantize", "the weight", row, row_values);
-      for (std::int64_t group = 0; group < info.groups; ++group) {
-        const std::int64_t first = group * group_size;
-        const std::int64_t count = std::min(group_size, info.k - first);
-        const auto values = std::span(row_values).subspan(first, count);
-        const Extent extent = find_extent(values);
-        const Grid grid = scheme.zero_points == ZeroPoints::kInteger ? asymmetric_grid(extent, info)
-                                                                     : symmetric_grid(extent, info);
-        encode(values, grid, scheme.weight, limit, out.codes.subspan(row * info.k + first, count));
-        const std::int64_t index = row * info.groups + group;
-        store_scale(out.scales.data(), info.scale_type, index, grid.scale);
-        if (scheme.zero_points == ZeroPoints::kInteger)
-          out.zero_points[index] = static_cast<std::uint8_t>(grid.zero_point);
-      }
+  for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<const float> row_values) {
+    const std::span row_codes = out.codes.subspan(row * info.k, info.k);
+    for (std::int64_t group = 0; group < info.groups; ++group) {
+      const std::span values = group_of(row_values, group_size, group);
+      const Extent extent = blocks ? blocks->at(row, group) : find_extent(values);
+      const Grid grid = choose_grid(extent, info, divisor);
+      encode(values, grid, scheme.weight, limit, group_of(row_codes, group_size, group));
+      store_grid(grid, info, row * info.groups + group, out);
     }
   });
 }

@@ -9,11 +9,13 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <memory>
 #include <numbers>
 #include <span>
 #include <vector>
 
+#include "core/codes.h"
 #include "core/column_plan.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
@@ -68,11 +70,19 @@ float activate(float value, Activation activation) {
   return value;
 }
 
+const DecoderKernels& decoder_for(const Scheme& scheme, const MicroKernels& kernels) {
+  if (scheme.weight == WeightElement::kFp4) return kernels.fp4;
+  if (scheme.weight == WeightElement::kFp8) return kernels.fp8;
+  if (scheme.weight == WeightElement::kInt8) return kernels.int8;
+  return scheme.zero_points == ZeroPoints::kFloat ? kernels.int4_float_zero_points : kernels.int4;
+}
+
 class Product {
  public:
   Product(const LinearCall& call, const MicroKernels& kernels)
       : call_(call),
         kernels_(kernels),
+        decoder_(decoder_for(call.weight.layout.info.scheme, kernels)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),
@@ -156,15 +166,15 @@ class Product {
     // Slots are a power of two in size, and dividing would be felt at one row.
     const int slot_shift = std::countr_zero(static_cast<std::uint32_t>(layout.slot_size));
     return {
-        .codes = bytes + positions.first * kPositionBytes,
+        .codes = bytes + positions.first * sections_.position_size,
         .scales = bytes + sections_.scales,
-        .zero_points = layout.info.scheme.zero_points != ZeroPoints::kNone
-                           ? bytes + sections_.zero_points
-                           : nullptr,
+        .zero_points = bytes + sections_.zero_points,
         .slot_group = &tables_.slot_group[positions.first >> slot_shift],
         .slots = positions.count >> slot_shift,
         .slot_size = layout.slot_size,
         .scale_type = layout.info.scale_type,
+        .zero_point_kind = layout.info.scheme.zero_points,
+        .zero_code = static_cast<float>(zero_code(layout.info.scheme.weight)),
     };
   }
 
@@ -173,12 +183,25 @@ class Product {
     const PanelBlock codes = panel_block(panel, positions);
     const float* const x = input_block(block, rows.first);
     if (rows.count <= kernels_.most_rows_for_codes) {
-      kernels_.multiply_codes(codes, x, rows.count, sums);
+      decoder_.multiply_codes(codes, x, rows.count, sums);
       return;
     }
     alignas(64) std::array<float, kBlockPositions * kPanelChannels> weights;
-    kernels_.decode(codes, weights.data());
+    decoder_.decode(codes, weights.data());
     kernels_.multiply_floats(weights.data(), positions.count, x, rows.count, sums);
+  }
+
+  void apply_channel_scales(std::int64_t first_channel, std::span<float> sums) const {
+    const ChannelScales use = call_.weight.layout.info.channel_scales;
+    if (use == ChannelScales::kNone) return;
+    const float* const scales =
+        reinterpret_cast<const float*>(&call_.weight.bytes[sections_.channel_scales]) +
+        first_channel;
+    if (use == ChannelScales::kDivide) {
+      std::transform(sums.begin(), sums.end(), scales, sums.begin(), std::divides());
+    } else {
+      std::transform(sums.begin(), sums.end(), scales, sums.begin(), std::multiplies());
+    }
   }
 
   void finish(Range rows, std::int64_t panel, float* sums) const {
@@ -191,6 +214,7 @@ class Product {
     }
     for (std::int64_t row = 0; row < rows.count; ++row) {
       const std::span values(sums + row * kPanelChannels, channels.count);
+      apply_channel_scales(channels.first, values);
       for (std::size_t i = 0; i < values.size(); ++i) {
         values[i] = activate(values[i] + bias[i], call_.activation);
       }
@@ -200,6 +224,7 @@ class Product {
 
   const LinearCall& call_;
   const MicroKernels& kernels_;
+  const DecoderKernels& decoder_;
   Sections sections_;
   ColumnTables tables_;
   std::int64_t blocks_;

@@ -8,6 +8,7 @@
 #include "core/codes.h"
 #include "core/column_plan.h"
 #include "core/parallel.h"
+#include "core/scales.h"
 #include "cpu/backend.h"
 #include "cpu/packed_layout.h"
 #include "cpu/panel.h"
@@ -27,8 +28,13 @@ class Lane {
         scales_(panel_ + sections.scales),
         zero_points_(panel_ + sections.zero_points),
         scale_size_(size_of(info.scale_type)),
+        zero_point_size_(zero_point_size(info)),
+        group_zero_points_size_(sections.zero_points_size),
         lane_(channel % kPanelChannels) {}
 
+  [[nodiscard]] std::int64_t byte(std::int64_t position) const {
+    return panel_ + position * kPanelChannels + lane_;
+  }
   [[nodiscard]] std::int64_t word(std::int64_t position) const {
     return panel_ +
            (position / kWordPositions * kPanelChannels + lane_) * std::int64_t{sizeof(Word)};
@@ -37,21 +43,29 @@ class Lane {
     return scales_ + (group * kPanelChannels + lane_) * scale_size_;
   }
   [[nodiscard]] std::int64_t zero_point(std::int64_t group) const {
-    return zero_points_ + group * kZeroPointBytes + lane_ % kZeroPointBytes;
+    const std::int64_t element = zero_point_is_nibble() ? lane_ % kNibbleRowBytes : lane_;
+    return zero_points_ + group * group_zero_points_size_ + element * zero_point_size_;
   }
-  [[nodiscard]] int zero_point_shift() const { return lane_ < kZeroPointBytes ? 0 : 4; }
+  [[nodiscard]] bool zero_point_is_nibble() const {
+    return group_zero_points_size_ == kNibbleRowBytes;
+  }
+  [[nodiscard]] int nibble_shift() const { return lane_ < kNibbleRowBytes ? 0 : 4; }
 
  private:
   std::int64_t panel_;
   std::int64_t scales_;
   std::int64_t zero_points_;
   std::int64_t scale_size_;
+  std::int64_t zero_point_size_;
+  std::int64_t group_zero_points_size_;
   std::int64_t lane_;
 };
 
 // Fixed sizes let each copy be one move.
-void copy_scale(std::byte* target, const std::byte* source, ScaleType type) {
-  if (size_of(type) == 2) {
+void copy_element(void* target, const void* source, int size) {
+  if (size == 1) {
+    std::memcpy(target, source, 1);
+  } else if (size == 2) {
     std::memcpy(target, source, 2);
   } else {
     std::memcpy(target, source, 4);
@@ -93,16 +107,31 @@ void read_words(std::span<const std::byte> packed, Lane lane, std::span<std::uin
   }
 }
 
+void write_bytes(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); ++position) {
+    packed[lane.byte(position)] = std::byte{ordered[position]};
+  }
+}
+
+void read_bytes(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); ++position) {
+    ordered[position] = std::to_integer<std::uint8_t>(packed[lane.byte(position)]);
+  }
+}
+
 void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
                   std::span<std::byte> packed) {
   const WeightInfo info = weight.info;
+  const int scale_size = size_of(info.scale_type);
+  const int zero_size = zero_point_size(info);
   for (std::int64_t group = 0; group < info.groups; ++group) {
     const std::int64_t index = channel * info.groups + group;
-    copy_scale(&packed[lane.scale(group)], &weight.scales[index * size_of(info.scale_type)],
-               info.scale_type);
-    if (info.scheme.zero_points != ZeroPoints::kNone) {
-      packed[lane.zero_point(group)] |= std::byte{weight.zero_points[index]}
-                                        << lane.zero_point_shift();
+    copy_element(&packed[lane.scale(group)], &weight.scales[index * scale_size], scale_size);
+    if (lane.zero_point_is_nibble()) {
+      packed[lane.zero_point(group)] |= std::byte{weight.zero_points[index]} << lane.nibble_shift();
+    } else if (zero_size != 0) {
+      copy_element(&packed[lane.zero_point(group)], &weight.zero_points[index * zero_size],
+                   zero_size);
     }
   }
 }
@@ -110,13 +139,17 @@ void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
 void read_groups(const PackedView& packed, std::int64_t channel, Lane lane,
                  const QuantizedBuffers& weight) {
   const WeightInfo info = packed.layout.info;
+  const int scale_size = size_of(info.scale_type);
+  const int zero_size = zero_point_size(info);
   for (std::int64_t group = 0; group < info.groups; ++group) {
     const std::int64_t index = channel * info.groups + group;
-    copy_scale(&weight.scales[index * size_of(info.scale_type)], &packed.bytes[lane.scale(group)],
-               info.scale_type);
-    if (info.scheme.zero_points != ZeroPoints::kNone) {
+    copy_element(&weight.scales[index * scale_size], &packed.bytes[lane.scale(group)], scale_size);
+    if (lane.zero_point_is_nibble()) {
       const std::byte pair = packed.bytes[lane.zero_point(group)];
-      weight.zero_points[index] = std::to_integer<int>(pair >> lane.zero_point_shift()) & 0xF;
+      weight.zero_points[index] = std::to_integer<int>(pair >> lane.nibble_shift()) & 0xF;
+    } else if (zero_size != 0) {
+      copy_element(&weight.zero_points[index * zero_size], &packed.bytes[lane.zero_point(group)],
+                   zero_size);
     }
   }
 }
@@ -132,9 +165,12 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                     packed.subspan(sections.slot_group).begin());
   std::ranges::copy(std::as_bytes(std::span(plan.source_column)),
                     packed.subspan(sections.source_column).begin());
+  std::ranges::copy(std::as_bytes(weight.channel_scales),
+                    packed.subspan(sections.channel_scales).begin());
 
+  const auto write_codes = takes_nibbles(info.scheme.weight) ? write_words : write_bytes;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<std::uint8_t> ordered(sections.positions, middle_code(info.scheme.weight));
+    std::vector<std::uint8_t> ordered(sections.positions, zero_code(info.scheme.weight));
     for (std::int64_t panel = begin; panel < end; ++panel) {
       std::ranges::fill(packed.subspan(panel * sections.panel_size, sections.panel_size),
                         std::byte{0});
@@ -142,7 +178,7 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
       for (std::int64_t channel = panel * kPanelChannels; channel < end_channel; ++channel) {
         const Lane lane(sections, info, channel);
         order_codes(weight.codes.subspan(channel * info.k, info.k), plan.source_column, ordered);
-        write_words(ordered, lane, packed);
+        write_codes(ordered, lane, packed);
         write_groups(weight, channel, lane, packed);
       }
     }
@@ -154,6 +190,8 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
   const WeightInfo& info = packed.layout.info;
   const Sections sections(packed.layout);
   const ColumnTables tables = read_column_tables("unpack", packed);
+  std::ranges::copy(packed.bytes.subspan(sections.channel_scales),
+                    std::as_writable_bytes(weight.channel_scales).begin());
   if (info.has_group_index) {
     for (std::int64_t position = 0; position < sections.positions; ++position) {
       const std::int32_t column = tables.source_column[position];
@@ -162,11 +200,12 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
     }
   }
 
+  const auto read_codes = takes_nibbles(info.scheme.weight) ? read_words : read_bytes;
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions);
     for (std::int64_t channel = begin; channel < end; ++channel) {
       const Lane lane(sections, info, channel);
-      read_words(packed.bytes, lane, ordered);
+      read_codes(packed.bytes, lane, ordered);
       restore_codes(ordered, tables.source_column, weight.codes.subspan(channel * info.k, info.k));
       read_groups(packed, channel, lane, weight);
     }

@@ -3,6 +3,7 @@
 #include "core/column_plan.h"
 #include "core/errors.h"
 #include "core/integers.h"
+#include "core/scales.h"
 #include "cpu/backend.h"
 #include "cpu/panel.h"
 
@@ -31,21 +32,21 @@ bool all_within(std::span<const std::int32_t> entries, std::int32_t first, std::
 
 Sections::Sections(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
-  require(info.scheme.weight == WeightElement::kInt4 &&
-              info.scheme.zero_points != ZeroPoints::kFloat &&
-              info.channel_scales == ChannelScales::kNone,
-          "pack: a CPU takes 4-bit integers with one level of scales, got ", layout);
   positions = layout.slots * layout.slot_size;
   panels = divide_up(info.n, kPanelChannels);
-  scales = positions * kPositionBytes;
+  position_size = takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels;
+  zero_points_size = info.scheme.zero_points == ZeroPoints::kInteger
+                         ? position_size
+                         : kPanelChannels * zero_point_size(info);
+  scales = positions * position_size;
   zero_points = scales + info.groups * kPanelChannels * size_of(info.scale_type);
-  const std::int64_t used =
-      zero_points +
-      (info.scheme.zero_points != ZeroPoints::kNone ? info.groups * kZeroPointBytes : 0);
+  const std::int64_t used = zero_points + info.groups * zero_points_size;
   panel_size = divide_up(used, kCacheLine) * kCacheLine;
   slot_group = panels * panel_size;
   source_column = slot_group + layout.slots * kEntrySize;
-  size = source_column + (layout.gathers ? positions * kEntrySize : 0);
+  channel_scales = source_column + (layout.gathers ? positions * kEntrySize : 0);
+  const bool has_channel_scales = info.channel_scales != ChannelScales::kNone;
+  size = channel_scales + (has_channel_scales ? info.n * size_of(FloatType::kFloat32) : 0);
 }
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }
@@ -54,7 +55,7 @@ ColumnTables read_column_tables(std::string_view operation, const PackedView& pa
   const WeightInfo& info = packed.layout.info;
   const Sections sections(packed.layout);
   const ColumnTables tables{table(packed, sections.slot_group, sections.source_column),
-                            table(packed, sections.source_column, sections.size)};
+                            table(packed, sections.source_column, sections.channel_scales)};
   require(all_within(tables.slot_group, 0, info.groups) &&
               all_within(tables.source_column, kNoColumn, info.k),
           operation, ": the packed bytes must be those that pack wrote for ", packed.layout,

@@ -1,4 +1,5 @@
-// Where things lie in a weight packed for CPUs: its panels, then the column plan's tables as int32.
+// Where things lie in a weight packed for CPUs: its panels, the column plan's tables as int32, and
+// any channel scales as float.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +10,16 @@
 
 namespace needlefish::cpu {
 
+constexpr bool takes_nibbles(WeightElement element) { return code_bits(element) <= 4; }
+
 // Offsets and sizes are in bytes.
 struct Sections {
   explicit Sections(const PackedLayout& layout);
 
   std::int64_t positions;
   std::int64_t panels;
+  std::int64_t position_size;     // Of a panel's codes at one position.
+  std::int64_t zero_points_size;  // Of a panel's zero points for one group.
   // Within a panel, whose codes come first.
   std::int64_t scales;
   std::int64_t zero_points;
@@ -22,6 +27,7 @@ struct Sections {
   // Within the weight.
   std::int64_t slot_group;
   std::int64_t source_column;
+  std::int64_t channel_scales;
   std::int64_t size;
 };
 

@@ -1,11 +1,13 @@
 // A panel is 32 output channels, packed so that a vector's lanes are channels at any vector width.
 // Its columns are in the order of the column plan's positions. It holds, in turn:
 //
-//   codes        [positions / 8][32] words of 32 bits. A word is one channel at 8 positions: the
-//   low
-//                nibbles of its bytes are the first four, and the high nibbles are the last four.
+//   codes        Of 8 bits: [positions][32] bytes.
+//                Narrower ones take a nibble each: [positions / 8][32] words of 32 bits. A word is
+//                one channel at 8 positions: the low nibbles of its bytes are the first four, and
+//                the high nibbles are the last four.
 //   scales       [G][32] of the scale type.
-//   zero points  [G][16] bytes, with -zp: channel c is a low nibble, and c + 16 the high one.
+//   zero points  With -fzp: like the scales. With -zp and codes of 8 bits: [G][32] bytes.
+//                With narrower ones: [G][16] bytes; channel c is a low nibble, c + 16 the high one.
 #pragma once
 
 #include <cstddef>
@@ -17,8 +19,7 @@ namespace needlefish::cpu {
 
 inline constexpr std::int64_t kPanelChannels = 32;
 inline constexpr std::int64_t kWordPositions = 8;
-inline constexpr std::int64_t kPositionBytes = kPanelChannels / 2;   // Of codes.
-inline constexpr std::int64_t kZeroPointBytes = kPanelChannels / 2;  // For each group.
+inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
 
 // Micro-kernels take this many positions at a time: whole slots, and few enough that their weights
 // fit the first-level cache as floats.
@@ -28,11 +29,13 @@ inline constexpr std::int64_t kBlockPositions = 128;
 struct PanelBlock {
   const std::byte* codes;          // From the block's first position.
   const std::byte* scales;         // Of the whole panel.
-  const std::byte* zero_points;    // Of the whole panel, or null.
+  const std::byte* zero_points;    // Likewise.
   const std::int32_t* slot_group;  // From the block's first slot.
   std::int64_t slots;
   std::int64_t slot_size;
   ScaleType scale_type;
+  ZeroPoints zero_point_kind;
+  float zero_code;  // The zero point, when none is stored.
 };
 
 }  // namespace needlefish::cpu

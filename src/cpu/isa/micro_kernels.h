@@ -2,7 +2,8 @@
 //
 //   Floats, Words          compiler vectors of float and uint32, with their operators
 //   kCodeRows, kFloatRows  the rows of a tile that its registers hold, in each kind of product
-//   broadcast, multiply_add, load_uint8, load_uint16, load_float16
+//   broadcast, multiply_add, load_uint8, load_uint16, load_float16, load_e4m3
+//   widen_e2m1             the value of each word's low nibble, whatever lies above it
 //
 // Each set is compiled with its own flags. A function that it shared with other files, even
 // std::min, could be the copy that the linker keeps for every processor. So all code here depends
@@ -12,16 +13,22 @@
 #include <cstdint>
 
 #include "cpu/instruction_sets.h"
-#include "cpu/isa/int4_decoder.h"
+#include "cpu/isa/decoders.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
 
-template <typename Isa, typename Decoder>
+template <typename Isa>
 class MicroKernelsOf {
  public:
   static constexpr MicroKernels table() {
-    return {multiply_codes<Isa::kCodeRows>, decode, multiply_floats, Isa::kCodeRows};
+    return {.int4 = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
+            .int4_float_zero_points = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>(),
+            .int8 = kernels_of<Int8Decoder<Isa>>(),
+            .fp8 = kernels_of<Fp8Decoder<Isa>>(),
+            .fp4 = kernels_of<Fp4Decoder<Isa>>(),
+            .multiply_floats = multiply_floats,
+            .most_rows_for_codes = Isa::kCodeRows};
   }
 
  private:
@@ -34,6 +41,11 @@ class MicroKernelsOf {
   static constexpr std::int64_t kStripChannels = kVectors * kLanes;
   static_assert(kPanelChannels % kStripChannels == 0);
 
+  template <typename Decoder>
+  static constexpr DecoderKernels kernels_of() {
+    return {multiply_codes<Isa::kCodeRows, Decoder>, decode<Decoder>};
+  }
+
   static Floats load(const float* source) {
     Floats values;
     __builtin_memcpy(&values, source, sizeof values);
@@ -45,7 +57,7 @@ class MicroKernelsOf {
   }
 
   // Sums a slot's codes unscaled, so that the scale costs one operation a slot.
-  template <int kRows>
+  template <int kRows, typename Decoder>
   static void multiply_slot(Decoder& decoder, std::int64_t positions, const float* x, float* sums) {
     // Few rows need several chains of sums to hide the latency of multiply-adds.
     constexpr int kChains = kRows == 1 ? 4 : (kRows < 4 ? 2 : 1);
@@ -71,11 +83,11 @@ class MicroKernelsOf {
     }
   }
 
-  template <int kRows>
+  template <int kRows, typename Decoder>
   static void multiply_codes(const PanelBlock& block, const float* x, std::int64_t rows,
                              float* sums) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return multiply_codes<kRows - 1>(block, x, rows, sums);
+      if (rows < kRows) return multiply_codes<kRows - 1, Decoder>(block, x, rows, sums);
     }
     for (std::int64_t slot = 0; slot < block.slots; ++slot) {
       for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
@@ -85,6 +97,7 @@ class MicroKernelsOf {
     }
   }
 
+  template <typename Decoder>
   static void decode_slot(Decoder& decoder, std::int64_t positions, float* weights) {
     for (std::int64_t first = 0; first < positions; first += kWordPositions) {
       decoder.advance();
@@ -96,6 +109,7 @@ class MicroKernelsOf {
     }
   }
 
+  template <typename Decoder>
   static void decode(const PanelBlock& block, float* weights) {
     for (std::int64_t slot = 0; slot < block.slots; ++slot) {
       for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
@@ -144,10 +158,5 @@ class MicroKernelsOf {
     }
   }
 };
-
-template <typename Isa>
-constexpr MicroKernels make_micro_kernels() {
-  return MicroKernelsOf<Isa, Int4Decoder<Isa>>::table();
-}
 
 }  // namespace needlefish::cpu

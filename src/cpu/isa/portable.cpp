@@ -25,6 +25,22 @@ struct Portable {
     const auto lane = [=](int index) { return load_float(source, FloatType::kFloat16, index); };
     return Floats{lane(0), lane(1), lane(2), lane(3)};
   }
+  static Floats load_e4m3(const std::byte* source) { return widen_float<4, 3>(load_uint8(source)); }
+  static Floats widen_e2m1(Words codes) { return widen_float<2, 1>(codes); }
+
+  // Reads every code as normal. For those that are not, 2 * normal - the least normal value is
+  // right, and for those alone it is the smaller.
+  template <int kExponentBits, int kFractionBits>
+  static Floats widen_float(Words codes) {
+    constexpr int kSignBit = kExponentBits + kFractionBits;
+    constexpr std::uint32_t kRebias = (128 - (1 << (kExponentBits - 1))) << 23;
+    constexpr float kLeastNormal = __builtin_bit_cast(float, kRebias + (1 << 23));
+    const Words fields = (codes & ((1U << kSignBit) - 1)) << (23 - kFractionBits);
+    const auto normal = __builtin_bit_cast(Floats, fields + kRebias);
+    const Floats subnormal = normal + normal - kLeastNormal;
+    const auto magnitude = __builtin_bit_cast(Words, subnormal < normal ? subnormal : normal);
+    return __builtin_bit_cast(Floats, magnitude | (codes >> kSignBit << 31));
+  }
 
   template <typename Narrow>
   static Words widen(const std::byte* source) {
@@ -36,6 +52,6 @@ struct Portable {
 
 }  // namespace
 
-constexpr MicroKernels kPortableKernels = make_micro_kernels<Portable>();
+constexpr MicroKernels kPortableKernels = MicroKernelsOf<Portable>::table();
 
 }  // namespace needlefish::cpu

@@ -1,0 +1,173 @@
+#include "core/grids.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "core/codes.h"
+#include "core/float_bits.h"
+#include "core/scales.h"
+
+namespace needlefish {
+namespace {
+
+constexpr double kLargestFp8 = 448;
+constexpr double kLargestFp4 = 6;
+// Up to here, saturating errs no more than rounding between 4 and 6 does.
+constexpr double kFp4Reach = 7;
+
+// Between a float's bits and an integer that sorts as the float does, in either direction.
+std::int32_t flip_if_negative(std::int32_t bits) { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
+
+// How far a group reaches on each side of zero. Neither is negative.
+double below(Extent extent) { return std::max(0.0F, -extent.lowest); }
+double above(Extent extent) { return std::max(0.0F, extent.highest); }
+double magnitude(Extent extent) { return std::max(below(extent), above(extent)); }
+
+// `type` has 16 bits, here and below.
+float round_to_nearest(double value, ScaleType type) {
+  const auto single = static_cast<float>(value);
+  return type == ScaleType::kFloat16 ? float16_to_float(float_to_float16(single))
+                                     : bfloat16_to_float(float_to_bfloat16(single));
+}
+
+// Upward, so that the grid still covers the group, and so that a scale cannot underflow to zero.
+float round_up(double scale, ScaleType type) {
+  const auto with = [=](auto narrow, auto widen) {
+    const std::uint16_t bits = narrow(static_cast<float>(scale));
+    return widen(bits + (widen(bits) < scale ? 1 : 0));
+  };
+  return type == ScaleType::kFloat16 ? with(float_to_float16, float16_to_float)
+                                     : with(float_to_bfloat16, bfloat16_to_float);
+}
+
+Grid grid_of(float scale, float zero_point = 0) { return {scale, scale, zero_point}; }
+
+// There are more codes below the middle one than above. The scale's sign turns that longer side
+// toward the largest magnitude, and the shorter side may fall short by half a step.
+Grid symmetric_grid(Extent extent, const WeightInfo& info) {
+  const auto middle = static_cast<float>(middle_code(info.scheme.weight));
+  const double shorter = std::min(below(extent), above(extent));
+  const float step =
+      round_up(std::max(magnitude(extent) / middle, shorter / (middle - 0.5)), info.scale_type);
+  return grid_of(above(extent) > below(extent) ? -step : step, middle);
+}
+
+Grid integer_zero_point_grid(Extent extent, const WeightInfo& info) {
+  const float step =
+      round_up((below(extent) + above(extent)) / largest_code(info.scheme.weight), info.scale_type);
+  if (step == 0) return grid_of(0, static_cast<float>(middle_code(info.scheme.weight)));
+  return grid_of(step, static_cast<float>(std::lround(below(extent) / step)));
+}
+
+// Centred on the group, and so not bound to include zero.
+Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
+  const double steps = largest_code(info.scheme.weight);
+  const double width = double{extent.highest} - extent.lowest;
+  const double centre = (double{extent.highest} + extent.lowest) / 2;
+  // Rounding the zero point slides the grid by up to roundoff * (steps * step / 2 + |centre|).
+  // Each end must still come within half a step.
+  const double roundoff = info.scale_type == ScaleType::kFloat16 ? 0x1.01p-11 : 0x1.01p-8;
+  const double allowing_slide =
+      (width + 2 * roundoff * std::abs(centre)) / (steps + 1 - roundoff * steps);
+  const double keeping_zero_point_finite = std::abs(centre) * 0x1p-15;
+  const float step = round_up(std::max({width / steps, allowing_slide, keeping_zero_point_finite}),
+                              info.scale_type);
+  if (step == 0) return grid_of(0, static_cast<float>(middle_code(info.scheme.weight)));
+  return grid_of(step, round_to_nearest(steps / 2 - centre / step, info.scale_type));
+}
+
+Grid nvfp4_grid(Extent extent, float divisor) {
+  const double largest = magnitude(extent) * divisor;
+  std::uint8_t bits = float_to_e4m3(static_cast<float>(largest / kLargestFp4));
+  if (e4m3_to_float(bits) * kFp4Reach < largest) ++bits;  // Subnormal scales lie far apart.
+  return {e4m3_to_float(bits), e4m3_to_float(bits) / divisor, 0};
+}
+
+// The least power of two that reaches the group.
+Grid mxfp4_grid(Extent extent) {
+  const double least = std::max(magnitude(extent) / kFp4Reach, 0x1p-127);
+  constexpr std::uint64_t kFraction = (std::uint64_t{1} << 52) - 1;
+  const std::uint64_t bits = (std::bit_cast<std::uint64_t>(least) + kFraction) & ~kFraction;
+  return grid_of(static_cast<float>(std::bit_cast<double>(bits)));
+}
+
+void encode_integers(std::span<const float> values, Grid grid, WeightElement element, double limit,
+                     std::span<std::uint8_t> codes) {
+  const double largest = largest_code(element);
+  const double reach = limit / std::abs(grid.step);
+  const auto low = static_cast<std::int16_t>(std::ceil(std::max(grid.zero_point - reach, 0.0)));
+  const auto high = static_cast<std::int16_t>(std::min(grid.zero_point + reach, largest));
+  const auto whole = static_cast<std::int32_t>(grid.zero_point);
+  const float fraction = grid.zero_point - static_cast<float>(whole);
+  // Floats near this are 1 apart: adding it rounds to nearest even, into the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const auto rounded = std::bit_cast<std::int32_t>(values[i] / grid.step + fraction + kRounder);
+    const auto code = static_cast<std::int16_t>(rounded + whole);
+    codes[i] = static_cast<std::uint8_t>(std::min(std::max(code, low), high));
+  }
+}
+
+template <WeightElement kElement, std::uint8_t (*kNarrow)(float)>
+void encode_floats(std::span<const float> values, Grid grid, double limit,
+                   std::span<std::uint8_t> codes) {
+  constexpr std::uint8_t kSign = middle_code(kElement);
+  std::uint8_t top = kNarrow(std::numeric_limits<float>::max());
+  while (double{code_value(kElement, top)} * grid.step > limit) --top;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint8_t code = kNarrow(values[i] / grid.step);
+    codes[i] = (code & kSign) | std::min<std::uint8_t>(code & (kSign - 1), top);
+  }
+}
+
+}  // namespace
+
+// Compares integers, which vectorises where a float maximum does not.
+Extent find_extent(std::span<const float> values) {
+  std::int32_t lowest = std::numeric_limits<std::int32_t>::max();
+  std::int32_t highest = std::numeric_limits<std::int32_t>::min();
+  for (const float value : values) {
+    const std::int32_t key = flip_if_negative(std::bit_cast<std::int32_t>(value));
+    lowest = std::min(lowest, key);
+    highest = std::max(highest, key);
+  }
+  return {std::bit_cast<float>(flip_if_negative(lowest)),
+          std::bit_cast<float>(flip_if_negative(highest))};
+}
+
+float nvfp4_divisor(Extent whole_weight) {
+  const double largest = magnitude(whole_weight);
+  if (largest == 0) return 1;
+  // The cap keeps both it and its reciprocal normal floats.
+  return static_cast<float>(std::min(kLargestFp8 * kLargestFp4 / largest, 0x1p126));
+}
+
+Grid choose_grid(Extent extent, const WeightInfo& info, float divisor) {
+  const Scheme& scheme = info.scheme;
+  if (scheme.weight == WeightElement::kFp4) {
+    return scheme == kNvfp4 ? nvfp4_grid(extent, divisor) : mxfp4_grid(extent);
+  }
+  if (scheme.weight == WeightElement::kFp8) {
+    return grid_of(round_up(magnitude(extent) / kLargestFp8, info.scale_type));
+  }
+  if (scheme.zero_points == ZeroPoints::kNone) return symmetric_grid(extent, info);
+  return scheme.zero_points == ZeroPoints::kInteger ? integer_zero_point_grid(extent, info)
+                                                    : float_zero_point_grid(extent, info);
+}
+
+void encode(std::span<const float> values, Grid grid, WeightElement element, double limit,
+            std::span<std::uint8_t> codes) {
+  if (grid.step == 0) {
+    std::ranges::fill(codes, zero_code(element));
+  } else if (element == WeightElement::kFp8) {
+    encode_floats<WeightElement::kFp8, float_to_e4m3>(values, grid, limit, codes);
+  } else if (element == WeightElement::kFp4) {
+    encode_floats<WeightElement::kFp4, float_to_e2m1>(values, grid, limit, codes);
+  } else {
+    encode_integers(values, grid, element, limit, codes);
+  }
+}
+
+}  // namespace needlefish

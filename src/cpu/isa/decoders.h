@@ -1,0 +1,189 @@
+// Decoders turn a panel's codes into floats, for one vector of channels within one slot:
+//
+//   Decoder(block, slot, channel)
+//   advance()        moves on to the next kWordPositions positions, and so must come first
+//   steps(position)  value(code) - zero point at one of those: exact, but for a float zero point
+//   scales()         what multiplies the slot's steps
+//
+// micro_kernels.h describes `Isa` and its rules.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+
+// What every decoder does: it finds the slot's codes, and reads its group's scales and zero points.
+template <typename Isa, int kStoredBits>
+class SlotReader {
+ public:
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+
+  SlotReader(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+      : block_(block),
+        group_(block.slot_group[slot]),
+        channel_(channel),
+        next_(block.codes + slot * block.slot_size * kPositionBytes + channel * kChannelBytes),
+        scales_(load_floats(block.scales)) {}
+
+  [[nodiscard]] Floats scales() const { return scales_; }
+
+ protected:
+  // The codes of the next kWordPositions positions.
+  const std::byte* next_codes() {
+    const std::byte* const codes = next_;
+    next_ += kWordPositions * kPositionBytes;
+    for (std::int64_t line = 0; line < kWordPositions * kPositionBytes; line += kPrefetchStride) {
+      __builtin_prefetch(codes + kBlockPositions * kPositionBytes + line);
+    }
+    return codes;
+  }
+
+  Words next_words() {
+    Words words;
+    __builtin_memcpy(&words, next_codes(), sizeof words);
+    return words;
+  }
+
+  [[nodiscard]] Floats zero_points() const {
+    if (block_.zero_point_kind == ZeroPoints::kNone) return Isa::broadcast(block_.zero_code);
+    if (block_.zero_point_kind == ZeroPoints::kFloat) return load_floats(block_.zero_points);
+    const Words bytes =
+        Isa::load_uint8(block_.zero_points + group_ * kPositionBytes + channel_ % kPositionBytes);
+    if constexpr (kStoredBits == 8) return to_floats(bytes);
+    return to_floats(channel_ < kNibbleRowBytes ? bytes & 0xFU : bytes >> 4);
+  }
+
+  // Through signed integers, which every instruction set converts in one step.
+  static Floats to_floats(Words words) {
+    using Integers = decltype(words < 0U);
+    return __builtin_convertvector(__builtin_bit_cast(Integers, words), Floats);
+  }
+
+ private:
+  static constexpr std::int64_t kPositionBytes = kPanelChannels * kStoredBits / 8;
+  static constexpr std::int64_t kChannelBytes = kStoredBits == 8 ? 1 : sizeof(std::uint32_t);
+  // A vector of words keeps to one cache line of the two that a step takes. Bytes touch every line.
+  static constexpr std::int64_t kPrefetchStride = kStoredBits == 8 ? 64 : 128;
+
+  // From [G][kPanelChannels] of the scale type.
+  [[nodiscard]] Floats load_floats(const std::byte* array) const {
+    const std::int64_t index = group_ * kPanelChannels + channel_;
+    switch (block_.scale_type) {
+      case ScaleType::kFloat16:
+        return Isa::load_float16(array + 2 * index);
+      case ScaleType::kBFloat16:
+        return __builtin_bit_cast(Floats, Isa::load_uint16(array + 2 * index) << 16);
+      case ScaleType::kFloat8E4M3:
+        return Isa::load_e4m3(array + index);
+      case ScaleType::kFloat8E8M0: {
+        const Words exponents = Isa::load_uint8(array + index) << 23;
+        constexpr std::uint32_t kLeast = __builtin_bit_cast(std::uint32_t, 0x1p-127F);
+        return __builtin_bit_cast(Floats, exponents == 0U ? kLeast : exponents);
+      }
+      case ScaleType::kFloat32:
+        break;
+    }
+    Floats values;
+    __builtin_memcpy(&values, array + 4 * index, sizeof values);
+    return values;
+  }
+
+  const PanelBlock& block_;
+  std::int64_t group_;
+  std::int64_t channel_;
+  const std::byte* next_;
+  Floats scales_;
+};
+
+// Integers of up to 4 bits. An integer zero point costs nothing, and a float one a subtraction.
+template <typename Isa, bool kFloatZeroPoints>
+class Int4Decoder : public SlotReader<Isa, 4> {
+ public:
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+
+  Int4Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+      : SlotReader<Isa, 4>(block, slot, channel), zero_points_(this->zero_points()) {
+    for (int nibble = 0; nibble < 4; ++nibble) {
+      offsets_[nibble] = -kBase * unit(nibble) - (kFloatZeroPoints ? Floats{} : zero_points_);
+    }
+  }
+
+  // Each half of a word becomes the low bits of the float 2^23, whose last bit is worth 1.
+  void advance() {
+    const Words words = this->next_words();
+    halves_[0] = (words & 0xFFFFU) | kBaseBits;
+    halves_[1] = (words >> 16) | kBaseBits;
+  }
+
+  // Masking leaves 2^23 + code * 16^nibble, and one multiply-add takes away the rest, exactly.
+  [[nodiscard]] Floats steps(int position) const {
+    const int nibble = position % 2 * 2 + position / 4;
+    const Words masked = halves_[position / 2 % 2] & (kBaseBits | (0xFU << (4 * nibble)));
+    const Floats integers = Isa::multiply_add(__builtin_bit_cast(Floats, masked),
+                                              Isa::broadcast(unit(nibble)), offsets_[nibble]);
+    return kFloatZeroPoints ? integers - zero_points_ : integers;
+  }
+
+ private:
+  static constexpr float kBase = 0x1p23F;
+  static constexpr std::uint32_t kBaseBits = __builtin_bit_cast(std::uint32_t, kBase);
+
+  static constexpr float unit(int nibble) { return 1.0F / static_cast<float>(1 << (4 * nibble)); }
+
+  Floats zero_points_;
+  Floats offsets_[4];
+  Words halves_[2] = {};
+};
+
+template <typename Isa>
+class Fp4Decoder : public SlotReader<Isa, 4> {
+ public:
+  using SlotReader<Isa, 4>::SlotReader;
+
+  void advance() { words_ = this->next_words(); }
+
+  [[nodiscard]] typename Isa::Floats steps(int position) const {
+    return Isa::widen_e2m1(words_ >> (position % 4 * 8 + position / 4 * 4));
+  }
+
+ private:
+  typename Isa::Words words_ = {};
+};
+
+template <typename Isa>
+class Int8Decoder : public SlotReader<Isa, 8> {
+ public:
+  Int8Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+      : SlotReader<Isa, 8>(block, slot, channel), zero_points_(this->zero_points()) {}
+
+  void advance() { codes_ = this->next_codes(); }
+
+  [[nodiscard]] typename Isa::Floats steps(int position) const {
+    return this->to_floats(Isa::load_uint8(codes_ + position * kPanelChannels)) - zero_points_;
+  }
+
+ private:
+  typename Isa::Floats zero_points_;
+  const std::byte* codes_ = nullptr;
+};
+
+template <typename Isa>
+class Fp8Decoder : public SlotReader<Isa, 8> {
+ public:
+  using SlotReader<Isa, 8>::SlotReader;
+
+  void advance() { codes_ = this->next_codes(); }
+
+  [[nodiscard]] typename Isa::Floats steps(int position) const {
+    return Isa::load_e4m3(codes_ + position * kPanelChannels);
+  }
+
+ private:
+  const std::byte* codes_ = nullptr;
+};
+
+}  // namespace needlefish::cpu
