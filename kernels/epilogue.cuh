@@ -2,6 +2,7 @@
 // In a Chunk, x and y are two tokens of a lane's even channel, z and w those of its odd one.
 #pragma once
 
+#include "kernels/decoder.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "layout/arguments.h"
@@ -9,13 +10,14 @@
 
 namespace needlefish::kernels {
 
-// The scale and bias of a lane's two channels. Make it before the main loop, which hides the loads.
-template <Operands kOperands, class Decoder>
+// The scale and bias of a lane's two channels. Load them before the main loop, which hides the
+// wait.
+template <Operands kOperands>
 class ChannelTerms {
  public:
   // Where K is split, one part alone adds the bias.
-  NEEDLEFISH_DEVICE ChannelTerms(const LinearArguments& args, int channel, bool adds_bias)
-      : scales_(*reinterpret_cast<const float2*>(args.channel_scales + channel)) {
+  NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel, bool adds_bias) {
+    scales_ = *reinterpret_cast<const float2*>(args.channel_scales + channel);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (adds_bias && args.bias != nullptr && channel + i < args.n) {
@@ -24,14 +26,12 @@ class ChannelTerms {
     }
   }
 
-  ChannelTerms() = default;
-
   template <int kChunks>
   NEEDLEFISH_DEVICE void apply(Chunk (&chunks)[kChunks]) {
     // Or the compiler moves their first use up to the loads, and waits for them there.
     asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
-    const float even = scales_.x * Decoder::unit(0);
-    const float odd = scales_.y * Decoder::unit(1);
+    const float even = scales_.x * Decoder<kOperands>::unit(0);
+    const float odd = scales_.y * Decoder<kOperands>::unit(1);
     const float even_bias = Pair<kOperands.x>{bias_[0]}.get(0);
     const float odd_bias = Pair<kOperands.x>{bias_[1]}.get(0);
 #pragma unroll

@@ -5,12 +5,13 @@
 #pragma once
 
 #include "kernels/epilogue.cuh"
-#include "kernels/ptx/memory.cuh"
 #include "kernels/split_sum.cuh"
+#include "kernels/warp_product.cuh"
+#include "kernels/x_reader.cuh"
 
 namespace needlefish::kernels {
 
-template <Operands kOperands, Tiling kTiling, class Decoder>
+template <Operands kOperands, Tiling kTiling>
 class SmallMLoop {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlabs = kTiling.width;
@@ -18,73 +19,45 @@ class SmallMLoop {
   static constexpr int kStages = kTiling.stages;
   static constexpr int kChunks = ceil_div(kTokens, kChunkTokens);
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
-  static_assert(kTokens % 2 == 0, "each half of a warp copies a row of x");
+  static constexpr int kSlabBytes = codes_offset(kOperands.format, 1);
   static_assert(kStripSlabs % kSlabs == 0, "a tile lies within one strip");
   static_assert(k_splits(kTiling) > 1, "the output is stored by SplitSum");
 
-  // A warp's stage: the codes of its slabs, all that follows the record's codes, and rows of x.
-  static constexpr int kTailOffset = codes_offset(kSlabs, 0, 0);
-  static constexpr int kTailBytes = kRecordBytes - kCodeBytes;
-  static constexpr int kXOffset = kTailOffset + round_up(kTailBytes, kLineBytes);
-  static constexpr int kStageBytes =
-      (x_stage_bytes(kTiling) + weight_stage_bytes(kTiling, kOperands.format)) / kWarps;
-  static_assert(kStageBytes >= kXOffset + kTokens * kPaddedRowBytes);
+  // A warp's stage: the codes of its slabs, the record's whole tail, and rows of x.
+  static constexpr int kTailOffset = kSlabs * kSlabBytes;
+  static constexpr int kTailBytes = tail_bytes(kOperands.format);
+  static constexpr int kXOffset = weight_stage_bytes(kTiling, kOperands.format) / kWarps;
+  static constexpr int kStageBytes = kXOffset + x_stage_bytes(kTiling) / kWarps;
 
   using Sum = SplitSum<kOperands, kTiling>;
-  using Terms = ChannelTerms<kOperands, Decoder>;
 
   // A lane's place in the two operands. Each fetch() moves on to the warp's next record.
   class Reader {
    public:
     NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Tile& tile, int record)
-        : x_stride_(args.x_stride) {
+        : x_(args, tile.token_tile * kTokens, record, lane_index()) {
       const u32 slab = tile.first_band * kSlabs;
       const u64 index = u64{slab / kStripSlabs} * static_cast<u32>(args.strip_records) + record;
       const u8* const lane_bytes = args.records + index * kRecordBytes + lane_index() * 16;
-      codes_ = lane_bytes + codes_offset(slab % kStripSlabs, 0, 0);
-      tail_ = lane_bytes + kCodeBytes;
-
-      const int token = tile.token_tile * kTokens + lane_index() / 16;
-      const int input = record * kRecordInputs + lane_index() % 16 * 8;
-      x_ = args.x + token * args.x_stride + input;
-      rows_left_ = args.m - token;
-      bytes_left_ = 2 * (args.k - input);
+      codes_ = lane_bytes + slab % kStripSlabs * kSlabBytes;
+      tail_ = lane_bytes + kStripSlabs * kSlabBytes;
     }
 
     NEEDLEFISH_DEVICE void fetch(SharedAddress stage) {
       const SharedAddress place = stage + lane_index() * 16;
-#pragma unroll
-      for (int offset = 0; offset < kTailOffset; offset += kLanes * 16) {
-        stream_async(place + offset, codes_ + offset);
-      }
-#pragma unroll
-      for (int offset = 0; offset < kTailBytes; offset += kLanes * 16) {
-        if (offset + lane_index() * 16 < kTailBytes) {
-          stream_async(place + kTailOffset + offset, tail_ + offset);
-        }
-      }
-      // Beyond K this writes zeros. Rows beyond M keep what they hold, and are never stored.
-      const SharedAddress x_place = place + kXOffset + lane_index() / 16 * (kPaddedRowBytes - 256);
-#pragma unroll
-      for (int row = 0; row < kTokens; row += 2) {
-        if (row < rows_left_) {
-          copy_async(x_place + row * kPaddedRowBytes, x_ + row * x_stride_,
-                     max(0, min(16, bytes_left_)));
-        }
-      }
+      stream_together<kTailOffset, kLanes>(place, codes_, lane_index());
+      stream_together<kTailBytes, kLanes>(place + kTailOffset, tail_, lane_index());
+      x_.fetch(stage + kXOffset);
       codes_ += kWarps * kRecordBytes;
       tail_ += kWarps * kRecordBytes;
-      x_ += kWarps * kRecordInputs;
-      bytes_left_ -= 2 * kWarps * kRecordInputs;
+      x_.advance(kWarps);
     }
 
    private:
+    // Every SM wants the same few lines of x at once. Without L1 they queue at the slices of L2.
+    XReader<kTokens, kLanes, Through::kL1> x_;
     const u8* codes_;
     const u8* tail_;
-    const u16* x_;
-    i64 x_stride_;
-    int rows_left_;
-    int bytes_left_;
   };
 
  public:
@@ -113,20 +86,23 @@ class SmallMLoop {
       __syncwarp();
     }
     Sum::start();
-    const int channel = tile.first_band * kSlabs * kSlabChannels + lane_channel(lane_index());
-    Terms terms[kSlabs];
+    const u32 channel = tile.first_band * kSlabs * kSlabChannels + lane_channel(lane_index());
+    ChannelTerms<kOperands> terms[kSlabs];
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      terms[i] = Terms(args, channel + i * kSlabChannels, Sum::rank() == 0 && warp == 0);
+      terms[i].load(args, channel + i * kSlabChannels, Sum::rank() == 0 && warp == 0);
     }
 
     Chunk sums[kSlabs][kChunks] = {};
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left) {
+      const RecordPlace place{.codes = {stage + lane_index() * kLoadBytes},
+                              .record = {stage + kTailOffset - kStripSlabs * kSlabBytes},
+                              .channel = channel % kStripChannels};
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      multiply(sums, stage, channel % kStripChannels);
+      multiply_record<kOperands, kTokens>(sums, place, stage + kXOffset);
       __syncwarp();
       if (left > kStages) reader.fetch(stage);
       commit_copies();
@@ -140,46 +116,6 @@ class SmallMLoop {
       Sum::send(sums[i], i, warp);
     }
     Sum::add_and_store(args, tile, warp);
-  }
-
- private:
-  // `channel` is the lane's first, within the strip.
-  NEEDLEFISH_DEVICE static void multiply(Chunk (&sums)[kSlabs][kChunks], SharedAddress stage,
-                                         u32 channel) {
-    const SharedBytes lane_codes{stage + codes_offset(0, 0, lane_index())};
-    const SharedBytes record{stage + kTailOffset - kCodeBytes};  // Only its tail is there.
-    // With fewer than 8 tokens, the spare columns repeat them and are never stored.
-    const SharedAddress lane_row = stage + kXOffset + lane_index() / 8 * 16 +
-                                   lane_index() % smaller(kTokens, kChunkTokens) * kPaddedRowBytes;
-    Decoder decoders[kSlabs];
-    Words<16> codes[kSlabs];  // Four steps.
-    Words<16> x[kChunks];     // Two steps.
-#pragma unroll
-    for (int step = 0; step < kRecordSteps; ++step) {
-#pragma unroll
-      for (int i = 0; i < kSlabs; ++i) {
-        if (step % kHalfSteps == 0) {
-          codes[i] = lane_codes.load<16>(codes_offset(i, step / kHalfSteps, 0));
-        }
-        if (step % Decoder::kSlotSteps == 0) {
-          decoders[i].set_slot(Decoder::load_slot(record, channel, step / Decoder::kSlotSteps, i));
-        }
-      }
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks && step % 2 == 0; ++chunk) {
-        x[chunk] = load_matrices(lane_row + chunk * kChunkTokens * kPaddedRowBytes +
-                                 step * kStepInputs * 2);
-      }
-#pragma unroll
-      for (int i = 0; i < kSlabs; ++i) {
-        const Fragment a = decoders[i].decode(codes[i].word[step % kHalfSteps]);
-#pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
-          const u32* const b = x[chunk].word + step % 2 * 2;
-          mma<kOperands.x>(sums[i][chunk], a, b[0], b[1]);
-        }
-      }
-    }
   }
 };
 

@@ -8,6 +8,7 @@
 // consumers store this one. A block that shares K has one tile, and its sums meet in SplitSum.
 #pragma once
 
+#include "kernels/decoder.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -17,12 +18,14 @@
 
 namespace needlefish::kernels {
 
-template <Operands kOperands, Tiling kTiling, class Decoder>
+template <Operands kOperands, Tiling kTiling>
 class WgmmaLoop {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kCluster = kTiling.cluster;
   static constexpr int kChunks = kTokens / kChunkTokens;
+  static constexpr int kBoxSteps = kBoxInputs / kStepInputs;
+  static constexpr int kSlabBytes = codes_offset(kOperands.format, 1);
   static constexpr int kConsumerWarps = math_warps(kTiling);
   static constexpr bool kSplitsK = k_splits(kTiling) > 1;
   static constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
@@ -42,7 +45,6 @@ class WgmmaLoop {
 
   using Ring = StageRing<kOperands, kTiling>;
   using Sum = SplitSum<kOperands, kTiling>;
-  using Terms = ChannelTerms<kOperands, Decoder>;
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMaps& maps) {
@@ -111,7 +113,7 @@ class WgmmaLoop {
         for (int box = 0; box < 2 * kSlices; ++box) {
           if (box >= 2 && box >= 2 * slices) break;
           load_box(ring.x_box(box / 2, box % 2), x_map, tile.token_tile * kTokens,
-                   record * kRecordInputs + box * kHalfInputs, ring.full());
+                   record * kRecordInputs + box * kBoxInputs, ring.full());
         }
         if (absent_warps > 0) ring.empty().arrive(absent_warps);
         ring.advance();
@@ -131,7 +133,8 @@ class WgmmaLoop {
       if (strip >= tile.width) break;  // Later tiles are no wider.
       const int token = tile.token_tile * kTokens;
       const int channel = (tile.first_band + strip) * kStripChannels;
-      Terms terms(args, channel + slab * kSlabChannels + lane_channel(lane_index()), true);
+      ChannelTerms<kOperands> terms;
+      terms.load(args, channel + slab * kSlabChannels + lane_channel(lane_index()), true);
 
       Chunk sums[kChunks] = {};
       multiply(sums, ring, args.strip_records, strip, /*slice=*/0, slab);
@@ -154,7 +157,8 @@ class WgmmaLoop {
     if (strip < tile.width) {
       const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kCluster);
       const int channel = (tile.first_band + strip) * kStripChannels + slab * kSlabChannels;
-      Terms terms(args, channel + lane_channel(lane_index()), Sum::rank() == 0 && slice == 0);
+      ChannelTerms<kOperands> terms;
+      terms.load(args, channel + lane_channel(lane_index()), Sum::rank() == 0 && slice == 0);
 
       Chunk sums[kChunks] = {};
       Ring ring(uniform(shared_base()));
@@ -179,31 +183,27 @@ class WgmmaLoop {
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       const SharedBytes record{ring.record(strip, slice)};
+      const RecordPlace place{
+          .codes = record + slab * kSlabBytes + lane * kLoadBytes,
+          .record = record,
+          .channel = static_cast<u32>(slab * kSlabChannels + lane_channel(lane))};
       const MatrixDescriptor x = MatrixDescriptor::at(ring.x_box(slice, 0));
       ring.wait_until_full();
-      Words<16> codes;
-      Decoder decoder;
+      Decoder<kOperands> decoder;
 #pragma unroll
       for (int first = 0; first < kRecordSteps; first += kBatchSteps) {
         Fragment a[kBatchSteps];
 #pragma unroll
         for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-          if (step % kHalfSteps == 0) {
-            codes = (record + codes_offset(slab, 0, lane))
-                        .template load<16>(codes_offset(0, step / kHalfSteps, 0));
-          }
-          if (step % Decoder::kSlotSteps == 0) {
-            decoder.set_slot(Decoder::load_slot(record, slab * kSlabChannels + lane_channel(lane),
-                                                step / Decoder::kSlotSteps));
-          }
-          a[i] = decoder.decode(codes.word[step % kHalfSteps]);
+          decoder.load(place, step);
+          a[i] = decoder.decode(step);
           pin(a[i]);
         }
         wgmma_fence();
 #pragma unroll
         for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
           const int offset =
-              step / kHalfSteps * Ring::kBoxBytes + step % kHalfSteps * kStepInputs * 2;
+              step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kStepInputs * 2;
           wgmma<kOperands.x>(sums, a[i], x + offset);
         }
         wgmma_commit();

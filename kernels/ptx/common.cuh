@@ -32,6 +32,13 @@ NEEDLEFISH_DEVICE bool elect_one() {
   return elected;
 }
 
+// Nibble i of `selector` names byte i of the result: 0 to 3 are those of `word`, and 4 is zero.
+// Adding 8 gives that byte's sign in all eight bits.
+NEEDLEFISH_DEVICE u32 permute_bytes(u32 word, u32 selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
 NEEDLEFISH_DEVICE constexpr float power_of_two(int exponent) {
   float value = 1;
   for (; exponent > 0; --exponent) value *= 2;

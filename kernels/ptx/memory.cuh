@@ -96,11 +96,29 @@ NEEDLEFISH_DEVICE void stream_async(SharedAddress to, const void* from) {
                : "memory");
 }
 
-// Reads `bytes` and fills the rest of 16 with zeros. It goes through L1, since every SM wants the
-// same few lines of x at once, and they would otherwise queue at the L2 slices that hold them.
+// kThreads threads copy kBytes between them. The addresses are those of this thread's first 16.
+template <int kBytes, int kThreads>
+NEEDLEFISH_DEVICE void stream_together(SharedAddress to, const u8* from, u32 thread) {
+#pragma unroll
+  for (int offset = 0; offset < kBytes; offset += kThreads * 16) {
+    if (offset + kThreads * 16 <= kBytes || offset + thread * 16 < kBytes) {
+      stream_async(to + offset, from + offset);
+    }
+  }
+}
+
+enum class Through { kL1, kL2 };
+
+// Reads `bytes` and fills the rest of 16 with zeros.
+template <Through kThrough>
 NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+  if constexpr (kThrough == Through::kL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 NEEDLEFISH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

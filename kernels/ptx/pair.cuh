@@ -30,6 +30,9 @@ struct Pair {
     return {static_cast<u32>((exponent + kBias) << kMantissaBits) * 0x10001u};
   }
 
+  // Adding it changes nothing, not even the sign of a zero.
+  NEEDLEFISH_DEVICE static Pair negative_zero() { return {0x80008000u}; }
+
   NEEDLEFISH_DEVICE float get(int half) const {
     if constexpr (kIsHalf) {
       float value;
@@ -65,9 +68,9 @@ struct Pair {
     return d;
   }
 
-  // Ampere has no bf16 multiplication; adding -0 changes nothing.
+  // Ampere has no bf16 multiplication.
   NEEDLEFISH_DEVICE friend Pair operator*(Pair a, Pair b) {
-    return multiply_add(a, b, Pair{0x80008000u});
+    return multiply_add(a, b, negative_zero());
   }
 };
 

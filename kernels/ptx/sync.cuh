@@ -69,13 +69,19 @@ NEEDLEFISH_DEVICE void cluster_wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A kernel may start before the previous one in its stream has ended. Until this returns it must
-// not read or write global memory: even the weights may be fresh.
+// From Hopper on, a kernel may start before the previous one in its stream has ended. Until this
+// returns it must not read or write global memory: even the weights may be fresh.
 NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
-NEEDLEFISH_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+NEEDLEFISH_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 template <int kRegisters>
 NEEDLEFISH_DEVICE void shrink_registers() {

@@ -1,10 +1,13 @@
 target_sources(needlefish PRIVATE
+  architecture.cpp
   chooser.cpp
   cost_model.cpp
   kernel_text.cpp
   launch.cpp
   linear.cpp
   pack.cpp
+  pack_codes.cpp
+  pack_scales.cpp
   sections.cpp
   tilings.cpp
 )

@@ -25,13 +25,15 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 // `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
 void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});
 
-// The names of all that the chooser can return for this layout. Each runs any M, N and K.
-std::vector<std::string> configurations(const PackedLayout& layout);
+// The names of all that the chooser can return for this layout and device. Each runs any M, N and
+// K.
+std::vector<std::string> configurations(const PackedLayout& layout, int device);
 
 // The one that runs M rows on this device.
 std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int device);
 
-// Compiles a configuration into the disk cache. Needs no GPU; threads may call it side by side.
-void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration);
+// Compiles a configuration into the disk cache. Threads may call it side by side.
+void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration,
+                int device);
 
 }  // namespace needlefish::cuda

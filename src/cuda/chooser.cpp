@@ -29,7 +29,7 @@ bool can_count(const layout::Tiling& tiling, const Problem& problem) {
 Plan quickest_plan(const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
-  for (const layout::Tiling& tiling : tilings_for(problem.format)) {
+  for (const layout::Tiling& tiling : tilings_for(problem.format, problem.architecture)) {
     if (!can_count(tiling, problem)) continue;
     const Plan plan = plan_with(tiling, problem);
     if (const double time = expected_microseconds(plan, problem); time < best_time) {
@@ -50,17 +50,17 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   const std::int64_t bands = bands_of(tiling, problem);
   const auto token_tiles = ceil_div<std::int64_t>(problem.m, tiling.tokens);
   auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
-  if (tiling.cluster <= kLargestEvenCluster) {
+  if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster) {
     // Rather than leave SMs idle in the last wave, make more and narrower columns.
     const std::int64_t wave = ceil_div(problem.multiprocessors, tiling.cluster);
     columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
   }
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  const bool persistent = k_splits(tiling) == 1;
   return {tiling, grid,
-          persistent ? std::min(tile_count(grid), problem.multiprocessors * tiling.blocks_per_sm)
-                     : tile_count(grid) * tiling.cluster};
+          is_persistent(tiling)
+              ? std::min(tile_count(grid), problem.multiprocessors * tiling.blocks_per_sm)
+              : tile_count(grid) * tiling.cluster};
 }
 
 Plan choose_plan(const Problem& problem) {

@@ -17,10 +17,13 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
                steps = std::ceil(Rb / t.slices), rows = std::min<double>(t.tokens, problem.m);
   const double strips = std::ceil(problem.n / 64.), ch = std::ceil(t.tokens / 8.);
   const double dram = strips * R * rec / 3.76e6,
-               math = load * Rb * (W ? t.tokens * .00167 + .0723 : .06 + .0222 * ch);
-  const double l2 = R * plan.grid.token_tiles *
-                    (strips * rec + plan.grid.columns * rows * 256 * (W ? 1 : 4.2)) / 16.5e6;
-  const double one = W ? .171 : .01, ser = rounds * steps * std::max(one, (.622 + one) / t.stages);
+               math = load * Rb *
+                      (W ? t.tokens * .00167 + .0723
+                         : .06 + .0222 * ch * (t.loop == layout::MainLoop::kMma ? 1.2 : 1));
+  const double l2 =
+      R * plan.grid.token_tiles * (strips * rec + plan.grid.columns * rows * 256 * 1) / 16.5e6;
+  const double one = W ? .171 : .05 + .09 * bs * std::min(ch, 8.),
+               ser = rounds * steps * std::max(one, (.622 + one) / t.stages);
   const bool split = k_splits(t) > 1;
   return std::cbrt(dram * dram * dram + math * math * math + l2 * l2 * l2 + ser * ser * ser) + 2.1 +
          (c > 1) * .185 + (rounds - 1) * (W ? split * 1.5 : .19) +

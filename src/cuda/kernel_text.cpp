@@ -8,10 +8,14 @@
 namespace needlefish::cuda {
 namespace {
 
-constexpr const char* kArchitecture = "sm_90a";
+const char* spelling(layout::Code code) {
+  constexpr std::array kNames{"kInt4", "kInt8", "kFp4", "kFp8"};
+  return kNames.at(static_cast<std::size_t>(code));
+}
 
 const char* spelling(layout::Element element) {
-  constexpr std::array kNames{"kNone", "kFloat16", "kBFloat16", "kFloat32"};
+  constexpr std::array kNames{"kNone",       "kFloat16",    "kBFloat16", "kFloat32",
+                              "kFloat8E4M3", "kFloat8E8M0", "kUInt8"};
   return kNames.at(static_cast<std::size_t>(element));
 }
 
@@ -32,21 +36,23 @@ constexpr std::array kLoops{
     LoopText{"SmallM", "small_m_loop", "needlefish_small_m", "", ""},
     LoopText{"Wgmma", "wgmma_loop", "needlefish_wgmma", ", const __grid_constant__ TensorMaps maps",
              ", maps"},
+    LoopText{"Mma", "mma_loop", "needlefish_mma", "", ""},
 };
 
 }  // namespace
 
-KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling) {
+KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling,
+                           const Architecture& architecture) {
   const LoopText& loop = kLoops.at(static_cast<std::size_t>(tiling.loop));
   const layout::RecordFormat& format = operands.format;
   // clang-format off
   return {loop.entry, concatenate(
-      "#include \"kernels/int4_decoder.cuh\"\n"
       "#include \"kernels/", loop.header, ".cuh\"\n"
       "using namespace needlefish::kernels;\n"
       "constexpr Operands kOperands{.x = Element::", spelling(operands.x),
-          ", .format = {.scale = Element::", spelling(format.scale), ", .slots = ", format.slots,
-          ", .zero_points = ", format.zero_points ? "true" : "false",
+          ", .format = {.code = Code::", spelling(format.code),
+          ", .scale = Element::", spelling(format.scale),
+          ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
           "}, .activation = Activation::", spelling(operands.activation),
           ", .y_alignment = ", operands.y_alignment, "};\n"
       "constexpr Tiling kTiling{.loop = MainLoop::k", loop.enumerator, ", .tokens = ", tiling.tokens,
@@ -56,19 +62,19 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
       "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling), ", ",
           tiling.blocks_per_sm, ")\n",
       loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
-      "  ", loop.enumerator, "Loop<kOperands, kTiling, Int4Decoder<kOperands>>::run(args",
+      "  ", loop.enumerator, "Loop<kOperands, kTiling>::run(args",
           loop.more_arguments, ");\n"
-      "}\n"), kArchitecture};
+      "}\n"), compiler_target(architecture)};
   // clang-format on
 }
 
-KernelSource prepare_source() {
+KernelSource prepare_source(const Architecture& architecture) {
   return {"needlefish_prepare",
           "#include \"kernels/prepare.cuh\"\n"
           "using namespace needlefish::kernels;\n"
           "extern \"C\" __global__ void __launch_bounds__(kPrepareThreads)\n"
           "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",
-          kArchitecture};
+          compiler_target(architecture)};
 }
 
 }  // namespace needlefish::cuda

@@ -1,12 +1,14 @@
 // The few lines that instantiate a kernel. Only numbers and fixed names go into them.
 #pragma once
 
+#include "cuda/architecture.h"
 #include "cuda/kernel_source.h"
 #include "layout/kernel_config.h"
 
 namespace needlefish::cuda {
 
-KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling);
-KernelSource prepare_source();
+KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling,
+                           const Architecture& architecture);
+KernelSource prepare_source(const Architecture& architecture);
 
 }  // namespace needlefish::cuda

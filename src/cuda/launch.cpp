@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "core/errors.h"
+#include "core/scales.h"
 #include "cuda/kernel_text.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/module.h"
@@ -39,10 +40,10 @@ class FunctionTable {
 // Everything that a linear kernel is compiled from.
 auto kernel_key(int device, const layout::Operands& operands, const layout::Tiling& tiling) {
   const auto& [x, format, activation, y_alignment] = operands;
-  const auto& [scale, slots, zero_points] = format;
+  const auto& [code, scale, zero_point, slots] = format;
   const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens] = tiling;
   return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens, x, scale,
-                    slots, zero_points, activation, y_alignment, device);
+                    slots, code, zero_point, activation, y_alignment, device);
 }
 
 struct LaunchShape {
@@ -53,13 +54,17 @@ struct LaunchShape {
 };
 
 void launch(CUfunction function, const LaunchShape& shape, void** parameters,
-            const Context& context) {
-  // Every kernel calls wait_for_previous_kernel(), so each may start early.
+            const Architecture& architecture, const Context& context) {
   std::array<CUlaunchAttribute, 2> attributes{};
-  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  attributes[0].value.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  attributes[1].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  unsigned count = 0;
+  if (architecture.overlaps_launches()) {  // Every kernel calls wait_for_previous_kernel().
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -69,7 +74,7 @@ void launch(CUfunction function, const LaunchShape& shape, void** parameters,
                               .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
                               .hStream = static_cast<CUstream>(context.stream),
                               .attrs = attributes.data(),
-                              .numAttrs = shape.cluster > 1 ? 2U : 1U};
+                              .numAttrs = count};
   check(driver().launch_kernel(&config, function, parameters, nullptr), "launching linear");
 }
 
@@ -81,7 +86,8 @@ int row_alignment(const void* data, std::int64_t row_stride) {
 }
 
 // x itself if the main loops can read it, and otherwise a copy in scratch memory.
-MatrixView readable_x(const LinearCall& call, const Sections& sections, const Context& context) {
+MatrixView readable_x(const LinearCall& call, const Sections& sections,
+                      const Architecture& architecture, const Context& context) {
   MatrixView x = call.x;
   const auto pitch = layout::round_up<std::int64_t>(sections.positions, layout::kPrepareVector);
   if (x.rows == 1) x.row_stride = pitch;  // Whatever it was, nothing steps by it.
@@ -105,12 +111,12 @@ MatrixView readable_x(const LinearCall& call, const Sections& sections, const Co
       .k = static_cast<int>(x.columns),
       .vectors = static_cast<int>(pitch / layout::kPrepareVector)};
   static FunctionTable<int> functions;
-  CUfunction function =
-      functions.find_or_load(context.device, [] { return load_kernel(prepare_source(), 0); });
+  CUfunction function = functions.find_or_load(
+      context.device, [&] { return load_kernel(prepare_source(architecture), 0); });
   const auto blocks =
       layout::ceil_div<std::int64_t>(x.rows * arguments.vectors, layout::kPrepareThreads);
   std::array<void*, 1> parameters{&arguments};
-  launch(function, {blocks, layout::kPrepareThreads}, parameters.data(), context);
+  launch(function, {blocks, layout::kPrepareThreads}, parameters.data(), architecture, context);
   return {scratch, x.type, x.rows, sections.positions, pitch, 1};
 }
 
@@ -119,8 +125,7 @@ void encode_map(layout::TensorMap& map, const MatrixView& matrix, int box_rows) 
   const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
                                         static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t row_bytes = matrix.row_stride * size_of(matrix.type);
-  const std::array<cuuint32_t, 2> box{layout::kSwizzledRowBytes / 2,
-                                      static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> box{layout::kBoxInputs, static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 2> steps{1, 1};
   CUtensorMap encoded;
   check(driver().encode_tensor_map(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
@@ -138,23 +143,24 @@ layout::Operands operands_of(const LinearCall& call, const Sections& sections) {
   static_assert(static_cast<int>(layout::Activation::kRelu) == static_cast<int>(Activation::kRelu));
   static_assert(static_cast<int>(layout::Activation::kSilu) == static_cast<int>(Activation::kSilu));
   static_assert(static_cast<int>(layout::Activation::kGelu) == static_cast<int>(Activation::kGelu));
-  return {element_of(call.x.type), sections.format,
+  return {element_of(scale_type_of(call.x.type)), sections.format,
           static_cast<layout::Activation>(call.activation),
           row_alignment(call.y, call.weight.layout.info.n)};
 }
 
 void launch_linear(const LinearCall& call, const Sections& sections, const Plan& plan,
-                   const Context& context) {
+                   const Architecture& architecture, const Context& context) {
   const ContextGuard guard(context.device);
   const layout::Tiling& tiling = plan.tiling;
   const layout::Operands operands = operands_of(call, sections);
   const int shared_bytes = plan_shared(tiling, operands.format).bytes;
   auto key = kernel_key(context.device, operands, tiling);
   static FunctionTable<decltype(key)> functions;
-  CUfunction function = functions.find_or_load(
-      key, [&] { return load_kernel(linear_source(operands, tiling), shared_bytes); });
+  CUfunction function = functions.find_or_load(key, [&] {
+    return load_kernel(linear_source(operands, tiling, architecture), shared_bytes);
+  });
 
-  const MatrixView x = readable_x(call, sections, context);
+  const MatrixView x = readable_x(call, sections, architecture, context);
   const std::int64_t n = call.weight.layout.info.n;
   const std::byte* const bytes = call.weight.bytes.data();
   layout::LinearArguments arguments{
@@ -176,7 +182,7 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
   }
   std::array<void*, 2> parameters{&arguments, &maps};  // A kernel takes as many as it declares.
   launch(function, {plan.blocks, block_threads(tiling), tiling.cluster, shared_bytes},
-         parameters.data(), context);
+         parameters.data(), architecture, context);
 }
 
 }  // namespace needlefish::cuda

@@ -11,6 +11,6 @@ layout::Operands operands_of(const LinearCall& call, const Sections& sections);
 
 // M is at least 1, and x has a 16-bit type.
 void launch_linear(const LinearCall& call, const Sections& sections, const Plan& plan,
-                   const Context& context);
+                   const Architecture& architecture, const Context& context);
 
 }  // namespace needlefish::cuda

@@ -1,6 +1,4 @@
 // The back end's entry points for running a layer.
-#include <stdexcept>
-
 #include "core/errors.h"
 #include "cuda/backend.h"
 #include "cuda/chooser.h"
@@ -18,24 +16,18 @@ constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 
 Problem problem_of(const PackedLayout& layout, const Sections& sections, std::int64_t m,
                    int device) {
-  const DeviceInfo& gpu = device_info(device);
-  if (gpu.major != 9) {
-    throw std::runtime_error(
-        concatenate("linear: the GPU kernels need Hopper (compute capability 9.0), got ", gpu.name,
-                    " (", gpu.major, ".", gpu.minor, "); the CPU runs every scheme"));
-  }
   require(m <= kMaxRows, "linear: on a GPU, x may have at most ", kMaxRows, " rows, got ", m);
-  return {sections.format, m, layout.info.n, sections.strip_records, gpu.multiprocessors};
+  return {sections.format,
+          m,
+          layout.info.n,
+          sections.strip_records,
+          device_info(device).multiprocessors,
+          architecture_of(device)};
 }
 
-void require_16_bits(FloatType type) {
-  require(type != FloatType::kFloat32,
-          "linear: on a GPU, x must be float16 or bfloat16, got float32; cast it or the model, as "
-          "with .to(torch.bfloat16)");
-}
-
-layout::Tiling tiling_named(std::string_view name, layout::RecordFormat format) {
-  for (const layout::Tiling& tiling : tilings_for(format)) {
+layout::Tiling tiling_named(std::string_view name, layout::RecordFormat format,
+                            const Architecture& architecture) {
+  for (const layout::Tiling& tiling : tilings_for(format, architecture)) {
     if (name_of(tiling) == name) return tiling;
   }
   refuse("linear: the configuration must be one of this weight's, got ", Quoted{name});
@@ -44,19 +36,19 @@ layout::Tiling tiling_named(std::string_view name, layout::RecordFormat format) 
 }  // namespace
 
 void linear(const LinearCall& call, const Context& context, std::string_view configuration) {
-  require_16_bits(call.x.type);
-  if (call.x.rows == 0) return;
   const Sections sections(call.weight.layout);
   const Problem problem = problem_of(call.weight.layout, sections, call.x.rows, context.device);
-  const Plan plan = configuration.empty()
-                        ? choose_plan(problem)
-                        : plan_with(tiling_named(configuration, sections.format), problem);
-  launch_linear(call, sections, plan, context);
+  const Plan plan =
+      configuration.empty()
+          ? choose_plan(problem)
+          : plan_with(tiling_named(configuration, sections.format, problem.architecture), problem);
+  launch_linear(call, sections, plan, problem.architecture, context);
 }
 
-std::vector<std::string> configurations(const PackedLayout& layout) {
+std::vector<std::string> configurations(const PackedLayout& layout, int device) {
   std::vector<std::string> names;
-  for (const layout::Tiling& tiling : tilings_for(Sections(layout).format)) {
+  for (const layout::Tiling& tiling :
+       tilings_for(Sections(layout).format, architecture_of(device))) {
     names.push_back(name_of(tiling));
   }
   return names;
@@ -67,12 +59,14 @@ std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int
   return name_of(choose_plan(problem_of(layout, Sections(layout), m, device)).tiling);
 }
 
-void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration) {
-  require_16_bits(x_type);
+void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration,
+                int device) {
+  const Architecture architecture = architecture_of(device);
   const Sections sections(layout);
   const LinearCall call{.x = {.type = x_type}, .weight = {.layout = layout}};
-  compile_cached(
-      linear_source(operands_of(call, sections), tiling_named(configuration, sections.format)));
+  compile_cached(linear_source(operands_of(call, sections),
+                               tiling_named(configuration, sections.format, architecture),
+                               architecture));
 }
 
 }  // namespace needlefish::cuda

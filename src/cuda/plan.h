@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/architecture.h"
 #include "layout/kernel_config.h"
 #include "layout/tile_grid.h"
 
@@ -14,6 +15,7 @@ struct Problem {
   std::int64_t n = 0;
   std::int64_t strip_records = 0;
   int multiprocessors = 0;
+  Architecture architecture;
 
   friend bool operator==(const Problem&, const Problem&) = default;
 };

@@ -1,25 +1,36 @@
 #include "cuda/sections.h"
 
+#include <array>
+
 #include "core/column_plan.h"
-#include "core/errors.h"
-#include "core/scales.h"
 
 namespace needlefish::cuda {
 namespace {
 
+using layout::Code;
+using layout::Element;
+
 static_assert(kSmallestSlot == layout::kStepInputs && kLargestSlot == layout::kRecordInputs);
+
+// Narrower integers are widened to 4 bits.
+Code code_of(WeightElement element) {
+  if (element == WeightElement::kFp4) return Code::kFp4;
+  if (element == WeightElement::kFp8) return Code::kFp8;
+  return element == WeightElement::kInt8 ? Code::kInt8 : Code::kInt4;
+}
 
 layout::RecordFormat format_of(const PackedLayout& packed) {
   const WeightInfo& info = packed.info;
-  require(info.scheme.weight == WeightElement::kInt4 &&
-              info.scheme.zero_points != ZeroPoints::kFloat &&
-              info.channel_scales == ChannelScales::kNone,
-          "pack: a GPU takes 4-bit integers with one level of scales, got ", packed);
-  // A channel's only scale is its channel scale.
-  return {.scale = info.groups == 1 ? layout::Element::kNone
-                                    : element_of(float_type_of(info.scale_type)),
-          .slots = layout::kRecordInputs / packed.slot_size,
-          .zero_points = info.scheme.zero_points != ZeroPoints::kNone};
+  layout::RecordFormat format{.code = code_of(info.scheme.weight),
+                              .scale = element_of(info.scale_type),
+                              .slots = layout::kRecordInputs / packed.slot_size};
+  if (info.scheme.zero_points == ZeroPoints::kFloat) {
+    format.zero_point = format.scale;
+    return format;
+  }
+  if (info.scheme.zero_points == ZeroPoints::kInteger) format.zero_point = Element::kUInt8;
+  if (info.groups == 1) format.scale = Element::kNone;  // It is the channel scale.
+  return format;
 }
 
 }  // namespace
@@ -30,13 +41,17 @@ Sections::Sections(const PackedLayout& packed)
       strip_records(layout::ceil_div<std::int64_t>(packed.slots, format.slots)),
       positions(packed.gathers ? packed.slots * packed.slot_size : packed.info.k),
       channel_scales(record_offset(strips, 0)),
-      source_columns(channel_scales + strips * layout::kStripChannels * sizeof(float)),
+      factors(channel_scales + strips * layout::kStripChannels * sizeof(float)),
+      source_columns(factors + (packed.info.channel_scales == ChannelScales::kNone
+                                    ? 0
+                                    : packed.info.n * 2 * sizeof(float))),
       slot_groups(source_columns + (packed.gathers ? positions * sizeof(std::int32_t) : 0)),
       end(slot_groups + (packed.gathers ? packed.slots * sizeof(std::int32_t) : 0)) {}
 
-layout::Element element_of(FloatType type) {
-  if (type == FloatType::kFloat32) return layout::Element::kFloat32;
-  return type == FloatType::kFloat16 ? layout::Element::kFloat16 : layout::Element::kBFloat16;
+Element element_of(ScaleType type) {
+  constexpr std::array kElements{Element::kFloat32, Element::kFloat16, Element::kBFloat16,
+                                 Element::kFloat8E4M3, Element::kFloat8E8M0};
+  return kElements.at(static_cast<std::size_t>(type));
 }
 
 }  // namespace needlefish::cuda

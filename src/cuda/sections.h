@@ -1,9 +1,12 @@
 // The parts of a packed weight's bytes, in order:
 //
 //   records         [strip][record], as in layout/record.h
-//   channel scales  fp32, one for each channel of each strip
+//   channel scales  fp32, what the epilogue multiplies by, for each channel of each strip
+//   factors         fp32 [N][2], the two that made each of those; only with two levels of scales
 //   source columns  int32, the column of x at each packed position; only if the layout gathers
-//   slot groups     int32, the group of each slot; likewise, and read by unpack alone
+//   slot groups     int32, the group of each slot; likewise
+//
+// Only unpack reads the factors and the slot groups.
 #pragma once
 
 #include <cstddef>
@@ -27,11 +30,12 @@ struct Sections {
   std::int64_t positions;  // K, as the main loops see it.
   // Byte offsets.
   std::size_t channel_scales;
+  std::size_t factors;
   std::size_t source_columns;
   std::size_t slot_groups;
   std::size_t end;
 };
 
-layout::Element element_of(FloatType type);
+layout::Element element_of(ScaleType type);
 
 }  // namespace needlefish::cuda

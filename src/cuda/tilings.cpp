@@ -1,6 +1,7 @@
 #include "cuda/tilings.h"
 
 #include <array>
+#include <span>
 
 #include "core/errors.h"
 
@@ -10,10 +11,9 @@ namespace {
 using layout::MainLoop;
 using layout::Tiling;
 
-constexpr int kSharedBytesPerSm = 228 * 1024;
 constexpr int kReservedBytesPerBlock = 1024;
 
-// A shape of block, and the range of kTokenCounts that it is used with.
+// A shape of block, and the range of token counts that it is used with.
 struct Family {
   MainLoop loop;
   int fewest_tokens;
@@ -25,12 +25,13 @@ struct Family {
   int stages;
 };
 
-constexpr std::array kTokenCounts{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192};
+constexpr std::array kHopperTokens{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192};
+constexpr std::array kPortableTokens{4, 8, 16, 32, 48, 64, 96, 128};
 
 // Stages keep about 64 KiB of weights in flight on an SM. Less starves it; with more, SMs draw
 // unevenly and the last one ends later.
 // clang-format off
-constexpr std::array kFamilies{
+constexpr std::array kHopperFamilies{
     //                         tokens   width slices cluster blocks stages
     Family{MainLoop::kSmallM,   4,   4,   1,    8,     1,      4,     2},
     Family{MainLoop::kSmallM,   4,   4,   1,   16,     1,      2,     2},
@@ -58,38 +59,67 @@ constexpr std::array kFamilies{
     Family{MainLoop::kWgmma,   16,  32,   1,    1,     8,      4,     4},
     Family{MainLoop::kWgmma,   48,  64,   1,    1,     8,      2,     5},
 };
+
+constexpr std::array kPortableFamilies{
+    //                         tokens   width slices cluster blocks stages
+    Family{MainLoop::kSmallM,   4,   4,   1,    8,     1,      4,     2},
+    Family{MainLoop::kSmallM,   4,   4,   1,   16,     1,      2,     2},
+    Family{MainLoop::kSmallM,   8,  16,   2,    8,     1,      2,     2},
+    Family{MainLoop::kSmallM,   8,  32,   2,    4,     1,      2,     3},
+    Family{MainLoop::kSmallM,   8,  32,   4,    4,     1,      2,     3},
+    Family{MainLoop::kMma,     16,  64,   4,    1,     1,      2,     4},
+    Family{MainLoop::kMma,     16,  64,   2,    2,     1,      2,     4},
+    Family{MainLoop::kMma,     16,  64,   2,    4,     1,      1,     3},
+    Family{MainLoop::kMma,     48,  64,   1,    4,     1,      1,     3},
+    Family{MainLoop::kMma,     96, 128,   2,    1,     1,      2,     4},
+    Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     4},
+};
 // clang-format on
 
 Tiling member_of(const Family& family, int tokens) {
   Tiling tiling{family.loop,          tokens,       family.width, family.slices, family.cluster,
                 family.blocks_per_sm, family.stages};
   // Staging pays in the tiling that large M uses, where a block has many tiles to store.
-  if (k_splits(tiling) == 1 && tiling.width == 4 && tokens > 64) tiling.staged_tokens = tokens / 2;
+  if (is_persistent(tiling) && tiling.width == 4 && tokens > 64) tiling.staged_tokens = tokens / 2;
   return tiling;
 }
 
 }  // namespace
 
-std::optional<Tiling> fit(Tiling tiling, layout::RecordFormat format) {
-  const int budget = kSharedBytesPerSm / tiling.blocks_per_sm - kReservedBytesPerBlock;
-  while (tiling.stages >= 2 && plan_shared(tiling, format).bytes > budget) --tiling.stages;
-  if (tiling.stages < 2) return std::nullopt;
-  return tiling;
+std::optional<Tiling> fit(Tiling tiling, layout::RecordFormat format,
+                          const Architecture& architecture) {
+  const int most_stages = tiling.stages;
+  for (; tiling.blocks_per_sm >= 1; --tiling.blocks_per_sm) {
+    const int budget =
+        architecture.shared_bytes_per_sm / tiling.blocks_per_sm - kReservedBytesPerBlock;
+    for (tiling.stages = most_stages; tiling.stages >= 2; --tiling.stages) {
+      if (plan_shared(tiling, format).bytes <= budget) return tiling;
+    }
+  }
+  return std::nullopt;
 }
 
-std::vector<Tiling> tilings_for(layout::RecordFormat format) {
+std::vector<Tiling> tilings_for(layout::RecordFormat format, const Architecture& architecture) {
+  std::span<const int> token_counts = kPortableTokens;
+  std::span<const Family> families = kPortableFamilies;
+  if (architecture.is_hopper()) {
+    token_counts = kHopperTokens;
+    families = kHopperFamilies;
+  }
   std::vector<Tiling> tilings;
-  for (const int tokens : kTokenCounts) {
-    for (const Family& family : kFamilies) {
+  for (const int tokens : token_counts) {
+    for (const Family& family : families) {
       if (tokens < family.fewest_tokens || tokens > family.most_tokens) continue;
-      if (const auto tiling = fit(member_of(family, tokens), format)) tilings.push_back(*tiling);
+      const auto tiling = fit(member_of(family, tokens), format, architecture);
+      if (tiling) tilings.push_back(*tiling);
     }
   }
   return tilings;
 }
 
 std::string name_of(const Tiling& tiling) {
-  return concatenate(tiling.loop == MainLoop::kWgmma ? "wgmma" : "small", "-t", tiling.tokens, "-n",
+  constexpr std::array kLoops{"small", "wgmma", "mma"};
+  return concatenate(kLoops.at(static_cast<std::size_t>(tiling.loop)), "-t", tiling.tokens, "-n",
                      most_bands(tiling) * band_slabs(tiling) * layout::kSlabChannels, "-s",
                      tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm);
 }

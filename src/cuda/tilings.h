@@ -5,15 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "cuda/architecture.h"
 #include "layout/kernel_config.h"
 
 namespace needlefish::cuda {
 
-// Those that fit Hopper's registers and shared memory with records of this format.
-std::vector<layout::Tiling> tilings_for(layout::RecordFormat format);
+// Those that the architecture can run with records of this format.
+std::vector<layout::Tiling> tilings_for(layout::RecordFormat format,
+                                        const Architecture& architecture);
 
-// `tiling` with as many of its stages as fit, or nothing if it cannot run this format well.
-std::optional<layout::Tiling> fit(layout::Tiling tiling, layout::RecordFormat format);
+// `tiling` cut down to the shared memory that there is, or nothing if it cannot be.
+std::optional<layout::Tiling> fit(layout::Tiling tiling, layout::RecordFormat format,
+                                  const Architecture& architecture);
 
 // As in "wgmma-t16-n128-s2-c4-b1": tokens, channels, slices, cluster, and blocks to an SM.
 std::string name_of(const layout::Tiling& tiling);

@@ -9,11 +9,12 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class Element : u8 { kNone, kFloat16, kBFloat16, kFloat32 };
+enum class Element : u8 { kNone, kFloat16, kBFloat16, kFloat32, kFloat8E4M3, kFloat8E8M0, kUInt8 };
 
 constexpr int bytes_of(Element element) {
   if (element == Element::kNone) return 0;
-  return element == Element::kFloat32 ? 4 : 2;
+  if (element == Element::kFloat32) return 4;
+  return element == Element::kFloat16 || element == Element::kBFloat16 ? 2 : 1;
 }
 
 template <class T>

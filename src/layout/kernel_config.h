@@ -16,7 +16,7 @@ struct Operands {
   int y_alignment = 16;  // In bytes, of every row: 2, 4 or 16.
 };
 
-enum class MainLoop : u8 { kSmallM, kWgmma };
+enum class MainLoop : u8 { kSmallM, kWgmma, kMma };
 
 // How it is computed. A block multiplies `tokens` rows by `width` units of channels, and K is split
 // between the blocks of a cluster and, in each, between slices.
@@ -24,6 +24,8 @@ enum class MainLoop : u8 { kSmallM, kWgmma };
 //             a unit is   a slice is                   a band of the tile grid is
 //   small M   a slab      one warp for all the slabs   the whole width: 1, 2 or 4 slabs
 //   wgmma     a strip     a warpgroup for each strip   a strip, so tiles may be narrower
+//   mma       a strip     a warp for each strip and    the same
+//                         each 64 tokens
 struct Tiling {
   MainLoop loop = MainLoop::kWgmma;
   int tokens = 0;
@@ -38,27 +40,37 @@ struct Tiling {
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kLineBytes = 128;  // cp.async is fastest between aligned lines.
 inline constexpr int kSwizzledRowBytes = 128;
+inline constexpr int kBoxInputs = kSwizzledRowBytes / 2;
 inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for 8 tokens:
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
 constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
 
 constexpr int band_slabs(Tiling tiling) {
-  return tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.width;
+  return tiling.loop == MainLoop::kSmallM ? tiling.width : kStripSlabs;
 }
 
 constexpr int most_bands(Tiling tiling) {
-  return tiling.loop == MainLoop::kWgmma ? tiling.width : 1;
+  return tiling.loop == MainLoop::kSmallM ? 1 : tiling.width;
 }
 
 constexpr bool stages_output(Tiling tiling, Operands operands) {
   return tiling.staged_tokens > 0 && operands.y_alignment == 16;
 }
 
+// A block that has all of K and Hopper's producer takes one tile after another.
+constexpr bool is_persistent(Tiling tiling) {
+  return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
+}
+
+// How many warps of the mma loop share a strip and a slice.
+constexpr int token_warps(Tiling tiling) { return ceil_div(tiling.tokens, 64); }
+
 // The warps that multiply.
 constexpr int math_warps(Tiling tiling) {
-  return tiling.loop == MainLoop::kWgmma ? tiling.width * tiling.slices * kStripSlabs
-                                         : tiling.slices;
+  if (tiling.loop == MainLoop::kSmallM) return tiling.slices;
+  const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : token_warps(tiling);
+  return tiling.slices * tiling.width * strip_warps;
 }
 
 // Registers a thread, if the wgmma loop's consumers get no more than the producer.
@@ -75,11 +87,11 @@ constexpr bool moves_registers(Tiling tiling) {
 
 constexpr int block_threads(Tiling tiling) {
   const int math_threads = math_warps(tiling) * kLanes;
-  if (tiling.loop == MainLoop::kSmallM) return math_threads;
+  if (tiling.loop != MainLoop::kWgmma) return math_threads;
   return math_threads + (moves_registers(tiling) ? kWarpgroupThreads : kLanes);
 }
 
-// One stage of x. A small-M row is padded so that ldmatrix meets no bank conflict.
+// One stage of x. A row for ldmatrix is padded, so that it meets no bank conflict.
 inline constexpr int kPaddedRowBytes = kRecordInputs * 2 + 16;
 
 constexpr int x_stage_bytes(Tiling tiling) {
@@ -89,8 +101,9 @@ constexpr int x_stage_bytes(Tiling tiling) {
 
 constexpr int weight_stage_bytes(Tiling tiling, RecordFormat format) {
   if (tiling.loop == MainLoop::kWgmma) return tiling.slices * tiling.width * record_bytes(format);
-  const int tail_bytes = round_up(record_bytes(format) - kCodeBytes, kLineBytes);
-  return tiling.slices * (codes_offset(tiling.width, 0, 0) + tail_bytes);
+  const int slabs = most_bands(tiling) * band_slabs(tiling);
+  const int tails = most_bands(tiling) * round_up(tail_bytes(format), kLineBytes);
+  return tiling.slices * (codes_offset(format, slabs) + tails);
 }
 
 // Where a block receives the partial sums of the chunks that it owns.
@@ -101,9 +114,9 @@ constexpr int inbox_bytes(Tiling tiling) {
   return ceil_div(chunks, tiling.cluster) * k_splits(tiling) * kChunkBytes;
 }
 
-// Byte offsets in a block's shared memory. Swizzled parts come first, at multiples of 1024.
+// Byte offsets in a block's shared memory. x comes first, and the swizzled parts are at multiples
+// of 1024. The cp.async loops interleave x and weights within the same bytes.
 struct SharedPlan {
-  int x;
   int output;
   int weights;
   int inbox;

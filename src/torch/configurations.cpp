@@ -18,8 +18,8 @@ PackedLayout gpu_layout(const Text& text) {
   return layout;
 }
 
-std::vector<std::string> configurations(const Text& layout) {
-  return cuda::configurations(gpu_layout(layout));
+std::vector<std::string> configurations(const Text& layout, std::int64_t device) {
+  return cuda::configurations(gpu_layout(layout), static_cast<int>(device));
 }
 
 std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_t device) {
@@ -27,10 +27,12 @@ std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_
   return cuda::chosen_configuration(gpu_layout(layout), m, static_cast<int>(device));
 }
 
-void precompile(const Text& layout, ScalarType x_type, const Text& configuration) {
+void precompile(const Text& layout, ScalarType x_type, const Text& configuration,
+                std::int64_t device) {
   require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
           "precompile: x must be float16 or bfloat16, got ", TypeName{x_type});
-  cuda::precompile(gpu_layout(layout), float_type("precompile", "x", x_type), configuration);
+  cuda::precompile(gpu_layout(layout), float_type("precompile", "x", x_type), configuration,
+                   static_cast<int>(device));
 }
 
 // Writes into the caller's y, which a test can poison and surround with guard bands.
@@ -57,9 +59,9 @@ void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const T
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_configurations(str layout) -> str[]");
+  library.def("_configurations(str layout, int device) -> str[]");
   library.def("_chosen_configuration(str layout, int m, int device) -> str");
-  library.def("_precompile(str layout, ScalarType x_type, str configuration) -> ()");
+  library.def("_precompile(str layout, ScalarType x_type, str configuration, int device) -> ()");
   library.def(
       "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
       "str? activation, str? configuration) -> ()");

@@ -11,11 +11,18 @@ namespace needlefish::cuda {
 namespace {
 
 constexpr layout::RecordFormat kUsualFormat{.scale = layout::Element::kBFloat16};
-constexpr layout::RecordFormat kLargestFormat{layout::Element::kFloat32, 8, true};
+constexpr layout::RecordFormat kLargestFormat{layout::Code::kInt8, layout::Element::kFloat32,
+                                              layout::Element::kFloat32, 8};
 
 Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k,
-                   layout::RecordFormat format = kUsualFormat, int multiprocessors = 132) {
-  return {format, m, n, layout::ceil_div<std::int64_t>(k, layout::kRecordInputs), multiprocessors};
+                   layout::RecordFormat format = kUsualFormat, int multiprocessors = 132,
+                   const char* architecture = "sm_90") {
+  return {format,
+          m,
+          n,
+          layout::ceil_div<std::int64_t>(k, layout::kRecordInputs),
+          multiprocessors,
+          architecture_named(architecture)};
 }
 
 void expect_covers(const Plan& plan, const Problem& problem) {
@@ -27,7 +34,9 @@ void expect_covers(const Plan& plan, const Problem& problem) {
             layout::ceil_div<std::int64_t>(problem.n, band_channels));
   EXPECT_GE(grid.narrow_width, 1);
   EXPECT_LE(tile_at(grid, 0).width, most_bands(tiling));
-  if (k_splits(tiling) > 1) {
+  EXPECT_LT(plan_shared(tiling, problem.format).bytes * tiling.blocks_per_sm,
+            problem.architecture.shared_bytes_per_sm);
+  if (!is_persistent(tiling)) {
     EXPECT_EQ(blocks, tile_count(grid) * tiling.cluster);
   } else {
     EXPECT_TRUE(blocks >= 1 && blocks <= tile_count(grid));
@@ -36,12 +45,13 @@ void expect_covers(const Plan& plan, const Problem& problem) {
 
 TEST(Chooser, EveryPlanCoversItsProblem) {
   for (const layout::RecordFormat format : {kUsualFormat, kLargestFormat}) {
-    for (const int multiprocessors : {1, 7, 114, 132}) {
+    for (const auto& [multiprocessors, architecture] :
+         {std::pair{1, "sm_90"}, {7, "sm_90"}, {132, "sm_90"}, {108, "sm_80"}, {82, "sm_86"}}) {
       for (const std::int64_t m : {1, 5, 33, 257, 16384}) {
         for (const std::int64_t n : {1, 17, 1408, 128256}) {
-          const Problem problem = problem_of(m, n, 7392, format, multiprocessors);
+          const Problem problem = problem_of(m, n, 7392, format, multiprocessors, architecture);
           expect_covers(choose_plan(problem), problem);
-          for (const auto& tiling : tilings_for(format)) {
+          for (const auto& tiling : tilings_for(format, problem.architecture)) {
             expect_covers(plan_with(tiling, problem), problem);
           }
         }
@@ -51,10 +61,24 @@ TEST(Chooser, EveryPlanCoversItsProblem) {
 }
 
 TEST(Chooser, NamesAreDistinct) {
-  std::set<std::string> names;
-  for (const auto& tiling : tilings_for(kUsualFormat)) {
-    EXPECT_TRUE(names.insert(name_of(tiling)).second) << name_of(tiling);
+  for (const char* architecture : {"sm_80", "sm_86", "sm_90"}) {
+    for (const layout::RecordFormat format : {kUsualFormat, kLargestFormat}) {
+      std::set<std::string> names;
+      for (const auto& tiling : tilings_for(format, architecture_named(architecture))) {
+        EXPECT_TRUE(names.insert(name_of(tiling)).second) << name_of(tiling);
+      }
+    }
   }
+}
+
+TEST(Chooser, OnlyHopperGetsWgmmaAndClusters) {
+  for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120"}) {
+    for (const auto& tiling : tilings_for(kUsualFormat, architecture_named(architecture))) {
+      EXPECT_TRUE(tiling.loop != layout::MainLoop::kWgmma && tiling.cluster == 1)
+          << name_of(tiling);
+    }
+  }
+  EXPECT_TRUE(testing_support::refuses([] { architecture_named("sm_75"); }, {"sm_80", "sm_75"}));
 }
 
 TEST(Chooser, EachLoopGetsItsRange) {

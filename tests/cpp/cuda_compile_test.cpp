@@ -1,11 +1,13 @@
 // Compiles kernels as a user's process would, and reads what ptxas has to say.
 //
-// Every tiling is compiled for the usual operands, and for one more of all the others, which take
-// turns. With NEEDLEFISH_COMPILE_ALL set, every tiling meets every format.
+// For each architecture, every tiling is compiled for the usual operands. The other formats share
+// out the tilings of Hopper and Ampere, so that each of those meets one more decoder.
+// NEEDLEFISH_COMPILE_DEPTH=n makes that n more, on every architecture.
 #include <gtest/gtest.h>
 
 #include <array>
 #include <cstdlib>
+#include <random>
 
 #include "cuda/kernel_text.h"
 #include "cuda/runtime/compiler.h"
@@ -14,6 +16,7 @@
 namespace needlefish::cuda {
 namespace {
 
+using layout::Code;
 using layout::Element;
 using layout::Operands;
 
@@ -22,44 +25,63 @@ constexpr int kShards = 4;  // So that ctest can use several cores.
 void expect_clean(const KernelSource& source) {
   const std::string log = compile(source).log;
   EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
+      << source.architecture << "\n"
       << source.text << log;
   // Serialised wgmmas and an ignored setmaxnreg are both reported so.
-  EXPECT_EQ(log.find("Performance Loss"), std::string::npos) << source.text << log;
-  EXPECT_EQ(log.find("warning"), std::string::npos) << source.text << log;
+  EXPECT_EQ(log.find("Performance Loss"), std::string::npos) << source.architecture << "\n"
+                                                             << source.text << log;
+  EXPECT_EQ(log.find("warning"), std::string::npos) << source.architecture << "\n"
+                                                    << source.text << log;
 }
 
-std::vector<Operands> all_formats() {
-  std::vector<Operands> all;
+std::vector<layout::RecordFormat> all_formats() {
+  std::vector<layout::RecordFormat> formats{{Code::kFp4, Element::kFloat8E4M3, Element::kNone, 8},
+                                            {Code::kFp4, Element::kFloat8E8M0, Element::kNone, 4},
+                                            {Code::kFp4},
+                                            {Code::kFp8}};
+  for (const Code code : {Code::kInt4, Code::kInt8}) {
+    formats.push_back({code});
+    formats.push_back({code, Element::kNone, Element::kUInt8});
+  }
   for (const int slots : {8, 4, 2, 1}) {
-    for (const Element scale :
-         {Element::kFloat32, Element::kFloat16, Element::kBFloat16, Element::kNone}) {
-      if (scale == Element::kNone && slots > 1) continue;
-      for (const bool zero_points : {true, false}) {
-        for (const Element x : {Element::kBFloat16, Element::kFloat16}) {
-          all.push_back({x, {scale, slots, zero_points}});
-        }
+    for (const Element scale : {Element::kFloat32, Element::kFloat16, Element::kBFloat16}) {
+      formats.push_back({Code::kFp8, scale, Element::kNone, slots});
+      for (const Element zero_point : {scale, Element::kUInt8, Element::kNone}) {
+        formats.push_back({Code::kInt4, scale, zero_point, slots});
+        formats.push_back({Code::kInt8, scale, zero_point, slots});
       }
     }
   }
-  return all;
+  return formats;
+}
+
+void add_other_formats(const Architecture& architecture, std::size_t depth,
+                       std::vector<KernelSource>& sources) {
+  const std::vector<layout::RecordFormat> formats = all_formats();
+  std::mt19937 random(architecture.capability);
+  for (std::size_t turn = 0; turn < depth * formats.size(); ++turn) {
+    const Operands operands{.x = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16,
+                            .format = formats[turn % formats.size()],
+                            .activation = static_cast<layout::Activation>(random() % 4),
+                            .y_alignment = std::array{16, 16, 4, 2}.at(random() % 4)};
+    const auto tilings = tilings_for(operands.format, architecture);
+    const layout::Tiling& tiling = tilings.at((turn + turn / formats.size()) % tilings.size());
+    sources.push_back(linear_source(operands, tiling, architecture));
+  }
 }
 
 std::vector<KernelSource> sources_to_compile() {
+  const char* const depth = std::getenv("NEEDLEFISH_COMPILE_DEPTH");
   const Operands usual{.format = {.scale = Element::kBFloat16}};
-  std::vector<KernelSource> sources{prepare_source()};
-  for (const auto& tiling : tilings_for(usual.format)) {
-    sources.push_back(linear_source(usual, tiling));
-  }
-  const std::vector<Operands> formats = all_formats();
-  const std::size_t stride = std::getenv("NEEDLEFISH_COMPILE_ALL") != nullptr ? 1 : formats.size();
-  for (std::size_t format = 0; format < formats.size(); ++format) {
-    Operands operands = formats[format];
-    const auto tilings = tilings_for(operands.format);
-    for (std::size_t i = format % stride; i < tilings.size(); i += stride) {
-      operands.activation = static_cast<layout::Activation>(sources.size() % 4);
-      operands.y_alignment = std::array{16, 4, 2}.at(sources.size() % 3);
-      sources.push_back(linear_source(operands, tilings[i]));
+  std::vector<KernelSource> sources;
+  for (const std::string_view name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
+    const Architecture architecture = architecture_named(name);
+    sources.push_back(prepare_source(architecture));
+    for (const auto& tiling : tilings_for(usual.format, architecture)) {
+      sources.push_back(linear_source(usual, tiling, architecture));
     }
+    const std::size_t usual_depth = name == "sm_80" || name == "sm_90" ? 1 : 0;
+    add_other_formats(architecture, depth != nullptr ? std::stoul(depth) : usual_depth, sources);
   }
   return sources;
 }

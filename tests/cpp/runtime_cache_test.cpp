@@ -24,7 +24,7 @@ bool nvrtc_is_loaded() { return dlopen(nvrtc_path().c_str(), RTLD_LAZY | RTLD_NO
 
 void expect_the_right_kernel(const KernelSource& source = store_kernel()) {
   const CompiledKernel cached = compile_cached(source);
-  EXPECT_EQ(cached.cubin, compile(source).cubin);
+  EXPECT_EQ(cached.image, compile(source).image);
   EXPECT_THAT(cached.log, testing::HasSubstr("registers"));
 }
 
@@ -52,7 +52,7 @@ TEST_F(KernelCache, ServesALaterProcessWithoutLoadingTheCompiler) {
     setenv("NEEDLEFISH_NVRTC", (root() / "nvrtc").c_str(), 1);
     const CompiledKernel kernel = compile_cached(store_kernel());
     EXPECT_FALSE(nvrtc_is_loaded());
-    EXPECT_EQ(kernel.cubin, compile(store_kernel()).cubin);
+    EXPECT_EQ(kernel.image, compile(store_kernel()).image);
     EXPECT_TRUE(nvrtc_is_loaded());
   });
   EXPECT_TRUE(was_kept());

@@ -24,7 +24,7 @@ using Compiler = test::RuntimeTest;
 TEST_F(Compiler, GivesACubinAndTheAssemblersLog) {
   in_fresh_process([] {
     const CompiledKernel kernel = compile(store_kernel());
-    EXPECT_THAT(kernel.cubin, testing::StartsWith("\177ELF"));
+    EXPECT_THAT(kernel.image, testing::StartsWith("\177ELF"));
     EXPECT_THAT(kernel.log, HasSubstr("registers"));
     EXPECT_THAT(kernel.log, HasSubstr(" 0 bytes spill stores"));
   });
@@ -78,8 +78,8 @@ TEST_F(Compiler, ServesThreadsSideBySide) {
     }
     int value = 0;
     for (auto& result : results) {
-      const std::string cubin = result.get().cubin;
-      EXPECT_EQ(cubin, compile(store_kernel(value++)).cubin);
+      const std::string cubin = result.get().image;
+      EXPECT_EQ(cubin, compile(store_kernel(value++)).image);
     }
   });
 }

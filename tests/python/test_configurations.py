@@ -34,7 +34,7 @@ FORMATS = [
 
 
 def configurations(p):
-    names = ops._configurations(p.weight._layout)
+    names = ops._configurations(p.weight._layout, 0)
     assert names
     return names
 

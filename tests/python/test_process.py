@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import ops, problem, random_weight
+from problems import problem, random_weight
 
 DTYPE = torch.bfloat16
 
@@ -43,10 +43,3 @@ assert heavy.isdisjoint(sys.modules), heavy.intersection(sys.modules)
 def test_packing_for_a_missing_gpu_says_so():
     with pytest.raises(RuntimeError, match=r"(?i)driver|GPU|CUDA"):
         nf.pack(random_weight("w4a16", 8, 16, DTYPE), "cuda")
-
-
-def test_precompiling_needs_no_gpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("NEEDLEFISH_CACHE_DIR", str(tmp_path))
-    _, layout = ops._pack(*random_weight("w4a16-g128", 8, 256, DTYPE)._operands(), "cuda")
-    ops._precompile(layout, DTYPE, ops._configurations(layout)[0])
-    assert any(tmp_path.iterdir())

@@ -33,6 +33,10 @@ def configuration(weight: PackedWeight, m: int) -> str:
 
 def precompile(calls: Iterable[tuple[PackedWeight, int]], dtype: torch.dtype) -> None:
     """Fills the kernel cache on all cores, for GPU calls given as (weight, M)."""
-    layouts = {configuration(weight, m): weight._layout for weight, m in calls}
+    weights = {configuration(weight, m): weight for weight, m in calls}
+
+    def compile_one(name: str) -> None:
+        ops._precompile(weights[name]._layout, dtype, name, weights[name].device.index)
+
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(lambda name: ops._precompile(layouts[name], dtype, name), layouts))
+        list(pool.map(compile_one, weights))

@@ -49,11 +49,11 @@ class Program {
     return text;
   }
 
-  [[nodiscard]] std::string cubin() const {
+  [[nodiscard]] std::string image(bool as_ptx) const {
     std::size_t size = 0;
-    check(api_.cubin_size(program_, &size));
+    check((as_ptx ? api_.ptx_size : api_.cubin_size)(program_, &size));
     std::string bytes(size, '\0');
-    check(api_.cubin(program_, bytes.data()));
+    check((as_ptx ? api_.ptx : api_.cubin)(program_, bytes.data()));
     return bytes;
   }
 
@@ -89,7 +89,8 @@ CompiledKernel compile(const KernelSource& source) {
                              " failed with " + nvrtc().error_string(result) + ":\n" +
                              program.log());
   }
-  return {.cubin = program.cubin(), .log = program.log()};
+  return {.image = program.image(source.architecture.starts_with("compute_")),
+          .log = program.log()};
 }
 
 }  // namespace needlefish::cuda

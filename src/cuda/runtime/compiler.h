@@ -9,8 +9,8 @@
 namespace needlefish::cuda {
 
 struct CompiledKernel {
-  std::string cubin;
-  std::string log;  // With ptxas's count of registers and spills, and its performance warnings.
+  std::string image;  // A cubin or, for a "compute_" architecture, PTX.
+  std::string log;    // With ptxas's count of registers and spills, and its performance warnings.
 };
 
 // The options that decide what `source` compiles to.

@@ -1,6 +1,6 @@
 // An entry is one file, named by the digest of all that decides its contents:
 //
-//     checksum (32 hex digits) | log | '\0' | cubin
+//     checksum (32 hex digits) | log | '\0' | image
 //
 // It is written under a temporary name and renamed, so a reader meets all of it or none. The
 // checksum, of the name and the rest, catches what a crash or a full disk leaves behind.
@@ -123,7 +123,7 @@ std::optional<CompiledKernel> read_entry(const fs::path& entry) {
     return std::nullopt;
   }
   const std::size_t log_size = body.find('\0');
-  return CompiledKernel{.cubin = std::string(body.substr(log_size + 1)),
+  return CompiledKernel{.image = std::string(body.substr(log_size + 1)),
                         .log = std::string(body.substr(0, log_size))};
 }
 
@@ -143,7 +143,7 @@ void try_to_write_entry(const fs::path& entry, const CompiledKernel& kernel) {
   if (file.number < 0) {
     return;
   }
-  const std::string body = kernel.log + '\0' + kernel.cubin;
+  const std::string body = kernel.log + '\0' + kernel.image;
   const std::string bytes = checksum(entry, body) + body;
   if (write(file.number, bytes.data(), bytes.size()) != static_cast<ssize_t>(bytes.size()) ||
       std::rename(temporary.c_str(), entry.c_str()) != 0) {

@@ -42,7 +42,7 @@ CUfunction load_kernel(const KernelSource& source, int shared_bytes) {
 
   const RelaxedCapture relaxed;
   CUmodule module = nullptr;
-  if (const CUresult loaded = api.load_module(&module, kernel.cubin.data());
+  if (const CUresult loaded = api.load_module(&module, kernel.image.data());
       loaded != CUDA_SUCCESS) {
     check_driver_matches_compiler();  // Only now, because it opens NVRTC.
     check(loaded, what.c_str());

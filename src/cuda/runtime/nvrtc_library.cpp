@@ -113,6 +113,8 @@ Nvrtc open_nvrtc() {
   bind_symbol(library, "nvrtcGetProgramLog", api.log);
   bind_symbol(library, "nvrtcGetCUBINSize", api.cubin_size);
   bind_symbol(library, "nvrtcGetCUBIN", api.cubin);
+  bind_symbol(library, "nvrtcGetPTXSize", api.ptx_size);
+  bind_symbol(library, "nvrtcGetPTX", api.ptx);
 
   // NVRTC asks the loader for its builtins by name, which in a wheel's folder finds them only if
   // they are loaded already. If they are nowhere, compiling says so.

@@ -1,0 +1,85 @@
+// Turns codes into pairs of x's type, exactly, but for a power of two that waits for the epilogue.
+//
+// Each codec has
+//   pair(words, i)     fragment register i of a step, from the step's one or two words
+//   kExponent          which then holds the codes' values times 2 to this power,
+//   kOddShift          and for a lane's odd channel times 2 to this one too
+//   kLargestExponent   values are below 2 to this power
+#pragma once
+
+#include "kernels/ptx/pair.cuh"
+#include "layout/record.h"
+
+namespace needlefish::kernels {
+
+template <Code kCode, Element kType>
+struct Codec;
+
+// A masked integer, read as a float, is already a subnormal in proportion to its value. That holds
+// for both nibbles of a byte, so a word of 4-bit codes needs one shift and four masks.
+template <Element kType>
+struct Codec<Code::kInt4, kType> {
+  static constexpr bool kIsInteger = true;
+  static constexpr int kExponent = Pair<kType>::kIntegerExponent;
+  static constexpr int kOddShift = 4;
+  static constexpr int kLargestExponent = 4;
+
+  NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
+    return {words[0] >> i / 2 * 8 & 0x000f000fu << i % 2 * 4};
+  }
+};
+
+// In bf16 the eighth bit is the exponent's lowest, and the first binade continues the subnormals.
+template <Element kType>
+struct Codec<Code::kInt8, kType> {
+  static constexpr bool kIsInteger = true;
+  static constexpr int kExponent = Pair<kType>::kIntegerExponent;
+  static constexpr int kOddShift = 0;
+  static constexpr int kLargestExponent = 8;
+
+  NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
+    return {i % 2 == 0 ? words[i / 2] & 0x00ff00ffu : permute_bytes(words[i / 2], 0x4341)};
+  }
+};
+
+// A narrow float's exponent and mantissa go on either side of the wide type's binary point. That is
+// right for subnormals too, and leaves only the difference between the biases.
+template <Element kType>
+struct Codec<Code::kFp8, kType> {
+  static constexpr bool kIsInteger = false;
+  static constexpr int kExponent = 7 - Pair<kType>::kBias;
+  static constexpr int kOddShift = 0;
+  static constexpr int kLargestExponent = 9;
+
+  NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
+    return from_bytes(words[i / 2], i % 2, i % 2 + 2);
+  }
+
+  NEEDLEFISH_DEVICE static Pair<kType> from_bytes(u32 word, int low, int high) {
+    constexpr int kShift = Pair<kType>::kMantissaBits - 3;
+    // Each byte gets its sign repeated above it, so the shift leaves a copy in bit 15.
+    const u32 extended = permute_bytes(word, 0x8080 + 0x0011 * low + 0x1100 * high);
+    return {extended << kShift & (0x80008000u | 0x007f007fu << kShift)};
+  }
+};
+
+template <Element kType>
+struct Codec<Code::kFp4, kType> {
+  static constexpr bool kIsInteger = false;
+  static constexpr int kExponent = 1 - Pair<kType>::kBias;
+  static constexpr int kOddShift = 0;
+  static constexpr int kLargestExponent = 3;
+
+  NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
+    constexpr int kShift = Pair<kType>::kMantissaBits - 1;
+    const int bit = i % 2 * 4;
+    const u32 nibbles = words[0] >> i / 2 * 8 & 0x000f000fu << bit;
+    // One copy of the nibble gives the magnitude and one the sign. In bf16 they do not overlap, so
+    // a multiplication makes both.
+    const u32 copies = Pair<kType>::kIsHalf ? nibbles << (kShift - bit) | nibbles << (12 - bit)
+                                            : nibbles * ((1u << kShift | 1u << 12) >> bit);
+    return {copies & (0x80008000u | 0x00070007u << kShift)};
+  }
+};
+
+}  // namespace needlefish::kernels

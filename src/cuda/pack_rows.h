@@ -1,0 +1,37 @@
+// Between rows of a plain weight and their places in the records.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/column_plan.h"
+#include "cuda/sections.h"
+
+namespace needlefish::cuda {
+
+// What packing and unpacking both need to find an element.
+struct Geometry {
+  WeightInfo info;
+  Sections sections;
+  ColumnPlan plan;
+
+  [[nodiscard]] std::size_t record_offset(std::int64_t row, std::int64_t record) const {
+    return sections.record_offset(row / layout::kStripChannels, record);
+  }
+
+  static int channel_of(std::int64_t row) { return static_cast<int>(row % layout::kStripChannels); }
+};
+
+// An even row and the next, which share their words.
+void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
+                std::byte* packed);
+void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
+                  const QuantizedBuffers& weight);
+
+// A row's scales, at both levels, and its zero points.
+void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                 std::byte* packed);
+void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,
+                   const QuantizedBuffers& weight);
+
+}  // namespace needlefish::cuda
