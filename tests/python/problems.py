@@ -116,7 +116,7 @@ def precompile(cases):
     def compile_one(key):
         layout, dtype, activation, name = key
         if activation is None:
-            ops._precompile(layout, dtype, name)
+            ops._precompile(layout, dtype, name, 0)
         else:  # Only a call names an activation.
             jobs[key].run(name)
 
