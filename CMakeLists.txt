@@ -34,6 +34,9 @@ add_library(needlefish STATIC
   src/core/quantized_weight.cpp
   src/core/scales.cpp
   src/core/scheme.cpp
+  src/formats/formats.cpp
+  src/formats/storage.cpp
+  src/formats/words.cpp
 )
 add_library(needlefish::needlefish ALIAS needlefish)
 target_compile_features(needlefish PUBLIC cxx_std_20)

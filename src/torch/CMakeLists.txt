@@ -10,6 +10,7 @@ add_library(needlefish_torch MODULE
   arguments.cpp
   configurations.cpp
   diagnostics.cpp
+  formats.cpp
   linear.cpp
   weights.cpp)
 set_target_properties(needlefish_torch PROPERTIES

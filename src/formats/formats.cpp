@@ -1,0 +1,207 @@
+#include "needlefish/formats.h"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+#include <vector>
+
+#include "core/checks.h"
+#include "core/codes.h"
+#include "core/errors.h"
+#include "core/integers.h"
+#include "core/parallel.h"
+#include "formats/storage.h"
+#include "needlefish/bit_packing.h"
+
+namespace needlefish {
+namespace {
+
+using formats::FieldStorage;
+using formats::Storage;
+
+template <typename Bytes>
+void check_sizes(std::string_view operation, const Stored<StoredShape>& shapes,
+                 const Stored<Bytes>& stored) {
+  const auto check = [&](std::string_view name, const StoredShape& shape, Bytes bytes) {
+    require(std::ssize(bytes) == shape.bytes(), operation, ": the stored ", name, " must take ",
+            shape.bytes(), " bytes, got ", bytes.size());
+  };
+  check("codes", shapes.codes, stored.codes);
+  check("scales", shapes.scales, stored.scales);
+  check("zero_points", shapes.zero_points, stored.zero_points);
+  check("group_index", shapes.group_index, stored.group_index);
+  check("global_scale", shapes.global_scale, stored.global_scale);
+}
+
+std::span<const std::uint8_t> as_fields(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
+}
+
+std::span<std::uint8_t> as_fields(std::span<std::byte> bytes) {
+  return {reinterpret_cast<std::uint8_t*>(bytes.data()), bytes.size()};
+}
+
+// `from` and `to` may be the same.
+void add_to_fields(int offset, std::uint8_t mask, std::span<const std::uint8_t> from,
+                   std::span<std::uint8_t> to, const ParallelFor& parallel_for) {
+  run_parallel(parallel_for, std::ssize(from), [&](std::int64_t begin, std::int64_t end) {
+    std::ranges::transform(from.subspan(begin, end - begin), to.begin() + begin,
+                           [offset, mask](std::uint8_t field) { return (field + offset) & mask; });
+  });
+}
+
+void read_fields(const FieldStorage& storage, std::span<const std::byte> stored,
+                 std::span<std::uint8_t> fields, const ParallelFor& parallel_for) {
+  if (!storage.words) {
+    return add_to_fields(storage.offset, storage.mask, as_fields(stored), fields, parallel_for);
+  }
+  unpack_words(*storage.words, stored, fields, parallel_for);
+  if (storage.offset != 0)
+    add_to_fields(storage.offset, storage.mask, fields, fields, parallel_for);
+}
+
+void write_fields(const FieldStorage& storage, std::span<const std::uint8_t> fields,
+                  std::span<std::byte> stored, const ParallelFor& parallel_for) {
+  if (!storage.words) {
+    return add_to_fields(-storage.offset, storage.mask, fields, as_fields(stored), parallel_for);
+  }
+  if (storage.offset == 0) return pack_words(*storage.words, fields, stored, parallel_for);
+  std::vector<std::uint8_t> offset_fields(fields.size());
+  add_to_fields(-storage.offset, storage.mask, fields, offset_fields, parallel_for);
+  pack_words(*storage.words, offset_fields, stored, parallel_for);
+}
+
+// An [N, G] array, and the smaller or transposed one that stores it.
+struct GroupArray {
+  std::string_view name;
+  std::int64_t n = 0;
+  std::int64_t groups = 0;
+  int element_bytes = 0;
+  std::int64_t shared_rows = 1;
+  bool transposed = false;
+
+  [[nodiscard]] std::int64_t plain_offset(std::int64_t row, std::int64_t group) const {
+    return (row * groups + group) * element_bytes;
+  }
+
+  [[nodiscard]] std::int64_t stored_offset(std::int64_t row, std::int64_t group) const {
+    return (transposed ? group * n + row : row / shared_rows * groups + group) * element_bytes;
+  }
+
+  // Calls copy(row, group, bytes) for runs that are contiguous in both arrays.
+  template <typename Copy>
+  void for_each_run(const ParallelFor& parallel_for, const Copy& copy) const {
+    const std::int64_t run = transposed ? 1 : groups;
+    run_parallel(parallel_for, n, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t row = begin; row < end; ++row) {
+        for (std::int64_t group = 0; group < groups; group += run) {
+          copy(row, group, run * element_bytes);
+        }
+      }
+    });
+  }
+
+  void expand(const std::byte* stored, std::byte* plain, const ParallelFor& parallel_for) const {
+    for_each_run(parallel_for, [&](std::int64_t row, std::int64_t group, std::size_t bytes) {
+      std::memcpy(plain + plain_offset(row, group), stored + stored_offset(row, group), bytes);
+    });
+  }
+
+  void compact(const std::byte* plain, std::byte* stored, const ParallelFor& parallel_for) const {
+    for_each_run(parallel_for, [&](std::int64_t row, std::int64_t group, std::size_t bytes) {
+      const std::byte* const run = plain + plain_offset(row, group);
+      const std::int64_t first = row - row % shared_rows;
+      if (row == first) {
+        std::memcpy(stored + stored_offset(row, group), run, bytes);
+      } else {
+        require(std::memcmp(run, plain + plain_offset(first, group), bytes) == 0,
+                "encode: rows that share their stored ", name,
+                " must have the same, got others in row ", row, " than in row ", first);
+      }
+    });
+  }
+};
+
+GroupArray scale_array(const Storage& storage, const WeightInfo& info) {
+  return {"scales",
+          info.n,
+          info.groups,
+          size_of(info.scale_type),
+          storage.rows_per_scale,
+          storage.transposed_scales};
+}
+
+GroupArray zero_point_array(const Storage& storage, const WeightInfo& info) {
+  return {"zero points", info.n, info.groups, 1, storage.rows_per_scale};
+}
+
+GroupArray channel_scale_array(const WeightInfo& info) {
+  return {"channel scales", info.n, 1, sizeof(float), info.n};
+}
+
+}  // namespace
+
+Stored<StoredShape> stored_shapes(const StoredLayout& layout, const WeightInfo& info) {
+  return formats::plan_storage("stored_shapes", layout, info).shapes;
+}
+
+void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView& stored,
+            const QuantizedBuffers& out, const ParallelFor& parallel_for) {
+  const Storage storage = formats::plan_storage("decode", layout, info);
+  check_sizes("decode", storage.shapes, stored);
+  check_buffers("decode", info, out);
+
+  if (info.scheme.weight == WeightElement::kFp4) {
+    unpack_bits(WeightElement::kFp4, info.k, as_fields(stored.codes), out.codes, parallel_for);
+  } else {
+    read_fields(storage.codes, stored.codes, out.codes, parallel_for);
+  }
+  scale_array(storage, info).expand(stored.scales.data(), out.scales.data(), parallel_for);
+  if (!out.zero_points.empty()) {
+    const GroupArray array = zero_point_array(storage, info);
+    std::vector<std::byte> shared(divide_up(info.n, array.shared_rows) * info.groups);
+    read_fields(storage.zero_points, stored.zero_points, as_fields(std::span(shared)),
+                parallel_for);
+    array.expand(shared.data(), std::as_writable_bytes(out.zero_points).data(), parallel_for);
+  }
+  std::ranges::copy(stored.group_index, std::as_writable_bytes(out.group_index).begin());
+  if (!out.channel_scales.empty()) {
+    channel_scale_array(info).expand(stored.global_scale.data(),
+                                     std::as_writable_bytes(out.channel_scales).data(),
+                                     parallel_for);
+  }
+  check_weight("decode",
+               {info, out.codes, out.scales, out.zero_points, out.group_index, out.channel_scales},
+               parallel_for);
+}
+
+void encode(const StoredLayout& layout, const QuantizedView& weight, const StoredBuffers& out,
+            const ParallelFor& parallel_for) {
+  const WeightInfo& info = weight.info;
+  const Storage storage = formats::plan_storage("encode", layout, info);
+  check_sizes("encode", storage.shapes, out);
+  check_weight("encode", weight, parallel_for);
+
+  if (info.scheme.weight == WeightElement::kFp4) {
+    pack_bits(WeightElement::kFp4, info.k, weight.codes, as_fields(out.codes), parallel_for);
+  } else {
+    write_fields(storage.codes, weight.codes, out.codes, parallel_for);
+  }
+  scale_array(storage, info).compact(weight.scales.data(), out.scales.data(), parallel_for);
+  if (!out.zero_points.empty()) {
+    const GroupArray array = zero_point_array(storage, info);
+    std::vector<std::byte> shared(divide_up(info.n, array.shared_rows) * info.groups,
+                                  static_cast<std::byte>(middle_code(info.scheme.weight)));
+    if (!weight.zero_points.empty()) {
+      array.compact(std::as_bytes(weight.zero_points).data(), shared.data(), parallel_for);
+    }
+    write_fields(storage.zero_points, as_fields(std::span(shared)), out.zero_points, parallel_for);
+  }
+  std::ranges::copy(std::as_bytes(weight.group_index), out.group_index.begin());
+  if (!weight.channel_scales.empty()) {
+    channel_scale_array(info).compact(std::as_bytes(weight.channel_scales).data(),
+                                      out.global_scale.data(), parallel_for);
+  }
+}
+
+}  // namespace needlefish

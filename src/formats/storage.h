@@ -1,0 +1,31 @@
+// What each format holds, and how it lays out each array. Decoding and encoding both follow this.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "formats/words.h"
+#include "needlefish/formats.h"
+
+namespace needlefish::formats {
+
+// Codes or zero points.
+struct FieldStorage {
+  std::optional<WordLayout> words;  // Without it they are in bytes, row-major.
+  int offset = 0;                   // Each field is stored less this,
+  std::uint8_t mask = 0xFF;         // modulo mask + 1.
+};
+
+struct Storage {
+  Stored<StoredShape> shapes;
+  FieldStorage codes;
+  FieldStorage zero_points;
+  std::int64_t rows_per_scale = 1;  // Rows that share their scales and zero points.
+  bool transposed_scales = false;   // [G, N]
+};
+
+Storage plan_storage(std::string_view operation, const StoredLayout& layout,
+                     const WeightInfo& info);
+
+}  // namespace needlefish::formats

@@ -1,0 +1,156 @@
+// Private operators between a checkpoint's tensors and weights. Every tensor here is in host
+// memory.
+#include "needlefish/formats.h"
+
+#include <vector>
+
+#include "core/checks.h"
+#include "core/errors.h"
+#include "core/integers.h"
+#include "core/scales.h"
+#include "needlefish/packed_weight.h"
+#include "torch/weights.h"
+
+namespace needlefish::binding {
+namespace {
+
+using std::int64_t;
+
+Format format_named(std::string_view name) {
+  if (name == "gptq") return Format::kGptq;
+  if (name == "gptq_v2") return Format::kGptqV2;
+  if (name == "awq") return Format::kAwq;
+  if (name == "words") return Format::kWords;
+  require(name == "bytes", "the format must be gptq, gptq_v2, awq, words or bytes, got ",
+          Quoted{name});
+  return Format::kBytes;
+}
+
+// From Python's Outline. FP4 implies the type of its scales.
+WeightInfo info_of(std::string_view operation, const Text& scheme, int64_t n, int64_t k,
+                   ScalarType scale_type, bool has_group_index, bool has_global_scale) {
+  WeightInfo info{
+      .scheme = Scheme::parse(scheme),
+      .n = n,
+      .k = k,
+      .has_group_index = has_group_index,
+      .channel_scales = has_global_scale ? ChannelScales::kDivide : ChannelScales::kNone};
+  info.scale_type = info.scheme.weight == WeightElement::kFp4
+                        ? fp4_scale_type(info.scheme)
+                        : scale_type_of(float_type(operation, "scales", scale_type));
+  check_dimension(operation, "K", k);
+  info.groups = divide_up(k, columns_per_group(info));
+  check_info(operation, info);
+  return info;
+}
+
+// Bits a code, whether codes are integers, whether the tensor has one scale, and a block's rows.
+std::tuple<int64_t, bool, bool, int64_t> scheme_parts(const Text& text) {
+  const Scheme scheme = Scheme::parse(text);
+  return {code_bits(scheme.weight), is_integer(scheme.weight), scheme.per_tensor,
+          scheme.block_rows};
+}
+
+// The rows and columns of the codes, the scales and the zero points.
+std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
+    const Text& format, bool ten_codes_a_word, bool byte_zero_points, const Text& scheme, int64_t n,
+    int64_t k, ScalarType scale_type, bool has_group_index, bool has_global_scale) {
+  const auto shapes = stored_shapes(
+      {format_named(format), ten_codes_a_word, byte_zero_points},
+      info_of("stored_shapes", scheme, n, k, scale_type, has_group_index, has_global_scale));
+  return {shapes.codes.rows,     shapes.codes.columns,    shapes.scales.rows,
+          shapes.scales.columns, shapes.zero_points.rows, shapes.zero_points.columns};
+}
+
+// What pack would allocate, if act-order keeps the groups' sizes, as its writers do.
+int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale_type,
+                      bool has_group_index, bool has_global_scale, bool gpu) {
+  const WeightInfo info =
+      info_of("pack", scheme, n, k, scale_type, has_group_index, has_global_scale);
+  std::vector<std::int32_t> group_index(has_group_index ? k : 0);
+  for (int64_t i = 0; i < std::ssize(group_index); ++i) {
+    group_index[i] = static_cast<std::int32_t>((k - 1 - i) / columns_per_group(info));
+  }
+  const DeviceFamily family = gpu ? DeviceFamily::kCuda : DeviceFamily::kCpu;
+  return static_cast<int64_t>(packed_bytes(plan_layout(info, group_index, family)));
+}
+
+std::span<const std::byte> stored_bytes(const OptionalTensor& tensor) {
+  if (tensor) {
+    require(tensor->is_cpu() && tensor->is_contiguous(),
+            "decode: tensors must be contiguous in host memory, got a view or a tensor on ",
+            DeviceOf{*tensor});
+  }
+  return elements<const std::byte>(tensor);
+}
+
+Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_points,
+                     const Text& scheme, int64_t n, int64_t k, const Tensor& codes,
+                     const Tensor& scales, const OptionalTensor& zero_points,
+                     const OptionalTensor& group_index, const OptionalTensor& global_scale) {
+  const StoredLayout layout{format_named(format), ten_codes_a_word, byte_zero_points};
+  const WeightInfo info = info_of("decode", scheme, n, k, scales.scalar_type(),
+                                  group_index.has_value(), global_scale.has_value());
+  const StoredView stored{stored_bytes(codes), stored_bytes(scales), stored_bytes(zero_points),
+                          stored_bytes(group_index), stored_bytes(global_scale)};
+  Fields fields = allocate_fields(info);
+  decode(layout, info, stored, buffers_of(fields), torch_threads);
+  return fields;
+}
+
+// The five stored arrays, as matrices. Those that are not stored are empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
+    const Text& format, const Text& scheme, const Tensor& codes, const Tensor& scales,
+    const OptionalTensor& zero_points, const OptionalTensor& group_index,
+    const OptionalTensor& channel_scales, bool divide) {
+  const StoredLayout layout{format_named(format)};
+  const QuantizedView weight =
+      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
+  const auto shapes = stored_shapes(layout, weight.info);
+  const auto floats = [](const StoredShape& shape, ScalarType type) {
+    return allocate({shape.rows, shape.columns}, type);
+  };
+  const auto integers = [](const StoredShape& shape) {
+    return allocate({shape.rows, shape.columns},
+                    shape.element_bytes == 4 ? ScalarType::Int : ScalarType::Char);
+  };
+  const Stored<Tensor> out{integers(shapes.codes), floats(shapes.scales, scales.scalar_type()),
+                           integers(shapes.zero_points), integers(shapes.group_index),
+                           floats(shapes.global_scale, ScalarType::Float)};
+  encode(layout, weight,
+         {elements<std::byte>(out.codes), elements<std::byte>(out.scales),
+          elements<std::byte>(out.zero_points), elements<std::byte>(out.group_index),
+          elements<std::byte>(out.global_scale)},
+         torch_threads);
+  return {out.codes, out.scales, out.zero_points, out.group_index, out.global_scale};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
+  constexpr std::string_view kLayout = "str format, bool ten_codes_a_word, bool byte_zero_points";
+  constexpr std::string_view kOutline =
+      "str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
+      "bool has_global_scale";
+  constexpr std::string_view kStored =
+      "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, Tensor? global_scale";
+  const auto define = [&](const auto&... parts) { library.def(concatenate(parts...).c_str()); };
+  define("_scheme_parts(str scheme) -> (int, bool, bool, int)");
+  define("_stored_shapes(", kLayout, ", ", kOutline, ") -> (int, int, int, int, int, int)");
+  define("_planned_bytes(", kOutline, ", bool gpu) -> int");
+  define("_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ", kFieldResults);
+  define("_encode(str format, ", kFieldArguments, ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
+  library.impl("_scheme_parts", TORCH_BOX(&scheme_parts));
+  library.impl("_stored_shapes", TORCH_BOX(&shapes_of));
+  library.impl("_planned_bytes", TORCH_BOX(&planned_bytes));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
+  library.impl("_decode", TORCH_BOX(&decode_weight));
+  library.impl("_encode", TORCH_BOX(&encode_weight));
+}
+
+}  // namespace needlefish::binding
