@@ -4,13 +4,16 @@ from needlefish._convert import quantize_
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, linear, pack
 from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish.checkpoints import from_pretrained, save_pretrained
 
 __all__ = [
     "Linear",
     "PackedWeight",
     "QuantizedWeight",
+    "from_pretrained",
     "linear",
     "pack",
     "quantize",
     "quantize_",
+    "save_pretrained",
 ]

@@ -1,0 +1,114 @@
+"""Hugging Face model folders, loaded and saved.
+
+Each function imports its work when called, because importing Transformers takes seconds.
+"""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from needlefish.checkpoints._description import Description
+from needlefish.checkpoints._errors import located
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+__all__ = ["from_pretrained", "save_pretrained"]
+
+Device = torch.device | str | int
+
+
+def from_pretrained(
+    path_or_hub_id: str | os.PathLike[str],
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    scheme: str | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> "PreTrainedModel":
+    """Loads a Transformers model, one layer at a time, with a `Linear` for each quantised layer.
+
+    Args:
+        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8 or float checkpoint, in safetensors.
+        device: For the whole model. The default is the CPU.
+        dtype: Of activations and unquantised weights. The default is the checkpoint's, but
+            bfloat16 in place of float32 on a GPU.
+        scheme: Quantises a float checkpoint's linear layers, except the output head.
+        device_map: Instead of `device`, as in Transformers. Layers on the CPU run there.
+        max_memory: Each device's limit for a `device_map` such as "auto", as in Transformers.
+        revision: A branch, tag or commit on the Hub.
+        trust_remote_code: Whether to run Python code that the checkpoint brings.
+    """
+    from needlefish.checkpoints import _load
+
+    with located("from_pretrained"):
+        model, notes = _load.load(
+            path_or_hub_id,
+            device=device,
+            dtype=dtype,
+            scheme=scheme,
+            device_map=device_map,
+            max_memory=max_memory,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+    for note in notes:
+        warnings.warn(f"from_pretrained: {note}", stacklevel=2)
+    return model
+
+
+def save_pretrained(
+    model: "PreTrainedModel",
+    folder: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    overwrite: bool = False,
+    max_shard_bytes: int = 4 * 2**30,
+) -> str:
+    """Writes a model with quantised layers to `folder`, all or nothing. Returns the format.
+
+    Args:
+        model: From `from_pretrained` or `quantize_`, on any devices.
+        folder: A new or empty one, unless `overwrite` is true.
+        format: "compressed-tensors", "gptq" or "awq". The default is the first, or the second
+            for act-order and for a group size that does not divide K.
+        tokenizer: Saved with the model.
+        overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
+        max_shard_bytes: The size of a weights file, which is also the host memory needed.
+    """
+    from needlefish.checkpoints import _save
+
+    with located("save_pretrained"):
+        written, notes = _save.save(model, folder, format, tokenizer, overwrite, max_shard_bytes)
+    for note in notes:
+        warnings.warn(f"save_pretrained: {note}", stacklevel=2)
+    return written
+
+
+def describe(
+    path_or_hub_id: str | os.PathLike[str],
+    device: Device = "cpu",
+    dtype: torch.dtype | None = None,
+    *,
+    scheme: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Description:
+    """Says what `from_pretrained` would load, from configs and tensor headers alone. Internal.
+
+    It downloads no weights, and `device` need not be present. A fault in a layer or a tensor is
+    part of the result. An unreadable file, config or method raises `ValueError`.
+    """
+    from needlefish.checkpoints import _plan, _source
+
+    source = _source.open_source(path_or_hub_id, revision)
+    gpu = _plan.checked_device(device).type == "cuda"
+    plan = _plan.make_plan(source, gpu, dtype, scheme, trust_remote_code, download=False)
+    return plan.describe()

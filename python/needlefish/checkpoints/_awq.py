@@ -1,0 +1,74 @@
+"""AWQ checkpoints, in the GEMM layout."""
+
+from collections.abc import Sequence
+
+import torch
+
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._gptq import SUFFIXES, take_layer
+from needlefish.checkpoints._settings import Settings
+from needlefish.checkpoints._stored import (
+    LayerTensors,
+    Layout,
+    Outline,
+    StoredLayer,
+    encode,
+    scheme_name,
+)
+from needlefish.checkpoints._writer import SavedLayer
+
+
+class AwqReader:
+    method = "awq"
+
+    def __init__(self, settings: Settings) -> None:
+        for key in ("version", "format"):
+            settings.word(key, allowed=("gemm",), default=None)
+        if str(settings.get("backend")).lower() == "llm-awq":
+            settings.refuse("backend", "one that writes the 'gemm' layout")
+        if not settings.flag("zero_point", default=True):
+            settings.refuse("zero_point", "true")
+        bits = settings.bits("bits", "w_bit", allowed=(4,), default=4)
+        group_size = settings.group_size("group_size", "q_group_size")
+        self._scheme = scheme_name(bits, 128 if group_size is None else group_size, True)
+        self._float_parts = settings.texts("modules_to_not_convert")
+
+    def read_layer(self, layer: LayerTensors) -> StoredLayer:
+        if any(part in layer.path for part in self._float_parts):
+            raise ValueError(f"{layer}: is quantised, though modules_to_not_convert names it")
+        outline = Outline(self._scheme, layer.n, layer.k, layer.scale_type("scales"))
+        return take_layer(layer, "awq", outline)
+
+
+class AwqWriter:
+    holds_activations = False
+
+    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
+        first = layers[0]
+        for layer in layers:
+            with located(layer.path):
+                layer.outline.stored_shapes(Layout("awq"))
+                if layer.group_size != first.group_size:
+                    raise ValueError(
+                        f"AWQ holds one group size, got {layer.outline.scheme} beside "
+                        f"{first.outline.scheme} in {first.path}"
+                    )
+                if layer.path == "lm_head":
+                    raise ValueError("AWQ holds no quantised output head")
+                if part := next((path for path in float_paths if path in layer.path), None):
+                    raise ValueError(
+                        f"AWQ names float layers by substring, so it cannot tell this from {part}"
+                    )
+        self.config = {
+            "quant_method": "awq",
+            "version": "gemm",
+            "bits": 4,
+            "group_size": first.group_size or -1,
+            "zero_point": True,
+            "modules_to_not_convert": list(float_paths) or None,
+        }
+
+    def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+        arrays = encode(weight, "awq")
+        return {name: arrays[role] for role, name in SUFFIXES.items()}

@@ -1,0 +1,254 @@
+"""Reads compressed-tensors checkpoints."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from needlefish._quantized_weight import describe_scheme
+from needlefish.checkpoints._settings import Settings
+from needlefish.checkpoints._stored import (
+    Activations,
+    LayerTensors,
+    Layout,
+    Outline,
+    StoredLayer,
+    scheme_name,
+    with_squeezed,
+)
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
+
+FP4_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
+
+_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    *FP4_FORMATS.values(),
+    "mixed-precision",
+    "dense",
+)
+_STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
+_STATIC_TYPES = (*FLOAT_TYPES, "I8", "U8", "I32", "F8_E4M3")
+
+_INT4 = {"num_bits": 4, "group_size": 128}
+_INT8_TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+_FP8 = {"num_bits": 8, "type": "float"}
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+
+# A group may be just one of these names, with its targets. Each has weights and input activations.
+PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
+    "UNQUANTIZED": (None, None),
+    "W4A16": (_INT4, None),
+    "W4A16_ASYM": (_INT4 | {"symmetric": False}, None),
+    "W8A16": ({"group_size": 128}, None),
+    "W8A8": ({"strategy": "channel"}, _INT8_TOKENS),
+    "INT8": ({"strategy": "channel"}, _INT8_TOKENS),
+    "W4A8": (_INT4, _INT8_TOKENS),
+    "FP8": (_FP8, _FP8 | {"strategy": "tensor"}),
+    "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _INT8_TOKENS | _FP8),
+    "FP8_BLOCK": (
+        _FP8 | {"strategy": "block", "block_structure": [128, 128]},
+        _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True},
+    ),
+    "NVFP4A16": (_NVFP4, None),
+    "NVFP4": (_NVFP4, _NVFP4 | {"dynamic": "local"}),
+    "MXFP4A16": (_MXFP4, None),
+    "MXFP4": (_MXFP4, _MXFP4 | {"dynamic": True}),
+}
+
+
+@dataclass(frozen=True)
+class _Group:
+    format: str | None
+    scheme: str | None  # None if it leaves weights alone.
+    act_order: bool
+    activations: dict[str, Settings]  # For "input" and "output", where they are quantised.
+
+
+class CompressedTensorsReader:
+    method = "compressed-tensors"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        if settings.get("transform_config"):
+            settings.refuse("transform_config", "empty, since run-time rotations are not applied")
+        if sparsity := settings.section("sparsity_config"):
+            sparsity.word("format", allowed=("dense",), default=None)
+        if settings.get("config_groups") is None:  # The earliest files nest the rest.
+            settings = settings.section("quantization_config") or settings
+        format = settings.word("format", allowed=_FORMATS, default=None)
+        self._ignored = settings.texts("ignore")
+        self._targets: dict[str, _Group] = {}
+        if groups := settings.section("config_groups"):
+            for name in groups.values:
+                group = _group_settings(groups, name)
+                self._targets |= dict.fromkeys(group.texts("targets"), _parse_group(group, format))
+
+    def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
+        group = self._group_for(layer)
+        if group is not None and group.format == "dense":
+            layer.take("weight", FLOAT_TYPES)
+            layer.untaken.clear()  # Scales that were measured, and not applied.
+            return None
+        if group is None or group.scheme is None:
+            raise ValueError(f"{layer}: has quantised tensors, but no config group's weights")
+        scheme = group.scheme
+        is_fp4 = scheme in FP4_FORMATS
+        format = group.format or _implied_format(scheme, layer)
+        if format != FP4_FORMATS.get(scheme) and (is_fp4 or format in FP4_FORMATS.values()):
+            raise ValueError(f"{layer}: the format must suit {scheme}, got {format!r}")
+
+        outline = Outline(
+            scheme,
+            layer.n,
+            layer.k,
+            describe_scheme("read", scheme).scale_type or layer.scale_type("weight_scale"),
+            has_group_index=group.act_order,
+            has_global_scale=scheme == "nvfp4",
+        )
+        layout = _word_layout(layer, outline) if format == "pack-quantized" else Layout("bytes")
+        stored = StoredLayer(format, layout, outline, _take_arrays(layer, layout, outline))
+        if layout.format == "words":
+            stored.shape = layer.take("weight_shape", ["I64", "I32"], (2,))
+        if "weight_zero_point" in layer.untaken:  # Older writers kept a symmetric weight's.
+            stored.zeros.append(layer.take("weight_zero_point", _STATIC_TYPES))
+        stored.activations = _take_activations(layer, group, stored.zeros)
+        return stored
+
+    def _group_for(self, layer: LayerTensors) -> _Group | None:
+        paths = (layer.path, layer.module_path)
+
+        def matches(target: str) -> bool:
+            if target.startswith("re:"):
+                return any(self._settings.matches(target[3:], path) for path in paths)
+            return target in paths or target in layer.class_names
+
+        if any(map(matches, self._ignored)):
+            return None
+        # A path beats an expression, which beats a class, whatever the order of the groups.
+        ranked = [(t not in paths, not t.startswith("re:"), t) for t in self._targets if matches(t)]
+        return self._targets[min(ranked)[2]] if ranked else None
+
+
+def _group_settings(groups: Settings, name: str) -> Settings:
+    value = groups.get(name)
+    if isinstance(value, list):
+        if name.upper() not in PRESETS:
+            groups.refuse(name, f"a scheme, or the targets of one of {', '.join(PRESETS)}")
+        weights, inputs = PRESETS[name.upper()]
+        value = {"targets": value, "weights": weights, "input_activations": inputs}
+    return Settings(value, f"{groups.place}: {name}")
+
+
+def _parse_group(group: Settings, outer_format: str | None) -> _Group:
+    format = group.word("format", allowed=_FORMATS, default=outer_format)
+    weights = group.section("weights")
+    activations = {side: group.section(f"{side}_activations") for side in ("input", "output")}
+    return _Group(
+        None if format == "mixed-precision" else format,
+        _parse_scheme(weights) if weights else None,
+        weights is not None and _has_act_order(weights),
+        {side: settings for side, settings in activations.items() if settings},
+    )
+
+
+def _has_act_order(weights: Settings) -> bool:
+    if isinstance(value := weights.get("actorder"), bool):
+        return value
+    kinds = ("group", "dynamic", "weight", "static")
+    return weights.word("actorder", allowed=kinds, default=None) in kinds[:2]
+
+
+def _parse_scheme(weights: Settings) -> str:
+    is_integer = weights.word("type", allowed=("int", "float"), default="int") == "int"
+    bits = weights.bits("num_bits", allowed=(2, 3, 4, 8) if is_integer else (4, 8), default=8)
+    symmetric = weights.flag("symmetric", default=True)
+    if not symmetric and not is_integer:
+        weights.refuse("symmetric", "true for float weights")
+    group_size = weights.group_size("group_size")
+    implied = "tensor" if group_size is None else "group" if group_size else "channel"
+    strategy = weights.word("strategy", allowed=_STRATEGIES, default=implied)
+
+    if bits == 4 and not is_integer:
+        fp4: dict[object, str] = {("tensor_group", 16): "nvfp4", ("group", 32): "mxfp4"}
+        if (strategy, group_size) not in fp4:
+            weights.refuse("group_size", "16 with 'tensor_group', or 32 with 'group', for FP4")
+        return fp4[strategy, group_size]
+    if strategy == "tensor_group":
+        weights.refuse("strategy", "another for weights that are not FP4")
+    sharing = "-t" if strategy == "tensor" else ""
+    if strategy == "group":
+        sharing = f"-g{group_size or weights.refuse('group_size', 'positive for groups')}"
+    if strategy == "block":
+        block = weights.block("block_structure") or weights.refuse("block_structure", "given")
+        sharing = "-b{}x{}".format(*block)
+    return scheme_name(bits if is_integer else "fp8", 0) + sharing + ("" if symmetric else "-zp")
+
+
+def _implied_format(scheme: str, layer: LayerTensors) -> str:
+    is_packed = "weight_packed" in layer.untaken
+    return FP4_FORMATS.get(scheme, "pack-quantized" if is_packed else "naive-quantized")
+
+
+def _word_layout(layer: LayerTensors, outline: Outline) -> Layout:
+    """Only the tensors tell older writers' layouts from today's."""
+    shape = layer.peek("weight_packed").shape
+    ten_a_word = (layer.n, -(-layer.k // 10))
+    stream = layer.stored_shapes(Layout("words"), outline)[0]
+    zero_points = layer.untaken.get("weight_zero_point")
+    return Layout(
+        "words",
+        ten_codes_a_word=outline.scheme.startswith("w3") and stream != shape == ten_a_word,
+        byte_zero_points=zero_points is not None and zero_points.dtype == "I8",
+    )
+
+
+def _take_arrays(layer: LayerTensors, layout: Layout, outline: Outline) -> dict[str, Header]:
+    codes, scales, zero_points = layer.stored_shapes(layout, outline)
+    if layout.format == "words":
+        suffix, dtype = "weight_packed", "I32"
+    elif outline.scheme in FP4_FORMATS:
+        suffix, dtype = "weight_packed", "U8"
+    else:
+        suffix, dtype = "weight", "F8_E4M3" if outline.scheme.startswith("wfp8") else "I8"
+    byte_scales = {torch.float8_e4m3fn: ["F8_E4M3"], torch.float8_e8m0fnu: ["U8", "F8_E8M0"]}
+    scale_types = byte_scales.get(outline.scale_type, [*FLOAT_TYPES])
+    arrays = {
+        "codes": layer.take(suffix, [dtype], codes),
+        "scales": layer.take("weight_scale", scale_types, *with_squeezed(scales)),
+    }
+    if outline.scheme.endswith("-zp"):
+        shared = "-t" in outline.scheme or "-b" in outline.scheme
+        in_words = layout.format == "words" and not layout.byte_zero_points and not shared
+        arrays["zero_points"] = layer.take(
+            "weight_zero_point", ["I32" if in_words else "I8"], *with_squeezed(zero_points)
+        )
+    if outline.has_group_index or "weight_g_idx" in layer.untaken:
+        arrays["group_index"] = layer.take("weight_g_idx", ["I32"], (layer.k,))
+    if outline.has_global_scale:
+        arrays["global_scale"] = layer.take("weight_global_scale", ["F32"], (1,), ())
+    return arrays
+
+
+def _take_activations(
+    layer: LayerTensors, group: _Group, zeros: list[Header]
+) -> Activations | None:
+    tensors = {}
+    for side, settings in group.activations.items():
+        needed = []
+        if settings.get("dynamic") == "local":
+            needed = ["global_scale"]
+        elif not settings.flag("dynamic", default=False):
+            symmetric = settings.flag("symmetric", default=True)
+            needed = ["scale"] if symmetric else ["scale", "zero_point"]
+        for name in ("scale", "zero_point", "global_scale"):
+            suffix = f"{side}_{name}"
+            if name in needed or (name != "zero_point" and suffix in layer.untaken):
+                tensors[suffix] = layer.take(suffix, _STATIC_TYPES)
+            elif suffix in layer.untaken:
+                zeros.append(layer.take(suffix, _STATIC_TYPES))
+    kept = {f"{side}_activations": dict(s.values) for side, s in group.activations.items()}
+    return Activations(kept, tensors) if kept else None

@@ -1,0 +1,112 @@
+"""Writes compressed-tensors checkpoints, as that package's current release reads them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._compressed_tensors import FP4_FORMATS
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._stored import Layout, encode
+from needlefish.checkpoints._writer import SavedLayer, commonest
+
+
+class CompressedTensorsWriter:
+    holds_activations = True
+
+    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
+        groups = []  # Each layer's, as text, so that equal ones can be counted.
+        targets: dict[str, dict[str, None]] = {}
+        for layer in layers:
+            with located(layer.path):
+                if reason := irregularity(layer):
+                    raise ValueError(f"compressed-tensors does not hold {reason}")
+                layer.outline.stored_shapes(Layout(_layout(layer)))
+            groups.append(json.dumps(_group(layer), sort_keys=True))
+            # Loaders differ in which of the two paths they match.
+            targets.setdefault(groups[-1], {}).update({layer.path: None, layer.module_path: None})
+        targets[commonest(groups)] = {"Linear": None}
+        config_groups = {
+            f"group_{number}": json.loads(group) | {"targets": list(paths)}
+            for number, (group, paths) in enumerate(targets.items())
+        }
+        formats = {group["format"] for group in config_groups.values()}
+        self.config = {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": config_groups,
+            "ignore": list(float_paths),
+        }
+
+    def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+        layout = _layout(layer)
+        arrays = encode(weight, layout)
+        codes = arrays["codes"]
+        tensors = {"weight_scale": arrays["scales"]}
+        if "zero_points" in arrays:
+            tensors["weight_zero_point"] = arrays["zero_points"]
+        if layer.per_tensor:
+            tensors = {suffix: tensor.flatten() for suffix, tensor in tensors.items()}
+
+        if layout == "words":
+            tensors["weight_packed"] = codes
+            tensors["weight_shape"] = torch.tensor(weight.shape, device="cpu")
+        elif weight.scheme in FP4_FORMATS:
+            tensors["weight_packed"] = codes.view(torch.uint8)
+        else:
+            tensors["weight"] = codes if layer.is_integer else codes.view(torch.float8_e4m3fn)
+        if weight.scheme == "nvfp4":
+            one = torch.ones(1, dtype=torch.float32, device="cpu")
+            tensors["weight_global_scale"] = arrays.get("global_scale", one).flatten()
+        if weight.scheme == "mxfp4":
+            tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
+        if layer.activations:
+            tensors |= {name: t.clone() for name, t in layer.activations.tensors.items()}
+        return tensors
+
+
+def irregularity(layer: SavedLayer) -> str | None:
+    """What this layer has that the package refuses, and that GPTQ may hold."""
+    if layer.outline.has_group_index:
+        return "act-order (a group_index)"
+    if layer.group_size and not layer.block_rows and layer.outline.k % layer.group_size:
+        return f"a group size that does not divide K, got {layer.group_size} and {layer.outline.k}"
+    return None
+
+
+def _layout(layer: SavedLayer) -> str:
+    return "words" if _format(layer) == "pack-quantized" else "bytes"
+
+
+def _format(layer: SavedLayer) -> str:
+    """The one that the package would choose."""
+    if layer.outline.scheme in FP4_FORMATS:
+        return FP4_FORMATS[layer.outline.scheme]
+    inputs = layer.activations.settings.get("input_activations") if layer.activations else None
+    element = None if inputs is None else (inputs.get("type", "int"), inputs.get("num_bits", 8))
+    if not layer.is_integer:
+        return "float-quantized" if element == ("float", 8) else "naive-quantized"
+    return "int-quantized" if element == ("int", 8) and layer.bits == 8 else "pack-quantized"
+
+
+def _group(layer: SavedLayer) -> dict[str, Any]:
+    weights: dict[str, Any] = {
+        "num_bits": layer.bits,
+        "type": "int" if layer.is_integer else "float",
+        "symmetric": layer.symmetric,
+        "dynamic": False,
+        "strategy": "tensor" if layer.per_tensor else "channel",
+    }
+    if layer.block_rows:
+        weights |= {"strategy": "block", "block_structure": [layer.block_rows, layer.group_size]}
+    elif layer.group_size:
+        weights |= {"strategy": "group", "group_size": layer.group_size}
+    if layer.outline.scheme == "nvfp4":
+        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    if layer.outline.scheme == "mxfp4":
+        weights |= {"scale_dtype": "torch.uint8"}
+    activations = layer.activations.settings if layer.activations else {}
+    return {"format": _format(layer), "weights": weights, **activations}

@@ -1,0 +1,54 @@
+"""Finds a checkpoint's quantisation settings, and the reader for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from needlefish.checkpoints._awq import AwqReader
+from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
+from needlefish.checkpoints._fp8 import Fp8Reader
+from needlefish.checkpoints._gptq import GptqReader
+from needlefish.checkpoints._settings import Settings
+from needlefish.checkpoints._source import CONFIG, Folder
+from needlefish.checkpoints._stored import Reader
+
+KEYS = ("quantization_config", "compression_config")
+FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+
+_READERS: dict[str, Callable[[Settings], Reader]] = {
+    "gptq": GptqReader,
+    "awq": AwqReader,
+    "compressed-tensors": CompressedTensorsReader,
+    "fp8": Fp8Reader,
+}
+
+
+def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
+    """None for a float checkpoint."""
+    outer = Settings(config, source.place(CONFIG))
+    for section in (outer, outer.section("text_config")):
+        for key in KEYS:
+            if section and (settings := section.section(key)):
+                return settings
+    for file in FILES:
+        if values := source.read_json(file):
+            return Settings(values, source.place(file))
+    return None
+
+
+def make_reader(settings: Settings) -> Reader:
+    if settings.place.endswith("hf_quant_config.json"):
+        raise ValueError(f"{settings.place}: the method 'modelopt' is not read")
+    if str(settings.get("quant_method")).lower() in ("compressed_tensors", "sparseml"):
+        return CompressedTensorsReader(settings)  # Its earlier names.
+    method = settings.word("quant_method", "method", allowed=_READERS, default=None)
+    return _READERS[method or _implied_method(settings)](settings)
+
+
+def _implied_method(settings: Settings) -> str:
+    if settings.get("config_groups", "sparsity_config") is not None:
+        return "compressed-tensors"
+    if settings.get("zero_point") is not None:
+        return "awq"
+    if settings.get("bits", "w_bit", "wbits") is not None:
+        return "gptq"
+    settings.refuse("quant_method", f"one of {', '.join(_READERS)}")

@@ -1,0 +1,319 @@
+"""Matches a checkpoint's tensor headers with its model, before any weight is read."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from needlefish._checks import require_type
+from needlefish._convert import _all_but_output_heads, _is_conv1d
+from needlefish._quantized_weight import describe_scheme
+from needlefish.checkpoints import _config
+from needlefish.checkpoints._description import Description, LayerDescription
+from needlefish.checkpoints._errors import first_of, located
+from needlefish.checkpoints._skeleton import Skeleton, weight_shape
+from needlefish.checkpoints._source import CONFIG, Folder
+from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
+
+# Of every method, read or not. A model that dropped such a tensor would be wrong.
+_QUANTIZED_SUFFIX = re.compile(
+    r"qweight|qzeros|scales|g_idx|B|B_24|B_meta|s_channel|s_group|compressed|bitmask|scale_packed"
+    r"|weight_(packed|shape|g_idx)|(weight|input)_(scale|global_scale|zero_point).*"
+    r"|.*_(blocks|scales|scale_inv)"
+)
+_CACHE_SUFFIX = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
+_PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
+
+
+@dataclass(frozen=True)
+class PlannedLayer:
+    """A layer that will be quantised."""
+
+    description: LayerDescription
+    module_path: str
+    weight: StoredLayer | Header | None  # None if it is float, and exists only once loaded.
+    transposed: bool = False  # A float weight that is stored as [K, N].
+
+
+class Plan:
+    """Gives every stored tensor a use and every tensor of the model a source, or says why not."""
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        reader: Reader | None,
+        headers: dict[str, Header],
+        gpu: bool,
+        dtype: torch.dtype,
+        scheme: str | None,
+    ) -> None:
+        self.skeleton = skeleton
+        self.dtype = dtype
+        self.layers: dict[str, PlannedLayer] = {}  # By the key of the weight in the model.
+        self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
+        self.notes: list[str] = []
+        self._reader = reader
+        self._gpu = gpu
+        self._sources: dict[str, Header] = {}  # By key in the model.
+        self._converted: set[str] = set()  # Keys that are not stored as they are.
+        self._refused: dict[str, LayerDescription] = {}  # By key, or by path if there is none.
+        self._problems: list[str] = []
+        self._unapplied: list[str] = []
+
+        by_path: dict[str, dict[str, Header]] = defaultdict(dict)
+        for name, header in headers.items():
+            path, _, suffix = name.rpartition(".")
+            by_path[path][suffix] = header
+        for path, tensors in by_path.items():
+            self._add_path(path, tensors)
+        self._find_missing(sorted({header.place for header in headers.values()}))
+        if scheme is not None:
+            self._add_scheme(scheme)
+        self._add_notes()
+
+    @property
+    def problems(self) -> list[str]:
+        return [layer.problem for layer in self._refused.values() if layer.problem] + self._problems
+
+    def describe(self) -> Description:
+        skeleton = self.skeleton
+        layers, other_bytes = [], 0
+        refused = dict(self._refused)
+        for key, tensor in skeleton.tensors.items():
+            element_bytes = 4 if skeleton.stays_float32(key, self.dtype) else tensor.element_size()
+            nbytes = 0 if key in skeleton.ties else tensor.numel() * element_bytes
+            if key in self.layers:
+                layers.append(self.layers[key].description)
+            elif key in refused:
+                layers.append(refused.pop(key))
+            elif layer := skeleton.linear_layer(key):
+                shape = weight_shape(layer)
+                layers.append(
+                    LayerDescription(self._stored_path(key), "float", None, shape, nbytes)
+                )
+            else:
+                other_bytes += nbytes
+        return Description(
+            architecture=type(skeleton.model).__name__,
+            method=self._reader.method if self._reader else None,
+            dtype=self.dtype,
+            layers=[*layers, *refused.values()],
+            other_bytes=other_bytes,
+            problems=self.problems,
+            notes=self.notes,
+        )
+
+    def _add_path(self, path: str, tensors: dict[str, Header]) -> None:
+        skeleton = self.skeleton
+        keys, converted = skeleton.targets(f"{path}.weight")
+        layer = skeleton.linear_layer(keys[0]) if keys and not converted else None
+        others = {}
+        for suffix, header in tensors.items():
+            if not self._add_plain(header, suffix, in_layer=layer is not None):
+                others[suffix] = header
+        if not others:
+            return
+        key = keys[0] if keys and not converted else path
+        format = self._reader.method if self._reader else "unknown"
+        try:
+            if layer is None:
+                raise ValueError(_no_layer(next(iter(others.values())), keys, converted))
+            if "weight" in tensors:
+                others["weight"] = tensors["weight"]
+            self._add_layer(path, key, layer, others)
+        except ValueError as error:
+            shape = weight_shape(layer) if layer else None
+            self._refused[key] = LayerDescription(path, format, shape=shape, problem=str(error))
+            self._converted.update(keys)  # So that they are not reported again, as missing.
+
+    def _add_plain(self, header: Header, suffix: str, in_layer: bool) -> bool:
+        """Returns false for a tensor that only a quantised layer could explain."""
+        skeleton = self.skeleton
+        keys, converted = skeleton.targets(header.name)
+        is_quantized = _QUANTIZED_SUFFIX.fullmatch(suffix) is not None
+        if not keys:
+            if skeleton.is_unused(header.name):
+                return True
+            if _CACHE_SUFFIX.fullmatch(suffix):
+                self._unapplied.append(header.name)
+                return True
+            if is_quantized or (in_layer and self._reader):
+                return False
+        elif (converted and is_quantized) or (skeleton.tensors[keys[0]].is_floating_point() and header.dtype not in _PLAIN_TYPES):
+            return False
+        elif converted:
+            self._converted.update(keys)
+        elif keys[0] in self._sources:
+            self._problems.append(f"{header}: is a second copy of {self._sources[keys[0]].name}")
+        else:
+            self._sources[keys[0]] = header
+            if (shape := skeleton.tensors[keys[0]].shape) != header.shape:
+                self._problems.append(
+                    f"{header}: the config makes its shape {list(shape)}, got {list(header.shape)}"
+                )
+        self.plain[header.name] = header  # Transformers reports one that it has no use for.
+        return True
+
+    def _add_layer(self, path: str, key: str, layer: nn.Module, headers: dict[str, Header]) -> None:
+        if self._reader is None:
+            header = next(iter(headers.values()))
+            raise ValueError(f"{header}: is quantised, but no config says how")
+        module_path = key.removesuffix(".weight")
+        class_names = {"Linear", *(cls.__name__ for cls in type(layer).__mro__)}
+        shape = weight_shape(layer)
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        spare_bias = headers.get("bias")
+        tensors = LayerTensors(path, module_path, class_names, shape, headers)
+        tensors.untaken.pop("bias", None)
+        stored = self._reader.read_layer(tensors)
+        if stored is None and spare_bias is None:
+            self._unapplied += [h.name for suffix, h in headers.items() if suffix != "weight"]
+            return
+        if stored is None or tensors.untaken:
+            header = next(iter(tensors.untaken.values()), spare_bias)
+            raise ValueError(f"{header}: is no part of this {self._reader.method} layer")
+        if spare_bias:
+            stored.zeros.append(spare_bias)
+        with located(tensors):
+            description = self._describe_layer(path, stored.format, stored.outline)
+        description = replace(description, quantizes_activations=stored.activations is not None)
+        self.layers[key] = PlannedLayer(description, module_path, stored)
+
+    def _describe_layer(self, path: str, format: str, outline: Outline) -> LayerDescription:
+        shape, nbytes = (outline.n, outline.k), outline.packed_bytes(self._gpu)
+        return LayerDescription(
+            path, format, outline.scheme, shape, nbytes, outline.has_group_index
+        )
+
+    def _find_missing(self, places: list[str]) -> None:
+        skeleton = self.skeleton
+        # A quantised head is no longer the embedding, whatever the config says.
+        skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & self.layers.keys()}
+        filled = self._sources.keys() | self._converted | self.layers.keys()
+        filled |= {source for key, source in skeleton.ties.items() if key in filled}
+        filled |= {key for key, source in skeleton.ties.items() if source in filled}
+        for key in skeleton.tensors:
+            if key in filled or skeleton.is_optional(key):
+                continue
+            problem = f"{first_of(places)}: {key}: is missing"
+            if layer := skeleton.linear_layer(key):
+                path, shape = self._stored_path(key), weight_shape(layer)
+                self._refused[key] = LayerDescription(path, "unknown", shape=shape, problem=problem)
+            else:
+                self._problems.append(problem)
+
+    def _add_scheme(self, scheme: str) -> None:
+        skeleton = self.skeleton
+        wanted = _all_but_output_heads(skeleton.model)
+        shared = {*skeleton.ties, *skeleton.ties.values()}
+        left = []
+        for key, tensor in skeleton.tensors.items():
+            module_path = key.removesuffix(".weight")
+            layer = skeleton.linear_layer(key)
+            if layer is None or skeleton.stays_float32(key, self.dtype):
+                if layer or _is_unusual_linear(skeleton.model, key, tensor):
+                    left.append(key)
+            elif key not in self._refused and wanted(module_path, layer):
+                header = None if key in shared else self._sources.get(key)
+                is_half = header.dtype == "F16" if header else self.dtype == torch.float16
+                scale_type = torch.float16 if is_half else torch.bfloat16
+                outline = Outline(
+                    scheme, *weight_shape(layer), scale_type, False, scheme == "nvfp4"
+                )
+                with located(module_path):
+                    description = self._describe_layer(self._stored_path(key), "float", outline)
+                self.layers[key] = PlannedLayer(description, module_path, header, _is_conv1d(layer))
+        if left:
+            self.notes.append(
+                f"{first_of(left)} stays float: the model keeps it in float32, or uses it otherwise "
+                "than as a linear layer"
+            )
+        if not self.layers and not self.problems:
+            self._problems.append("a scheme needs linear layers to quantise, got a model with none")
+
+    def _add_notes(self) -> None:
+        layers = [layer.description for layer in self.layers.values()]
+        if paths := [layer.path for layer in layers if layer.quantizes_activations]:
+            self.notes.append(
+                f"the checkpoint quantises the activations of {first_of(paths)}, which will run "
+                "with float activations"
+            )
+        if self._unapplied:
+            self.notes.append(
+                f"{first_of(self._unapplied)} is a scale for the attention cache or for a weight "
+                "that is stored as floats. It is not applied, and will not be saved"
+            )
+
+    def _stored_path(self, key: str) -> str:
+        return (self._sources[key].name if key in self._sources else key).removesuffix(".weight")
+
+
+def make_plan(
+    source: Folder,
+    gpu: bool,
+    dtype: torch.dtype | None,
+    scheme: str | None,
+    trust_remote_code: bool,
+    download: bool,
+) -> Plan:
+    require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
+    if scheme is not None:
+        describe_scheme("from_pretrained", scheme)
+    types = [t for t in FLOAT_TYPES.values() if not (gpu and t == torch.float32)]
+    if dtype is not None and dtype not in types:
+        raise ValueError(f"dtype must be one of {types} on this device, got {dtype!r}")
+
+    config = source.read_json(CONFIG)
+    if config is None:
+        raise ValueError(f"{source.place(CONFIG)}: the file is missing")
+    settings = _config.find_settings(source, config)
+    reader = _config.make_reader(settings) if settings else None
+    if reader and scheme is not None:
+        raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
+    base_name = settings.get("model_file_base_name") if settings else None
+    headers = read_headers(source, base_name, download)
+    if dtype is None:
+        dtype = _stored_dtype(config, headers)
+        dtype = dtype if dtype in types else torch.bfloat16
+    skeleton = Skeleton(source, config, dtype, trust_remote_code)
+    return Plan(skeleton, reader, headers, gpu, dtype, scheme)
+
+
+def checked_device(device: Any) -> torch.device:
+    rule = f"a device must be cpu or cuda, got {device!r}"
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(rule) from error
+    if parsed.type not in ("cpu", "cuda"):
+        raise ValueError(rule)
+    return parsed
+
+
+def _stored_dtype(config: dict[str, Any], headers: dict[str, Header]) -> torch.dtype:
+    name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    named = [dtype for dtype in FLOAT_TYPES.values() if str(dtype) == f"torch.{name}"]
+    weights = [header for name, header in headers.items() if name.endswith(".weight")]
+    stored = [FLOAT_TYPES[header.dtype] for header in weights if header.dtype in FLOAT_TYPES]
+    return next(iter(named or stored), torch.float32)
+
+
+def _no_layer(header: Header, keys: list[str], converted: bool) -> str:
+    if converted:
+        cause = f"Transformers fuses or splits it into {keys[0]}, which needs floats"
+    elif keys:
+        cause = f"{keys[0]} is not the weight of a plain linear layer"
+    else:
+        cause = "the model has no linear layer at this path"
+    return f"{header}: is a quantised tensor ({header.dtype}), but {cause}"
+
+
+def _is_unusual_linear(model: nn.Module, key: str, tensor: torch.Tensor) -> bool:
+    """Whether it is a stack of experts, or the weight of a layer with a forward of its own."""
+    module = model.get_submodule(key.rpartition(".")[0])
+    is_stack = tensor.dim() == 3 and "experts" in key
+    return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))

@@ -1,0 +1,173 @@
+"""Turns a model into a checkpoint's config and tensors, one layer at a time."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from needlefish._checks import host_tensor, require_type
+from needlefish._convert import _is_conv1d
+from needlefish._packed_weight import PackedWeight
+from needlefish.checkpoints import _config, _folder
+from needlefish.checkpoints._awq import AwqWriter
+from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
+from needlefish.checkpoints._errors import first_of, located
+from needlefish.checkpoints._gptq import GptqWriter
+from needlefish.checkpoints._load import GENERATION_CONFIG
+from needlefish.checkpoints._source import CONFIG
+from needlefish.checkpoints._writer import SavedLayer, Writer
+
+_WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
+    "compressed-tensors": CompressedTensorsWriter,
+    "gptq": GptqWriter,
+    "awq": AwqWriter,
+}
+
+
+def save(
+    model: PreTrainedModel,
+    folder: str | os.PathLike[str],
+    format: str | None,
+    tokenizer: Any,
+    overwrite: bool,
+    max_shard_bytes: int,
+) -> tuple[str, list[str]]:
+    """Returns the format, and what to warn of."""
+    require_type("save_pretrained", "model", model, PreTrainedModel)
+    require_type("save_pretrained", "overwrite", overwrite, bool)
+    require_type("save_pretrained", "max_shard_bytes", max_shard_bytes, int)
+    if format is not None and format not in _WRITERS:
+        raise ValueError(f"format must be one of {list(_WRITERS)}, got {format!r}")
+    if max_shard_bytes < 1:
+        raise ValueError(f"max_shard_bytes must be positive, got {max_shard_bytes}")
+    target = Path(folder).resolve()
+    _folder.check_target(target, overwrite)
+
+    config = copy.deepcopy(model.config)
+    tensors, keys = _stored_tensors(model, config)
+    layers = {
+        name: _saved_layer(model, name, keys[name], tensor)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, PackedWeight)
+    }
+    if not layers:
+        raise ValueError("the model must have quantised layers, got none; see quantize_")
+    format, writer = _make_writer(format, list(layers.values()), _float_paths(model, keys))
+
+    with _folder.staged(target, overwrite) as new:
+        _write_configs(model, config, writer, new)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(new)
+        _folder.write_shards(new, _encoded(tensors, layers, writer), max_shard_bytes)
+
+    lost = [layer.path for layer in layers.values() if layer.activations]
+    if writer.holds_activations or not lost:
+        return format, []
+    return format, [
+        f"{format} cannot say that {first_of(lost)} had quantised activations, so the saved "
+        "checkpoint has float ones"
+    ]
+
+
+def _stored_tensors(
+    model: PreTrainedModel, config: Any
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Returns tensors by their names in a checkpoint, and the model's keys for those names."""
+    # The model's state dict would unpack every weight at once.
+    state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    transient = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    state |= {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient}
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if any(isinstance(state.get(key), PackedWeight) for key in ties):
+        config.tie_word_embeddings = False
+        ties = {}
+    for key in [key for key, source in ties.items() if state.get(key) is state.get(source)]:
+        state.pop(key, None)
+
+    # Each becomes an object of its own, so that a renamed one can be recognised.
+    state = {key: tensor.detach() for key, tensor in state.items()}
+    keys = {id(tensor): key for key, tensor in state.items()}
+    try:
+        tensors = revert_weight_conversion(model, dict(state))
+    except (NotImplementedError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"checkpoints of {type(model).__name__} fuse or split layers that are quantised here"
+        ) from error
+    order = {key: number for number, key in enumerate(state)}
+    named = {name: keys.get(id(tensor), name) for name, tensor in tensors.items()}
+    return dict(sorted(tensors.items(), key=lambda item: order.get(named[item[0]], -1))), named
+
+
+def _saved_layer(model: PreTrainedModel, name: str, key: str, weight: PackedWeight) -> SavedLayer:
+    path, module_path = name.removesuffix(".weight"), key.removesuffix(".weight")
+    with located(path):
+        if weight.is_meta:
+            raise ValueError("must hold data, got a weight on the meta device")
+        activations = vars(model.get_submodule(module_path)).get("_checkpoint_activations")
+        return SavedLayer.of(path, module_path, weight.unpack(), activations)
+
+
+def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
+    """Of float linear layers, in the checkpoint and in the model: loaders match either."""
+    names = {key: name for name, key in keys.items()}
+    paths: dict[str, None] = {}
+    for path, module in model.named_modules():
+        is_linear = isinstance(module, nn.Linear) or _is_conv1d(module)
+        # To other loaders, a router of experts is a linear layer too.
+        if is_linear or type(module).__name__.endswith("Router"):
+            stored = names.get(f"{path}.weight", path).removesuffix(".weight")
+            paths |= {stored: None, path: None}
+    return list(paths)
+
+
+def _make_writer(
+    format: str | None, layers: list[SavedLayer], float_paths: list[str]
+) -> tuple[str, Writer]:
+    irregular = next((layer for layer in layers if irregularity(layer)), None)
+    if format is None and irregular is not None:
+        with located(f"compressed-tensors does not hold {irregularity(irregular)}; as GPTQ"):
+            return "gptq", GptqWriter(layers, float_paths)
+    format = format or "compressed-tensors"
+    return format, _WRITERS[format](layers, float_paths)
+
+
+def _write_configs(model: PreTrainedModel, config: Any, writer: Writer, folder: Path) -> None:
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    for key in _config.KEYS:
+        vars(config).pop(key, None)
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    values = json.loads(config.to_json_string()) | {"quantization_config": writer.config}
+    (folder / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
+    if model.can_generate():
+        # Its own save_pretrained refuses settings that many published models load with.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+
+
+def _encoded(
+    tensors: dict[str, torch.Tensor], layers: dict[str, SavedLayer], writer: Writer
+) -> Iterator[dict[str, torch.Tensor]]:
+    addresses = set()
+    for name, tensor in tensors.items():
+        if isinstance(tensor, PackedWeight):
+            layer, weight = layers[name], tensor.unpack()
+            with located(layer.path):
+                if not layer.outline.has_group_index and weight.group_index is not None:
+                    weight = replace(weight, group_index=None)
+                encoded = writer.tensors(layer, weight)
+            yield {f"{layer.path}.{suffix}": array for suffix, array in encoded.items()}
+        else:
+            host = host_tensor(name, "the tensor", tensor).contiguous()
+            address = host.untyped_storage().data_ptr()
+            yield {name: host.clone() if address in addresses else host}  # Files share nothing.
+            addresses.add(address)

@@ -1,0 +1,139 @@
+"""The model that a checkpoint's config describes, without its weights."""
+
+import copy
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from needlefish._convert import _is_conv1d, _is_plain
+from needlefish.checkpoints import _config
+from needlefish.checkpoints._errors import show
+from needlefish.checkpoints._source import CONFIG, Folder
+
+_MOST_BLOCKS = 4096
+
+# Transformers would choose another quantiser by the first, and may fetch and run code by the rest.
+_UNHEEDED = re.compile(
+    "|".join([*_config.KEYS, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
+)
+
+
+class Skeleton:
+    def __init__(
+        self,
+        source: Folder,
+        values: dict[str, Any],
+        dtype: torch.dtype,
+        trust_remote_code: bool,
+    ) -> None:
+        try:
+            self.config = _make_config(source, values, trust_remote_code)
+            with torch.device("meta"):
+                self.model = _make_model(copy.deepcopy(self.config), dtype, trust_remote_code)
+        except Exception as error:  # A wrong value fails wherever the model's code meets it.
+            raise ValueError(
+                f"{source.place(CONFIG)}: Transformers cannot build this model: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
+        self.ties: dict[str, str] = dict(self.model.all_tied_weights_keys)  # To their sources.
+        transforms = get_model_conversion_mapping(self.model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+
+    def targets(self, name: str) -> tuple[list[str], bool]:
+        """The tensors that a stored one fills, and whether it is first split, fused or reshaped."""
+        prefix = self.model.base_model_prefix
+        key, pattern = rename_source_key(
+            name, self._renamings, self._converters, prefix, self.tensors
+        )
+        if key not in self.tensors:
+            return [name] if name in self.tensors else [], False
+        if pattern is None:
+            return [key], False
+        parts = next(c for c in self._converters if pattern in c.source_patterns).target_patterns
+        return [key.replace(parts[0], part) for part in parts], True
+
+    def linear_layer(self, key: str) -> nn.Module | None:
+        """The layer whose weight this is, if a `Linear` can stand in for it."""
+        path, _, name = key.rpartition(".")
+        layer: nn.Module = self.model.get_submodule(path)
+        if name != "weight" or not (isinstance(layer, nn.Linear) or _is_conv1d(layer)):
+            return None
+        # Falcon's own forward only adds the bias as a separate step.
+        return layer if _is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
+
+    def is_optional(self, key: str) -> bool:
+        return _matches(self.model._keys_to_ignore_on_load_missing, key)
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the model expects to leave this stored tensor, as it does a draft head's."""
+        return _matches(self.model._keys_to_ignore_on_load_unexpected, name)
+
+    def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
+        return _matches(self.model._get_dtype_plan(dtype), key)
+
+
+def weight_shape(layer: nn.Module) -> tuple[int, int]:
+    """[N, K]."""
+    rows, columns = layer.get_parameter("weight").shape
+    return (columns, rows) if _is_conv1d(layer) else (rows, columns)
+
+
+def _matches(patterns: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def _heeded(values: dict[str, Any]) -> dict[str, Any]:
+    blocks = values.get("num_hidden_layers")
+    if isinstance(blocks, int) and blocks > _MOST_BLOCKS:
+        raise ValueError(f"num_hidden_layers must be at most {_MOST_BLOCKS}, got {show(blocks)}")
+    return {
+        key: _heeded(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not _UNHEEDED.fullmatch(key)
+    }
+
+
+def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool) -> Any:
+    if trust_remote_code:
+        config = AutoConfig.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=True
+        )
+        for section in (config, config.get_text_config(decoder=True)):
+            for key in _config.KEYS:
+                vars(section).pop(key, None)
+        return config
+    if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError("it needs code of its own, which runs only with trust_remote_code=True")
+    # AutoConfig amends older configs, but only as it reads a file.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(_heeded(values)))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = source.name
+    return config
+
+
+def _make_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    own_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    if not own_classes:
+        for name in config.architectures or ():
+            named = getattr(transformers, name, None)
+            is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
+            if is_model and named.config_class is type(config):  # type: ignore[union-attr]
+                return named._from_config(config, dtype=dtype)  # type: ignore[union-attr]
+    is_causal = (
+        "AutoModelForCausalLM" in own_classes
+        or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    auto = AutoModelForCausalLM if is_causal else AutoModel
+    return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)

@@ -1,0 +1,199 @@
+"""One quantised layer as a file stores it. Readers describe it, and C++ decodes it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from needlefish._library import ops
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
+
+Shape = tuple[int, ...]
+
+# The stored arrays of formats.h.
+ROLES = ("codes", "scales", "zero_points", "group_index", "global_scale")
+
+
+class Layout(NamedTuple):
+    """The StoredLayout of formats.h."""
+
+    format: str  # "gptq", "gptq_v2", "awq", "words" or "bytes"
+    ten_codes_a_word: bool = False
+    byte_zero_points: bool = False
+
+
+class Outline(NamedTuple):
+    """A weight without its data."""
+
+    scheme: str
+    n: int
+    k: int
+    scale_type: torch.dtype
+    has_group_index: bool = False
+    has_global_scale: bool = False
+
+    def stored_shapes(self, layout: Layout) -> tuple[Shape, Shape, Shape]:
+        """Of the codes, scales and zero points. Refuses what the format cannot hold."""
+        sizes = tuple(ops._stored_shapes(*layout, *self))
+        return sizes[0:2], sizes[2:4], sizes[4:6]
+
+    def packed_bytes(self, gpu: bool) -> int:
+        return int(ops._planned_bytes(*self, gpu))
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How a checkpoint quantises a layer's activations. A loaded layer keeps it, for saving."""
+
+    settings: Mapping[str, Any]  # input_activations and output_activations of compressed-tensors.
+    tensors: Mapping[str, Any]  # Static scales, by suffix: headers, and tensors once loaded.
+
+
+class LayerTensors:
+    """The tensors at one linear layer's path. A reader takes those that it understands."""
+
+    def __init__(
+        self,
+        path: str,
+        module_path: str,
+        class_names: Collection[str],
+        shape: tuple[int, int],
+        headers: Mapping[str, Header],
+    ) -> None:
+        self.path = path
+        self.module_path = module_path  # Transformers renames some.
+        self.class_names = class_names
+        self.n, self.k = shape
+        self.untaken = dict(headers)  # By suffix.
+        self.place = next(iter(headers.values())).place
+
+    def peek(self, suffix: str) -> Header:
+        if suffix not in self.untaken:
+            raise ValueError(f"{self.place}: {self.path}.{suffix}: is missing")
+        return self.untaken[suffix]
+
+    def take(self, suffix: str, dtypes: Collection[str], *shapes: Shape) -> Header:
+        """With no `shapes`, any will do."""
+        header = self.peek(suffix)
+        if header.dtype not in dtypes:
+            raise ValueError(f"{header}: must be {' or '.join(dtypes)}, got {header.dtype}")
+        if shapes and header.shape not in shapes:
+            raise ValueError(
+                f"{header}: the config makes its shape {list(shapes[0])}, got {list(header.shape)}"
+            )
+        return self.untaken.pop(suffix)
+
+    def scale_type(self, suffix: str) -> torch.dtype:
+        """Another type than these is refused when the tensor is taken, or read as float32."""
+        return FLOAT_TYPES.get(self.peek(suffix).dtype, torch.float32)
+
+    def stored_shapes(self, layout: Layout, outline: Outline) -> tuple[Shape, Shape, Shape]:
+        with located(self):
+            return outline.stored_shapes(layout)
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.path}"
+
+
+@dataclass
+class StoredLayer:
+    format: str  # As users know it.
+    layout: Layout
+    outline: Outline  # As the config has it. Only the data settles zero points and act-order.
+    arrays: dict[str, Header]  # By role.
+    activations: Activations | None = None
+    shape: Header | None = None  # Holds N and K.
+    zeros: list[Header] = field(default_factory=list)  # Harmless only if they are all zero.
+
+
+class Reader(Protocol):
+    """One quantisation method, with a checkpoint's settings."""
+
+    method: str
+
+    def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
+        """None if the layer turns out to have a float weight."""
+
+
+def scheme_name(element: int | str, group_size: int, zero_points: bool = False) -> str:
+    group = f"-g{group_size}" if group_size else ""
+    return f"w{element}a16{group}{'-zp' if zero_points else ''}"
+
+
+def with_squeezed(shape: Shape) -> tuple[Shape, ...]:
+    """The spellings of a matrix of scales, some of which drop its dimensions of 1."""
+    if shape == (1, 1):
+        return (1,), (), shape
+    return (shape, shape[:1]) if shape[1] == 1 else (shape,)
+
+
+def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]:
+    """Returns the weight, and how it disagrees with the config if it does."""
+    _check_extras(layer, read)
+    outline = layer.outline
+    arrays = {role: read(header) for role, header in layer.arrays.items()}
+    if arrays["scales"].dtype == torch.uint8:
+        arrays["scales"] = arrays["scales"].view(torch.float8_e8m0fnu)
+    arrays["scales"] = arrays["scales"].to(outline.scale_type)
+    if "group_index" in arrays and _says_nothing(arrays["group_index"], layer):
+        del arrays["group_index"]
+
+    zero_points = "-zp" if "zero_points" in arrays else ""
+    scheme = outline.scheme.removesuffix("-zp") + zero_points
+    try:
+        fields = ops._decode(*layer.layout, scheme, outline.n, outline.k, *map(arrays.get, ROLES))
+    except ValueError as error:
+        cause = str(error).removeprefix("decode: ")
+        named = cause.replace("channel_scales", "global_scale")
+        role = next((role for role in reversed(ROLES) if role in named and role in arrays), "codes")
+        raise ValueError(f"{layer.arrays[role]}: {cause}") from error
+    return _settle_zero_points(QuantizedWeight(*fields), layer)
+
+
+def encode(weight: QuantizedWeight, format: str) -> dict[str, torch.Tensor]:
+    """The stored arrays, by role, as matrices. Those of bytes are int8."""
+    arrays = ops._encode(format, *weight._operands())
+    return {role: array for role, array in zip(ROLES, arrays, strict=True) if array.numel()}
+
+
+def plain_group_index(scheme: str, k: int) -> torch.Tensor:
+    group_size = describe_scheme("group_index", scheme).group_size or k
+    return torch.arange(k, dtype=torch.int32, device="cpu") // group_size
+
+
+def _check_extras(layer: StoredLayer, read: Read) -> None:
+    shape = [layer.outline.n, layer.outline.k]
+    if layer.shape is not None and (stored := read(layer.shape).tolist()) != shape:
+        raise ValueError(f"{layer.shape}: the config makes it {shape}, got {stored}")
+    for header in layer.zeros:
+        if read(header).float().any():
+            raise ValueError(f"{header}: the config has no use for it, and it is not all zeros")
+
+
+def _says_nothing(group_index: torch.Tensor, layer: StoredLayer) -> bool:
+    if layer.layout.format in ("words", "bytes") and (group_index == -1).all():
+        return True  # The placeholder of compressed-tensors.
+    return torch.equal(group_index, plain_group_index(layer.outline.scheme, layer.outline.k))
+
+
+def _settle_zero_points(
+    weight: QuantizedWeight, layer: StoredLayer
+) -> tuple[QuantizedWeight, str | None]:
+    """GPTQ and AWQ store zero points even for a symmetric weight."""
+    symmetric = not layer.outline.scheme.endswith("-zp")
+    if weight.zero_points is None or not (symmetric or layer.layout.format == "awq"):
+        return weight, None
+    low, high = (int(value) for value in weight.zero_points.aminmax())
+    middle = describe_scheme("decode", weight.scheme).zero_code
+    note = None
+    if symmetric and not low == high == middle:
+        found = f"are all {low}, as if of another GPTQ version; using {middle}"
+        if low != high:
+            found = "vary; using them as stored"
+        note = f"the config says symmetric, which means {middle}, but the zero points {found}"
+    if low == high and (symmetric or low == middle):
+        weight = replace(weight, scheme=weight.scheme.removesuffix("-zp"), zero_points=None)
+    return weight, note

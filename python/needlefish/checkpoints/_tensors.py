@@ -1,0 +1,155 @@
+"""A checkpoint's safetensors files: which there are, their headers, and their data."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+import huggingface_hub as hub
+import torch
+from huggingface_hub.errors import SafetensorsParsingError
+from safetensors import SafetensorError, safe_open
+
+from needlefish.checkpoints._errors import show
+from needlefish.checkpoints._source import Folder
+
+WEIGHTS = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+
+# By the names that headers give them.
+FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Header:
+    name: str
+    file: str
+    place: str  # The file, as errors name it.
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.name}"
+
+
+class Read(Protocol):
+    def __call__(self, header: Header, /) -> torch.Tensor: ...
+
+
+def read_headers(source: Folder, base_name: str | None, download: bool) -> dict[str, Header]:
+    """Every tensor, by name. `base_name` is that of the weights' file, if a config gives one."""
+    file = _find_weights(source, base_name)
+    index = _read_index(source, file) if file.endswith(INDEX_SUFFIX) else {}
+    headers: dict[str, Header] = {}
+    for shard in sorted(set(index.values())) or [file]:
+        path = source.fetch(shard) if download else source.local(shard)
+        if path is None and (download or not source.exists(shard)):
+            name = next((name for name in index if index[name] == shard), "the weights")
+            raise ValueError(f"{source.place(shard)}: the file is missing, and with it {name}")
+        place = source.place(shard)
+        entries = _local_entries(path, place) if path else _remote_entries(source, shard)
+        for name, dtype, shape in entries:
+            if name in headers:
+                raise ValueError(f"{headers[name]}: must be stored once, got another in {shard}")
+            headers[name] = Header(name, shard, place, dtype, tuple(shape))
+    for name, shard in index.items():
+        if name not in headers:
+            raise ValueError(f"{source.place(shard)}: {name}: is missing, though {file} lists it")
+    if not headers:
+        raise ValueError(f"{source.place(file)}: must hold tensors, got none")
+    return headers
+
+
+@contextmanager
+def tensor_reader(source: Folder) -> Iterator[Read]:
+    with ExitStack() as stack:
+        files: dict[str, Any] = {}
+
+        def read(header: Header) -> torch.Tensor:
+            try:
+                if header.file not in files:
+                    files[header.file] = stack.enter_context(_open(source.fetch(header.file)))
+                tensor: torch.Tensor = files[header.file].get_tensor(header.name)
+            except SafetensorError as error:
+                raise ValueError(f"{header}: cannot be read: {error}") from error
+            return tensor
+
+        yield read
+
+
+def _open(path: Path | None) -> Any:
+    # A mapped file would stay resident as it was read, and under any tensor that is kept.
+    return safe_open(str(path), "pt", backend="pread")
+
+
+def _find_weights(source: Folder, base_name: str | None) -> str:
+    usual = [WEIGHTS] if base_name is None else [_plain_name(f"{base_name}.safetensors"), WEIGHTS]
+    for is_there in (source.local, source.exists):  # The first needs no network.
+        for file in (name + suffix for name in usual for suffix in ("", INDEX_SUFFIX)):
+            if is_there(file):
+                return file
+    # AutoGPTQ names its file after its settings.
+    names = [name for name in source.names() if "/" not in name]
+    found = [name for name in names if name.endswith(f".safetensors{INDEX_SUFFIX}")]
+    found = found or [name for name in names if name.endswith(".safetensors")]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(
+            f"{source.name}: without {WEIGHTS} or an index there must be one safetensors file, "
+            f"got {show(found)}"
+        )
+    pickles = [name for name in names if name.endswith((".bin", ".pt", ".pth"))]
+    raise ValueError(
+        f"{source.place(WEIGHTS)}: the file is missing"
+        + (f", and a pickle such as {pickles[0]} is never opened" if pickles else "")
+    )
+
+
+def _read_index(source: Folder, file: str) -> dict[str, str]:
+    index = (source.read_json(file) or {}).get("weight_map")
+    if not index or not isinstance(index, dict):
+        raise ValueError(
+            f"{source.place(file)}: weight_map must map tensors to files, got {show(index)}"
+        )
+    return {name: _plain_name(shard, source.place(file)) for name, shard in index.items()}
+
+
+def _plain_name(file: object, place: str = "model_file_base_name") -> str:
+    if not isinstance(file, str) or file.startswith("/") or ".." in PurePosixPath(file).parts:
+        raise ValueError(f"{place}: must name files within the checkpoint, got {show(file)}")
+    return file
+
+
+def _local_entries(path: Path, place: str) -> list[tuple[str, str, list[int]]]:
+    try:
+        with _open(path) as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [(name, s.get_dtype(), s.get_shape()) for name, s in slices.items()]
+    except SafetensorError as error:
+        if name := _first_truncated(path):
+            raise ValueError(f"{place}: {name}: the file is truncated within it") from error
+        raise ValueError(f"{place}: is truncated, or is no safetensors file: {error}") from error
+
+
+def _first_truncated(path: Path) -> str | None:
+    """The library says only that the sizes disagree."""
+    with path.open("rb") as file, suppress(ValueError, TypeError, LookupError, AttributeError):
+        length = int.from_bytes(file.read(8), "little")
+        data_bytes = path.stat().st_size - 8 - length
+        if data_bytes >= 0:
+            entries = json.loads(file.read(length))
+            entries.pop("__metadata__", None)
+            ends = [(entry["data_offsets"][1], str(name)) for name, entry in entries.items()]
+            return min(end for end in ends if end[0] > data_bytes)[1]
+    return None
+
+
+def _remote_entries(source: Folder, file: str) -> list[tuple[str, str, list[int]]]:
+    try:
+        found = hub.parse_safetensors_file_metadata(source.name, file, revision=source.revision)
+    except SafetensorsParsingError as error:
+        raise ValueError(f"{source.place(file)}: is no safetensors file: {error}") from error
+    return [(name, info.dtype, info.shape) for name, info in found.tensors.items()]
