@@ -2,6 +2,8 @@
 
 import torch
 
+_MOST_PINNED_BYTES = 2**29
+
 
 def require_type(operation: str, name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
@@ -10,8 +12,13 @@ def require_type(operation: str, name: str, value: object, expected: type) -> No
         )
 
 
-def host_tensor(operation: str, name: str, value: torch.Tensor) -> torch.Tensor:
-    """Returns `value` in host memory and outside autograd, copying only if it must."""
+def host_tensor(
+    operation: str, name: str, value: torch.Tensor, reuse_memory: bool = False
+) -> torch.Tensor:
+    """Returns `value` in host memory and outside autograd, copying only if it must.
+
+    `reuse_memory` suits a copy that is dropped at once.
+    """
     require_type(operation, name, value, torch.Tensor)
     if hasattr(value, "__tensor_flatten__"):
         raise TypeError(f"{operation}: {name} must be a plain tensor, got {type(value).__name__}")
@@ -19,4 +26,7 @@ def host_tensor(operation: str, name: str, value: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"{operation}: {name} must hold data, got a tensor on the meta device")
     if value.layout != torch.strided:
         raise ValueError(f"{operation}: {name} must be dense, got layout {value.layout}")
+    if value.is_cuda and reuse_memory and value.nbytes <= _MOST_PINNED_BYTES:
+        # PyTorch keeps pinned memory for the next call, so the copy meets no page faults.
+        return torch.empty_like(value, device="cpu", pin_memory=True).copy_(value.detach())
     return value.detach().cpu()

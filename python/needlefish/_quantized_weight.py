@@ -138,7 +138,8 @@ class SchemeFacts(NamedTuple):
 def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:
     """Rounds a float [N, K] weight, on any device, to the nearest codes of `scheme`."""
     describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
-    return QuantizedWeight(*ops._quantize(host_tensor("quantize", "weight", weight), scheme))
+    on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
+    return QuantizedWeight(*ops._quantize(on_host, scheme))
 
 
 def describe_scheme(operation: str, scheme: str) -> SchemeFacts:

@@ -1,7 +1,6 @@
 // Conversions between float and narrower types on the host. Narrowing rounds to nearest even.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -59,28 +58,36 @@ inline float e4m3_to_float(std::uint8_t bits) {
   return 0x1p8F * float16_to_float(((bits & 0x80) << 8) | ((bits & 0x7F) << 7) | if_nan);
 }
 
-// Rounds a finite value to a small float that has no infinity, saturating at the code `kLargest`.
-template <int kExponentBits, int kFractionBits, std::int32_t kLargest>
-std::uint8_t float_to_small_float(float value) {
-  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+inline constexpr float kLargestE4m3 = 448;
+inline constexpr float kLargestE2m1 = 6;
+
+// Rounds to a small float that has no infinity, saturating at `largest`, which is one of its
+// values. Selects with masks, as above.
+template <int kExponentBits, int kFractionBits>
+std::uint8_t float_to_small_float(float value, float largest) {
   constexpr int kDroppedBits = 23 - kFractionBits;
-  constexpr std::int32_t kLeastNormal = (128 - kBias) << 23;
+  constexpr std::int32_t kLeastNormal = (129 - (1 << (kExponentBits - 1))) << 23;
+  const auto negative_part = [](std::int32_t number) { return number & (number >> 31); };
   const auto bits = std::bit_cast<std::uint32_t>(value);
-  const auto magnitude =
-      static_cast<std::int32_t>(std::min<std::uint32_t>(bits & 0x7FFFFFFF, 0x4F000000));
+  auto magnitude = static_cast<std::int32_t>(bits & 0x7FFFFFFF);
+  magnitude += negative_part(std::bit_cast<std::int32_t>(largest) - magnitude);
+  const std::int32_t binades = -negative_part(kLeastNormal - (magnitude & 0x7F800000));
   // Floats near `rounder` are as far apart as the small floats near the value, so the addition
   // rounds, and leaves in the low bits the number of those steps from zero.
-  const std::int32_t exponent = std::max(magnitude & 0x7F800000, kLeastNormal);
-  const std::int32_t rounder = exponent + (kDroppedBits << 23);
-  const std::int32_t steps =
-      std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + std::bit_cast<float>(rounder)) -
-      rounder;
-  const std::int32_t code = std::min(((exponent - kLeastNormal) >> kDroppedBits) + steps, kLargest);
+  const std::int32_t rounder = kLeastNormal + binades + (kDroppedBits << 23);
+  const float sum = std::bit_cast<float>(magnitude) + std::bit_cast<float>(rounder);
+  const std::int32_t code =
+      (binades >> kDroppedBits) + (std::bit_cast<std::int32_t>(sum) - rounder);
   return static_cast<std::uint8_t>(((bits >> 31) << (kExponentBits + kFractionBits)) | code);
 }
 
-inline std::uint8_t float_to_e4m3(float value) { return float_to_small_float<4, 3, 0x7E>(value); }
-inline std::uint8_t float_to_e2m1(float value) { return float_to_small_float<2, 1, 0x7>(value); }
+inline std::uint8_t float_to_e4m3(float value, float largest = kLargestE4m3) {
+  return float_to_small_float<4, 3>(value, largest);
+}
+
+inline std::uint8_t float_to_e2m1(float value, float largest = kLargestE2m1) {
+  return float_to_small_float<2, 1>(value, largest);
+}
 
 // E8M0 is a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN.
 inline float e8m0_to_float(std::uint8_t bits) {

@@ -12,8 +12,6 @@
 namespace needlefish {
 namespace {
 
-constexpr double kLargestFp8 = 448;
-constexpr double kLargestFp4 = 6;
 // Up to here, saturating errs no more than rounding between 4 and 6 does.
 constexpr double kFp4Reach = 7;
 
@@ -80,7 +78,7 @@ Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
 
 Grid nvfp4_grid(Extent extent, float divisor) {
   const double largest = magnitude(extent) * divisor;
-  std::uint8_t bits = float_to_e4m3(static_cast<float>(largest / kLargestFp4));
+  std::uint8_t bits = float_to_e4m3(static_cast<float>(largest / kLargestE2m1));
   if (e4m3_to_float(bits) * kFp4Reach < largest) ++bits;  // Subnormal scales lie far apart.
   return {e4m3_to_float(bits), e4m3_to_float(bits) / divisor, 0};
 }
@@ -95,10 +93,13 @@ Grid mxfp4_grid(Extent extent) {
 
 void encode_integers(std::span<const float> values, Grid grid, WeightElement element, double limit,
                      std::span<std::uint8_t> codes) {
-  const double largest = largest_code(element);
-  const double reach = limit / std::abs(grid.step);
-  const auto low = static_cast<std::int16_t>(std::ceil(std::max(grid.zero_point - reach, 0.0)));
-  const auto high = static_cast<std::int16_t>(std::min(grid.zero_point + reach, largest));
+  const auto overflows = [&](double code) {
+    return std::abs((code - grid.zero_point) * grid.step) > limit;
+  };
+  std::int16_t low = 0;
+  auto high = static_cast<std::int16_t>(largest_code(element));
+  while (low < high && overflows(low)) ++low;
+  while (low < high && overflows(high)) --high;
   const auto whole = static_cast<std::int32_t>(grid.zero_point);
   const float fraction = grid.zero_point - static_cast<float>(whole);
   // Floats near this are 1 apart: adding it rounds to nearest even, into the low bits.
@@ -110,16 +111,16 @@ void encode_integers(std::span<const float> values, Grid grid, WeightElement ele
   }
 }
 
-template <WeightElement kElement, std::uint8_t (*kNarrow)(float)>
-void encode_floats(std::span<const float> values, Grid grid, double limit,
+template <std::uint8_t (*kNarrow)(float, float)>
+void encode_floats(std::span<const float> values, float step, float largest,
                    std::span<std::uint8_t> codes) {
-  constexpr std::uint8_t kSign = middle_code(kElement);
-  std::uint8_t top = kNarrow(std::numeric_limits<float>::max());
-  while (double{code_value(kElement, top)} * grid.step > limit) --top;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::uint8_t code = kNarrow(values[i] / grid.step);
-    codes[i] = (code & kSign) | std::min<std::uint8_t>(code & (kSign - 1), top);
-  }
+  for (std::size_t i = 0; i < values.size(); ++i) codes[i] = kNarrow(values[i] / step, largest);
+}
+
+// The value of the largest code, from `code` down, that stays within the limit.
+float largest_within(WeightElement element, std::uint8_t code, double step, double limit) {
+  while (code_value(element, code) * step > limit) --code;
+  return code_value(element, code);
 }
 
 }  // namespace
@@ -141,7 +142,7 @@ float nvfp4_divisor(Extent whole_weight) {
   const double largest = magnitude(whole_weight);
   if (largest == 0) return 1;
   // The cap keeps both it and its reciprocal normal floats.
-  return static_cast<float>(std::min(kLargestFp8 * kLargestFp4 / largest, 0x1p126));
+  return static_cast<float>(std::min(kLargestE4m3 * kLargestE2m1 / largest, 0x1p126));
 }
 
 Grid choose_grid(Extent extent, const WeightInfo& info, float divisor) {
@@ -150,7 +151,7 @@ Grid choose_grid(Extent extent, const WeightInfo& info, float divisor) {
     return scheme == kNvfp4 ? nvfp4_grid(extent, divisor) : mxfp4_grid(extent);
   }
   if (scheme.weight == WeightElement::kFp8) {
-    return grid_of(round_up(magnitude(extent) / kLargestFp8, info.scale_type));
+    return grid_of(round_up(magnitude(extent) / kLargestE4m3, info.scale_type));
   }
   if (scheme.zero_points == ZeroPoints::kNone) return symmetric_grid(extent, info);
   return scheme.zero_points == ZeroPoints::kInteger ? integer_zero_point_grid(extent, info)
@@ -162,9 +163,11 @@ void encode(std::span<const float> values, Grid grid, WeightElement element, dou
   if (grid.step == 0) {
     std::ranges::fill(codes, zero_code(element));
   } else if (element == WeightElement::kFp8) {
-    encode_floats<WeightElement::kFp8, float_to_e4m3>(values, grid, limit, codes);
+    const float largest = largest_within(element, float_to_e4m3(kLargestE4m3), grid.step, limit);
+    encode_floats<float_to_e4m3>(values, grid.step, largest, codes);
   } else if (element == WeightElement::kFp4) {
-    encode_floats<WeightElement::kFp4, float_to_e2m1>(values, grid, limit, codes);
+    const float largest = largest_within(element, float_to_e2m1(kLargestE2m1), grid.step, limit);
+    encode_floats<float_to_e2m1>(values, grid.step, largest, codes);
   } else {
     encode_integers(values, grid, element, limit, codes);
   }
