@@ -9,23 +9,85 @@ from functools import cached_property
 import torch
 
 import needlefish as nf
-from reference import expect, group_size
+from reference import code_bits, code_values, element, expect, group_size, is_integer, sharing_rows
 
 ops = torch.ops.needlefish
 
 GUARD = 4096  # Elements on each side of an operand.
 GUARD_VALUE = 12288.0
 
+FP4_SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
+# One scheme for each way of decoding. The hard cases run on these, and so share their GPU kernels.
+DECODERS = ["w4a16-g128", "w4a16-g64-fzp", "w8a16-g128-zp", "wfp8a16-b128x128", "nvfp4", "mxfp4"]
+# Every element, with every kind of scale and zero point.
+SCHEMES = [
+    f"w{bits}a16{scales}{zero_points}"
+    for bits in ["2", "3", "4", "8", "fp8"]
+    for scales in ["", "-t", "-g24", "-g32", "-b16x128"]
+    for zero_points in (["", "-zp", "-fzp"] if bits.isdigit() else [""])
+] + list(FP4_SCALE_TYPES)
 
-def random_weight(scheme, n, k, scale_type, exact=False, group_index=None, groups=None):
-    """With `exact`, each weight is a multiple of 1/64 that any 16-bit float holds."""
-    groups = groups or math.ceil(k / group_size(scheme, k))
-    signs = torch.randint(2, (n, groups)) * 2 - 1
-    sizes = torch.randint(1, 4, (n, groups)) if exact else 0.25 + torch.rand(n, groups)
-    zero_points = torch.randint(16, (n, groups), dtype=torch.uint8) if "-zp" in scheme else None
-    codes = torch.randint(16, (n, k), dtype=torch.uint8)
-    scales = (signs * sizes / 64).to(scale_type)
-    return nf.QuantizedWeight(scheme, codes, scales, zero_points, group_index)
+
+def random_signs(shape):
+    return torch.randint(2, shape) * 2 - 1
+
+
+def random_sizes(shape, exact, powers_of_two):
+    if not exact:
+        return 0.25 + torch.rand(shape)
+    return 2 ** torch.randint(3, shape) if powers_of_two else torch.randint(1, 4, shape)
+
+
+def random_codes(scheme, shape, exact):
+    if element(scheme) != "fp8":
+        return torch.randint(2 ** code_bits(scheme), shape, dtype=torch.uint8)
+    values = code_values(scheme)
+    usable = (values.abs() < 32) & (values % 0.125 == 0) if exact else values.isfinite()
+    codes = usable.nonzero()[:, 0].to(torch.uint8)
+    return codes[torch.randint(len(codes), shape, dtype=torch.int32)]
+
+
+def random_zero_points(scheme, shape, scale_type, exact):
+    if "-fzp" not in scheme:
+        return random_codes(scheme, shape, exact) if "-zp" in scheme else None
+    count = 2 ** code_bits(scheme)
+    if exact:  # Eight bits leave bfloat16 no room for halves.
+        halves = torch.randint(2, shape) / 2 if count < 256 else 0
+        return (torch.randint(count, shape) + halves).to(scale_type)
+    return (count * (1.5 * torch.rand(shape) - 0.25)).to(scale_type)  # Some lie outside the codes.
+
+
+def random_weight(
+    scheme, n, k, scale_type, exact=False, group_index=None, groups=None, channel_scales=None
+):
+    """Weights of about 0.1. With `exact`, any 16-bit float holds each, and all share a coarse grid.
+
+    FP4 ignores `scale_type`. `channel_scales` is "none", "multiply" or "divide"; by default they
+    divide in nvfp4, and are absent otherwise.
+    """
+    channel_scales = channel_scales or ("divide" if scheme == "nvfp4" else "none")
+    scale_type = FP4_SCALE_TYPES.get(scheme, scale_type)
+    shape = (n, groups or math.ceil(k / group_size(scheme, k)))
+    shared = torch.arange(n) // sharing_rows(scheme, n)
+
+    typical_code = 2 ** (code_bits(scheme) - 1) if is_integer(scheme) or not exact else 8
+    scales = random_sizes(shape, exact, element(scheme) == "8" or scheme == "mxfp4")
+    scales = scales / (8 * typical_code) * (1 if scheme == "mxfp4" else random_signs(shape))
+    channels = None
+    if channel_scales != "none":
+        scales = scales * 2.0**12
+        channels = random_signs((n,)) * random_sizes((n,), exact, powers_of_two=True)
+        channels = channels * 2.0 ** (12 if channel_scales == "divide" else -12)
+    zero_points = random_zero_points(scheme, shape, scale_type, exact)
+    return nf.QuantizedWeight(
+        scheme,
+        random_codes(scheme, (n, k), exact),
+        scales[shared].to(scale_type),
+        None if zero_points is None else zero_points[shared],
+        group_index,
+        channels,
+        channel_scales == "divide",
+    )
 
 
 def random_values(shape, dtype, device, exact=False):

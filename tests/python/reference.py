@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 ACTIVATIONS = {None: lambda v: v, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
 STEEPEST_SLOPE = 1.13  # GELU's, which is above SiLU's.
 
 
@@ -15,8 +16,38 @@ def unit_roundoff(dtype):
 
 
 def group_size(scheme, k):
-    match = re.search(r"-g(\d+)", scheme)
+    if scheme in FP4_GROUP_SIZES:
+        return FP4_GROUP_SIZES[scheme]
+    match = re.search(r"-(?:g|b\d+x)(\d+)", scheme)
     return int(match[1]) if match else k
+
+
+def sharing_rows(scheme, n):
+    """How many rows share their scales."""
+    match = re.search(r"-b(\d+)", scheme)
+    return int(match[1]) if match else (n if "-t" in scheme else 1)
+
+
+def element(scheme):
+    """One of "2", "3", "4", "8", "fp8" and "fp4"."""
+    return "fp4" if scheme in FP4_GROUP_SIZES else re.match(r"w(\w+)a16", scheme)[1]
+
+
+def is_integer(scheme):
+    return element(scheme).isdigit()
+
+
+def code_bits(scheme):
+    return int(element(scheme)[-1])
+
+
+def code_values(scheme):
+    """What each code stands for, before any zero point. FP8 has two NaNs."""
+    codes = torch.arange(2 ** code_bits(scheme), dtype=torch.uint8)
+    if element(scheme) == "fp4":
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+        return torch.cat((magnitudes, -magnitudes))
+    return (codes if is_integer(scheme) else codes.view(torch.float8_e4m3fn)).double()
 
 
 def column_groups(q):
@@ -25,18 +56,59 @@ def column_groups(q):
     return torch.arange(q.shape[1]) // group_size(q.scheme, q.shape[1])
 
 
+def group_scales(q):
+    """[N, G], with the channel scales."""
+    scales = q.scales.double()
+    if q.channel_scales is None:
+        return scales
+    if q.channel_scales_divide:
+        return (q.scales.float() / q.channel_scales[:, None]).double()
+    return scales * q.channel_scales[:, None]
+
+
+def group_zero_points(q):
+    if q.zero_points is not None:
+        return q.zero_points.double()
+    middle = 2 ** (code_bits(q.scheme) - 1) if is_integer(q.scheme) else 0
+    return torch.full(q.scales.shape, middle, dtype=torch.float64)
+
+
 def exact_weight(q, device="cpu"):
     groups = column_groups(q).to(device)
-    zero_points = 8 if q.zero_points is None else q.zero_points.to(device)[:, groups].double()
-    return (q.codes.to(device).double() - zero_points) * q.scales.to(device).double()[:, groups]
+    values = code_values(q.scheme).to(device)[q.codes.to(device).int()]
+    values -= group_zero_points(q).to(device)[:, groups]
+    return values.mul_(group_scales(q).to(device)[:, groups])
 
 
-def weight_roundoff(device, dtype, scale_type):
+def weight_roundoff(device, dtype, q):
     """The relative error of a decoded weight."""
-    if torch.device(device).type == "cpu":
-        return unit_roundoff(torch.float32)
+    single = unit_roundoff(torch.float32)
+    # A channel scale is applied in a step of its own, and W defines a quotient as rounded.
+    roundoff = 0 if q.channel_scales is None else 2 * single
+    if torch.device(device).type == "cpu":  # A difference from a float zero point rounds too.
+        return roundoff + (2 if "-fzp" in q.scheme else 1) * single
     # A GPU rounds it to x's type, from a scale that is held to 15 bits if it has another type.
-    return unit_roundoff(dtype) + (0 if scale_type == dtype else 2.0**-15)
+    return roundoff + unit_roundoff(dtype) + (0 if q.scales.dtype == dtype else 2.0**-15)
+
+
+def weight_error(device, dtype, q):
+    """[N, G]: the error of a decoded weight that is not in proportion to the weight."""
+    scales = group_scales(q).abs()
+    error = torch.zeros_like(scales)
+    if torch.device(device).type == "cpu":
+        return error
+    # How far below its row's largest scale a weight underflows float16.
+    floor = {"fp4": 2.0**-24, "fp8": 2.0**-28}.get(element(q.scheme), 2.0**-29)
+    if "-fzp" in q.scheme:
+        # The nearest code is subtracted exactly. What is left is rounded to x's type, and again if
+        # it is added to the low part of a scale of another type.
+        zero_points, largest = group_zero_points(q), 2 ** code_bits(q.scheme) - 1
+        rest = (zero_points - zero_points.round().clamp(0, largest)).abs()
+        roundoff = weight_roundoff(device, dtype, q)
+        roundings = 1 if q.scales.dtype == dtype else 2
+        error += ((1 + roundoff) ** roundings - 1) * (1 + roundoff) * rest * scales
+        floor, scales = 2.0**-28, scales * (1 + rest / largest)
+    return error + floor * scales.amax(1, keepdim=True) if dtype == torch.float16 else error
 
 
 @dataclass
@@ -73,12 +145,12 @@ def expect(x, q, bias=None, activation=None, exact=False):
     error = torch.zeros_like(sums)
     if not exact:
         magnitude = x64.abs() @ w64.abs().T
-        error += weight_roundoff(x.device, x.dtype, q.scales.dtype) * magnitude
-        if (
-            x.is_cuda and x.dtype == torch.float16
-        ):  # Far below its row's scale, a weight underflows.
-            largest_scales = q.scales.to(device).double().abs().amax(1)
-            error += 2.0**-29 * x64.abs().sum(-1, keepdim=True) * largest_scales
+        error += weight_roundoff(x.device, x.dtype, q) * magnitude
+        groups = column_groups(q).to(device)
+        group_sums = x64.new_zeros(*x.shape[:-1], q.scales.shape[1]).index_add_(
+            -1, groups, x64.abs()
+        )
+        error += group_sums @ weight_error(x.device, x.dtype, q).to(device).T
         # K sums and the epilogue's two steps, in float32. Tensor cores truncate.
         step = (2 if x.is_cuda else 1) * unit_roundoff(torch.float32)
         error += (q.shape[1] + 2) * step * (magnitude + error + abs(bias64))

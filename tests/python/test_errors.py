@@ -88,6 +88,53 @@ def test_quantized_weight(change, kind, parts):
         replace(random_weight("w4a16-g32-zp", 4, 64, torch.float16), **change)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "change", "kind", "parts"),
+    [
+        ("w2a16", {"codes": u8(4, 32, value=4)}, ValueError, ["from 0 to 3", "got 4"]),
+        ("wfp8a16", {"codes": u8(4, 32, value=255)}, ValueError, ["not be NaN", "got 255"]),
+        ("wfp8a16", {"zero_points": u8(4, 1)}, ValueError, ["zero_points need", "got wfp8a16"]),
+        (
+            "w8a16",
+            {"scales": u8(4, 1).view(torch.float8_e4m3fn)},
+            ValueError,
+            ["got float8_e4m3fn"],
+        ),
+        ("mxfp4", {"scales": u8(4, 1)}, ValueError, ["must be float8_e8m0fnu", "got uint8"]),
+        (
+            "mxfp4",
+            {"scales": u8(4, 1, value=255).view(torch.float8_e8m0fnu)},
+            ValueError,
+            ["finite", "nan"],
+        ),
+        ("nvfp4", {"scales": torch.ones(4, 2)}, ValueError, ["be float8_e4m3fn", "got float32"]),
+        ("w4a16-fzp", {"zero_points": torch.ones(4, 1)}, ValueError, ["be float16", "got float32"]),
+        (
+            "w4a16-fzp",
+            {"zero_points": u8(4, 1).half() / 0},
+            ValueError,
+            ["zero_points must be finite"],
+        ),
+        ("nvfp4", {"channel_scales": torch.ones(1)}, ValueError, ["N = 4", "got 1"]),
+        ("nvfp4", {"channel_scales": torch.ones(4, 1)}, ValueError, ["a vector", "[4, 1]"]),
+        ("nvfp4", {"channel_scales": torch.ones(4).half()}, ValueError, ["float32", "got float16"]),
+        ("nvfp4", {"channel_scales": torch.zeros(4)}, ValueError, ["not be zero", "row 0"]),
+        ("nvfp4", {"channel_scales": torch.ones(4) / 0}, ValueError, ["finite", "got inf"]),
+        (
+            "nvfp4",
+            {"channel_scales": torch.full((4,), 1e-40)},
+            ValueError,
+            ["scales / channel_scales", "inf"],
+        ),
+        ("nvfp4", {"channel_scales": None}, ValueError, ["needs channel_scales", "got None"]),
+        ("nvfp4", {"channel_scales_divide": "no"}, TypeError, ["must be a bool", "got str"]),
+    ],
+)
+def test_quantized_weights_of_other_schemes(scheme, change, kind, parts):
+    with raises(kind, "QuantizedWeight", *parts):
+        replace(random_weight(scheme, 4, 32, torch.float16), **change)
+
+
 def test_pack_and_dequantize():
     q = random_weight("w4a16-g32", 4, 64, torch.float16)
     with raises(TypeError, "pack: weight must be a QuantizedWeight, got Tensor"):

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import needlefish as nf
-from problems import problem, random_weight
+from problems import DECODERS, SCHEMES, problem, random_weight
 
 GOLDEN = Path(__file__).parent / "data" / "portable_v1.safetensors"
 
@@ -48,6 +48,63 @@ def test_a_state_dict_is_plain_and_bit_packed():
         "0.weight.group_index": ([67], torch.int32),
         "0.bias": ([5], torch.float16),
     }
+
+
+@pytest.mark.parametrize("channel_scales", ["none", "multiply", "divide"])
+def test_every_scheme_survives_a_state_dict(device, channel_scales):
+    model = model_of(act_order_weight(), device)
+    for scheme in SCHEMES:
+        q = random_weight(scheme, 5, 67, torch.bfloat16, channel_scales=channel_scales)
+        stored = safetensors.torch.save(model_of(q).state_dict())
+        model.load_state_dict(safetensors.torch.load(stored))
+        assert model[0].weight.unpack() == q
+
+
+@pytest.mark.parametrize(
+    ("scheme", "expected"),
+    [
+        (
+            "w2a16-g16-zp",
+            {
+                "codes": (17, torch.uint8),
+                "scales": (5, torch.float16),
+                "zero_points": (2, torch.uint8),
+            },
+        ),
+        (
+            "w3a16-g16-fzp",
+            {
+                "codes": (26, torch.uint8),
+                "scales": (5, torch.float16),
+                "zero_points": (5, torch.float16),
+            },
+        ),
+        ("mxfp4", {"codes": (34, torch.uint8), "scales": (3, torch.uint8)}),
+        (
+            "nvfp4",
+            {
+                "codes": (34, torch.uint8),
+                "scales": (5, torch.uint8),
+                "channel_scales": (4, torch.float32),
+            },
+        ),
+    ],
+)
+def test_the_portable_form_of_other_schemes(scheme, expected):
+    state = nf.Linear(nf.pack(random_weight(scheme, 4, 67, torch.float16))).state_dict()
+    fields = json.loads(bytes(state.pop("weight.format").tolist()))
+    assert {
+        key.removeprefix("weight."): (t.shape[-1], t.dtype) for key, t in state.items()
+    } == expected
+    assert fields.get("channel_scales_divide", False) == (scheme == "nvfp4")
+
+
+def test_lost_channel_scales_are_noticed():
+    model = model_of(random_weight("nvfp4", 5, 67, None))
+    state = model.state_dict()
+    del state["0.weight.channel_scales"]
+    with pytest.raises(RuntimeError, match=r"lists the tensors .*channel_scales"):
+        model.load_state_dict(state, strict=False)
 
 
 def test_loading_brings_its_own_scheme(device):
@@ -155,13 +212,14 @@ def saved(value):
     return file
 
 
-def test_pickles(device):
-    p = problem(device, torch.float16, 3, 72, 256)
+@pytest.mark.parametrize("scheme", DECODERS)
+def test_pickles(device, scheme):
+    p = problem(device, torch.float16, 3, 72, 256, scheme)
     layer = nf.Linear(p.weight, p.bias.clone())
     for twin in (pickle.loads(pickle.dumps(layer)), torch.load(saved(layer), weights_only=True)):
         assert isinstance(twin.weight, torch.nn.Parameter)
         p.expected.check(twin(p.x))
-    assert torch.load(saved(p.q), weights_only=True) == p.q
+    assert torch.load(saved(p.q), weights_only=True) == p.q == pickle.loads(pickle.dumps(p.q))
 
 
 def test_a_pickle_holds_no_layout_and_obeys_map_location(device):

@@ -7,32 +7,71 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import ops, random_weight
-from reference import column_groups, exact_weight
+from problems import DECODERS, SCHEMES, ops, random_weight
+from reference import (
+    code_values,
+    column_groups,
+    element,
+    exact_weight,
+    group_scales,
+    group_zero_points,
+    is_integer,
+    sharing_rows,
+)
 
 FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
-SCHEMES = ["w4a16", "w4a16-zp", "w4a16-g16", "w4a16-g24-zp", "w4a16-g128", "w4a16-g256-zp"]
+CHANNEL_SCALES = ["none", "multiply", "divide"]
+
+
+def largest_sharing_a_scale(weight, q):
+    """[N, G]: the largest magnitude among the weights that share each scale."""
+    rows = torch.arange(len(weight)) // sharing_rows(q.scheme, len(weight))
+    blocks = rows[:, None] * q.scales.shape[1] + column_groups(q)
+    largest = torch.zeros(q.scales.numel(), dtype=torch.float64)
+    largest.scatter_reduce_(0, blocks.flatten(), weight.double().abs().flatten(), "amax")
+    return largest.view(q.scales.shape)[rows]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("weight_type", FLOAT_TYPES, ids=str)
-def test_quantize_rounds_to_the_nearest_step_of_a_tight_grid(scheme, weight_type):
-    weight = (torch.randn(17, 300) * torch.logspace(-2, 2, 17)[:, None]).to(weight_type)
-    weight[3] = weight[3].abs()
-    q = nf.quantize(weight, scheme)
-    assert (q.scheme, q.shape, q.scales.element_size()) == (scheme, weight.shape, 2)
-    groups = column_groups(q)
-    steps = q.scales.double().abs()
-    assert ((exact_weight(q) - weight).abs() <= steps[:, groups] * (0.5 + 2.0**-20)).all()
-    for group in range(steps.shape[1]):
-        largest = weight[:, groups == group].double().abs().amax(1)
-        assert (steps[:, group] <= largest / 7.5 * (1 + 2.0**-7)).all()
+def test_quantize_takes_the_nearest_code_of_a_tight_grid(scheme):
+    values = code_values(scheme)
+    values = values[values.isfinite()].unique()
+    last_gap = values[-1] - values[-2]
+    for weight_type in FLOAT_TYPES:
+        weight = (torch.randn(33, 300) * torch.logspace(-1, 2, 33)[:, None]).to(weight_type)
+        weight[3] = weight[3].abs()
+        q = nf.quantize(weight, scheme)
+        assert (q.scheme, q.shape) == (scheme, weight.shape)
+        assert q.scales.element_size() == (1 if element(scheme) == "fp4" else 2)
+        groups, scales = column_groups(q), group_scales(q)
+        wanted = weight / scales[:, groups] + group_zero_points(q)[:, groups]
+        missed = (code_values(scheme)[q.codes.int()] - wanted).abs()
+        slack = 2.0**-22 * values[-1]  # The quotient is a float32.
+        assert (missed <= (values - wanted[..., None]).abs().amin(-1) + slack).all()
+        assert (missed <= last_gap / 2 + slack).all()
+
+        # The least value that a group's largest magnitude may have, in units of its scale.
+        reach = values[-1] / 2 if is_integer(scheme) else values[-1]
+        reach = {"nvfp4": 6 * 16 / 17, "mxfp4": 3.5}.get(scheme, reach / (1 + 2.0**-7))
+        assert (scales.abs() * reach <= largest_sharing_a_scale(weight, q)).all()
+        first_sharer = torch.arange(33) - torch.arange(33) % sharing_rows(scheme, 33)
+        assert torch.equal(scales, scales[first_sharer])
 
 
-def test_quantize_takes_any_device_and_strides(device):
+def test_nvfp4_has_one_divisor_that_fills_the_range_of_its_scales():
+    weight = torch.randn(8, 64)
+    weight[5, 20] = -10.5
+    q = nf.quantize(weight, "nvfp4")
+    assert (q.channel_scales.tolist(), q.channel_scales_divide) == ([448 * 6 / 10.5] * 8, True)
+    assert (q.scales.dtype, q.scales[5, 1].item()) == (torch.float8_e4m3fn, 448)
+    assert nf.pack(q).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("scheme", DECODERS)
+def test_quantize_takes_any_device_and_strides(device, scheme):
     weight = torch.randn(300, 17)
-    expected = nf.quantize(weight.T.contiguous(), "w4a16-g32-zp")
-    q = nf.quantize(torch.nn.Parameter(weight.to(device)).T, "w4a16-g32-zp")
+    expected = nf.quantize(weight.T.contiguous(), scheme)
+    q = nf.quantize(torch.nn.Parameter(weight.to(device)).T, scheme)
     assert q == expected
     assert q.codes.device.type == "cpu"
 
@@ -51,6 +90,11 @@ def test_dequantize_gives_the_nearest_value(scale_type, dtype):
     for q in (
         random_weight("w4a16", 64, 300, scale_type),
         random_weight("w4a16-g24", 64, 300, scale_type),
+        *(
+            random_weight(s, 64, 300, scale_type, channel_scales=use)
+            for s in DECODERS
+            for use in CHANNEL_SCALES
+        ),
         random_weight("w4a16-g32-zp", 64, 300, scale_type, group_index=index, groups=12),
     ):
         w, exact = q.dequantize(dtype), exact_weight(q)
@@ -69,10 +113,13 @@ def test_dequantize_does_not_round_through_float32():
     assert q.dequantize(torch.bfloat16).item() == halfway + 2.0**-7
 
 
-def test_zero_points_default_to_the_middle_code():
-    q = random_weight("w4a16-g32", 4, 64, torch.float16)
-    with_default = nf.QuantizedWeight("w4a16-g32-zp", q.codes, q.scales)
-    assert with_default.zero_points.tolist() == [[8, 8]] * 4
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("option", "dtype"), [("-zp", torch.uint8), ("-fzp", torch.bfloat16)])
+def test_zero_points_default_to_the_middle_code(bits, option, dtype):
+    q = random_weight(f"w{bits}a16-g32", 4, 64, torch.bfloat16)
+    with_default = nf.QuantizedWeight(q.scheme + option, q.codes, q.scales)
+    assert with_default.zero_points.dtype == dtype
+    assert with_default.zero_points.tolist() == [[2 ** (bits - 1)] * 2] * 4
     assert torch.equal(with_default.dequantize(), q.dequantize())
 
 
@@ -82,17 +129,28 @@ def test_equality_compares_bits():
     assert q != replace(q, scales=-q.scales)
     assert q != replace(q, scales=q.scales.half())
     assert q != replace(q, codes=q.codes ^ 1)
+    scaled = replace(q, channel_scales=torch.ones(4))
+    assert q != scaled != replace(scaled, channel_scales_divide=True)
     assert q != replace(q, group_index=column_groups(q).int())
 
 
 def awkward_weights(scale_type):
     info = torch.finfo(scale_type)
     index = torch.randint(9, (300,), dtype=torch.int32)
-    weights = [random_weight(scheme, 67, 300, scale_type) for scheme in SCHEMES]
-    weights.append(random_weight("w4a16-g32-zp", 67, 300, scale_type, group_index=index, groups=12))
+    weights = [
+        random_weight(scheme, 67, 300, scale_type, channel_scales=CHANNEL_SCALES[i // 4 % 3])
+        for i, scheme in enumerate([*SCHEMES, "w4a16-g16", "w4a16-g256-zp"])
+    ]
+    weights += [
+        random_weight(scheme, 67, 300, scale_type, group_index=index, groups=12)
+        for scheme in ["w4a16-g32-zp", *DECODERS]
+    ]
     for q in weights:
-        special = [0.0, -0.0, info.smallest_normal * info.eps, -60000.0]
-        q.scales[:4, 0] = torch.tensor(special, dtype=torch.float64)
+        if element(q.scheme) == "fp4":
+            q.scales.view(torch.uint8)[:4, 0] = torch.tensor([0, 0x80, 1, 0xE0], dtype=torch.uint8)
+        else:
+            special = [0.0, -0.0, info.smallest_normal * info.eps, -60000.0]
+            q.scales[:4, 0] = torch.tensor(special, dtype=torch.float64)
     return weights
 
 
@@ -111,13 +169,14 @@ def test_the_gpu_layout_loses_nothing_and_needs_no_gpu(scale_type):
 
 
 @pytest.mark.parametrize("family", ["cpu", "cuda"])
-@pytest.mark.parametrize("scheme", ["w4a16", "w4a16-g128", "w4a16-g128-zp", "w4a16-g32-zp"])
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a16-g128-zp", "w4a16-g32-zp", "wfp8a16", *DECODERS])
 @pytest.mark.parametrize("k", [4096, 14336])
 def test_packing_adds_at_most_three_percent(family, scheme, k):
     q = random_weight(scheme, 256, k, torch.bfloat16)
-    nibbles = q.codes.numel() + (0 if q.zero_points is None else q.zero_points.numel())
+    stored = nf.Linear(nf.pack(q)).state_dict()
+    del stored["weight.format"]
     packed, _ = ops._pack(*q._operands(), family)
-    assert 1 <= packed.nbytes / (nibbles / 2 + q.scales.nbytes) <= 1.03
+    assert 1 <= packed.nbytes / sum(tensor.nbytes for tensor in stored.values()) <= 1.03
 
 
 def test_nbytes_is_the_packed_size(device):
