@@ -1,11 +1,13 @@
 // Names, float conversions, bit packing and threads.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <string>
 
+#include "core/codes.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
@@ -22,9 +24,18 @@ using namespace testing_support;
 TEST(Scheme, ParsesEachOption) {
   EXPECT_EQ(Scheme::parse("w4a16"), Scheme{});
   EXPECT_EQ(Scheme::parse("w4a16-g128"), Scheme{.group_size = 128});
-  EXPECT_EQ(Scheme::parse("w4a16-zp"), Scheme{.zero_points = true});
-  EXPECT_EQ(Scheme::parse("w4a16-g7-zp"), (Scheme{.group_size = 7, .zero_points = true}));
-  for (const char* text : {"w4a16", "w4a16-g1", "w4a16-zp", "w4a16-g16777216-zp"}) {
+  EXPECT_EQ(Scheme::parse("w4a16-zp"), Scheme{.zero_points = ZeroPoints::kInteger});
+  EXPECT_EQ(Scheme::parse("w4a16-g7-zp"),
+            (Scheme{.group_size = 7, .zero_points = ZeroPoints::kInteger}));
+  EXPECT_EQ(Scheme::parse("w8a16-t-fzp"), (Scheme{.weight = WeightElement::kInt8,
+                                                  .zero_points = ZeroPoints::kFloat,
+                                                  .per_tensor = true}));
+  EXPECT_EQ(Scheme::parse("wfp8a16-b64x128"),
+            (Scheme{.weight = WeightElement::kFp8, .group_size = 128, .block_rows = 64}));
+  EXPECT_EQ(Scheme::parse("nvfp4"), kNvfp4);
+  EXPECT_EQ(Scheme::parse("mxfp4"), kMxfp4);
+  for (const char* text : {"w4a16", "w4a16-g1", "w4a16-zp", "w4a16-g16777216-zp", "w2a16-fzp",
+                           "w3a16-b1x2-zp", "w8a16-t-zp", "wfp8a16-g16", "nvfp4", "mxfp4"}) {
     EXPECT_EQ(to_string(Scheme::parse(text)), text);
   }
 }
@@ -32,7 +43,17 @@ TEST(Scheme, ParsesEachOption) {
 TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
   for (const char* text : {"",
                            "w4",
-                           "w8a16",
+                           "w5a16",
+                           "w4a8",
+                           "wfp4a16",
+                           "nvfp4-g16",
+                           "w4a16-t-g32",
+                           "w4a16-g32-t",
+                           "w4a16-b128",
+                           "w4a16-b128x",
+                           "w4a16-bx128",
+                           "w4a16-b0x8",
+                           "w4a16-zp-fzp",
                            "W4A16",
                            " w4a16",
                            "w4a16-",
@@ -52,6 +73,20 @@ TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
                            "w4a16-g32-2of4"}) {
     EXPECT_TRUE(refuses([&] { Scheme::parse(text); }, {"scheme: ", concatenate("\"", text, "\"")}));
   }
+}
+
+TEST(Scheme, RefusesOptionsThatExcludeEachOther) {
+  EXPECT_TRUE(refuses([] { Scheme::parse("wfp8a16-zp"); }, {"need integer", "got wfp8a16-zp"}));
+  const auto with = [](Scheme scheme, ScaleType scale_type = ScaleType::kFloat16) {
+    return [=] { validate(WeightInfo{scheme, scale_type, 1, 1, 1}); };
+  };
+  EXPECT_TRUE(refuses(with({.weight = WeightElement::kFp4}), {"nvfp4 or mxfp4, got wfp4a16"}));
+  EXPECT_TRUE(refuses(with({.group_size = 8, .per_tensor = true}), {"got w4a16-g8-t"}));
+  EXPECT_TRUE(refuses(with({.block_rows = 8}), {"group size", "got 0"}));
+  EXPECT_TRUE(refuses(with({.group_size = 8, .block_rows = -1}), {"height", "got -1"}));
+  EXPECT_TRUE(refuses(with(kNvfp4), {"must be float8_e4m3fn, got float16"}));
+  EXPECT_TRUE(refuses(with(kMxfp4, ScaleType::kFloat8E4M3), {"must be float8_e8m0fnu"}));
+  EXPECT_TRUE(refuses(with({}, ScaleType::kFloat8E8M0), {"bfloat16, got float8_e8m0fnu"}));
 }
 
 TEST(Errors, ShowHostileTextAsShortAscii) {
@@ -106,6 +141,35 @@ TEST(FloatBits, BFloat16IsExhaustivelyRight) {
   check_format(bfloat16_to_float, float_to_bfloat16, 7);
 }
 
+void check_small_float(WeightElement element, std::uint8_t (*narrow)(float), int largest) {
+  for (const int sign : {0, 1 << (code_bits(element) - 1)}) {
+    for (int code = sign; code <= sign + largest; ++code) {
+      const auto value = static_cast<float>(value_of_code(element, code));
+      ASSERT_EQ(code_value(element, code), value);
+      ASSERT_EQ(narrow(value), code);
+      const int next = std::min(code + 1, sign + largest);
+      const auto tie = static_cast<float>((value + value_of_code(element, next)) / 2);
+      ASSERT_EQ(narrow(std::nextafter(tie, 0.0F)), code);
+      ASSERT_EQ(narrow(tie), code % 2 == 0 ? code : next);
+      ASSERT_EQ(narrow(std::nextafter(tie, 2 * tie)), next);
+    }
+    EXPECT_EQ(narrow((sign == 0 ? 1.0F : -1.0F) * std::numeric_limits<float>::max()),
+              sign + largest);
+  }
+}
+
+TEST(FloatBits, SmallFloatsAreExhaustivelyRight) {
+  check_small_float(WeightElement::kFp8, [](float value) { return float_to_e4m3(value); }, 0x7E);
+  check_small_float(WeightElement::kFp4, [](float value) { return float_to_e2m1(value); }, 0x7);
+  for (int bits = 0; bits < 0xFF; ++bits) {
+    ASSERT_EQ(e8m0_to_float(bits), std::ldexp(1.0, bits - 127));
+    ASSERT_EQ(float_to_e8m0(e8m0_to_float(bits)), bits);
+  }
+  for (const float nan : {e4m3_to_float(0x7F), e4m3_to_float(0xFF), e8m0_to_float(0xFF)}) {
+    EXPECT_TRUE(std::isnan(nan));
+  }
+}
+
 // State dicts hold this form, so it can never change.
 TEST(BitPacking, PutsTheFirstCodeInTheLowBitsAndStartsEachRowOnAByte) {
   const std::vector<std::uint8_t> codes = {1, 2, 3, 15, 0, 14};
@@ -114,14 +178,26 @@ TEST(BitPacking, PutsTheFirstCodeInTheLowBitsAndStartsEachRowOnAByte) {
   EXPECT_EQ(bits, (std::vector<std::uint8_t>{0x21, 0x03, 0x0F, 0x0E}));
 }
 
-TEST(BitPacking, RoundTrips) {
-  for (const std::int64_t columns : {1, 2, 17, 128, 333}) {
-    const std::vector<std::uint8_t> codes = random_weight("w4a16", 7, columns).codes;
-    std::vector<std::uint8_t> bits(7 * bit_packed_row_bytes(WeightElement::kInt4, columns));
-    std::vector<std::uint8_t> restored(codes.size(), 0xFF);
-    pack_bits(WeightElement::kInt4, columns, codes, bits, threads(3));
-    unpack_bits(WeightElement::kInt4, columns, bits, restored, threads(2));
-    EXPECT_EQ(restored, codes);
+TEST(BitPacking, WritesEachRowAsOneStreamOfBitsAndReadsItBack) {
+  for (const char* scheme : {"w2a16", "w3a16", "w4a16", "w8a16", "wfp8a16", "mxfp4"}) {
+    const WeightElement element = Scheme::parse(scheme).weight;
+    const int width = code_bits(element);
+    for (const std::int64_t columns : {1, 2, 7, 8, 15, 17, 128, 333}) {
+      const std::vector<std::uint8_t> codes = random_weight(scheme, 7, columns).codes;
+      const std::int64_t row_bytes = bit_packed_row_bytes(element, columns);
+      std::vector<std::uint8_t> expected(7 * row_bytes);
+      for (std::int64_t i = 0; i < 7 * columns * width; ++i) {
+        const std::int64_t bit = i % (columns * width);
+        expected[i / width / columns * row_bytes + bit / 8] |= (codes[i / width] >> i % width & 1)
+                                                               << bit % 8;
+      }
+      std::vector<std::uint8_t> bits(expected.size(), 0xFF);
+      std::vector<std::uint8_t> restored(codes.size(), 0xFF);
+      pack_bits(element, columns, codes, bits, threads(3));
+      unpack_bits(element, columns, bits, restored, threads(2));
+      EXPECT_EQ(bits, expected) << scheme << " " << columns;
+      EXPECT_EQ(restored, codes) << scheme << " " << columns;
+    }
   }
 }
 

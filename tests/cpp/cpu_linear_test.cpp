@@ -70,9 +70,13 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
     SCOPED_TRACE(concatenate(packed.layout, " on ", x.rows, " rows of ", x.type));
     const std::vector<std::byte> y = run(x, packed, options);
     const std::vector<double> w = exact_values(weight);
-    // A term is rounded twice as a product, then by each later addition: within its block of 128
-    // positions, among the slots, and of the bias.
-    const double gamma = static_cast<double>(2 + 128 + packed.layout.slots + 1) * 0x1.01p-24;
+    // A term is rounded twice as a product, once by a float zero point and twice by a channel
+    // scale, then by each later addition: within its block of 128 positions, among the slots, and
+    // of the bias.
+    const int roundings = 2 + (weight.info.scheme.zero_points == ZeroPoints::kFloat ? 1 : 0) +
+                          (weight.channel_scales.empty() ? 0 : 2);
+    const double gamma =
+        static_cast<double>(roundings + 128 + packed.layout.slots + 1) * 0x1.01p-24;
     std::vector<float> row(x.columns);
     for (std::int64_t m = 0; m < x.rows; ++m) {
       load_floats(x.data, x.type, m * x.row_stride, x.column_stride, row);
@@ -103,13 +107,29 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
 INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(cpu::instruction_sets()),
                          [](const auto& set) { return std::string(set.param); });
 
+// Fills a weight's 8-bit scales with bytes below `end`, counting from both ends of the range.
+QuantizedWeight with_extreme_scales(QuantizedWeight weight, int end) {
+  for (int i = 0; i < std::ssize(weight.scales); ++i) {
+    const int bits = (i % 2 == 0 ? i / 2 : end - 1 - i / 2) % end;
+    const bool is_nan = weight.info.scheme == kNvfp4 && bits == 0x7F;
+    weight.scales[i] = static_cast<std::byte>(is_nan ? 0 : bits);
+  }
+  return weight;
+}
+
 TEST_P(CpuLinear, ReproducesEachWeightExactly) {
   constexpr std::int64_t kK = 150;
   std::vector<float> identity(kK * kK);
   for (std::int64_t k = 0; k < kK; ++k) identity[k * kK + k] = 1;
   for (const FloatType scale_type : kFloatTypes) {
-    for (const QuantizedWeight& weight : {random_weight("w4a16-g32", 37, kK, scale_type),
-                                          random_weight("w4a16-g32-zp", 37, kK, scale_type, 7)}) {
+    for (const QuantizedWeight& weight :
+         {random_weight("w4a16-g32", 37, kK, scale_type),
+          random_weight("w4a16-g32-zp", 37, kK, scale_type, 7),
+          random_weight("w2a16", 37, kK, scale_type),
+          random_weight("w8a16-g32-zp", 37, kK, scale_type),
+          random_weight("wfp8a16-g16", 37, kK, scale_type),
+          with_extreme_scales(random_weight("nvfp4", 37, kK), 0xFF),
+          with_extreme_scales(random_weight("mxfp4", 37, kK), 0xFC)}) {
       const Packed packed(weight);
       const std::vector<double> w = exact_values(weight);
       for (const std::int64_t rows : {std::int64_t{1}, kK}) {
@@ -133,6 +153,20 @@ TEST_P(CpuLinear, TakesAwkwardK) {
   }
 }
 
+TEST_P(CpuLinear, TakesEveryDecoderAtAwkwardSizes) {
+  std::size_t turn = 0;
+  for (const char* scheme : kDecoderSchemes) {
+    for (const auto& [n, k] : {std::pair{1, 1}, {17, 17}, {33, 232}, {70, 576}, {3, 28672}}) {
+      check_row_counts(random_weight(scheme, n, k, kFloatTypes.at(turn % 3), 0,
+                                     kChannelScales.at(turn / 3 % 3)));
+      ++turn;
+    }
+    for (const ChannelScales use : kChannelScales) {
+      check_row_counts(random_weight(scheme, 40, 300, FloatType::kBFloat16, 11, use));
+    }
+  }
+}
+
 TEST_P(CpuLinear, TakesAwkwardN) {
   for (const int n : {1, 17, 32, 33, 1408}) check_row_counts(random_weight("w4a16-g32-zp", n, 160));
 }
@@ -149,7 +183,9 @@ TEST_P(CpuLinear, TakesRandomSchemesShapesAndTypes) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 200; ++trial) {
     const int group_size = trial % 2 == 0 ? up_to(200) : 16 * up_to(20);
-    const std::string scheme = concatenate("w4a16-g", group_size, up_to(2) == 1 ? "-zp" : "");
+    const std::string scheme =
+        concatenate("w", std::array{2, 3, 4, 8}.at(random() % 4), "a16-g", group_size,
+                    std::array{"", "-zp", "-fzp"}.at(random() % 3));
     const int n = up_to(200);
     const int k = up_to(700);
     const FloatType scale_type = kFloatTypes.at(random() % 3);
@@ -269,7 +305,7 @@ TEST(CpuLinearOffsets, ReachPastTwoToThe31) {
   const std::unique_ptr<void, decltype(&std::free)> memory(std::calloc(kStride + 1, 2), std::free);
   ASSERT_NE(memory, nullptr);
   store_float(memory.get(), FloatType::kBFloat16, kStride, 3);
-  QuantizedWeight weight({Scheme{}, FloatType::kFloat32, 1, 1, 1});
+  QuantizedWeight weight({Scheme{}, ScaleType::kFloat32, 1, 1, 1});
   weight.codes = {8 + 2};
   store_float(weight.scales.data(), FloatType::kFloat32, 0, 1);
   std::array<std::uint16_t, 2> y{};
@@ -312,7 +348,7 @@ TEST(Linear, RefusesMismatchedArguments) {
 
 TEST(Linear, SaysWhatToCastToOnAGpu) {
   const PackedLayout layout =
-      plan_layout({Scheme{}, FloatType::kFloat16, 4, 16, 1}, {}, DeviceFamily::kCuda);
+      plan_layout({Scheme{}, ScaleType::kFloat16, 4, 16, 1}, {}, DeviceFamily::kCuda);
   const GuardedBytes bytes(packed_bytes(layout) + 4096 - packed_bytes(layout) % 4096);
   const LinearCall call{.x = {nullptr, FloatType::kFloat32, 0, 16},
                         .weight = {layout, bytes.bytes().first(packed_bytes(layout))}};

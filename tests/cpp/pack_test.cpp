@@ -16,13 +16,16 @@ using namespace testing_support;
 
 std::vector<QuantizedWeight> varied_weights() {
   std::vector<QuantizedWeight> weights;
-  for (const char* scheme : {"w4a16", "w4a16-zp", "w4a16-g1-zp", "w4a16-g8", "w4a16-g32-zp",
-                             "w4a16-g48", "w4a16-g100-zp", "w4a16-g128", "w4a16-g512-zp"}) {
+  for (const char* scheme :
+       {"w4a16", "w4a16-zp", "w4a16-g1-zp", "w4a16-g8", "w4a16-g32-zp", "w4a16-g48",
+        "w4a16-g100-zp", "w4a16-g128", "w4a16-g512-zp", "w2a16-g16-zp", "w3a16-t", "w4a16-g24-fzp",
+        "w8a16", "w8a16-g32-zp", "w8a16-fzp", "wfp8a16-b8x128", "nvfp4", "mxfp4"}) {
     for (const auto& [n, k] : {std::pair{1, 1}, {17, 17}, {32, 232}, {65, 1100}}) {
       const FloatType scale_type = kFloatTypes.at(weights.size() % kFloatTypes.size());
+      const ChannelScales use = kChannelScales.at(weights.size() / 6 % kChannelScales.size());
       const bool grouped = Scheme::parse(scheme).group_size != 0;
-      weights.push_back(random_weight(scheme, n, k, scale_type));
-      weights.push_back(random_weight(scheme, n, k, scale_type, grouped ? 11 : 1));
+      weights.push_back(random_weight(scheme, n, k, scale_type, 0, use));
+      weights.push_back(random_weight(scheme, n, k, scale_type, grouped ? 11 : 1, use));
     }
   }
   return weights;
@@ -79,7 +82,7 @@ TEST(PackedLayout, RoundTripsThroughText) {
 }
 
 TEST(PackedLayout, RefusesTextThatPackCouldNotHaveWritten) {
-  const std::string good = "cpu:v1:w4a16-g128:float16:n64:k256:g2:2x128:direct";
+  const std::string good = "cpu:v1:w4a16-g128:float16:none:n64:k256:g2:2x128:direct";
   const auto with = [&](std::string_view part, std::string_view replacement) {
     const std::string text = std::string(good).replace(good.find(part), part.size(), replacement);
     return [=] { PackedLayout::parse(text); };
@@ -88,6 +91,8 @@ TEST(PackedLayout, RefusesTextThatPackCouldNotHaveWritten) {
   EXPECT_TRUE(refuses(with("v1", "v2"), {"version 1 of the cpu layout, got version 2"}));
   EXPECT_TRUE(refuses(with("cpu", "tpu"), {"layout: ", "tpu"}));
   EXPECT_TRUE(refuses(with("direct", "direct:"), {"layout: "}));
+  EXPECT_TRUE(refuses(with("none", "add"), {"layout: "}));
+  EXPECT_TRUE(refuses(with("float16", "float8_e4m3fn"), {"the scales of w4a16-g128"}));
   EXPECT_TRUE(refuses(with("n64", "n-64"), {"layout: "}));
   EXPECT_TRUE(refuses(with("n64", "n99999999999"), {"layout: "}));
   EXPECT_TRUE(refuses(with("n64", "n99999999"), {"N must be"}));
@@ -123,7 +128,7 @@ TEST(CpuPack, WritesEveryByte) {
 
 // Exported programs store these bytes. If this fails, raise cpu::kLayoutVersion.
 TEST(CpuPack, KeepsVersionOneAsItIs) {
-  QuantizedWeight weight({Scheme::parse("w4a16-zp"), FloatType::kBFloat16, 18, 8, 1});
+  QuantizedWeight weight({Scheme::parse("w4a16-zp"), ScaleType::kBFloat16, 18, 8, 1});
   std::ranges::copy(std::array{1, 2, 3, 4, 5, 6, 7, 8}, weight.codes.end() - 8);
   weight.scales.back() = std::byte{0x3F};
   weight.zero_points[1] = 0xA;
@@ -142,9 +147,10 @@ TEST(CpuPack, AddsUnderThreePercentAtLlamaShapes) {
     for (const auto& [n, k] : {std::pair<std::int64_t, std::int64_t>{1024, 4096}, {4096, 14336}}) {
       const Scheme scheme = Scheme::parse(text);
       const std::int64_t groups = scheme.group_size == 0 ? 1 : k / scheme.group_size;
-      const std::int64_t bits = n * (4 * k + groups * (scheme.zero_points ? 16 + 4 : 16));
+      const std::int64_t bits =
+          n * (4 * k + groups * (scheme.zero_points == ZeroPoints::kNone ? 16 : 16 + 4));
       const PackedLayout layout =
-          plan_layout({scheme, FloatType::kFloat16, n, k, groups}, {}, DeviceFamily::kCpu);
+          plan_layout({scheme, ScaleType::kFloat16, n, k, groups}, {}, DeviceFamily::kCpu);
       EXPECT_LE(packed_bytes(layout), bits / 8 * 103 / 100) << text;
     }
   }

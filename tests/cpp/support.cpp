@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <new>
 #include <random>
 #include <stdexcept>
@@ -11,6 +12,7 @@
 
 #include "core/float_bits.h"
 #include "core/integers.h"
+#include "core/scales.h"
 
 namespace needlefish::testing_support {
 namespace {
@@ -55,23 +57,72 @@ std::vector<float> normal_values(std::int64_t count, std::uint32_t seed) {
 }
 
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
-                              FloatType scale_type, std::int64_t indexed_groups) {
-  WeightInfo info{Scheme::parse(scheme), scale_type, n, k, indexed_groups, indexed_groups != 0};
+                              FloatType scale_type, std::int64_t indexed_groups,
+                              ChannelScales channel_scales) {
+  WeightInfo info{
+      Scheme::parse(scheme), scale_type_of(scale_type), n, k, indexed_groups, indexed_groups != 0,
+      channel_scales};
+  const WeightElement element = info.scheme.weight;
+  if (element == WeightElement::kFp4) info.scale_type = fp4_scale_type(info.scheme);
   if (!info.has_group_index) {
     info.groups = info.scheme.group_size == 0 ? 1 : divide_up(k, info.scheme.group_size);
   }
   QuantizedWeight weight(info);
   std::mt19937 random(n * 1000 + k);
-  for (std::uint8_t& code : weight.codes) code = random() % 16;
-  for (std::uint8_t& zero_point : weight.zero_points) zero_point = random() % 16;
+  const int count = 1 << code_bits(element);
+  for (std::uint8_t& code : weight.codes) {
+    code = random() % count;
+    if (element == WeightElement::kFp8 && code % 128 == 127) --code;
+  }
   for (std::int32_t& group : weight.group_index) {
     group = static_cast<std::int32_t>(random() % info.groups);
     if (group % 3 == 2) --group;
   }
-  std::vector<float> scales = normal_values(n * info.groups, random());
-  for (std::size_t i = 0; i < scales.size(); ++i) scales[i] *= i % 29 == 28 ? 0 : 0.01F;
-  weight.scales = to_bytes(scales, scale_type);
+  std::normal_distribution<float> normal;
+  for (std::int64_t i = 0; i < n * info.groups; ++i) {
+    const float scale = normal(random) * (i % 29 == 28 ? 0 : 0.16F / static_cast<float>(count));
+    store_scale(weight.scales.data(), info.scale_type, i, scale);
+    if (info.scheme.zero_points == ZeroPoints::kInteger) weight.zero_points[i] = random() % count;
+    if (info.scheme.zero_points == ZeroPoints::kFloat) {
+      const float zero_point = (1 + normal(random)) * static_cast<float>(count) / 2;
+      store_scale(weight.zero_points.data(), info.scale_type, i, zero_point);
+    }
+  }
+  for (float& scale : weight.channel_scales) {
+    scale = normal(random);
+    scale += std::copysign(0.5F, scale);
+  }
   return weight;
+}
+
+double value_of_code(WeightElement element, int code) {
+  if (is_integer(element)) return code;
+  const auto [fraction_bits, bias] =
+      element == WeightElement::kFp8 ? std::pair{3, 7} : std::pair{1, 1};
+  const int sign = 1 << (code_bits(element) - 1);
+  const int one = 1 << fraction_bits;
+  const int exponent = code % sign / one;
+  const double magnitude = std::ldexp(code % one + (exponent == 0 ? 0 : one),
+                                      std::max(exponent, 1) - bias - fraction_bits);
+  return code < sign ? magnitude : -magnitude;
+}
+
+double scale_at(const QuantizedWeight& weight, std::int64_t index) {
+  const WeightInfo& info = weight.info;
+  const float scale = load_scale(weight.scales.data(), info.scale_type, index);
+  if (info.channel_scales == ChannelScales::kNone) return scale;
+  const float channel_scale = weight.channel_scales[index / info.groups];
+  return info.channel_scales == ChannelScales::kDivide ? scale / channel_scale
+                                                       : double{scale} * channel_scale;
+}
+
+double zero_point_at(const QuantizedWeight& weight, std::int64_t index) {
+  const Scheme& scheme = weight.info.scheme;
+  if (scheme.zero_points == ZeroPoints::kInteger) return weight.zero_points[index];
+  if (scheme.zero_points == ZeroPoints::kFloat) {
+    return load_scale(weight.zero_points.data(), weight.info.scale_type, index);
+  }
+  return is_integer(scheme.weight) ? 1 << (code_bits(scheme.weight) - 1) : 0;
 }
 
 std::vector<double> exact_values(const QuantizedWeight& weight) {
@@ -83,9 +134,8 @@ std::vector<double> exact_values(const QuantizedWeight& weight) {
     for (std::int64_t k = 0; k < info.k; ++k) {
       const std::int64_t index =
           n * info.groups + (info.has_group_index ? weight.group_index[k] : k / group_size);
-      const int zero_point = info.scheme.zero_points ? weight.zero_points[index] : 8;
-      const double scale = load_float(weight.scales.data(), info.scale_type, index);
-      values.push_back((weight.codes[n * info.k + k] - zero_point) * scale);
+      const double value = value_of_code(info.scheme.weight, weight.codes[n * info.k + k]);
+      values.push_back((value - zero_point_at(weight, index)) * scale_at(weight, index));
     }
   }
   return values;

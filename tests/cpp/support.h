@@ -19,6 +19,13 @@ namespace needlefish::testing_support {
 inline constexpr std::array kFloatTypes = {FloatType::kFloat32, FloatType::kFloat16,
                                            FloatType::kBFloat16};
 
+// One for each way of decoding on the CPU.
+inline constexpr std::array kDecoderSchemes = {
+    "w4a16-g32",    "w2a16-g32",     "w3a16-g32-zp", "w4a16-g32-fzp", "w8a16-g32",
+    "w8a16-g32-zp", "w8a16-g32-fzp", "wfp8a16-g32",  "nvfp4",         "mxfp4"};
+inline constexpr std::array kChannelScales = {ChannelScales::kNone, ChannelScales::kMultiply,
+                                              ChannelScales::kDivide};
+
 // The largest relative error of rounding to a normal number, and the gap between subnormals.
 double unit_roundoff(FloatType type);
 double smallest_positive(FloatType type);
@@ -29,12 +36,22 @@ std::vector<std::byte> to_bytes(std::span<const float> values, FloatType type);
 std::vector<float> normal_values(std::int64_t count, std::uint32_t seed);
 
 // Random codes and zero points, and scales of both signs, with some zeros among them.
+// FP4 ignores `scale_type`.
 // `indexed_groups`, if not 0, is G for a random group_index that leaves every third group empty.
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
                               FloatType scale_type = FloatType::kFloat16,
-                              std::int64_t indexed_groups = 0);
+                              std::int64_t indexed_groups = 0,
+                              ChannelScales channel_scales = ChannelScales::kNone);
 
-// W, straight from its definition. Every product is exact in double.
+// From the fields of its bits, for a float.
+double value_of_code(WeightElement element, int code);
+
+// A group's scale, with the channel scale, and its zero point. `index` counts within [N, G].
+double scale_at(const QuantizedWeight& weight, std::int64_t index);
+double zero_point_at(const QuantizedWeight& weight, std::int64_t index);
+
+// W, straight from its definition. Products are exact in double, unless float32 scales meet float
+// zero points or channel scales.
 std::vector<double> exact_values(const QuantizedWeight& weight);
 
 // Memory that ends at a page that cannot be touched, and follows a band of poison. It starts out
