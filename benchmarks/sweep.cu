@@ -1,37 +1,41 @@
-// Times tilings one by one, for calibrating the chooser's model. Each line of standard input is
+// Times tilings one by one, for calibrating the cost model: `sweep [SCHEME [float16]] < points`.
+// x is bf16, as are the scales unless the last argument says otherwise. A point is one of
 //
-//   N K M  wgmma|small tokens width slices cluster blocks_per_sm stages staged_tokens
+//   N K M small|wgmma|mma tokens width slices cluster blocks_per_sm stages staged_tokens
+//         token_warps
+//   N K M chosen
 //
-// and is written back with the stages that fitted, the time in microseconds, and the largest error
-// as a share of its bound. The scheme is w4a16-g128 in bf16; the method is `needlefish bench`'s.
+// and is written back with the tiling that ran, its parts of K, the time in microseconds, the
+// model's estimate, and the largest error as a share of its bound. The method is that of
+// `needlefish bench`.
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdio>
 #include <iostream>
 #include <map>
-#include <memory>
-#include <random>
-#include <set>
 #include <thread>
 
 #include "core/float_bits.h"
 #include "cuda/chooser.h"
+#include "cuda/cost_model.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launch.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/tilings.h"
+#include "needlefish/quantize.h"
 
 namespace {
 
 using namespace needlefish;
 using BFloat16 = __nv_bfloat16;
 
-constexpr int kGroupSize = 128;
-constexpr layout::Operands kOperands{.format = {.scale = layout::Element::kBFloat16}};
+constexpr std::array kLoopNames{"small", "wgmma", "mma"};
+constexpr std::int64_t kDistinctRows = 509;  // A weight repeats these, which is quicker to make.
 constexpr std::size_t kRotatedBytes = 256 << 20;
 constexpr int kCheckedElements = 1 << 16;
 
@@ -46,10 +50,10 @@ T* allocate(std::size_t count) {
   return static_cast<T*>(data);
 }
 
-template <class T>
-T* upload(const std::vector<T>& values) {
-  T* data = allocate<T>(values.size());
-  check(cudaMemcpy(data, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
+template <class Values>
+auto* upload(const Values& values) {
+  auto* const data = allocate<typename Values::value_type>(values.size());
+  check(cudaMemcpy(data, values.data(), values.size() * sizeof *data, cudaMemcpyDefault));
   return data;
 }
 
@@ -84,54 +88,73 @@ __global__ void fill_random(BFloat16* x, std::int64_t count) {
 __global__ void tiny(float* value) { value[threadIdx.x] += 1; }
 
 // A warp for each element: all of them if there are few, else a random sample.
-__global__ void compare(const BFloat16* x, const std::uint8_t* codes, const BFloat16* scales,
-                        const BFloat16* y, std::int64_t m, std::int64_t n, int k, int* worst) {
+__global__ void compare(const BFloat16* x, const float* rows, const BFloat16* y, std::int64_t m,
+                        std::int64_t n, int k, int* worst) {
   const std::int64_t element = (m * n <= gridDim.x ? blockIdx.x : mix(blockIdx.x)) % (m * n);
-  const std::int64_t row = element / n, channel = element % n;
-  float sum = 0, magnitude = 0;
+  const std::int64_t token = element / n, row = element % n % kDistinctRows;
+  float sum = 0, squares = 0;
   for (int i = threadIdx.x; i < k; i += warpSize) {
-    const float scale = scales[channel * layout::ceil_div(k, kGroupSize) + i / kGroupSize];
-    const float term =
-        float(BFloat16((codes[channel * k + i] - 8) * scale)) * float(x[row * k + i]);
+    const float term = rows[row * k + i] * float(x[token * k + i]);
     sum += term;
-    magnitude += fabsf(term);
+    squares += term * term;
   }
   for (int distance = warpSize / 2; distance > 0; distance /= 2) {
     sum += __shfl_xor_sync(~0u, sum, distance);
-    magnitude += __shfl_xor_sync(~0u, magnitude, distance);
+    squares += __shfl_xor_sync(~0u, squares, distance);
   }
-  const float bound = fabsf(sum) * 0x1p-8f + magnitude * 0x1p-16f;
+  const float bound = (fabsf(sum) + 8 * sqrtf(squares)) * 0x1p-8f;
   // Positive floats order as integers do, with NaN above all.
   atomicMax(worst, __float_as_int(fabsf(float(y[element]) - sum) / bound) & 0x7FFFFFFF);
 }
 
+struct Format {
+  Scheme scheme;
+  FloatType source_type;  // Which the scales take.
+
+  [[nodiscard]] PackedLayout layout_for(std::int64_t n, std::int64_t k) const {
+    return plan_layout(quantized_info({nullptr, source_type, n, k, k, 1}, scheme), {},
+                       DeviceFamily::kCuda);
+  }
+};
+
+template <class T>
+void repeat_rows(const std::vector<T>& rows, std::vector<T>& all) {
+  if (rows.empty()) return;
+  on_all_cores(layout::ceil_div(all.size(), rows.size()), [&](std::int64_t i, std::int64_t) {
+    const std::size_t first = i * rows.size();
+    std::copy_n(rows.begin(), std::min(rows.size(), all.size() - first), all.begin() + first);
+  });
+}
+
 // A random weight, in enough copies that none stays in L2.
 struct Layer {
-  Layer(std::int64_t n, std::int64_t k) {
-    QuantizedWeight weight({Scheme::parse("w4a16-g128"), FloatType::kBFloat16, n, k,
-                            layout::ceil_div<std::int64_t>(k, kGroupSize)});
-    const std::int64_t groups = weight.info.groups;
-    on_all_cores(n, [&](std::int64_t row, std::int64_t) {
-      for (std::int64_t i = row * k; i < (row + 1) * k; ++i) {
-        weight.codes[i] = std::clamp(static_cast<int>(8.5f + 2.9f * random_normal(i)), 0, 15);
-      }
-      for (std::int64_t i = row * groups; i < (row + 1) * groups; ++i) {
-        store_float(weight.scales.data(), FloatType::kBFloat16, i, (mix(i) % 200 + 200) * 2e-5f);
-      }
-    });
-    layout = plan_layout(weight.info, {}, DeviceFamily::kCuda);
+  Layer(const Format& format, std::int64_t n, std::int64_t k) : layout(format.layout_for(n, k)) {
+    std::vector<float> values(kDistinctRows * k);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      store_float(values.data(), format.source_type, i, 0.02f * random_normal(i));
+    }
+    const QuantizedWeight distinct = quantize(
+        {values.data(), format.source_type, kDistinctRows, k, k, 1}, format.scheme, on_all_cores);
+    dequantize(distinct.view(), FloatType::kFloat32, std::as_writable_bytes(std::span(values)),
+               on_all_cores);
+    rows = upload(values);
+
+    QuantizedWeight weight(layout.info);
+    repeat_rows(distinct.codes, weight.codes);
+    repeat_rows(distinct.scales, weight.scales);
+    repeat_rows(distinct.zero_points, weight.zero_points);
+    repeat_rows(distinct.channel_scales, weight.channel_scales);
     std::vector<std::byte> bytes(packed_bytes(layout));
     pack(weight.view(), layout, bytes, on_all_cores);
     const std::size_t count = std::clamp<std::size_t>(kRotatedBytes / bytes.size() + 1, 2, 256);
-    while (copies.size() < count) copies.emplace_back(upload(bytes), bytes.size());
-    codes = upload(weight.codes);
-    scales = reinterpret_cast<BFloat16*>(upload(weight.scales));
+    for (std::size_t i = 0; i < count; ++i) {
+      copies.emplace_back(i == 0 ? upload(bytes) : upload(copies[0]), bytes.size());
+    }
   }
 
   PackedLayout layout;
   std::vector<std::span<const std::byte>> copies;
-  std::uint8_t* codes;
-  BFloat16* scales;
+  float* rows;
 };
 
 // The median time of `call`, and of the tiny kernel after it, in a graph of many.
@@ -166,19 +189,30 @@ double time_calls(cudaStream_t stream, int calls, int replays, Call call) {
 }
 
 struct Point {
-  std::int64_t n, k, m;
-  layout::Tiling tiling;
+  std::int64_t k;
+  cuda::Problem problem;
+  cuda::Plan plan;
 };
 
-std::vector<Point> read_points() {
+std::vector<Point> read_points(const Format& format) {
   std::vector<Point> points;
-  Point point;
-  layout::Tiling& t = point.tiling;
-  for (std::string loop; std::cin >> point.n >> point.k >> point.m >> loop >> t.tokens >> t.width >>
-                         t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >> t.staged_tokens;) {
-    t.loop = loop == "wgmma" ? layout::MainLoop::kWgmma : layout::MainLoop::kSmallM;
-    if (const auto fitted = cuda::fit(t, kOperands.format)) {
-      points.push_back({point.n, point.k, point.m, *fitted});
+  std::string loop;
+  for (std::int64_t n, k, m; std::cin >> n >> k >> m >> loop;) {
+    const cuda::Sections sections(format.layout_for(n, k));
+    const cuda::Problem problem{
+        sections.format,         m, n, sections.strip_records, cuda::device_info(0).multiprocessors,
+        cuda::architecture_of(0)};
+    if (loop == "chosen") {
+      points.push_back({k, problem, cuda::choose_plan(problem)});
+      continue;
+    }
+    const auto name = std::ranges::find(kLoopNames, loop);
+    layout::Tiling t{.loop = static_cast<layout::MainLoop>(name - kLoopNames.begin())};
+    std::cin >> t.tokens >> t.width >> t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >>
+        t.staged_tokens >> t.token_warps;
+    if (!std::cin || name == kLoopNames.end()) throw std::runtime_error("bad point: " + loop);
+    if (const auto fitted = cuda::fit(t, problem.format, problem.architecture)) {
+      points.push_back({k, problem, cuda::plan_with(*fitted, problem)});
     }
   }
   return points;
@@ -186,8 +220,9 @@ std::vector<Point> read_points() {
 
 void compile_all(const std::vector<Point>& points) {
   std::map<std::string, cuda::KernelSource> distinct;
-  for (const Point& point : points) {
-    const cuda::KernelSource source = cuda::linear_source(kOperands, point.tiling);
+  for (const auto& [k, problem, plan] : points) {
+    const cuda::KernelSource source =
+        cuda::linear_source({.format = problem.format}, plan.tiling, problem.architecture);
     distinct.emplace(source.text, source);
   }
   on_all_cores(distinct.size(), [&](std::int64_t i, std::int64_t) {
@@ -195,11 +230,11 @@ void compile_all(const std::vector<Point>& points) {
   });
 }
 
-void sweep(const std::vector<Point>& points) {
+void sweep(const Format& format, const std::vector<Point>& points) {
   std::int64_t x_size = 0, y_size = 0;
   for (const Point& point : points) {
-    x_size = std::max(x_size, point.m * point.k);
-    y_size = std::max(y_size, point.m * point.n);
+    x_size = std::max(x_size, point.problem.m * point.k);
+    y_size = std::max(y_size, point.problem.m * point.problem.n);
   }
   BFloat16* const x = allocate<BFloat16>(x_size);
   BFloat16* const y = allocate<BFloat16>(y_size);
@@ -207,16 +242,19 @@ void sweep(const std::vector<Point>& points) {
   fill_random<<<layout::ceil_div<std::int64_t>(x_size, 256), 256>>>(x, x_size);
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
-  const Context context{.family = DeviceFamily::kCuda, .stream = stream};
+  void* const scratch = allocate<BFloat16>(x_size + (16 << 20));
+  const Context context{.family = DeviceFamily::kCuda,
+                        .stream = stream,
+                        .allocate_scratch = [&](std::size_t) { return scratch; }};
   const double tiny_time = time_calls(stream, 256, 21, [](int) {});
   std::fprintf(stderr, "tiny kernel: %.2f us\n", tiny_time);
 
   std::map<std::pair<std::int64_t, std::int64_t>, Layer> layers;
-  for (const auto& [n, k, m, tiling] : points) {
-    const Layer& layer = layers.try_emplace({n, k}, n, k).first->second;
+  for (const auto& [k, problem, plan] : points) {
+    const std::int64_t m = problem.m, n = problem.n;
+    const layout::Tiling& tiling = plan.tiling;
+    const Layer& layer = layers.try_emplace({n, k}, format, n, k).first->second;
     const cuda::Sections sections(layer.layout);
-    const cuda::Plan plan = cuda::plan_with(tiling, {sections.format, m, n, sections.strip_records,
-                                                     cuda::device_info(0).multiprocessors});
     check(cudaMemsetAsync(y, 0xFF, m * n * sizeof *y, stream));
     check(cudaMemsetAsync(worst, 0, sizeof *worst, stream));
     const int copies = layer.copies.size();
@@ -225,26 +263,30 @@ void sweep(const std::vector<Point>& points) {
       const LinearCall call{.x = {x, FloatType::kBFloat16, m, k, k, 1},
                             .weight = {layer.layout, layer.copies[i % copies]},
                             .y = y};
-      cuda::launch_linear(call, sections, plan, context);
+      cuda::launch_linear(call, sections, plan, problem.architecture, context);
     });
-    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(
-        x, layer.codes, layer.scales, y, m, n, k, worst);
+    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(x, layer.rows, y, m,
+                                                                                n, k, worst);
     float error = 0;
     check(cudaMemcpy(&error, worst, sizeof error, cudaMemcpyDeviceToHost));
-    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %.2f %.2f\n", n, k, m,
-                tiling.loop == layout::MainLoop::kWgmma ? "wgmma" : "small", tiling.tokens,
-                tiling.width, tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
-                tiling.staged_tokens, time - tiny_time, error);
+    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
+                kLoopNames[static_cast<int>(tiling.loop)], tiling.tokens, tiling.width,
+                tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
+                tiling.staged_tokens, tiling.token_warps, plan.parts, time - tiny_time,
+                cuda::expected_microseconds(plan, problem), error);
     std::fflush(stdout);
   }
 }
 
 }  // namespace
 
-int main() try {
-  const std::vector<Point> points = read_points();
+int main(int count, char** arguments) try {
+  const bool half = count > 2 && arguments[2] == to_string(FloatType::kFloat16);
+  const Format format{Scheme::parse(count > 1 ? arguments[1] : "w4a16-g128"),
+                      half ? FloatType::kFloat16 : FloatType::kBFloat16};
+  const std::vector<Point> points = read_points(format);
   compile_all(points);
-  sweep(points);
+  sweep(format, points);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

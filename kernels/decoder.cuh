@@ -16,14 +16,19 @@ struct RecordPlace {
   u32 channel;         // The lane's even channel, within the strip.
 };
 
-template <Operands kOperands>
+template <Operands kOperands, Tiling kTiling>
 class Decoder {
+ public:
+  // If set, fragments come unscaled, and the loop gives each slot's sums to add_scaled().
+  static constexpr bool kScalesSums = scales_sums(kTiling, kOperands);
+  static constexpr int kSlotSteps = kRecordSteps / kOperands.format.slots;
+
+ private:
   static constexpr Element kScaleType = kOperands.format.scale;
   static constexpr Element kZeroPointType = kOperands.format.zero_point;
-  static constexpr int kSlotSteps = kRecordSteps / kOperands.format.slots;
   static constexpr int kLoadSteps = load_steps(kOperands.format.code);
   static constexpr int kStepWords = step_words(kOperands.format.code);
-  static constexpr bool kHasScales = kScaleType != Element::kNone;
+  static constexpr bool kScalesWeights = kScaleType != Element::kNone && !kScalesSums;
   static constexpr bool kFloatZeroPoints = bytes_of(kZeroPointType) > 1;
   using X = Pair<kOperands.x>;
   using Codes = Codec<kOperands.format.code, kOperands.x>;
@@ -38,20 +43,18 @@ class Decoder {
   // Codes are first multiplied by 2 to this power. For integers in fp16 that keeps the product
   // with a scale out of the subnormals; without scales it stands in for them.
   static constexpr int kLift =
-      X::kIsHalf && Codes::kIsInteger ? X::kBias : (kHasScales ? 0 : kTopExponent);
-  // A scale with more bits than x's type is the sum of two values of that type.
-  static constexpr bool kSplitsScales =
-      kScaleType == Element::kFloat32 || (kScaleType == Element::kFloat16 && !X::kIsHalf);
+      X::kIsHalf && Codes::kIsInteger ? X::kBias : (kScalesWeights ? 0 : kTopExponent);
+  static constexpr bool kSplitsScales = kScalesWeights && splits_scales(kOperands);
   // The middle code is a power of two, so its product with a scale is exact, and
   // code * scale - middle * scale is a single instruction.
   static constexpr bool kFuses = Codes::kIsInteger && kZeroPointType == Element::kNone &&
-                                 kHasScales && kLift == 0 && !kSplitsScales;
+                                 kScalesWeights && kLift == 0 && !kSplitsScales;
 
  public:
   // What the sums of a lane's even or odd channel are multiplied by, beside the channel scale.
   NEEDLEFISH_DEVICE static float unit(int channel) {
     constexpr float kEven =
-        power_of_two(-Codes::kExponent - kLift - (kHasScales ? kTopExponent : 0));
+        power_of_two(-Codes::kExponent - kLift - (kScalesWeights ? kTopExponent : 0));
     constexpr float kOdd = kEven * power_of_two(-Codes::kOddShift);
     return channel == 0 ? kEven : kOdd;
   }
@@ -78,6 +81,11 @@ class Decoder {
       fragment.word[i] = weights(Codes::pair(words, i), register_channel(i)).bits;
     }
     return fragment;
+  }
+
+  NEEDLEFISH_DEVICE void add_scaled(Chunk& total, const Chunk& slot) const {
+    total = {fmaf(slot.x, sum_scales_.x, total.x), fmaf(slot.y, sum_scales_.x, total.y),
+             fmaf(slot.z, sum_scales_.y, total.z), fmaf(slot.w, sum_scales_.y, total.w)};
   }
 
  private:
@@ -113,7 +121,10 @@ class Decoder {
   }
 
   NEEDLEFISH_DEVICE void set_scales(Stored<kScaleType> scales) {
-    if constexpr (kKeepsScales) {
+    if constexpr (kScalesSums) {
+      constexpr float kFactor = power_of_two(-top_scale_exponent(kScaleType));
+      sum_scales_ = {scales.get(0) * kFactor, scales.get(1) * kFactor};
+    } else if constexpr (kKeepsScales) {
       scales_ = {scales.bits.word[0]};
     } else if constexpr (kScaleType == Element::kFloat8E4M3) {
       using Scales = Codec<Code::kFp8, kOperands.x>;
@@ -123,7 +134,7 @@ class Decoder {
       if constexpr (kExponent > kFirst) scales_ = scales_ * X::two_to_the(kExponent - kFirst);
     } else if constexpr (kScaleType == Element::kFloat8E8M0 && !X::kIsHalf) {
       scales_ = {permute_bytes(scales.bits.word[0], 0x4140) << X::kMantissaBits};
-    } else if constexpr (kHasScales) {
+    } else if constexpr (kScalesWeights) {
       const float even = rescale(scales, 0);
       const float odd = rescale(scales, 1);
       scales_ = X::round(even, odd);
@@ -170,7 +181,7 @@ class Decoder {
     } else if constexpr (kLift != 0) {
       centred = codes * X::two_to_the(kLift);
     }
-    if constexpr (!kHasScales) return centred;
+    if constexpr (!kScalesWeights) return centred;
 
     X rest = kFloatZeroPoints ? fractions_.broadcast(channel) : X::negative_zero();
     if constexpr (kSplitsScales) rest = multiply_add(centred, remainders_.broadcast(channel), rest);
@@ -178,6 +189,7 @@ class Decoder {
   }
 
   Words<kLoadBytes> codes_;
+  float2 sum_scales_{};
   // Each holds the even channel's value in its low half, and the odd one's in its high half.
   X scales_{};
   X remainders_{};

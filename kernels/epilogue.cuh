@@ -12,7 +12,7 @@ namespace needlefish::kernels {
 
 // The scale and bias of a lane's two channels. Load them before the main loop, which hides the
 // wait.
-template <Operands kOperands>
+template <Operands kOperands, Tiling kTiling>
 class ChannelTerms {
  public:
   // Where K is split, one part alone adds the bias.
@@ -30,8 +30,8 @@ class ChannelTerms {
   NEEDLEFISH_DEVICE void apply(Chunk (&chunks)[kChunks]) {
     // Or the compiler moves their first use up to the loads, and waits for them there.
     asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
-    const float even = scales_.x * Decoder<kOperands>::unit(0);
-    const float odd = scales_.y * Decoder<kOperands>::unit(1);
+    const float even = scales_.x * Decoder<kOperands, kTiling>::unit(0);
+    const float odd = scales_.y * Decoder<kOperands, kTiling>::unit(1);
     const float even_bias = Pair<kOperands.x>{bias_[0]}.get(0);
     const float odd_bias = Pair<kOperands.x>{bias_[1]}.get(0);
 #pragma unroll
@@ -65,35 +65,54 @@ NEEDLEFISH_DEVICE float activate(float value) {
   return value;
 }
 
-// A lane's two channels of the chunk's first or second token, as y stores them.
+// Two adjacent channels, as y stores them.
 template <Operands kOperands>
-NEEDLEFISH_DEVICE u32 output_pair(Chunk chunk, int token) {
-  return Pair<kOperands.x>::round(activate<kOperands.activation>(token == 0 ? chunk.x : chunk.y),
-                                  activate<kOperands.activation>(token == 0 ? chunk.z : chunk.w))
-      .bits;
+NEEDLEFISH_DEVICE u32 finished_pair(float even, float odd) {
+  constexpr Activation kActivation = kOperands.activation;
+  return Pair<kOperands.x>::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
 }
 
-// Stores a warp's chunks straight from registers: 32 contiguous bytes for each token.
+// A lane's two channels of the chunk's first or second token.
+NEEDLEFISH_DEVICE float2 token_of(Chunk chunk, int token) {
+  return token == 0 ? float2{chunk.x, chunk.z} : float2{chunk.y, chunk.w};
+}
+
+template <Operands kOperands>
+NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool has_odd) {
+  if constexpr (kOperands.y_alignment >= 4) {
+    *reinterpret_cast<u32*>(output) = pair;
+  } else {
+    output[0] = pair;
+    if (has_odd) output[1] = pair >> 16;
+  }
+}
+
+// Stores a warp's chunks straight from registers: 32 contiguous bytes of y for each token.
 // `token` and `channel` are the first chunk's corner; tokens from `token_end` on are dropped.
-template <Operands kOperands, int kChunks>
+template <Operands kOperands, Tiling kTiling, int kChunks>
 NEEDLEFISH_DEVICE void store_chunks(const LinearArguments& args, const Chunk (&chunks)[kChunks],
                                     int token, int token_end, int channel) {
   token += lane_column(lane_index());
   channel += lane_channel(lane_index());
   if (channel >= args.n) return;
-  u16* const corner = args.y + static_cast<i64>(token) * args.n + channel;
-  const int rows = token_end - token;
+  const auto for_each_row = [&, rows = token_end - token](auto store) {
 #pragma unroll
-  for (int i = 0; i < 2 * kChunks; ++i) {
-    const int row = i / 2 * kChunkTokens + i % 2;
-    const u32 pair = output_pair<kOperands>(chunks[i / 2], i % 2);
-    u16* const output = corner + static_cast<i64>(row) * args.n;
-    if constexpr (kOperands.y_alignment >= 4) {
-      if (row < rows) *reinterpret_cast<u32*>(output) = pair;
-    } else {
-      if (row < rows) output[0] = pair;
-      if (row < rows && channel + 1 < args.n) output[1] = pair >> 16;
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      const int row = i / 2 * kChunkTokens + i % 2;
+      if (row < rows) store(row, token_of(chunks[i / 2], i % 2));
     }
+  };
+  if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
+    const int pitch = round_up(args.n, 2);
+    float* const corner = args.part_sums + (blockIdx.y * args.m + token) * pitch + channel;
+    for_each_row(
+        [&](int row, float2 sums) { *reinterpret_cast<float2*>(corner + row * pitch) = sums; });
+  } else {
+    u16* const corner = args.y + static_cast<i64>(token) * args.n + channel;
+    for_each_row([&](int row, float2 sums) {
+      store_pair<kOperands>(corner + static_cast<i64>(row) * args.n,
+                            finished_pair<kOperands>(sums.x, sums.y), channel + 1 < args.n);
+    });
   }
 }
 

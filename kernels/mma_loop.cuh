@@ -1,7 +1,8 @@
 // The main loop for GPUs without wgmma. It needs only what Ampere has: cp.async and mma.sync.
 //
 // All threads fill one ring of stages, each with a record of every strip and slice of the tile, and
-// the rows of x that go with them. A warp multiplies one strip by up to 64 tokens, in one slice.
+// the rows of x that go with them. A warp multiplies one strip by its share of the tokens, in one
+// slice. Where tiles are few, K is also split between blocks, along the grid's y.
 #pragma once
 
 #include "kernels/epilogue.cuh"
@@ -16,12 +17,11 @@ class MmaLoop {
   static constexpr int kStrips = kTiling.width;
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kStages = kTiling.stages;
-  static constexpr int kWarpTokens = kTiling.tokens / token_warps(kTiling);
+  static constexpr int kWarpTokens = kTiling.tokens / kTiling.token_warps;
   static constexpr int kChunks = kWarpTokens / kChunkTokens;
-  static constexpr int kSliceThreads = block_threads(kTiling) / kSlices;
+  static constexpr int kSliceThreads = math_warps(kTiling) / kSlices * kLanes;
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
   static_assert(kTiling.cluster == 1 && kWarpTokens % kChunkTokens == 0);
-  static_assert(kSlices == 1 || token_warps(kTiling) == 1, "SplitSum takes whole slabs");
 
   // A stage: for each slice, its strips' records and then its rows of x.
   static constexpr int kRecordPitch = round_up(kRecordBytes, kLineBytes);
@@ -32,23 +32,24 @@ class MmaLoop {
 
   using Sum = SplitSum<kOperands, kTiling>;
 
-  // A thread's place in the two operands. Each fetch() moves on to its slice's next record.
+  // A thread's place in the two operands. A slice's threads share x, and a strip's its record.
   class Reader {
    public:
-    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Tile& tile, int slice)
-        : thread_(threadIdx.x % kSliceThreads),
-          x_(args, tile.token_tile * kTiling.tokens, slice, thread_),
-          strip_bytes_(static_cast<i64>(args.strip_records) * kRecordBytes),
-          weights_(args.records + tile.first_band * strip_bytes_ + slice * kRecordBytes +
-                   thread_ * 16),
-          strips_(tile.width) {}
+    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Tile& tile, int record, int strip,
+                             u32 strip_thread)
+        : x_(args, tile.token_tile * kTiling.tokens, record, threadIdx.x % kSliceThreads),
+          weights_(args.records + strip_thread * 16 +
+                   (static_cast<i64>(tile.first_band + strip) * args.strip_records + record) *
+                       kRecordBytes),
+          offset_(strip * kRecordPitch + strip_thread * 16),
+          strip_thread_(strip_thread),
+          has_strip_(strip < tile.width) {}
 
+    // Moves on to the slice's next record.
     NEEDLEFISH_DEVICE void fetch(SharedAddress stage) {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        if (strip > 0 && strip >= strips_) break;
-        stream_together<kRecordBytes, kSliceThreads>(stage + strip * kRecordPitch + thread_ * 16,
-                                                     weights_ + strip * strip_bytes_, thread_);
+      if (has_strip_) {
+        stream_together<kRecordBytes, kSliceThreads / kStrips>(stage + offset_, weights_,
+                                                               strip_thread_);
       }
       x_.fetch(stage + kXOffset);
       weights_ += kSlices * kRecordBytes;
@@ -56,26 +57,28 @@ class MmaLoop {
     }
 
    private:
-    u32 thread_;
     XReader<kTiling.tokens, kSliceThreads, Through::kL2> x_;
-    i64 strip_bytes_;
     const u8* weights_;
-    int strips_;
+    u32 offset_;
+    u32 strip_thread_;
+    bool has_strip_;
   };
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args) {
     const u32 warp = warp_index();
     const int strip = warp % kStrips;
-    const int first_row = warp / kStrips % token_warps(kTiling) * kWarpTokens;
+    const int token_warp = warp / kStrips % kTiling.token_warps;
+    const int first_row = token_warp * kWarpTokens;
     const int slice = warp / (kSliceThreads / kLanes);
     const Tile tile = tile_at(args.grid, blockIdx.x);
     const int token = tile.token_tile * kTiling.tokens + first_row;
     const int channel = (tile.first_band + strip) * kStripChannels;
-    const bool has_work = strip < tile.width && (first_row == 0 || token < args.m);
-    const int records = ceil_div<u32>(args.strip_records - slice, kSlices);
+    const bool has_work = strip < tile.width;
+    const auto [begin, end] = share_of_k(args.strip_records, blockIdx.y, args.parts);
+    const int records = ceil_div<u32>(end - begin - slice, kSlices);
     const SharedAddress ring = uniform(shared_base()) + slice * kSliceBytes;
-    Reader reader(args, tile, slice);
+    Reader reader(args, tile, begin + slice, strip, token_warp * kLanes + lane_index());
     allow_next_kernel();
     wait_for_previous_kernel();
 
@@ -85,6 +88,9 @@ class MmaLoop {
       commit_copies();
     }
 
+    // Warps that share a scheduler take opposite orders, so that one multiplies while the other
+    // issues its copies. With two stages, copies issued last would be waited for at once.
+    const bool fetches_first = kStages == 2 || math_warps(kTiling) <= 4 || warp / 4 % 2 == 0;
     Chunk sums[kStripSlabs][kChunks] = {};
     SharedAddress stage = ring;
     SharedAddress previous = ring + (kStages - 1) * kStageBytes;
@@ -92,35 +98,37 @@ class MmaLoop {
     for (int left = records; left > 0; --left) {
       wait_for_copies<kStages - 2>();
       sync_slice(slice);  // This stage is full, and every warp has left the previous one.
-      if (left >= kStages) reader.fetch(previous);
-      commit_copies();
+      if (fetches_first && left >= kStages) reader.fetch(previous);
       if (has_work) {
         const SharedAddress record = stage + strip * kRecordPitch;
         const RecordPlace place{.codes = {record + lane_index() * kLoadBytes},
                                 .record = {record},
                                 .channel = static_cast<u32>(lane_channel(lane_index()))};
-        multiply_record<kOperands, kWarpTokens>(sums, place,
-                                                stage + kXOffset + first_row * kPaddedRowBytes);
+        multiply_record<kOperands, kTiling>(sums, place,
+                                            stage + kXOffset + first_row * kPaddedRowBytes);
       }
+      if (!fetches_first && left >= kStages) reader.fetch(previous);
+      commit_copies();
       previous = stage;
       stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
     }
 
     // Only now: beside this many sums, there are no registers to hold the terms in.
-    ChannelTerms<kOperands> terms[kStripSlabs];
+    ChannelTerms<kOperands, kTiling> terms[kStripSlabs];
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
       terms[slab].load(args, channel + slab * kSlabChannels + lane_channel(lane_index()),
-                       slice == 0);
+                       blockIdx.y == 0 && slice == 0);
     }
     if constexpr (kSlices > 1) Sum::wait_for_inboxes();
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
       terms[slab].apply(sums[slab]);
       if constexpr (kSlices > 1) {
-        Sum::send(sums[slab], strip * kStripSlabs + slab, slice);
+        Sum::send(sums[slab], strip * kStripSlabs + slab, slice, token_warp * kChunks);
       } else {
-        store_chunks<kOperands>(args, sums[slab], token, args.m, channel + slab * kSlabChannels);
+        store_chunks<kOperands, kTiling>(args, sums[slab], token, args.m,
+                                         channel + slab * kSlabChannels);
       }
     }
     if constexpr (kSlices > 1) Sum::add_and_store(args, tile, warp);

@@ -8,7 +8,7 @@ namespace needlefish::kernels {
 
 NEEDLEFISH_DEVICE void prepare(const PrepareArguments& args) {
   allow_next_kernel();
-  const i64 index = static_cast<i64>(blockIdx.x) * kPrepareThreads + threadIdx.x;
+  const i64 index = static_cast<i64>(blockIdx.x) * kHelperThreads + threadIdx.x;
   // Lanes run along whichever dimension of x is denser, so that their reads share sectors.
   const bool along_rows = args.column_stride <= args.row_stride;
   const int inner_size = along_rows ? args.vectors : args.m;

@@ -87,7 +87,7 @@ class SmallMLoop {
     }
     Sum::start();
     const u32 channel = tile.first_band * kSlabs * kSlabChannels + lane_channel(lane_index());
-    ChannelTerms<kOperands> terms[kSlabs];
+    ChannelTerms<kOperands, kTiling> terms[kSlabs];
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
       terms[i].load(args, channel + i * kSlabChannels, Sum::rank() == 0 && warp == 0);
@@ -102,7 +102,7 @@ class SmallMLoop {
                               .channel = channel % kStripChannels};
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      multiply_record<kOperands, kTokens>(sums, place, stage + kXOffset);
+      multiply_record<kOperands, kTiling>(sums, place, stage + kXOffset);
       __syncwarp();
       if (left > kStages) reader.fetch(stage);
       commit_copies();

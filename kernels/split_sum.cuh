@@ -49,11 +49,13 @@ class SplitSum {
     }
   }
 
-  // `slab` counts from the tile's first.
-  NEEDLEFISH_DEVICE static void send(const Chunk (&chunks)[kSlabChunks], int slab, int slice) {
+  // `slab` and `first_chunk` count from the tile's corner.
+  template <int kChunks>
+  NEEDLEFISH_DEVICE static void send(const Chunk (&chunks)[kChunks], int slab, int slice,
+                                     int first_chunk = 0) {
 #pragma unroll
-    for (int i = 0; i < kSlabChunks; ++i) {
-      const u32 chunk = slab * kSlabChunks + i;
+    for (int i = 0; i < kChunks; ++i) {
+      const u32 chunk = slab * kSlabChunks + first_chunk + i;
       const SharedAddress place = inbox(chunk / kCluster, rank() * kTiling.slices + slice);
       if constexpr (kCluster > 1) {
         send_to_block(chunk % kCluster, place, chunks[i], delivered());
@@ -83,8 +85,9 @@ class SplitSum {
       }
       const u32 chunk = owned * kCluster + rank();
       const int slab = tile.first_band * kBandSlabs + chunk / kSlabChunks;
-      store_chunks<kOperands, 1>(args, {total}, first_token + chunk % kSlabChunks * kChunkTokens,
-                                 token_end, slab * kSlabChannels);
+      store_chunks<kOperands, kTiling, 1>(args, {total},
+                                          first_token + chunk % kSlabChunks * kChunkTokens,
+                                          token_end, slab * kSlabChannels);
     }
   }
 

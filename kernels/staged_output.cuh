@@ -31,9 +31,10 @@ class StagedOutput {
       sync_named(barrier_, kWarpgroupThreads);
 #pragma unroll
       for (int i = 0; i < 2 * kBoxChunks; ++i) {
+        const auto [even, odd] = token_of(chunks[first + i / 2], i % 2);
         const int within_chunk = swizzled_offset(lane_column(lane_index()) + i % 2, byte);
         store_shared(box_ + i / 2 * kChunkTokens * kSwizzledRowBytes + within_chunk,
-                     output_pair<kOperands>(chunks[first + i / 2], i % 2));
+                     finished_pair<kOperands>(even, odd));
       }
       fence_for_copy_engine();
       sync_named(barrier_, kWarpgroupThreads);

@@ -6,19 +6,22 @@
 
 namespace needlefish::kernels {
 
-// `x_rows` is the first of kTokens padded rows, and `place` is in the first of kSlabs slabs.
-template <Operands kOperands, int kTokens, int kSlabs, int kChunks>
+// `x_rows` is the first of the warp's padded rows, and `place` is in the first of kSlabs slabs.
+template <Operands kOperands, Tiling kTiling, int kSlabs, int kChunks>
 NEEDLEFISH_DEVICE void multiply_record(Chunk (&sums)[kSlabs][kChunks], const RecordPlace& place,
                                        SharedAddress x_rows) {
+  using Weights = Decoder<kOperands, kTiling>;
   // With fewer than 8 tokens, the spare columns repeat them and are never stored.
-  const SharedAddress lane_row = x_rows + lane_index() / 8 * 16 +
-                                 lane_index() % smaller(kTokens, kChunkTokens) * kPaddedRowBytes;
-  Decoder<kOperands> decoders[kSlabs];
+  constexpr int kRows = smaller(kTiling.tokens, kChunkTokens);
+  const SharedAddress lane_row =
+      x_rows + lane_index() / 8 * 16 + lane_index() % kRows * kPaddedRowBytes;
+  Weights weights[kSlabs];
   Words<16> x[kChunks];  // Two steps.
+  Chunk slots[kSlabs][kChunks];
 #pragma unroll
   for (int step = 0; step < kRecordSteps; ++step) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) decoders[slab].load(place, step, slab);
+    for (int slab = 0; slab < kSlabs; ++slab) weights[slab].load(place, step, slab);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks && step % 2 == 0; ++chunk) {
       x[chunk] =
@@ -26,11 +29,19 @@ NEEDLEFISH_DEVICE void multiply_record(Chunk (&sums)[kSlabs][kChunks], const Rec
     }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const Fragment a = decoders[slab].decode(step);
+      const Fragment a = weights[slab].decode(step);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const u32* const b = x[chunk].word + step % 2 * 2;
-        mma<kOperands.x>(sums[slab][chunk], a, b[0], b[1]);
+        Chunk& total = sums[slab][chunk];
+        if constexpr (Weights::kScalesSums) {
+          Chunk& slot = slots[slab][chunk];
+          if (step % Weights::kSlotSteps == 0) slot = {};
+          mma<kOperands.x>(slot, a, b[0], b[1]);
+          if ((step + 1) % Weights::kSlotSteps == 0) weights[slab].add_scaled(total, slot);
+        } else {
+          mma<kOperands.x>(total, a, b[0], b[1]);
+        }
       }
     }
   }

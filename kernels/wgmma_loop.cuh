@@ -31,7 +31,7 @@ class WgmmaLoop {
   static constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
 
   // Moved registers come out of what the block was launched with.
-  static constexpr bool kMovesRegisters = moves_registers(kTiling);
+  static constexpr bool kMovesRegisters = moves_registers(kTiling, kOperands);
   static constexpr int kConsumers = kConsumerWarps / 4;
   static constexpr int kProducerRegisters = 32;
   static constexpr int kEvenShare = even_share_of_registers(kTiling);
@@ -40,9 +40,10 @@ class WgmmaLoop {
 
   // Steps to a commit group. Beside the sums there must be room for three groups' fragments, or
   // ptxas serialises the wgmmas.
-  static constexpr int kSpareRegisters = kConsumerRegisters - kTokens / 2;
+  static constexpr int kSpareRegisters = kConsumerRegisters - sum_registers(kTiling, kOperands);
   static constexpr int kBatchSteps = kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1);
 
+  using Weights = Decoder<kOperands, kTiling>;
   using Ring = StageRing<kOperands, kTiling>;
   using Sum = SplitSum<kOperands, kTiling>;
 
@@ -50,7 +51,7 @@ class WgmmaLoop {
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMaps& maps) {
     const int warp = warp_index();
     if (warp == kConsumerWarps) {
-      if (elect_one()) prefetch_map(maps.x);
+      if (elect_one()) prefetch_map(x_map(args, maps, tile_at(args.grid, first_tile())));
     } else if (warp == 1) {
       if (elect_one()) {
 #pragma unroll
@@ -72,7 +73,7 @@ class WgmmaLoop {
 
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-      if (warp == kConsumerWarps && elect_one()) produce(args, maps.x);
+      if (warp == kConsumerWarps && elect_one()) produce(args, maps);
       __syncwarp();
       Sum::wait_for_inboxes(/*is_math_warp=*/false);
     } else {
@@ -89,19 +90,31 @@ class WgmmaLoop {
  private:
   NEEDLEFISH_DEVICE static int first_tile() { return blockIdx.x / kCluster; }
 
-  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const TensorMap& x_map) {
+  NEEDLEFISH_DEVICE static int rows_of(const LinearArguments& args, const Tile& tile) {
+    return min(kTokens, args.m - tile.token_tile * kTokens);
+  }
+
+  // Rows beyond M keep what the stage holds, and are never stored.
+  NEEDLEFISH_DEVICE static const TensorMap& x_map(const LinearArguments& args,
+                                                  const TensorMaps& maps, const Tile& tile) {
+    return rows_of(args, tile) == kTokens ? maps.x : maps.last_x;
+  }
+
+  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const TensorMaps& maps) {
     const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kCluster);
     Ring ring(shared_base());
     wait_for_previous_kernel();
-    for (int index = first_tile(); index < tile_count(args.grid); index += gridDim.x) {
+    for (int index = first_tile(); index < args.grid.tiles; index += gridDim.x) {
       const Tile tile = tile_at(args.grid, index);
+      const TensorMap& map = x_map(args, maps, tile);
+      const int slice_bytes =
+          tile.width * Ring::kRecordBytes + 2 * rows_of(args, tile) * kSwizzledRowBytes;
       const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs;
 #pragma unroll 1
       for (int record = begin; record < end; record += kSlices) {
         const int slices = kSlices == 1 ? 1 : min(kSlices, end - record);
         ring.wait_until_empty();
-        ring.full().arrive_expecting(slices *
-                                     (tile.width * Ring::kRecordBytes + 2 * Ring::kBoxBytes));
+        ring.full().arrive_expecting(slices * slice_bytes);
 #pragma unroll
         for (int strip = 0; strip < kTiling.width; ++strip) {
           if (strip > 0 && strip >= tile.width) break;
@@ -112,7 +125,7 @@ class WgmmaLoop {
 #pragma unroll
         for (int box = 0; box < 2 * kSlices; ++box) {
           if (box >= 2 && box >= 2 * slices) break;
-          load_box(ring.x_box(box / 2, box % 2), x_map, tile.token_tile * kTokens,
+          load_box(ring.x_box(box / 2, box % 2), map, tile.token_tile * kTokens,
                    record * kRecordInputs + box * kBoxInputs, ring.full());
         }
         if (absent_warps > 0) ring.empty().arrive(absent_warps);
@@ -128,12 +141,12 @@ class WgmmaLoop {
     const int slab = warp % kStripSlabs;
     const StagedOutput<kOperands, kTiling> staged(strip, slab);
     Ring ring(uniform(shared_base()));
-    for (int index = first_tile(); index < tile_count(args.grid); index += gridDim.x) {
+    for (int index = first_tile(); index < args.grid.tiles; index += gridDim.x) {
       const Tile tile = tile_at(args.grid, index);
       if (strip >= tile.width) break;  // Later tiles are no wider.
       const int token = tile.token_tile * kTokens;
       const int channel = (tile.first_band + strip) * kStripChannels;
-      ChannelTerms<kOperands> terms;
+      ChannelTerms<kOperands, kTiling> terms;
       terms.load(args, channel + slab * kSlabChannels + lane_channel(lane_index()), true);
 
       Chunk sums[kChunks] = {};
@@ -143,7 +156,7 @@ class WgmmaLoop {
       if constexpr (kStagesOutput) {
         staged.store(y_map, sums, token, channel);
       } else {
-        store_chunks<kOperands>(args, sums, token, args.m, channel + slab * kSlabChannels);
+        store_chunks<kOperands, kTiling>(args, sums, token, args.m, channel + slab * kSlabChannels);
       }
     }
     if constexpr (kStagesOutput) staged.finish();
@@ -157,7 +170,7 @@ class WgmmaLoop {
     if (strip < tile.width) {
       const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kCluster);
       const int channel = (tile.first_band + strip) * kStripChannels + slab * kSlabChannels;
-      ChannelTerms<kOperands> terms;
+      ChannelTerms<kOperands, kTiling> terms;
       terms.load(args, channel + lane_channel(lane_index()), Sum::rank() == 0 && slice == 0);
 
       Chunk sums[kChunks] = {};
@@ -178,8 +191,7 @@ class WgmmaLoop {
                                          int slice, int slab) {
     const int lane = lane_index();
     Barrier previous{};
-#pragma unroll
-    for (Chunk& chunk : sums) pin(chunk);
+    pin(sums);
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       const SharedBytes record{ring.record(strip, slice)};
@@ -189,34 +201,60 @@ class WgmmaLoop {
           .channel = static_cast<u32>(slab * kSlabChannels + lane_channel(lane))};
       const MatrixDescriptor x = MatrixDescriptor::at(ring.x_box(slice, 0));
       ring.wait_until_full();
-      Decoder<kOperands> decoder;
+      Weights weights;
+      if constexpr (Weights::kScalesSums) {
+        Chunk slot[kChunks];
+        start_record(slot, weights, place, x, [] {});
+        wgmma_wait<0>();
+        pin(slot);
+        if (lane == 0) ring.empty().arrive();
 #pragma unroll
-      for (int first = 0; first < kRecordSteps; first += kBatchSteps) {
-        Fragment a[kBatchSteps];
-#pragma unroll
-        for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-          decoder.load(place, step);
-          a[i] = decoder.decode(step);
-          pin(a[i]);
-        }
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-          const int offset =
-              step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kStepInputs * 2;
-          wgmma<kOperands.x>(sums, a[i], x + offset);
-        }
-        wgmma_commit();
-        wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
-        if (first == 0 && stage > 0 && lane == 0) previous.arrive();
+        for (int i = 0; i < kChunks; ++i) weights.add_scaled(sums[i], slot[i]);
+      } else {
+        start_record(sums, weights, place, x, [&] {
+          if (stage > 0 && lane == 0) previous.arrive();
+        });
+        previous = ring.empty();
       }
-      previous = ring.empty();
       ring.advance();
     }
-    wgmma_wait<0>();
+    if constexpr (!Weights::kScalesSums) {
+      wgmma_wait<0>();
+      pin(sums);
+      if (!kSplitsK && lane == 0) previous.arrive();  // Only a next tile needs the last stage.
+    }
+  }
+
+  // Returns with the record's last batch in flight. Calls `previous_done` as soon as all that came
+  // before the record has ended.
+  template <class Callback>
+  NEEDLEFISH_DEVICE static void start_record(Chunk (&sums)[kChunks], Weights& weights,
+                                             const RecordPlace& place, MatrixDescriptor x,
+                                             Callback previous_done) {
 #pragma unroll
-    for (Chunk& chunk : sums) pin(chunk);
-    if (!kSplitsK && lane == 0) previous.arrive();  // Only a next tile needs the last stage.
+    for (int first = 0; first < kRecordSteps; first += kBatchSteps) {
+      Fragment a[kBatchSteps];
+#pragma unroll
+      for (int i = 0; i < kBatchSteps; ++i) {
+        weights.load(place, first + i);
+        a[i] = weights.decode(first + i);
+        pin(a[i]);
+      }
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
+        const MatrixDescriptor b =
+            x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kStepInputs * 2);
+        if (Weights::kScalesSums && step == 0) {
+          wgmma<kOperands.x, /*kAccumulates=*/false>(sums, a[i], b);
+        } else {
+          wgmma<kOperands.x, /*kAccumulates=*/true>(sums, a[i], b);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
+      if (first == 0) previous_done();
+    }
   }
 };
 

@@ -27,12 +27,12 @@ class XReader {
 
   // Beyond K this writes zeros. Rows beyond M keep what they hold, and are never stored.
   NEEDLEFISH_DEVICE void fetch(SharedAddress rows) const {
+    const u16* from = x_;
 #pragma unroll
-    for (int row = 0; row < kTokens; row += kRowsAtOnce) {
-      if (row < rows_left_) {
-        copy_async<kThrough>(rows + offset_ + row * kPaddedRowBytes, x_ + row * stride_,
-                             max(0, min(16, bytes_left_)));
-      }
+    for (int row = 0; row < kTokens; row += kRowsAtOnce, from += kRowsAtOnce * stride_) {
+      asm volatile("" : "+l"(from));  // Or each row's pointer is kept in registers of its own.
+      copy_async<kThrough>(rows + offset_ + row * kPaddedRowBytes, from,
+                           max(0, min(16, bytes_left_)), row < rows_left_);
     }
   }
 

@@ -89,37 +89,51 @@ NEEDLEFISH_DEVICE Words<16> load_matrices(SharedAddress row) {
   return result;
 }
 
+// The copies below take their condition as a predicate, where the compiler might have branched.
+
 // Copies 16 bytes, past L1.
-NEEDLEFISH_DEVICE void stream_async(SharedAddress to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(streaming_policy())
-               : "memory");
+NEEDLEFISH_DEVICE void stream_async(SharedAddress to, const void* from, bool enabled) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0;\n"
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(to),
+      "l"(from), "l"(streaming_policy()), "r"(u32{enabled})
+      : "memory");
 }
 
 // kThreads threads copy kBytes between them. The addresses are those of this thread's first 16.
 template <int kBytes, int kThreads>
 NEEDLEFISH_DEVICE void stream_together(SharedAddress to, const u8* from, u32 thread) {
+  // Changes no address, but hides that this one is a sum. When ptxas 13.0 folds a uniform register
+  // into a cp.async that has a cache policy, it emits an illegal instruction.
+  asm("max.u32 %0, %0, 1;" : "+r"(to));
+  constexpr int kStride = kThreads * 16;
 #pragma unroll
-  for (int offset = 0; offset < kBytes; offset += kThreads * 16) {
-    if (offset + kThreads * 16 <= kBytes || offset + thread * 16 < kBytes) {
-      stream_async(to + offset, from + offset);
-    }
+  for (int offset = 0; offset < kBytes; offset += kStride) {
+    const bool inside = offset + kStride <= kBytes || offset + thread * 16 < kBytes;
+    stream_async(to + offset, from + offset, inside);
   }
 }
 
 enum class Through { kL1, kL2 };
 
+#define NEEDLEFISH_COPY(level)                                               \
+  asm volatile(                                                              \
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0;\n"                              \
+      "@p cp.async." level ".shared.global [%0], [%1], 16, %2; }" ::"r"(to), \
+      "l"(from), "r"(bytes), "r"(u32{enabled})                               \
+      : "memory")
+
 // Reads `bytes` and fills the rest of 16 with zeros.
 template <Through kThrough>
-NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
+NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes, bool enabled) {
   if constexpr (kThrough == Through::kL1) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
+    NEEDLEFISH_COPY("ca");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
+    NEEDLEFISH_COPY("cg");
   }
 }
+
+#undef NEEDLEFISH_COPY
 
 NEEDLEFISH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

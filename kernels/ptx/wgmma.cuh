@@ -40,8 +40,10 @@ NEEDLEFISH_DEVICE void pin(Fragment& a) {
   asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3])::"memory");
 }
 
-NEEDLEFISH_DEVICE void pin(Chunk& d) {
-  asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
+template <int kChunks>
+NEEDLEFISH_DEVICE void pin(Chunk (&sums)[kChunks]) {
+#pragma unroll
+  for (Chunk& d : sums) asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
 }
 
 // Inline assembly cannot take an array, so the operands of each size extend those of the last.
@@ -76,32 +78,33 @@ NEEDLEFISH_DEVICE void pin(Chunk& d) {
 #define NEEDLEFISH_SUMS_192 NEEDLEFISH_SUMS_160, \
   NEEDLEFISH_CHUNK(20), NEEDLEFISH_CHUNK(21), NEEDLEFISH_CHUNK(22), NEEDLEFISH_CHUNK(23)
 
-#define NEEDLEFISH_WGMMA_OF(type, n, a_and_b)                                                  \
+#define NEEDLEFISH_WGMMA_OF(type, n, operands)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
-               " {" NEEDLEFISH_TEXT_##n "}, " a_and_b ", 1, 1, 1, 0;"                          \
+               " {" NEEDLEFISH_TEXT_##n "}, " operands ", 1, 1, 0;"                             \
                : NEEDLEFISH_SUMS_##n                                                           \
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b.bits()))
+               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),               \
+                 "l"(b.bits()), "n"(kAccumulates ? 1 : 0))
 
-#define NEEDLEFISH_WGMMA(n, a_and_b)                                                           \
+#define NEEDLEFISH_WGMMA(n, operands)                                                          \
   if constexpr (kChunks * 8 == n) {                                                            \
-    if constexpr (kType == Element::kFloat16) NEEDLEFISH_WGMMA_OF("f16", n, a_and_b);          \
-    else NEEDLEFISH_WGMMA_OF("bf16", n, a_and_b);                                              \
+    if constexpr (kType == Element::kFloat16) NEEDLEFISH_WGMMA_OF("f16", n, operands);          \
+    else NEEDLEFISH_WGMMA_OF("bf16", n, operands);                                              \
   } else
 
-// d += a b, for 64 rows, 8 * kChunks columns and 16 inputs.
-template <Element kType, int kChunks>
+// d = a b, or d += a b, for 64 rows, 8 * kChunks columns and 16 inputs.
+template <Element kType, bool kAccumulates, int kChunks>
 NEEDLEFISH_DEVICE void wgmma(Chunk (&d)[kChunks], const Fragment& a, MatrixDescriptor b) {
-  NEEDLEFISH_WGMMA(16, "{%8,%9,%10,%11}, %12")
-  NEEDLEFISH_WGMMA(24, "{%12,%13,%14,%15}, %16")
-  NEEDLEFISH_WGMMA(32, "{%16,%17,%18,%19}, %20")
-  NEEDLEFISH_WGMMA(48, "{%24,%25,%26,%27}, %28")
-  NEEDLEFISH_WGMMA(64, "{%32,%33,%34,%35}, %36")
-  NEEDLEFISH_WGMMA(80, "{%40,%41,%42,%43}, %44")
-  NEEDLEFISH_WGMMA(96, "{%48,%49,%50,%51}, %52")
-  NEEDLEFISH_WGMMA(112, "{%56,%57,%58,%59}, %60")
-  NEEDLEFISH_WGMMA(128, "{%64,%65,%66,%67}, %68")
-  NEEDLEFISH_WGMMA(160, "{%80,%81,%82,%83}, %84")
-  NEEDLEFISH_WGMMA(192, "{%96,%97,%98,%99}, %100")
+  NEEDLEFISH_WGMMA(16, "{%8,%9,%10,%11}, %12, %13")
+  NEEDLEFISH_WGMMA(24, "{%12,%13,%14,%15}, %16, %17")
+  NEEDLEFISH_WGMMA(32, "{%16,%17,%18,%19}, %20, %21")
+  NEEDLEFISH_WGMMA(48, "{%24,%25,%26,%27}, %28, %29")
+  NEEDLEFISH_WGMMA(64, "{%32,%33,%34,%35}, %36, %37")
+  NEEDLEFISH_WGMMA(80, "{%40,%41,%42,%43}, %44, %45")
+  NEEDLEFISH_WGMMA(96, "{%48,%49,%50,%51}, %52, %53")
+  NEEDLEFISH_WGMMA(112, "{%56,%57,%58,%59}, %60, %61")
+  NEEDLEFISH_WGMMA(128, "{%64,%65,%66,%67}, %68, %69")
+  NEEDLEFISH_WGMMA(160, "{%80,%81,%82,%83}, %84, %85")
+  NEEDLEFISH_WGMMA(192, "{%96,%97,%98,%99}, %100, %101")
   static_assert(kChunks < 0, "no wgmma is written out for this number of tokens");
 }
 // clang-format on

@@ -7,6 +7,7 @@
 #include "core/errors.h"
 #include "cuda/cost_model.h"
 #include "cuda/tilings.h"
+#include "layout/arguments.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -15,6 +16,8 @@ using layout::ceil_div;
 
 // Kernels count tiles in 32 bits, and step past the last.
 constexpr std::int64_t kMostBlocks = std::int64_t{1} << 30;
+
+constexpr std::int64_t kMostScratchBytes = 16 << 20;
 
 std::int64_t bands_of(const layout::Tiling& tiling, const Problem& problem) {
   const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
@@ -26,11 +29,25 @@ bool can_count(const layout::Tiling& tiling, const Problem& problem) {
          kMostBlocks / tiling.cluster;
 }
 
+Plan with_quickest_parts(Plan plan, const Problem& problem) {
+  const auto most_parts = std::min<std::int64_t>(
+      layout::kMostParts, kMostScratchBytes / part_bytes(problem.m, problem.n));
+  Plan best = plan;
+  for (plan.parts = 2; plan.parts <= most_parts; ++plan.parts) {
+    if (expected_microseconds(plan, problem) < expected_microseconds(best, problem)) best = plan;
+  }
+  return best;
+}
+
 Plan quickest_plan(const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
-  for (const layout::Tiling& tiling : tilings_for(problem.format, problem.architecture)) {
-    if (!can_count(tiling, problem)) continue;
+  const auto tilings = tilings_for(problem.format, problem.architecture);
+  // Past the first count of tokens that holds M, a tile only gets emptier.
+  const auto holding = std::ranges::lower_bound(tilings, problem.m, {}, &layout::Tiling::tokens);
+  const int most_tokens = (holding != tilings.end() ? *holding : tilings.back()).tokens;
+  for (const layout::Tiling& tiling : tilings) {
+    if (tiling.tokens > most_tokens || !can_count(tiling, problem)) continue;
     const Plan plan = plan_with(tiling, problem);
     if (const double time = expected_microseconds(plan, problem); time < best_time) {
       best = plan;
@@ -57,10 +74,11 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   }
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  return {tiling, grid,
-          is_persistent(tiling)
-              ? std::min(tile_count(grid), problem.multiprocessors * tiling.blocks_per_sm)
-              : tile_count(grid) * tiling.cluster};
+  const Plan whole{tiling, grid,
+                   is_persistent(tiling)
+                       ? std::min(grid.tiles, problem.multiprocessors * tiling.blocks_per_sm)
+                       : grid.tiles * tiling.cluster};
+  return tiling.loop == layout::MainLoop::kMma ? with_quickest_parts(whole, problem) : whole;
 }
 
 Plan choose_plan(const Problem& problem) {

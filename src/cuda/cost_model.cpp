@@ -1,37 +1,119 @@
+// The constants are fitted to a sweep on an H100 SXM. Other GPUs are slower in roughly the same
+// proportions, which is all that a ranking needs. Times are in microseconds, rates in bytes to one.
 #include "cuda/cost_model.h"
 
 #include <algorithm>
 #include <cmath>
 
 namespace needlefish::cuda {
-double expected_microseconds(const Plan& plan, const Problem& problem) {
-  const layout::Tiling& t = plan.tiling;
-  const bool W = t.loop == layout::MainLoop::kWgmma;
-  const double us = problem.multiprocessors * (t.cluster <= 2 ? 1 : .9), c = t.cluster,
-               R = problem.strip_records, rec = record_bytes(problem.format);
-  const double q = std::ceil(tile_count(plan.grid) * c / us), bs = band_slabs(t) / 4.;
-  const double load = (q * plan.grid.narrow_width +
-                       std::ceil(plan.grid.wide_columns * plan.grid.token_tiles * c / us)) *
-                      bs;
-  const double rounds = std::ceil(q / t.blocks_per_sm), Rb = std::ceil(R / c),
-               steps = std::ceil(Rb / t.slices), rows = std::min<double>(t.tokens, problem.m);
-  const double strips = std::ceil(problem.n / 64.), ch = std::ceil(t.tokens / 8.);
-  const double dram = strips * R * rec / 3.76e6,
-               math = load * Rb *
-                      (W ? t.tokens * .00167 + .0723
-                         : .06 + .0222 * ch * (t.loop == layout::MainLoop::kMma ? 1.2 : 1));
-  const double l2 =
-      R * plan.grid.token_tiles * (strips * rec + plan.grid.columns * rows * 256 * 1) / 16.5e6;
-  const double one = W ? .171 : .05 + .09 * bs * std::min(ch, 8.),
-               ser = rounds * steps * std::max(one, (.622 + one) / t.stages);
-  const bool split = k_splits(t) > 1;
-  return std::cbrt(dram * dram * dram + math * math * math + l2 * l2 * l2 + ser * ser * ser) + 2.1 +
-         (c > 1) * .185 + (rounds - 1) * (W ? split * 1.5 : .19) +
-         split * load * t.slices * ch * 2048 / (c > 1 ? 30000 : 110000) +
-         t.slices *
-             ((plan.grid.narrow_width + (plan.grid.wide_columns > 0)) * bs * rec +
-              (W ? t.tokens : rows) * 256) /
-             113000 +
-         .45 * one + (t.tokens > 128) * math * .07;
+namespace {
+
+using layout::MainLoop;
+using layout::Tiling;
+
+constexpr double kDramRate = 3.5e6;  // Above the real one, which the soft maximum makes up for.
+constexpr double kL2Rate = 19e6;
+constexpr double kFirstStageRate = 270e3;  // Into one SM, as are the next three.
+constexpr double kOutputRate = 61e3;
+constexpr double kBlockSumRate = 110e3;
+constexpr double kClusterSumRate = 29e3;
+constexpr double kScratchRate = 2.5e6;  // Parts are written, and then read.
+
+constexpr double kLaunch = 2.5;
+constexpr double kClusterLaunch = 0.29;
+constexpr double kSecondKernel = 1.5;
+constexpr double kMemoryLatency = 0.5;
+constexpr double kWgmmaBlockRestart = 1.4;
+constexpr double kMmaBlockRestart = 0.38;
+constexpr double kShareOfSmsInLargeClusters = 0.9;
+
+double ceil_div(double value, double divisor) { return std::ceil(value / divisor); }
+
+double chunks_of(const Tiling& tiling) { return ceil_div(tiling.tokens, layout::kChunkTokens); }
+
+// What one record takes of a busy SM. Decoding and multiplying overlap less than they add.
+double record_time(const Tiling& tiling) {
+  const double chunks = chunks_of(tiling);
+  if (tiling.loop == MainLoop::kWgmma) return std::max(0.018 * chunks, 0.092 + 0.011 * chunks);
+  return 0.058 * tiling.token_warps + 0.03 * chunks;
 }
+
+// What one stage takes a warpgroup, or a warp, that has the SM to itself.
+double lone_stage_time(const Tiling& tiling) {
+  if (tiling.loop == MainLoop::kWgmma) return 0.21;
+  return 0.028 + 0.93 * record_time(tiling) * band_slabs(tiling) / tiling.token_warps;
+}
+
+// The work of the SM that ends last.
+struct BusiestSm {
+  BusiestSm(const Plan& plan, const Problem& problem) {
+    const Tiling& tiling = plan.tiling;
+    const layout::TileGrid& grid = plan.grid;
+    const int k_parts = tiling.cluster * plan.parts;
+    const double tiles_at_once =
+        problem.multiprocessors *
+        (tiling.cluster > kLargestEvenCluster ? kShareOfSmsInLargeClusters : 1) / k_parts;
+    const double band_strips = band_slabs(tiling) / double{layout::kStripSlabs};
+    const double tiles = ceil_div(grid.tiles, tiles_at_once);
+    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker.
+    const double bands = tiling.loop == MainLoop::kMma
+                             ? tiles * tiling.width
+                             : tiles * grid.narrow_width + ceil_div(grid.wide_tiles, tiles_at_once);
+    strips = bands * band_strips;
+    widest_tile = tile_at(grid, 0).width * band_strips;
+    rounds = ceil_div(tiles, tiling.blocks_per_sm);
+    records = ceil_div(static_cast<double>(problem.strip_records), k_parts);
+  }
+
+  double strips;       // Over all its tiles.
+  double widest_tile;  // In strips.
+  double rounds;       // Of resident blocks.
+  double records;      // In each strip.
+};
+
+// Where two limits are close, both show.
+double soft_maximum(std::initializer_list<double> times) {
+  double cubes = 0;
+  for (const double time : times) cubes += time * time * time;
+  return std::cbrt(cubes);
+}
+
+}  // namespace
+
+double expected_microseconds(const Plan& plan, const Problem& problem) {
+  const Tiling& tiling = plan.tiling;
+  const BusiestSm sm(plan, problem);
+  const auto n = static_cast<double>(problem.n);
+  const auto strip_records = static_cast<double>(problem.strip_records);
+  const double record = record_bytes(problem.format);
+  const double rows = std::min<double>(tiling.tokens, static_cast<double>(problem.m));
+  const double x_record = rows * layout::kRecordInputs * 2;
+  const double weight_bytes = ceil_div(n, layout::kStripChannels) * strip_records * record;
+
+  const double l2_bytes =
+      plan.grid.token_tiles * weight_bytes + plan.grid.tiles * strip_records * x_record;
+  const double lone = lone_stage_time(tiling);
+  const double stage_time = std::max(lone, (kMemoryLatency + lone) / tiling.stages);
+  double time = soft_maximum({weight_bytes / kDramRate, l2_bytes / kL2Rate,
+                              sm.strips * sm.records * record_time(tiling),
+                              sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
+
+  // What the main loop does not hide: starting, filling the first stage, summing and storing.
+  time += kLaunch + (tiling.cluster > 1 ? kClusterLaunch : 0);
+  if (!is_persistent(tiling)) {
+    time +=
+        (sm.rounds - 1) * (tiling.loop == MainLoop::kWgmma ? kWgmmaBlockRestart : kMmaBlockRestart);
+  }
+  time += tiling.slices * (sm.widest_tile * record + x_record) / kFirstStageRate;
+  if (k_splits(tiling) > 1) {
+    const double chunks = sm.strips * layout::kStripSlabs * chunks_of(tiling) * tiling.slices;
+    time += chunks * layout::kChunkBytes / (tiling.cluster > 1 ? kClusterSumRate : kBlockSumRate);
+  }
+  if (plan.parts > 1)
+    time += kSecondKernel +
+            static_cast<double>(plan.parts * part_bytes(problem.m, problem.n)) / kScratchRate;
+  const double waited_for = tiling.staged_tokens > 0 ? sm.widest_tile : sm.strips / tiling.cluster;
+  return time + waited_for * rows * layout::kStripChannels * 2 / kOutputRate;
+}
+
 }  // namespace needlefish::cuda

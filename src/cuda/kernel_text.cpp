@@ -24,6 +24,19 @@ const char* spelling(layout::Activation activation) {
   return kNames.at(static_cast<std::size_t>(activation));
 }
 
+std::string operands_text(const layout::Operands& operands) {
+  const layout::RecordFormat& format = operands.format;
+  // clang-format off
+  return concatenate(
+      "constexpr Operands kOperands{.x = Element::", spelling(operands.x),
+      ", .format = {.code = Code::", spelling(format.code),
+      ", .scale = Element::", spelling(format.scale),
+      ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
+      "}, .activation = Activation::", spelling(operands.activation),
+      ", .y_alignment = ", operands.y_alignment, "};\n");
+  // clang-format on
+}
+
 struct LoopText {
   const char* enumerator;
   const char* header;
@@ -44,22 +57,17 @@ constexpr std::array kLoops{
 KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling,
                            const Architecture& architecture) {
   const LoopText& loop = kLoops.at(static_cast<std::size_t>(tiling.loop));
-  const layout::RecordFormat& format = operands.format;
   // clang-format off
   return {loop.entry, concatenate(
       "#include \"kernels/", loop.header, ".cuh\"\n"
-      "using namespace needlefish::kernels;\n"
-      "constexpr Operands kOperands{.x = Element::", spelling(operands.x),
-          ", .format = {.code = Code::", spelling(format.code),
-          ", .scale = Element::", spelling(format.scale),
-          ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
-          "}, .activation = Activation::", spelling(operands.activation),
-          ", .y_alignment = ", operands.y_alignment, "};\n"
+      "using namespace needlefish::kernels;\n",
+      operands_text(operands),
       "constexpr Tiling kTiling{.loop = MainLoop::k", loop.enumerator, ", .tokens = ", tiling.tokens,
           ", .width = ", tiling.width, ", .slices = ", tiling.slices,
           ", .cluster = ", tiling.cluster, ", .blocks_per_sm = ", tiling.blocks_per_sm,
-          ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens, "};\n"
-      "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling), ", ",
+          ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens,
+          ", .token_warps = ", tiling.token_warps, "};\n"
+      "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling, operands), ", ",
           tiling.blocks_per_sm, ")\n",
       loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
       "  ", loop.enumerator, "Loop<kOperands, kTiling>::run(args",
@@ -68,11 +76,23 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
   // clang-format on
 }
 
+KernelSource add_parts_source(const layout::Operands& operands, const Architecture& architecture) {
+  return {"needlefish_add_parts",
+          concatenate("#include \"kernels/add_parts.cuh\"\n"
+                      "using namespace needlefish::kernels;\n",
+                      operands_text(operands),
+                      "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
+                      "needlefish_add_parts(const __grid_constant__ LinearArguments args) {\n"
+                      "  add_parts<kOperands>(args);\n"
+                      "}\n"),
+          compiler_target(architecture)};
+}
+
 KernelSource prepare_source(const Architecture& architecture) {
   return {"needlefish_prepare",
           "#include \"kernels/prepare.cuh\"\n"
           "using namespace needlefish::kernels;\n"
-          "extern \"C\" __global__ void __launch_bounds__(kPrepareThreads)\n"
+          "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
           "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",
           compiler_target(architecture)};
 }

@@ -9,6 +9,7 @@ namespace needlefish::cuda {
 
 KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling,
                            const Architecture& architecture);
+KernelSource add_parts_source(const layout::Operands& operands, const Architecture& architecture);
 KernelSource prepare_source(const Architecture& architecture);
 
 }  // namespace needlefish::cuda

@@ -41,9 +41,11 @@ class FunctionTable {
 auto kernel_key(int device, const layout::Operands& operands, const layout::Tiling& tiling) {
   const auto& [x, format, activation, y_alignment] = operands;
   const auto& [code, scale, zero_point, slots] = format;
-  const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens] = tiling;
-  return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens, x, scale,
-                    slots, code, zero_point, activation, y_alignment, device);
+  const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens, token_warps] =
+      tiling;
+  return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens,
+                    token_warps, x, scale, slots, code, zero_point, activation, y_alignment,
+                    device);
 }
 
 struct LaunchShape {
@@ -51,6 +53,7 @@ struct LaunchShape {
   int threads;
   int cluster = 1;
   int shared_bytes = 0;
+  int parts = 1;
 };
 
 void launch(CUfunction function, const LaunchShape& shape, void** parameters,
@@ -66,7 +69,7 @@ void launch(CUfunction function, const LaunchShape& shape, void** parameters,
     attributes[count++].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
-                              .gridDimY = 1,
+                              .gridDimY = static_cast<unsigned>(shape.parts),
                               .gridDimZ = 1,
                               .blockDimX = static_cast<unsigned>(shape.threads),
                               .blockDimY = 1,
@@ -85,21 +88,20 @@ int row_alignment(const void* data, std::int64_t row_stride) {
   return bits % 4 == 0 ? 4 : 2;
 }
 
-// x itself if the main loops can read it, and otherwise a copy in scratch memory.
-MatrixView readable_x(const LinearCall& call, const Sections& sections,
-                      const Architecture& architecture, const Context& context) {
+// x as the main loops need it, though perhaps without its data yet.
+MatrixView readable_x(const LinearCall& call, const Sections& sections) {
   MatrixView x = call.x;
   const auto pitch = layout::round_up<std::int64_t>(sections.positions, layout::kPrepareVector);
   if (x.rows == 1) x.row_stride = pitch;  // Whatever it was, nothing steps by it.
-  const bool gathers = call.weight.layout.gathers;
-  if (!gathers && (x.column_stride == 1 || x.columns == 1) && x.row_stride >= x.columns &&
-      row_alignment(x.data, x.row_stride) == 16) {
-    return x;
-  }
+  const bool as_it_is = !call.weight.layout.gathers && (x.column_stride == 1 || x.columns == 1) &&
+                        x.row_stride >= x.columns && row_alignment(x.data, x.row_stride) == 16;
+  return as_it_is ? x : MatrixView{nullptr, x.type, x.rows, sections.positions, pitch, 1};
+}
 
-  require(static_cast<bool>(context.allocate_scratch),
-          "linear: this call must copy x, so the context needs allocate_scratch, got none");
-  void* const scratch = context.allocate_scratch(x.rows * pitch * size_of(x.type));
+void launch_prepare(const LinearCall& call, const Sections& sections, std::int64_t pitch,
+                    void* scratch, const Architecture& architecture, const Context& context) {
+  const MatrixView& x = call.x;
+  const bool gathers = call.weight.layout.gathers;
   const std::byte* const columns = call.weight.bytes.data() + sections.source_columns;
   layout::PrepareArguments arguments{
       .x = static_cast<const layout::u16*>(x.data),
@@ -114,10 +116,29 @@ MatrixView readable_x(const LinearCall& call, const Sections& sections,
   CUfunction function = functions.find_or_load(
       context.device, [&] { return load_kernel(prepare_source(architecture), 0); });
   const auto blocks =
-      layout::ceil_div<std::int64_t>(x.rows * arguments.vectors, layout::kPrepareThreads);
+      layout::ceil_div<std::int64_t>(x.rows * arguments.vectors, layout::kHelperThreads);
   std::array<void*, 1> parameters{&arguments};
-  launch(function, {blocks, layout::kPrepareThreads}, parameters.data(), architecture, context);
-  return {scratch, x.type, x.rows, sections.positions, pitch, 1};
+  launch(function, {blocks, layout::kHelperThreads}, parameters.data(), architecture, context);
+}
+
+void launch_add_parts(layout::LinearArguments arguments, layout::Operands operands,
+                      const Architecture& architecture, const Context& context) {
+  operands.format = {};  // Every format shares this kernel.
+  auto key = kernel_key(context.device, operands, {});
+  static FunctionTable<decltype(key)> functions;
+  CUfunction function = functions.find_or_load(
+      key, [&] { return load_kernel(add_parts_source(operands, architecture), 0); });
+  const int pairs = arguments.m * layout::ceil_div(arguments.n, 2);
+  std::array<void*, 1> parameters{&arguments};
+  launch(function, {layout::ceil_div(pairs, layout::kHelperThreads), layout::kHelperThreads},
+         parameters.data(), architecture, context);
+}
+
+std::byte* allocate_scratch(std::int64_t bytes, const Context& context) {
+  if (bytes == 0) return nullptr;
+  require(static_cast<bool>(context.allocate_scratch), "linear: this call needs ", bytes,
+          " bytes of scratch memory, so the context needs allocate_scratch, got none");
+  return static_cast<std::byte*>(context.allocate_scratch(bytes));
 }
 
 void encode_map(layout::TensorMap& map, const MatrixView& matrix, int box_rows) {
@@ -160,8 +181,17 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
     return load_kernel(linear_source(operands, tiling, architecture), shared_bytes);
   });
 
-  const MatrixView x = readable_x(call, sections, architecture, context);
+  // Scratch memory holds a copy of x, and then the parts of K. Usually there is neither.
+  MatrixView x = readable_x(call, sections);
   const std::int64_t n = call.weight.layout.info.n;
+  const std::int64_t copy_bytes = x.data == nullptr ? x.rows * x.row_stride * size_of(x.type) : 0;
+  const std::int64_t sums_bytes = plan.parts > 1 ? plan.parts * part_bytes(x.rows, n) : 0;
+  std::byte* const scratch = allocate_scratch(copy_bytes + sums_bytes, context);
+  if (x.data == nullptr) {
+    launch_prepare(call, sections, x.row_stride, scratch, architecture, context);
+    x.data = scratch;
+  }
+
   const std::byte* const bytes = call.weight.bytes.data();
   layout::LinearArguments arguments{
       .records = reinterpret_cast<const layout::u8*>(bytes),
@@ -174,15 +204,23 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
       .n = static_cast<int>(n),
       .k = static_cast<int>(x.columns),
       .strip_records = static_cast<int>(sections.strip_records),
-      .grid = plan.grid};
+      .grid = plan.grid,
+      .parts = plan.parts,
+      .part_sums = reinterpret_cast<float*>(scratch + copy_bytes)};
   layout::TensorMaps maps{};
-  if (tiling.loop == layout::MainLoop::kWgmma) encode_map(maps.x, x, tiling.tokens);
+  if (tiling.loop == layout::MainLoop::kWgmma) {
+    const auto last_rows = static_cast<int>(x.rows % tiling.tokens);
+    if (x.rows >= tiling.tokens) encode_map(maps.x, x, tiling.tokens);
+    if (last_rows > 0) encode_map(maps.last_x, x, last_rows);
+  }
   if (stages_output(tiling, operands)) {
     encode_map(maps.y, {call.y, x.type, x.rows, n, n, 1}, tiling.staged_tokens);
   }
   std::array<void*, 2> parameters{&arguments, &maps};  // A kernel takes as many as it declares.
-  launch(function, {plan.blocks, block_threads(tiling), tiling.cluster, shared_bytes},
+  launch(function,
+         {plan.blocks, block_threads(tiling, operands), tiling.cluster, shared_bytes, plan.parts},
          parameters.data(), architecture, context);
+  if (plan.parts > 1) launch_add_parts(arguments, operands, architecture, context);
 }
 
 }  // namespace needlefish::cuda

@@ -23,7 +23,13 @@ struct Problem {
 struct Plan {
   layout::Tiling tiling;
   layout::TileGrid grid{};
-  std::int64_t blocks = 0;
+  std::int64_t blocks = 0;  // For each part.
+  int parts = 1;  // Of K, which meet in scratch memory. Only the mma loop has more than one.
 };
+
+// The scratch memory that one part takes.
+constexpr std::int64_t part_bytes(std::int64_t m, std::int64_t n) {
+  return m * layout::round_up<std::int64_t>(n, 2) * std::int64_t{sizeof(float)};
+}
 
 }  // namespace needlefish::cuda

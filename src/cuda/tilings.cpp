@@ -23,6 +23,7 @@ struct Family {
   int cluster;
   int blocks_per_sm;
   int stages;
+  int token_warps = 1;
 };
 
 constexpr std::array kHopperTokens{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192};
@@ -33,11 +34,11 @@ constexpr std::array kPortableTokens{4, 8, 16, 32, 48, 64, 96, 128};
 // clang-format off
 constexpr std::array kHopperFamilies{
     //                         tokens   width slices cluster blocks stages
-    Family{MainLoop::kSmallM,   4,   4,   1,    8,     1,      4,     2},
+    Family{MainLoop::kSmallM,   4,   8,   1,    8,     1,      4,     2},
     Family{MainLoop::kSmallM,   4,   4,   1,   16,     1,      2,     2},
-    Family{MainLoop::kSmallM,   8,   8,   2,    8,     1,      2,     2},
-    Family{MainLoop::kSmallM,   8,   8,   2,    4,     4,      4,     2},
-    Family{MainLoop::kSmallM,   8,   8,   4,    4,     1,      2,     3},
+    Family{MainLoop::kSmallM,   8,   8,   1,    4,     1,      6,     2},
+    Family{MainLoop::kSmallM,   8,  16,   2,    8,     1,      2,     2},
+    Family{MainLoop::kSmallM,   4,   8,   2,    4,     4,      4,     2},
     // All of K in each warpgroup.
     Family{MainLoop::kWgmma,   16, 128,   4,    1,     1,      1,     5},
     Family{MainLoop::kWgmma,   16,  32,   2,    1,     1,      2,     4},
@@ -61,24 +62,25 @@ constexpr std::array kHopperFamilies{
 };
 
 constexpr std::array kPortableFamilies{
-    //                         tokens   width slices cluster blocks stages
+    //                         tokens   width slices cluster blocks stages token warps
     Family{MainLoop::kSmallM,   4,   4,   1,    8,     1,      4,     2},
     Family{MainLoop::kSmallM,   4,   4,   1,   16,     1,      2,     2},
     Family{MainLoop::kSmallM,   8,  16,   2,    8,     1,      2,     2},
     Family{MainLoop::kSmallM,   8,  32,   2,    4,     1,      2,     3},
-    Family{MainLoop::kSmallM,   8,  32,   4,    4,     1,      2,     3},
-    Family{MainLoop::kMma,     16,  64,   4,    1,     1,      2,     4},
-    Family{MainLoop::kMma,     16,  64,   2,    2,     1,      2,     4},
-    Family{MainLoop::kMma,     16,  64,   2,    4,     1,      1,     3},
-    Family{MainLoop::kMma,     48,  64,   1,    4,     1,      1,     3},
-    Family{MainLoop::kMma,     96, 128,   2,    1,     1,      2,     4},
-    Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     4},
+    Family{MainLoop::kSmallM,  16,  32,   4,    4,     1,      2,     3},
+    Family{MainLoop::kMma,     32,  32,   2,    2,     1,      2,     3},
+    Family{MainLoop::kMma,     32,  32,   2,    4,     1,      1,     2},
+    Family{MainLoop::kMma,     16,  64,   4,    1,     1,      2,     3},
+    Family{MainLoop::kMma,     16,  64,   4,    2,     1,      1,     3},
+    Family{MainLoop::kMma,     48,  64,   2,    2,     1,      1,     3,     2},
+    Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     3,     2},
 };
 // clang-format on
 
 Tiling member_of(const Family& family, int tokens) {
   Tiling tiling{family.loop,          tokens,       family.width, family.slices, family.cluster,
                 family.blocks_per_sm, family.stages};
+  tiling.token_warps = family.token_warps;
   // Staging pays in the tiling that large M uses, where a block has many tiles to store.
   if (is_persistent(tiling) && tiling.width == 4 && tokens > 64) tiling.staged_tokens = tokens / 2;
   return tiling;

@@ -10,7 +10,7 @@
 
 namespace needlefish::cuda {
 
-// Those that the architecture can run with records of this format.
+// Those that the architecture can run with records of this format, by rising count of tokens.
 std::vector<layout::Tiling> tilings_for(layout::RecordFormat format,
                                         const Architecture& architecture);
 

@@ -25,7 +25,7 @@ enum class MainLoop : u8 { kSmallM, kWgmma, kMma };
 //   small M   a slab      one warp for all the slabs   the whole width: 1, 2 or 4 slabs
 //   wgmma     a strip     a warpgroup for each strip   a strip, so tiles may be narrower
 //   mma       a strip     a warp for each strip and    the same
-//                         each 64 tokens
+//                         each share of the tokens
 struct Tiling {
   MainLoop loop = MainLoop::kWgmma;
   int tokens = 0;
@@ -35,6 +35,7 @@ struct Tiling {
   int blocks_per_sm = 1;
   int stages = 2;
   int staged_tokens = 0;  // Output rows that leave through shared memory at a time; 0 for none.
+  int token_warps = 1;    // Those shares, in the mma loop.
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -63,14 +64,32 @@ constexpr bool is_persistent(Tiling tiling) {
   return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
 }
 
-// How many warps of the mma loop share a strip and a slice.
-constexpr int token_warps(Tiling tiling) { return ceil_div(tiling.tokens, 64); }
-
 // The warps that multiply.
 constexpr int math_warps(Tiling tiling) {
   if (tiling.loop == MainLoop::kSmallM) return tiling.slices;
-  const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : token_warps(tiling);
+  const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.token_warps;
   return tiling.slices * tiling.width * strip_warps;
+}
+
+// A scale with more bits than x's type is applied to a weight as the sum of two values of that
+// type.
+constexpr bool splits_scales(Operands operands) {
+  const Element scale = operands.format.scale;
+  return scale == Element::kFloat32 || (scale == Element::kFloat16 && operands.x != scale);
+}
+
+// That takes 64 more instructions a record. With few tokens it is cheaper to multiply unscaled
+// weights, and to scale each slot's sums in fp32. wgmma must drain for that, so once is the limit.
+constexpr bool scales_sums(Tiling tiling, Operands operands) {
+  const int slots = operands.format.slots;
+  if (!splits_scales(operands) || bytes_of(operands.format.zero_point) > 1) return false;
+  if (tiling.loop == MainLoop::kWgmma) return slots == 1 && tiling.tokens <= 64;
+  return slots * larger(tiling.tokens, kChunkTokens) <= 32;
+}
+
+// The registers that hold a wgmma consumer's sums.
+constexpr int sum_registers(Tiling tiling, Operands operands) {
+  return scales_sums(tiling, operands) ? tiling.tokens : tiling.tokens / 2;
 }
 
 // Registers a thread, if the wgmma loop's consumers get no more than the producer.
@@ -80,15 +99,15 @@ constexpr int even_share_of_registers(Tiling tiling) {
 }
 
 // Large tiles take registers from the producer, which must then be a whole warpgroup.
-constexpr bool moves_registers(Tiling tiling) {
+constexpr bool moves_registers(Tiling tiling, Operands operands) {
   return tiling.loop == MainLoop::kWgmma && tiling.blocks_per_sm == 1 &&
-         tiling.tokens / 2 + 64 > even_share_of_registers(tiling);
+         sum_registers(tiling, operands) + 64 > even_share_of_registers(tiling);
 }
 
-constexpr int block_threads(Tiling tiling) {
+constexpr int block_threads(Tiling tiling, Operands operands) {
   const int math_threads = math_warps(tiling) * kLanes;
   if (tiling.loop != MainLoop::kWgmma) return math_threads;
-  return math_threads + (moves_registers(tiling) ? kWarpgroupThreads : kLanes);
+  return math_threads + (moves_registers(tiling, operands) ? kWarpgroupThreads : kLanes);
 }
 
 // One stage of x. A row for ldmatrix is padded, so that it meets no bank conflict.

@@ -19,13 +19,15 @@ struct TileGrid {
   int columns;
   int narrow_width;
   int wide_columns;  // The first ones, each a band wider.
+  int tiles;         // Kept here, where reading it costs a kernel no register.
+  int wide_tiles;
 };
 
 constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
-  return {token_tiles, columns, bands / columns, bands % columns};
+  return {token_tiles,           columns,
+          bands / columns,       bands % columns,
+          token_tiles * columns, token_tiles * (bands % columns)};
 }
-
-constexpr int tile_count(const TileGrid& grid) { return grid.token_tiles * grid.columns; }
 
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
 inline constexpr int kTokenTilesTogether = 8;
@@ -36,9 +38,8 @@ constexpr Tile tile_at(const TileGrid& grid, int index) {
   int token_tile = 0;
   int column = index;
   if (grid.token_tiles > 1) {  // Spares the divisions where a call is only microseconds long.
-    const int wide_tiles = grid.wide_columns * grid.token_tiles;
-    const bool wide = index < wide_tiles;
-    const u32 position = wide ? index : index - wide_tiles;
+    const bool wide = index < grid.wide_tiles;
+    const u32 position = wide ? index : index - grid.wide_tiles;
     const u32 columns = wide ? grid.wide_columns : grid.columns - grid.wide_columns;
     const u32 first_row = position / columns / kTokenTilesTogether * kTokenTilesTogether;
     const u32 rows = smaller<u32>(kTokenTilesTogether, grid.token_tiles - first_row);
@@ -55,9 +56,9 @@ struct RecordRange {
   int end;
 };
 
-// The part of K that falls to one block of a cluster. It may be empty.
-constexpr RecordRange share_of_k(int records, int rank, int cluster) {
-  return {records * rank / cluster, records * (rank + 1) / cluster};
+// The part of K that falls to one of the blocks that share a tile. It may be empty.
+constexpr RecordRange share_of_k(int records, int rank, int blocks) {
+  return {records * rank / blocks, records * (rank + 1) / blocks};
 }
 
 }  // namespace needlefish::layout

@@ -26,7 +26,8 @@ Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k,
 }
 
 void expect_covers(const Plan& plan, const Problem& problem) {
-  const auto& [tiling, grid, blocks] = plan;
+  const auto& [tiling, grid, blocks, parts] = plan;
+  EXPECT_TRUE(parts == 1 || parts * part_bytes(problem.m, problem.n) <= 16 << 20);
   SCOPED_TRACE(testing::Message() << name_of(tiling) << ", " << problem.m << " x " << problem.n);
   const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
   EXPECT_EQ(grid.token_tiles, layout::ceil_div<std::int64_t>(problem.m, tiling.tokens));
@@ -37,9 +38,9 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   EXPECT_LT(plan_shared(tiling, problem.format).bytes * tiling.blocks_per_sm,
             problem.architecture.shared_bytes_per_sm);
   if (!is_persistent(tiling)) {
-    EXPECT_EQ(blocks, tile_count(grid) * tiling.cluster);
+    EXPECT_EQ(blocks, grid.tiles * tiling.cluster);
   } else {
-    EXPECT_TRUE(blocks >= 1 && blocks <= tile_count(grid));
+    EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles);
   }
 }
 

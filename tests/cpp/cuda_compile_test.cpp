@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 
 #include "cuda/kernel_text.h"
@@ -22,8 +23,19 @@ using layout::Operands;
 
 constexpr int kShards = 4;  // So that ctest can use several cores.
 
+// The illegal form of LDGSTS that stream_together() steers ptxas away from, as sm_90 encodes it.
+bool has_illegal_copy(const std::string& cubin) {
+  for (std::size_t offset = 0; offset + 16 <= cubin.size(); offset += 16) {
+    std::array<std::uint32_t, 4> words{};
+    std::memcpy(words.data(), &cubin[offset], sizeof words);
+    if ((words[0] & 0xfff) == 0xdae && words[2] == 0x0b901c40) return true;
+  }
+  return false;
+}
+
 void expect_clean(const KernelSource& source) {
-  const std::string log = compile(source).log;
+  const auto [image, log] = compile(source);
+  EXPECT_FALSE(source.architecture == "sm_90a" && has_illegal_copy(image)) << source.text;
   EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
       << source.architecture << "\n"
       << source.text << log;
@@ -77,6 +89,7 @@ std::vector<KernelSource> sources_to_compile() {
   for (const std::string_view name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
     const Architecture architecture = architecture_named(name);
     sources.push_back(prepare_source(architecture));
+    sources.push_back(add_parts_source(usual, architecture));
     for (const auto& tiling : tilings_for(usual.format, architecture)) {
       sources.push_back(linear_source(usual, tiling, architecture));
     }

@@ -120,7 +120,7 @@ void expect_even_cover(int token_tiles, int bands, int columns) {
   std::vector<int> visits(static_cast<std::size_t>(token_tiles) * bands);
   std::vector<int> loads(kBlocks);
   int previous_width = bands;
-  for (int index = 0; index < tile_count(grid); ++index) {
+  for (int index = 0; index < grid.tiles; ++index) {
     const layout::Tile tile = tile_at(grid, index);
     ASSERT_TRUE(tile.width >= 1 && tile.width <= previous_width);
     ASSERT_LE(tile.first_band + tile.width, bands);
@@ -129,7 +129,7 @@ void expect_even_cover(int token_tiles, int bands, int columns) {
     for (int i = 0; i < tile.width; ++i) ++visits.at(tile.token_tile * bands + tile.first_band + i);
   }
   EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
-  if (tile_count(grid) % kBlocks == 0) {
+  if (grid.tiles % kBlocks == 0) {
     EXPECT_LE(std::ranges::max(loads) - std::ranges::min(loads), 1);
   }
 }

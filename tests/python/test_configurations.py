@@ -30,7 +30,23 @@ FORMATS = [
     for shift, x in enumerate(X_TYPES)
     for j, zp in enumerate(["", "-zp"])
     for i, group in enumerate(["", "-g16", "-g32", "-g64", "-g128", "-g256"])
+] + [
+    (scheme, scale_type, x)
+    for x in X_TYPES
+    for scheme, scale_type in [
+        ("w4a16-g128", torch.float16),  # As most downloads have it.
+        ("w4a16-g32-fzp", torch.float32),
+        ("w8a16-g128", torch.bfloat16),
+        ("w8a16-g16-zp", torch.float16),
+        ("w8a16-g64-fzp", torch.bfloat16),
+        ("wfp8a16", torch.float32),
+        ("wfp8a16-g32", torch.float16),
+        ("wfp8a16-b128x128", torch.float32),
+        ("nvfp4", None),
+        ("mxfp4", None),
+    ]
 ]
+SHARES = 4  # Long tests are cut up, so that pytest-xdist can spread them.
 
 
 def configurations(p):
@@ -67,30 +83,40 @@ def check_forced(cases):
     assert not failures, "\n".join(failures.values())
 
 
+def share_of(share, shares=SHARES):
+    return lambda names: names[share::shares]
+
+
+@pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("x_type", X_TYPES, ids=str)
-def test_every_configuration(x_type):
-    check_forced(crossed(ALIGNED, x_type))
+def test_every_configuration(x_type, share):
+    check_forced(crossed(ALIGNED, x_type, share_of(share)))
 
 
-def test_every_configuration_with_unaligned_rows_of_y():
-    check_forced(
-        crossed(ODD, torch.bfloat16, lambda names: names[0::2])
-        + crossed(ODD, torch.float16, lambda names: names[1::2])
-        + crossed(EVEN, torch.bfloat16, each_kind)
-    )
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_configuration_with_unaligned_rows_of_y(share):
+    check_forced(crossed(ODD, X_TYPES[share % 2], share_of(share)))
 
 
-def test_every_format():
-    """The formats share out the configurations, so that each of those meets another decoder."""
-    cases = []
-    for i, (scheme, scale_type, x_type) in enumerate(FORMATS):
-        shapes = [(7, 24, group_size(scheme, 16) + 1), (257, 328, 576), (9, 72, 7392)]
+def test_rows_of_y_that_are_aligned_to_a_pair():
+    check_forced(crossed(EVEN, torch.bfloat16, each_kind))
 
-        def share(names, i=i):
-            return dict.fromkeys([*names[i :: len(FORMATS)], names[0], names[-1]])
 
-        cases += crossed(shapes, x_type, share, scheme=scheme, scale_type=scale_type)
-    check_forced(cases)
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_configuration_with_scales_of_another_type(share):
+    check_forced(crossed(ALIGNED[1:3], torch.bfloat16, share_of(share), scale_type=torch.float16))
+
+
+@pytest.mark.parametrize("index", range(len(FORMATS)), ids=lambda i: "-".join(map(str, FORMATS[i])))
+def test_every_format(index):
+    """The formats share out the configurations, so that each of those meets other decoders."""
+    scheme, scale_type, x_type = FORMATS[index]
+    shapes = [(7, 24, group_size(scheme, 16) + 1), (257, 328, 576), (9, 72, 7392)]
+
+    def share(names):
+        return dict.fromkeys([*names[index % 23 :: 23], names[0], names[-1]])
+
+    check_forced(crossed(shapes, x_type, share, scheme=scheme, scale_type=scale_type))
 
 
 def test_the_activation_follows_the_whole_sum():
@@ -123,6 +149,14 @@ def test_each_kind_of_kernel():
     for p in problems:  # In allocations of their own, whose ends a sanitizer can see.
         p.x, p.bias = p.x.clone(memory_format=torch.contiguous_format), p.bias.clone()
     check_forced([(p, name) for p in problems for name in each_kind(configurations(p))])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scheme", ["w8a16-g64-fzp", "nvfp4"])
+def test_other_codes_in_each_loop(scheme):
+    p = problem("cuda", torch.bfloat16, 9, 72, 1160, scheme)
+    names = configurations(p)
+    check_forced([(p, names[0]), (p, names[-1])])
 
 
 @pytest.mark.sanitize

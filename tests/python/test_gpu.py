@@ -159,8 +159,8 @@ def test_scratch_is_small_and_an_aligned_x_is_not_copied(m):
     weight = nf.pack(random_weight("w4a16-g128", 4096, 8192, torch.bfloat16), "cuda")
     wide = random_values((m, 2 * 8192), torch.bfloat16, "cuda")
     aligned, unaligned = wide[:, 8:8200], wide[:, 1:8193]
-    assert extra_bytes(aligned, weight)[0] < aligned.nbytes
     scratch, output = extra_bytes(unaligned, weight)
+    assert extra_bytes(aligned, weight)[0] <= scratch - aligned.nbytes
     assert scratch <= 3 * (unaligned.nbytes + output) + 16 * MIB
 
 
