@@ -10,6 +10,7 @@ import needlefish as nf
 from needlefish.cli import _doctor, _measure, _timing, main
 from needlefish.cli._bench import MODELS
 from needlefish.cli._measure import Shape
+from needlefish.cli._variant import Variant
 
 SMALL_LAYER = ("--n", "33", "--k", "232", "--device", "cpu")
 
@@ -46,7 +47,7 @@ def test_bench_reports_one_layer(run, tmp_path, scheme, dtype):
     options = ("--scheme", scheme, "--dtype", dtype, "--m", "17,1", "--json", path)
     output = run("bench", *SMALL_LAYER, *options)
 
-    report = json.loads(path.read_text())
+    (report,) = json.loads(path.read_text())["reports"]
     assert (report["scheme"], report["dtype"]) == (scheme, dtype)
     assert [(row["m"], row["n"], row["k"]) for row in report["results"]] == [
         (1, 33, 232),
@@ -62,13 +63,45 @@ def test_bench_reports_one_layer(run, tmp_path, scheme, dtype):
     assert "stayed in a cache" in output.out
 
 
+@pytest.mark.parametrize(
+    ("options", "schemes", "scale_dtype"),
+    [
+        ((), ["w8a16", "wfp8a16-t", "w2a16-g7-fzp"], "bfloat16"),
+        (("--act-order",), ["nvfp4"], "float8_e4m3fn"),
+        ((), ["mxfp4"], "float8_e8m0fnu"),
+        (("--scale-dtype", "float16", "--act-order"), ["w4a16-g128", "w3a16-g32-zp"], "float16"),
+        (("--scale-dtype", "float32"), ["wfp8a16-b16x128", "w4a16-g32-fzp"], "float32"),
+    ],
+)
+def test_bench_times_what_it_records(run, tmp_path, device, options, schemes, scale_dtype):
+    path, picture = tmp_path / "report.json", tmp_path / "plot.svg"
+    act_order = "--act-order" in options
+    options += tuple(f"--scheme={scheme}" for scheme in schemes)
+    layer = ("-n", "33", "-k", "232", "-m", "3", "--device", device, "--dtype", "bfloat16")
+    output = run("bench", *layer, *options, "--json", path, "--plot", picture)
+
+    reports = json.loads(path.read_text())["reports"]
+    assert [(r["scheme"], r["scale_dtype"], r["act_order"]) for r in reports] == [
+        (scheme, scale_dtype, act_order) for scheme in schemes
+    ]
+    scales = "" if scale_dtype == "bfloat16" else f", {scale_dtype} scales"
+    for scheme, report in zip(schemes, reports, strict=True):
+        label = scheme + scales + ", act-order" * act_order
+        assert f"{label}, bfloat16 activations" in output.out
+        assert f"needlefish {label}" in picture.read_text()
+        variant = Variant(scheme, getattr(torch, scale_dtype), act_order)
+        packed = nf.pack(variant.random_weight(33, 232, torch.Generator()), device)
+        assert report["results"][0]["bytes"] == packed.nbytes + 3 * (33 + 232) * 2
+    assert run("bench", "--load", path).out == output.out
+
+
 def test_bench_times_small_m_first_and_sums_each_model(run, tmp_path, monkeypatch):
     monkeypatch.setitem(MODELS, "one", {"up": Shape(64, 32), "down": Shape(32, 64)})
     monkeypatch.setitem(MODELS, "two", {"up": Shape(8, 256)})
     path = tmp_path / "report.json"
     run("bench", "--model", "one", "--model", "two", "-m", "4,1", "--device", "cpu", "--json", path)
 
-    report = json.loads(path.read_text())
+    (report,) = json.loads(path.read_text())["reports"]
     assert [row["m"] for row in report["results"]] == [1, 1, 1, 4, 4, 4]
     totals = {(row["model"], row["m"]): row["microseconds"] for row in report["totals"]}
     assert list(totals) == [("one", 1), ("one", 4), ("two", 1), ("two", 4)]
@@ -94,7 +127,9 @@ def test_bench_plots_saved_reports_and_keeps_their_text(run, tmp_path):
     first, second, picture = tmp_path / "a.json", tmp_path / "b.json", tmp_path / "plot.svg"
     run("bench", *SMALL_LAYER, "--m", "1,4", "--json", first)
     name = "[/bold] $x^$ :smile:"
-    second.write_text(json.dumps(json.loads(first.read_text()) | {"device": name}))
+    document = json.loads(first.read_text())
+    document["reports"][0]["device"] = name
+    second.write_text(json.dumps(document))
 
     assert name in run("bench", "--load", first, "--load", second, "--plot", picture).out
     assert picture.read_text().count('id="axes_') == 2
@@ -115,6 +150,10 @@ def test_bench_fails_on_a_wrong_result_but_saves_it(run, tmp_path, monkeypatch, 
     ("arguments", "message"),
     [
         (("bench", "--scheme", "[w5]"), "[w5]"),
+        (("bench", "--scheme", "w4a16", "--scheme", "w9a16"), "w9a16"),
+        (("bench", "--scheme", "nvfp4", "--scale-dtype", "float16"), "of scales, got nvfp4"),
+        (("bench", "--scheme", "w8a16", "--act-order"), "with groups, got w8a16"),
+        (("bench", "--load", __file__, "--scheme", "w8a16"), "only with --plot"),
         (("bench", "--model", "gpt-9"), "llama-3-70b, got 'gpt-9'"),
         (("bench", "--n", "8"), "both --n and --k"),
         (("bench", "--model", "llama-3-8b", "--n", "8", "--k", "8"), "both --n and --k"),
@@ -141,7 +180,7 @@ def test_bad_arguments_get_a_message(run, arguments, message):
 def test_bench_on_a_gpu(run, tmp_path, method):
     path = tmp_path / "report.json"
     run("bench", "--n", "1408", "--k", "576", "--m", "1,33", "--json", path, *method)
-    report = json.loads(path.read_text())
+    (report,) = json.loads(path.read_text())["reports"]
     assert report["device"] == torch.cuda.get_device_name()
     assert [row["correct"] for row in report["results"]] == [True, True]
 

@@ -1,6 +1,7 @@
 """The benchmark's method: its check, and its timing on a simulated GPU."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import needlefish as nf
 from needlefish.cli import _reference, _timing
+from needlefish.cli._variant import Variant
+from reference import exact_weight
 
 CPU = torch.device("cpu")
 LAUNCH_MICROSECONDS = 7
@@ -103,3 +106,34 @@ def test_the_check_sees_one_lost_group_of_one_channel_in_a_late_output(dtype, mo
     good, bad = reference.check(x, [right, right], [right, right, wrong])
     assert (good.correct, bad.correct) == (True, False)
     assert good.error < 2 * torch.finfo(dtype).eps + 1e-5 < bad.error
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize(
+    "scheme",
+    ["w2a16-g7", "w3a16-g32-zp", "w4a16-g32-fzp", "w8a16-g64", "wfp8a16-b4x32", "nvfp4", "mxfp4"],
+)
+def test_the_reference_decodes_every_scheme(scheme, act_order, device):
+    variant = Variant.checked(scheme, None, act_order, torch.bfloat16)
+    weight = variant.random_weight(9, 200, torch.Generator(device).manual_seed(0))
+    weights = [weight, replace(weight, channel_scales=torch.rand(9), channel_scales_divide=False)]
+    for each in weights:
+        dense = _reference.Reference(each, torch.device(device)).dense(torch.float64)
+        assert torch.equal(dense.cpu(), exact_weight(each))
+
+
+@pytest.mark.parametrize("scale_type", [torch.float16, torch.float32])
+def test_a_variant_has_scales_that_need_their_type_and_shuffled_whole_groups(scale_type):
+    weight = Variant("w4a16-g32", scale_type, True).random_weight(8, 200, torch.Generator())
+    assert weight.scales.dtype == scale_type
+    assert (weight.scales.bfloat16().to(scale_type) != weight.scales).float().mean() > 0.5
+    assert weight.group_index.bincount().tolist() == [32] * 6 + [8]
+    assert (weight.group_index.diff() < 0).sum() > 50
+
+
+def test_the_check_allows_for_weights_that_underflow():
+    values = torch.logspace(-7, -3, 100)[:, None]
+    reference = _reference.Reference(nf.quantize(values, "wfp8a16"), CPU)
+    x = torch.tensor([[1000.0]], dtype=torch.float16)
+    y = (x.float() @ reference.dense(torch.float16).float().T).half()
+    assert [each.correct for each in reference.check(x, [y], [y * 1.02])] == [True, False]

@@ -7,15 +7,14 @@ from typing import Annotated
 import torch
 import typer
 from rich import box
-from rich.progress import track
 from rich.table import Column, Table
 
-from needlefish._quantized_weight import describe_scheme
 from needlefish.cli import _options, _results
 from needlefish.cli._machine import device_name
 from needlefish.cli._measure import Models, Shape, measure
 from needlefish.cli._plot import check_can_plot, plot
 from needlefish.cli._results import Report, Result
+from needlefish.cli._variant import Variant
 
 
 def _llama_block(hidden: int, key_value: int, intermediate: int) -> dict[str, Shape]:
@@ -32,12 +31,25 @@ MODELS = {
     "llama-3-8b": _llama_block(4096, 1024, 14336),
     "llama-3-70b": _llama_block(8192, 1024, 28672),
 }
+_DEFAULT_SCHEME = "w4a16-g128"
 _DEFAULT_MODEL = {"cpu": "llama-3.2-1b", "cuda": "llama-3-8b"}
 _DEFAULT_BATCHES = {"cpu": "1,8,64", "cuda": "1,16,32,64,128,256,1024,4096"}
 
 
 def bench(
-    scheme: _options.SchemeOption = "w4a16-g128",
+    scheme: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Such as w8a16 or nvfp4; {_DEFAULT_SCHEME} by default. May be repeated."
+        ),
+    ] = None,
+    scale_dtype: Annotated[
+        _options.FloatType | None,
+        typer.Option(help="By default, float16 under float16 activations and otherwise bfloat16."),
+    ] = None,
+    act_order: Annotated[
+        bool, typer.Option("--act-order", help="Deal the columns to the groups at random.")
+    ] = False,
     model: Annotated[
         list[str] | None,
         typer.Option(help=f"The layers of one block of {', '.join(MODELS)}. May be repeated."),
@@ -71,31 +83,33 @@ def bench(
         check_can_plot(plot_path)
 
     if load:
-        if any((model, n, k, m, device, dtype, back_to_back, json_path)):
+        kinds = (scheme, scale_dtype, act_order, dtype)
+        if any((*kinds, model, n, k, m, device, back_to_back, json_path)):
             raise ValueError("--load times nothing, so it goes only with --plot")
-        reports = [_results.load(path) for path in load]
+        reports = [report for path in load for report in _results.load(path)]
+        for report in reports:
+            _print(report)
     else:
-        describe_scheme("bench", scheme)
         target = _options.choose_device(device)
         if back_to_back and target.type != "cuda":
             raise ValueError(f"--back-to-back is for a GPU, got the device {target}")
-        report = _run(
-            _choose_models(model, n, k, target),
-            _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m),
-            scheme,
-            target,
-            _options.choose_type(dtype, target),
-            back_to_back,
-        )
-        reports = [report]
+        x_type = _options.choose_type(dtype, target)
+        variants = [
+            Variant.checked(name, scale_dtype.dtype if scale_dtype else None, act_order, x_type)
+            for name in scheme or [_DEFAULT_SCHEME]
+        ]
+        models = _choose_models(model, n, k, target)
+        batches = _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m)
+        reports = []
+        for variant in variants:
+            reports.append(_run(models, batches, variant, target, x_type, back_to_back))
+            _print(reports[-1])
+            if json_path is not None:  # Each time, so that a later failure loses nothing.
+                _results.save(reports, json_path)
 
-    for report in reports:
-        _print(report)
-    if json_path is not None:
-        _results.save(reports[0], json_path)
     if plot_path is not None:
         plot(reports, plot_path)
-    _fail_if_wrong([result for report in reports for result in report.results])
+    _fail_if_wrong(reports)
 
 
 def _choose_models(
@@ -121,25 +135,22 @@ def _parse_batches(text: str) -> list[int]:
 def _run(
     models: Models,
     batches: list[int],
-    scheme: str,
+    variant: Variant,
     device: torch.device,
     dtype: torch.dtype,
     back_to_back: bool,
 ) -> Report:
-    console = _options.plain_console(stderr=True)
-    results = track(
-        measure(models, batches, scheme, device, dtype, back_to_back=back_to_back),
-        description="Timing",
+    results = _options.progress(
+        measure(models, batches, variant, device, dtype, back_to_back=back_to_back),
+        f"Timing {variant.scheme}",
         total=len(batches) * sum(map(len, models.values())),
-        console=console,
-        auto_refresh=False,  # Its thread would compete with the calls being timed.
-        transient=True,
-        disable=not console.is_terminal,
     )
     return Report(
-        scheme=scheme,
+        scheme=variant.scheme,
+        scale_dtype=_options.type_name(variant.scale_type),
+        act_order=variant.act_order,
         device=device_name(device),
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=_options.type_name(dtype),
         back_to_back=back_to_back,
         torch_version=str(torch.__version__),
         results=list(results),
@@ -151,7 +162,7 @@ def _print(report: Report) -> None:
     method = ", back to back" if report.back_to_back else ""
     headings = ("M", "layer", "µs", "GB/s", "TFLOP/s", "error", "dense µs", "speed-up")
     for model in report.models:
-        title = f"{model}: {report.scheme}, {report.dtype}, {report.device}{method}"
+        title = f"{model}: {report.label}, {report.dtype} activations, {report.device}{method}"
         console.print(title, soft_wrap=True)
         columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
         table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
@@ -178,10 +189,11 @@ def _cells(result: Result) -> tuple[str, ...]:
     )
 
 
-def _fail_if_wrong(results: list[Result]) -> None:
+def _fail_if_wrong(reports: list[Report]) -> None:
     wrong = [
-        f"{result.model} {result.layer} at M = {result.m} ({kernel})"
-        for result in results
+        f"{report.label}: {result.model} {result.layer} at M = {result.m} ({kernel})"
+        for report in reports
+        for result in report.results
         for kernel, correct in (
             (result.configuration, result.correct),
             ("dense PyTorch", result.dense_correct),

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from needlefish._packed_weight import linear, pack
-from needlefish._quantized_weight import quantize
 from needlefish.cli import _machine, _timing
 from needlefish.cli._reference import Reference
 from needlefish.cli._results import Result
+from needlefish.cli._variant import Variant
 
 
 class Shape(NamedTuple):
@@ -25,17 +25,17 @@ Models = Mapping[str, Mapping[str, Shape]]
 def measure(
     models: Models,
     batches: Sequence[int],
-    scheme: str,
+    variant: Variant,
     device: torch.device,
     dtype: torch.dtype,
     *,
     back_to_back: bool,
 ) -> Iterator[Result]:
     """Yields every layer at the smallest M first: large M draws so much power that clocks fall."""
-    _check_memory(models, max(batches), device, dtype)
+    _check_memory(models, max(batches), variant, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     layers = [
-        _Layer(model, name, shape, scheme, dtype, generator)
+        _Layer(model, name, shape, variant, dtype, generator)
         for model, shapes in models.items()
         for name, shape in shapes.items()
     ]
@@ -52,7 +52,7 @@ class _Layer:
         model: str,
         name: str,
         shape: Shape,
-        scheme: str,
+        variant: Variant,
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> None:
@@ -60,7 +60,7 @@ class _Layer:
         self._random = partial(
             torch.randn, generator=generator, device=generator.device, dtype=dtype
         )
-        quantized = quantize(self._random(shape).mul_(0.02), scheme)
+        quantized = variant.random_weight(*shape, generator)
         self.packed = pack(quantized, generator.device)
         self._reference = Reference(quantized, generator.device)
         self._packed_copies = _timing.cold_copies(self.packed)
@@ -96,14 +96,16 @@ class _Layer:
         )
 
 
-def _check_memory(models: Models, m: int, device: torch.device, dtype: torch.dtype) -> None:
+def _check_memory(
+    models: Models, m: int, variant: Variant, device: torch.device, dtype: torch.dtype
+) -> None:
     shapes = [shape for layers in models.values() for shape in layers.values()]
     weights = sum(n * k for n, k in shapes) * (dtype.itemsize + 2)  # Dense, codes and packed.
+    weights += sum(n * variant.groups(k) for n, k in shapes) * 16  # Scales and zero points, twice.
     weights += 2 * _timing.ROTATED_BYTES * len(shapes)
     outputs = 2 * _timing.KEPT_OUTPUTS * dtype.itemsize
-    needed = weights + max(
-        m * (n * outputs + k * 20) for n, k in shapes
-    )  # x, and twice in float64.
+    inputs = 20  # x, and twice in float64.
+    needed = weights + max(m * (n * outputs + k * inputs) for n, k in shapes)
     if device.type == "cuda":
         available = torch.cuda.get_device_properties(device).total_memory
     else:

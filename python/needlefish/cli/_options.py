@@ -1,14 +1,18 @@
 """Options and output that the commands share."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import torch
 import typer
 from rich.console import Console
+from rich.progress import track
 
 from needlefish._library import ops
+
+Item = TypeVar("Item")
 
 
 class FloatType(str, Enum):
@@ -16,8 +20,14 @@ class FloatType(str, Enum):
     FLOAT16 = "float16"
     FLOAT32 = "float32"
 
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.value)
+        return dtype
+
 
 SchemeOption = Annotated[str, typer.Option(help="Such as w4a16, w4a16-g128 or w4a16-g32-zp.")]
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 ]
@@ -27,29 +37,51 @@ TypeOption = Annotated[
 ]
 
 
-def choose_device(name: str | None) -> torch.device:
+def parse_device(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
+    match = re.fullmatch(r"cuda(?::([0-9]{1,2}))?", name)
     if match is None:
         raise ValueError(f"--device must be cpu, cuda or cuda:N, got {name!r}")
-    index = int(match[1] or 0)
-    ops._describe_gpu(index)  # Raises an error that says what is missing.
-    if not torch.cuda.is_available():
-        raise RuntimeError(f"PyTorch {torch.__version__} cannot use this machine's GPU")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return torch.device("cuda", int(match[1] or 0))
+
+
+def choose_device(name: str | None) -> torch.device:
+    """Makes the device current, or says why it cannot be used."""
+    device = parse_device(name)
+    if device.type == "cuda":
+        ops._describe_gpu(device.index)  # Raises an error that says what is missing.
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"PyTorch {torch.__version__} cannot use this machine's GPU")
+        torch.cuda.set_device(device)
+    return device
 
 
 def choose_type(name: FloatType | None, device: torch.device) -> torch.dtype:
     if name is None:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
-    dtype: torch.dtype = getattr(torch, name.value)
-    return dtype
+    return name.dtype
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def plain_console(*, stderr: bool = False) -> Console:
     """Prints text as it is: paths, prompts and messages are never read as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def progress(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+    console = plain_console(stderr=True)
+    return track(
+        items,
+        description=description,
+        total=total,
+        console=console,
+        auto_refresh=False,  # Its thread would compete with calls that are being timed.
+        transient=True,
+        disable=not console.is_terminal,
+    )

@@ -1,4 +1,4 @@
-"""Draws benchmark reports: time against M, a panel for each model."""
+"""Draws benchmark reports: time against M, a panel for each scheme and model."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -41,7 +41,7 @@ def _draw(axes: "Axes", report: Report, model: str) -> None:
     dense = [result.dense_microseconds for result in totals]
     ours = [result.microseconds for result in totals]
     axes.loglog(batches, dense, "s--", color="0.45", label=f"dense {report.dtype}")
-    axes.loglog(batches, ours, "o-", color="tab:blue", label=f"needlefish {report.scheme}")
+    axes.loglog(batches, ours, "o-", color="tab:blue", label=f"needlefish {report.label}")
     for result in totals:
         axes.annotate(
             f"{result.speed_up:.2f}\N{MULTIPLICATION SIGN}" if result.correct else "wrong",

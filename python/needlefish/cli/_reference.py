@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme
 
 # Rounding errors meet the random signs of x, so by Hoeffding's inequality their sum passes this
 # many times their root sum of squares in about one element of 10¹⁴. A bound that adds up absolute
@@ -13,6 +13,7 @@ from needlefish._quantized_weight import QuantizedWeight
 _DEVIATIONS = 8
 # Enough to fill a GPU, and few enough to stay in a CPU's caches.
 _CHUNK_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 19}
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,22 @@ class Reference:
     """The exact weight, decoded by PyTorch alone."""
 
     def __init__(self, weight: QuantizedWeight, device: torch.device) -> None:
+        facts = describe_scheme("bench", weight.scheme)
+        k = weight.shape[1]
         self._codes = weight.codes.to(device)
-        self._scales = weight.scales.to(device)
-        zero_points = weight.zero_points
-        if zero_points is None:
-            zero_points = torch.full(weight.scales.shape, 8, dtype=torch.uint8)
-        self._zero_points = zero_points.to(device)
-        self._group = weight._column_groups().to(device)
+        self._values = _code_values(weight.scheme).to(device)
+        self._scales = _exact_scales(weight, device)
+        self._scale_type = weight.scales.dtype
+        self._zero_points = None if weight.zero_points is None else weight.zero_points.to(device)
+        if self._zero_points is None and facts.zero_code:
+            self._values -= facts.zero_code
+        # A float zero point's distance to its nearest code is rounded too, twice at most. No
+        # weight is fewer steps from zero than that distance.
+        self._roundings = 3 if facts.zero_points == "float" else 1
+        group = weight.group_index
+        if group is None:
+            group = torch.arange(k) // (facts.group_size or k)
+        self._group = group.to(device, torch.int64)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         weight = torch.empty_like(self._codes, dtype=dtype)
@@ -47,7 +57,9 @@ class Reference:
         ]
         limits = torch.finfo(x.dtype)
         rounding = limits.eps / 2  # Of each weight to x's type, and of the result.
-        summing = (x.shape[1] + 16) * 2.0**-24  # In float32.
+        relative = self._roundings * rounding + (x.shape[1] + 16) * 2.0**-24  # Sums are float32.
+        if x.is_cuda and self._scale_type in {torch.float32, torch.float16} - {x.dtype}:
+            relative += 2.0**-15  # The kernels hold such a scale as the sum of two of x's type.
         x = x.double()
         x_squared = x.square()
 
@@ -58,7 +70,8 @@ class Reference:
         for rows in self._row_chunks(max(x.shape)):
             weight = self._exact(rows)
             exact = x @ weight.T
-            bound = _DEVIATIONS * (rounding + summing) * (x_squared @ weight.square().T).sqrt()
+            squares = weight.square_().clamp_(min=limits.smallest_normal**2)  # For underflow.
+            bound = _DEVIATIONS * relative * (x_squared @ squares.T).sqrt()
             bound += rounding * (exact.abs() + bound + limits.smallest_normal)
             largest = largest.maximum(exact.abs().max())
             for index, outputs in enumerate(distinct):
@@ -70,9 +83,28 @@ class Reference:
         return list(map(Accuracy, errors.tolist(), (excesses <= 0).tolist()))
 
     def _exact(self, rows: slice) -> torch.Tensor:
-        steps = self._codes[rows].double() - self._zero_points[rows][:, self._group]
+        steps = self._values[self._codes[rows].long()]
+        if self._zero_points is not None:
+            steps -= self._zero_points[rows][:, self._group]
         return steps.mul_(self._scales[rows][:, self._group])
 
     def _row_chunks(self, width: int) -> list[slice]:
         step = max(1, _CHUNK_ELEMENTS[self._codes.device.type] // width)
         return [slice(row, row + step) for row in range(0, self._codes.shape[0], step)]
+
+
+def _code_values(scheme: str) -> torch.Tensor:
+    """What each code stands for, before any zero point."""
+    if scheme in ("nvfp4", "mxfp4"):
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float64)
+        return torch.cat((magnitudes, -magnitudes))
+    codes = torch.arange(256).to(torch.uint8)
+    return (codes.view(torch.float8_e4m3fn) if scheme.startswith("wfp8") else codes).double()
+
+
+def _exact_scales(weight: QuantizedWeight, device: torch.device) -> torch.Tensor:
+    scales = weight.scales.float().to(device)
+    if weight.channel_scales is None:
+        return scales
+    channels = weight.channel_scales.to(device)[:, None]
+    return scales / channels if weight.channel_scales_divide else scales.double() * channels

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,18 @@ class Result:
 @dataclass(frozen=True)
 class Report:
     scheme: str
+    scale_dtype: str
+    act_order: bool
     device: str
     dtype: str
     back_to_back: bool
     torch_version: str
     results: list[Result]
+
+    @property
+    def label(self) -> str:
+        scales = "" if self.scale_dtype == self.dtype else f", {self.scale_dtype} scales"
+        return f"{self.scheme}{scales}{', act-order' if self.act_order else ''}"
 
     @property
     def models(self) -> list[str]:
@@ -82,25 +89,34 @@ def total(layers: Sequence[Result]) -> Result:
     )
 
 
-def save(report: Report, path: Path) -> None:
-    document = {
-        "version": _VERSION,
-        **asdict(report),
-        "results": [_encode(result) for result in report.results],
-        "totals": [_encode(result) for model in report.models for result in report.totals(model)],
-    }
+def save(reports: Sequence[Report], path: Path) -> None:
+    document = {"version": _VERSION, "reports": [_encode_report(report) for report in reports]}
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 
-def load(path: Path) -> Report:
+def load(path: Path) -> list[Report]:
     try:
         document = json.loads(path.read_bytes())
-        if document.pop("version") != _VERSION or not document["results"]:
-            raise ValueError(f"it must have version {_VERSION} and at least one result")
-        del document["totals"]
-        return Report(**document | {"results": [_decode(row) for row in document["results"]]})
+        if document["version"] != _VERSION:
+            raise ValueError(f"it must have version {_VERSION}, got {document['version']}")
+        reports = [_decode_report(report) for report in document["reports"]]
+        if not reports or not all(report.results for report in reports):
+            raise ValueError("it must have at least one report, and a result in each")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{path} is not a report of needlefish bench: {error!r}") from error
+    return reports
+
+
+def _encode_report(report: Report) -> dict[str, Any]:
+    return asdict(report) | {
+        "results": [_encode(result) for result in report.results],
+        "totals": [_encode(result) for model in report.models for result in report.totals(model)],
+    }
+
+
+def _decode_report(fields: dict[str, Any]) -> Report:
+    del fields["totals"]
+    return Report(**fields | {"results": [_decode(row) for row in fields["results"]]})
 
 
 def _encode(result: Result) -> dict[str, Any]:

@@ -1,0 +1,55 @@
+"""The kinds of weight that the benchmark times."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme, quantize
+
+_SPREAD = 0.02  # Of a language model's weights.
+# The quantiser's scales have 16 bits. This fills the low bits of wider ones, so that they count.
+_WIDENING = 1.001
+
+
+@dataclass(frozen=True)
+class Variant:
+    scheme: str
+    scale_type: torch.dtype
+    act_order: bool
+
+    @staticmethod
+    def checked(
+        scheme: str, scale_type: torch.dtype | None, act_order: bool, x_type: torch.dtype
+    ) -> "Variant":
+        facts = describe_scheme("bench", scheme)
+        if scale_type and facts.scale_type:
+            raise ValueError(f"--scale-dtype needs a scheme with a choice of scales, got {scheme}")
+        if act_order and not facts.group_size:
+            raise ValueError(f"--act-order needs a scheme with groups, got {scheme}")
+        return Variant(scheme, facts.scale_type or scale_type or _half_type(x_type), act_order)
+
+    def groups(self, k: int) -> int:
+        return -(-k // self._group_size(k))
+
+    def random_weight(self, n: int, k: int, generator: torch.Generator) -> QuantizedWeight:
+        device = generator.device
+        dtype = _half_type(self.scale_type)  # The quantiser's scales follow it.
+        values = torch.randn((n, k), generator=generator, device=device, dtype=dtype)
+        weight = quantize(values.mul_(_SPREAD), self.scheme)
+        if self.scale_type == torch.float32:
+            zero_points = weight.zero_points
+            if zero_points is not None and zero_points.is_floating_point():
+                zero_points = zero_points.float() * _WIDENING
+            scales = weight.scales.float() * _WIDENING
+            weight = replace(weight, scales=scales, zero_points=zero_points)
+        if self.act_order:
+            order = torch.randperm(k, generator=generator, device=device)
+            weight = replace(weight, group_index=order.cpu().int() // self._group_size(k))
+        return weight
+
+    def _group_size(self, k: int) -> int:
+        return describe_scheme("bench", self.scheme).group_size or k
+
+
+def _half_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float16 else torch.bfloat16
