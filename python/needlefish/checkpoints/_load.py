@@ -1,5 +1,6 @@
 """Streams a planned checkpoint into its model."""
 
+import ctypes
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from needlefish.checkpoints._tensors import Header, Read, tensor_reader
 
 GENERATION_CONFIG = "generation_config.json"
 
+_C_LIBRARY = ctypes.CDLL(None)
 _INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -34,7 +36,10 @@ class _Deferred:
         return self
 
     def to(self, device: Any, dtype: torch.dtype) -> torch.Tensor:
-        return self._make(device, dtype)
+        tensor = self._make(device, dtype)
+        # Each layer's temporaries leave holes between the weights, which malloc would keep.
+        _C_LIBRARY.malloc_trim(0)
+        return tensor
 
 
 def load(
@@ -80,7 +85,7 @@ def load(
         _keep_activations(model, plan, read)
     _check_loaded(model, plan, source, report["missing_keys"])
 
-    model.name_or_path = model.config.name_or_path = source.name  # Pipelines find tokenizers by it.
+    model.name_or_path = model.config.name_or_path = source.name
     late = {layer.module_path for layer in plan.layers.values() if layer.weight is None}
     if scheme is not None and late:
         quantize_(model, scheme, lambda path, _: path in late)
@@ -117,7 +122,8 @@ def _check_covered(plan: Plan, device_map: dict[str, Any]) -> None:
 
 
 def _read_plain(header: Header, read: Read, device: Any, dtype: torch.dtype) -> torch.Tensor:
-    return read(header).to(device=device, dtype=dtype)
+    # What is read has any alignment, and the bits of a BLAS product depend on that.
+    return read(header).to(device=device, dtype=dtype, copy=True)
 
 
 def _read_packed(

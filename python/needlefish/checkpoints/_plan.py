@@ -143,7 +143,7 @@ class Plan:
                 return True
             if is_quantized or (in_layer and self._reader):
                 return False
-        elif (converted and is_quantized) or (skeleton.tensors[keys[0]].is_floating_point() and header.dtype not in _PLAIN_TYPES):
+        elif (converted and is_quantized) or _holds_codes(header, skeleton.tensors[keys[0]]):
             return False
         elif converted:
             self._converted.update(keys)
@@ -174,8 +174,8 @@ class Plan:
             self._unapplied += [h.name for suffix, h in headers.items() if suffix != "weight"]
             return
         if stored is None or tensors.untaken:
-            header = next(iter(tensors.untaken.values()), spare_bias)
-            raise ValueError(f"{header}: is no part of this {self._reader.method} layer")
+            stray = next(iter(tensors.untaken.values()), spare_bias)
+            raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
         if spare_bias:
             stored.zeros.append(spare_bias)
         with located(tensors):
@@ -229,8 +229,8 @@ class Plan:
                 self.layers[key] = PlannedLayer(description, module_path, header, _is_conv1d(layer))
         if left:
             self.notes.append(
-                f"{first_of(left)} stays float: the model keeps it in float32, or uses it otherwise "
-                "than as a linear layer"
+                f"{first_of(left)} stays float: the model keeps it in float32, or uses it "
+                "otherwise than as a linear layer"
             )
         if not self.layers and not self.problems:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
@@ -300,6 +300,10 @@ def _stored_dtype(config: dict[str, Any], headers: dict[str, Header]) -> torch.d
     weights = [header for name, header in headers.items() if name.endswith(".weight")]
     stored = [FLOAT_TYPES[header.dtype] for header in weights if header.dtype in FLOAT_TYPES]
     return next(iter(named or stored), torch.float32)
+
+
+def _holds_codes(header: Header, target: torch.Tensor) -> bool:
+    return target.is_floating_point() and header.dtype not in _PLAIN_TYPES
 
 
 def _no_layer(header: Header, keys: list[str], converted: bool) -> str:

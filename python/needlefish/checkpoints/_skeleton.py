@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -69,6 +70,8 @@ class Skeleton:
         layer: nn.Module = self.model.get_submodule(path)
         if name != "weight" or not (isinstance(layer, nn.Linear) or _is_conv1d(layer)):
             return None
+        if isinstance(layer, NonDynamicallyQuantizableLinear):  # Its parent reads the weight.
+            return None
         # Falcon's own forward only adds the bias as a separate step.
         return layer if _is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
 
@@ -115,6 +118,8 @@ def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool
         return config
     if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError("it needs code of its own, which runs only with trust_remote_code=True")
+    if "model_type" not in values:
+        raise ValueError("model_type is missing")
     # AutoConfig amends older configs, but only as it reads a file.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(_heeded(values)))
@@ -127,13 +132,13 @@ def _make_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any
     own_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
     if not own_classes:
         for name in config.architectures or ():
-            named = getattr(transformers, name, None)
+            named: Any = getattr(transformers, name, None)
             is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
-            if is_model and named.config_class is type(config):  # type: ignore[union-attr]
-                return named._from_config(config, dtype=dtype)  # type: ignore[union-attr]
+            if is_model and named.config_class is type(config):
+                return named._from_config(config, dtype=dtype)
     is_causal = (
         "AutoModelForCausalLM" in own_classes
         or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    auto = AutoModelForCausalLM if is_causal else AutoModel
+    auto: Any = AutoModelForCausalLM if is_causal else AutoModel
     return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
