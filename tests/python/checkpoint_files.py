@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -206,7 +206,4 @@ class Checkpoint:
         for name, parameter in model.named_parameters():
             if not isinstance(parameter, nf.PackedWeight):
                 assert torch.equal(parameter.cpu(), self.tensors[name].to(parameter.dtype)), name
-
-
-def without_zero_points(q):
-    return replace(q, scheme=q.scheme.removesuffix("-zp"), zero_points=None)
+                assert parameter.data_ptr() % 64 == 0, name  # Or results differ between loads.

@@ -1,0 +1,134 @@
+"""With the compressed-tensors package, and with a real model on the Hub."""
+
+import copy
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import needlefish as nf
+from checkpoint_files import UP, float_model, quantized_layers
+from needlefish.checkpoints import describe
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def package():
+    return pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors package")
+
+
+@pytest.fixture(scope="module")
+def hub_name():
+    try:
+        huggingface_hub.hf_hub_download(REAL_MODEL, "config.json")
+    except OSError:
+        pytest.skip(f"needs {REAL_MODEL} from the Hugging Face Hub")
+    return REAL_MODEL
+
+
+@pytest.fixture(scope="module")
+def real_model(hub_name):
+    """Its first two blocks, which is quicker and no less real."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub_name)
+    del model.model.layers[2:]
+    model.config.num_hidden_layers = 2
+    return model
+
+
+def check_against_the_package(model, folder):
+    config = transformers.CompressedTensorsConfig(dequantize=True)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, output_loading_info=True
+    )
+    assert not any(report.values())
+    layers = quantized_layers(model)
+    assert layers
+    for name, parameter in model.named_parameters():
+        weight = layers.get(name.removesuffix(".weight"))
+        expected = parameter if weight is None else weight.dequantize(model.dtype)
+        assert torch.equal(theirs.get_parameter(name), expected), name
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *["w4a16-g32", "w4a16-g32-zp", "w2a16-g16", "w3a16-g32-zp", "w8a16-zp", "w8a16-t-zp"],
+        *["wfp8a16", "wfp8a16-t", "wfp8a16-b64x64", "nvfp4", "mxfp4"],
+    ],
+)
+def test_the_package_reads_what_we_wrote(package, scheme, tmp_path):
+    model = float_model(dtype="bfloat16", tie_word_embeddings=True)
+    nf.quantize_(model, "w8a16-g32", lambda path, _: path == UP)
+    nf.quantize_(model, scheme, lambda path, _: path != "lm_head" and "o_proj" not in path)
+    nf.save_pretrained(model, tmp_path)
+    check_against_the_package(model, tmp_path)
+
+
+def compress_with_the_package(model, preset, folder):
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    if scheme.weights.group_size == 128:
+        scheme.weights.group_size = 64  # To divide 576.
+    settings = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, settings)
+    for layer in model.modules():
+        if not hasattr(layer, "weight_scale"):
+            continue
+        groups = layer.weight.data.reshape(layer.weight_scale.numel(), -1)
+        low, high = (extreme.view_as(layer.weight_scale) for extreme in groups.aminmax(dim=1))
+        options = {}
+        if hasattr(layer, "weight_global_scale"):
+            options["global_scale"] = generate_gparam(low.min(), high.max())
+            layer.weight_global_scale.data.copy_(options["global_scale"])
+        scale, zero_point = calculate_qparams(low, high, scheme.weights, **options)
+        layer.weight_scale.data.copy_(scale)
+        if hasattr(layer, "weight_zero_point"):
+            layer.weight_zero_point.data.copy_(zero_point)
+        for name in ["input_scale", "input_global_scale"]:
+            if hasattr(layer, name):
+                getattr(layer, name).data.fill_(0.25)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`", "ignore:.*float activations")
+@pytest.mark.parametrize("preset", ["W4A16_ASYM", "W8A8", "FP8", "NVFP4", "MXFP4A16"])
+def test_we_read_what_the_package_wrote_and_write_it_back(package, real_model, preset, tmp_path):
+    compress_with_the_package(copy.deepcopy(real_model), preset, tmp_path / "theirs")
+    model = nf.from_pretrained(tmp_path / "theirs")
+    check_against_the_package(model, tmp_path / "theirs")
+    # Both could agree on nonsense, were the scales above wrong.
+    original = real_model.get_submodule(UP).weight.float()
+    assert (quantized_layers(model)[UP].dequantize() - original).norm() < 0.15 * original.norm()
+
+    nf.save_pretrained(model, tmp_path / "ours")
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ["ours", "theirs"])
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8)), name
+    check_against_the_package(model, tmp_path / "ours")
+
+
+def test_a_hub_model_is_quantised_while_loading_and_still_talks(hub_name, device):
+    model = nf.from_pretrained(hub_name, device, scheme="w8a16-g64")
+    pipeline = transformers.pipeline("text-generation", model, tokenizer=hub_name, device=device)
+    [result] = pipeline("The capital of France is", max_new_tokens=2, do_sample=False)
+    assert "Paris" in result["generated_text"]
+
+
+def test_describing_a_hub_model_downloads_no_weights(hub_name, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    if huggingface_hub.is_offline_mode():
+        pytest.skip("needs the Hugging Face Hub")
+    description = describe(hub_name, scheme="w4a16-g64")
+    assert (len(description.layers), description.problems) == (30 * 7 + 1, [])
+    assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]

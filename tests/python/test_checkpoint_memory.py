@@ -1,0 +1,66 @@
+"""Loading takes the packed model's memory and that of a few layers. `-s` prints the figures."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import needlefish as nf
+from checkpoint_files import LLAMA, Checkpoint, float_model, gptq_tensors, settings_for
+
+WIDTH = 2048
+BLOCKS = 6  # Of seven square layers.
+SCHEME = "w4a16-g128"
+
+# A process of its own, since a peak cannot be reset. A small load first imports everything.
+MEASURE = """
+import json, pathlib, re, sys, torch, needlefish as nf
+
+def resident(field):
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
+
+small, large, device, scheme = sys.argv[1:]
+nf.from_pretrained(small, device)
+before = resident("VmRSS")
+model = nf.from_pretrained(large, device, scheme=scheme or None)
+print(json.dumps({
+    "model": sum(parameter.nbytes for parameter in model.parameters()),
+    "host": resident("VmHWM") - before,
+    "gpu": torch.cuda.max_memory_allocated() if device == "cuda" else 0,
+}))
+"""
+
+
+def large_checkpoint(quantized):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": BLOCKS}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in float_model(**sizes).state_dict().items()}
+    weight = torch.randn(WIDTH, WIDTH).half()
+    layer = gptq_tensors(nf.quantize(weight, SCHEME), 1) if quantized else {"weight": weight}
+    settings = settings_for("gptq", SCHEME, False) if quantized else None
+    checkpoint = Checkpoint(LLAMA | sizes | {"quantization_config": settings}, {}, {})
+    for name, shape in shapes.items():
+        tensors = layer if shape == weight.shape else {"weight": torch.ones(shape).half()}
+        checkpoint.put_tensors(name.removesuffix(".weight"), tensors)
+    return checkpoint
+
+
+@pytest.mark.parametrize("stored", ["gptq", "float"])
+def test_peak_memory_is_the_packed_model_and_a_few_layers(stored, device, tmp_path):
+    small = Checkpoint.make().write(tmp_path / "small")
+    large = large_checkpoint(stored == "gptq").write(tmp_path / "large")
+    arguments = [small, large, device, SCHEME if stored == "float" else ""]
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, *arguments])
+    (large / "model.safetensors").unlink()
+    peak = json.loads(output)
+    print(stored, device, {name: f"{size / 2**20:.1f} MiB" for name, size in peak.items()})
+
+    few_layers = 4 * WIDTH * WIDTH * 2  # In float16.
+    assert few_layers < peak["model"] / 2
+    on_host = peak["model"] if device == "cpu" else 0
+    assert on_host / 2 <= peak["host"] <= on_host + few_layers
+    assert peak["gpu"] <= peak["model"] - on_host + few_layers

@@ -1,0 +1,216 @@
+"""Saving keeps every bit or refuses, and never harms what is already there."""
+
+import json
+import os
+import signal
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import needlefish as nf
+from checkpoint_files import (
+    DOWN,
+    UP,
+    Checkpoint,
+    float_model,
+    logits,
+    quantized_layers,
+    random_weight,
+)
+from needlefish.checkpoints import _folder
+
+CT = "compressed-tensors"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def saved_settings(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def check_reloads(model, folder):
+    loaded = nf.from_pretrained(folder, model.device)
+    assert quantized_layers(loaded) == quantized_layers(model)
+    assert torch.equal(logits(loaded), logits(model))
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("scheme", "asked", "written"),
+    [
+        *[(scheme, None, CT) for scheme in ["w2a16-g16", "w3a16-g32-zp", "w8a16-zp", "w8a16-t-zp"]],
+        *[(scheme, None, CT) for scheme in ["wfp8a16", "wfp8a16-t", "wfp8a16-b64x64"]],
+        *[(scheme, None, CT) for scheme in ["w4a16-b64x32-zp", "nvfp4", "mxfp4"]],
+        ("w4a16-g64-zp", None, "gptq"),  # 64 does not divide 96.
+        ("w3a16", "gptq", "gptq"),
+        ("w4a16-g32", "awq", "awq"),
+    ],
+)
+def test_save_then_load_gives_the_same_bits(scheme, asked, written, device, tmp_path):
+    model = float_model(dtype="bfloat16", attention_bias=True, tie_word_embeddings=True)
+    nf.quantize_(model.to(device), scheme)
+    assert nf.save_pretrained(model, tmp_path, asked) == written
+    assert saved_settings(tmp_path)["quant_method"] == written
+    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+    check_reloads(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "scheme"),
+    [("gptq", "w4a16-g32"), ("gptq_v2", "w3a16-g32-zp"), ("awq", "w4a16-zp"), (CT, "w4a16-g32-zp")],
+)
+def test_files_hold_what_the_format_defines(format, scheme, tmp_path):
+    checkpoint = Checkpoint.make(format, scheme)
+    model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
+    nf.save_pretrained(model, tmp_path / "out", format.removesuffix("_v2"))
+    saved = load_file(tmp_path / "out/model.safetensors")
+    torch.testing.assert_close(saved, dict(checkpoint.tensors), rtol=0, atol=0)
+    assert saved_settings(tmp_path / "out").get("checkpoint_format", format) == format
+
+
+@pytest.mark.parametrize("format", [CT, "gptq"])
+def test_mixed_schemes_float_layers_and_a_quantised_tied_head(format, tmp_path):
+    model = float_model(tie_word_embeddings=True)
+    nf.quantize_(model, "w8a16", lambda path, _: path in (UP, "lm_head"))
+    nf.quantize_(model, "w4a16-g32-zp", lambda path, _: path != DOWN)
+    nf.save_pretrained(model, tmp_path, format, max_shard_bytes=20_000)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
+    assert not check_reloads(model, tmp_path).config.tie_word_embeddings
+
+
+def test_conv1d_layers(tmp_path):
+    model = nf.quantize_(float_model(model_type="gpt2", architectures=None), "wfp8a16")
+    nf.save_pretrained(model, tmp_path)
+    check_reloads(model, tmp_path)
+
+
+def unusual_weight(kind):
+    weight = random_weight("w4a16-g32", 64, 96, act_order=kind in ("act-order", "spare group"))
+    if kind == "spare group":
+        return replace(weight, scales=weight.scales.repeat(1, 2))
+    if kind == "channel scales":
+        return replace(weight, channel_scales=torch.ones(64))
+    if kind == "unshared":
+        return replace(weight, scheme="w4a16-b64x32")
+    return weight if kind == "act-order" else nf.quantize(torch.randn(64, 96), kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "cause"),
+    [
+        ("w4a16-g32-fzp", None, "float zero points"),
+        ("channel scales", None, "channel scales"),
+        ("spare group", None, "3 groups, got 6"),
+        ("unshared", None, "rows that share"),
+        ("wfp8a16-g64", None, "does not divide K.*GPTQ holds integers"),
+        ("act-order", CT, "act-order"),
+        ("act-order", "awq", "act-order"),
+        ("w4a16-g64", CT, "does not divide K"),
+        ("nvfp4", "gptq", "GPTQ holds integers"),
+        ("w8a16-g32", "awq", "AWQ holds 4-bit"),
+        ("w4a16-g16", "awq", "one group size"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused_by_name(kind, format, cause, tmp_path):
+    model = nf.quantize_(float_model(), "w4a16-g32")
+    model.set_submodule(DOWN, nf.Linear(nf.pack(unusual_weight(kind))))
+    with pytest.raises(ValueError, match=cause) as caught:
+        nf.save_pretrained(model, tmp_path / "out", format)
+    assert DOWN in str(caught.value)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(ValueError, match="must have quantised layers"):
+        nf.save_pretrained(float_model(), tmp_path)
+    with pytest.raises(ValueError, match="got 'gguf'"):
+        nf.save_pretrained(float_model(), tmp_path, "gguf")
+    with pytest.raises(TypeError, match="must be a PreTrainedModel"):
+        nf.save_pretrained(torch.nn.Linear(4, 4), tmp_path)
+
+
+def test_the_models_own_save_points_to_ours(tmp_path):
+    model = nf.from_pretrained(Checkpoint.make().write(tmp_path / "in"))
+    with pytest.raises(ValueError, match=r"needlefish\.save_pretrained"):
+        model.save_pretrained(tmp_path / "out")
+
+
+def test_losing_quantised_activations_is_warned_of(tmp_path):
+    checkpoint = Checkpoint.make(CT)
+    checkpoint.settings["config_groups"]["group_0"]["input_activations"] = {"dynamic": True}
+    with pytest.warns(UserWarning, match="float activations"):
+        model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
+    with pytest.warns(UserWarning, match="gptq cannot say .* had quantised activations"):
+        nf.save_pretrained(model, tmp_path / "out", "gptq")
+
+
+@pytest.fixture
+def occupied(tmp_path):
+    folder = Checkpoint.make().write(tmp_path / "model", shards=2)
+    (folder / "quantize_config.json").write_text("{}")
+    (folder / "notes").mkdir()
+    (folder / "notes/config.json").write_text("mine")
+    return folder
+
+
+def test_nothing_is_overwritten_unasked(occupied):
+    model, before = nf.quantize_(float_model(), "w8a16"), contents(occupied.parent)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        nf.save_pretrained(model, occupied)
+    for other in [occupied.parent, occupied / "config.json"]:
+        with pytest.raises(FileExistsError, match="replaces only a checkpoint"):
+            nf.save_pretrained(model, other, overwrite=True)
+    assert contents(occupied.parent) == before
+
+
+def test_overwriting_replaces_the_checkpoint_and_keeps_other_files(occupied):
+    model = nf.from_pretrained(occupied)
+    nf.save_pretrained(model, occupied, overwrite=True)
+    names = sorted(path.name for path in occupied.iterdir())
+    assert names == ["config.json", "generation_config.json", "model.safetensors", "notes"]
+    assert (occupied / "notes/config.json").read_text() == "mine"
+    assert list(occupied.parent.iterdir()) == [occupied]
+    assert len({stat.S_IMODE(path.stat().st_mode) for path in occupied.glob("*.*")}) == 1
+    check_reloads(model, occupied)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
+    model, before = nf.quantize_(float_model(), "w8a16"), contents(occupied)
+    target = occupied if exists else occupied.parent / "new"
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)  # The parent's threads are not here.
+            save_file = _folder.save_file
+
+            def die_after(*arguments, **options):
+                save_file(*arguments, **options)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            _folder.save_file = die_after
+            nf.save_pretrained(model, target, overwrite=True, max_shard_bytes=20_000)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert (contents(occupied), target.exists()) == (before, exists)
+
+
+def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(occupied, monkeypatch):
+    model, before, rename = nf.from_pretrained(occupied), contents(occupied.parent), Path.rename
+
+    def interrupted(path, target):
+        if path.name == "new":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        nf.save_pretrained(model, occupied, overwrite=True)
+    assert contents(occupied.parent) == before
