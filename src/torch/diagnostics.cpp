@@ -7,6 +7,7 @@
 
 #include "core/errors.h"
 #include "cpu/backend.h"
+#include "cuda/architecture.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
@@ -38,6 +39,7 @@ std::tuple<std::string, std::int64_t> describe_driver() {
 
 std::string describe_gpu(std::int64_t device) {
   const cuda::DeviceInfo& info = cuda::device_info(static_cast<int>(device));
+  cuda::architecture_of(static_cast<int>(device));  // Refuses a GPU that the kernels cannot use.
   return concatenate(info.name, ", sm_", info.major, info.minor, ", ", info.multiprocessors,
                      " multiprocessors");
 }
