@@ -7,25 +7,13 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish.cli import _doctor, _measure, _timing, main
+from command_line import run
+from needlefish.cli import _doctor, _measure, _timing
 from needlefish.cli._bench import MODELS
 from needlefish.cli._measure import Shape
 from needlefish.cli._variant import Variant
 
 SMALL_LAYER = ("--n", "33", "--k", "232", "--device", "cpu")
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert stop.value.code == status, output
-        return output
-
-    return run
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +30,7 @@ def spoil_one_element(x, weight):
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a16-g128", "w4a16-g32-zp"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_bench_reports_one_layer(run, tmp_path, scheme, dtype):
+def test_bench_reports_one_layer(tmp_path, scheme, dtype):
     path = tmp_path / "report.json"
     options = ("--scheme", scheme, "--dtype", dtype, "--m", "17,1", "--json", path)
     output = run("bench", *SMALL_LAYER, *options)
@@ -73,7 +61,7 @@ def test_bench_reports_one_layer(run, tmp_path, scheme, dtype):
         (("--scale-dtype", "float32"), ["wfp8a16-b16x128", "w4a16-g32-fzp"], "float32"),
     ],
 )
-def test_bench_times_what_it_records(run, tmp_path, device, options, schemes, scale_dtype):
+def test_bench_times_what_it_records(tmp_path, device, options, schemes, scale_dtype):
     path, picture = tmp_path / "report.json", tmp_path / "plot.svg"
     act_order = "--act-order" in options
     options += tuple(f"--scheme={scheme}" for scheme in schemes)
@@ -95,7 +83,7 @@ def test_bench_times_what_it_records(run, tmp_path, device, options, schemes, sc
     assert run("bench", "--load", path).out == output.out
 
 
-def test_bench_times_small_m_first_and_sums_each_model(run, tmp_path, monkeypatch):
+def test_bench_times_small_m_first_and_sums_each_model(tmp_path, monkeypatch):
     monkeypatch.setitem(MODELS, "one", {"up": Shape(64, 32), "down": Shape(32, 64)})
     monkeypatch.setitem(MODELS, "two", {"up": Shape(8, 256)})
     path = tmp_path / "report.json"
@@ -123,7 +111,7 @@ def test_named_models_have_their_published_shapes():
     ]
 
 
-def test_bench_plots_saved_reports_and_keeps_their_text(run, tmp_path):
+def test_bench_plots_saved_reports_and_keeps_their_text(tmp_path):
     first, second, picture = tmp_path / "a.json", tmp_path / "b.json", tmp_path / "plot.svg"
     run("bench", *SMALL_LAYER, "--m", "1,4", "--json", first)
     name = "[/bold] $x^$ :smile:"
@@ -136,7 +124,7 @@ def test_bench_plots_saved_reports_and_keeps_their_text(run, tmp_path):
 
 
 @pytest.mark.parametrize("spoil", [spoil_one_element, lambda x, w: nf.linear(x, w) * torch.nan])
-def test_bench_fails_on_a_wrong_result_but_saves_it(run, tmp_path, monkeypatch, spoil):
+def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil):
     monkeypatch.setattr(_measure, "linear", spoil)
     path = tmp_path / "report.json"
     output = run("bench", *SMALL_LAYER, "--m", "5", "--json", path, status=1)
@@ -171,69 +159,18 @@ def test_bench_fails_on_a_wrong_result_but_saves_it(run, tmp_path, monkeypatch, 
         (("generate", "unused", "--scheme", "w5a16"), "w5a16"),
     ],
 )
-def test_bad_arguments_get_a_message(run, arguments, message):
+def test_bad_arguments_get_a_message(arguments, message):
     assert message in run(*arguments, status=1).err
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", [(), ("--back-to-back",)])
-def test_bench_on_a_gpu(run, tmp_path, method):
+def test_bench_on_a_gpu(tmp_path, method):
     path = tmp_path / "report.json"
     run("bench", "--n", "1408", "--k", "576", "--m", "1,33", "--json", path, *method)
     (report,) = json.loads(path.read_text())["reports"]
     assert report["device"] == torch.cuda.get_device_name()
     assert [row["correct"] for row in report["results"]] == [True, True]
-
-
-@pytest.fixture(scope="module")
-def tiny_model(tmp_path_factory):
-    import tokenizers
-    import transformers
-
-    folder = tmp_path_factory.mktemp("model")
-    words = {f"[w{index}]": index for index in range(64)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="[w0]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=64,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=32,
-        initializer_range=0.5,
-        eos_token_id=None,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(folder)
-    return folder, model
-
-
-def test_generate_streams_the_quantised_models_text(run, tiny_model):
-    folder, model = tiny_model
-    options = ("--scheme", "w4a16", "--device", "cpu", "--max-new-tokens", "12")
-    output = run("generate", folder, "--prompt", "[w5] [w9]", *options)
-
-    def text():
-        tokens = model.generate(torch.tensor([[5, 9]]), max_new_tokens=12, do_sample=False)
-        return [f"[w{token}]" for token in tokens[0, 2:].tolist()]
-
-    unquantised = text()
-    for layer in model.model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = nf.quantize(layer.weight, "w4a16").dequantize()
-    assert output.out.split() == text() != unquantised
-    assert "14 layers in w4a16" in output.err
-
-
-def test_generate_refuses_what_the_model_cannot_take(run, tiny_model):
-    folder, _ = tiny_model
-    options = ("--prompt", "[w1]", "--max-new-tokens", "32")
-    assert "32 positions, got 1 and 32" in run("generate", folder, *options, status=1).err
-    for prompt in ("", " "):
-        assert "at least one token" in run("generate", folder, "--prompt", prompt, status=1).err
 
 
 def test_doctor_says_what_is_missing_while_the_cpu_works(tmp_path):
@@ -242,6 +179,7 @@ def test_doctor_says_what_is_missing_while_the_cpu_works(tmp_path):
         "CUDA_VISIBLE_DEVICES": "",
         "NEEDLEFISH_NVRTC": str(tmp_path / "absent"),
         "NEEDLEFISH_CACHE_DIR": str(tmp_path / "file" / "cache"),
+        "NEEDLEFISH_CUDA_ARCH": "sm_86",
     }
     command = [sys.executable, "-m", "needlefish.cli", "doctor"]
     text = subprocess.run(
@@ -250,15 +188,16 @@ def test_doctor_says_what_is_missing_while_the_cpu_works(tmp_path):
     assert f"{torch.ops.needlefish._instruction_set_in_use()}, checked" in text
     assert "NVRTC was not found" in text
     assert "cannot be written" in text
+    assert "act as sm_86" in text
     assert "no NVIDIA driver was found" in text or "no GPU was found" in text
 
 
-def test_doctor_fails_on_a_wrong_result(run, monkeypatch):
+def test_doctor_fails_on_a_wrong_result(monkeypatch):
     monkeypatch.setattr(_doctor, "_SHAPE", (64, 64))
     monkeypatch.setattr(_doctor, "linear", spoil_one_element)
     assert "gave a wrong result" in run("doctor", status=1).out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_asking_for_an_absent_gpu_says_what_is_missing(run):
+def test_asking_for_an_absent_gpu_says_what_is_missing():
     assert "was found" in run("bench", "--device", "cuda", status=1).err

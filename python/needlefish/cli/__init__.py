@@ -1,12 +1,15 @@
 """The `needlefish` command."""
 
 import sys
+import warnings
 
 import typer
 
 from needlefish.cli._bench import bench
+from needlefish.cli._check import check
 from needlefish.cli._doctor import doctor
 from needlefish.cli._generate import generate
+from needlefish.cli._quantize import quantize
 
 __all__ = ["main"]
 
@@ -18,14 +21,20 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (bench, generate, doctor):
+for _command in (generate, quantize, check, bench, doctor):
     _app.command()(_command)
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs the command that `arguments`, or else `sys.argv`, names, and exits."""
     try:
-        _app(arguments, prog_name="needlefish")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _app(arguments, prog_name="needlefish")
     except (ValueError, RuntimeError, OSError) as error:
         print(f"needlefish: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"needlefish: warning: {message}", file=sys.stderr)

@@ -34,10 +34,12 @@ def doctor() -> None:
 
     _probe("NVRTC", _describe_compiler)
     _show("Kernel cache", _describe_cache())
+    if architecture := os.environ.get("NEEDLEFISH_CUDA_ARCH"):
+        _show("Architecture", f"GPUs act as {architecture}, which NEEDLEFISH_CUDA_ARCH names")
     if _probe("Driver", _describe_driver):
         for index in range(ops._describe_driver()[1]):
-            _show(f"GPU {index}", ops._describe_gpu(index))
-            healthy &= _probe("  kernels", partial(_run_kernels, f"cuda:{index}"))
+            usable = _probe(f"GPU {index}", partial(_describe_gpu, index))
+            healthy &= usable and _probe("  kernels", partial(_run_kernels, f"cuda:{index}"))
     if not healthy:
         raise typer.Exit(1)
 
@@ -64,6 +66,10 @@ def _describe_compiler() -> Iterator[str]:
 
 def _describe_driver() -> Iterator[str]:
     yield f"supports CUDA {ops._describe_driver()[0]}"
+
+
+def _describe_gpu(index: int) -> Iterator[str]:
+    yield ops._describe_gpu(index)
 
 
 def _describe_cache() -> str:

@@ -3,21 +3,21 @@
 import time
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from needlefish._convert import quantize_
-from needlefish._module import Linear
 from needlefish._quantized_weight import describe_scheme
-from needlefish.cli import _options
+from needlefish.cli import _layer_table, _options
 from needlefish.cli._machine import device_name
+from needlefish.cli._models import Checkpoint, name_layers
+
+_DEFAULT_SCHEME = "w4a16-g32-zp"
 
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(help="A causal language model's Hugging Face name, or its folder.")
-    ],
-    scheme: _options.SchemeOption = "w4a16-g32-zp",
+    model: _options.ModelArgument,
+    scheme: Annotated[
+        str | None, typer.Option(help=f"For a float model. By default, {_DEFAULT_SCHEME}.")
+    ] = None,
     prompt: Annotated[
         str, typer.Option(help="Goes through the model's chat template, if it has one.")
     ] = "Why is the sky blue?",
@@ -25,35 +25,36 @@ def generate(
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
 ) -> None:
-    """Quantise a Hugging Face model and stream its most likely text."""
-    describe_scheme("generate", scheme)  # Refuses a bad one before the download.
+    """Stream a causal language model's most likely text. A float model is quantised first."""
+    if scheme is not None:
+        describe_scheme("generate", scheme)
     target = _options.choose_device(device)
+    float_type = _options.choose_type(dtype, target)
     console = _options.plain_console(stderr=True)
 
-    import transformers  # Takes seconds, which the other commands are spared.
+    import transformers  # Takes seconds, which other commands are spared.
 
-    if not console.is_terminal:
-        transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    checkpoint = Checkpoint("generate", model, target, float_type, scheme)
+    checkpoint.require_loadable()
+    checkpoint.require_causal()
+    if scheme is None and checkpoint.description.method is None:
+        checkpoint = Checkpoint("generate", model, target, float_type, _DEFAULT_SCHEME)
+    tokenizer = checkpoint.tokenizer()
     inputs = _encode(tokenizer, prompt)
     prompt_tokens = inputs["input_ids"].shape[1]
     if prompt_tokens == 0:
         raise ValueError(f"generate: the prompt must have at least one token, got {prompt!r}")
-    context = getattr(config, "max_position_embeddings", None)
+    context = checkpoint.positions
     if context is not None and prompt_tokens + max_new_tokens > context:
         raise ValueError(
             f"generate: the prompt and the new tokens must fit in the model's {context} positions, "
             f"got {prompt_tokens} and {max_new_tokens}"
         )
 
-    network = _load_quantized(model, scheme, _options.choose_type(dtype, target)).to(target)
-    layers = [module for module in network.modules() if isinstance(module, Linear)]
-    if not layers:
-        raise ValueError(f"generate: the model must have linear layers, got none in {model!r}")
+    network = checkpoint.load()
     console.print(
-        f"{len(layers)} layers in {scheme} take "
-        f"{sum(layer.weight.nbytes for layer in layers) / 2**20:.1f} MiB on {device_name(target)}",
+        f"With {name_layers(network) or 'no quantised layer'}, the weights take "
+        f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
 
@@ -79,17 +80,3 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
         return_tensors="pt",
         return_dict=True,
     )
-
-
-def _load_quantized(name: str, scheme: str, dtype: torch.dtype) -> Any:
-    """Returns the model on the CPU, so that a GPU never has to hold its float weights."""
-    from transformers import AutoModelForCausalLM
-
-    # Widening waits until the linear layers are small. Narrowing cannot: it would round the
-    # buffers that Transformers keeps in float32, such as the rotary frequencies.
-    widen = dtype == torch.float32
-    network = AutoModelForCausalLM.from_pretrained(
-        name, dtype="auto" if widen else dtype, trust_remote_code=False
-    )
-    quantize_(network, scheme)
-    return network.float() if widen else network

@@ -26,7 +26,6 @@ class FloatType(str, Enum):
         return dtype
 
 
-SchemeOption = Annotated[str, typer.Option(help="Such as w4a16, w4a16-g128 or w4a16-g32-zp.")]
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")

@@ -116,7 +116,8 @@ def _encode_report(report: Report) -> dict[str, Any]:
 
 def _decode_report(fields: dict[str, Any]) -> Report:
     del fields["totals"]
-    return Report(**fields | {"results": [_decode(row) for row in fields["results"]]})
+    fields["results"] = [_decode(row) for row in fields["results"]]
+    return Report(**fields)
 
 
 def _encode(result: Result) -> dict[str, Any]:

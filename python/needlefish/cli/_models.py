@@ -1,0 +1,87 @@
+"""Hugging Face models, as the commands use them.
+
+Methods import their work when called: Transformers takes seconds, which other commands are spared.
+"""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+
+from needlefish._module import Linear
+from needlefish.checkpoints import describe, from_pretrained
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Checkpoint:
+    """A model as it would be loaded. Only `load` downloads its weights."""
+
+    def __init__(
+        self,
+        operation: str,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        scheme: str | None = None,
+    ) -> None:
+        import transformers
+
+        from needlefish.checkpoints._skeleton import Skeleton
+        from needlefish.checkpoints._source import CONFIG, open_source
+
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        self.name, self.scheme = name, scheme
+        self.description = describe(name, device, dtype, scheme=scheme)
+        self._operation, self._device = operation, device
+        self._source = open_source(name, None)
+        values = self._source.read_json(CONFIG) or {}
+        self._skeleton = Skeleton(self._source, values, self.description.dtype, False).model
+
+    @property
+    def positions(self) -> int | None:
+        """The longest input that the model takes, if it has a limit."""
+        return getattr(self._skeleton.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self._skeleton.config.get_text_config().vocab_size)
+
+    def require_loadable(self) -> None:
+        if problems := self.description.problems:
+            raise ValueError(
+                "\n  ".join([f"{self._operation}: {self.name} will not load:", *problems])
+            )
+
+    def require_causal(self) -> None:
+        if not self._skeleton.can_generate() or self._skeleton.config.is_encoder_decoder:
+            raise ValueError(
+                f"{self._operation}: the model must be a causal language model, "
+                f"got a {self.description.architecture} in {self.name!r}"
+            )
+
+    def has_tokenizer(self) -> bool:
+        return any(map(self._source.exists, _TOKENIZER_FILES))
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not self.has_tokenizer():  # Transformers might make up one with no vocabulary.
+            raise ValueError(
+                f"{self._operation}: the model must have a tokenizer, got none in {self.name!r}"
+            )
+        return AutoTokenizer.from_pretrained(
+            self.name, config=self._skeleton.config, trust_remote_code=False
+        )
+
+    def load(self) -> Any:
+        return from_pretrained(self.name, self._device, self.description.dtype, scheme=self.scheme)
+
+
+def name_layers(model: torch.nn.Module) -> str:
+    """Such as "12 layers in w4a16 and 2 layers in w8a16"."""
+    counts = Counter(layer.weight.scheme for layer in model.modules() if isinstance(layer, Linear))
+    names = [f"{n} layer{'s' if n > 1 else ''} in {scheme}" for scheme, n in counts.items()]
+    return " and ".join(names)

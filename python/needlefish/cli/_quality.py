@@ -1,0 +1,80 @@
+"""Measures how well causal language models predict a text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_CHUNK_ELEMENTS = 1 << 21  # Of logits, so that their float32 temporaries stay small.
+
+
+@dataclass(frozen=True)
+class Window:
+    inputs: torch.Tensor
+    targets: torch.Tensor  # What follows each of the last inputs.
+
+
+@dataclass(frozen=True)
+class Quality:
+    perplexity: float
+    divergence: float  # KL(first model ‖ this one), in nats a token.
+
+
+def read_text(path: Path) -> str:
+    rule = f"check: --text must be in UTF-8, got {path}"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{rule}: {error}") from error
+    if "\0" in text:  # UTF-16 can decode without an error.
+        raise ValueError(f"{rule}, which has NUL characters")
+    return text
+
+
+def make_windows(tokenizer: Any, text: str, context: int, max_tokens: int | None) -> list[Window]:
+    """Every token but the text's first is a target once."""
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(tokens) < 2:
+        raise ValueError(f"check: the text must have at least two tokens, got {len(tokens)}")
+    if max_tokens is not None:
+        tokens = tokens[: max_tokens + 1]
+    # A model that was trained with a start token predicts badly without one.
+    start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    step = context - len(start)
+    pieces = (tokens[first : first + step + 1] for first in range(0, len(tokens) - 1, step))
+    return [Window(torch.tensor(start + piece[:-1]), torch.tensor(piece[1:])) for piece in pieces]
+
+
+@torch.inference_mode()
+def evaluate(models: Sequence[Any], windows: Iterable[Window]) -> list[Quality]:
+    """The models take turns at each window: a whole text's logits would be too large to keep."""
+    sums = torch.zeros(len(models), 2, dtype=torch.float64, device=models[0].device)
+    count = 0
+    for window in windows:
+        targets = window.targets.to(sums.device)
+        first = _logits(models[0], window)
+        for index, model in enumerate(models):
+            sums[index] += _losses(_logits(model, window) if index else first, first, targets)
+        count += len(targets)
+    surprises, divergences = (sums / count).unbind(1)
+    return list(map(Quality, surprises.exp().tolist(), divergences.tolist()))
+
+
+def _logits(model: Any, window: Window) -> torch.Tensor:
+    logits: torch.Tensor = model(window.inputs[None].to(model.device), use_cache=False).logits
+    return logits[0, -len(window.targets) :]
+
+
+def _losses(logits: torch.Tensor, reference: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Returns the sums of the targets' negative log-likelihoods, and of KL(reference ‖ logits)."""
+    sums = logits.new_zeros(2, dtype=torch.float64)
+    rows = max(1, _CHUNK_ELEMENTS // logits.shape[1])
+    for ours, theirs, wanted in zip(
+        logits.split(rows), reference.split(rows), targets.split(rows), strict=True
+    ):
+        log_q, log_p = ours.float().log_softmax(1), theirs.float().log_softmax(1)
+        sums[0] -= log_q.gather(1, wanted[:, None]).sum()
+        sums[1] += (log_p.exp() * (log_p - log_q)).sum()
+    return sums

@@ -1,0 +1,78 @@
+"""`needlefish quantize`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from needlefish import _quantized_weight
+from needlefish.checkpoints import save_pretrained
+from needlefish.checkpoints._description import Description
+from needlefish.cli import _layer_table, _options
+from needlefish.cli._models import Checkpoint, name_layers
+
+
+class Format(str, Enum):
+    COMPRESSED_TENSORS = "compressed-tensors"
+    GPTQ = "gptq"
+    AWQ = "awq"
+
+
+def quantize(
+    model: _options.ModelArgument,
+    out: Annotated[Path, typer.Argument(help="A new or empty folder for the checkpoint.")],
+    scheme: Annotated[str, typer.Option(help="Such as w8a16, w4a16-g128 or nvfp4.")],
+    format: Annotated[
+        Format | None,
+        typer.Option(help="By default the first, or gptq if the group size does not divide K."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the checkpoint that is in OUT.")
+    ] = False,
+) -> None:
+    """Quantise a float Hugging Face model, and save it as a checkpoint."""
+    _quantized_weight.describe_scheme("quantize", scheme)
+    _check_folder(model, out, overwrite)
+    checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme)
+    checkpoint.require_loadable()
+    asked = format.value if format else None
+    _check_format(asked, checkpoint.description)
+    tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
+
+    network = checkpoint.load()
+    written = save_pretrained(network, out, asked, tokenizer=tokenizer, overwrite=overwrite)
+    nbytes = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    print(
+        f"Saved {name_layers(network)} to {out} as {written}, "
+        f"{'without a' if tokenizer is None else 'with the'} tokenizer. "
+        f"The weights take {_layer_table.size(nbytes)}."
+    )
+
+
+def _check_folder(model: str, out: Path, overwrite: bool) -> None:
+    from needlefish.checkpoints._folder import check_target
+
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"quantize: OUT must be a folder, got the file {out}")
+    if out.is_dir() and Path(model).is_dir() and out.samefile(model):
+        raise ValueError(f"quantize: OUT must not be the float model's own folder, got {out}")
+    if out.is_dir() and any(out.iterdir()) and not overwrite:
+        raise ValueError(f"quantize: OUT must be new or empty without --overwrite, got {out}")
+    check_target(out, overwrite)
+
+
+def _check_format(format: str | None, description: Description) -> None:
+    """Offers the writer a blank layer of each shape, so that it refuses before the download."""
+    from needlefish.checkpoints._errors import located
+    from needlefish.checkpoints._save import _make_writer
+    from needlefish.checkpoints._writer import SavedLayer
+
+    blanks: dict[tuple[int, int], SavedLayer] = {}
+    for layer in description.layers:
+        if layer.scheme and layer.shape and layer.shape not in blanks:
+            weight = _quantized_weight.quantize(torch.zeros(()).expand(layer.shape), layer.scheme)
+            blanks[layer.shape] = SavedLayer.of(layer.path, layer.path, weight, None)
+    with located("quantize"):
+        _make_writer(format, list(blanks.values()), [])

@@ -1,0 +1,298 @@
+"""The commands that take a model: generate, quantize and check."""
+
+import copy
+import json
+import math
+import re
+import shutil
+
+import pytest
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers
+
+import needlefish as nf
+from checkpoint_files import DOWN, UP, Checkpoint, float_model, quantized_layers, random_weight
+from command_line import run
+from needlefish.cli import _models, _quality
+
+CPU = ("--device", "cpu")
+WORDS = [f"[w{index}]" for index in range(64)]
+TOKENS = torch.randint(2, 64, (41,), generator=torch.Generator().manual_seed(0))
+
+
+def make_tokenizer(words=WORDS, start=False):
+    vocabulary = {word: index for index, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="[w0]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if start:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="[w1] $A", special_tokens=[("[w1]", 1)]
+        )
+    bos_token = "[w1]" if start else None
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=bos_token)
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return float_model(
+        dtype="float32", max_position_embeddings=32, initializer_range=0.3, eos_token_id=None
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(" ".join(WORDS[token] for token in TOKENS))
+    return path
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    monkeypatch.setattr(_models, "from_pretrained", lambda *_, **__: pytest.fail("it was loaded"))
+
+
+def rounded(model, scheme):
+    """An ordinary float model with the scheme's values."""
+    model = copy.deepcopy(model)
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = nf.quantize(layer.weight, scheme).dequantize()
+    return model
+
+
+def continuation(model):
+    tokens = model.generate(torch.tensor([[5, 9]]), max_new_tokens=12, do_sample=False)
+    return [WORDS[token] for token in tokens[0, 2:]]
+
+
+def generate(folder, *options):
+    return run("generate", folder, "--prompt", "[w5] [w9]", "--max-new-tokens", 12, *CPU, *options)
+
+
+def rows(output):
+    """The cells of each line, by the first."""
+    return {cells[0]: cells[1:] for cells in (re.split("  +", line) for line in output.split("\n"))}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme"), [(("--scheme", "w4a16"), "w4a16"), ((), "w4a16-g32-zp")]
+)
+def test_generate_quantises_a_float_model(folder, model, options, scheme):
+    output = generate(folder, *options)
+    assert output.out.split() == continuation(rounded(model, scheme)) != continuation(model)
+    assert f"14 layers in {scheme}," in output.err
+
+
+def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):
+    run("quantize", folder, tmp_path, "--scheme", "w3a16-g16")
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert generate(tmp_path).out.split() == continuation(rounded(model, "w3a16-g16"))
+    assert "needs a float" in run("generate", tmp_path, "--scheme", "w4a16", status=1).err
+
+
+def test_generate_refuses_what_the_model_cannot_take(folder, no_loading):
+    options = ("--prompt", "[w1]", "--max-new-tokens", "32")
+    assert "32 positions, got 1 and 32" in run("generate", folder, *options, status=1).err
+    for prompt in ("", " "):
+        assert "at least one token" in run("generate", folder, "--prompt", prompt, status=1).err
+
+
+def test_predicting_needs_a_causal_model_and_a_tokenizer(model, text, tmp_path, no_loading):
+    model.model.save_pretrained(tmp_path / "headless")
+    model.save_pretrained(tmp_path / "wordless")
+    for name, message in [("headless", "got a LlamaModel"), ("wordless", "have a tokenizer")]:
+        assert message in run("generate", tmp_path / name, status=1).err
+        assert message in run("check", tmp_path / name, "--text", text, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "format"),
+    [
+        ("nvfp4", (), "compressed-tensors"),
+        ("w4a16-g64", (), "gptq"),  # 64 does not divide 96.
+        ("w8a16-g32", ("--format", "gptq"), "gptq"),
+        ("w4a16-g32-zp", ("--format", "awq"), "awq"),
+    ],
+)
+def test_quantize_saves_the_schemes_bits(folder, model, tmp_path, scheme, options, format):
+    out = tmp_path / "new" / "out"
+    output = run("quantize", folder, out, "--scheme", scheme, *options)
+    assert f"14 layers in {scheme} to {out} as {format}, with the tokenizer" in output.out
+    settings = json.loads((out / "config.json").read_text())["quantization_config"]
+    assert settings["quant_method"] == format
+    expected = nf.quantize_(copy.deepcopy(model), scheme)
+    loaded = nf.from_pretrained(out)
+    assert quantized_layers(loaded) == quantized_layers(expected)
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+
+
+def test_quantize_makes_up_no_tokenizer(model, tmp_path):
+    model.save_pretrained(tmp_path / "float")
+    output = run("quantize", tmp_path / "float", tmp_path / "out", "--scheme", "w8a16")
+    assert "without a tokenizer" in output.out
+    assert not list((tmp_path / "out").glob("token*"))
+
+
+def test_quantize_overwrites_only_when_asked(folder, tmp_path):
+    run("quantize", folder, tmp_path, "--scheme", "w8a16")
+    (tmp_path / "README.md").write_text("Mine")
+    before = contents(tmp_path)
+    assert "--overwrite" in run("quantize", folder, tmp_path, "--scheme", "w4a16", status=1).err
+    assert contents(tmp_path) == before
+    run("quantize", folder, tmp_path, "--scheme", "w4a16", "--overwrite")
+    assert quantized_layers(nf.from_pretrained(tmp_path))[UP].scheme == "w4a16"
+    assert (tmp_path / "README.md").read_text() == "Mine"
+
+
+def test_quantize_refuses_before_loading(folder, text, tmp_path, no_loading):
+    new = tmp_path / "new"
+    for arguments, message in [
+        ((folder, "--scheme", "w4a16", "--overwrite"), "own folder"),
+        ((text, "--scheme", "w4a16", "--overwrite"), "got the file"),
+        ((tmp_path, "--scheme", "w4a16", "--overwrite"), "only a checkpoint"),
+        ((new, "--scheme", "w5a16"), "w5a16"),
+        ((new, "--scheme", "w4a16-g32-fzp"), "w4a16-g32-fzp"),
+        ((new, "--scheme", "w8a16", "--format", "awq"), "w8a16"),
+        ((new, "--scheme", "w4a16-g64", "--format", "compressed-tensors"), "got 64 and 96"),
+    ]:
+        assert message in run("quantize", folder, *arguments, status=1).err
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_check_lists_each_layer_without_loading(tmp_path, no_loading):
+    checkpoint = Checkpoint.make(act_order=True, num_hidden_layers=4)
+    checkpoint.make_float(UP)
+    checkpoint.settings["dynamic"] = {f"+:{DOWN}": {"bits": 8}}
+    checkpoint.put(DOWN, "gptq", random_weight("w8a16-g32-zp", 64, 96, act_order=True))
+    checkpoint.write(tmp_path)
+    output = run("check", tmp_path, *CPU).out
+
+    table = rows(output)
+    packed = 3 * nf.pack(checkpoint.weights["model.layers.0.mlp.up_proj"]).nbytes
+    assert table["model.layers.{0,2-3}.mlp.up_proj"] == [
+        *("3", "gptq", "w4a16-g32-zp, act-order"),
+        *("96 x 64", f"{packed / 1024:.1f} KiB", "yes"),
+    ]
+    assert table[UP] == ["1", "float", "96 x 64", "24.0 KiB", "yes"]
+    assert table[DOWN][2] == "w8a16-g32-zp, act-order"
+    model = nf.from_pretrained(tmp_path, dtype=torch.float32)
+    nbytes = sum(parameter.nbytes for parameter in model.parameters())
+    assert f"will run on cpu in float32. Its weights take {nbytes / 1024:.1f} KiB" in output
+
+
+def test_check_says_which_layers_will_not_run(tmp_path):
+    checkpoint = Checkpoint.make()
+    del checkpoint.tensors[f"{UP}.scales"], checkpoint.tensors["model.norm.weight"]
+    checkpoint.write(tmp_path)
+    output = run("check", tmp_path, *CPU, status=1)
+    assert [path for path, cells in rows(output.out).items() if "NO" in cells] == [UP]
+    assert "It will run" not in output.out
+    assert f"{UP}.scales: is missing" in output.err
+    assert "model.norm.weight: is missing" in output.err
+
+
+def test_check_sizes_a_model_for_a_gpu_that_may_be_absent(folder):
+    output = run("check", folder, "--device", "cuda", "--scheme", "mxfp4").out
+    assert "will run on cuda:0 in bfloat16" in output
+    assert rows(output)["lm_head"] == ["1", "float", "64 x 64", "8.0 KiB", "yes"]
+
+
+@torch.no_grad()
+def log_probabilities(model, context):
+    logits = [model(inputs[None]).logits[0] for inputs in TOKENS[:-1].split(context)]
+    return torch.cat(logits).double().log_softmax(1)
+
+
+def test_check_measures_perplexity_and_divergence(folder, model, text, monkeypatch):
+    monkeypatch.setattr(_quality, "_CHUNK_ELEMENTS", 5 * 64)
+    schemes = ("--scheme", "w3a16", "--scheme", "w4a16-g32")
+    options = ("--text", text, "--against", folder, "--context", 16, *CPU)
+    output = run("check", folder, *schemes, *options).out
+    assert f"40 tokens of {text}, in windows of 16" in output
+
+    exact = log_probabilities(model, 16)
+    for name in (str(folder), "w3a16", "w4a16-g32"):
+        found = log_probabilities(model if name == str(folder) else rounded(model, name), 16)
+        perplexity = F.nll_loss(found, TOKENS[1:]).exp().item()
+        divergence = F.kl_div(found, exact, log_target=True, reduction="batchmean").item()
+        printed = [float(cell) for cell in rows(output)[name][2:]]
+        assert printed == pytest.approx([perplexity, divergence], rel=1e-4, abs=1e-5)
+
+    layers = nf.from_pretrained(folder, scheme="w3a16").modules()
+    weights = [layer.weight for layer in layers if isinstance(layer, nf.Linear)]
+    bits = 8 * sum(weight.nbytes for weight in weights) / sum(map(torch.numel, weights))
+    assert (rows(output)[str(folder)][0], rows(output)["w3a16"][0]) == ("32.00", f"{bits:.2f}")
+
+
+def test_check_takes_a_saved_checkpoint_on_each_device(folder, model, text, tmp_path, device):
+    run("quantize", folder, tmp_path / "out", "--scheme", "w8a16")
+    output = run("check", tmp_path / "out", "--text", text, "--device", device).out
+    assert "in windows of 32" in output
+    assert "KL" not in output
+    loss = F.nll_loss(log_probabilities(rounded(model, "w8a16"), 32), TOKENS[1:]).item()
+    found = math.log(float(rows(output)[str(tmp_path / "out")][2]))
+    assert found == pytest.approx(loss, rel=1e-4 if device == "cpu" else 0.05)
+
+
+def test_windows_predict_each_token_once_and_repeat_the_start_token():
+    windows = _quality.make_windows(make_tokenizer(start=True), " ".join(WORDS[2:]), 3, 5)
+    assert [(window.inputs.tolist(), window.targets.tolist()) for window in windows] == [
+        ([1, 2, 3], [3, 4]),
+        ([1, 4, 5], [5, 6]),
+        ([1, 6], [7]),
+    ]
+
+
+def test_text_from_windows_reads_the_same(text):
+    text.write_text("Größe\nzwei\n", encoding="utf-8-sig", newline="\r\n")
+    assert _quality.read_text(text) == "Größe\nzwei\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"[w2]", (), "two tokens, got 1"),
+        ("Größe".encode("cp1252"), (), "must be in UTF-8"),
+        ("[w2] [w3]".encode("utf-16"), (), "must be in UTF-8"),
+        ("[w2] [w3]".encode("utf-16-le"), (), "must be in UTF-8"),
+        (b"[w2] [w3]", ("--context", 33), "32 positions, got 33"),
+    ],
+)
+def test_check_refuses_a_text_before_loading(folder, text, no_loading, content, options, message):
+    text.write_bytes(content)
+    assert message in run("check", folder, "--text", text, *options, status=1).err
+
+
+def test_check_compares_only_like_with_like(folder, text, tmp_path, no_loading):
+    assert "need --text" in run("check", folder, "--against", folder, status=1).err
+    other = shutil.copytree(folder, tmp_path / "other")
+    make_tokenizer(WORDS[::-1]).save_pretrained(other)
+    arguments = ("check", folder, "--text", text, "--against", other)
+    assert "the model's vocabulary, got '[w" in run(*arguments, status=1).err
+    float_model(vocab_size=80).save_pretrained(other)
+    assert "of 64 tokens, got 80" in run(*arguments, status=1).err
+
+
+def test_check_fails_when_a_model_overflows(model, text, tmp_path):
+    loud = copy.deepcopy(model)
+    loud.lm_head.weight.data *= 1e6
+    loud.save_pretrained(tmp_path / "loud")
+    make_tokenizer().save_pretrained(tmp_path / "loud")
+    output = run("check", tmp_path / "loud", "--text", text, "--dtype", "float16", status=1)
+    assert "not finite" in output.err
