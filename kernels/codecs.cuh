@@ -4,7 +4,7 @@
 //   pair(words, i)     fragment register i of a step, from the step's one or two words
 //   kExponent          which then holds the codes' values times 2 to this power,
 //   kOddShift          and for a lane's odd channel times 2 to this one too
-//   kLargestExponent   values are below 2 to this power
+//   kIsInteger         whether there is a zero point to subtract
 #pragma once
 
 #include "kernels/ptx/pair.cuh"
@@ -22,7 +22,6 @@ struct Codec<Code::kInt4, kType> {
   static constexpr bool kIsInteger = true;
   static constexpr int kExponent = Pair<kType>::kIntegerExponent;
   static constexpr int kOddShift = 4;
-  static constexpr int kLargestExponent = 4;
 
   NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
     return {words[0] >> i / 2 * 8 & 0x000f000fu << i % 2 * 4};
@@ -35,7 +34,6 @@ struct Codec<Code::kInt8, kType> {
   static constexpr bool kIsInteger = true;
   static constexpr int kExponent = Pair<kType>::kIntegerExponent;
   static constexpr int kOddShift = 0;
-  static constexpr int kLargestExponent = 8;
 
   NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
     return {i % 2 == 0 ? words[i / 2] & 0x00ff00ffu : permute_bytes(words[i / 2], 0x4341)};
@@ -49,7 +47,6 @@ struct Codec<Code::kFp8, kType> {
   static constexpr bool kIsInteger = false;
   static constexpr int kExponent = 7 - Pair<kType>::kBias;
   static constexpr int kOddShift = 0;
-  static constexpr int kLargestExponent = 9;
 
   NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
     return from_bytes(words[i / 2], i % 2, i % 2 + 2);
@@ -68,7 +65,6 @@ struct Codec<Code::kFp4, kType> {
   static constexpr bool kIsInteger = false;
   static constexpr int kExponent = 1 - Pair<kType>::kBias;
   static constexpr int kOddShift = 0;
-  static constexpr int kLargestExponent = 3;
 
   NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
     constexpr int kShift = Pair<kType>::kMantissaBits - 1;

@@ -34,12 +34,15 @@ class Decoder {
   using Codes = Codec<kOperands.format.code, kOperands.x>;
   static constexpr int kLargestCode = (1 << bits_of(kOperands.format.code)) - 1;
 
-  // Stored scales of x's own type are used as they are, unless a product could overflow.
+  // The exponent of a channel's largest scale, once in x's type. One short of the highest leaves
+  // room for rounding. In bf16 unit() must also be 1 or more, or a tiny channel scale underflows.
+  static constexpr int kSafeExponent =
+      X::kIsHalf ? X::kBias - 1 : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
+  // Stored scales of x's own type are used as they are if the codes, as decoded, are small enough.
   static constexpr bool kKeepsScales =
-      kScaleType == kOperands.x && Codes::kExponent + Codes::kLargestExponent <= 0;
-  // The exponent of a channel's largest scale, once in x's type. Others stop one short of the
-  // highest, which leaves room for rounding.
-  static constexpr int kTopExponent = kKeepsScales ? top_scale_exponent(kScaleType) : X::kBias - 1;
+      kScaleType == kOperands.x &&
+      (X::kIsHalf ? Codes::kIsInteger : kSafeExponent == top_scale_exponent(kScaleType));
+  static constexpr int kTopExponent = kKeepsScales ? top_scale_exponent(kScaleType) : kSafeExponent;
   // Codes are first multiplied by 2 to this power. For integers in fp16 that keeps the product
   // with a scale out of the subnormals; without scales it stands in for them.
   static constexpr int kLift =

@@ -82,35 +82,36 @@ class MmaLoop {
     allow_next_kernel();
     wait_for_previous_kernel();
 
-#pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) {
-      if (stage < records) reader.fetch(ring + stage * kStageBytes);
+    // Of two warps that share a scheduler, one issues its copies before the barrier and one after,
+    // so that each has the other's multiplications to hide them. The first is a stage less ahead.
+    const bool fetches_early = kStages > 2 && math_warps(kTiling) > 4 && warp / 4 % 2 == 1;
+    const auto next = [&](SharedAddress stage) {
+      return stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+    };
+    SharedAddress to_fill = ring;
+    int unfetched = records;
+    const auto fetch = [&] {
+      if (unfetched-- > 0) reader.fetch(to_fill);
       commit_copies();
-    }
+      to_fill = next(to_fill);
+    };
+#pragma unroll 1
+    for (int stage = fetches_early ? 2 : 1; stage < kStages; ++stage) fetch();
 
-    // Warps that share a scheduler take opposite orders, so that one multiplies while the other
-    // issues its copies. With two stages, copies issued last would be waited for at once.
-    const bool fetches_first = kStages == 2 || math_warps(kTiling) <= 4 || warp / 4 % 2 == 0;
     Chunk sums[kStripSlabs][kChunks] = {};
     SharedAddress stage = ring;
-    SharedAddress previous = ring + (kStages - 1) * kStageBytes;
 #pragma unroll 1
-    for (int left = records; left > 0; --left) {
-      wait_for_copies<kStages - 2>();
-      sync_slice(slice);  // This stage is full, and every warp has left the previous one.
-      if (fetches_first && left >= kStages) reader.fetch(previous);
-      if (has_work) {
-        const SharedAddress record = stage + strip * kRecordPitch;
-        const RecordPlace place{.codes = {record + lane_index() * kLoadBytes},
-                                .record = {record},
-                                .channel = static_cast<u32>(lane_channel(lane_index()))};
-        multiply_record<kOperands, kTiling>(sums, place,
-                                            stage + kXOffset + first_row * kPaddedRowBytes);
-      }
-      if (!fetches_first && left >= kStages) reader.fetch(previous);
-      commit_copies();
-      previous = stage;
-      stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+    for (int left = records; left > 0; --left, stage = next(stage)) {
+      if (!fetches_early) wait_for_stage(slice);
+      fetch();
+      if (fetches_early) wait_for_stage(slice);
+      if (!has_work) continue;
+      const SharedAddress record = stage + strip * kRecordPitch;
+      const RecordPlace place{.codes = {record + lane_index() * kLoadBytes},
+                              .record = {record},
+                              .channel = static_cast<u32>(lane_channel(lane_index()))};
+      multiply_record<kOperands, kTiling>(sums, place,
+                                          stage + kXOffset + first_row * kPaddedRowBytes);
     }
 
     // Only now: beside this many sums, there are no registers to hold the terms in.
@@ -135,13 +136,11 @@ class MmaLoop {
   }
 
  private:
+  // Returns when the next stage is full, and all of the slice's warps have left the one before.
   // Slices share nothing until the end, so each has a barrier of its own, after SplitSum's.
-  NEEDLEFISH_DEVICE static void sync_slice(int slice) {
-    if constexpr (kSlices == 1) {
-      __syncthreads();
-    } else {
-      sync_named(2 + slice, kSliceThreads);
-    }
+  NEEDLEFISH_DEVICE static void wait_for_stage(int slice) {
+    wait_for_copies<kStages - 2>();
+    sync_named(2 + (kSlices == 1 ? 0 : slice), kSliceThreads);
   }
 };
 

@@ -109,7 +109,8 @@ NEEDLEFISH_DEVICE void stream_together(SharedAddress to, const u8* from, u32 thr
   constexpr int kStride = kThreads * 16;
 #pragma unroll
   for (int offset = 0; offset < kBytes; offset += kStride) {
-    const bool inside = offset + kStride <= kBytes || offset + thread * 16 < kBytes;
+    const bool inside =
+        offset + kStride <= kBytes || static_cast<int>(offset + thread * 16) < kBytes;
     stream_async(to + offset, from + offset, inside);
   }
 }

@@ -34,13 +34,19 @@ double chunks_of(const Tiling& tiling) { return ceil_div(tiling.tokens, layout::
 // What one record takes of a busy SM. Decoding and multiplying overlap less than they add.
 double record_time(const Tiling& tiling) {
   const double chunks = chunks_of(tiling);
-  if (tiling.loop == MainLoop::kWgmma) return std::max(0.018 * chunks, 0.092 + 0.011 * chunks);
-  return 0.058 * tiling.token_warps + 0.03 * chunks;
+  if (tiling.loop == MainLoop::kWgmma) return std::max(0.018 * chunks, 0.083 + 0.0128 * chunks);
+  // The same warps copy x, which begins to show beyond two chunks.
+  const double strips = most_bands(tiling) * band_slabs(tiling) / double{layout::kStripSlabs};
+  const double copying = chunks > 2 ? 0.01 * chunks / strips : 0;
+  return 0.033 + 0.025 * tiling.token_warps + 0.03 * chunks + copying;
 }
 
 // What one stage takes a warpgroup, or a warp, that has the SM to itself.
 double lone_stage_time(const Tiling& tiling) {
-  if (tiling.loop == MainLoop::kWgmma) return 0.21;
+  if (tiling.loop == MainLoop::kWgmma) {
+    const bool short_of_registers = math_warps(tiling) == 16 && tiling.tokens > 96;
+    return short_of_registers ? 0.3 : 0.21;  // It then decodes only one step ahead.
+  }
   return 0.028 + 0.93 * record_time(tiling) * band_slabs(tiling) / tiling.token_warps;
 }
 

@@ -72,7 +72,7 @@ constexpr std::array kPortableFamilies{
     Family{MainLoop::kMma,     32,  32,   2,    4,     1,      1,     2},
     Family{MainLoop::kMma,     16,  64,   4,    1,     1,      2,     3},
     Family{MainLoop::kMma,     16,  64,   4,    2,     1,      1,     3},
-    Family{MainLoop::kMma,     48,  64,   2,    2,     1,      1,     3,     2},
+    Family{MainLoop::kMma,     64,  64,   2,    2,     1,      1,     3,     2},
     Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     3,     2},
 };
 // clang-format on

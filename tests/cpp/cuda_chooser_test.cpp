@@ -87,7 +87,7 @@ TEST(Chooser, EachLoopGetsItsRange) {
   const Plan large = choose_plan(problem_of(8192, 5120, 5120));
   EXPECT_EQ(large.tiling.loop, layout::MainLoop::kWgmma);
   EXPECT_EQ(large.blocks, 132);
-  EXPECT_GT(choose_plan(problem_of(16, 512, 16384)).tiling.cluster, 1);
+  EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
 }
 
 // A gap in the list of tilings would show as a step.

@@ -5,7 +5,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/float_bits.h"
+#include "core/codes.h"
+#include "core/scales.h"
 #include "cuda/sections.h"
 #include "layout/tile_grid.h"
 #include "support.h"
@@ -43,30 +44,39 @@ double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
   const int lane = row % 8 * 4 + column % 8 / 2;
   const int fragment_register = row / 8 + column / 8 * 2;
   const int step = position % 128 / 16;
-  const int word_offset = layout::codes_offset(channel % 64 / 16, step / 4, lane) + step % 4 * 4;
-  const auto word = packed.at<std::uint32_t>(record + word_offset);
-  const auto code = static_cast<int>(word >> (4 * fragment_register + column % 2 * 16) & 15);
+  // A step's 4-bit codes are one word. Its 8-bit codes are two, each with two registers.
+  const int bits = bits_of(format.code);
+  const int word_index = bits == 4 ? step : step * 2 + fragment_register / 2;
+  const int shift = fragment_register * bits % 16 + column % 2 * 16;
+  const auto word = packed.at<std::uint32_t>(
+      record + codes_offset(format, channel % 64 / 16, word_index / 4, lane) + word_index % 4 * 4);
+  const auto code = static_cast<std::uint8_t>(word >> shift & ((1U << bits) - 1));
 
+  const WeightInfo& info = packed.layout.info;
   const int slot = step * format.slots / 8;
-  const int zero_point =
-      format.zero_points
-          ? packed.at<std::uint8_t>(record + zero_point_offset(format, slot, channel % 64))
-          : 8;
+  const std::size_t zero_point_at = record + zero_point_offset(format, slot, channel % 64);
+  double zero_point = is_integer(info.scheme.weight) ? 1 << (bits - 1) : 0;
+  if (format.zero_point == layout::Element::kUInt8) {
+    zero_point = packed.at<std::uint8_t>(zero_point_at);
+  } else if (format.zero_point != layout::Element::kNone) {
+    zero_point = load_scale(&packed.bytes.at(zero_point_at), info.scale_type, 0);
+  }
   double scale = packed.at<float>(sections.channel_scales + channel * sizeof(float));
   if (format.scale != layout::Element::kNone) {
-    const float stored =
-        load_float(&packed.bytes.at(record + scale_offset(format, slot, channel % 64)),
-                   packed.layout.info.scale_type, 0);
-    scale *= std::ldexp(double{stored}, -top_scale_exponent(format.scale));
+    const std::size_t scale_at = record + scale_offset(format, slot, channel % 64);
+    scale *= std::ldexp(double{load_scale(&packed.bytes.at(scale_at), info.scale_type, 0)},
+                        -top_scale_exponent(format.scale));
   }
-  return (code - zero_point) * scale;
+  return (code_value(info.scheme.weight, code) - zero_point) * scale;
 }
 
 std::vector<QuantizedWeight> sample_weights() {
   std::vector<QuantizedWeight> weights;
   for (const FloatType type : testing_support::kFloatTypes) {
-    for (const char* scheme : {"w4a16", "w4a16-zp", "w4a16-g16", "w4a16-g32-zp", "w4a16-g96",
-                               "w4a16-g128", "w4a16-g256-zp", "w4a16-g24-zp", "w4a16-g7"}) {
+    for (const char* scheme :
+         {"w4a16", "w4a16-zp", "w4a16-g16", "w4a16-g32-zp", "w4a16-g96", "w4a16-g128",
+          "w4a16-g256-zp", "w4a16-g24-zp", "w4a16-g7", "w2a16-g32", "w3a16-g64-zp", "w3a16-fzp",
+          "w8a16-g128", "w8a16-g32-fzp", "wfp8a16-t", "wfp8a16-b128x128", "nvfp4", "mxfp4"}) {
       weights.push_back(random_weight(scheme, 67, 300, type));
     }
     weights.push_back(random_weight("w4a16-g32-zp", 130, 232, type, /*indexed_groups=*/11));
@@ -88,18 +98,26 @@ TEST(GpuLayout, EachLaneFindsItsWeights) {
         found.at(channel * weight.info.k + column) = decode_as_a_lane(packed, channel, position);
       }
     }
-    EXPECT_TRUE(found == testing_support::exact_values(weight)) << to_string(packed.layout);
+    // A second level of scales is rounded to float32: here once, and once in the definition.
+    const double tolerance = weight.info.channel_scales == ChannelScales::kNone ? 0 : 0x1p-23;
+    EXPECT_TRUE(std::ranges::equal(found, testing_support::exact_values(weight),
+                                   [&](double value, double exact) {
+                                     return std::abs(value - exact) <= tolerance * std::abs(exact);
+                                   }))
+        << to_string(packed.layout);
   }
 }
 
 TEST(GpuLayout, UnpackingLosesNothing) {
   for (QuantizedWeight& weight : sample_weights()) {
     // The ends of the scales' range, side by side in one channel.
-    const FloatType type = weight.info.scale_type;
-    const auto smallest = static_cast<float>(testing_support::smallest_positive(type));
-    store_float(weight.scales.data(), type, 0, -smallest);
-    if (weight.info.groups > 1) {
-      store_float(weight.scales.data(), type, 1, type == FloatType::kFloat16 ? 65504 : 0x1.8p119F);
+    if (size_of(weight.info.scale_type) > 1 &&
+        weight.info.scheme.zero_points != ZeroPoints::kFloat) {
+      const FloatType type = float_type_of(weight.info.scale_type);
+      const auto smallest = static_cast<float>(testing_support::smallest_positive(type));
+      const float largest = type == FloatType::kFloat16 ? 65504 : 0x1.8p119F;
+      store_float(weight.scales.data(), type, 0, -smallest);
+      if (weight.info.groups > 1) store_float(weight.scales.data(), type, 1, largest);
     }
     const PackedForGpu packed(weight);
     QuantizedWeight restored(weight.info);
