@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 import needlefish as nf
 from checkpoint_files import DOWN, UP, Checkpoint, float_model, gptq_tensors, random_weight
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 SUFFIXES = {
     "gptq": ["qweight", "qzeros", "scales", "g_idx"],
     "awq": ["qweight", "qzeros", "scales"],

@@ -12,6 +12,8 @@ import needlefish as nf
 from checkpoint_files import UP, float_model, quantized_layers
 from needlefish.checkpoints import describe
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -24,7 +24,10 @@ from checkpoint_files import (
 )
 from needlefish.checkpoints import describe
 
-pytestmark = pytest.mark.filterwarnings("error:from_pretrained")
+pytestmark = [
+    pytest.mark.filterwarnings("error:from_pretrained"),
+    pytest.mark.usefixtures("_one_thread"),
+]
 
 FORMATS = ["gptq", "gptq_v2", "awq", "compressed-tensors"]
 

@@ -23,6 +23,8 @@ from checkpoint_files import (
 )
 from needlefish.checkpoints import _folder
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 CT = "compressed-tensors"
 
 
@@ -187,7 +189,6 @@ def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
     target = occupied if exists else occupied.parent / "new"
     if (child := os.fork()) == 0:
         try:
-            torch.set_num_threads(1)  # The parent's threads are not here.
             save_file = _folder.save_file
 
             def die_after(*arguments, **options):
