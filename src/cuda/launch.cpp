@@ -102,6 +102,12 @@ void launch_prepare(const LinearCall& call, const Sections& sections, std::int64
                     void* scratch, const Architecture& architecture, const Context& context) {
   const MatrixView& x = call.x;
   const bool gathers = call.weight.layout.gathers;
+  // A block for each row pays once there are rows for most SMs.
+  constexpr int kMostRowBytes = 96 * 1024;
+  const auto row_bytes = static_cast<int>(x.columns * size_of(x.type));
+  const bool through_shared = gathers && x.rows >= 64 && row_bytes <= kMostRowBytes &&
+                              row_bytes % 16 == 0 && x.column_stride == 1 &&
+                              row_alignment(x.data, x.row_stride) == 16;
   const std::byte* const columns = call.weight.bytes.data() + sections.source_columns;
   layout::PrepareArguments arguments{
       .x = static_cast<const layout::u16*>(x.data),
@@ -111,14 +117,19 @@ void launch_prepare(const LinearCall& call, const Sections& sections, std::int64
       .column_stride = x.column_stride,
       .m = static_cast<int>(x.rows),
       .k = static_cast<int>(x.columns),
-      .vectors = static_cast<int>(pitch / layout::kPrepareVector)};
+      .vectors = static_cast<int>(pitch / layout::kPrepareVector),
+      .through_shared = through_shared};
   static FunctionTable<int> functions;
   CUfunction function = functions.find_or_load(
-      context.device, [&] { return load_kernel(prepare_source(architecture), 0); });
+      context.device, [&] { return load_kernel(prepare_source(architecture), kMostRowBytes); });
   const auto blocks =
       layout::ceil_div<std::int64_t>(x.rows * arguments.vectors, layout::kHelperThreads);
   std::array<void*, 1> parameters{&arguments};
-  launch(function, {blocks, layout::kHelperThreads}, parameters.data(), architecture, context);
+  launch(function,
+         {.blocks = through_shared ? x.rows : blocks,
+          .threads = layout::kHelperThreads,
+          .shared_bytes = through_shared ? row_bytes : 0},
+         parameters.data(), architecture, context);
 }
 
 void launch_add_parts(layout::LinearArguments arguments, layout::Operands operands,

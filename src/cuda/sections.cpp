@@ -44,7 +44,7 @@ Sections::Sections(const PackedLayout& packed)
       factors(channel_scales + strips * layout::kStripChannels * sizeof(float)),
       source_columns(factors + (packed.info.channel_scales == ChannelScales::kNone
                                     ? 0
-                                    : packed.info.n * 2 * sizeof(float))),
+                                    : strips * layout::kStripChannels * 2 * sizeof(float))),
       slot_groups(source_columns + (packed.gathers ? positions * sizeof(std::int32_t) : 0)),
       end(slot_groups + (packed.gathers ? packed.slots * sizeof(std::int32_t) : 0)) {}
 

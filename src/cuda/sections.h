@@ -2,11 +2,11 @@
 //
 //   records         [strip][record], as in layout/record.h
 //   channel scales  fp32, what the epilogue multiplies by, for each channel of each strip
-//   factors         fp32 [N][2], the two that made each of those; only with two levels of scales
+//   factors         fp32, the two that made each of those; only with two levels of scales
 //   source columns  int32, the column of x at each packed position; only if the layout gathers
 //   slot groups     int32, the group of each slot; likewise
 //
-// Only unpack reads the factors and the slot groups.
+// Each starts at a multiple of 16 bytes. Only unpack reads the factors and the slot groups.
 #pragma once
 
 #include <cstddef>

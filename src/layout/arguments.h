@@ -52,6 +52,7 @@ struct PrepareArguments {
   int m;
   int k;
   int vectors;
+  bool through_shared;  // Needs rows of whole, aligned vectors that fit in shared memory.
 };
 
 }  // namespace needlefish::layout

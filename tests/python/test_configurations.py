@@ -161,18 +161,18 @@ def test_other_codes_in_each_loop(scheme):
 
 @pytest.mark.sanitize
 def test_gathered_columns_and_the_largest_records():
-    index = torch.randint(20, (300,), dtype=torch.int32)
-    for m in (1, 40):
+    index = torch.randint(20, (304,), dtype=torch.int32)
+    for m in (1, 40, 70):
         p = problem(
             "cuda",
             torch.float16,
             m,
             17,
-            300,
+            304,
             "w4a16-g16-zp",
             torch.float32,
             group_index=index,
             groups=24,
         )
-        p.x = p.x.T.contiguous().T
+        p.x = p.x.T.contiguous().T if m < 64 else p.x.clone(memory_format=torch.contiguous_format)
         p.expected.check(p.linear())

@@ -125,6 +125,14 @@ def test_a_chain_of_layers_that_reuses_its_memory(m):
         assert torch.equal(y, expected)
 
 
+@pytest.mark.parametrize(("m", "k"), [(63, 4096), (64, 4096), (70, 4100), (64, 49152), (64, 49160)])
+def test_act_order_on_both_sides_of_each_limit_on_gathering_in_shared_memory(m, k):
+    index = (torch.randperm(k) // 128).int()
+    p = problem("cuda", torch.bfloat16, m, 24, k, exact=True, group_index=index)
+    p.x = p.x.clone(memory_format=torch.contiguous_format)
+    p.check()
+
+
 def test_work_is_queued_on_the_current_stream():
     p = problem("cuda", torch.bfloat16, 16, 72, 256, exact=True)
     p.check()  # Compiles, which would otherwise outlast the delay.
