@@ -14,7 +14,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CXX_FILES = $(shell find benchmarks include kernels src tests \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format build build-tests googletest
+.PHONY: demo test test-architectures memcheck lint format build build-tests googletest
 .NOTPARALLEL:
 
 demo: build
@@ -26,6 +26,15 @@ test: build-tests
 		'import needlefish, torch; print(torch.ops.needlefish._describe_nvrtc()[1])')" \
 		$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+# These two need a GPU, and the second a CUDA toolkit.
+test-architectures: build-tests
+	NEEDLEFISH_CUDA_ARCH=sm_80 $(BIN)/python -m pytest -m gpu
+	NEEDLEFISH_CUDA_ARCH=sm_86 $(BIN)/python -m pytest -m gpu
+
+memcheck: build-tests
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/python -m pytest -m sanitize
 
 lint: build-tests $(VENV)/.linters
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

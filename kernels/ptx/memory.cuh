@@ -105,7 +105,7 @@ template <int kBytes, int kThreads>
 NEEDLEFISH_DEVICE void stream_together(SharedAddress to, const u8* from, u32 thread) {
   // Changes no address, but hides that this one is a sum. When ptxas 13.0 folds a uniform register
   // into a cp.async that has a cache policy, it emits an illegal instruction.
-  asm("max.u32 %0, %0, 1;" : "+r"(to));
+  asm("min.u32 %0, %0, 0x7ffffff0;" : "+r"(to));
   constexpr int kStride = kThreads * 16;
 #pragma unroll
   for (int offset = 0; offset < kBytes; offset += kStride) {

@@ -23,8 +23,8 @@ constexpr double kLaunch = 2.5;
 constexpr double kClusterLaunch = 0.29;
 constexpr double kSecondKernel = 1.5;
 constexpr double kMemoryLatency = 0.5;
-constexpr double kWgmmaBlockRestart = 1.4;
-constexpr double kMmaBlockRestart = 0.38;
+constexpr double kExposedRestart = 1.4;  // Of each round of blocks after the first.
+constexpr double kHiddenRestart = 0.38;
 constexpr double kShareOfSmsInLargeClusters = 0.9;
 
 double ceil_div(double value, double divisor) { return std::ceil(value / divisor); }
@@ -107,8 +107,8 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
   // What the main loop does not hide: starting, filling the first stage, summing and storing.
   time += kLaunch + (tiling.cluster > 1 ? kClusterLaunch : 0);
   if (!is_persistent(tiling)) {
-    time +=
-        (sm.rounds - 1) * (tiling.loop == MainLoop::kWgmma ? kWgmmaBlockRestart : kMmaBlockRestart);
+    const bool hidden = tiling.loop != MainLoop::kWgmma && tiling.blocks_per_sm > 1;
+    time += (sm.rounds - 1) * (hidden ? kHiddenRestart : kExposedRestart);
   }
   time += tiling.slices * (sm.widest_tile * record + x_record) / kFirstStageRate;
   if (k_splits(tiling) > 1) {

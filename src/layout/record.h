@@ -83,7 +83,7 @@ constexpr int tail_bytes(RecordFormat format) {
 
 // Packing multiplies each channel's scales by the power of two that takes the largest to this
 // exponent, and keeps the rest as an fp32 channel scale for the epilogue. Going up loses no bit,
-// and decoded weights then neither overflow nor underflow, whatever the type of x.
+// and leaves decoded weights the most room that the type of x has above underflow.
 constexpr int top_scale_exponent(Element scale) {
   if (scale == Element::kFloat8E4M3) return 8;
   return scale == Element::kFloat16 ? 15 : 126;

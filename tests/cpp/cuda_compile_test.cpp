@@ -1,8 +1,8 @@
 // Compiles kernels as a user's process would, and reads what ptxas has to say.
 //
 // For each architecture, every tiling is compiled for the usual operands. The other formats share
-// out the tilings of Hopper and Ampere, so that each of those meets one more decoder.
-// NEEDLEFISH_COMPILE_DEPTH=n makes that n more, on every architecture.
+// out the tilings: all of them on sm_80 and sm_90, and elsewhere the first few, which have every
+// codec. NEEDLEFISH_COMPILE_DEPTH=n compiles each format n times, on every architecture.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -67,11 +67,11 @@ std::vector<layout::RecordFormat> all_formats() {
   return formats;
 }
 
-void add_other_formats(const Architecture& architecture, std::size_t depth,
+void add_other_formats(const Architecture& architecture, std::size_t count,
                        std::vector<KernelSource>& sources) {
   const std::vector<layout::RecordFormat> formats = all_formats();
   std::mt19937 random(architecture.capability);
-  for (std::size_t turn = 0; turn < depth * formats.size(); ++turn) {
+  for (std::size_t turn = 0; turn < count; ++turn) {
     const Operands operands{.x = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16,
                             .format = formats[turn % formats.size()],
                             .activation = static_cast<layout::Activation>(random() % 4),
@@ -93,8 +93,9 @@ std::vector<KernelSource> sources_to_compile() {
     for (const auto& tiling : tilings_for(usual.format, architecture)) {
       sources.push_back(linear_source(usual, tiling, architecture));
     }
-    const std::size_t usual_depth = name == "sm_80" || name == "sm_90" ? 1 : 0;
-    add_other_formats(architecture, depth != nullptr ? std::stoul(depth) : usual_depth, sources);
+    std::size_t count = name == "sm_80" || name == "sm_90" ? all_formats().size() : 8;
+    if (depth != nullptr) count = std::stoul(depth) * all_formats().size();
+    add_other_formats(architecture, count, sources);
   }
   return sources;
 }
