@@ -71,6 +71,9 @@ def test_values_out_of_range(format, suffix, value, cause, tmp_path):
     [
         (f"{UP}.weight", torch.ones(96, 64), "no part of this gptq layer"),
         (f"{UP}.pre_quant_scale", torch.ones(64), "no part of this gptq layer"),
+        (f"{UP}.input_quantizer._pre_quant_scale", torch.ones(64), f"of the linear layer {UP}"),
+        (f"{UP}.lora_A.default.weight", torch.ones(4, 64), f"of the linear layer {UP}"),
+        ("lm_head.lora_A.weight", torch.ones(4, 64), "no part of the linear layer lm_head"),
         (f"{UP}.bias", torch.ones(96), "not all zeros"),
         ("model.layers.2.mlp.up_proj.qweight", torch.ones(8, 96).int(), "no linear layer"),
         ("model.layers.0.mlp.act.scales", torch.ones(96), "no linear layer"),
@@ -84,6 +87,55 @@ def test_tensors_that_do_not_belong(name, tensor, cause, tmp_path):
     checkpoint = Checkpoint.make()
     checkpoint.tensors[name] = tensor
     refused(checkpoint.write(tmp_path), f"model.safetensors: {name}: ", cause)
+
+
+@pytest.mark.parametrize("suffix", ["pre_quant_scale", "lora_A.weight"])
+def test_unknown_tensors_in_a_float_layer(suffix, tmp_path):
+    checkpoint = Checkpoint.make(CT)
+    checkpoint.settings["format"] = "dense"
+    for path in list(checkpoint.weights):
+        checkpoint.make_float(path)
+    checkpoint.tensors[f"{UP}.{suffix}"] = torch.ones(64)
+    refused(checkpoint.write(tmp_path), f"{UP}.{suffix}: is no part of")
+    checkpoint.config["quantization_config"] = None
+    refused(checkpoint.write(tmp_path), f"{UP}.{suffix}: is no part of", scheme="w8a16")
+
+
+@pytest.mark.parametrize("float_path", [None, UP, UP.removeprefix("model.")])
+def test_a_second_copy_of_a_quantised_layer(float_path, tmp_path):
+    checkpoint = Checkpoint.make()
+    checkpoint.put(UP.removeprefix("model."), "gptq", random_weight("w4a16-g32-zp", 96, 64))
+    if float_path:
+        checkpoint.make_float(float_path)
+    refused(checkpoint.write(tmp_path), "mlp.up_proj.", "is a second copy of ", "mlp.up_proj.")
+
+
+@pytest.mark.parametrize(
+    ("format", "file", "changes", "values"),
+    [
+        ("gptq", None, {"format": "gptq_v2"}, "'gptq' and 'gptq_v2'"),
+        ("gptq", None, {"w_bit": 8}, "4 and 8"),
+        ("gptq", None, {"method": "awq"}, "'gptq' and 'awq'"),
+        ("gptq", "quantize_config.json", {"format": "gptq_v2"}, "'gptq' and 'gptq_v2'"),
+        ("gptq", "quantize_config.json", {"sym": True}, "False and True"),
+        ("awq", "quant_config.json", {"q_group_size": 64}, "32 and 64"),
+    ],
+)
+def test_settings_that_disagree(format, file, changes, values, tmp_path):
+    checkpoint = Checkpoint.make(format)
+    if file:
+        (tmp_path / file).write_text(json.dumps(changes))
+    else:
+        checkpoint.settings.update(changes)
+    other = f"{file or 'quantization_config'}: {next(iter(changes))}"
+    refused(checkpoint.write(tmp_path), "config.json: ", "must agree with", other, values)
+
+
+@pytest.mark.parametrize("version", [None, "0.17.2a20260707", "unknown"])
+def test_a_3_bit_layout_that_nothing_settles(version, tmp_path):
+    checkpoint = Checkpoint.make(CT, "w3a16", intermediate_size=80)
+    checkpoint.settings["version"] = version
+    refused(checkpoint.write(tmp_path), f"{DOWN}.weight_packed: is ambiguous", repr(version))
 
 
 @pytest.mark.parametrize("path", [UP, "model.norm", "lm_head"])
@@ -116,6 +168,10 @@ def test_quantised_or_missing_experts(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     checkpoint = Checkpoint(config, load_file(tmp_path / "model.safetensors"), {})
     expert = "model.layers.0.block_sparse_moe.experts.1.w2"
+    copy = f"{expert.removeprefix('model.')}.weight"
+    checkpoint.tensors[copy] = checkpoint.tensors[f"{expert}.weight"]
+    refused(checkpoint.write(tmp_path), f"is a second copy of {copy}")
+    del checkpoint.tensors[copy]
     checkpoint.put_tensors(expert, {})
     refused(checkpoint.write(tmp_path), "experts.down_proj: ", "[2, 64, 96]", "[1, 64, 96]")
     checkpoint.config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
@@ -138,6 +194,7 @@ def group(**weights):
         ("gptq", {"group_size": 0}, "group_size must be"),
         ("gptq", {"sym": "false"}, "sym must be true or false, got 'false'"),
         ("gptq", {"dynamic": {"-:(": {}}}, "regular expression"),
+        ("gptq", {"dynamic": {".*": {"format": "gptq_v2"}}}, "must be 'gptq', got 'gptq_v2'"),
         ("gptq", {"dynamic": [1]}, "dynamic: must be a JSON object"),
         ("awq", {"version": "GEMV"}, "GEMV"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),

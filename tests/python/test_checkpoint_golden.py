@@ -31,7 +31,7 @@ def settings_of(file, case):
     if file != "ct":
         return {"quant_method": file.removesuffix("_block"), **case}
     group = {"targets": ["Linear"], "weights": case, "format": case["format"]}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    return {"version": "0.18.0", "config_groups": {"group_0": group}}
 
 
 @pytest.mark.parametrize(

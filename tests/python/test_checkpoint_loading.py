@@ -119,11 +119,44 @@ def test_a_path_beats_an_expression_which_beats_a_class(tmp_path):
     load(checkpoint, tmp_path)
 
 
+def ten_a_word(fields):
+    tens = torch.nn.functional.pad(fields, (0, -fields.shape[1] % 10)).reshape(-1, 10)
+    return words(tens, 3).reshape(len(fields), -1)
+
+
+@pytest.mark.parametrize(
+    ("k", "scheme", "version", "is_old"),
+    [
+        (48, "w3a16", "0.17.1", True),
+        (120, "w3a16", "0.9.4.20250410", True),
+        (80, "w3a16", "0.18.0", False),
+        (80, "w3a16-zp", None, True),  # The shape of the zero points settles it.
+    ],
+)
+def test_3_bit_layouts_of_the_same_shape(k, scheme, version, is_old, tmp_path):
+    checkpoint = Checkpoint.make("compressed-tensors", scheme, intermediate_size=k)
+    checkpoint.settings["version"] = version
+    for path, q in checkpoint.weights.items() if is_old else ():
+        checkpoint.tensors[f"{path}.weight_packed"] = ten_a_word(q.codes)
+        if q.zero_points is not None:
+            checkpoint.tensors[f"{path}.weight_zero_point"] = ten_a_word(q.zero_points.t()).t()
+    nf.save_pretrained(load(checkpoint, tmp_path / "in"), tmp_path / "out")
+    checkpoint.check(nf.from_pretrained(tmp_path / "out"))
+
+
+def test_a_side_file_supplies_what_the_config_leaves_out(tmp_path):
+    checkpoint = Checkpoint.make("gptq_v2")
+    side = checkpoint.settings | {"quant_method": "GPTQ", "damp_percent": 0.1}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(side))
+    del checkpoint.settings["checkpoint_format"]
+    checkpoint.settings["damp_percent"] = 0.01  # Decoding does not depend on it.
+    load(checkpoint, tmp_path)
+
+
 def test_older_compressed_tensors_layouts(tmp_path):
     checkpoint = Checkpoint.make("compressed-tensors", "w3a16-g32-zp")
     q = checkpoint.weights[DOWN]
-    tens = torch.nn.functional.pad(q.codes, (0, 4)).reshape(-1, 10)
-    checkpoint.tensors[f"{DOWN}.weight_packed"] = words(tens, 3).reshape(64, 10)
+    checkpoint.tensors[f"{DOWN}.weight_packed"] = ten_a_word(q.codes)
     checkpoint.tensors[f"{DOWN}.weight_zero_point"] = q.zero_points.to(torch.int8) - 4
     checkpoint.tensors[f"{DOWN}.weight_g_idx"] = torch.full((96,), -1, dtype=torch.int32)
     del checkpoint.settings["quant_method"]

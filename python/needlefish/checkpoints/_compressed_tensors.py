@@ -1,11 +1,13 @@
 """Reads compressed-tensors checkpoints."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from needlefish._quantized_weight import describe_scheme
+from needlefish.checkpoints._errors import show
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
     Activations,
@@ -20,6 +22,10 @@ from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
 FP4_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
 
+# Releases up to 0.17.1 put ten 3-bit fields in a word, and those from 0.18 write a stream of bits.
+_LAST_TEN_A_WORD_RELEASE = (0, 17, 1)
+FIRST_STREAM_RELEASE = (0, 18, 0)
+
 _FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -31,6 +37,7 @@ _FORMATS = (
 )
 _STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
 _STATIC_TYPES = (*FLOAT_TYPES, "I8", "U8", "I32", "F8_E4M3")
+_MEASURED_SUFFIX = re.compile(r"(weight|input|output)_(scale|global_scale|zero_point|g_idx)")
 
 _INT4 = {"num_bits": 4, "group_size": 128}
 _INT8_TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
@@ -91,7 +98,8 @@ class CompressedTensorsReader:
         group = self._group_for(layer)
         if group is not None and group.format == "dense":
             layer.take("weight", FLOAT_TYPES)
-            layer.untaken.clear()  # Scales that were measured, and not applied.
+            for suffix in filter(_MEASURED_SUFFIX.fullmatch, list(layer.untaken)):
+                del layer.untaken[suffix]  # Measured, and not applied.
             return None
         if group is None or group.scheme is None:
             raise ValueError(f"{layer}: has quantised tensors, but no config group's weights")
@@ -109,7 +117,9 @@ class CompressedTensorsReader:
             has_group_index=group.act_order,
             has_global_scale=scheme == "nvfp4",
         )
-        layout = _word_layout(layer, outline) if format == "pack-quantized" else Layout("bytes")
+        layout = Layout("bytes")
+        if format == "pack-quantized":
+            layout = _word_layout(layer, outline, self._settings)
         stored = StoredLayer(format, layout, outline, _take_arrays(layer, layout, outline))
         if layout.format == "words":
             stored.shape = layer.take("weight_shape", ["I64", "I32"], (2,))
@@ -193,16 +203,33 @@ def _implied_format(scheme: str, layer: LayerTensors) -> str:
     return FP4_FORMATS.get(scheme, "pack-quantized" if is_packed else "naive-quantized")
 
 
-def _word_layout(layer: LayerTensors, outline: Outline) -> Layout:
-    """Only the tensors tell older writers' layouts from today's."""
-    shape = layer.peek("weight_packed").shape
-    ten_a_word = (layer.n, -(-layer.k // 10))
-    stream = layer.stored_shapes(Layout("words"), outline)[0]
+def _word_layout(layer: LayerTensors, outline: Outline, settings: Settings) -> Layout:
+    """The tensors tell older writers' layouts from today's, or failing that the version does."""
     zero_points = layer.untaken.get("weight_zero_point")
-    return Layout(
-        "words",
-        ten_codes_a_word=outline.scheme.startswith("w3") and stream != shape == ten_a_word,
-        byte_zero_points=zero_points is not None and zero_points.dtype == "I8",
+    stream = Layout("words", byte_zero_points=zero_points is not None and zero_points.dtype == "I8")
+    if not outline.scheme.startswith("w3"):
+        return stream
+    tens = stream._replace(ten_codes_a_word=True)
+    codes = layer.peek("weight_packed")
+    stream_codes, _, stream_zero_points = layer.stored_shapes(stream, outline)
+    tens_codes, _, tens_zero_points = layer.stored_shapes(tens, outline)
+    if codes.shape != tens_codes:
+        return stream
+    if codes.shape != stream_codes:
+        return tens
+    if zero_points and stream_zero_points != tens_zero_points:
+        return tens if zero_points.shape == tens_zero_points else stream
+
+    version = settings.get("version")
+    if match := re.match(r"([0-9]{1,8})\.([0-9]{1,8})\.([0-9]{1,8})", str(version)):
+        release = tuple(map(int, match.groups()))
+        if release <= _LAST_TEN_A_WORD_RELEASE:
+            return tens
+        if release >= FIRST_STREAM_RELEASE:
+            return stream
+    raise ValueError(
+        f"{codes}: is ambiguous, since both 3-bit layouts have this shape: the config's version "
+        f"must be at most 0.17.1 (ten codes a word) or at least 0.18.0, got {show(version)}"
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._compressed_tensors import FP4_FORMATS
+from needlefish.checkpoints._compressed_tensors import FIRST_STREAM_RELEASE, FP4_FORMATS
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import Layout, encode
 from needlefish.checkpoints._writer import SavedLayer, commonest
@@ -35,6 +35,7 @@ class CompressedTensorsWriter:
         formats = {group["format"] for group in config_groups.values()}
         self.config = {
             "quant_method": "compressed-tensors",
+            "version": ".".join(map(str, FIRST_STREAM_RELEASE)),  # It names the 3-bit layout.
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": config_groups,

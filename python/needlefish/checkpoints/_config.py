@@ -25,14 +25,16 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
 def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
     """None for a float checkpoint."""
     outer = Settings(config, source.place(CONFIG))
-    for section in (outer, outer.section("text_config")):
-        for key in KEYS:
-            if section and (settings := section.section(key)):
-                return settings
+    found = [
+        settings
+        for section in (outer, outer.section("text_config"))
+        for key in KEYS
+        if section and (settings := section.section(key))
+    ]
     for file in FILES:
         if values := source.read_json(file):
-            return Settings(values, source.place(file))
-    return None
+            found.append(Settings(values, source.place(file)))
+    return Settings(found[0].values, found[0].place, found[1:]) if found else None
 
 
 def make_reader(settings: Settings) -> Reader:
@@ -45,7 +47,7 @@ def make_reader(settings: Settings) -> Reader:
 
 
 def _implied_method(settings: Settings) -> str:
-    if settings.get("config_groups", "sparsity_config") is not None:
+    if any(settings.get(key) is not None for key in ("config_groups", "sparsity_config")):
         return "compressed-tensors"
     if settings.get("zero_point") is not None:
         return "awq"

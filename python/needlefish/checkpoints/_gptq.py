@@ -23,6 +23,8 @@ from needlefish.checkpoints._writer import SavedLayer, commonest
 
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zero_points": "qzeros"}  # AWQ's too.
 
+_FORMAT_KEYS = ("checkpoint_format", "format")
+
 
 class _Rule(NamedTuple):
     """The settings that `dynamic` may override, by their keys."""
@@ -53,9 +55,7 @@ class GptqReader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._format = settings.word(
-            "checkpoint_format", "format", allowed=("gptq", "gptq_v2"), default="gptq"
-        )
+        self._format = settings.word(*_FORMAT_KEYS, allowed=("gptq", "gptq_v2"), default="gptq")
         if settings.flag("is_marlin_format", default=False):
             settings.refuse("is_marlin_format", "false, since the marlin format is not read")
         settings.word("pack_dtype", allowed=("int32", "torch.int32"), default=None)
@@ -71,7 +71,10 @@ class GptqReader:
                     self._rules.append((pattern[2:], None))
                 else:
                     overrides = dynamic.section(pattern)
-                    rule = _Rule.parse(overrides, self._base) if overrides else self._base
+                    rule = self._base
+                    if overrides:
+                        overrides.word(*_FORMAT_KEYS, allowed=(self._format,), default=None)
+                        rule = _Rule.parse(overrides, self._base)
                     self._rules.append((pattern.removeprefix("+:"), rule))
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer:

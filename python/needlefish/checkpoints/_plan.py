@@ -60,6 +60,8 @@ class Plan:
         self._gpu = gpu
         self._sources: dict[str, Header] = {}  # By key in the model.
         self._converted: set[str] = set()  # Keys that are not stored as they are.
+        self._parts: dict[str, Header] = {}  # By key: a tensor that is split or fused into it.
+        self._originals: dict[str, Header] = {}  # The first to be stored, for finding copies.
         self._refused: dict[str, LayerDescription] = {}  # By key, or by path if there is none.
         self._problems: list[str] = []
         self._unapplied: list[str] = []
@@ -70,6 +72,8 @@ class Plan:
             by_path[path][suffix] = header
         for path, tensors in by_path.items():
             self._add_path(path, tensors)
+        for key, header in self._parts.items():
+            self._claim(key, header)
         self._find_missing(sorted({header.place for header in headers.values()}))
         if scheme is not None:
             self._add_scheme(scheme)
@@ -124,6 +128,8 @@ class Plan:
                 raise ValueError(_no_layer(next(iter(others.values())), keys, converted))
             if "weight" in tensors:
                 others["weight"] = tensors["weight"]
+            if not self._claim(key, others.get("weight", next(iter(others.values())))):
+                return
             self._add_layer(path, key, layer, others)
         except ValueError as error:
             shape = weight_shape(layer) if layer else None
@@ -136,6 +142,9 @@ class Plan:
         keys, converted = skeleton.targets(header.name)
         is_quantized = _QUANTIZED_SUFFIX.fullmatch(suffix) is not None
         if not keys:
+            if outer := self._enclosing_layer(header.name.rpartition(".")[0]):
+                self._problems.append(f"{header}: is no part of the linear layer {outer}")
+                return True
             if skeleton.is_unused(header.name):
                 return True
             if _CACHE_SUFFIX.fullmatch(suffix):
@@ -143,13 +152,18 @@ class Plan:
                 return True
             if is_quantized or (in_layer and self._reader):
                 return False
+            if outer := self._enclosing_layer(header.name):
+                self._problems.append(f"{header}: is no part of the linear layer {outer}")
         elif (converted and is_quantized) or _holds_codes(header, skeleton.tensors[keys[0]]):
             return False
         elif converted:
             self._converted.update(keys)
-        elif keys[0] in self._sources:
-            self._problems.append(f"{header}: is a second copy of {self._sources[keys[0]].name}")
-        else:
+            # Several tensors may be fused into one key, so here only their names tell copies.
+            name = header.name.removeprefix(f"{skeleton.model.base_model_prefix}.")
+            self._claim(f"part {name}", header)
+            for key in keys:
+                self._parts.setdefault(key, header)
+        elif self._claim(keys[0], header):
             self._sources[keys[0]] = header
             if (shape := skeleton.tensors[keys[0]].shape) != header.shape:
                 self._problems.append(
@@ -157,6 +171,21 @@ class Plan:
                 )
         self.plain[header.name] = header  # Transformers reports one that it has no use for.
         return True
+
+    def _claim(self, key: str, header: Header) -> bool:
+        """Whether `header` is the only source of `key` so far. It is a problem if not."""
+        original = self._originals.setdefault(key, header)
+        if original is not header:
+            self._problems.append(f"{header}: is a second copy of {original.name}")
+        return original is header
+
+    def _enclosing_layer(self, name: str) -> str | None:
+        """The stored path of a linear layer that `name` lies below, at any depth."""
+        while name := name.rpartition(".")[0]:
+            keys, _ = self.skeleton.targets(f"{name}.weight")
+            if keys and self.skeleton.linear_layer(keys[0]):
+                return name
+        return None
 
     def _add_layer(self, path: str, key: str, layer: nn.Module, headers: dict[str, Header]) -> None:
         if self._reader is None:
@@ -170,7 +199,7 @@ class Plan:
         tensors = LayerTensors(path, module_path, class_names, shape, headers)
         tensors.untaken.pop("bias", None)
         stored = self._reader.read_layer(tensors)
-        if stored is None and spare_bias is None:
+        if stored is None and spare_bias is None and not tensors.untaken:
             self._unapplied += [h.name for suffix, h in headers.items() if suffix != "weight"]
             return
         if stored is None or tensors.untaken:
@@ -274,7 +303,7 @@ def make_plan(
     reader = _config.make_reader(settings) if settings else None
     if reader and scheme is not None:
         raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
-    base_name = settings.get("model_file_base_name") if settings else None
+    base_name = settings.values.get("model_file_base_name") if settings else None
     headers = read_headers(source, base_name, download)
     if dtype is None:
         dtype = _stored_dtype(config, headers)

@@ -1,7 +1,7 @@
 """Checked access to a JSON object of a config."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import regex
 
@@ -13,27 +13,37 @@ _LARGEST_SIZE = 2**24
 _MATCH_SECONDS = 2
 
 
-class Settings:
-    """Each getter takes a key's spellings. A null is absent, and unknown keys are ignored."""
+class _Entry(NamedTuple):
+    place: str
+    key: str
+    value: Any
 
-    def __init__(self, values: object, place: str) -> None:
+
+class Settings:
+    """Each getter takes a key's spellings. A null is absent, and unknown keys are ignored.
+
+    `copies` are the same settings in other places. They supply what is absent here, and a key that
+    is read must have one value in all its spellings and places.
+    """
+
+    def __init__(self, values: object, place: str, copies: Sequence["Settings"] = ()) -> None:
         if not isinstance(values, Mapping):
             raise ValueError(f"{place}: must be a JSON object, got {show(values)}")
         self.values: Mapping[str, Any] = values
         self.place = place
+        self._copies = copies
 
     def get(self, *keys: str) -> Any:
-        return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
+        return self._find(*keys).value
 
     def refuse(self, keys: str | tuple[str, ...], rule: str) -> NoReturn:
-        keys = (keys,) if isinstance(keys, str) else keys
-        key = next((key for key in keys if self.get(key) is not None), keys[0])
-        raise ValueError(f"{self.place}: {key} must be {rule}, got {show(self.get(key))}")
+        place, key, value = self._find(keys) if isinstance(keys, str) else self._find(*keys)
+        raise ValueError(f"{place}: {key} must be {rule}, got {show(value)}")
 
     def section(self, key: str) -> "Settings | None":
         """None for an empty one too."""
-        value = self.get(key)
-        return None if value in (None, {}) else Settings(value, f"{self.place}: {key}")
+        place, _, value = self._find(key)
+        return None if value in (None, {}) else Settings(value, f"{place}: {key}")
 
     def flag(self, *keys: str, default: bool) -> bool:
         value = self.get(*keys)
@@ -90,6 +100,26 @@ class Settings:
             raise ValueError(
                 f"{self.place}: {show(pattern)} must be a usable regular expression: {error}"
             ) from error
+
+    def _find(self, *keys: str) -> _Entry:
+        entries = [
+            _Entry(settings.place, key, settings.values[key])
+            for settings in (self, *self._copies)
+            for key in keys
+            if settings.values.get(key) is not None
+        ]
+        first, *others = entries or [_Entry(self.place, keys[0], None)]
+        for other in others:
+            if _caseless(other.value) != _caseless(first.value):
+                raise ValueError(
+                    f"{first.place}: {first.key} must agree with {other.place}: {other.key}, "
+                    f"got {show(first.value)} and {show(other.value)}"
+                )
+        return first
+
+
+def _caseless(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _is_size(value: object) -> bool:
