@@ -93,7 +93,8 @@ MatrixView readable_x(const LinearCall& call, const Sections& sections) {
   MatrixView x = call.x;
   const auto pitch = layout::round_up<std::int64_t>(sections.positions, layout::kPrepareVector);
   if (x.rows == 1) x.row_stride = pitch;  // Whatever it was, nothing steps by it.
-  const bool as_it_is = !call.weight.layout.gathers && (x.column_stride == 1 || x.columns == 1) &&
+  // Loads are whole vectors, and the last must not reach past the end of x.
+  const bool as_it_is = !call.weight.layout.gathers && x.column_stride == 1 && x.columns == pitch &&
                         x.row_stride >= x.columns && row_alignment(x.data, x.row_stride) == 16;
   return as_it_is ? x : MatrixView{nullptr, x.type, x.rows, sections.positions, pitch, 1};
 }
