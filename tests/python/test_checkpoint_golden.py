@@ -10,12 +10,15 @@ import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
+from transformers.initialization import no_init_weights
 
 import needlefish as nf
 from checkpoint_files import quantized_layers, vectors
 from needlefish.checkpoints import _config, _stored
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._tensors import Header
+
+pytestmark = pytest.mark.usefixtures("_one_thread")
 
 CHECKPOINTS = [
     "gptq_sym",
@@ -88,13 +91,14 @@ def dense_twin(model, weight_type, dtype):
     for path, weight in quantized_layers(model).items():
         state[f"{path}.weight"] = weight.dequantize(weight_type)
     config = transformers.LlamaConfig.from_dict(model.config.to_dict())
-    twin = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    with no_init_weights():
+        twin = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     twin.load_state_dict(state)
     return twin.to(model.device).eval()
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_whole_models_give_their_hashes(name, device):
+def test_whole_models_give_their_hashes_and_survive_saving(name, device, tmp_path):
     model = load_golden(name, device)
     hashes = {}
     for path, weight in quantized_layers(model).items():
@@ -102,6 +106,11 @@ def test_whole_models_give_their_hashes(name, device):
         hashes[path] = hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()
     assert hashes == expected_of(name)[1]
     assert {parameter.device.type for parameter in model.parameters()} == {device}
+
+    format = nf.save_pretrained(model, tmp_path)
+    assert format == ("gptq" if name == "gptq_asym_act" else "compressed-tensors")
+    with warns_only_of_activations(name):
+        assert quantized_layers(nf.from_pretrained(tmp_path, device)) == quantized_layers(model)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -124,12 +133,3 @@ def test_whole_models_give_their_logits(name, device, dtype):
         assert error(model, logits_of(dense_twin(model, dtype, dtype))) <= tolerance
     # No further from them than twice what the types alone cost Transformers' own model.
     assert error(model) <= 2 * error(dense_twin(model, torch.float32, dtype))
-
-
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_whole_models_survive_saving(name, device, tmp_path):
-    model = load_golden(name, device)
-    format = nf.save_pretrained(model, tmp_path)
-    assert format == ("gptq" if name == "gptq_asym_act" else "compressed-tensors")
-    with warns_only_of_activations(name):
-        assert quantized_layers(nf.from_pretrained(tmp_path, device)) == quantized_layers(model)

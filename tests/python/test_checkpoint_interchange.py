@@ -33,10 +33,11 @@ def hub_name():
 
 @pytest.fixture(scope="module")
 def real_model(hub_name):
-    """Its first two blocks, which is quicker and no less real."""
+    """Its first two blocks and first few tokens, which is quicker and no less real."""
     model = transformers.AutoModelForCausalLM.from_pretrained(hub_name)
     del model.model.layers[2:]
     model.config.num_hidden_layers = 2
+    model.resize_token_embeddings(64)
     return model
 
 

@@ -1,10 +1,10 @@
 """Loading takes the packed model's memory and that of a few layers. `-s` prints the figures."""
 
 import json
+import shutil
 import subprocess
 import sys
 
-import pytest
 import torch
 
 import needlefish as nf
@@ -15,6 +15,7 @@ BLOCKS = 6  # Of seven square layers.
 SCHEME = "w4a16-g128"
 
 # A process of its own, since a peak cannot be reset. A small load first imports everything.
+# Each model is kept, so that the next one's peak on the CPU rises above the last.
 MEASURE = """
 import json, pathlib, re, sys, torch, needlefish as nf
 
@@ -22,15 +23,17 @@ def resident(field):
     status = pathlib.Path("/proc/self/status").read_text()
     return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
 
-small, large, device, scheme = sys.argv[1:]
-nf.from_pretrained(small, device)
-before = resident("VmRSS")
-model = nf.from_pretrained(large, device, scheme=scheme or None)
-print(json.dumps({
-    "model": sum(parameter.nbytes for parameter in model.parameters()),
-    "host": resident("VmHWM") - before,
-    "gpu": torch.cuda.max_memory_allocated() if device == "cuda" else 0,
-}))
+device, small, *loads = sys.argv[1:]
+on_gpu = device == "cuda"
+models = [nf.from_pretrained(small, device)]
+for folder, scheme in zip(loads[::2], loads[1::2]):
+    host, gpu = resident("VmRSS"), torch.cuda.memory_allocated() if on_gpu else 0
+    models.append(nf.from_pretrained(folder, device, scheme=scheme or None))
+    print(json.dumps({
+        "model": sum(parameter.nbytes for parameter in models[-1].parameters()),
+        "host": resident("VmHWM") - host,
+        "gpu": torch.cuda.max_memory_allocated() - gpu if on_gpu else 0,
+    }))
 """
 
 
@@ -49,18 +52,18 @@ def large_checkpoint(quantized):
     return checkpoint
 
 
-@pytest.mark.parametrize("stored", ["gptq", "float"])
-def test_peak_memory_is_the_packed_model_and_a_few_layers(stored, device, tmp_path):
-    small = Checkpoint.make().write(tmp_path / "small")
-    large = large_checkpoint(stored == "gptq").write(tmp_path / "large")
-    arguments = [small, large, device, SCHEME if stored == "float" else ""]
+def test_peak_memory_is_the_packed_model_and_a_few_layers(device, tmp_path):
+    schemes = {"float": SCHEME, "gptq": ""}
+    arguments = [device, Checkpoint.make().write(tmp_path / "small")]
+    for stored, scheme in schemes.items():
+        arguments += [large_checkpoint(stored == "gptq").write(tmp_path / stored), scheme]
     output = subprocess.check_output([sys.executable, "-c", MEASURE, *arguments])
-    (large / "model.safetensors").unlink()
-    peak = json.loads(output)
-    print(stored, device, {name: f"{size / 2**20:.1f} MiB" for name, size in peak.items()})
+    shutil.rmtree(tmp_path)
 
     few_layers = 4 * WIDTH * WIDTH * 2  # In float16.
-    assert few_layers < peak["model"] / 2
-    on_host = peak["model"] if device == "cpu" else 0
-    assert on_host / 2 <= peak["host"] <= on_host + few_layers
-    assert peak["gpu"] <= peak["model"] - on_host + few_layers
+    for stored, peak in zip(schemes, map(json.loads, output.splitlines()), strict=True):
+        print(stored, device, {name: f"{size / 2**20:.1f} MiB" for name, size in peak.items()})
+        assert few_layers < peak["model"] / 2
+        on_host = peak["model"] if device == "cpu" else 0
+        assert on_host / 2 <= peak["host"] <= on_host + few_layers, stored
+        assert peak["gpu"] <= peak["model"] - on_host + few_layers, stored
