@@ -103,7 +103,8 @@ def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):
     config = tmp_path / "config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert generate(tmp_path).out.split() == continuation(rounded(model, "w3a16-g16"))
-    assert "needs a float" in run("generate", tmp_path, "--scheme", "w4a16", status=1).err
+    refusal = run("generate", tmp_path, "--scheme", "w4a16", status=1).err
+    assert "generate: a scheme needs a float checkpoint" in refusal
 
 
 def test_generate_refuses_what_the_model_cannot_take(folder, no_loading):

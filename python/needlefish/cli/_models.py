@@ -11,6 +11,7 @@ import torch
 
 from needlefish._module import Linear
 from needlefish.checkpoints import describe, from_pretrained
+from needlefish.checkpoints._errors import located
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -34,7 +35,8 @@ class Checkpoint:
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self.name, self.scheme = name, scheme
-        self.description = describe(name, device, dtype, scheme=scheme)
+        with located(operation):
+            self.description = describe(name, device, dtype, scheme=scheme)
         self._operation, self._device = operation, device
         self._source = open_source(name, None)
         values = self._source.read_json(CONFIG) or {}

@@ -10,6 +10,7 @@ import typer
 from needlefish import _quantized_weight
 from needlefish.checkpoints import save_pretrained
 from needlefish.checkpoints._description import Description
+from needlefish.checkpoints._errors import located
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._models import Checkpoint, name_layers
 
@@ -65,7 +66,6 @@ def _check_folder(model: str, out: Path, overwrite: bool) -> None:
 
 def _check_format(format: str | None, description: Description) -> None:
     """Offers the writer a blank layer of each shape, so that it refuses before the download."""
-    from needlefish.checkpoints._errors import located
     from needlefish.checkpoints._save import _make_writer
     from needlefish.checkpoints._writer import SavedLayer
 
