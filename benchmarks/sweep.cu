@@ -199,9 +199,13 @@ std::vector<Point> read_points(const Format& format) {
   std::string loop;
   for (std::int64_t n, k, m; std::cin >> n >> k >> m >> loop;) {
     const cuda::Sections sections(format.layout_for(n, k));
-    const cuda::Problem problem{
-        sections.format,         m, n, sections.strip_records, cuda::device_info(0).multiprocessors,
-        cuda::architecture_of(0)};
+    const cuda::Problem problem{sections.format,
+                                m,
+                                n,
+                                sections.strip_records,
+                                cuda::device_info(0).multiprocessors,
+                                cuda::architecture_of(0),
+                                sections.rows_split_sectors()};
     if (loop == "chosen") {
       points.push_back({k, problem, cuda::choose_plan(problem)});
       continue;

@@ -25,6 +25,7 @@ constexpr double kSecondKernel = 1.5;
 constexpr double kMemoryLatency = 0.5;
 constexpr double kExposedRestart = 1.4;  // Of each round of blocks after the first.
 constexpr double kHiddenRestart = 0.38;
+constexpr double kSplitSectorRow = 0.0046;  // For the copy engine to fetch a record of such a row.
 constexpr double kShareOfSmsInLargeClusters = 0.9;
 
 double ceil_div(double value, double divisor) { return std::ceil(value / divisor); }
@@ -60,7 +61,7 @@ struct BusiestSm {
         problem.multiprocessors *
         (tiling.cluster > kLargestEvenCluster ? kShareOfSmsInLargeClusters : 1) / k_parts;
     const double band_strips = band_slabs(tiling) / double{layout::kStripSlabs};
-    const double tiles = ceil_div(grid.tiles, tiles_at_once);
+    tiles = ceil_div(grid.tiles, tiles_at_once);
     // In the mma loop a narrow tile leaves schedulers idle, and is no quicker.
     const double bands = tiling.loop == MainLoop::kMma
                              ? tiles * tiling.width
@@ -71,6 +72,7 @@ struct BusiestSm {
     records = ceil_div(static_cast<double>(problem.strip_records), k_parts);
   }
 
+  double tiles;
   double strips;       // Over all its tiles.
   double widest_tile;  // In strips.
   double rounds;       // Of resident blocks.
@@ -100,7 +102,9 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
       plan.grid.token_tiles * weight_bytes + plan.grid.tiles * strip_records * x_record;
   const double lone = lone_stage_time(tiling);
   const double stage_time = std::max(lone, (kMemoryLatency + lone) / tiling.stages);
-  double time = soft_maximum({weight_bytes / kDramRate, l2_bytes / kL2Rate,
+  const bool slow_rows = tiling.loop == MainLoop::kWgmma && problem.rows_split_sectors;
+  const double copying = slow_rows ? sm.tiles * sm.records * rows * kSplitSectorRow : 0;
+  double time = soft_maximum({copying, weight_bytes / kDramRate, l2_bytes / kL2Rate,
                               sm.strips * sm.records * record_time(tiling),
                               sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
 

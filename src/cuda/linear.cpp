@@ -22,7 +22,8 @@ Problem problem_of(const PackedLayout& layout, const Sections& sections, std::in
           layout.info.n,
           sections.strip_records,
           device_info(device).multiprocessors,
-          architecture_of(device)};
+          architecture_of(device),
+          sections.rows_split_sectors()};
 }
 
 layout::Tiling tiling_named(std::string_view name, layout::RecordFormat format,

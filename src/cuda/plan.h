@@ -16,6 +16,7 @@ struct Problem {
   std::int64_t strip_records = 0;
   int multiprocessors = 0;
   Architecture architecture;
+  bool rows_split_sectors = false;  // Of a contiguous x; see Sections::rows_split_sectors().
 
   friend bool operator==(const Problem&, const Problem&) = default;
 };

@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "layout/arguments.h"
 #include "layout/record.h"
 #include "needlefish/packed_weight.h"
 
@@ -22,6 +23,11 @@ struct Sections {
 
   [[nodiscard]] std::size_t record_offset(std::int64_t strip, std::int64_t record) const {
     return static_cast<std::size_t>((strip * strip_records + record) * record_bytes(format));
+  }
+
+  // Whether rows of x, padded to whole vectors, can start in the middle of a 32-byte sector.
+  [[nodiscard]] bool rows_split_sectors() const {
+    return layout::ceil_div<std::int64_t>(positions, layout::kPrepareVector) % 2 == 1;
   }
 
   layout::RecordFormat format;

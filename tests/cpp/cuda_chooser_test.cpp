@@ -90,6 +90,14 @@ TEST(Chooser, EachLoopGetsItsRange) {
   EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
 }
 
+TEST(Chooser, RowsThatAreSlowToCopyAreSharedByMoreChannels) {
+  for (const std::int64_t m : {65, 100}) {
+    Problem problem = problem_of(m, 5000, 13816);
+    problem.rows_split_sectors = true;
+    EXPECT_GT(tile_at(choose_plan(problem).grid, 0).width, 1) << m;
+  }
+}
+
 // A gap in the list of tilings would show as a step.
 TEST(Chooser, OneMoreRowNeverCostsMuchMore) {
   for (const std::int64_t n : {1408, 5120, 18944}) {
