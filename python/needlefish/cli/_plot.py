@@ -46,11 +46,11 @@ def _draw(axes: "Axes", report: Report, model: str) -> None:
         axes.annotate(
             f"{result.speed_up:.2f}\N{MULTIPLICATION SIGN}" if result.correct else "wrong",
             (result.m, result.microseconds),
-            xytext=(4, -13),
+            xytext=(7, -13),
             textcoords="offset points",
             horizontalalignment="center",
             color="tab:blue" if result.correct else "tab:red",
-            fontsize="small",
+            fontsize="x-small",
         )
 
     method = ", back to back" if report.back_to_back else ""
