@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "needlefish/activations.h"
 #include "needlefish/context.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/tensor.h"
@@ -24,6 +25,11 @@ struct LinearCall {
   const void* bias = nullptr;  // [N] of x's type, contiguous; optional.
   Activation activation = Activation::kNone;
   void* y = nullptr;  // [M, N] of x's type, contiguous.
+  // If it has codes, it stands in for x, which then gives only M, K and the type of y and the bias.
+  // Its scales and zero points are used even where the scheme has static ones.
+  ActivationView quantized_x{};
+  // With FP8 activations, lets a GPU's tensor cores keep whole sums in their own, lower precision.
+  bool fast_accum = false;
 };
 
 // On a GPU the work is queued on the context's stream, and may be captured in a graph.

@@ -19,6 +19,9 @@ namespace needlefish {
 inline constexpr std::int64_t kMaxDimension = std::int64_t{1} << 24;
 // Bounds N * K and N * G.
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
+// With quantised activations, bounds K, so that integer sums fit 32 bits. Packing pads each group
+// to a multiple of 16 columns or more, and the padded K is held to the same bound.
+inline constexpr std::int64_t kMaxQuantizedInputs = 65536;
 
 // Scales are E4M3 exactly in nvfp4, and E8M0 (2^(byte - 127)) exactly in mxfp4.
 enum class ScaleType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kFloat8E8M0 };
@@ -52,11 +55,13 @@ struct WeightInfo {
 // Contiguous, row-major host arrays. Those that `info` does not call for are empty.
 struct QuantizedView {
   WeightInfo info;
-  std::span<const std::uint8_t> codes;        // [N, K], one byte a code.
-  std::span<const std::byte> scales;          // [N, G] of info.scale_type.
-  std::span<const std::uint8_t> zero_points;  // [N, G]: uint8, or info.scale_type for -fzp.
-  std::span<const std::int32_t> group_index;  // [K]; empty means G(k) = k / group_size.
-  std::span<const float> channel_scales;      // [N]
+  std::span<const std::uint8_t> codes;             // [N, K], one byte a code.
+  std::span<const std::byte> scales;               // [N, G] of info.scale_type.
+  std::span<const std::uint8_t> zero_points;       // [N, G]: uint8, or info.scale_type for -fzp.
+  std::span<const std::int32_t> group_index;       // [K]; empty means G(k) = k / group_size.
+  std::span<const float> channel_scales;           // [N]
+  std::span<const float> input_scale;              // [1] with -as: finite, and at least 2^-126.
+  std::span<const std::int32_t> input_zero_point;  // [1] with -as-azp: one of x's codes.
 };
 
 // The same arrays, to be filled.
@@ -66,6 +71,8 @@ struct QuantizedBuffers {
   std::span<std::uint8_t> zero_points;
   std::span<std::int32_t> group_index;
   std::span<float> channel_scales;
+  std::span<float> input_scale;
+  std::span<std::int32_t> input_zero_point;
 };
 
 // The same arrays, owned.
@@ -82,6 +89,8 @@ struct QuantizedWeight {
   std::vector<std::uint8_t> zero_points;
   std::vector<std::int32_t> group_index;
   std::vector<float> channel_scales;
+  std::vector<float> input_scale;
+  std::vector<std::int32_t> input_zero_point;
 
   friend bool operator==(const QuantizedWeight&, const QuantizedWeight&) = default;
 };

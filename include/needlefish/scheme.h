@@ -10,7 +10,10 @@ namespace needlefish {
 // An integer's code is its unsigned value. A float's code is its bits: kFp8 is E4M3, without its
 // two NaNs, and kFp4 is E2M1.
 enum class WeightElement : std::uint8_t { kInt2, kInt3, kInt4, kInt8, kFp8, kFp4 };
-enum class ActivationElement : std::uint8_t { kFloat };  // Left in its own type.
+
+// kFloat leaves x in its own type. The others' codes take a byte each: a signed integer, or the
+// bits of an E4M3.
+enum class ActivationElement : std::uint8_t { kFloat, kInt4, kInt8, kFp8 };
 
 // Only integers have zero points. With none stored, theirs is the middle code, 2^(bits - 1).
 enum class ZeroPoints : std::uint8_t { kNone, kInteger, kFloat };
@@ -19,14 +22,19 @@ constexpr bool is_integer(WeightElement element) {
   return element != WeightElement::kFp8 && element != WeightElement::kFp4;
 }
 
+constexpr bool is_integer(ActivationElement element) {
+  return element == ActivationElement::kInt4 || element == ActivationElement::kInt8;
+}
+
 constexpr int code_bits(WeightElement element) {
   if (element == WeightElement::kInt2) return 2;
   if (element == WeightElement::kInt3) return 3;
   return element == WeightElement::kInt4 || element == WeightElement::kFp4 ? 4 : 8;
 }
 
-// Written "nvfp4", "mxfp4" or `w<2|3|4|8|fp8>a16[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]`, as in
-// "w4a16-g128".
+// Written "nvfp4", "mxfp4" or, as in "w4a16-g128" and "w8a8-as",
+//
+//   w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp][-as|-ag128][-azp]
 struct Scheme {
   WeightElement weight = WeightElement::kInt4;
   ActivationElement activation = ActivationElement::kFloat;
@@ -36,6 +44,10 @@ struct Scheme {
   // row's own, and is used as stored even if they differ, as they may after slicing or fusing.
   bool per_tensor = false;      // -t, which has no group size.
   std::int32_t block_rows = 0;  // -b; 0 without it.
+  // Without these three, quantised activations get one symmetric scale a token, on each call.
+  bool static_activations = false;         // -as: the weight holds one scale for every token.
+  bool activation_zero_points = false;     // -azp, for integer activations.
+  std::int32_t activation_group_size = 0;  // -ag: 128, in wfp8afp8 alone; 0 without it.
 
   static Scheme parse(std::string_view text);
 

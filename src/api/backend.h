@@ -14,6 +14,8 @@ struct Backend {
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
   void (*linear)(const LinearCall&, const Context&);
+  void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
+                               const Context&);
 };
 
 const Backend& backend_of(DeviceFamily family);

@@ -6,6 +6,7 @@
 #include "core/checks.h"
 #include "core/column_plan.h"
 #include "core/errors.h"
+#include "core/token_code.h"
 
 namespace needlefish {
 namespace {
@@ -20,7 +21,41 @@ void check_pointer(std::string_view operation, std::string_view name, const void
           " bytes, got an address that is off by ", excess);
 }
 
+// All but x's data.
+void check_operands(std::string_view operation, const MatrixView& x, const PackedView& weight,
+                    const Context& context) {
+  const PackedLayout& layout = weight.layout;
+  require(layout.family == context.family, operation, ": x is on ", context.family,
+          ", so the weight must be packed for ", context.family, ", got one packed for ",
+          layout.family);
+  check_packed(operation, weight);
+  require(x.columns == layout.info.k, operation,
+          ": the last dimension of x must be the weight's K = ", layout.info.k, ", got ",
+          x.columns);
+  require(x.rows >= 0 && x.rows <= kMaxRows, operation, ": x must have from 0 to ", kMaxRows,
+          " rows, got ", x.rows);
+  require(context.family == DeviceFamily::kCpu || x.type != FloatType::kFloat32, operation,
+          ": on a GPU x must be float16 or bfloat16, got float32; cast it to one of those");
+}
+
+void check_activations(std::string_view operation, const Scheme& scheme, const ActivationView& x) {
+  check_quantizes(operation, scheme);
+  check_pointer(operation, "the codes of x", x.codes, 1);
+  check_pointer(operation, "the scales of x", x.scales, alignof(float));
+  if (scheme.activation_zero_points) {
+    check_pointer(operation, "the zero points of x", x.zero_points, alignof(std::int32_t));
+  } else {
+    require(x.zero_points == nullptr, operation,
+            ": zero points of x need a scheme that ends in -azp, got ", scheme);
+  }
+}
+
 }  // namespace
+
+void check_quantizes(std::string_view operation, const Scheme& scheme) {
+  require(quantizes_activations(scheme), operation,
+          ": the weight's scheme must have quantised activations, got ", scheme);
+}
 
 void check_layout(std::string_view operation, const PackedLayout& layout) {
   const int version = backend_of(layout.family).layout_version;
@@ -28,8 +63,10 @@ void check_layout(std::string_view operation, const PackedLayout& layout) {
           " of the ", layout.family, " layout, got version ", layout.version,
           "; pack it again from its portable form");
   check_info(operation, layout.info);
-  require(is_plausible({layout.slot_size, layout.slots, layout.gathers}, layout.info), operation,
+  const SlotShape shape{layout.slot_size, layout.slots, layout.gathers};
+  require(is_plausible(shape, layout.info), operation,
           ": the layout's slots must suit its weight, got ", layout);
+  check_slots(operation, layout.info, shape);
 }
 
 void check_packed(std::string_view operation, const PackedView& packed) {
@@ -42,22 +79,26 @@ void check_packed(std::string_view operation, const PackedView& packed) {
 
 void check_linear(const LinearCall& call, const Context& context) {
   const MatrixView& x = call.x;
-  const PackedLayout& layout = call.weight.layout;
-  require(layout.family == context.family, "linear: x is on ", context.family,
-          ", so the weight must be packed for ", context.family, ", got one packed for ",
-          layout.family);
-  check_packed("linear", call.weight);
-  require(x.columns == layout.info.k,
-          "linear: the last dimension of x must be the weight's K = ", layout.info.k, ", got ",
-          x.columns);
-  require(x.rows >= 0 && x.rows <= kMaxRows, "linear: x must have from 0 to ", kMaxRows,
-          " rows, got ", x.rows);
-  require(context.family == DeviceFamily::kCpu || x.type != FloatType::kFloat32,
-          "linear: on a GPU x must be float16 or bfloat16, got float32; cast it to one of those");
+  check_operands("linear", x, call.weight, context);
   if (x.rows == 0) return;  // An empty array need have no address.
-  check_pointer("linear", "x", x.data, size_of(x.type));
+  if (call.quantized_x.codes == nullptr) {
+    check_pointer("linear", "x", x.data, size_of(x.type));
+  } else {
+    check_activations("linear", call.weight.layout.info.scheme, call.quantized_x);
+  }
   check_pointer("linear", "y", call.y, size_of(x.type));
   if (call.bias != nullptr) check_pointer("linear", "the bias", call.bias, size_of(x.type));
+}
+
+void check_quantize_activations(const MatrixView& x, const PackedView& weight,
+                                const ActivationBuffers& out, const Context& context) {
+  constexpr std::string_view kOperation = "quantize_activations";
+  const Scheme& scheme = weight.layout.info.scheme;
+  check_operands(kOperation, x, weight, context);
+  check_quantizes(kOperation, scheme);
+  if (x.rows == 0) return;
+  check_pointer(kOperation, "x", x.data, size_of(x.type));
+  check_activations(kOperation, scheme, {out.codes, out.scales, out.zero_points});
 }
 
 }  // namespace needlefish

@@ -16,4 +16,11 @@ void check_packed(std::string_view operation, const PackedView& packed);
 // All that linear() checks. After it, a call with at least one row may go to its back end.
 void check_linear(const LinearCall& call, const Context& context);
 
+// Likewise for quantize_activations().
+void check_quantize_activations(const MatrixView& x, const PackedView& weight,
+                                const ActivationBuffers& out, const Context& context);
+
+// That the scheme has quantised activations at all.
+void check_quantizes(std::string_view operation, const Scheme& scheme);
+
 }  // namespace needlefish

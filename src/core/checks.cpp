@@ -6,10 +6,12 @@
 #include <vector>
 
 #include "core/codes.h"
+#include "core/column_plan.h"
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "core/scales.h"
+#include "core/token_code.h"
 
 namespace needlefish {
 namespace {
@@ -19,6 +21,29 @@ void check_group_index_size(std::string_view operation, const WeightInfo& info, 
           ": group_index must be empty unless has_group_index is set, got ", size, " elements");
   require(!info.has_group_index || size == info.k, operation,
           ": group_index must have K = ", info.k, " elements, got ", size);
+}
+
+void check_static_size(std::string_view operation, const Scheme& scheme, std::string_view name,
+                       bool wanted, std::size_t size) {
+  require(wanted || size == 0, operation, ": ", scheme, " has no static ", name, ", got ", size,
+          " elements");
+  require(!wanted || size == 1, operation, ": ", scheme, " needs an ", name,
+          " of one element, which comes from calibration, got ", size, " elements");
+}
+
+void check_static_values(std::string_view operation, const QuantizedView& weight) {
+  for (const float scale : weight.input_scale) {
+    require(std::isfinite(scale) && scale >= layout::kLeastTokenScale, operation,
+            ": input_scale, which comes from calibration, must be finite and at least 2^-126, got ",
+            scale);
+  }
+  const layout::TokenCode code = token_code(weight.info.scheme.activation);
+  const auto lowest = static_cast<int>(layout::lowest_code(code));
+  const auto highest = static_cast<int>(layout::highest_code(code));
+  for (const std::int32_t zero_point : weight.input_zero_point) {
+    require(zero_point >= lowest && zero_point <= highest, operation,
+            ": input_zero_point must be from ", lowest, " to ", highest, ", got ", zero_point);
+  }
 }
 
 template <typename Arrays>
@@ -49,6 +74,10 @@ void check_sizes(std::string_view operation, const WeightInfo& info, const Array
             ": channel_scales must have N = ", info.n, " elements, got ",
             arrays.channel_scales.size());
   }
+  check_static_size(operation, info.scheme, "input_scale", info.scheme.static_activations,
+                    arrays.input_scale.size());
+  check_static_size(operation, info.scheme, "input_zero_point", has_input_zero_point(info.scheme),
+                    arrays.input_zero_point.size());
 }
 
 void check_scale_type(std::string_view operation, const WeightInfo& info) {
@@ -128,6 +157,20 @@ void check_info(std::string_view operation, const WeightInfo& info) {
   require(info.n * std::max(info.k, info.groups) <= kMaxElements, operation,
           ": N * K and N * G must be at most ", kMaxElements, ", got N = ", info.n,
           ", K = ", info.k, ", G = ", info.groups);
+  if (!quantizes_activations(info.scheme)) return;
+  require(info.k <= kMaxQuantizedInputs, operation,
+          ": with quantised activations K must be at most ", kMaxQuantizedInputs, ", got ", info.k);
+  require(info.scheme.activation_group_size == 0 || !info.has_group_index, operation,
+          ": groups of activations exclude a group_index, got one with ", info.scheme);
+  if (!info.has_group_index) check_slots(operation, info, plan_slots(info, {}));
+}
+
+void check_slots(std::string_view operation, const WeightInfo& info, const SlotShape& shape) {
+  const std::int64_t positions = shape.slots * shape.slot_size;
+  require(!quantizes_activations(info.scheme) || positions <= kMaxQuantizedInputs, operation,
+          ": with quantised activations K must be at most ", kMaxQuantizedInputs,
+          " once each group is padded to a multiple of ", shape.slot_size, " columns, got ",
+          positions);
 }
 
 void check_weight(std::string_view operation, const QuantizedView& weight,
@@ -136,6 +179,7 @@ void check_weight(std::string_view operation, const QuantizedView& weight,
   check_info(operation, info);
   check_sizes(operation, info, weight);
   check_group_index(operation, info, weight.group_index);
+  check_static_values(operation, weight);
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
     std::vector<float> floats(info.groups);
     for (std::int64_t row = begin; row < end; ++row) check_row(operation, weight, row, floats);
@@ -155,6 +199,9 @@ void check_group_index(std::string_view operation, const WeightInfo& info,
     require(group >= 0 && group < info.groups, operation,
             ": group_index must be from 0 to G - 1 = ", info.groups - 1, ", got ", group,
             " at column ", column);
+  }
+  if (info.has_group_index && quantizes_activations(info.scheme)) {
+    check_slots(operation, info, plan_slots(info, group_index));
   }
 }
 

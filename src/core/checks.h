@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/column_plan.h"
 #include "needlefish/quantized_weight.h"
 
 namespace needlefish {
@@ -25,6 +26,7 @@ void check_buffers(std::string_view operation, const WeightInfo& info,
                    const QuantizedBuffers& buffers);
 void check_group_index(std::string_view operation, const WeightInfo& info,
                        std::span<const std::int32_t> group_index);
+void check_slots(std::string_view operation, const WeightInfo& info, const SlotShape& shape);
 
 // One row of codes or zero points.
 void check_codes(std::string_view operation, std::string_view name, WeightElement element,

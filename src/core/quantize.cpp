@@ -109,6 +109,8 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
   const WeightInfo info = quantized_info(weight, scheme);
   require(weight.data != nullptr, "quantize: the weight must have data, got a null pointer");
   check_buffers("quantize", info, out);
+  std::ranges::fill(out.input_scale, 0.0F);
+  std::ranges::fill(out.input_zero_point, 0);
 
   const std::int64_t group_size = columns_per_group(info);
   std::optional<BlockExtents> blocks;

@@ -9,20 +9,34 @@
 #include "core/checks.h"
 #include "core/errors.h"
 #include "core/integers.h"
+#include "core/token_code.h"
 
 namespace needlefish {
 namespace {
 
-struct Elements {
+constexpr std::int32_t kActivationGroupSize = 128;
+
+template <typename Element>
+struct Spelling {
   std::string_view text;
-  WeightElement weight;
+  Element element;
 };
 
-constexpr std::array<Elements, 5> kElements = {{{"w2a16", WeightElement::kInt2},
-                                                {"w3a16", WeightElement::kInt3},
-                                                {"w4a16", WeightElement::kInt4},
-                                                {"w8a16", WeightElement::kInt8},
-                                                {"wfp8a16", WeightElement::kFp8}}};
+constexpr std::array<Spelling<WeightElement>, 5> kWeights = {{{"w2", WeightElement::kInt2},
+                                                              {"w3", WeightElement::kInt3},
+                                                              {"w4", WeightElement::kInt4},
+                                                              {"w8", WeightElement::kInt8},
+                                                              {"wfp8", WeightElement::kFp8}}};
+constexpr std::array<Spelling<ActivationElement>, 4> kActivations = {
+    {{"a16", ActivationElement::kFloat},
+     {"a4", ActivationElement::kInt4},
+     {"a8", ActivationElement::kInt8},
+     {"afp8", ActivationElement::kFp8}}};
+
+template <typename Element, std::size_t kCount>
+std::string_view spell(const std::array<Spelling<Element>, kCount>& spellings, Element element) {
+  return std::ranges::find(spellings, element, &Spelling<Element>::element)->text;
+}
 
 // Allocates nothing: PyTorch's operator reads a scheme on every call.
 class SchemeReader {
@@ -35,9 +49,10 @@ class SchemeReader {
     return true;
   }
 
-  WeightElement elements() {
-    for (const auto& [text, weight] : kElements) {
-      if (consume(text)) return weight;
+  template <typename Element, std::size_t kCount>
+  Element one_of(const std::array<Spelling<Element>, kCount>& spellings) {
+    for (const auto& [text, element] : spellings) {
+      if (consume(text)) return element;
     }
     refuse_spelling();
   }
@@ -58,13 +73,29 @@ class SchemeReader {
  private:
   [[noreturn]] void refuse_spelling() const {
     refuse("scheme: must be nvfp4, mxfp4 or ",
-           "w<2|3|4|8|fp8>a16[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp], as in w4a16-g128, got ",
-           Quoted{text_});
+           "w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
+           "[-as|-ag128][-azp], as in w4a16-g128, got ", Quoted{text_});
   }
 
   std::string_view text_;
   std::string_view rest_;
 };
+
+void check_activations(std::string_view operation, const Scheme& scheme) {
+  require(!scheme.static_activations || quantizes_activations(scheme), operation,
+          ": a static scale needs quantised activations, got ", scheme);
+  require(!scheme.activation_zero_points || is_integer(scheme.activation), operation,
+          ": -azp needs integer activations, got ", scheme);
+  if (scheme.activation_group_size == 0) return;
+  require(scheme.activation_group_size == kActivationGroupSize, operation,
+          ": a group of activations must have ", kActivationGroupSize, " columns, got ", scheme);
+  require(scheme.weight == WeightElement::kFp8 && scheme.activation == ActivationElement::kFp8,
+          operation, ": groups of activations need wfp8afp8, got ", scheme);
+  require(!scheme.static_activations, operation,
+          ": a static scale excludes groups of activations, got ", scheme);
+  require(scheme.group_size % kActivationGroupSize == 0, operation,
+          ": the weight's groups must hold whole groups of activations, got ", scheme);
+}
 
 }  // namespace
 
@@ -72,7 +103,7 @@ Scheme Scheme::parse(std::string_view text) {
   if (text == "nvfp4") return kNvfp4;
   if (text == "mxfp4") return kMxfp4;
   SchemeReader reader(text);
-  Scheme scheme{.weight = reader.elements()};
+  Scheme scheme{.weight = reader.one_of(kWeights), .activation = reader.one_of(kActivations)};
   if (reader.consume("-g")) {
     scheme.group_size = reader.size("the group size");
   } else if (reader.consume("-b")) {
@@ -87,6 +118,9 @@ Scheme Scheme::parse(std::string_view text) {
   } else if (reader.consume("-fzp")) {
     scheme.zero_points = ZeroPoints::kFloat;
   }
+  scheme.static_activations = reader.consume("-as");
+  if (reader.consume("-ag")) scheme.activation_group_size = reader.size("a group of activations");
+  scheme.activation_zero_points = reader.consume("-azp");
   reader.expect_end();
   check_scheme("scheme", scheme);
   return scheme;
@@ -96,8 +130,8 @@ Scheme Scheme::parse(std::string_view text) {
 std::string to_string(const Scheme& scheme) {
   if (scheme == kNvfp4) return "nvfp4";
   if (scheme == kMxfp4) return "mxfp4";
-  const auto* const elements = std::ranges::find(kElements, scheme.weight, &Elements::weight);
-  std::string text(elements == kElements.end() ? "wfp4a16" : elements->text);
+  std::string text(scheme.weight == WeightElement::kFp4 ? "wfp4" : spell(kWeights, scheme.weight));
+  text += spell(kActivations, scheme.activation);
   if (scheme.block_rows != 0) {
     text += concatenate("-b", scheme.block_rows, "x", scheme.group_size);
   } else if (scheme.group_size != 0) {
@@ -106,6 +140,9 @@ std::string to_string(const Scheme& scheme) {
   if (scheme.per_tensor) text += "-t";
   if (scheme.zero_points == ZeroPoints::kInteger) text += "-zp";
   if (scheme.zero_points == ZeroPoints::kFloat) text += "-fzp";
+  if (scheme.static_activations) text += "-as";
+  if (scheme.activation_group_size != 0) text += concatenate("-ag", scheme.activation_group_size);
+  if (scheme.activation_zero_points) text += "-azp";
   return text;
 }
 
@@ -121,6 +158,7 @@ void check_scheme(std::string_view operation, const Scheme& scheme) {
           ": zero points need integer weights, got ", scheme);
   require(scheme.weight != WeightElement::kFp4 || scheme == kNvfp4 || scheme == kMxfp4, operation,
           ": FP4 weights must be nvfp4 or mxfp4, got ", scheme);
+  check_activations(operation, scheme);
 }
 
 }  // namespace needlefish

@@ -23,6 +23,9 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 // one.
 void linear(const LinearCall& call, const Context& context, std::string_view instruction_set = {});
 
+void quantize_activations(const MatrixView& x, const PackedView& weight,
+                          const ActivationBuffers& out, const Context& context);
+
 // Those of "avx512", "avx2" and "portable" that this processor runs, fastest first.
 std::vector<std::string_view> instruction_sets();
 

@@ -12,6 +12,7 @@
 #include <functional>
 #include <memory>
 #include <numbers>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -20,10 +21,12 @@
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/parallel.h"
+#include "core/token_code.h"
 #include "cpu/backend.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/packed_layout.h"
 #include "cpu/panel.h"
+#include "cpu/tokens.h"
 
 namespace needlefish::cpu {
 namespace {
@@ -35,8 +38,7 @@ static_assert(kBlockPositions % kLargestSlot == 0);
 constexpr std::int64_t kBandRows = 240;
 constexpr std::int64_t kPanelsAtOnce = 4;
 constexpr std::int64_t kPassFloats = std::int64_t{1} << 21;
-// Below these, waking threads costs more than it saves.
-constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
+// Below this, waking threads costs more than it saves.
 constexpr std::int64_t kLeastParallelProducts = std::int64_t{1} << 17;
 
 struct Range {
@@ -77,6 +79,26 @@ const DecoderKernels& decoder_for(const Scheme& scheme, const MicroKernels& kern
   return scheme.zero_points == ZeroPoints::kFloat ? kernels.int4_float_zero_points : kernels.int4;
 }
 
+// Writes a token's codes as floats, and returns the scale that is left for its sums.
+float widen(const Token& token, const Scheme& scheme, float* values) {
+  if (is_integer(scheme.activation)) {
+    std::ranges::transform(token.codes, values, [zero_point = token.zero_point](std::uint8_t code) {
+      return static_cast<float>(static_cast<std::int8_t>(code) - zero_point);
+    });
+  } else {
+    std::ranges::transform(token.codes, values,
+                           [](std::uint8_t code) { return e4m3_to_float(code); });
+  }
+  if (token.scales.size() == 1) return token.scales.front();
+  for (std::int64_t group = 0; group < std::ssize(token.scales); ++group) {
+    const Range columns =
+        part_of({0, std::ssize(token.codes)}, scheme.activation_group_size, group);
+    const float scale = token.scales[group];
+    for (float& value : std::span(values + columns.first, columns.count)) value *= scale;
+  }
+  return 1;
+}
+
 class Product {
  public:
   Product(const LinearCall& call, const MicroKernels& kernels)
@@ -87,7 +109,8 @@ class Product {
         tables_(read_column_tables("linear", call.weight)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),
         pass_rows_(std::min(call.x.rows, rows_in_pass(blocks_))),
-        inputs_(std::make_unique_for_overwrite<float[]>(blocks_ * pass_rows_ * kBlockPositions)) {}
+        inputs_(std::make_unique_for_overwrite<float[]>(blocks_ * pass_rows_ * kBlockPositions)),
+        token_scales_(pass_rows_, 1) {}
 
   void run(const ParallelFor& threads) {
     const ParallelFor this_thread;
@@ -120,9 +143,16 @@ class Product {
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
     std::vector<float> padded(1 + sections_.positions);
     float* const values = padded.data() - kNoColumn;
+    const Scheme& scheme = call_.weight.layout.info.scheme;
+    std::optional<TokenReader> tokens;
+    if (quantizes_activations(scheme)) tokens.emplace(x, call_.weight, call_.quantized_x);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
-      load_floats(x.data, x.type, row * x.row_stride, x.column_stride,
-                  std::span(values, x.columns));
+      if (tokens) {
+        token_scales_[row - pass_.first] = widen(tokens->read(row), scheme, values);
+      } else {
+        load_floats(x.data, x.type, row * x.row_stride, x.column_stride,
+                    std::span(values, x.columns));
+      }
       for (std::int64_t block = 0; block < blocks_; ++block) {
         const auto [first, count] = positions_of(block);
         if (tables_.source_column.empty()) {
@@ -215,8 +245,9 @@ class Product {
     for (std::int64_t row = 0; row < rows.count; ++row) {
       const std::span values(sums + row * kPanelChannels, channels.count);
       apply_channel_scales(channels.first, values);
+      const float token_scale = token_scales_[rows.first + row - pass_.first];
       for (std::size_t i = 0; i < values.size(); ++i) {
-        values[i] = activate(values[i] + bias[i], call_.activation);
+        values[i] = activate(values[i] * token_scale + bias[i], call_.activation);
       }
       store_floats(call_.y, call_.x.type, (rows.first + row) * n + channels.first, values);
     }
@@ -231,6 +262,7 @@ class Product {
   std::int64_t pass_rows_;
   Range pass_{};  // The rows that inputs_ holds.
   std::unique_ptr<float[]> inputs_;
+  std::vector<float> token_scales_;  // [pass rows]
 };
 
 }  // namespace

@@ -72,6 +72,19 @@ void copy_element(void* target, const void* source, int size) {
   }
 }
 
+template <typename Element>
+void write_section(std::span<const Element> array, std::span<std::byte> packed,
+                   std::int64_t offset) {
+  std::ranges::copy(std::as_bytes(array), packed.subspan(offset).begin());
+}
+
+template <typename Element>
+void read_section(std::span<const std::byte> packed, std::int64_t offset,
+                  std::span<Element> array) {
+  std::ranges::copy(packed.subspan(offset, array.size_bytes()),
+                    std::as_writable_bytes(array).begin());
+}
+
 // Positions with no column keep the code that `ordered` has there: x is zero at those.
 void order_codes(std::span<const std::uint8_t> codes, std::span<const std::int32_t> source_column,
                  std::span<std::uint8_t> ordered) {
@@ -161,12 +174,11 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   const WeightInfo& info = weight.info;
   const Sections sections(layout);
   const ColumnPlan plan = plan_columns(info, weight.group_index);
-  std::ranges::copy(std::as_bytes(std::span(plan.slot_group)),
-                    packed.subspan(sections.slot_group).begin());
-  std::ranges::copy(std::as_bytes(std::span(plan.source_column)),
-                    packed.subspan(sections.source_column).begin());
-  std::ranges::copy(std::as_bytes(weight.channel_scales),
-                    packed.subspan(sections.channel_scales).begin());
+  write_section(std::span(plan.slot_group), packed, sections.slot_group);
+  write_section(std::span(plan.source_column), packed, sections.source_column);
+  write_section(weight.channel_scales, packed, sections.channel_scales);
+  write_section(weight.input_scale, packed, sections.input_scale);
+  write_section(weight.input_zero_point, packed, sections.input_zero_point);
 
   const auto write_codes = takes_nibbles(info.scheme.weight) ? write_words : write_bytes;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
@@ -190,8 +202,9 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
   const WeightInfo& info = packed.layout.info;
   const Sections sections(packed.layout);
   const ColumnTables tables = read_column_tables("unpack", packed);
-  std::ranges::copy(packed.bytes.subspan(sections.channel_scales),
-                    std::as_writable_bytes(weight.channel_scales).begin());
+  read_section(packed.bytes, sections.channel_scales, weight.channel_scales);
+  read_section(packed.bytes, sections.input_scale, weight.input_scale);
+  read_section(packed.bytes, sections.input_zero_point, weight.input_zero_point);
   if (info.has_group_index) {
     for (std::int64_t position = 0; position < sections.positions; ++position) {
       const std::int32_t column = tables.source_column[position];

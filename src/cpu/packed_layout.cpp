@@ -4,13 +4,14 @@
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/scales.h"
+#include "core/token_code.h"
 #include "cpu/backend.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
 namespace {
 
-constexpr std::int64_t kEntrySize = sizeof(std::int32_t);
+constexpr std::int64_t kEntrySize = sizeof(std::int32_t);  // Or of a float.
 constexpr std::int64_t kCacheLine = 64;
 
 std::span<const std::int32_t> table(const PackedView& packed, std::int64_t begin,
@@ -46,7 +47,9 @@ Sections::Sections(const PackedLayout& layout) {
   source_column = slot_group + layout.slots * kEntrySize;
   channel_scales = source_column + (layout.gathers ? positions * kEntrySize : 0);
   const bool has_channel_scales = info.channel_scales != ChannelScales::kNone;
-  size = channel_scales + (has_channel_scales ? info.n * size_of(FloatType::kFloat32) : 0);
+  input_scale = channel_scales + (has_channel_scales ? info.n * kEntrySize : 0);
+  input_zero_point = input_scale + (info.scheme.static_activations ? kEntrySize : 0);
+  size = input_zero_point + (has_input_zero_point(info.scheme) ? kEntrySize : 0);
 }
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }

@@ -1,5 +1,5 @@
-// Where things lie in a weight packed for CPUs: its panels, the column plan's tables as int32, and
-// any channel scales as float.
+// Where things lie in a weight packed for CPUs: its panels, the column plan's tables as int32, any
+// channel scales as float, and any static scale and zero point of x as float and int32.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +28,8 @@ struct Sections {
   std::int64_t slot_group;
   std::int64_t source_column;
   std::int64_t channel_scales;
+  std::int64_t input_scale;
+  std::int64_t input_zero_point;
   std::int64_t size;
 };
 

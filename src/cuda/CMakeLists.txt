@@ -8,6 +8,7 @@ target_sources(needlefish PRIVATE
   pack.cpp
   pack_codes.cpp
   pack_scales.cpp
+  quantize.cpp
   sections.cpp
   tilings.cpp
 )

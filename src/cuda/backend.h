@@ -25,6 +25,9 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 // `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
 void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});
 
+void quantize_activations(const MatrixView& x, const PackedView& weight,
+                          const ActivationBuffers& out, const Context& context);
+
 // The names of all that the chooser can return for this layout and device. Each runs any M, N and
 // K.
 std::vector<std::string> configurations(const PackedLayout& layout, int device);

@@ -44,7 +44,7 @@ TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
   for (const char* text : {"",
                            "w4",
                            "w5a16",
-                           "w4a8",
+                           "w4a2",
                            "wfp4a16",
                            "nvfp4-g16",
                            "w4a16-t-g32",

@@ -1,0 +1,138 @@
+#include "cpu/tokens.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "core/errors.h"
+#include "core/float_bits.h"
+#include "core/parallel.h"
+#include "core/token_code.h"
+#include "cpu/backend.h"
+#include "cpu/packed_layout.h"
+
+namespace needlefish::cpu {
+namespace {
+
+using layout::TokenCode;
+using layout::TokenScale;
+
+struct Extremes {
+  float low;
+  float high;
+};
+
+// Of the values and zero. Compares bits, which vectorises and ranks NaN beyond infinity.
+Extremes find_extremes(std::span<const float> values) {
+  auto low = std::bit_cast<std::uint32_t>(-0.0F);
+  std::int32_t high = 0;
+  for (const float value : values) {
+    low = std::max(low, std::bit_cast<std::uint32_t>(value));
+    high = std::max(high, std::bit_cast<std::int32_t>(value));
+  }
+  return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
+}
+
+void encode(std::span<const float> values, TokenCode code, TokenScale scale,
+            std::span<std::uint8_t> codes) {
+  const float inverse = 1 / scale.scale;
+  if (code == TokenCode::kFp8) {
+    std::ranges::transform(values, codes.begin(),
+                           [=](float value) { return float_to_e4m3(value * inverse); });
+    return;
+  }
+  // Floats near this are 1 apart, so adding it rounds, and leaves the integer in the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  const float origin = kRounder - static_cast<float>(scale.zero_point);
+  const float lowest = origin + layout::lowest_code(code);
+  const float highest = origin + layout::highest_code(code);
+  std::ranges::transform(values, codes.begin(), [=](float value) {
+    const float held = layout::smaller(layout::larger(value * inverse + kRounder, lowest), highest);
+    return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(held) + scale.zero_point);
+  });
+}
+
+std::optional<TokenScale> read_static_scale(const PackedView& weight) {
+  const Scheme& scheme = weight.layout.info.scheme;
+  if (!scheme.static_activations) return std::nullopt;
+  const Sections sections(weight.layout);
+  TokenScale stored{};
+  std::memcpy(&stored.scale, &weight.bytes[sections.input_scale], sizeof stored.scale);
+  if (scheme.activation_zero_points) {
+    std::memcpy(&stored.zero_point, &weight.bytes[sections.input_zero_point],
+                sizeof stored.zero_point);
+  }
+  return stored;
+}
+
+}  // namespace
+
+TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const ActivationView& given)
+    : x_(x),
+      given_(given),
+      code_(token_code(weight.layout.info.scheme.activation)),
+      asymmetric_(weight.layout.info.scheme.activation_zero_points),
+      groups_(activation_groups(weight.layout.info)),
+      group_size_(groups_ == 1 ? x.columns : weight.layout.info.scheme.activation_group_size),
+      static_scale_(read_static_scale(weight)) {
+  if (given.codes != nullptr) return;
+  values_.resize(x.columns);
+  codes_.resize(x.columns);
+  scales_.resize(groups_);
+}
+
+Token TokenReader::read(std::int64_t row) {
+  if (given_.codes != nullptr) return read_given(row);
+  load_floats(x_.data, x_.type, row * x_.row_stride, x_.column_stride, values_);
+  TokenScale scale{};
+  for (std::int64_t group = 0; group < groups_; ++group) {
+    const std::int64_t first = group * group_size_;
+    const std::int64_t count = std::min(group_size_, x_.columns - first);
+    scale =
+        quantize(std::span(values_).subspan(first, count), std::span(codes_).subspan(first, count));
+    scales_[group] = scale.scale;
+  }
+  return {codes_, scales_, scale.zero_point};
+}
+
+Token TokenReader::read_given(std::int64_t row) const {
+  const std::int32_t zero_point = asymmetric_ ? given_.zero_points[row] : 0;
+  require(zero_point == static_cast<std::int8_t>(zero_point),
+          "linear: the zero points of x must be from -128 to 127, got ", zero_point, " at row ",
+          row);
+  return {std::span(given_.codes + row * x_.columns, x_.columns),
+          std::span(given_.scales + row * groups_, groups_), zero_point};
+}
+
+TokenScale TokenReader::quantize(std::span<const float> values,
+                                 std::span<std::uint8_t> codes) const {
+  const auto [low, high] = find_extremes(values);
+  if (!std::isfinite(low) || !std::isfinite(high)) {
+    std::ranges::fill(codes, 0);
+    return {std::numeric_limits<float>::quiet_NaN(), 0};
+  }
+  const TokenScale scale =
+      static_scale_.value_or(asymmetric_ ? layout::asymmetric_scale(code_, low, high)
+                                         : layout::symmetric_scale(code_, low, high));
+  encode(values, code_, scale, codes);
+  return scale;
+}
+
+void quantize_activations(const MatrixView& x, const PackedView& weight,
+                          const ActivationBuffers& out, const Context& context) {
+  const ParallelFor this_thread;
+  run_parallel(x.rows * x.columns < kLeastParallelInputs ? this_thread : context.parallel_for,
+               x.rows, [&](std::int64_t begin, std::int64_t end) {
+                 TokenReader reader(x, weight);
+                 for (std::int64_t row = begin; row < end; ++row) {
+                   const Token token = reader.read(row);
+                   std::ranges::copy(token.codes, out.codes + row * token.codes.size());
+                   std::ranges::copy(token.scales, out.scales + row * token.scales.size());
+                   if (out.zero_points != nullptr) out.zero_points[row] = token.zero_point;
+                 }
+               });
+}
+
+}  // namespace needlefish::cpu

@@ -1,0 +1,50 @@
+// Rows of x as codes, by the rule of layout/token_scale.h.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "layout/token_scale.h"
+#include "needlefish/linear.h"
+
+namespace needlefish::cpu {
+
+// Below this many, waking threads to read them costs more than it saves.
+inline constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
+
+// One quantised row, in x's own order of columns.
+struct Token {
+  std::span<const std::uint8_t> codes;  // [K]
+  std::span<const float> scales;        // [G]
+  std::int32_t zero_point;
+};
+
+// Serves one thread.
+class TokenReader {
+ public:
+  // Reads `given` if it has codes, and otherwise quantises x.
+  TokenReader(const MatrixView& x, const PackedView& weight, const ActivationView& given = {});
+
+  // The result lasts until the next call.
+  Token read(std::int64_t row);
+
+ private:
+  [[nodiscard]] Token read_given(std::int64_t row) const;
+  [[nodiscard]] layout::TokenScale quantize(std::span<const float> values,
+                                            std::span<std::uint8_t> codes) const;
+
+  MatrixView x_;
+  ActivationView given_;
+  layout::TokenCode code_;
+  bool asymmetric_;
+  std::int64_t groups_;
+  std::int64_t group_size_;
+  std::optional<layout::TokenScale> static_scale_;
+  std::vector<float> values_;
+  std::vector<std::uint8_t> codes_;
+  std::vector<float> scales_;
+};
+
+}  // namespace needlefish::cpu
