@@ -1,19 +1,22 @@
 """Low-bit linear layers for PyTorch, on NVIDIA GPUs and CPUs."""
 
+from needlefish._activations import QuantizedActivations
 from needlefish._convert import quantize_
 from needlefish._module import Linear
-from needlefish._packed_weight import PackedWeight, linear, pack
+from needlefish._packed_weight import PackedWeight, linear, pack, quantize_activations
 from needlefish._quantized_weight import QuantizedWeight, quantize
 from needlefish.checkpoints import from_pretrained, save_pretrained
 
 __all__ = [
     "Linear",
     "PackedWeight",
+    "QuantizedActivations",
     "QuantizedWeight",
     "from_pretrained",
     "linear",
     "pack",
     "quantize",
     "quantize_",
+    "quantize_activations",
     "save_pretrained",
 ]

@@ -16,7 +16,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
 
 
-def quantize_(model: Model, scheme: str, filter: Filter | None = None) -> Model:
+def quantize_(
+    model: Model, scheme: str, filter: Filter | None = None, *, fast_accum: bool = False
+) -> Model:
     """Quantises the `nn.Linear` and Transformers `Conv1D` layers of `model`, and returns it.
 
     Each layer stays the same object, so its hooks and every reference to it survive. If any layer
@@ -27,9 +29,11 @@ def quantize_(model: Model, scheme: str, filter: Filter | None = None) -> Model:
         scheme: Such as "w4a16-g128".
         filter: `filter(name, layer)` says whether to quantise a layer. The default takes all but
             the output head.
+        fast_accum: Becomes each layer's attribute; see `linear`.
     """
     require_type("quantize_", "model", model, nn.Module)
     describe_scheme("quantize_", scheme)
+    require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
     layers = _select_layers(model, filter or _all_but_output_heads(model))
@@ -43,6 +47,7 @@ def quantize_(model: Model, scheme: str, filter: Filter | None = None) -> Model:
     for name, layer in layers.items():
         layer.__class__ = Linear
         layer.weight = packed[keys[name]]
+        layer.fast_accum = fast_accum  # type: ignore[assignment]
         layer.out_features, layer.in_features = layer.weight.shape  # type: ignore[assignment]
     return model
 

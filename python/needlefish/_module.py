@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from needlefish import _portable
+from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._packed_weight import PackedWeight, as_parameter, linear, pack
 
@@ -16,10 +17,14 @@ class Linear(torch.nn.Module):
 
     weight: PackedWeight
     bias: torch.nn.Parameter | None
+    fast_accum: bool = False  # Passed to `linear`.
 
-    def __init__(self, weight: PackedWeight, bias: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, weight: PackedWeight, bias: torch.Tensor | None = None, *, fast_accum: bool = False
+    ) -> None:
         super().__init__()
         require_type("Linear", "weight", weight, PackedWeight)
+        require_type("Linear", "fast_accum", fast_accum, bool)
         if bias is not None:
             require_type("Linear", "bias", bias, torch.Tensor)
             if bias.shape != weight.shape[:1]:
@@ -31,18 +36,19 @@ class Linear(torch.nn.Module):
         self.weight = as_parameter(weight)
         self.register_parameter("bias", bias)
         self.out_features, self.in_features = weight.shape
+        self.fast_accum = fast_accum
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor | QuantizedActivations) -> torch.Tensor:
         # Module.__getattr__ would take a tenth of the call. A parametrised bias still needs it.
         parameters: dict[str, Any] = self._parameters
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        return linear(input, parameters["weight"], bias)
+        return linear(input, parameters["weight"], bias, fast_accum=self.fast_accum)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, scheme={self.weight.scheme!r}"
-        )
+        ) + (", fast_accum=True" if self.fast_accum else "")
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> "Linear":
         # The base class would swap the weight's contents, which fails once it has been compiled.

@@ -1,7 +1,8 @@
-"""What PyTorch must know of the linear operators: output shapes, autocast, vmap and gradients.
+"""What PyTorch must know of the operators on x: output shapes, autocast, vmap and gradients.
 
 `linear` and `_linear_forward` are one C++ function. Only the first has a gradient, because a Python
 autograd kernel runs on every call, needed or not, and would take a large part of a call's time.
+`linear_codes` is another such pair, whose x is codes and whose further arguments describe them.
 """
 
 from collections.abc import Callable
@@ -13,8 +14,13 @@ import torch
 from needlefish._library import ops
 from needlefish._quantized_weight import QuantizedWeight
 
+_Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
 linear: Callable[..., torch.Tensor] = ops.linear.default
 linear_forward: Callable[..., torch.Tensor] = ops._linear_forward.default
+linear_codes: Callable[..., torch.Tensor] = ops.linear_codes.default
+linear_codes_forward: Callable[..., torch.Tensor] = ops._linear_codes_forward.default
+quantize_activations: Callable[..., _Tokens] = ops.quantize_activations.default
 
 _ACTIVATION_BACKWARD: dict[str, Callable[..., torch.Tensor]] = {
     "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
@@ -44,6 +50,20 @@ def _(packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype) -> 
     return packed.new_empty((n, k), dtype=dtype)
 
 
+def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if eligible else tensor
+
+
+def _require_device(operation: str, x: torch.Tensor, **operands: torch.Tensor | None) -> None:
+    """One meta operand sends a real call to a fake, which must not answer with empty memory."""
+    for name, operand in operands.items():
+        if operand is not None and operand.device != x.device:
+            raise ValueError(
+                f"{operation}: {name} must be on x's device, {x.device}, got {operand.device}"
+            )
+
+
 def _fake_linear(
     x: torch.Tensor,
     packed: torch.Tensor,
@@ -51,14 +71,24 @@ def _fake_linear(
     n: int,
     bias: torch.Tensor | None,
     activation: str | None,
+    fast_accum: bool,
+    scales: torch.Tensor | None = None,
+    zero_points: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    source: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    # One meta operand sends a real call here, which must not answer with uninitialised memory.
-    for name, operand in (("weight", packed), ("bias", bias)):
-        if operand is not None and operand.device != x.device:
-            raise ValueError(
-                f"linear: {name} must be on x's device, {x.device}, got {operand.device}"
-            )
-    return x.new_empty((*x.shape[:-1], n))
+    _require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
+    return x.new_empty((*x.shape[:-1], n), dtype=dtype)
+
+
+def _fake_quantize_activations(x: torch.Tensor, packed: torch.Tensor, layout: str) -> _Tokens:
+    _require_device("quantize_activations", x, weight=packed)
+    is_integer, groups, has_zero_points = ops._describe_activations(layout)
+    return (
+        x.new_empty(x.shape, dtype=torch.int8 if is_integer else torch.float8_e4m3fn),
+        x.new_empty((*x.shape[:-1], groups), dtype=torch.float32),
+        x.new_empty((*x.shape[:-1], 1), dtype=torch.int32) if has_zero_points else None,
+    )
 
 
 def _autocast_linear(
@@ -70,14 +100,18 @@ def _autocast_linear(
     n: int,
     bias: torch.Tensor | None,
     activation: str | None,
+    fast_accum: bool,
+    *tokens: object,
 ) -> torch.Tensor:
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-        return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
-
-    x, bias = cast(x), None if bias is None else cast(bias)
+    dtype = torch.get_autocast_dtype(device_type)
+    if tokens:
+        scales, zero_points, _, source = tokens
+        tokens = (scales, zero_points, dtype, source)
+    else:
+        x = autocast(x, dtype)
+    bias = None if bias is None else autocast(bias, dtype)
     with torch.autocast(device_type, enabled=False):
-        return operator(x, packed, layout, n, bias, activation)
+        return operator(x, packed, layout, n, bias, activation, fast_accum, *tokens)
 
 
 def _batched_linear(
@@ -93,31 +127,50 @@ def _batched_linear(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, packed, ctx.layout, ctx.n, bias, ctx.activation = inputs
+    x, packed, ctx.layout, ctx.n, bias, ctx.activation, ctx.fast_accum, *tokens = inputs
+    scales, zero_points, ctx.dtype, _ = tokens or [None] * 4
     ctx.k = x.shape[-1]
-    ctx.save_for_backward(packed, *((x, bias) if ctx.activation else (None, None)))
+    ctx.save_for_backward(packed, *((x, bias, scales, zero_points) if ctx.activation else ()))
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    packed, x, bias = ctx.saved_tensors
-    if ctx.activation:  # Fusion never stored the activation's input.
-        grad = _ACTIVATION_BACKWARD[ctx.activation](
-            grad, linear(x, packed, ctx.layout, ctx.n, bias, None)
-        )
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = grad @ _dense_weight(packed, ctx.layout, ctx.n, ctx.k, grad.dtype)
-    if ctx.needs_input_grad[4]:
-        grad_bias = grad.sum_to_size(ctx.n)
-    return grad_x, None, None, None, grad_bias, None
+def _before_activation(ctx: Any) -> torch.Tensor:
+    """Computes again what fusion never stored."""
+    packed, x, bias, scales, zero_points = ctx.saved_tensors
+    shared = (x, packed, ctx.layout, ctx.n, bias, None, ctx.fast_accum)
+    if scales is None:
+        return linear(*shared)
+    return linear_codes(*shared, scales, zero_points, ctx.dtype, None)
+
+
+def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Passes straight through the rounding of x, to the argument at `x_index`."""
+    bias_index = 4
+    needed = {index for index, need in enumerate(ctx.needs_input_grad) if need}
+    if needed - {x_index, bias_index}:
+        raise NotImplementedError("linear: the codes and scales of x have no gradient; detach them")
+    if ctx.activation:
+        grad = _ACTIVATION_BACKWARD[ctx.activation](grad, _before_activation(ctx))
+    grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if x_index in needed:
+        packed = ctx.saved_tensors[0]
+        grads[x_index] = grad @ _dense_weight(packed, ctx.layout, ctx.n, ctx.k, grad.dtype)
+    if bias_index in needed:
+        grads[bias_index] = grad.sum_to_size(ctx.n)
+    return tuple(grads)
 
 
 _library = torch.library.Library("needlefish", "FRAGMENT")
-for _operator in (ops.linear.default, ops._linear_forward.default):
+_operator: Any
+for _operator in (linear, linear_forward, linear_codes, linear_codes_forward):
     torch.library.register_fake(_operator, _fake_linear, lib=_library)
-    torch.library.register_vmap(_operator, _batched_linear, lib=_library)
     _library.impl(_operator, partial(_autocast_linear, _operator, "cpu"), "AutocastCPU")
     _library.impl(_operator, partial(_autocast_linear, _operator, "cuda"), "AutocastCUDA")
-torch.library.register_autograd(
-    ops.linear.default, _backward, setup_context=_save_for_backward, lib=_library
+for _operator in (linear, linear_forward):
+    torch.library.register_vmap(_operator, _batched_linear, lib=_library)
+for _operator, _x_index in ((linear, 0), (linear_codes, 10)):
+    torch.library.register_autograd(
+        _operator, partial(_backward, _x_index), setup_context=_save_for_backward, lib=_library
+    )
+torch.library.register_fake(
+    ops.quantize_activations.default, _fake_quantize_activations, lib=_library
 )

@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
 from needlefish import _operators, _portable
+from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme, quantize
 
 aten = torch.ops.aten
 
@@ -162,18 +163,22 @@ def pack(
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | QuantizedActivations,
     weight: PackedWeight,
     bias: Tensor | None = None,
     activation: str | None = None,
+    *,
+    fast_accum: bool = False,
 ) -> Tensor:
     """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
 
     Args:
-        x: [..., K] with any strides: float16, bfloat16, or on the CPU float32.
+        x: [..., K] with any strides: float16, bfloat16, or on the CPU float32. The weight's
+            scheme says whether it is quantised first, unless it comes quantised.
         weight: On x's device.
         bias: [N], of x's type.
         activation: "relu", "silu" or "gelu" (the erf form).
+        fast_accum: With FP8 activations on a GPU, gives up precision in long sums for speed.
     """
     # At small M this function takes longer than the kernel, so the checks make no Python call.
     if not (
@@ -181,12 +186,18 @@ def linear(
         and isinstance(weight, PackedWeight)
         and (bias is None or isinstance(bias, Tensor))
         and (activation is None or isinstance(activation, str))
+        and (fast_accum is False or fast_accum is True)
     ):
-        require_type("linear", "x", x, Tensor)
+        if not isinstance(x, QuantizedActivations):
+            require_type("linear", "x", x, Tensor)
         require_type("linear", "weight", weight, PackedWeight)
         if bias is not None:
             require_type("linear", "bias", bias, Tensor)
-        require_type("linear", "activation", activation, str)
+        if activation is not None:
+            require_type("linear", "activation", activation, str)
+        require_type("linear", "fast_accum", fast_accum, bool)
+        assert isinstance(x, QuantizedActivations)
+        return _linear_codes(x, weight, bias, activation, fast_accum)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (
@@ -194,13 +205,47 @@ def linear(
     )
     # An exported program may later meet an input that needs a gradient.
     operator = _operators.linear if needs_grad or is_exporting() else _operators.linear_forward
-    return operator(x, weight._bytes, weight._layout, weight._n, bias, activation)
+    return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
+
+
+def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivations:
+    """Quantises x as `linear(x, weight)` would, so that several layers can share the work."""
+    require_type("quantize_activations", "x", x, Tensor)
+    require_type("quantize_activations", "weight", weight, PackedWeight)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(x)
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        x = _operators.autocast(x, torch.get_autocast_dtype(device_type))
+    source = None
+    if (is_grad_enabled() and x.requires_grad) or is_exporting():
+        source, x = x, x.detach()
+    tokens = _operators.quantize_activations(x, weight._bytes, weight._layout)
+    return QuantizedActivations(*tokens, x.dtype, _source=source)
 
 
 def as_parameter(weight: PackedWeight) -> PackedWeight:
     if isinstance(weight, torch.nn.Parameter):
         return weight
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
+
+
+def _linear_codes(
+    x: QuantizedActivations,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+) -> Tensor:
+    floats = (x._source, bias, x.scales, x.codes)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(*floats)
+    needs_grad = is_grad_enabled() and any(t is not None and t.requires_grad for t in floats)
+    operator = (
+        _operators.linear_codes if needs_grad or is_exporting() else _operators.linear_codes_forward
+    )
+    shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
+    return operator(*shared, x.scales, x.zero_points, x.dtype, x._source)
 
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -268,7 +313,14 @@ def _empty_like(
         return weight._with_bytes(weight._bytes.to(device), dtype)
     # Packed bytes can hold column indices, so they are never left uninitialised.
     zeros = torch.zeros((), device="cpu").expand(weight.shape)
-    return pack(quantize(zeros, weight.scheme), device, dtype or weight.dtype)
+    facts = describe_scheme("empty_like", weight.scheme)
+    quantized = quantize(
+        zeros,
+        weight.scheme,
+        input_scale=1 if facts.has_input_scale else None,
+        input_zero_point=0 if facts.has_input_zero_point else None,
+    )
+    return pack(quantized, device, dtype or weight.dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedWeight:

@@ -8,6 +8,7 @@ import json
 import zlib
 from array import array
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -62,8 +63,8 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     codes = _unpack_bits(scheme, "codes", host["codes"], k)
     if len(codes) != n:
         raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
-    group_index, channel_scales = host.get("group_index"), host.get("channel_scales")
-    return QuantizedWeight(scheme, codes, scales, zero_points, group_index, channel_scales, divide)
+    arrays: dict[str, Any] = {**host, "codes": codes, "scales": scales, "zero_points": zero_points}
+    return QuantizedWeight(scheme, **arrays, channel_scales_divide=divide)
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> int:

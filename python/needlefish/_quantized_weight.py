@@ -9,9 +9,8 @@ from torch import Tensor
 from needlefish._checks import host_tensor, require_type
 from needlefish._library import ops
 
-Operands = tuple[str, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, bool]
-
-TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales")
+_STATIC_NAMES = ("input_scale", "input_zero_point")
+TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales", *_STATIC_NAMES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +29,8 @@ class QuantizedWeight:
         group_index: int32 [K], the group G(k) of each column. None means k // group size.
         channel_scales: float32 [N]. None means 1.
         channel_scales_divide: Whether they divide the scales instead, in float32.
+        input_scale: One float32, with "-as": the scale of every token of x.
+        input_zero_point: One int32, with "-as-azp": the code of x that stands for zero.
     """
 
     scheme: str
@@ -39,6 +40,8 @@ class QuantizedWeight:
     group_index: Tensor | None = None
     channel_scales: Tensor | None = None
     channel_scales_divide: bool = False
+    input_scale: Tensor | None = None
+    input_zero_point: Tensor | None = None
 
     def __post_init__(self) -> None:
         facts = describe_scheme("QuantizedWeight", self.scheme)
@@ -47,7 +50,9 @@ class QuantizedWeight:
             tensor = getattr(self, name)
             if tensor is not None or name in ("codes", "scales"):
                 tensor = host_tensor("QuantizedWeight", name, tensor).contiguous()
-                object.__setattr__(self, name, tensor)
+                object.__setattr__(
+                    self, name, tensor.flatten() if name in _STATIC_NAMES else tensor
+                )
         if self.zero_points is None and facts.zero_points != "none":
             filled = torch.full_like(self.scales, facts.zero_code, dtype=torch.uint8)
             if facts.zero_points == "float":
@@ -114,7 +119,7 @@ class QuantizedWeight:
             scales = scales / channels if self.channel_scales_divide else scales.double() * channels
         return weight.mul_(scales[:, groups])
 
-    def _operands(self) -> Operands:
+    def _operands(self) -> tuple[str | Tensor | bool | None, ...]:
         return (
             self.scheme,
             self.codes,
@@ -123,6 +128,8 @@ class QuantizedWeight:
             self.group_index,
             self.channel_scales,
             self.channel_scales_divide,
+            self.input_scale,
+            self.input_zero_point,
         )
 
 
@@ -133,19 +140,62 @@ class SchemeFacts(NamedTuple):
     zero_code: int  # The code of zero, unless a zero point says otherwise.
     zero_points: Literal["none", "integer", "float"]
     scale_type: torch.dtype | None  # None unless the scheme allows only one.
+    has_input_scale: bool
+    has_input_zero_point: bool
 
 
-def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:
-    """Rounds a float [N, K] weight, on any device, to the nearest codes of `scheme`."""
-    describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
+def quantize(
+    weight: Tensor,
+    scheme: str,
+    *,
+    input_scale: Tensor | float | None = None,
+    input_zero_point: Tensor | int | None = None,
+) -> QuantizedWeight:
+    """Rounds a float [N, K] weight, on any device, to the nearest codes of `scheme`.
+
+    A scheme with "-as" needs `input_scale`, and one with "-as-azp" `input_zero_point` too.
+    """
+    facts = describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
+    static = (
+        _static_value(scheme, "input_scale", input_scale, facts.has_input_scale, torch.float32),
+        _static_value(
+            scheme, "input_zero_point", input_zero_point, facts.has_input_zero_point, torch.int32
+        ),
+    )
     on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
-    return QuantizedWeight(*ops._quantize(on_host, scheme))
+    return QuantizedWeight(*ops._quantize(on_host, scheme)[: -len(static)] + static)
 
 
 def describe_scheme(operation: str, scheme: str) -> SchemeFacts:
     require_type(operation, "scheme", scheme, str)
-    group_size, zero_code, zero_points, name = ops._describe_scheme(scheme.encode(errors="replace"))
-    return SchemeFacts(group_size, zero_code, zero_points, getattr(torch, name) if name else None)
+    group_size, zero_code, zero_points, name, *static = ops._describe_scheme(
+        scheme.encode(errors="replace")
+    )
+    scale_type = getattr(torch, name) if name else None
+    return SchemeFacts(group_size, zero_code, zero_points, scale_type, *static)
+
+
+def _static_value(
+    scheme: str, name: str, value: Tensor | float | None, needed: bool, dtype: torch.dtype
+) -> Tensor | None:
+    if value is None:
+        if needed:
+            raise ValueError(
+                f"quantize: {scheme} needs {name}, which is static and comes from calibration, "
+                "got None"
+            )
+        return None
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"quantize: {name} must have one element, got {list(value.shape)}")
+        value = host_tensor("quantize", name, value).item()
+    if not dtype.is_floating_point:
+        require_type("quantize", name, value, int)
+        if abs(value) > torch.iinfo(dtype).max:
+            raise ValueError(f"quantize: {name} must be one of x's codes, got {value}")
+    elif not isinstance(value, int):
+        require_type("quantize", name, value, float)
+    return torch.tensor([value], dtype=dtype, device="cpu")
 
 
 def _same_bits(a: Tensor | None, b: Tensor | None) -> bool:

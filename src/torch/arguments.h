@@ -19,6 +19,7 @@ namespace needlefish::binding {
 using torch::headeronly::ScalarType;
 using torch::stable::Device;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // A `str` argument. PyTorch 2.11's header leaks a copy of each one that it reads as a std::string.

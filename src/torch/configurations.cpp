@@ -36,14 +36,19 @@ void precompile(const Text& layout, ScalarType x_type, const Text& configuration
 }
 
 // Writes into the caller's y, which a test can poison and surround with guard bands.
+// With `scales`, x is codes.
 void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const Text& layout,
                  const std::optional<Tensor>& bias, const std::optional<Text>& activation,
-                 const std::optional<Text>& configuration) {
-  BoundLinear bound(x, packed, layout, bias, activation);
+                 const std::optional<Text>& configuration, bool fast_accum,
+                 const OptionalTensor& scales, const OptionalTensor& zero_points) {
+  std::optional<TokenTensors> tokens;
+  if (scales) tokens = {*scales, zero_points, y.scalar_type()};
+  BoundCall bound("linear", x, packed, layout, tokens);
+  bound.bind_options(bias, activation, fast_accum);
   const std::int64_t m = bound.call.x.rows;
   const std::int64_t n = bound.call.weight.layout.info.n;
-  require(y.device() == x.device() && y.scalar_type() == x.scalar_type() && y.is_contiguous() &&
-              y.numel() == m * n,
+  require(y.device() == x.device() && y.scalar_type() == scalar_type(bound.call.x.type) &&
+              y.is_contiguous() && y.numel() == m * n,
           "linear: y must be contiguous [M, N] = [", m, ", ", n, "] of x's type and device, got ",
           ShapeOf{y}, " of ", TypeName{y.scalar_type()}, " on ", DeviceOf{y});
   bound.call.y = y.mutable_data_ptr();
@@ -64,7 +69,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   library.def("_precompile(str layout, ScalarType x_type, str configuration, int device) -> ()");
   library.def(
       "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
-      "str? activation, str? configuration) -> ()");
+      "str? activation, str? configuration, bool fast_accum=False, Tensor? scales=None, "
+      "Tensor? zero_points=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {

@@ -102,10 +102,11 @@ Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_p
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
     const Text& format, const Text& scheme, const Tensor& codes, const Tensor& scales,
     const OptionalTensor& zero_points, const OptionalTensor& group_index,
-    const OptionalTensor& channel_scales, bool divide) {
+    const OptionalTensor& channel_scales, bool divide, const OptionalTensor& input_scale,
+    const OptionalTensor& input_zero_point) {
   const StoredLayout layout{format_named(format)};
-  const QuantizedView weight =
-      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
+  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index,
+                                       channel_scales, divide, input_scale, input_zero_point);
   const auto shapes = stored_shapes(layout, weight.info);
   const auto floats = [](const StoredShape& shape, ScalarType type) {
     return allocate({shape.rows, shape.columns}, type);

@@ -5,6 +5,7 @@
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/scales.h"
+#include "core/token_code.h"
 #include "needlefish/bit_packing.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/quantize.h"
@@ -41,20 +42,27 @@ ChannelScales use_of(const OptionalTensor& channel_scales, bool divide) {
 }
 
 // As Python's SchemeFacts, with the type by name.
-std::tuple<std::int64_t, std::int64_t, std::string, std::string> describe_scheme(const Text& text) {
+std::tuple<std::int64_t, std::int64_t, std::string, std::string, bool, bool> describe_scheme(
+    const Text& text) {
   const Scheme scheme = Scheme::parse(text);
   std::string zero_points = "none";
   if (scheme.zero_points == ZeroPoints::kInteger) zero_points = "integer";
   if (scheme.zero_points == ZeroPoints::kFloat) zero_points = "float";
   const bool fp4 = scheme.weight == WeightElement::kFp4;
-  return {scheme.group_size, zero_code(scheme.weight), zero_points,
-          std::string(fp4 ? to_string(fp4_scale_type(scheme)) : "")};
+  return {scheme.group_size,
+          zero_code(scheme.weight),
+          zero_points,
+          std::string(fp4 ? to_string(fp4_scale_type(scheme)) : ""),
+          scheme.static_activations,
+          has_input_zero_point(scheme)};
 }
 
 void validate_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
                      const OptionalTensor& zero_points, const OptionalTensor& group_index,
-                     const OptionalTensor& channel_scales, bool divide) {
-  validate(view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide),
+                     const OptionalTensor& channel_scales, bool divide,
+                     const OptionalTensor& input_scale, const OptionalTensor& input_zero_point) {
+  validate(view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide,
+                   input_scale, input_zero_point),
            torch_threads);
 }
 
@@ -74,9 +82,11 @@ Fields quantize_weight(const Tensor& weight, const Text& scheme) {
 
 Tensor dequantize_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
                          const OptionalTensor& zero_points, const OptionalTensor& group_index,
-                         const OptionalTensor& channel_scales, bool divide, ScalarType dtype) {
-  const QuantizedView weight =
-      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
+                         const OptionalTensor& channel_scales, bool divide,
+                         const OptionalTensor& input_scale, const OptionalTensor& input_zero_point,
+                         ScalarType dtype) {
+  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index,
+                                       channel_scales, divide, input_scale, input_zero_point);
   const FloatType type = float_type("dequantize", "dtype", dtype);
   Tensor out = allocate(codes.sizes(), dtype);
   dequantize(weight, type, elements<std::byte>(out), torch_threads);
@@ -88,11 +98,13 @@ std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& co
                                             const Tensor& scales, const OptionalTensor& zero_points,
                                             const OptionalTensor& group_index,
                                             const OptionalTensor& channel_scales, bool divide,
+                                            const OptionalTensor& input_scale,
+                                            const OptionalTensor& input_zero_point,
                                             const Text& family) {
   require(family == "cpu" || family == "cuda", "pack: device must be cpu or cuda, got ",
           Quoted{family});
-  const QuantizedView weight =
-      view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide);
+  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index,
+                                       channel_scales, divide, input_scale, input_zero_point);
   const PackedLayout layout = plan_layout(
       weight.info, weight.group_index, family == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda);
   const Tensor packed =
@@ -136,7 +148,8 @@ Tensor unpack_code_bits(const Text& scheme, const Tensor& bits, std::int64_t col
 
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index,
-                      const OptionalTensor& channel_scales, bool channel_scales_divide) {
+                      const OptionalTensor& channel_scales, bool channel_scales_divide,
+                      const OptionalTensor& input_scale, const OptionalTensor& input_zero_point) {
   WeightInfo info{.scheme = Scheme::parse(scheme),
                   .has_group_index = group_index.has_value(),
                   .channel_scales = use_of(channel_scales, channel_scales_divide)};
@@ -158,13 +171,19 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
   }
   if (group_index) check_array(kWeight, "group_index", *group_index, ScalarType::Int, 1);
   if (channel_scales) check_array(kWeight, "channel_scales", *channel_scales, ScalarType::Float, 1);
+  if (input_scale) check_array(kWeight, "input_scale", *input_scale, ScalarType::Float, 1);
+  if (input_zero_point) {
+    check_array(kWeight, "input_zero_point", *input_zero_point, ScalarType::Int, 1);
+  }
   validate(info);
   return {info,
           elements<const std::uint8_t>(codes),
           elements<const std::byte>(scales),
           elements<const std::uint8_t>(zero_points),
           elements<const std::int32_t>(group_index),
-          elements<const float>(channel_scales)};
+          elements<const float>(channel_scales),
+          elements<const float>(input_scale),
+          elements<const std::int32_t>(input_zero_point)};
 }
 
 Fields allocate_fields(const WeightInfo& info) {
@@ -178,18 +197,22 @@ Fields allocate_fields(const WeightInfo& info) {
                       zero_point_type(info)),
           allocate_if(info.has_group_index, {info.k}, ScalarType::Int),
           allocate_if(info.channel_scales != ChannelScales::kNone, {info.n}, ScalarType::Float),
-          info.channel_scales == ChannelScales::kDivide};
+          info.channel_scales == ChannelScales::kDivide,
+          allocate_if(info.scheme.static_activations, {1}, ScalarType::Float),
+          allocate_if(has_input_zero_point(info.scheme), {1}, ScalarType::Int)};
 }
 
 QuantizedBuffers buffers_of(const Fields& fields) {
-  const auto& [scheme, codes, scales, zero_points, group_index, channel_scales, divide] = fields;
-  return {elements<std::uint8_t>(codes), elements<std::byte>(scales),
-          elements<std::uint8_t>(zero_points), elements<std::int32_t>(group_index),
-          elements<float>(channel_scales)};
+  const auto& [scheme, codes, scales, zero_points, group_index, channel_scales, divide, input_scale,
+               input_zero_point] = fields;
+  return {elements<std::uint8_t>(codes),           elements<std::byte>(scales),
+          elements<std::uint8_t>(zero_points),     elements<std::int32_t>(group_index),
+          elements<float>(channel_scales),         elements<float>(input_scale),
+          elements<std::int32_t>(input_zero_point)};
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_describe_scheme(str scheme) -> (int, int, str, str)");
+  library.def("_describe_scheme(str scheme) -> (int, int, str, str, bool, bool)");
   library.def(concatenate("_validate(", kFieldArguments, ") -> ()").c_str());
   library.def(concatenate("_quantize(Tensor weight, str scheme) -> ", kFieldResults).c_str());
   library.def(

@@ -11,21 +11,21 @@
 
 namespace needlefish::binding {
 
-using OptionalTensor = std::optional<Tensor>;
-
 // The fields of the Python class, in order, and their schema as arguments and as a result.
-using Fields =
-    std::tuple<std::string, Tensor, Tensor, OptionalTensor, OptionalTensor, OptionalTensor, bool>;
+using Fields = std::tuple<std::string, Tensor, Tensor, OptionalTensor, OptionalTensor,
+                          OptionalTensor, bool, OptionalTensor, OptionalTensor>;
 inline constexpr std::string_view kFieldArguments =
     "str scheme, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
-    "Tensor? channel_scales, bool channel_scales_divide";
+    "Tensor? channel_scales, bool channel_scales_divide, Tensor? input_scale, "
+    "Tensor? input_zero_point";
 inline constexpr std::string_view kFieldResults =
-    "(str, Tensor, Tensor, Tensor?, Tensor?, Tensor?, bool)";
+    "(str, Tensor, Tensor, Tensor?, Tensor?, Tensor?, bool, Tensor?, Tensor?)";
 
 // Checks types and shapes, which the library's flat arrays no longer have.
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index,
-                      const OptionalTensor& channel_scales, bool channel_scales_divide);
+                      const OptionalTensor& channel_scales, bool channel_scales_divide,
+                      const OptionalTensor& input_scale, const OptionalTensor& input_zero_point);
 
 // Uninitialised.
 Fields allocate_fields(const WeightInfo& info);

@@ -89,10 +89,10 @@ def test_export(device, strict):
 def test_opcheck(device):
     p = problem(device, DTYPE, 3, 72, 256)
     x, bias, packed, layout = p.x.clone(), p.bias.clone(), p.weight._bytes, p.weight._layout
-    torch.library.opcheck(ops._linear_forward.default, (x, packed, layout, 72, None, None))
+    torch.library.opcheck(ops._linear_forward.default, (x, packed, layout, 72, None, None, False))
     torch.library.opcheck(ops._dense_weight.default, (packed, layout, 72, 256, DTYPE))
     x, bias = x.requires_grad_(), bias.requires_grad_()
-    torch.library.opcheck(ops.linear.default, (x, packed, layout, 72, bias, "relu"))
+    torch.library.opcheck(ops.linear.default, (x, packed, layout, 72, bias, "relu", False))
 
 
 def test_operators_that_are_never_traced_keep_to_their_schemas():

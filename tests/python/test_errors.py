@@ -200,13 +200,13 @@ def test_the_operator_checks_what_an_exported_program_gives_it():
     x = torch.ones(2, 256, dtype=torch.float16)
     packed, layout = ops._pack(*q._operands(), "cpu")
     with raises(ValueError, "must be packed for cpu", "got one packed for cuda"):
-        ops.linear(x, *ops._pack(*q._operands(), "cuda"), 8, None, None)
+        ops.linear(x, *ops._pack(*q._operands(), "cuda"), 8, None, None, False)
     with raises(ValueError, "must be in version", "got version 999"):
-        ops.linear(x, packed, re.sub(r":v\d+:", ":v999:", layout), 8, None, None)
+        ops.linear(x, packed, re.sub(r":v\d+:", ":v999:", layout), 8, None, None, False)
     with raises(ValueError, f"must have {len(packed)} bytes", f"got {len(packed) - 1}"):
-        ops.linear(x, packed[:-1], layout, 8, None, None)
+        ops.linear(x, packed[:-1], layout, 8, None, None, False)
     with raises(ValueError, "N = 8", "got 4"):
-        ops.linear(x, packed, layout, 4, None, None)
+        ops.linear(x, packed, layout, 4, None, None, False)
 
 
 def test_an_output_too_large_to_allocate():

@@ -1,0 +1,36 @@
+"""Activations that are already quantised."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from needlefish._checks import require_type
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedActivations:
+    """An x of [..., K] for `linear`, on any device.
+
+    `x[m,k] = (codes[m,k] - zero_points[m]) * scales[m, k // activation group size]`
+
+    Attributes:
+        codes: [..., K]. int8 for "a8" and "a4", and float8_e4m3fn for "afp8".
+        scales: float32 [..., G], where G is ceil(K / 128) with "-ag128", and otherwise 1.
+        zero_points: int32 [..., 1], from -128 to 127, with "-azp".
+        dtype: The type of the bias and of y.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor | None = None
+    dtype: torch.dtype = torch.bfloat16
+    # The x that they came from, if it needs a gradient.
+    _source: Tensor | None = field(default=None, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_type("QuantizedActivations", "codes", self.codes, Tensor)
+        require_type("QuantizedActivations", "scales", self.scales, Tensor)
+        if self.zero_points is not None:
+            require_type("QuantizedActivations", "zero_points", self.zero_points, Tensor)
+        require_type("QuantizedActivations", "dtype", self.dtype, torch.dtype)
