@@ -1,12 +1,13 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Compiling the tests takes far longer than running them.
+add_compile_options(-O1)
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER test_sources EXCLUDE REGEX "/runtime_[^/]*$")
 add_executable(needlefish_tests support.cpp ${test_sources})
 target_link_libraries(needlefish_tests PRIVATE needlefish::needlefish GTest::gtest_main)
-# Compiling the tests takes far longer than running them.
-target_compile_options(needlefish_tests PRIVATE -O1)
 gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
 
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
