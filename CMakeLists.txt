@@ -35,6 +35,7 @@ add_library(needlefish STATIC
   src/core/scales.cpp
   src/core/scheme.cpp
   src/formats/formats.cpp
+  src/formats/marlin.cpp
   src/formats/storage.cpp
   src/formats/words.cpp
 )

@@ -17,6 +17,9 @@ enum class Format : std::uint8_t {
   kAwq,    // Its GEMM variant.
   kWords,  // compressed-tensors' integers in int32 words: "pack-quantized".
   kBytes,  // Its other formats, and "fp8": a signed integer, an FP8 code or two FP4 codes a byte.
+  // w4a8 with float32 scales, which are stored as s_channel; or w4a8-g128 with float16 scales and
+  // channel scales that multiply, which are s_group and s_channel.
+  kQqq,
 };
 
 struct StoredLayout {
@@ -37,11 +40,13 @@ struct StoredShape {
 
 template <typename Array>
 struct Stored {
-  Array codes;         // qweight, weight_packed or weight.
-  Array scales;        // Of info.scale_type.
-  Array zero_points;   // GPTQ and AWQ store them for a scheme without any, too: the middle code.
-  Array group_index;   // int32, if info.has_group_index.
-  Array global_scale;  // One float32 that divides the scales, if info.channel_scales is kDivide.
+  Array codes;           // qweight, weight_packed, weight or B.
+  Array scales;          // Of info.scale_type.
+  Array zero_points;     // GPTQ and AWQ store them for a scheme without any, too: the middle code.
+  Array group_index;     // int32, if info.has_group_index.
+  Array channel_scales;  // float32: the one divisor of nvfp4, or QQQ's for each channel.
+  Array input_scale;     // One float32, with -as.
+  Array input_zero_point;  // One int8, with -as-azp.
 };
 using StoredView = Stored<std::span<const std::byte>>;
 using StoredBuffers = Stored<std::span<std::byte>>;

@@ -17,6 +17,7 @@ namespace needlefish {
 namespace {
 
 using formats::FieldStorage;
+using formats::ScaleOrder;
 using formats::Storage;
 
 template <typename Bytes>
@@ -30,7 +31,9 @@ void check_sizes(std::string_view operation, const Stored<StoredShape>& shapes,
   check("scales", shapes.scales, stored.scales);
   check("zero_points", shapes.zero_points, stored.zero_points);
   check("group_index", shapes.group_index, stored.group_index);
-  check("global_scale", shapes.global_scale, stored.global_scale);
+  check("channel_scales", shapes.channel_scales, stored.channel_scales);
+  check("input_scale", shapes.input_scale, stored.input_scale);
+  check("input_zero_point", shapes.input_zero_point, stored.input_zero_point);
 }
 
 std::span<const std::uint8_t> as_fields(std::span<const std::byte> bytes) {
@@ -52,23 +55,41 @@ void add_to_fields(int offset, std::uint8_t mask, std::span<const std::uint8_t> 
 
 void read_fields(const FieldStorage& storage, std::span<const std::byte> stored,
                  std::span<std::uint8_t> fields, const ParallelFor& parallel_for) {
-  if (!storage.words) {
+  if (storage.tiles) {
+    unpack_tiles(*storage.tiles, stored, fields, parallel_for);
+  } else if (storage.words) {
+    unpack_words(*storage.words, stored, fields, parallel_for);
+  } else {
     return add_to_fields(storage.offset, storage.mask, as_fields(stored), fields, parallel_for);
   }
-  unpack_words(*storage.words, stored, fields, parallel_for);
   if (storage.offset != 0)
     add_to_fields(storage.offset, storage.mask, fields, fields, parallel_for);
 }
 
 void write_fields(const FieldStorage& storage, std::span<const std::uint8_t> fields,
                   std::span<std::byte> stored, const ParallelFor& parallel_for) {
-  if (!storage.words) {
-    return add_to_fields(-storage.offset, storage.mask, fields, as_fields(stored), parallel_for);
+  std::vector<std::uint8_t> offset_fields;
+  if (storage.offset != 0) {
+    offset_fields.resize(fields.size());
+    add_to_fields(-storage.offset, storage.mask, fields, offset_fields, parallel_for);
+    fields = offset_fields;
   }
-  if (storage.offset == 0) return pack_words(*storage.words, fields, stored, parallel_for);
-  std::vector<std::uint8_t> offset_fields(fields.size());
-  add_to_fields(-storage.offset, storage.mask, fields, offset_fields, parallel_for);
-  pack_words(*storage.words, offset_fields, stored, parallel_for);
+  if (storage.tiles) return pack_tiles(*storage.tiles, fields, stored, parallel_for);
+  if (storage.words) return pack_words(*storage.words, fields, stored, parallel_for);
+  std::ranges::copy(std::as_bytes(fields), stored.begin());
+}
+
+// Multiplies float32 scales, at any alignment, by a power of two.
+void rescale(std::string_view operation, float factor, std::span<std::byte> scales) {
+  if (factor == 1) return;
+  for (std::size_t offset = 0; offset < scales.size(); offset += sizeof(float)) {
+    float scale = 0;
+    std::memcpy(&scale, &scales[offset], sizeof scale);
+    const float scaled = scale * factor;
+    require(scaled / factor == scale, operation, ": scales times ", factor,
+            " must be exact in float32, got ", scale);
+    std::memcpy(&scales[offset], &scaled, sizeof scaled);
+  }
 }
 
 // An [N, G] array, and the smaller or transposed one that stores it.
@@ -79,13 +100,15 @@ struct GroupArray {
   int element_bytes = 0;
   std::int64_t shared_rows = 1;
   bool transposed = false;
+  ScaleOrder order = ScaleOrder::kPlain;
 
   [[nodiscard]] std::int64_t plain_offset(std::int64_t row, std::int64_t group) const {
     return (row * groups + group) * element_bytes;
   }
 
   [[nodiscard]] std::int64_t stored_offset(std::int64_t row, std::int64_t group) const {
-    return (transposed ? group * n + row : row / shared_rows * groups + group) * element_bytes;
+    const std::int64_t place = stored_column(order, row / shared_rows);
+    return (transposed ? group * n + place : place * groups + group) * element_bytes;
   }
 
   // Calls copy(row, group, bytes) for runs that are contiguous in both arrays.
@@ -128,15 +151,18 @@ GroupArray scale_array(const Storage& storage, const WeightInfo& info) {
           info.groups,
           size_of(info.scale_type),
           storage.rows_per_scale,
-          storage.transposed_scales};
+          storage.transposed_scales,
+          storage.scale_order};
 }
 
 GroupArray zero_point_array(const Storage& storage, const WeightInfo& info) {
   return {"zero points", info.n, info.groups, 1, storage.rows_per_scale};
 }
 
-GroupArray channel_scale_array(const WeightInfo& info) {
-  return {"channel scales", info.n, 1, sizeof(float), info.n};
+GroupArray channel_scale_array(const Storage& storage, const WeightInfo& info) {
+  return {
+      "channel scales",           info.n, 1, sizeof(float), storage.rows_per_channel_scale, false,
+      storage.channel_scale_order};
 }
 
 }  // namespace
@@ -157,6 +183,7 @@ void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView
     read_fields(storage.codes, stored.codes, out.codes, parallel_for);
   }
   scale_array(storage, info).expand(stored.scales.data(), out.scales.data(), parallel_for);
+  rescale("decode", storage.scale_factor, out.scales);
   if (!out.zero_points.empty()) {
     const GroupArray array = zero_point_array(storage, info);
     std::vector<std::byte> shared(divide_up(info.n, array.shared_rows) * info.groups);
@@ -166,12 +193,16 @@ void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView
   }
   std::ranges::copy(stored.group_index, std::as_writable_bytes(out.group_index).begin());
   if (!out.channel_scales.empty()) {
-    channel_scale_array(info).expand(stored.global_scale.data(),
-                                     std::as_writable_bytes(out.channel_scales).data(),
-                                     parallel_for);
+    channel_scale_array(storage, info)
+        .expand(stored.channel_scales.data(), std::as_writable_bytes(out.channel_scales).data(),
+                parallel_for);
   }
+  std::ranges::copy(stored.input_scale, std::as_writable_bytes(out.input_scale).begin());
+  std::ranges::transform(stored.input_zero_point, out.input_zero_point.begin(),
+                         [](std::byte code) { return std::to_integer<std::int8_t>(code); });
   check_weight("decode",
-               {info, out.codes, out.scales, out.zero_points, out.group_index, out.channel_scales},
+               {info, out.codes, out.scales, out.zero_points, out.group_index, out.channel_scales,
+                out.input_scale, out.input_zero_point},
                parallel_for);
 }
 
@@ -188,6 +219,7 @@ void encode(const StoredLayout& layout, const QuantizedView& weight, const Store
     write_fields(storage.codes, weight.codes, out.codes, parallel_for);
   }
   scale_array(storage, info).compact(weight.scales.data(), out.scales.data(), parallel_for);
+  rescale("encode", 1 / storage.scale_factor, out.scales);
   if (!out.zero_points.empty()) {
     const GroupArray array = zero_point_array(storage, info);
     std::vector<std::byte> shared(divide_up(info.n, array.shared_rows) * info.groups,
@@ -199,9 +231,13 @@ void encode(const StoredLayout& layout, const QuantizedView& weight, const Store
   }
   std::ranges::copy(std::as_bytes(weight.group_index), out.group_index.begin());
   if (!weight.channel_scales.empty()) {
-    channel_scale_array(info).compact(std::as_bytes(weight.channel_scales).data(),
-                                      out.global_scale.data(), parallel_for);
+    channel_scale_array(storage, info)
+        .compact(std::as_bytes(weight.channel_scales).data(), out.channel_scales.data(),
+                 parallel_for);
   }
+  std::ranges::copy(std::as_bytes(weight.input_scale), out.input_scale.begin());
+  std::ranges::transform(weight.input_zero_point, out.input_zero_point.begin(),
+                         [](std::int32_t code) { return static_cast<std::byte>(code); });
 }
 
 }  // namespace needlefish

@@ -4,6 +4,7 @@
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/integers.h"
+#include "core/token_code.h"
 
 namespace needlefish::formats {
 namespace {
@@ -18,6 +19,8 @@ Storage column_major_storage(std::string_view operation, std::string_view name,
   const int bits = code_bits(info.scheme.weight);
   require(is_integer(info.scheme.weight) && !shares_scales(info.scheme), operation, ": ", name,
           " holds integers with a scale for each channel or group, got ", info.scheme);
+  require(!quantizes_activations(info.scheme), operation, ": ", name,
+          " holds no quantised activations, got ", info.scheme);
   require(info.n * bits % 32 == 0, operation, ": ", name, " needs N * bits to be a multiple of 32",
           ", got N = ", info.n, " at ", bits, " bits");
   return {.zero_points = {WordLayout{info.n, info.groups, bits, kDownColumns, kAlongRows, order}},
@@ -51,13 +54,44 @@ Storage awq_storage(std::string_view operation, const WeightInfo& info) {
   return storage;
 }
 
+// Its kernel widens weights to int8. By channel, that is 16 times the signed nibble; by group, it
+// is the code less 8, times a scale.
+Storage qqq_storage(std::string_view operation, const WeightInfo& info) {
+  constexpr Scheme kByChannel{.activation = ActivationElement::kInt8};
+  constexpr Scheme kByGroup{.activation = ActivationElement::kInt8, .group_size = 128};
+  require(info.scheme == kByChannel || info.scheme == kByGroup, operation, ": QQQ holds ",
+          kByChannel, " or ", kByGroup, ", got ", info.scheme);
+  require(!info.has_group_index, operation, ": QQQ holds no act-order, got a group_index");
+  const int k_step = info.scheme == kByGroup ? kByGroup.group_size : kTileInputs;
+  require(info.n % kTileChannels == 0 && info.k % k_step == 0, operation, ": QQQ needs N to be a ",
+          "multiple of ", kTileChannels, " and K of ", k_step, ", got ", info.n, " and ", info.k);
+  if (info.groups == 1) {
+    require(info.scale_type == ScaleType::kFloat32 && info.channel_scales == ChannelScales::kNone,
+            operation, ": QQQ holds a single group as float32 scales with no channel scales, got ",
+            to_string(info.scale_type), " scales");
+    return {.codes = {.tiles = TileLayout{info.n, info.k, TileOrder::kQqqChannel},
+                      .offset = 8,
+                      .mask = 0xF},
+            .transposed_scales = true,
+            .scale_order = ScaleOrder::kMarlinChannel,
+            .scale_factor = 16};
+  }
+  require(info.scale_type == ScaleType::kFloat16 && info.channel_scales == ChannelScales::kMultiply,
+          operation, ": QQQ holds groups as float16 scales times channel scales, got ",
+          to_string(info.scale_type), " scales");
+  return {.codes = {.tiles = TileLayout{info.n, info.k, TileOrder::kQqqGrouped}},
+          .transposed_scales = true,
+          .scale_order = ScaleOrder::kMarlinGrouped,
+          .channel_scale_order = ScaleOrder::kMarlinChannel};
+}
+
 // Integers are signed. In words they are stored plus the middle code, which is our own form.
 Storage row_major_storage(std::string_view operation, const StoredLayout& layout,
                           const WeightInfo& info) {
   const Scheme& scheme = info.scheme;
   const int bits = code_bits(scheme.weight);
   const FieldStorage bytes{.offset = is_integer(scheme.weight) ? middle_code(scheme.weight) : 0};
-  Storage storage{.codes = bytes, .zero_points = bytes};
+  Storage storage{.codes = bytes, .zero_points = bytes, .rows_per_channel_scale = info.n};
   if (shares_scales(scheme))
     storage.rows_per_scale = scheme.per_tensor ? info.n : scheme.block_rows;
   if (layout.format == Format::kBytes) {
@@ -88,9 +122,16 @@ Storage format_storage(std::string_view operation, const StoredLayout& layout,
     case Format::kWords:
     case Format::kBytes:
       return row_major_storage(operation, layout, info);
+    case Format::kQqq:
+      return qqq_storage(operation, info);
   }
   refuse(operation, ": the format must be one of Format's values, got ",
          static_cast<int>(layout.format));
+}
+
+StoredShape field_shape(const FieldStorage& storage, std::int64_t rows, std::int64_t row_bytes) {
+  if (storage.tiles) return tiled_shape(*storage.tiles);
+  return storage.words ? word_shape(*storage.words) : StoredShape{rows, row_bytes, 1};
 }
 
 }  // namespace
@@ -101,9 +142,9 @@ Storage plan_storage(std::string_view operation, const StoredLayout& layout,
   const Scheme& scheme = info.scheme;
   require(scheme.zero_points != ZeroPoints::kFloat, operation,
           ": no format holds float zero points, got ", scheme);
-  require(info.channel_scales == ChannelScales::kNone ||
+  require(info.channel_scales == ChannelScales::kNone || layout.format == Format::kQqq ||
               (info.channel_scales == ChannelScales::kDivide && scheme == kNvfp4),
-          operation, ": no format holds channel scales but for nvfp4's divisor, got them in ",
+          operation, ": channel scales are held only by QQQ and as nvfp4's divisor, got them in ",
           scheme);
   const std::int64_t groups = divide_up(info.k, columns_per_group(info));
   require(info.groups == groups, operation, ": every format holds ceil(K / group size) = ", groups,
@@ -113,17 +154,20 @@ Storage plan_storage(std::string_view operation, const StoredLayout& layout,
   Stored<StoredShape>& shapes = storage.shapes;
   const std::int64_t scale_rows = divide_up(info.n, storage.rows_per_scale);
   const std::int64_t row_bytes = scheme.weight == WeightElement::kFp4 ? info.k / 2 : info.k;
-  shapes.codes =
-      storage.codes.words ? word_shape(*storage.codes.words) : StoredShape{info.n, row_bytes, 1};
+  shapes.codes = field_shape(storage.codes, info.n, row_bytes);
   shapes.scales = storage.transposed_scales
                       ? StoredShape{groups, scale_rows, size_of(info.scale_type)}
                       : StoredShape{scale_rows, groups, size_of(info.scale_type)};
-  if (scheme.zero_points == ZeroPoints::kInteger || storage.transposed_scales) {
-    shapes.zero_points = storage.zero_points.words ? word_shape(*storage.zero_points.words)
-                                                   : StoredShape{scale_rows, groups, 1};
+  const bool has_middle_codes = storage.transposed_scales && storage.zero_points.words;
+  if (scheme.zero_points == ZeroPoints::kInteger || has_middle_codes) {
+    shapes.zero_points = field_shape(storage.zero_points, scale_rows, groups);
   }
   if (info.has_group_index) shapes.group_index = {1, info.k, 4};
-  if (info.channel_scales != ChannelScales::kNone) shapes.global_scale = {1, 1, 4};
+  if (info.channel_scales != ChannelScales::kNone) {
+    shapes.channel_scales = {1, info.n / storage.rows_per_channel_scale, 4};
+  }
+  if (scheme.static_activations) shapes.input_scale = {1, 1, 4};
+  if (has_input_zero_point(scheme)) shapes.input_zero_point = {1, 1, 1};
   return storage;
 }
 

@@ -21,20 +21,20 @@ Format format_named(std::string_view name) {
   if (name == "gptq_v2") return Format::kGptqV2;
   if (name == "awq") return Format::kAwq;
   if (name == "words") return Format::kWords;
-  require(name == "bytes", "the format must be gptq, gptq_v2, awq, words or bytes, got ",
+  if (name == "qqq") return Format::kQqq;
+  require(name == "bytes", "the format must be gptq, gptq_v2, awq, words, bytes or qqq, got ",
           Quoted{name});
   return Format::kBytes;
 }
 
-// From Python's Outline. FP4 implies the type of its scales.
+// From Python's Outline. FP4 implies the type of its scales, and that channel scales divide.
 WeightInfo info_of(std::string_view operation, const Text& scheme, int64_t n, int64_t k,
-                   ScalarType scale_type, bool has_group_index, bool has_global_scale) {
+                   ScalarType scale_type, bool has_group_index, bool has_channel_scales) {
   WeightInfo info{
-      .scheme = Scheme::parse(scheme),
-      .n = n,
-      .k = k,
-      .has_group_index = has_group_index,
-      .channel_scales = has_global_scale ? ChannelScales::kDivide : ChannelScales::kNone};
+      .scheme = Scheme::parse(scheme), .n = n, .k = k, .has_group_index = has_group_index};
+  if (has_channel_scales) {
+    info.channel_scales = info.scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kMultiply;
+  }
   info.scale_type = info.scheme.weight == WeightElement::kFp4
                         ? fp4_scale_type(info.scheme)
                         : scale_type_of(float_type(operation, "scales", scale_type));
@@ -44,29 +44,38 @@ WeightInfo info_of(std::string_view operation, const Text& scheme, int64_t n, in
   return info;
 }
 
-// Bits a code, whether codes are integers, whether the tensor has one scale, and a block's rows.
-std::tuple<int64_t, bool, bool, int64_t> scheme_parts(const Text& text) {
+// Python's SchemeParts.
+std::tuple<int64_t, bool, bool, int64_t, int64_t, bool, int64_t, bool> scheme_parts(
+    const Text& text) {
   const Scheme scheme = Scheme::parse(text);
-  return {code_bits(scheme.weight), is_integer(scheme.weight), scheme.per_tensor,
-          scheme.block_rows};
+  int64_t activation_bits = scheme.activation == ActivationElement::kInt4 ? 4 : 8;
+  if (scheme.activation == ActivationElement::kFloat) activation_bits = 16;
+  return {code_bits(scheme.weight),
+          is_integer(scheme.weight),
+          scheme.per_tensor,
+          scheme.block_rows,
+          activation_bits,
+          is_integer(scheme.activation),
+          scheme.activation_group_size,
+          scheme.activation_zero_points};
 }
 
 // The rows and columns of the codes, the scales and the zero points.
 std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
     const Text& format, bool ten_codes_a_word, bool byte_zero_points, const Text& scheme, int64_t n,
-    int64_t k, ScalarType scale_type, bool has_group_index, bool has_global_scale) {
+    int64_t k, ScalarType scale_type, bool has_group_index, bool has_channel_scales) {
   const auto shapes = stored_shapes(
       {format_named(format), ten_codes_a_word, byte_zero_points},
-      info_of("stored_shapes", scheme, n, k, scale_type, has_group_index, has_global_scale));
+      info_of("stored_shapes", scheme, n, k, scale_type, has_group_index, has_channel_scales));
   return {shapes.codes.rows,     shapes.codes.columns,    shapes.scales.rows,
           shapes.scales.columns, shapes.zero_points.rows, shapes.zero_points.columns};
 }
 
 // What pack would allocate, if act-order keeps the groups' sizes, as its writers do.
 int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale_type,
-                      bool has_group_index, bool has_global_scale, bool gpu) {
+                      bool has_group_index, bool has_channel_scales, bool gpu) {
   const WeightInfo info =
-      info_of("pack", scheme, n, k, scale_type, has_group_index, has_global_scale);
+      info_of("pack", scheme, n, k, scale_type, has_group_index, has_channel_scales);
   std::vector<std::int32_t> group_index(has_group_index ? k : 0);
   for (int64_t i = 0; i < std::ssize(group_index); ++i) {
     group_index[i] = static_cast<std::int32_t>((k - 1 - i) / columns_per_group(info));
@@ -87,19 +96,22 @@ std::span<const std::byte> stored_bytes(const OptionalTensor& tensor) {
 Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_points,
                      const Text& scheme, int64_t n, int64_t k, const Tensor& codes,
                      const Tensor& scales, const OptionalTensor& zero_points,
-                     const OptionalTensor& group_index, const OptionalTensor& global_scale) {
+                     const OptionalTensor& group_index, const OptionalTensor& channel_scales,
+                     const OptionalTensor& input_scale, const OptionalTensor& input_zero_point) {
   const StoredLayout layout{format_named(format), ten_codes_a_word, byte_zero_points};
   const WeightInfo info = info_of("decode", scheme, n, k, scales.scalar_type(),
-                                  group_index.has_value(), global_scale.has_value());
-  const StoredView stored{stored_bytes(codes), stored_bytes(scales), stored_bytes(zero_points),
-                          stored_bytes(group_index), stored_bytes(global_scale)};
+                                  group_index.has_value(), channel_scales.has_value());
+  const StoredView stored{stored_bytes(codes),           stored_bytes(scales),
+                          stored_bytes(zero_points),     stored_bytes(group_index),
+                          stored_bytes(channel_scales),  stored_bytes(input_scale),
+                          stored_bytes(input_zero_point)};
   Fields fields = allocate_fields(info);
   decode(layout, info, stored, buffers_of(fields), torch_threads);
   return fields;
 }
 
-// The five stored arrays, as matrices. Those that are not stored are empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
+// The stored arrays, as matrices. Those that are not stored are empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
     const Text& format, const Text& scheme, const Tensor& codes, const Tensor& scales,
     const OptionalTensor& zero_points, const OptionalTensor& group_index,
     const OptionalTensor& channel_scales, bool divide, const OptionalTensor& input_scale,
@@ -115,15 +127,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
     return allocate({shape.rows, shape.columns},
                     shape.element_bytes == 4 ? ScalarType::Int : ScalarType::Char);
   };
-  const Stored<Tensor> out{integers(shapes.codes), floats(shapes.scales, scales.scalar_type()),
-                           integers(shapes.zero_points), integers(shapes.group_index),
-                           floats(shapes.global_scale, ScalarType::Float)};
+  const Stored<Tensor> out{integers(shapes.codes),
+                           floats(shapes.scales, scales.scalar_type()),
+                           integers(shapes.zero_points),
+                           integers(shapes.group_index),
+                           floats(shapes.channel_scales, ScalarType::Float),
+                           floats(shapes.input_scale, ScalarType::Float),
+                           integers(shapes.input_zero_point)};
   encode(layout, weight,
          {elements<std::byte>(out.codes), elements<std::byte>(out.scales),
           elements<std::byte>(out.zero_points), elements<std::byte>(out.group_index),
-          elements<std::byte>(out.global_scale)},
+          elements<std::byte>(out.channel_scales), elements<std::byte>(out.input_scale),
+          elements<std::byte>(out.input_zero_point)},
          torch_threads);
-  return {out.codes, out.scales, out.zero_points, out.group_index, out.global_scale};
+  return {out.codes,          out.scales,      out.zero_points,     out.group_index,
+          out.channel_scales, out.input_scale, out.input_zero_point};
 }
 
 }  // namespace
@@ -132,15 +150,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kLayout = "str format, bool ten_codes_a_word, bool byte_zero_points";
   constexpr std::string_view kOutline =
       "str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
-      "bool has_global_scale";
+      "bool has_channel_scales";
   constexpr std::string_view kStored =
-      "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, Tensor? global_scale";
+      "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
+      "Tensor? channel_scales, Tensor? input_scale, Tensor? input_zero_point";
   const auto define = [&](const auto&... parts) { library.def(concatenate(parts...).c_str()); };
-  define("_scheme_parts(str scheme) -> (int, bool, bool, int)");
+  define("_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool)");
   define("_stored_shapes(", kLayout, ", ", kOutline, ") -> (int, int, int, int, int, int)");
   define("_planned_bytes(", kOutline, ", bool gpu) -> int");
   define("_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ", kFieldResults);
-  define("_encode(str format, ", kFieldArguments, ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  define("_encode(str format, ", kFieldArguments,
+         ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {

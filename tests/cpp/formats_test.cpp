@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/errors.h"
 #include "tests/cpp/support.h"
@@ -21,14 +22,17 @@ struct Encoded {
         scales(shapes.scales.bytes()),
         zero_points(shapes.zero_points.bytes()),
         group_index(shapes.group_index.bytes()),
-        global_scale(shapes.global_scale.bytes()) {
+        channel_scales(shapes.channel_scales.bytes()),
+        input_scale(shapes.input_scale.bytes()),
+        input_zero_point(shapes.input_zero_point.bytes()) {
     encode(layout, weight.view(), arrays<StoredBuffers>(), threads(3));
   }
 
   template <typename Arrays = StoredView>
   [[nodiscard]] Arrays arrays() const {
-    return {codes.bytes(), scales.bytes(), zero_points.bytes(), group_index.bytes(),
-            global_scale.bytes()};
+    return {codes.bytes(),           scales.bytes(),         zero_points.bytes(),
+            group_index.bytes(),     channel_scales.bytes(), input_scale.bytes(),
+            input_zero_point.bytes()};
   }
 
   // The code at [n, k].
@@ -50,7 +54,8 @@ struct Encoded {
   }
 
   Stored<StoredShape> shapes;
-  GuardedBytes codes, scales, zero_points, group_index, global_scale;
+  GuardedBytes codes, scales, zero_points, group_index, channel_scales, input_scale,
+      input_zero_point;
 };
 
 void expect_round_trip(const StoredLayout& layout, const QuantizedWeight& weight) {
@@ -60,7 +65,7 @@ void expect_round_trip(const StoredLayout& layout, const QuantizedWeight& weight
   QuantizedWeight decoded(info);
   decode(layout, info, encoded.arrays(), decoded.buffers(), threads(2));
   EXPECT_TRUE(decoded == weight);
-  if (layout.format == Format::kBytes) return;
+  if (layout.format == Format::kBytes || layout.format == Format::kQqq) return;
   for (std::int64_t i = 0; i < info.n * info.k; ++i) {
     const int stored = encoded.code(layout, code_bits(info.scheme.weight), i / info.k, i % info.k);
     ASSERT_EQ(stored, weight.codes[i]) << "at " << i;
@@ -94,6 +99,49 @@ TEST(Formats, SmallFloats) {
   expect_round_trip({Format::kBytes}, nvfp4);
 }
 
+TEST(Formats, StaticActivations) {
+  QuantizedWeight weight = random_weight("w8a8-as-azp", 5, 40);
+  weight.input_scale = {0.3F};
+  weight.input_zero_point = {-128};
+  expect_round_trip({Format::kBytes}, weight);
+  expect_round_trip({Format::kWords}, weight);
+}
+
+// Each tile has 1024 fields, and a field's place in its word picks one of a thread's elements.
+void expect_qqq_tiles(const QuantizedWeight& weight, const std::array<int, 8>& elements, int flip) {
+  const Encoded encoded({Format::kQqq}, weight);
+  const std::int64_t row_fields = 16 * weight.info.n;
+  for (std::int64_t i = 0; i < weight.info.n * weight.info.k; ++i) {
+    const std::int64_t field = i % row_fields;
+    const std::int64_t thread = field / 32 % 32;
+    const int element = elements.at(field % 8);
+    const std::int64_t n = field / 1024 * 64 + field / 8 % 4 * 16 + thread / 4 + element / 4 * 8;
+    const std::int64_t k = i / row_fields * 16 + thread % 4 * 4 + element % 4;
+    const int stored = std::to_integer<int>(encoded.codes.bytes()[i / 2]) >> i % 2 * 4 & 15;
+    ASSERT_EQ(stored ^ flip, weight.codes[n * weight.info.k + k]) << "at " << i;
+  }
+}
+
+TEST(Formats, Qqq) {
+  const QuantizedWeight grouped =
+      random_weight("w4a8-g128", 192, 384, FloatType::kFloat16, 0, ChannelScales::kMultiply);
+  expect_round_trip({Format::kQqq}, grouped);
+  expect_qqq_tiles(grouped, {0, 2, 4, 6, 1, 3, 5, 7}, 0);
+
+  QuantizedWeight by_channel = random_weight("w4a8", 192, 48, FloatType::kFloat32);
+  const auto fill_scales = [&](float scale) {
+    for (std::size_t i = 0; i < by_channel.scales.size(); i += sizeof scale) {
+      std::memcpy(&by_channel.scales[i], &scale, sizeof scale);
+      scale *= 1.01F;
+    }
+  };
+  fill_scales(0.01F);
+  expect_round_trip({Format::kQqq}, by_channel);
+  expect_qqq_tiles(by_channel, {4, 0, 5, 1, 6, 2, 7, 3}, 8);
+  fill_scales(0x1.000002p-126F);
+  EXPECT_TRUE(refuses([&] { Encoded({Format::kQqq}, by_channel); }, {"must be exact"}));
+}
+
 TEST(Formats, EverySizeIsChecked) {
   const StoredLayout layout{Format::kGptq};
   QuantizedWeight weight = random_weight("w4a16-g16-zp", 8, 48, FloatType::kFloat16, 3);
@@ -125,6 +173,11 @@ TEST(Formats, ShapesThatAFormatCannotHoldAreRefused) {
   EXPECT_TRUE(refused(Format::kAwq, "w4a16-g32", 8, 48, "divides K = 48"));
   EXPECT_TRUE(refused(Format::kWords, "wfp8a16", 8, 8, "holds integers"));
   EXPECT_TRUE(refused(Format::kBytes, "mxfp4", 8, 33, "must be even"));
+  EXPECT_TRUE(refused(Format::kGptq, "w4a8", 8, 8, "no quantised activations"));
+  EXPECT_TRUE(refused(Format::kQqq, "w4a8-g64", 64, 128, "got w4a8-g64"));
+  EXPECT_TRUE(refused(Format::kQqq, "w4a8", 32, 128, "got 32 and 128"));
+  EXPECT_TRUE(refused(Format::kQqq, "w4a8-g128", 64, 192, "got 64 and 192"));
+  EXPECT_TRUE(refused(Format::kQqq, "w4a8-g128", 64, 256, "times channel scales"));
 }
 
 }  // namespace

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import warnings
-from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,10 +14,15 @@ from transformers.initialization import no_init_weights
 import needlefish as nf
 from checkpoint_files import quantized_layers, vectors
 from needlefish.checkpoints import _config, _stored
+from needlefish.checkpoints._qqq import QqqWriter
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._tensors import Header
+from needlefish.checkpoints._writer import SavedLayer
 
-pytestmark = pytest.mark.usefixtures("_one_thread")
+pytestmark = [
+    pytest.mark.usefixtures("_one_thread"),
+    pytest.mark.filterwarnings("error:from_pretrained"),
+]
 
 CHECKPOINTS = [
     "gptq_sym",
@@ -65,18 +69,47 @@ def test_single_layers_decode_exactly_and_encode_to_the_same_bytes(file, count, 
             assert torch.equal(array.flatten().view(torch.uint8), original), (name, role)
 
 
-@contextmanager
-def warns_only_of_activations(name):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield
-    ours = [str(each.message) for each in caught if "from_pretrained" in str(each.message)]
-    assert ["float activations" in text for text in ours] == [True] * (name == "ct_fp8_dynamic")
+@pytest.mark.parametrize(("case", "group_size"), [("ch", -1), ("g128", 128)])
+def test_qqq_decodes_multiplies_and_encodes_to_the_same_bytes(case, group_size, device):
+    golden = load_file(vectors() / "marlin_qqq.safetensors")
+    tensors = {suffix: golden[f"{case}.{suffix}"] for suffix in ("B", "s_channel", "s_group")}
+    headers = {
+        suffix: Header(suffix, "qqq", "qqq", dtype, tuple(tensors[suffix].shape))
+        for suffix, dtype in zip(tensors, ("I32", "F32", "F16"), strict=True)
+    }
+    layer = _stored.LayerTensors(case, case, ["Linear"], (128, 256), headers)
+    settings = Settings({"quant_method": "qqq", "wbits": 4, "group_size": group_size}, "qqq")
+    stored = _config.make_reader(settings).read_layer(layer)
+    weight, _ = _stored.decode(stored, lambda header: tensors[header.name])
+    assert layer.untaken == {}
+
+    expected = golden[f"{case}.w_ref"].t()
+    values, folding = weight.dequantize(torch.float64), torch.zeros(128, 1)
+    if case == "g128":
+        # Its quantiser rounds the weight to int8 once more, from a product rounded to float16.
+        channels = weight.channel_scales[:, None]
+        differences = (values / channels).round() - (expected / channels).round()
+        assert differences.abs().max() <= 1
+        assert differences.count_nonzero() < 0.01 * expected.numel()
+        folding = 0.75 * channels + 0.75 / 126 * values.abs().amax(1, keepdim=True)
+    else:
+        assert torch.equal(values.half(), expected)
+
+    packed = nf.pack(weight, device)
+    tokens = [golden[name].to(device) for name in ("q_a", "s_a")]
+    y = nf.linear(nf.QuantizedActivations(*tokens, dtype=torch.float16), packed).cpu()
+    x = golden["q_a"].double() * golden["s_a"]
+    spread = (x.square() @ (folding + 2**-11 * values.abs()).square().T).sqrt()
+    assert ((y - golden[f"{case}.out"]).abs() <= 4 * spread + 2**-11 * y.abs()).all()
+
+    saved = SavedLayer.of(case, case, packed.unpack(), {})
+    torch.testing.assert_close(
+        QqqWriter([saved], []).tensors(saved, weight), tensors, rtol=0, atol=0
+    )
 
 
 def load_golden(name, *arguments):
-    with warns_only_of_activations(name):
-        return nf.from_pretrained(vectors() / "checkpoints" / name, *arguments)
+    return nf.from_pretrained(vectors() / "checkpoints" / name, *arguments)
 
 
 def expected_of(name):
@@ -109,8 +142,13 @@ def test_whole_models_give_their_hashes_and_survive_saving(name, device, tmp_pat
 
     format = nf.save_pretrained(model, tmp_path)
     assert format == ("gptq" if name == "gptq_asym_act" else "compressed-tensors")
-    with warns_only_of_activations(name):
-        assert quantized_layers(nf.from_pretrained(tmp_path, device)) == quantized_layers(model)
+    assert quantized_layers(nf.from_pretrained(tmp_path, device)) == quantized_layers(model)
+
+
+def round_tokens_to_fp8(_, inputs):
+    x = inputs[0].float()
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs[0].dtype)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -125,6 +163,17 @@ def test_whole_models_give_their_logits(name, device, dtype):
 
     def error(network, reference=expected["logits"]):
         return (logits_of(network) - reference).abs().max()
+
+    if name == "ct_fp8_dynamic":
+        # Its golden logits are of float activations. A twin rounds them by the format's rule.
+        twin = dense_twin(model, torch.float32, dtype)
+        for path, weight in quantized_layers(model).items():
+            assert weight.scheme == "wfp8afp8"
+            twin.get_submodule(path).register_forward_pre_hook(round_tokens_to_fp8)
+        assert 0.5 * error(twin) <= error(model) <= 2 * error(twin)
+        for path, weight in quantized_layers(model).items():
+            packed = nf.pack(replace(weight, scheme="wfp8a16"), device, dtype)
+            model.set_submodule(path, nf.Linear(packed))
 
     # The golden logits are of weights rounded to 16 bits, which our kernels do not round so.
     if dtype == torch.float32:

@@ -53,6 +53,29 @@ def check_against_the_package(model, folder):
         weight = layers.get(name.removesuffix(".weight"))
         expected = parameter if weight is None else weight.dequantize(model.dtype)
         assert torch.equal(theirs.get_parameter(name), expected), name
+    check_activations(model, theirs)
+
+
+@torch.no_grad()
+def check_activations(ours, theirs, path="model.layers.1.mlp.gate_proj"):
+    """The package rounds x as we do, but for dividing by 127.5 or 7.5 where we use 127 or 7."""
+    from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
+    weight, layer = ours.get_submodule(path).weight, theirs.get_submodule(path)
+    settings = layer.quantization_scheme.input_activations
+    if "a16" in weight.scheme or weight.scheme in ("nvfp4", "mxfp4"):
+        assert (settings is None) != hasattr(ours.get_submodule(path), "_unapplied")
+        return
+    x = torch.randn(1, 5, weight.shape[1]) * torch.logspace(-1, 1, 5)[:, None] + 0.1
+    tokens = nf.quantize_activations(x, weight)
+    rounded = tokens.codes.float() - (0 if tokens.zero_points is None else tokens.zero_points)
+    rounded *= tokens.scales
+    expected = forward_quantize(layer, x, "input", settings).float()
+    if settings.dynamic and settings.symmetric and settings.type == "int":
+        ratios = (rounded - x).norm(dim=2) / (expected - x).norm(dim=2)
+        assert ((ratios - 1).abs() < 0.3).all()
+    else:
+        torch.testing.assert_close(rounded, expected)
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -61,6 +84,7 @@ def check_against_the_package(model, folder):
     [
         *["w4a16-g32", "w4a16-g32-zp", "w2a16-g16", "w3a16-g32-zp", "w8a16-zp", "w8a16-t-zp"],
         *["wfp8a16", "wfp8a16-t", "wfp8a16-b64x64", "nvfp4", "mxfp4"],
+        *["w4a8", "w4a4-g32", "w8a8-azp", "w4afp8-g32", "wfp8afp8"],
     ],
 )
 def test_the_package_reads_what_we_wrote(package, scheme, tmp_path):
@@ -75,7 +99,9 @@ def compress_with_the_package(model, preset, folder):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme = quantization.preset_name_to_scheme(preset.removeprefix("STATIC_"), ["Linear"])
+    if preset.startswith("STATIC_"):
+        scheme.input_activations = quantization.QuantizationArgs(symmetric=False)
     if scheme.weights.group_size == 128:
         scheme.weights.group_size = 64  # To divide 576.
     settings = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
@@ -96,14 +122,18 @@ def compress_with_the_package(model, preset, folder):
         for name in ["input_scale", "input_global_scale"]:
             if hasattr(layer, name):
                 getattr(layer, name).data.fill_(0.25)
+        if preset.startswith("STATIC_"):
+            layer.input_zero_point.data.fill_(-100)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`", "ignore:.*float activations")
-@pytest.mark.parametrize("preset", ["W4A16_ASYM", "W8A8", "FP8", "NVFP4", "MXFP4A16"])
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`", "ignore:.*they stay float")
+@pytest.mark.parametrize(
+    "preset", ["W4A16_ASYM", "W8A8", "STATIC_INT8", "FP8", "NVFP4", "MXFP4A16"]
+)
 def test_we_read_what_the_package_wrote_and_write_it_back(package, real_model, preset, tmp_path):
     compress_with_the_package(copy.deepcopy(real_model), preset, tmp_path / "theirs")
     model = nf.from_pretrained(tmp_path / "theirs")

@@ -1,6 +1,5 @@
 """Good checkpoints, however they are spelt, and the model that they make."""
 
-import copy
 import json
 import shutil
 from dataclasses import replace
@@ -236,41 +235,6 @@ def test_a_quantised_head_is_not_tied(tmp_path):
     model = load(checkpoint, tmp_path)
     model.tie_weights()
     checkpoint.check(model)
-
-
-@pytest.mark.parametrize("kind", ["tensor", "block", "powers of two"])
-def test_fp8_checkpoints_keep_their_activation_settings(kind, device, tmp_path):
-    checkpoint = Checkpoint.make()
-    settings = {"quant_method": "fp8", "activation_scheme": "static"}
-    if kind != "tensor":
-        settings = {"quant_method": "fp8", "weight_block_size": [64, 64], "scale_fmt": "ue8m0"}
-    checkpoint.config["quantization_config"] = settings
-    for path, (n, k) in {path: q.shape for path, q in checkpoint.weights.items()}.items():
-        tensors = {"weight": torch.randn(n, k).to(torch.float8_e4m3fn)}
-        exponents = torch.randint(-8, -4, (-(-n // 64), -(-k // 64)))  # Edge blocks are partial.
-        scheme, scales = "wfp8a16-b64x64", (2.0**exponents).repeat_interleave(64, 0)[:n]
-        if kind == "tensor":
-            scheme, scales = "wfp8a16-t", torch.full((n, 1), 0.01)
-            tensors |= {"weight_scale": torch.tensor(0.01), "input_scale": torch.tensor([0.5])}
-        else:
-            stored = 2.0**exponents if kind == "block" else (exponents + 127).to(torch.uint8)
-            tensors["weight_scale_inv"] = stored
-        checkpoint.put_tensors(path, tensors)
-        codes = tensors["weight"].view(torch.uint8)
-        checkpoint.weights[path] = nf.QuantizedWeight(scheme, codes, scales)
-
-    with pytest.warns(UserWarning, match="will run with float activations"):
-        model = load(checkpoint, tmp_path / "in", device)
-    nf.save_pretrained(copy.deepcopy(model), tmp_path / "out")
-    with pytest.warns(UserWarning, match="will run with float activations"):
-        reloaded = nf.from_pretrained(tmp_path / "out")
-    checkpoint.check(reloaded)
-    kept = reloaded.get_submodule(UP)._checkpoint_activations
-    inputs = kept.settings["input_activations"]
-    if kind == "tensor":
-        assert (inputs["dynamic"], kept.tensors["input_scale"].item()) == (False, 0.5)
-    else:
-        assert (inputs["dynamic"], inputs["group_size"], kept.tensors) == (True, 64, {})
 
 
 def test_scales_that_go_unused_are_warned_of(tmp_path):

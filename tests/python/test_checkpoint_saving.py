@@ -50,6 +50,9 @@ def check_reloads(model, folder):
         *[(scheme, None, CT) for scheme in ["wfp8a16", "wfp8a16-t", "wfp8a16-b64x64"]],
         *[(scheme, None, CT) for scheme in ["w4a16-b64x32-zp", "nvfp4", "mxfp4"]],
         ("w4a16-g64-zp", None, "gptq"),  # 64 does not divide 96.
+        *[(scheme, None, CT) for scheme in ["w4a8-g32-zp", "w8a8-azp", "w4a4", "w4afp8-g32"]],
+        ("wfp8afp8-b128x128-ag128", None, CT),
+        *[(scheme, "fp8", "fp8") for scheme in ["wfp8afp8-t", "wfp8afp8-b64x128-ag128"]],
         ("w3a16", "gptq", "gptq"),
         ("w4a16-g32", "awq", "awq"),
     ],
@@ -117,6 +120,8 @@ def unusual_weight(kind):
         ("nvfp4", "gptq", "GPTQ holds integers"),
         ("w8a16-g32", "awq", "AWQ holds 4-bit"),
         ("w4a16-g16", "awq", "one group size"),
+        ("w4a8-g32", "gptq", "GPTQ holds no quantised activations"),
+        ("w4a8-g32", "awq", "AWQ holds no quantised activations"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused_by_name(kind, format, cause, tmp_path):
@@ -141,15 +146,6 @@ def test_the_models_own_save_points_to_ours(tmp_path):
     model = nf.from_pretrained(Checkpoint.make().write(tmp_path / "in"))
     with pytest.raises(ValueError, match=r"needlefish\.save_pretrained"):
         model.save_pretrained(tmp_path / "out")
-
-
-def test_losing_quantised_activations_is_warned_of(tmp_path):
-    checkpoint = Checkpoint.make(CT)
-    checkpoint.settings["config_groups"]["group_0"]["input_activations"] = {"dynamic": True}
-    with pytest.warns(UserWarning, match="float activations"):
-        model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
-    with pytest.warns(UserWarning, match="gptq cannot say .* had quantised activations"):
-        nf.save_pretrained(model, tmp_path / "out", "gptq")
 
 
 @pytest.fixture

@@ -107,6 +107,12 @@ def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):
     assert "generate: a scheme needs a float checkpoint" in refusal
 
 
+def test_generate_quantises_activations(folder, model):
+    expected = continuation(nf.quantize_(copy.deepcopy(model), "w4a4"))
+    assert generate(folder, "--scheme", "w4a4").out.split() == expected
+    assert expected != continuation(rounded(model, "w4a4"))
+
+
 def test_generate_refuses_what_the_model_cannot_take(folder, no_loading):
     options = ("--prompt", "[w1]", "--max-new-tokens", "32")
     assert "32 positions, got 1 and 32" in run("generate", folder, *options, status=1).err
@@ -126,6 +132,8 @@ def test_predicting_needs_a_causal_model_and_a_tokenizer(model, text, tmp_path, 
     ("scheme", "options", "format"),
     [
         ("nvfp4", (), "compressed-tensors"),
+        ("w8a8-azp", (), "compressed-tensors"),
+        ("wfp8afp8-b128x128-ag128", ("--format", "fp8"), "fp8"),
         ("w4a16-g64", (), "gptq"),  # 64 does not divide 96.
         ("w8a16-g32", ("--format", "gptq"), "gptq"),
         ("w4a16-g32-zp", ("--format", "awq"), "awq"),
@@ -170,6 +178,9 @@ def test_quantize_refuses_before_loading(folder, text, tmp_path, no_loading):
         ((new, "--scheme", "w5a16"), "w5a16"),
         ((new, "--scheme", "w4a16-g32-fzp"), "w4a16-g32-fzp"),
         ((new, "--scheme", "w8a16", "--format", "awq"), "w8a16"),
+        ((new, "--scheme", "w8a8-as"), "comes from calibration, got w8a8-as"),
+        ((new, "--scheme", "w4a8", "--format", "qqq"), "multiple of 64"),
+        ((new, "--scheme", "w4a8-g64"), "GPTQ holds no quantised activations"),
         ((new, "--scheme", "w4a16-g64", "--format", "compressed-tensors"), "got 64 and 96"),
     ]:
         assert message in run("quantize", folder, *arguments, status=1).err
@@ -206,6 +217,20 @@ def test_check_says_which_layers_will_not_run(tmp_path):
     assert "It will run" not in output.out
     assert f"{UP}.scales: is missing" in output.err
     assert "model.norm.weight: is missing" in output.err
+
+
+def test_check_says_which_layers_will_not_run_as_calibrated(tmp_path):
+    checkpoint = Checkpoint.make("compressed-tensors", "w4a16-g32")
+    groups = checkpoint.settings["config_groups"]
+    groups["group_1"] = groups["group_0"] | {
+        "targets": [UP],
+        "input_activations": {"dynamic": True},
+    }
+    groups["group_0"]["input_activations"] = {"dynamic": True, "strategy": "token"}
+    output = run("check", checkpoint.write(tmp_path), *CPU).out
+    assert rows(output)[UP][2::3] == ["w4a8-g32", "not as calibrated"]
+    assert rows(output)["model.layers.0.mlp.up_proj"][2::3] == ["w4a8-g32", "yes"]
+    assert f"Note: {UP}: the checkpoint gives all of a batch's activations one scale" in output
 
 
 def test_check_sizes_a_model_for_a_gpu_that_may_be_absent(folder):

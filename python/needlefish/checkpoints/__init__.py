@@ -35,7 +35,7 @@ def from_pretrained(
     """Loads a Transformers model, one layer at a time, with a `Linear` for each quantised layer.
 
     Args:
-        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8 or float checkpoint, in safetensors.
+        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8, QQQ or float checkpoint.
         device: For the whole model. The default is the CPU.
         dtype: Of activations and unquantised weights. The default is the checkpoint's, but
             bfloat16 in place of float32 on a GPU.
@@ -77,8 +77,9 @@ def save_pretrained(
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.
-        format: "compressed-tensors", "gptq" or "awq". The default is the first, or the second
-            for act-order and for a group size that does not divide K.
+        format: "compressed-tensors", "gptq", "awq", "fp8" or "qqq". The default is the first, but
+            "gptq" for act-order and for a group size that does not divide K, and "qqq" for
+            its two levels of scales.
         tokenizer: Saved with the model.
         overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
         max_shard_bytes: The size of a weights file, which is also the host memory needed.

@@ -7,6 +7,7 @@ import torch
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._gptq import SUFFIXES, take_layer
+from needlefish.checkpoints._schemes import scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
     LayerTensors,
@@ -14,7 +15,6 @@ from needlefish.checkpoints._stored import (
     Outline,
     StoredLayer,
     encode,
-    scheme_name,
 )
 from needlefish.checkpoints._writer import SavedLayer
 
@@ -42,8 +42,6 @@ class AwqReader:
 
 
 class AwqWriter:
-    holds_activations = False
-
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         first = layers[0]
         for layer in layers:

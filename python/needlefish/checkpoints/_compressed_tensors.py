@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from needlefish._quantized_weight import describe_scheme
+from needlefish.checkpoints._activations import STATIC_TYPES, take_inputs, take_outputs
 from needlefish.checkpoints._errors import show
+from needlefish.checkpoints._schemes import scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
-    Activations,
     LayerTensors,
     Layout,
     Outline,
     StoredLayer,
-    scheme_name,
     with_squeezed,
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
@@ -36,7 +36,6 @@ _FORMATS = (
     "dense",
 )
 _STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
-_STATIC_TYPES = (*FLOAT_TYPES, "I8", "U8", "I32", "F8_E4M3")
 _MEASURED_SUFFIX = re.compile(r"(weight|input|output)_(scale|global_scale|zero_point|g_idx)")
 
 _INT4 = {"num_bits": 4, "group_size": 128}
@@ -54,6 +53,8 @@ PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
     "W8A8": ({"strategy": "channel"}, _INT8_TOKENS),
     "INT8": ({"strategy": "channel"}, _INT8_TOKENS),
     "W4A8": (_INT4, _INT8_TOKENS),
+    "W4A4": (_INT4, _INT8_TOKENS | {"num_bits": 4}),
+    "W4AFP8": (_INT4, _INT8_TOKENS | _FP8),
     "FP8": (_FP8, _FP8 | {"strategy": "tensor"}),
     "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _INT8_TOKENS | _FP8),
     "FP8_BLOCK": (
@@ -72,7 +73,8 @@ class _Group:
     format: str | None
     scheme: str | None  # None if it leaves weights alone.
     act_order: bool
-    activations: dict[str, Settings]  # For "input" and "output", where they are quantised.
+    inputs: Settings | None  # Of activations, if they are quantised.
+    outputs: Settings | None
 
 
 class CompressedTensorsReader:
@@ -115,7 +117,7 @@ class CompressedTensorsReader:
             layer.k,
             describe_scheme("read", scheme).scale_type or layer.scale_type("weight_scale"),
             has_group_index=group.act_order,
-            has_global_scale=scheme == "nvfp4",
+            has_channel_scales=scheme == "nvfp4",
         )
         layout = Layout("bytes")
         if format == "pack-quantized":
@@ -124,8 +126,11 @@ class CompressedTensorsReader:
         if layout.format == "words":
             stored.shape = layer.take("weight_shape", ["I64", "I32"], (2,))
         if "weight_zero_point" in layer.untaken:  # Older writers kept a symmetric weight's.
-            stored.zeros.append(layer.take("weight_zero_point", _STATIC_TYPES))
-        stored.activations = _take_activations(layer, group, stored.zeros)
+            stored.zeros.append(layer.take("weight_zero_point", STATIC_TYPES))
+        if group.inputs:
+            take_inputs(layer, stored, group.inputs)
+        if group.outputs:
+            take_outputs(layer, stored, group.outputs)
         return stored
 
     def _group_for(self, layer: LayerTensors) -> _Group | None:
@@ -156,12 +161,12 @@ def _group_settings(groups: Settings, name: str) -> Settings:
 def _parse_group(group: Settings, outer_format: str | None) -> _Group:
     format = group.word("format", allowed=_FORMATS, default=outer_format)
     weights = group.section("weights")
-    activations = {side: group.section(f"{side}_activations") for side in ("input", "output")}
     return _Group(
         None if format == "mixed-precision" else format,
         _parse_scheme(weights) if weights else None,
         weights is not None and _has_act_order(weights),
-        {side: settings for side, settings in activations.items() if settings},
+        group.section("input_activations"),
+        group.section("output_activations"),
     )
 
 
@@ -255,27 +260,6 @@ def _take_arrays(layer: LayerTensors, layout: Layout, outline: Outline) -> dict[
         )
     if outline.has_group_index or "weight_g_idx" in layer.untaken:
         arrays["group_index"] = layer.take("weight_g_idx", ["I32"], (layer.k,))
-    if outline.has_global_scale:
-        arrays["global_scale"] = layer.take("weight_global_scale", ["F32"], (1,), ())
+    if outline.has_channel_scales:
+        arrays["channel_scales"] = layer.take("weight_global_scale", ["F32"], (1,), ())
     return arrays
-
-
-def _take_activations(
-    layer: LayerTensors, group: _Group, zeros: list[Header]
-) -> Activations | None:
-    tensors = {}
-    for side, settings in group.activations.items():
-        needed = []
-        if settings.get("dynamic") == "local":
-            needed = ["global_scale"]
-        elif not settings.flag("dynamic", default=False):
-            symmetric = settings.flag("symmetric", default=True)
-            needed = ["scale"] if symmetric else ["scale", "zero_point"]
-        for name in ("scale", "zero_point", "global_scale"):
-            suffix = f"{side}_{name}"
-            if name in needed or (name != "zero_point" and suffix in layer.untaken):
-                tensors[suffix] = layer.take(suffix, _STATIC_TYPES)
-            elif suffix in layer.untaken:
-                zeros.append(layer.take(suffix, _STATIC_TYPES))
-    kept = {f"{side}_activations": dict(s.values) for side, s in group.activations.items()}
-    return Activations(kept, tensors) if kept else None

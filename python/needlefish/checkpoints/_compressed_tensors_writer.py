@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._activations import input_settings, input_tensors
 from needlefish.checkpoints._compressed_tensors import FIRST_STREAM_RELEASE, FP4_FORMATS
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import Layout, encode
@@ -14,8 +15,6 @@ from needlefish.checkpoints._writer import SavedLayer, commonest
 
 
 class CompressedTensorsWriter:
-    holds_activations = True
-
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         groups = []  # Each layer's, as text, so that equal ones can be counted.
         targets: dict[str, dict[str, None]] = {}
@@ -49,7 +48,7 @@ class CompressedTensorsWriter:
         tensors = {"weight_scale": arrays["scales"]}
         if "zero_points" in arrays:
             tensors["weight_zero_point"] = arrays["zero_points"]
-        if layer.per_tensor:
+        if layer.parts.per_tensor:
             tensors = {suffix: tensor.flatten() for suffix, tensor in tensors.items()}
 
         if layout == "words":
@@ -58,22 +57,22 @@ class CompressedTensorsWriter:
         elif weight.scheme in FP4_FORMATS:
             tensors["weight_packed"] = codes.view(torch.uint8)
         else:
-            tensors["weight"] = codes if layer.is_integer else codes.view(torch.float8_e4m3fn)
+            tensors["weight"] = codes if layer.parts.is_integer else codes.view(torch.float8_e4m3fn)
         if weight.scheme == "nvfp4":
             one = torch.ones(1, dtype=torch.float32, device="cpu")
-            tensors["weight_global_scale"] = arrays.get("global_scale", one).flatten()
+            tensors["weight_global_scale"] = arrays.get("channel_scales", one).flatten()
         if weight.scheme == "mxfp4":
             tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
-        if layer.activations:
-            tensors |= {name: t.clone() for name, t in layer.activations.tensors.items()}
-        return tensors
+        for kept in layer.unapplied.values():
+            tensors |= {suffix: tensor.clone() for suffix, tensor in kept.tensors.items()}
+        return tensors | input_tensors(arrays)
 
 
 def irregularity(layer: SavedLayer) -> str | None:
     """What this layer has that the package refuses, and that GPTQ may hold."""
     if layer.outline.has_group_index:
         return "act-order (a group_index)"
-    if layer.group_size and not layer.block_rows and layer.outline.k % layer.group_size:
+    if layer.group_size and not layer.parts.block_rows and layer.outline.k % layer.group_size:
         return f"a group size that does not divide K, got {layer.group_size} and {layer.outline.k}"
     return None
 
@@ -86,28 +85,37 @@ def _format(layer: SavedLayer) -> str:
     """The one that the package would choose."""
     if layer.outline.scheme in FP4_FORMATS:
         return FP4_FORMATS[layer.outline.scheme]
-    inputs = layer.activations.settings.get("input_activations") if layer.activations else None
+    inputs = _activations(layer).get("input_activations")
     element = None if inputs is None else (inputs.get("type", "int"), inputs.get("num_bits", 8))
-    if not layer.is_integer:
+    if not layer.parts.is_integer:
         return "float-quantized" if element == ("float", 8) else "naive-quantized"
-    return "int-quantized" if element == ("int", 8) and layer.bits == 8 else "pack-quantized"
+    return "int-quantized" if element == ("int", 8) and layer.parts.bits == 8 else "pack-quantized"
 
 
 def _group(layer: SavedLayer) -> dict[str, Any]:
     weights: dict[str, Any] = {
-        "num_bits": layer.bits,
-        "type": "int" if layer.is_integer else "float",
+        "num_bits": layer.parts.bits,
+        "type": "int" if layer.parts.is_integer else "float",
         "symmetric": layer.symmetric,
         "dynamic": False,
-        "strategy": "tensor" if layer.per_tensor else "channel",
+        "strategy": "tensor" if layer.parts.per_tensor else "channel",
     }
-    if layer.block_rows:
-        weights |= {"strategy": "block", "block_structure": [layer.block_rows, layer.group_size]}
+    if layer.parts.block_rows:
+        weights |= {
+            "strategy": "block",
+            "block_structure": [layer.parts.block_rows, layer.group_size],
+        }
     elif layer.group_size:
         weights |= {"strategy": "group", "group_size": layer.group_size}
     if layer.outline.scheme == "nvfp4":
         weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     if layer.outline.scheme == "mxfp4":
         weights |= {"scale_dtype": "torch.uint8"}
-    activations = layer.activations.settings if layer.activations else {}
-    return {"format": _format(layer), "weights": weights, **activations}
+    return {"format": _format(layer), "weights": weights, **_activations(layer)}
+
+
+def _activations(layer: SavedLayer) -> dict[str, Any]:
+    settings = {f"{side}_activations": kept.settings for side, kept in layer.unapplied.items()}
+    if layer.parts.quantizes_activations:
+        settings["input_activations"] = input_settings(layer)
+    return settings

@@ -15,14 +15,14 @@ class LayerDescription:
     shape: tuple[int, int] | None = None  # [N, K], unless the model has no such layer.
     nbytes: int = 0  # Once loaded, without its bias. A weight tied to another counts there.
     act_order: bool = False
-    quantizes_activations: bool = False  # In the checkpoint: it runs with float ones.
+    as_calibrated: bool = True  # If not, a note says how its activations will differ.
     problem: str | None = None  # Why it will not run, naming the file and the tensor.
 
 
 @dataclass(frozen=True)
 class Description:
     architecture: str  # The model's class.
-    method: str | None  # "gptq", "awq", "compressed-tensors" or "fp8". None for a float one.
+    method: str | None  # Such as "gptq" or "compressed-tensors". None for a float one.
     dtype: torch.dtype
     layers: list[LayerDescription]
     other_bytes: int  # Embeddings, norms, biases and buffers.

@@ -8,6 +8,7 @@ import torch
 
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._schemes import scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
     LayerTensors,
@@ -16,7 +17,6 @@ from needlefish.checkpoints._stored import (
     StoredLayer,
     encode,
     plain_group_index,
-    scheme_name,
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES
 from needlefish.checkpoints._writer import SavedLayer, commonest
@@ -112,8 +112,6 @@ def take_layer(layer: LayerTensors, format: str, outline: Outline) -> StoredLaye
 
 
 class GptqWriter:
-    holds_activations = False
-
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         # More programs read version 1, but they disagree on a zero point of 0 in it.
         self._format = "gptq_v2" if any(layer.has_zero_point_0 for layer in layers) else "gptq"
@@ -122,7 +120,7 @@ class GptqWriter:
             with located(layer.path):
                 layer.outline.stored_shapes(Layout(self._format))
             rules[layer.path] = _Rule(
-                layer.bits, layer.group_size, layer.symmetric, layer.outline.has_group_index
+                layer.parts.bits, layer.group_size, layer.symmetric, layer.outline.has_group_index
             )
         base = commonest(rules.values())
         dynamic: dict[str, Any] = {

@@ -17,7 +17,7 @@ from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._plan import Plan, PlannedLayer, checked_device, make_plan
 from needlefish.checkpoints._quantizer import LoadingConfig
 from needlefish.checkpoints._source import Folder, open_source
-from needlefish.checkpoints._stored import Activations, StoredLayer, decode
+from needlefish.checkpoints._stored import StoredLayer, Unapplied, decode
 from needlefish.checkpoints._tensors import Header, Read, tensor_reader
 
 GENERATION_CONFIG = "generation_config.json"
@@ -82,7 +82,7 @@ def load(
             generation_config=_generation_config(source),
             output_loading_info=True,
         )
-        _keep_activations(model, plan, read)
+        _keep_unapplied(model, plan, read)
     _check_loaded(model, plan, source, report["missing_keys"])
 
     model.name_or_path = model.config.name_or_path = source.name
@@ -162,12 +162,13 @@ def _generation_config(source: Folder) -> GenerationConfig | None:
     return config
 
 
-def _keep_activations(model: PreTrainedModel, plan: Plan, read: Read) -> None:
+def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
     for layer in plan.layers.values():
-        if isinstance(layer.weight, StoredLayer) and (stored := layer.weight.activations):
-            tensors = {suffix: read(header) for suffix, header in stored.tensors.items()}
-            module = model.get_submodule(layer.module_path)
-            vars(module)["_checkpoint_activations"] = Activations(stored.settings, tensors)
+        if isinstance(layer.weight, StoredLayer) and layer.weight.unapplied:
+            vars(model.get_submodule(layer.module_path))["_unapplied"] = {
+                side: Unapplied(kept.settings, {name: read(h) for name, h in kept.tensors.items()})
+                for side, kept in layer.weight.unapplied.items()
+            }
 
 
 def _check_loaded(model: PreTrainedModel, plan: Plan, source: Folder, missing: set[str]) -> None:

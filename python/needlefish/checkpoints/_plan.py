@@ -64,7 +64,7 @@ class Plan:
         self._originals: dict[str, Header] = {}  # The first to be stored, for finding copies.
         self._refused: dict[str, LayerDescription] = {}  # By key, or by path if there is none.
         self._problems: list[str] = []
-        self._unapplied: list[str] = []
+        self._unused_scales: list[str] = []
 
         by_path: dict[str, dict[str, Header]] = defaultdict(dict)
         for name, header in headers.items():
@@ -148,7 +148,7 @@ class Plan:
             if skeleton.is_unused(header.name):
                 return True
             if _CACHE_SUFFIX.fullmatch(suffix):
-                self._unapplied.append(header.name)
+                self._unused_scales.append(header.name)
                 return True
             if is_quantized or (in_layer and self._reader):
                 return False
@@ -200,7 +200,7 @@ class Plan:
         tensors.untaken.pop("bias", None)
         stored = self._reader.read_layer(tensors)
         if stored is None and spare_bias is None and not tensors.untaken:
-            self._unapplied += [h.name for suffix, h in headers.items() if suffix != "weight"]
+            self._unused_scales += [h.name for suffix, h in headers.items() if suffix != "weight"]
             return
         if stored is None or tensors.untaken:
             stray = next(iter(tensors.untaken.values()), spare_bias)
@@ -209,7 +209,7 @@ class Plan:
             stored.zeros.append(spare_bias)
         with located(tensors):
             description = self._describe_layer(path, stored.format, stored.outline)
-        description = replace(description, quantizes_activations=stored.activations is not None)
+        description = replace(description, as_calibrated=not stored.notes)
         self.layers[key] = PlannedLayer(description, module_path, stored)
 
     def _describe_layer(self, path: str, format: str, outline: Outline) -> LayerDescription:
@@ -265,16 +265,15 @@ class Plan:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
 
     def _add_notes(self) -> None:
-        layers = [layer.description for layer in self.layers.values()]
-        if paths := [layer.path for layer in layers if layer.quantizes_activations]:
+        paths: dict[str, list[str]] = defaultdict(list)
+        for layer in self.layers.values():
+            for note in layer.weight.notes if isinstance(layer.weight, StoredLayer) else ():
+                paths[note].append(layer.description.path)
+        self.notes += [f"{first_of(each)}: {note}" for note, each in paths.items()]
+        if self._unused_scales:
             self.notes.append(
-                f"the checkpoint quantises the activations of {first_of(paths)}, which will run "
-                "with float activations"
-            )
-        if self._unapplied:
-            self.notes.append(
-                f"{first_of(self._unapplied)} is a scale for the attention cache or for a weight "
-                "that is stored as floats. It is not applied, and will not be saved"
+                f"{first_of(self._unused_scales)} is a scale for the attention cache or for a "
+                "weight that is stored as floats. It is not applied, and will not be saved"
             )
 
     def _stored_path(self, key: str) -> str:
@@ -290,8 +289,10 @@ def make_plan(
     download: bool,
 ) -> Plan:
     require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
-    if scheme is not None:
-        describe_scheme("from_pretrained", scheme)
+    if scheme is not None and describe_scheme("from_pretrained", scheme).has_input_scale:
+        raise ValueError(
+            f"a scheme must not have a static scale, which comes from calibration, got {scheme}"
+        )
     types = [t for t in FLOAT_TYPES.values() if not (gpu and t == torch.float32)]
     if dtype is not None and dtype not in types:
         raise ValueError(f"dtype must be one of {types} on this device, got {dtype!r}")

@@ -21,8 +21,10 @@ from needlefish.checkpoints import _config, _folder
 from needlefish.checkpoints._awq import AwqWriter
 from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
 from needlefish.checkpoints._errors import first_of, located
+from needlefish.checkpoints._fp8 import Fp8Writer
 from needlefish.checkpoints._gptq import GptqWriter
 from needlefish.checkpoints._load import GENERATION_CONFIG
+from needlefish.checkpoints._qqq import GROUPED_SCHEME, QqqWriter
 from needlefish.checkpoints._source import CONFIG
 from needlefish.checkpoints._writer import SavedLayer, Writer
 
@@ -30,6 +32,8 @@ _WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
     "compressed-tensors": CompressedTensorsWriter,
     "gptq": GptqWriter,
     "awq": AwqWriter,
+    "fp8": Fp8Writer,
+    "qqq": QqqWriter,
 }
 
 
@@ -69,12 +73,12 @@ def save(
             tokenizer.save_pretrained(new)
         _folder.write_shards(new, _encoded(tensors, layers, writer), max_shard_bytes)
 
-    lost = [layer.path for layer in layers.values() if layer.activations]
-    if writer.holds_activations or not lost:
+    lost = [layer.path for layer in layers.values() if layer.unapplied]
+    if isinstance(writer, CompressedTensorsWriter) or not lost:
         return format, []
     return format, [
-        f"{format} cannot say that {first_of(lost)} had quantised activations, so the saved "
-        "checkpoint has float ones"
+        f"{format} cannot say that {first_of(lost)} had quantised activations that run "
+        "as floats here, so their settings and scales are not saved"
     ]
 
 
@@ -112,8 +116,8 @@ def _saved_layer(model: PreTrainedModel, name: str, key: str, weight: PackedWeig
     with located(path):
         if weight.is_meta:
             raise ValueError("must hold data, got a weight on the meta device")
-        activations = vars(model.get_submodule(module_path)).get("_checkpoint_activations")
-        return SavedLayer.of(path, module_path, weight.unpack(), activations)
+        unapplied = vars(model.get_submodule(module_path)).get("_unapplied", {})
+        return SavedLayer.of(path, module_path, weight.unpack(), unapplied)
 
 
 def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
@@ -132,6 +136,12 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
 def _make_writer(
     format: str | None, layers: list[SavedLayer], float_paths: list[str]
 ) -> tuple[str, Writer]:
+    outlines = [layer.outline for layer in layers]
+    if format is None and any(
+        o.scheme == GROUPED_SCHEME and o.has_channel_scales for o in outlines
+    ):
+        with located("compressed-tensors does not hold channel scales; as QQQ"):
+            return "qqq", QqqWriter(layers, float_paths)
     irregular = next((layer for layer in layers if irregularity(layer)), None)
     if format is None and irregular is not None:
         with located(f"compressed-tensors does not hold {irregularity(irregular)}; as GPTQ"):

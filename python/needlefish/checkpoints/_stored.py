@@ -14,13 +14,21 @@ from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
 Shape = tuple[int, ...]
 
 # The stored arrays of formats.h.
-ROLES = ("codes", "scales", "zero_points", "group_index", "global_scale")
+ROLES = (
+    "codes",
+    "scales",
+    "zero_points",
+    "group_index",
+    "channel_scales",
+    "input_scale",
+    "input_zero_point",
+)
 
 
 class Layout(NamedTuple):
     """The StoredLayout of formats.h."""
 
-    format: str  # "gptq", "gptq_v2", "awq", "words" or "bytes"
+    format: str  # "gptq", "gptq_v2", "awq", "words", "bytes" or "qqq"
     ten_codes_a_word: bool = False
     byte_zero_points: bool = False
 
@@ -33,7 +41,7 @@ class Outline(NamedTuple):
     k: int
     scale_type: torch.dtype
     has_group_index: bool = False
-    has_global_scale: bool = False
+    has_channel_scales: bool = False
 
     def stored_shapes(self, layout: Layout) -> tuple[Shape, Shape, Shape]:
         """Of the codes, scales and zero points. Refuses what the format cannot hold."""
@@ -45,10 +53,10 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Activations:
-    """How a checkpoint quantises a layer's activations. A loaded layer keeps it, for saving."""
+class Unapplied:
+    """How a checkpoint quantises activations that we leave float. A layer keeps it, for saving."""
 
-    settings: Mapping[str, Any]  # input_activations and output_activations of compressed-tensors.
+    settings: Mapping[str, Any]  # input_activations or output_activations of compressed-tensors.
     tensors: Mapping[str, Any]  # Static scales, by suffix: headers, and tensors once loaded.
 
 
@@ -104,9 +112,10 @@ class StoredLayer:
     layout: Layout
     outline: Outline  # As the config has it. Only the data settles zero points and act-order.
     arrays: dict[str, Header]  # By role.
-    activations: Activations | None = None
     shape: Header | None = None  # Holds N and K.
     zeros: list[Header] = field(default_factory=list)  # Harmless only if they are all zero.
+    unapplied: dict[str, Unapplied] = field(default_factory=dict)  # For "input" and "output".
+    notes: list[str] = field(default_factory=list)  # How it will not run as it was calibrated.
 
 
 class Reader(Protocol):
@@ -116,11 +125,6 @@ class Reader(Protocol):
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
         """None if the layer turns out to have a float weight."""
-
-
-def scheme_name(element: int | str, group_size: int, zero_points: bool = False) -> str:
-    group = f"-g{group_size}" if group_size else ""
-    return f"w{element}a16{group}{'-zp' if zero_points else ''}"
 
 
 def with_squeezed(shape: Shape) -> tuple[Shape, ...]:
@@ -138,17 +142,19 @@ def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]
     if arrays["scales"].dtype == torch.uint8:
         arrays["scales"] = arrays["scales"].view(torch.float8_e8m0fnu)
     arrays["scales"] = arrays["scales"].to(outline.scale_type)
+    if "input_scale" in arrays:
+        arrays["input_scale"] = arrays["input_scale"].float()
     if "group_index" in arrays and _says_nothing(arrays["group_index"], layer):
         del arrays["group_index"]
 
-    zero_points = "-zp" if "zero_points" in arrays else ""
-    scheme = outline.scheme.removesuffix("-zp") + zero_points
+    scheme = outline.scheme
+    if "zero_points" in arrays and "-zp" not in scheme:
+        scheme += "-zp"
     try:
         fields = ops._decode(*layer.layout, scheme, outline.n, outline.k, *map(arrays.get, ROLES))
     except ValueError as error:
         cause = str(error).removeprefix("decode: ")
-        named = cause.replace("channel_scales", "global_scale")
-        role = next((role for role in reversed(ROLES) if role in named and role in arrays), "codes")
+        role = next((role for role in reversed(ROLES) if role in cause and role in arrays), "codes")
         raise ValueError(f"{layer.arrays[role]}: {cause}") from error
     return _settle_zero_points(QuantizedWeight(*fields), layer)
 
@@ -183,7 +189,7 @@ def _settle_zero_points(
     weight: QuantizedWeight, layer: StoredLayer
 ) -> tuple[QuantizedWeight, str | None]:
     """GPTQ and AWQ store zero points even for a symmetric weight."""
-    symmetric = not layer.outline.scheme.endswith("-zp")
+    symmetric = "-zp" not in layer.outline.scheme
     if weight.zero_points is None or not (symmetric or layer.layout.format == "awq"):
         return weight, None
     low, high = (int(value) for value in weight.zero_points.aminmax())

@@ -60,7 +60,7 @@ def bits_a_weight(description: Description) -> float:
 def _verdict(layer: LayerDescription) -> str:
     if layer.problem:
         return "NO"
-    return "with float activations" if layer.quantizes_activations else "yes"
+    return "yes" if layer.as_calibrated else "not as calibrated"
 
 
 def _alike(layers: Sequence[LayerDescription]) -> Iterator[tuple[str, int, LayerDescription]]:

@@ -19,12 +19,14 @@ class Format(str, Enum):
     COMPRESSED_TENSORS = "compressed-tensors"
     GPTQ = "gptq"
     AWQ = "awq"
+    FP8 = "fp8"
+    QQQ = "qqq"
 
 
 def quantize(
     model: _options.ModelArgument,
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the checkpoint.")],
-    scheme: Annotated[str, typer.Option(help="Such as w8a16, w4a16-g128 or nvfp4.")],
+    scheme: Annotated[str, typer.Option(help="Such as w4a16-g128, w8a8 or nvfp4.")],
     format: Annotated[
         Format | None,
         typer.Option(help="By default the first, or gptq if the group size does not divide K."),
@@ -73,6 +75,6 @@ def _check_format(format: str | None, description: Description) -> None:
     for layer in description.layers:
         if layer.scheme and layer.shape and layer.shape not in blanks:
             weight = _quantized_weight.quantize(torch.zeros(()).expand(layer.shape), layer.scheme)
-            blanks[layer.shape] = SavedLayer.of(layer.path, layer.path, weight, None)
+            blanks[layer.shape] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
         _make_writer(format, list(blanks.values()), [])

@@ -1,0 +1,93 @@
+"""QQQ checkpoints: 4-bit weights in its kernel's order, for 8-bit activations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._settings import Settings
+from needlefish.checkpoints._stored import LayerTensors, Layout, Outline, StoredLayer, encode
+from needlefish.checkpoints._writer import SavedLayer, require_one_scheme
+
+GROUPED_SCHEME = "w4a8-g128"
+
+_GROUP_SIZE = 128
+_LAYOUT = Layout("qqq")
+
+
+class QqqReader:
+    method = "qqq"
+
+    def __init__(self, settings: Settings) -> None:
+        settings.bits("wbits", "bits", allowed=(4,))
+        group_size = settings.group_size("group_size")
+        if group_size not in (0, _GROUP_SIZE):
+            settings.refuse("group_size", f"-1 or {_GROUP_SIZE}")
+        self._scheme = GROUPED_SCHEME if group_size else "w4a8"
+
+    def read_layer(self, layer: LayerTensors) -> StoredLayer:
+        outline = _as_stored(Outline(self._scheme, layer.n, layer.k, torch.float32))
+        codes, scales, _ = layer.stored_shapes(_LAYOUT, outline)
+        arrays = {"codes": layer.take("B", ["I32"], codes)}
+        channels = layer.take("s_channel", ["F32"], (1, layer.n))
+        if _has_groups(outline):
+            arrays |= {"scales": layer.take("s_group", ["F16"], scales), "channel_scales": channels}
+        else:
+            arrays["scales"] = channels
+            if "s_group" in layer.untaken:
+                layer.take("s_group", ["F16", "F32"], (0,))
+        return StoredLayer("qqq", _LAYOUT, outline, arrays)
+
+
+class QqqWriter:
+    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
+        for layer in layers:
+            with located(layer.path):
+                _as_stored(layer.outline).stored_shapes(_LAYOUT)
+        require_one_scheme("QQQ", layers)
+        self.config = {"quant_method": "qqq", "wbits": 4, "group_size": layers[0].group_size or -1}
+
+    def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+        if not _has_groups(layer.outline):
+            arrays = encode(replace(weight, scales=weight.scales.float()), "qqq")
+            no_groups = torch.empty(0, dtype=torch.float16, device="cpu")
+            return {"B": arrays["codes"], "s_channel": arrays["scales"], "s_group": no_groups}
+        arrays = encode(_in_two_levels(weight), "qqq")
+        return {
+            "B": arrays["codes"],
+            "s_channel": arrays["channel_scales"],
+            "s_group": arrays["scales"],
+        }
+
+
+def _has_groups(outline: Outline) -> bool:
+    return outline.scheme == GROUPED_SCHEME and outline.k > _GROUP_SIZE
+
+
+def _as_stored(outline: Outline) -> Outline:
+    if _has_groups(outline):
+        return outline._replace(scale_type=torch.float16, has_channel_scales=True)
+    return outline._replace(scale_type=torch.float32)
+
+
+def _in_two_levels(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values, with float16 group scales that take each code to an int8."""
+    scales, channels = weight.scales.double(), weight.channel_scales
+    codes = weight.codes.unflatten(1, (-1, _GROUP_SIZE))
+    extremes = torch.stack(codes.aminmax(dim=2)).double() - 8
+    if channels is None:
+        # A power of two divides the scales exactly.
+        _, exponents = torch.frexp((extremes * scales).abs().amax(dim=(0, 2)) / 127)
+        channels = torch.exp2(exponents.float())
+        scales /= channels[:, None]
+    if not torch.equal(scales.half().double(), scales):
+        inexact = scales[scales.half().double() != scales][0].item()
+        raise ValueError(f"QQQ holds group scales in float16, got one that would be {inexact}")
+    folded = (extremes * scales).round()
+    if folded.min() < -128 or folded.max() > 127:
+        raise ValueError(
+            f"QQQ needs each code times its group's scale to be an int8, got {folded.abs().max()}"
+        )
+    return replace(weight, scales=scales.half(), channel_scales=channels)
