@@ -22,8 +22,8 @@ def quick_timing(monkeypatch):
     monkeypatch.setattr(_timing, "MAX_COPIES", 3)
 
 
-def spoil_one_element(x, weight):
-    y = nf.linear(x, weight)
+def spoil_one_element(x, weight, **options):
+    y = nf.linear(x, weight, **options)
     y[-1, -1] += y.std()
     return y
 
@@ -55,9 +55,11 @@ def test_bench_reports_one_layer(tmp_path, scheme, dtype):
     ("options", "schemes", "scale_dtype"),
     [
         ((), ["w8a16", "wfp8a16-t", "w2a16-g7-fzp"], "bfloat16"),
+        ((), ["w4a8", "w4a4-g32-zp", "w8a8-azp", "w8a8-as-azp", "w8a4-as"], "bfloat16"),
+        ((), ["wfp8afp8-t-as", "wfp8afp8-b16x128-ag128", "w4afp8-g128"], "bfloat16"),
         (("--act-order",), ["nvfp4"], "float8_e4m3fn"),
         ((), ["mxfp4"], "float8_e8m0fnu"),
-        (("--scale-dtype", "float16", "--act-order"), ["w4a16-g128", "w3a16-g32-zp"], "float16"),
+        (("--scale-dtype", "float16", "--act-order"), ["w4a8-g128", "w3a16-g32-zp"], "float16"),
         (("--scale-dtype", "float32"), ["wfp8a16-b16x128", "w4a16-g32-fzp"], "float32"),
     ],
 )
@@ -81,6 +83,23 @@ def test_bench_times_what_it_records(tmp_path, device, options, schemes, scale_d
         packed = nf.pack(variant.random_weight(33, 232, torch.Generator()), device)
         assert report["results"][0]["bytes"] == packed.nbytes + 3 * (33 + 232) * 2
     assert run("bench", "--load", path).out == output.out
+
+
+@pytest.mark.parametrize("quantized_input", [False, True])
+def test_bench_times_the_quantiser_unless_told_not_to(quantized_input, device, monkeypatch):
+    calls = set()
+
+    def spy(x, weight, fast_accum):
+        calls.add((type(x), fast_accum))
+        return nf.linear(x, weight, fast_accum=fast_accum)
+
+    monkeypatch.setattr(_measure, "linear", spy)
+    fast_accum = device == "cuda"
+    options = ["--quantized-input"] * quantized_input + ["--fast-accum"] * fast_accum
+    layer = ("-n", "33", "-k", "232", "-m", "3,300", "--device", device)
+    output = run("bench", *layer, "--scheme", "w4afp8-g128", *options).out
+    assert calls == {(nf.QuantizedActivations if quantized_input else torch.Tensor, fast_accum)}
+    assert ("quantised input" in output, "fast accum" in output) == (quantized_input, fast_accum)
 
 
 def test_bench_times_small_m_first_and_sums_each_model(tmp_path, monkeypatch):
@@ -123,11 +142,14 @@ def test_bench_plots_saved_reports_and_keeps_their_text(tmp_path):
     assert picture.read_text().count('id="axes_') == 2
 
 
-@pytest.mark.parametrize("spoil", [spoil_one_element, lambda x, w: nf.linear(x, w) * torch.nan])
-def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil):
+@pytest.mark.parametrize(
+    "spoil", [spoil_one_element, lambda x, w, **_: nf.linear(x, w) * torch.nan]
+)
+@pytest.mark.parametrize("scheme", ["w4a16-g128", "w4a4"])
+def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil, scheme):
     monkeypatch.setattr(_measure, "linear", spoil)
     path = tmp_path / "report.json"
-    output = run("bench", *SMALL_LAYER, "--m", "5", "--json", path, status=1)
+    output = run("bench", *SMALL_LAYER, "--scheme", scheme, "--m", "5", "--json", path, status=1)
     assert "WRONG" in output.out
     assert "linear at M = 5" in output.err
     assert "dense PyTorch" not in output.err
@@ -149,6 +171,9 @@ def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil
         (("bench", "--m", ""), "got ''"),
         (("bench", "--device", "tpu"), "got 'tpu'"),
         (("bench", "--device", "cpu", "--back-to-back"), "for a GPU"),
+        (("bench", "--device", "cpu", "--scheme", "wfp8afp8", "--fast-accum"), "for a GPU"),
+        (("bench", "--quantized-input"), "quantised activations, got w4a16-g128"),
+        (("bench", "--scheme", "wfp8afp8-g128-ag128", "--act-order"), "groups of activations"),
         (("bench", "--n", "10000000", "--k", "10000000"), "must fit"),
         (("bench", "--m", "100000000000"), "must fit"),
         (("bench", "--json", "/no/such/folder/a.json"), "folder that exists"),
@@ -186,6 +211,7 @@ def test_doctor_says_what_is_missing_while_the_cpu_works(tmp_path):
         command, env=environment, capture_output=True, text=True, check=True
     ).stdout
     assert f"{torch.ops.needlefish._instruction_set_in_use()}, checked" in text
+    assert all(f"{scheme}, M = 16" in text for scheme in ("w4a16-g128", "w4a8-g128", "wfp8afp8"))
     assert "NVRTC was not found" in text
     assert "cannot be written" in text
     assert "act as sm_86" in text

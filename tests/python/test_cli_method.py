@@ -108,6 +108,53 @@ def test_the_check_sees_one_lost_group_of_one_channel_in_a_late_output(dtype, mo
     assert good.error < 2 * torch.finfo(dtype).eps + 1e-5 < bad.error
 
 
+def on_tensor_cores(quantized, tokens, fast_accum):
+    """A product in which group scales are folded into 8 bits, as a GPU may do."""
+    weight = quantized.dequantize()
+    step = weight.abs().amax(1, keepdim=True) / (448 if fast_accum else 126)
+    codes = (weight / step).to(torch.float8_e4m3fn) if fast_accum else (weight / step).round()
+    return (tokens.codes.float() * tokens.scales) @ (codes.float() * step).T
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fast_accum", "k"), [("w4a8-g128", False, 28672), ("w4afp8-g128", True, 1024)]
+)
+def test_the_check_allows_folding_only_where_it_is_done_and_still_sees_a_lost_group(
+    scheme, fast_accum, k
+):
+    quantized = nf.quantize(torch.randn(3, k) * 0.02, scheme)
+    reference = _reference.Reference(quantized, CPU)
+    x = torch.randn(128, k)
+    tokens = nf.quantize_activations(x, nf.pack(quantized))
+    right = on_tensor_cores(quantized, tokens, fast_accum)
+    quantized.scales[-1, -1] = 0
+    wrong = on_tensor_cores(quantized, tokens, fast_accum)
+
+    def is_correct(y, configuration):
+        return reference.check_quantized(x, tokens, [y], configuration, fast_accum).correct
+
+    assert not is_correct(right, "avx2")
+    reference._is_on_gpu = True
+    assert (is_correct(right, "wgmma-fold"), is_correct(wrong, "wgmma-fold")) == (True, False)
+
+
+@pytest.mark.parametrize("scheme", ["w4a4", "w8a8-azp", "w8a8-as-azp", "wfp8afp8-ag128"])
+def test_the_check_sees_a_wrong_quantiser_even_if_the_product_follows_it(scheme):
+    quantized = Variant(scheme, torch.float16, False).random_weight(4, 200, torch.Generator())
+    reference, weight = _reference.Reference(quantized, CPU), nf.pack(quantized)
+    x = torch.randn(3, 200)
+
+    def is_correct(tokens):
+        return reference.check_quantized(x, tokens, [nf.linear(tokens, weight)], "avx2").correct
+
+    right = nf.quantize_activations(x, weight)
+    codes = right.codes.clone()
+    codes.view(torch.uint8)[-1, -1] ^= 2
+    assert is_correct(right)
+    assert not is_correct(replace(right, codes=codes))
+    assert not is_correct(replace(right, scales=right.scales * 1.0001))
+
+
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize(
     "scheme",

@@ -39,9 +39,7 @@ _DEFAULT_BATCHES = {"cpu": "1,8,64", "cuda": "1,16,32,64,128,256,1024,4096"}
 def bench(
     scheme: Annotated[
         list[str] | None,
-        typer.Option(
-            help=f"Such as w8a16 or nvfp4; {_DEFAULT_SCHEME} by default. May be repeated."
-        ),
+        typer.Option(help=f"Such as w4a8 or nvfp4; {_DEFAULT_SCHEME} by default. May be repeated."),
     ] = None,
     scale_dtype: Annotated[
         _options.FloatType | None,
@@ -49,6 +47,12 @@ def bench(
     ] = None,
     act_order: Annotated[
         bool, typer.Option("--act-order", help="Deal the columns to the groups at random.")
+    ] = False,
+    quantized_input: Annotated[
+        bool, typer.Option("--quantized-input", help="Quantise x before the timed calls.")
+    ] = False,
+    fast_accum: Annotated[
+        bool, typer.Option("--fast-accum", help="On a GPU, leave FP8 sums in the tensor cores.")
     ] = False,
     model: Annotated[
         list[str] | None,
@@ -83,7 +87,7 @@ def bench(
         check_can_plot(plot_path)
 
     if load:
-        kinds = (scheme, scale_dtype, act_order, dtype)
+        kinds = (scheme, scale_dtype, act_order, quantized_input, fast_accum, dtype)
         if any((*kinds, model, n, k, m, device, back_to_back, json_path)):
             raise ValueError("--load times nothing, so it goes only with --plot")
         reports = [report for path in load for report in _results.load(path)]
@@ -91,11 +95,13 @@ def bench(
             _print(report)
     else:
         target = _options.choose_device(device)
-        if back_to_back and target.type != "cuda":
-            raise ValueError(f"--back-to-back is for a GPU, got the device {target}")
+        for option, is_on in (("--back-to-back", back_to_back), ("--fast-accum", fast_accum)):
+            if is_on and target.type != "cuda":
+                raise ValueError(f"{option} is for a GPU, got the device {target}")
+        scale_type = scale_dtype.dtype if scale_dtype else None
         x_type = _options.choose_type(dtype, target)
         variants = [
-            Variant.checked(name, scale_dtype.dtype if scale_dtype else None, act_order, x_type)
+            Variant.checked(name, scale_type, act_order, x_type, quantized_input, fast_accum)
             for name in scheme or [_DEFAULT_SCHEME]
         ]
         models = _choose_models(model, n, k, target)
@@ -154,6 +160,8 @@ def _run(
         back_to_back=back_to_back,
         torch_version=str(torch.__version__),
         results=list(results),
+        quantized_input=variant.quantized_input,
+        fast_accum=variant.fast_accum,
     )
 
 

@@ -11,13 +11,14 @@ import torch
 import typer
 
 from needlefish._library import ops
-from needlefish._packed_weight import linear, pack
+from needlefish._packed_weight import linear, pack, quantize_activations
 from needlefish._quantized_weight import quantize
+from needlefish.checkpoints._schemes import SchemeParts
 from needlefish.cli import _machine, _options
 from needlefish.cli._reference import Reference
 
-_SCHEME = "w4a16-g128"
-_SHAPE = (4096, 4096)
+_SCHEMES = ("w4a16-g128", "w4a8-g128", "wfp8afp8")  # One for each kind of tensor core.
+_SHAPE = (2048, 2048)
 _BATCHES = {"cpu": (1, 16), "cuda": (1, 16, 128, 1024)}
 
 
@@ -84,14 +85,24 @@ def _describe_cache() -> str:
 
 def _run_kernels(device_name: str) -> Iterator[str]:
     device = _options.choose_device(device_name)
+    for scheme in _SCHEMES:
+        yield from _run_scheme(scheme, device)
+
+
+def _run_scheme(scheme: str, device: torch.device) -> Iterator[str]:
     dtype = _options.choose_type(None, device)
     generator = torch.Generator().manual_seed(0)
-    quantized = quantize(torch.randn(_SHAPE, generator=generator), _SCHEME)
+    quantized = quantize(torch.randn(_SHAPE, generator=generator), scheme)
     weight, reference = pack(quantized, device), Reference(quantized, device)
     for m in _BATCHES[device.type]:
         x = torch.randn((m, _SHAPE[1]), generator=generator).to(device, dtype)
-        (accuracy,) = reference.check(x, [linear(x, weight)])
-        call = f"{_SCHEME}, M = {m}, N = K = {_SHAPE[0]}: {_machine.configuration(weight, m)}"
+        outputs, configuration = [linear(x, weight)], _machine.configuration(weight, m)
+        if SchemeParts.of(scheme).quantizes_activations:
+            tokens = quantize_activations(x, weight)
+            accuracy = reference.check_quantized(x, tokens, outputs, configuration)
+        else:
+            (accuracy,) = reference.check(x, outputs)
+        call = f"{scheme}, M = {m}, N = K = {_SHAPE[0]}: {configuration}"
         if not accuracy.correct:
             raise RuntimeError(f"{call} gave a wrong result, with error {accuracy.error:.1e}")
         yield f"{call}, checked"

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from needlefish._packed_weight import linear, pack
+from needlefish._packed_weight import linear, pack, quantize_activations
+from needlefish.checkpoints._schemes import SchemeParts
 from needlefish.cli import _machine, _timing
 from needlefish.cli._reference import Reference
 from needlefish.cli._results import Result
@@ -40,7 +41,8 @@ def measure(
         for name, shape in shapes.items()
     ]
     if device.type == "cuda":
-        _machine.precompile(((layer.packed, m) for layer in layers for m in batches), dtype)
+        calls = ((layer.packed, m) for layer in layers for m in batches)
+        _machine.precompile(calls, dtype, variant.fast_accum)
     for m in sorted(batches):
         for layer in layers:
             yield layer.measure(m, back_to_back)
@@ -56,7 +58,7 @@ class _Layer:
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> None:
-        self._model, self._name, self._shape = model, name, shape
+        self._model, self._name, self._shape, self._variant = model, name, shape, variant
         self._random = partial(
             torch.randn, generator=generator, device=generator.device, dtype=dtype
         )
@@ -69,25 +71,38 @@ class _Layer:
     def measure(self, m: int, back_to_back: bool) -> Result:
         n, k = self._shape
         x = self._random((m, k))
+        fast_accum = self._variant.fast_accum
+        tokens = None
+        if SchemeParts.of(self.packed.scheme).quantizes_activations:
+            tokens = quantize_activations(x, self.packed)
+        given = tokens if tokens and self._variant.quantized_input else x
         contenders = [
-            [partial(linear, x, weight) for weight in self._packed_copies],
+            [partial(linear, given, each, fast_accum=fast_accum) for each in self._packed_copies],
             [partial(torch.nn.functional.linear, x, weight) for weight in self._dense_copies],
         ]
         if x.is_cuda:
             ours, dense = _timing.time_on_gpu(contenders, x.device, back_to_back=back_to_back)
         else:
             ours, dense = _timing.time_on_cpu(contenders)
-        accuracy, dense_accuracy = self._reference.check(x, ours.outputs, dense.outputs)
+        configuration = _machine.configuration(self.packed, m, fast_accum)
+        if tokens is None:
+            accuracy, dense_accuracy = self._reference.check(x, ours.outputs, dense.outputs)
+        else:
+            (dense_accuracy,) = self._reference.check(x, dense.outputs)
+            accuracy = self._reference.check_quantized(
+                x, tokens, ours.outputs, configuration, fast_accum
+            )
+        x_bytes = x.nbytes if given is x else x.numel()
         return Result(
             model=self._model,
             layer=self._name,
             m=m,
             n=n,
             k=k,
-            configuration=_machine.configuration(self.packed, m),
+            configuration=configuration,
             microseconds=ours.microseconds,
             dense_microseconds=dense.microseconds,
-            bytes=self.packed.nbytes + m * (k + n) * x.element_size(),
+            bytes=self.packed.nbytes + x_bytes + m * n * x.element_size(),
             operations=2 * m * n * k,
             error=accuracy.error,
             correct=accuracy.correct,
@@ -104,7 +119,7 @@ def _check_memory(
     weights += sum(n * variant.groups(k) for n, k in shapes) * 16  # Scales and zero points, twice.
     weights += 2 * _timing.ROTATED_BYTES * len(shapes)
     outputs = 2 * _timing.KEPT_OUTPUTS * dtype.itemsize
-    inputs = 20  # x, and twice in float64.
+    inputs = 29  # x, its codes, and three times in float64.
     needed = weights + max(m * (n * outputs + k * inputs) for n, k in shapes)
     if device.type == "cuda":
         available = torch.cuda.get_device_properties(device).total_memory

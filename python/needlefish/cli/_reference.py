@@ -1,11 +1,15 @@
 """Checks each element of a product against float64, on the device that made it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from needlefish._activations import QuantizedActivations
 from needlefish._quantized_weight import QuantizedWeight, describe_scheme
+from needlefish.checkpoints._schemes import SchemeParts
+from needlefish.cli._token_reference import TokenReference
 
 # Rounding errors meet the random signs of x, so by Hoeffding's inequality their sum passes this
 # many times their root sum of squares in about one element of 10¹⁴. A bound that adds up absolute
@@ -22,12 +26,25 @@ class Accuracy:
     correct: bool  # Whether every element is within its bound.
 
 
+@dataclass(frozen=True)
+class _Allowance:
+    """How far a product may be off in each weight, as if that alone were rounded."""
+
+    relative: float
+    least_weight: float = 0  # One that is smaller underflows, and counts as this.
+    of_largest: float = 0  # Beyond that, this share of its channel's largest magnitude.
+    pools_tokens: bool = False  # Whether each channel is also judged over all of its tokens.
+
+
 class Reference:
     """The exact weight, decoded by PyTorch alone."""
 
     def __init__(self, weight: QuantizedWeight, device: torch.device) -> None:
         facts = describe_scheme("bench", weight.scheme)
         k = weight.shape[1]
+        self._parts = SchemeParts.of(weight.scheme)
+        self._tokens = TokenReference(weight)
+        self._is_on_gpu = device.type == "cuda"
         self._codes = weight.codes.to(device)
         self._values = _code_values(weight.scheme).to(device)
         self._scales = _exact_scales(weight, device)
@@ -51,17 +68,60 @@ class Reference:
 
     def check(self, x: torch.Tensor, *contenders: Sequence[torch.Tensor]) -> list[Accuracy]:
         """Judges each contender's outputs for `x Wᵀ`. The signs of x must be random."""
+        return self._judge(x.double(), self._decoding_to(x.dtype), contenders)
+
+    def check_quantized(
+        self,
+        x: torch.Tensor,
+        tokens: QuantizedActivations,
+        outputs: Sequence[torch.Tensor],
+        configuration: str,
+        fast_accum: bool = False,
+    ) -> Accuracy:
+        """Judges `tokens` as the codes of x, and `outputs` as the product of those codes."""
+        allowance = _Allowance(self._summing())
+        if self._is_on_gpu:
+            allowance = self._on_tensor_cores(configuration.endswith("-fold"), fast_accum)
+        values, are_nearest = self._tokens.decode(x, tokens)
+        (accuracy,) = self._judge(values, replace(allowance, pools_tokens=True), [outputs])
+        return replace(accuracy, correct=accuracy.correct and are_nearest)
+
+    def _summing(self) -> float:
+        return (self._codes.shape[1] + 16) * 2.0**-24  # In float32.
+
+    def _decoding_to(self, dtype: torch.dtype) -> _Allowance:
+        limits = torch.finfo(dtype)
+        relative = self._roundings * limits.eps / 2 + self._summing()
+        if self._is_on_gpu and self._scale_type in {torch.float32, torch.float16} - {dtype}:
+            relative += 2.0**-15  # The kernels hold such a scale as the sum of two of that type.
+        return _Allowance(relative, limits.smallest_normal)
+
+    def _on_tensor_cores(self, folds: bool, fast_accum: bool) -> _Allowance:
+        # What the 8-bit instructions cannot take is widened to float16.
+        allowance = self._decoding_to(torch.float16)
+        if self._parts.has_integer_activations:
+            steps = 0.75 if self._zero_points is None else 1
+            return replace(allowance, of_largest=steps / 126 if folds else 0)
+        # They truncate each run of 256 products by up to 2⁻⁹ of its sum of magnitudes, which is at
+        # most 16 times its root sum of squares.
+        relative = allowance.relative + 2.0**-5
+        if fast_accum:
+            relative += self._codes.shape[1] / 32 * 2.0**-13  # Each instruction truncates the sum.
+        if folds:
+            return replace(allowance, relative=relative + 2.0**-4, of_largest=2.0**-10 / 448)
+        return replace(allowance, relative=relative)
+
+    def _judge(
+        self, x: torch.Tensor, allowance: _Allowance, contenders: Sequence[Sequence[torch.Tensor]]
+    ) -> list[Accuracy]:
         distinct = [
             [first, *(y for y in others if not torch.equal(y, first))]
             for first, *others in contenders
         ]
-        limits = torch.finfo(x.dtype)
-        rounding = limits.eps / 2  # Of each weight to x's type, and of the result.
-        relative = self._roundings * rounding + (x.shape[1] + 16) * 2.0**-24  # Sums are float32.
-        if x.is_cuda and self._scale_type in {torch.float32, torch.float16} - {x.dtype}:
-            relative += 2.0**-15  # The kernels hold such a scale as the sum of two of x's type.
-        x = x.double()
+        limits = torch.finfo(distinct[0][0].dtype)
         x_squared = x.square()
+        # The same inequality for a sum of M squares. It leaves far less room than M elements do.
+        pooled_limit = len(x) + _DEVIATIONS * math.sqrt(2 * len(x)) + _DEVIATIONS**2
 
         # These stay on the device, and keep a NaN.
         largest = x.new_tensor(limits.smallest_normal)
@@ -70,15 +130,21 @@ class Reference:
         for rows in self._row_chunks(max(x.shape)):
             weight = self._exact(rows)
             exact = x @ weight.T
-            squares = weight.square_().clamp_(min=limits.smallest_normal**2)  # For underflow.
-            bound = _DEVIATIONS * relative * (x_squared @ squares.T).sqrt()
-            bound += rounding * (exact.abs() + bound + limits.smallest_normal)
+            shared = allowance.of_largest * weight.abs_().amax(dim=1, keepdim=True)
+            slack = weight.clamp_(min=allowance.least_weight).mul_(allowance.relative).add_(shared)
+            spread = (x_squared @ slack.square_().T).sqrt_()
+            rounding = exact.abs() + _DEVIATIONS * spread + limits.smallest_normal
+            rounding *= limits.eps / 2
             largest = largest.maximum(exact.abs().max())
             for index, outputs in enumerate(distinct):
                 for y in outputs:
                     error = (y[:, rows] - exact).abs()
                     errors[index] = errors[index].maximum(error.max())
-                    excesses[index] = excesses[index].maximum((error - bound).max())
+                    deviations = torch.where(error <= rounding, 0, (error - rounding) / spread)
+                    excess = deviations.max() - _DEVIATIONS
+                    if allowance.pools_tokens:
+                        excess = excess.maximum(deviations.square().sum(0).max() - pooled_limit)
+                    excesses[index] = excesses[index].maximum(excess)
         errors = (errors / largest).nan_to_num(nan=torch.inf, posinf=torch.inf)
         return list(map(Accuracy, errors.tolist(), (excesses <= 0).tolist()))
 

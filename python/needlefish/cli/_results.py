@@ -52,11 +52,18 @@ class Report:
     back_to_back: bool
     torch_version: str
     results: list[Result]
+    quantized_input: bool = False
+    fast_accum: bool = False
 
     @property
     def label(self) -> str:
-        scales = "" if self.scale_dtype == self.dtype else f", {self.scale_dtype} scales"
-        return f"{self.scheme}{scales}{', act-order' if self.act_order else ''}"
+        options = {
+            f"{self.scale_dtype} scales": self.scale_dtype != self.dtype,
+            "act-order": self.act_order,
+            "quantised input": self.quantized_input,
+            "fast accum": self.fast_accum,
+        }
+        return ", ".join([self.scheme, *(name for name, is_on in options.items() if is_on)])
 
     @property
     def models(self) -> list[str]:

@@ -1,14 +1,19 @@
-"""The kinds of weight that the benchmark times."""
+"""The kinds of weight and of call that the benchmark times."""
 
 from dataclasses import dataclass, replace
 
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight, describe_scheme, quantize
+from needlefish.checkpoints._schemes import SchemeParts
+from needlefish.cli._token_reference import highest_code
 
 _SPREAD = 0.02  # Of a language model's weights.
 # The quantiser's scales have 16 bits. This fills the low bits of wider ones, so that they count.
 _WIDENING = 1.001
+# What calibration might find for a standard normal x: a few of its values are clipped.
+_STATIC_RANGE = 4.0
+_STATIC_ZERO_POINT = -1
 
 
 @dataclass(frozen=True)
@@ -16,17 +21,32 @@ class Variant:
     scheme: str
     scale_type: torch.dtype
     act_order: bool
+    quantized_input: bool = False
+    fast_accum: bool = False
 
     @staticmethod
     def checked(
-        scheme: str, scale_type: torch.dtype | None, act_order: bool, x_type: torch.dtype
+        scheme: str,
+        scale_type: torch.dtype | None,
+        act_order: bool,
+        x_type: torch.dtype,
+        quantized_input: bool = False,
+        fast_accum: bool = False,
     ) -> "Variant":
         facts = describe_scheme("bench", scheme)
         if scale_type and facts.scale_type:
             raise ValueError(f"--scale-dtype needs a scheme with a choice of scales, got {scheme}")
         if act_order and not facts.group_size:
             raise ValueError(f"--act-order needs a scheme with groups, got {scheme}")
-        return Variant(scheme, facts.scale_type or scale_type or _half_type(x_type), act_order)
+        parts = SchemeParts.of(scheme)
+        if act_order and parts.activation_group_size:
+            raise ValueError(f"--act-order excludes groups of activations, got {scheme}")
+        if quantized_input and not parts.quantizes_activations:
+            raise ValueError(f"--quantized-input needs quantised activations, got {scheme}")
+        if fast_accum and not parts.has_fp8_activations:
+            raise ValueError(f"--fast-accum needs FP8 activations, got {scheme}")
+        scale_type = facts.scale_type or scale_type or _half_type(x_type)
+        return Variant(scheme, scale_type, act_order, quantized_input, fast_accum)
 
     def groups(self, k: int) -> int:
         return -(-k // self._group_size(k))
@@ -35,7 +55,14 @@ class Variant:
         device = generator.device
         dtype = _half_type(self.scale_type)  # The quantiser's scales follow it.
         values = torch.randn((n, k), generator=generator, device=device, dtype=dtype)
-        weight = quantize(values.mul_(_SPREAD), self.scheme)
+        facts = describe_scheme("bench", self.scheme)
+        static_scale = _STATIC_RANGE / highest_code(SchemeParts.of(self.scheme))
+        weight = quantize(
+            values.mul_(_SPREAD),
+            self.scheme,
+            input_scale=static_scale if facts.has_input_scale else None,
+            input_zero_point=_STATIC_ZERO_POINT if facts.has_input_zero_point else None,
+        )
         if self.scale_type == torch.float32:
             zero_points = weight.zero_points
             if zero_points is not None and zero_points.is_floating_point():
