@@ -3,13 +3,29 @@
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 import needlefish as nf
-from reference import code_bits, code_values, element, expect, group_size, is_integer, sharing_rows
+from reference import (
+    LARGEST_FOLDED_INT8,
+    TOKEN_CODES,
+    activation_element,
+    activation_group_size,
+    by_column,
+    code_bits,
+    code_values,
+    column_groups,
+    element,
+    expect,
+    group_size,
+    group_zero_points,
+    is_integer,
+    quantize_tokens,
+    sharing_rows,
+)
 
 ops = torch.ops.needlefish
 
@@ -26,6 +42,35 @@ SCHEMES = [
     for scales in ["", "-t", "-g24", "-g32", "-b16x128"]
     for zero_points in (["", "-zp", "-fzp"] if bits.isdigit() else [""])
 ] + list(FP4_SCALE_TYPES)
+# With quantised activations: one for each decoder, each kind of x, and each way of scaling sums.
+ROADS = [
+    "w4a8",
+    "w4a8-g128",
+    "w4a4-g32-zp",
+    "w8a8-azp",
+    "w8a8-t-as",
+    "w4a8-g32-azp",  # A GPU widens its x.
+    "wfp8afp8",
+    "wfp8afp8-b128x128-ag128",
+    "w4afp8-g128",
+]
+EXACT_STATIC_UNIT = 0.5  # Of the integers in an exact x, under a static scale.
+
+VIEWS = {
+    "column slice": lambda new, m, k: new(m, 2 * k)[:, 8 : 8 + k],
+    "odd row stride": lambda new, m, k: new(m, k + 3)[:, :k],
+    "every other column": lambda new, m, k: new(m, 2 * k)[:, ::2],
+    "transposed": lambda new, m, k: new(k, m).T,
+    "off by one": lambda new, m, k: new(m * k + 1)[1:].view(m, k),
+    "broadcast row": lambda new, m, k: new(1, k).expand(m, k),
+    "broadcast column": lambda new, m, k: new(m, 1).expand(m, k),
+    "overlapping rows": lambda new, m, k: new(8 * m + k).as_strided((m, k), (8, 1)),
+    "vector": lambda new, m, k: new(k),
+    "batch": lambda new, m, k: new(2, 1, m, k),
+    "last token": lambda new, m, k: new(m, 3, k)[:, -1:],
+    "swapped batch": lambda new, m, k: new(3, m, k).transpose(0, 1),
+    "empty batch": lambda new, m, k: new(3, 0, m, k),
+}
 
 
 def random_signs(shape):
@@ -43,6 +88,8 @@ def random_codes(scheme, shape, exact):
         return torch.randint(2 ** code_bits(scheme), shape, dtype=torch.uint8)
     values = code_values(scheme)
     usable = (values.abs() < 32) & (values % 0.125 == 0) if exact else values.isfinite()
+    if exact and activation_element(scheme) == "fp8":  # Sums must fit those tensor cores' 14 bits.
+        usable = (values.abs() <= 8) & (values % 1 == 0)
     codes = usable.nonzero()[:, 0].to(torch.uint8)
     return codes[torch.randint(len(codes), shape, dtype=torch.int32)]
 
@@ -55,6 +102,57 @@ def random_zero_points(scheme, shape, scale_type, exact):
         halves = torch.randint(2, shape) / 2 if count < 256 else 0
         return (torch.randint(count, shape) + halves).to(scale_type)
     return (count * (1.5 * torch.rand(shape) - 0.25)).to(scale_type)  # Some lie outside the codes.
+
+
+def random_static(scheme, exact):
+    """The input_scale and input_zero_point. They clip a few values, unless those are `exact`."""
+    if "-as" not in scheme:
+        return None, None
+    lowest, highest = TOKEN_CODES[activation_element(scheme)]
+    scale = (2.5 + torch.rand(1)) / highest
+    if exact:
+        scale = torch.tensor([EXACT_STATIC_UNIT / (64 if highest == 448 else 1)])
+    zero_point = torch.randint(lowest // 2, highest // 2, (1,), dtype=torch.int32)
+    return scale, zero_point if "-azp" in scheme else None
+
+
+def can_fold(q):
+    """Whether some kernel might round its scaled weights to 8 bits."""
+    activations = activation_element(q.scheme)
+    ruled_out = ["-fzp", "-zp" if activations == "fp8" else "-azp"]
+    return (
+        activations != "16"
+        and element(q.scheme) in ("2", "3", "4")
+        and q.scales.shape[1] > 1
+        and not any(option in q.scheme for option in ruled_out)
+    )
+
+
+def exact_when_folded(q, unit):
+    """Replaces scales and codes, so that each weight is an 8-bit code times `unit`.
+
+    One group of each channel has the largest such code for its scale, and steps of -1, 0 and 1.
+    """
+    n, k = q.shape
+    top_code = 2 ** code_bits(q.scheme) - 1
+    if activation_element(q.scheme) == "fp8":  # In sixteens, which leaves room for long sums.
+        largest, sizes = 448 // 16, 2 ** torch.randint(2, q.scales.shape)
+    else:
+        largest = LARGEST_FOLDED_INT8
+        sizes = torch.randint(1, largest // top_code + 1, q.scales.shape)
+    rows, groups = torch.arange(n), column_groups(q)
+    shared = rows // sharing_rows(q.scheme, n)
+    columns = torch.randint(k, (n,))[shared]
+    scales = (sizes * random_signs(sizes.shape))[shared]
+    scales[rows, groups[columns]] = largest * scales[rows, groups[columns]].sign()
+
+    zero_points = group_zero_points(q)[rows, groups[columns]].to(torch.int8)
+    near = (zero_points[:, None] + torch.randint(-1, 2, (n, k), dtype=torch.int8)).clamp(
+        0, top_code
+    )
+    near[rows, columns] = torch.where(zero_points == 0, 1, zero_points - 1)
+    codes = torch.where(groups == groups[columns, None], near.view(torch.uint8), q.codes)
+    return replace(q, codes=codes, scales=(scales * unit).to(q.scales.dtype))
 
 
 def random_weight(
@@ -79,7 +177,7 @@ def random_weight(
         channels = random_signs((n,)) * random_sizes((n,), exact, powers_of_two=True)
         channels = channels * 2.0 ** (12 if channel_scales == "divide" else -12)
     zero_points = random_zero_points(scheme, shape, scale_type, exact)
-    return nf.QuantizedWeight(
+    q = nf.QuantizedWeight(
         scheme,
         random_codes(scheme, (n, k), exact),
         scales[shared].to(scale_type),
@@ -87,13 +185,67 @@ def random_weight(
         group_index,
         channels,
         channel_scales == "divide",
+        *random_static(scheme, exact),
     )
+    if exact and can_fold(q):
+        return exact_when_folded(q, 2.0**-10 * (1 if channels is None else 2.0**12))
+    return q
 
 
 def random_values(shape, dtype, device, exact=False):
     if exact:
         return torch.randint(-3, 4, shape, device=device).to(dtype)
     return torch.randn(shape, device=device).to(dtype)
+
+
+def exact_tokens_for(scheme, m, k, largest):
+    """Integers up to `largest`, among which a few extremes make each scale a power of two."""
+    lowest, highest = TOKEN_CODES[activation_element(scheme)]
+    highest = 7 if highest == 448 else highest  # FP8 holds the multiples of 64.
+    x = torch.randint(-largest, largest + 1, (m, k)).float()
+    rows, size = torch.arange(m), activation_group_size(scheme, k)
+    for first in range(0, k, size):
+        columns = first + torch.randint(min(size, k - first), (m,))
+        if "-as" in scheme:
+            x[rows, columns] = 256.0 * random_signs((m,))  # It is clipped.
+        elif "-azp" in scheme:
+            steps = highest - lowest
+            below = torch.randint(largest, steps - largest + 1, (m,)).float() * (k > 1)
+            x[rows, (columns + 1) % k] = -below
+            x[rows, columns] = steps - below
+        else:
+            x[rows, columns] = highest * random_signs((m,)).float()
+    return x
+
+
+def random_x(scheme, m, k, dtype, device, exact=False, fast_accum=False):
+    """If the scheme quantises it, neighbouring scales and zero points differ widely."""
+    if activation_element(scheme) == "16":
+        return random_values((m, k), dtype, device, exact)
+    shape = (m, math.ceil(k / activation_group_size(scheme, k)))
+    sizes = by_column(2.0 ** torch.randint(-2, 1, shape), scheme, k)
+    if exact:
+        x = exact_tokens_for(scheme, m, k, largest=1 if fast_accum else 3)
+        x *= EXACT_STATIC_UNIT if "-as" in scheme else sizes
+    else:
+        x = (torch.randn(m, k) + torch.randn(m, 1) * ("-azp" in scheme)) * sizes
+    return x.to(device, dtype)
+
+
+def between_bands(tensor, filler, offset=0):
+    """A contiguous copy with `filler` on both sides, `offset` elements past an aligned address."""
+    memory = tensor.new_full((tensor.numel() + offset + 2 * GUARD,), filler)
+    return memory[GUARD + offset : -GUARD].view(tensor.shape).copy_(tensor)
+
+
+def guarded_tokens(x, offset=0):
+    """A copy among values that would spoil any sum. The byte 127 is NaN in FP8."""
+    return nf.QuantizedActivations(
+        between_bands(x.codes.view(torch.int8), 127, offset).view(x.codes.dtype),
+        between_bands(x.scales, math.nan, offset),
+        None if x.zero_points is None else between_bands(x.zero_points, 2**20, offset),
+        x.dtype,
+    )
 
 
 def among_nans(tensor):
@@ -112,6 +264,8 @@ class Problem:
 
     A bound that allows for the worst rounding grows with K until it could hide a lost tile. So
     problems are also made `exact`: small integers, whose sums round in no order of adding.
+
+    If `prequantized`, the call is given x's codes and scales, as the reference makes them.
     """
 
     x: torch.Tensor
@@ -119,52 +273,108 @@ class Problem:
     bias: torch.Tensor | None = None
     activation: str | None = None
     exact: bool = False
+    prequantized: bool = False
+    fast_accum: bool = False
 
     @cached_property
     def weight(self):
         return nf.pack(self.q, self.x.device)
 
     @cached_property
+    def operand(self):
+        return guarded_tokens(quantize_tokens(self.x, self.q)) if self.prequantized else self.x
+
+    @cached_property
+    def _answers(self):
+        return {}
+
+    @property
     def expected(self):
-        return expect(self.x, self.q, self.bias, self.activation, self.exact)
+        """Of linear(), whichever kernel that chooses."""
+        return self.answer(self.folds())
+
+    def folds(self, configuration=None):
+        if not self.x.is_cuda or not can_fold(self.q):
+            return False
+        return (configuration or self.chosen_configuration()).endswith("-fold")
+
+    def answer(self, folds=False, floats=False):
+        """What a kernel that `folds` may return, the others may too. See reference.expect."""
+        if (folds, floats) not in self._answers:
+            self._answers[folds, floats] = expect(
+                self.x if floats else self.operand,
+                self.q,
+                self.bias,
+                self.activation,
+                self.exact,
+                fast_accum=self.fast_accum,
+                folds=folds,
+                floats=floats,
+            )
+        return self._answers[folds, floats]
 
     def __str__(self):
         return (
             f"x {list(self.x.shape)} {self.x.dtype} strides {self.x.stride()}, {self.q} with "
-            f"{self.q.scales.dtype} scales, activation {self.activation}, exact {self.exact}"
+            f"{self.q.scales.dtype} scales, activation {self.activation}, exact {self.exact}, "
+            f"prequantized {self.prequantized}, fast_accum {self.fast_accum}"
         )
 
+    def configurations(self):
+        return ops._configurations(self.weight._layout, self.x.device.index, self.fast_accum)
+
     def chosen_configuration(self):
-        m = self.x.numel() // self.q.shape[1]
-        return ops._chosen_configuration(self.weight._layout, max(m, 1), self.x.device.index)
+        m = max(self.x.numel() // self.q.shape[1], 1)
+        return ops._chosen_configuration(
+            self.weight._layout, m, self.x.device.index, self.fast_accum
+        )
 
     def linear(self):
-        return nf.linear(self.x, self.weight, self.bias, self.activation)
+        return nf.linear(
+            self.operand, self.weight, self.bias, self.activation, fast_accum=self.fast_accum
+        )
 
     def run(self, configuration=None):
         """Returns y, and the guard bands that lay round it."""
         shape = (*self.x.shape[:-1], self.q.shape[0])
         memory = self.x.new_full((math.prod(shape) + 2 * GUARD,), GUARD_VALUE)
         y = memory[GUARD:-GUARD].view(shape).fill_(math.nan)
-        packed, layout = self.weight._bytes, self.weight._layout
-        ops._linear_into(y, self.x, packed, layout, self.bias, self.activation, configuration)
+        x, tokens = self.operand, ()
+        if self.prequantized:
+            x, *tokens = x.codes, x.scales, x.zero_points
+        options = (self.bias, self.activation, configuration, self.fast_accum)
+        ops._linear_into(y, x, self.weight._bytes, self.weight._layout, *options, *tokens)
         return y, torch.cat((memory[:GUARD], memory[-GUARD:]))
 
     def check(self, configuration=None):
         y, guards = self.run(configuration)
         name = configuration or (self.chosen_configuration() if self.x.is_cuda else "cpu")
-        self.expected.check(y, f"{name}: {self}")
+        folds = self.folds(name)
+        self.answer(folds).check(y, f"{name}: {self}")
+        if activation_element(self.q.scheme) != "16" and not self.exact:
+            self.answer(folds, floats=True).check(y, f"{name}: {self}: against x itself")
         assert (guards == GUARD_VALUE).all(), f"{name}: {self}: wrote outside y"
 
 
 def problem(
-    device, dtype, m, n, k, scheme="w4a16-g128", scale_type=None, activation=None, exact=False, **kw
+    device,
+    dtype,
+    m,
+    n,
+    k,
+    scheme="w4a16-g128",
+    scale_type=None,
+    activation=None,
+    exact=False,
+    prequantized=False,
+    fast_accum=False,
+    **kw,
 ):
     """Scales default to x's type, so that most GPU tests share their kernels."""
     q = random_weight(scheme, n, k, scale_type or dtype, exact, **kw)
-    x = among_nans(random_values((m, k), dtype, device, exact))
+    x = among_nans(random_x(scheme, m, k, dtype, device, exact, fast_accum))
     bias = among_nans(random_values((n,), dtype, device, exact))
-    return Problem(x, q, bias, activation, exact)
+    return Problem(x, q, bias, activation, exact, prequantized, fast_accum)
 
 
 def both_kinds(*args, **kwargs):
@@ -173,12 +383,12 @@ def both_kinds(*args, **kwargs):
 
 def precompile(cases):
     """Compiles for (problem, configuration) pairs side by side: each takes most of a second."""
-    jobs = {(p.weight._layout, p.x.dtype, p.activation, name): p for p, name in cases}
+    jobs = {(p.weight._layout, p.x.dtype, p.activation, p.fast_accum, name): p for p, name in cases}
 
     def compile_one(key):
-        layout, dtype, activation, name = key
+        layout, dtype, activation, fast_accum, name = key
         if activation is None:
-            ops._precompile(layout, dtype, name, 0)
+            ops._precompile(layout, dtype, name, 0, fast_accum)
         else:  # Only a call names an activation.
             jobs[key].run(name)
 
@@ -190,3 +400,10 @@ def check_all(problems):
     precompile((p, p.chosen_configuration()) for p in problems if p.x.is_cuda)
     for p in problems:
         p.check()
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = function()
+    return graph, output

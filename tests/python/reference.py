@@ -1,14 +1,25 @@
 """Float64 answers, and how far from them each element may be. Uses none of the library's maths."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
+import needlefish as nf
+
 ACTIVATIONS = {None: lambda v: v, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
 FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
 STEEPEST_SLOPE = 1.13  # GELU's, which is above SiLU's.
+SINGLE = 2.0**-24  # The unit roundoff of float32.
+
+TOKEN_CODES = {"4": (-8, 7), "8": (-128, 127), "fp8": (-448, 448)}  # The lowest and the highest.
+LEAST_TOKEN_SCALE = 2.0**-126
+LARGEST_FOLDED_INT8 = 127  # What folding makes of a channel's largest weight.
+# FP8 tensor cores may lose this much of the sum of magnitudes, for each run of so many inputs.
+# It is the limit that the library promises, and not the worst case of their 14 bits.
+FP8_SUM_ERROR, FP8_SUM_INPUTS = 2.0**-9, 256
 
 
 def unit_roundoff(dtype):
@@ -30,7 +41,16 @@ def sharing_rows(scheme, n):
 
 def element(scheme):
     """One of "2", "3", "4", "8", "fp8" and "fp4"."""
-    return "fp4" if scheme in FP4_GROUP_SIZES else re.match(r"w(\w+)a16", scheme)[1]
+    return "fp4" if scheme in FP4_GROUP_SIZES else re.match(r"w(fp8|\d)a", scheme)[1]
+
+
+def activation_element(scheme):
+    """One of "16", "4", "8" and "fp8"."""
+    return "16" if scheme in FP4_GROUP_SIZES else re.match(r"w(?:fp8|\d)a(fp8|\d+)", scheme)[1]
+
+
+def activation_group_size(scheme, k):
+    return 128 if "-ag128" in scheme else k
 
 
 def is_integer(scheme):
@@ -82,11 +102,10 @@ def exact_weight(q, device="cpu"):
 
 def weight_roundoff(device, dtype, q):
     """The relative error of a decoded weight."""
-    single = unit_roundoff(torch.float32)
     # A channel scale is applied in a step of its own, and W defines a quotient as rounded.
-    roundoff = 0 if q.channel_scales is None else 2 * single
+    roundoff = 0 if q.channel_scales is None else 2 * SINGLE
     if torch.device(device).type == "cpu":  # A difference from a float zero point rounds too.
-        return roundoff + (2 if "-fzp" in q.scheme else 1) * single
+        return roundoff + (2 if "-fzp" in q.scheme else 1) * SINGLE
     # A GPU rounds it to x's type, from a scale that is held to 15 bits if it has another type.
     return roundoff + unit_roundoff(dtype) + (0 if q.scales.dtype == dtype else 2.0**-15)
 
@@ -111,10 +130,161 @@ def weight_error(device, dtype, q):
     return error + floor * scales.amax(1, keepdim=True) if dtype == torch.float16 else error
 
 
+def token_groups(x, scheme):
+    """[..., G, size]: the values that share each scale, with zeros after a short last group."""
+    k = x.shape[-1]
+    size = activation_group_size(scheme, k)
+    return F.pad(x, (0, -k % size)).unflatten(-1, (math.ceil(k / size), size))
+
+
+def by_column(by_group, scheme, k):
+    return by_group.repeat_interleave(activation_group_size(scheme, k), -1)[..., :k]
+
+
+def quantize_tokens(x, q):
+    """What quantize_activations must return, bit for bit. A NaN may be any NaN."""
+    lowest, highest = TOKEN_CODES[activation_element(q.scheme)]
+    values = token_groups(x.detach().cpu().float(), q.scheme)
+    finite = values.isfinite().all(-1, keepdim=True)
+    values = values.where(finite, 0)
+    low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).relu()
+
+    def divide(a, b):  # PyTorch may multiply by an inverse in place of dividing float32.
+        return (torch.as_tensor(a).double() / torch.as_tensor(b).double()).float()
+
+    zero_points = torch.zeros_like(low)
+    if q.input_scale is not None:
+        scales = q.input_scale.expand_as(low)
+        zero_points += 0 if q.input_zero_point is None else q.input_zero_point
+    elif "-azp" in q.scheme:
+        scales = divide(high / 2 - low / 2, (highest - lowest) / 2).clamp(min=LEAST_TOKEN_SCALE)
+        zero_points = (lowest + divide(-low, scales).round()).clamp(max=highest)
+    else:
+        scales = divide(torch.maximum(-low, high), highest).clamp(min=LEAST_TOKEN_SCALE)
+    zero_points = zero_points.where(finite, 0)
+
+    codes = values * divide(1, scales)
+    if activation_element(q.scheme) == "fp8":
+        codes = codes.clamp(lowest, highest).to(torch.float8_e4m3fn)
+    else:
+        codes = (codes.round() + zero_points).clamp(lowest, highest).to(torch.int8)
+    return nf.QuantizedActivations(
+        codes.flatten(-2)[..., : x.shape[-1]].contiguous().to(x.device),
+        scales.where(finite, math.nan)[..., 0].to(x.device),
+        zero_points[..., 0].int().to(x.device) if "-azp" in q.scheme else None,
+        x.dtype,
+    )
+
+
+def check_tokens(found, expected, label=""):
+    assert found.dtype == expected.dtype, label
+    for name in ("scales", "zero_points", "codes"):
+        a, b = getattr(found, name), getattr(expected, name)
+        if name == "codes":
+            assert a.dtype == b.dtype, label
+            a, b = a.view(torch.int8), b.view(torch.int8)
+        torch.testing.assert_close(
+            a, b, rtol=0, atol=0, equal_nan=True, msg=lambda text, n=name: f"{label}: {n}: {text}"
+        )
+
+
+def exact_tokens(x, scheme, device):
+    """The values that quantised activations stand for."""
+    values = x.codes.to(device).float().double()
+    if x.zero_points is not None:
+        values -= x.zero_points.to(device)
+    return values * by_column(x.scales.to(device).double(), scheme, values.shape[-1])
+
+
+def token_rounding(x64, q):
+    """The most that quantising moves each element: half a step, or what a static range clips."""
+    lowest, highest = TOKEN_CODES[activation_element(q.scheme)]
+    values = token_groups(x64, q.scheme)
+    low, high = values.amin(-1).clamp(max=0), values.amax(-1).relu()
+    clipped = torch.zeros_like(x64)
+    if q.input_scale is not None:
+        scale = q.input_scale.item()
+        zero_point = 0 if q.input_zero_point is None else q.input_zero_point.item()
+        step = torch.full_like(low, scale)
+        held = x64.clamp((lowest - zero_point) * scale, (highest - zero_point) * scale)
+        clipped = (x64 - held).abs()
+    elif "-azp" in q.scheme:
+        step = (high - low) / (highest - lowest)
+    else:
+        step = torch.maximum(-low, high) / highest
+    step = by_column(step.clamp(min=LEAST_TOKEN_SCALE), q.scheme, x64.shape[-1])
+    is_fp8 = activation_element(q.scheme) == "fp8"
+    half_step = torch.maximum(2.0**-4 * x64.abs(), 2.0**-10 * step) if is_fp8 else step / 2
+    # The scale, its inverse and the product with that each round.
+    return torch.maximum(half_step, clipped) + 4 * SINGLE * (x64.abs() + (highest - lowest) * step)
+
+
+def slot_size(q):
+    """How many columns packing puts in a slot. It follows from the groups, so one row shows it."""
+    rows = ("codes", "scales", "zero_points", "channel_scales")
+    first = {name: getattr(q, name)[:1] for name in rows if getattr(q, name) is not None}
+    return int(re.search(r":\d+x(\d+):", nf.pack(replace(q, **first))._layout)[1])
+
+
+def road(q, device):
+    """What multiplies quantised activations: "int8", "fp8" or "floats"."""
+    scheme, has_groups = q.scheme, q.scales.shape[1] > 1
+    is_fp8 = activation_element(scheme) == "fp8"
+    are_integers = is_integer(scheme) and not is_fp8 and "-fzp" not in scheme
+    if torch.device(device).type == "cpu":
+        return "floats"
+    fills_records = "-zp" not in scheme and "-fzp" not in scheme and slot_size(q) == 128
+    if is_fp8:
+        return "fp8" if fills_records and element(scheme) != "8" else "floats"
+    if not are_integers or (has_groups and "-azp" in scheme):
+        return "floats"
+    return "int8" if element(scheme) != "8" or fills_records else "floats"
+
+
+def float_sums_error(x64, w64, q, device, dtype):
+    """Of products with weights that are decoded as for an x of `dtype`, and summed in float32."""
+    magnitude = x64.abs() @ w64.abs().T
+    error = weight_roundoff(device, dtype, q) * magnitude
+    groups = column_groups(q).to(x64.device)
+    group_sums = x64.new_zeros(*x64.shape[:-1], q.scales.shape[1]).index_add_(-1, groups, x64.abs())
+    error += group_sums @ weight_error(device, dtype, q).to(x64.device).T
+    # K sums, and the scales of the channel and of any token. Tensor cores truncate.
+    steps = q.shape[1] + (1 if activation_element(q.scheme) == "16" else 3)
+    return error + steps * (1 if device.type == "cpu" else 2) * SINGLE * (magnitude + error)
+
+
+def byte_sums_error(x64, w64, q, fast_accum, folds):
+    """Of products of 8-bit codes."""
+    k, groups = q.shape[1], q.scales.shape[1]
+    is_fp8 = activation_element(q.scheme) == "fp8"
+    scalings = 6  # A conversion, and the scales of the group, the channel and the token.
+    if groups == 1 and not is_fp8:
+        return scalings * SINGLE * (x64 @ w64.T).abs()
+
+    magnitude = x64.abs() @ w64.abs().T
+    error = torch.zeros_like(magnitude)
+    if folds:
+        reach = x64.abs().sum(-1, keepdim=True) * w64.abs().amax(1)
+        if is_fp8:  # Half a step of E4M3, normal or subnormal.
+            error += 2.0**-4 * magnitude + 2.0**-10 / 448 * reach
+        else:  # Half a step, and a scale in sixteenths times a code of up to 8, or 15.
+            error += (1 if "-zp" in q.scheme else 0.75) / LARGEST_FOLDED_INT8 * reach
+    if is_fp8:
+        keeps_whole_sum = fast_accum and (folds or (groups == 1 and "-ag128" not in q.scheme))
+        runs = math.ceil(k / FP8_SUM_INPUTS) if keeps_whole_sum else 1
+        error += runs * FP8_SUM_ERROR * (magnitude + error)
+    slots = k // 16 + groups  # At most.
+    return error + (slots + scalings) * SINGLE * (magnitude + error)
+
+
 @dataclass
 class Expected:
     value: torch.Tensor
     bound: torch.Tensor | float
+
+    def __getitem__(self, index):
+        is_tensor = isinstance(self.bound, torch.Tensor)
+        return Expected(self.value[index], self.bound[index] if is_tensor else self.bound)
 
     def check(self, y, label=""):
         assert y.shape == self.value.shape, label
@@ -130,32 +300,50 @@ class Expected:
             )
 
 
-def expect(x, q, bias=None, activation=None, exact=False):
-    """What linear must return. With `exact`, the caller promises that nothing rounds but y."""
+def expect(
+    x, q, bias=None, activation=None, exact=False, *, fast_accum=False, folds=False, floats=False
+):
+    """What linear must return. With `exact`, the caller promises that nothing rounds but y.
+
+    Where the scheme quantises x, the product is of its codes and scales. With `floats` it is of x
+    itself, and the bound allows for the quantiser's step. `folds` says whether the kernel does.
+    """
+    is_quantized = activation_element(q.scheme) != "16"
+    is_given = isinstance(x, nf.QuantizedActivations)
+    tokens = quantize_tokens(x, q) if is_quantized and not is_given else x
+    like = tokens.codes if is_quantized else x
     # Small problems stay off cuBLAS, which is slow to load under a sanitizer.
-    device = "cpu" if x.numel() * q.shape[0] < 2**25 else x.device
-    x64 = x.detach().to(device).double()
+    device = "cpu" if like.numel() * q.shape[0] < 2**25 else like.device
+    x64 = exact_tokens(tokens, q.scheme, device) if is_quantized else x.detach().to(device).double()
     bias64 = 0.0 if bias is None else bias.detach().to(device).double()
     w64 = exact_weight(q, device)
-    sums = x64 @ w64.T + bias64
-    value = ACTIVATIONS[activation](sums)
-    if exact and activation in (None, "relu"):
-        return Expected(value.to(x.dtype).double().to(x.device), 0.0)
+    products = x64 @ w64.T
 
-    error = torch.zeros_like(sums)
-    if not exact:
-        magnitude = x64.abs() @ w64.abs().T
-        error += weight_roundoff(x.device, x.dtype, q) * magnitude
-        groups = column_groups(q).to(device)
-        group_sums = x64.new_zeros(*x.shape[:-1], q.scales.shape[1]).index_add_(
-            -1, groups, x64.abs()
+    if exact:  # But for the unit of folded weights, which is a quotient.
+        error = (4 * SINGLE if folds else 0) * products.abs()
+    elif not is_quantized:
+        error = float_sums_error(x64, w64, q, like.device, x.dtype)
+    elif road(q, like.device) == "floats":
+        error = float_sums_error(x64, w64, q, like.device, torch.float16)
+    else:
+        error = byte_sums_error(x64, w64, q, fast_accum, folds)
+    if folds or not exact:
+        error += SINGLE * ((products + bias64).abs() + error)
+    if floats:
+        x64 = x.detach().to(device).double()
+        products = x64 @ w64.T
+        error += token_rounding(x64, q) @ w64.abs().T
+
+    sums = products + bias64
+    if exact and not floats and activation in (None, "relu"):
+        # The two ends round alike, unless folding left the sum next to a tie.
+        low, high = (
+            ACTIVATIONS[activation](sums + e).to(x.dtype).double() for e in (-error, error)
         )
-        error += group_sums @ weight_error(x.device, x.dtype, q).to(device).T
-        # K sums and the epilogue's two steps, in float32. Tensor cores truncate.
-        step = (2 if x.is_cuda else 1) * unit_roundoff(torch.float32)
-        error += (q.shape[1] + 2) * step * (magnitude + error + abs(bias64))
+        bound = ((high - low) / 2).to(like.device) if folds else 0.0
+        return Expected(((low + high) / 2).to(like.device), bound)
+    value = ACTIVATIONS[activation](sums)
     if activation in ("silu", "gelu"):  # Their factor, from 0 to 1, is good to 4 units of float32.
         error = STEEPEST_SLOPE * error + 2.0**-21 * (sums.abs() + error)
-    info = torch.finfo(x.dtype)
-    error += unit_roundoff(x.dtype) * (value.abs() + error + info.smallest_normal)
-    return Expected(value.to(x.device), error.to(x.device))
+    error += unit_roundoff(x.dtype) * (value.abs() + error + torch.finfo(x.dtype).smallest_normal)
+    return Expected(value.to(like.device), error.to(like.device))

@@ -95,6 +95,58 @@ def test_opcheck(device):
     torch.library.opcheck(ops.linear.default, (x, packed, layout, 72, bias, "relu", False))
 
 
+class SharedInput(torch.nn.Module):
+    """Two layers on one pass of the quantiser, and a third that makes its own."""
+
+    def __init__(self, device, scheme):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            nf.Linear(nf.pack(random_weight(scheme, 72, 256, DTYPE), device)) for _ in range(3)
+        )
+
+    def forward(self, x):
+        first, second, third = self.layers
+        shared = nf.quantize_activations(x, first.weight)
+        return torch.cat((first(shared), second(shared), third(x)), -1)
+
+
+each_kind_of_token = pytest.mark.parametrize("scheme", ["w8a8-azp", "wfp8afp8-b128x128-ag128"])
+
+
+@each_kind_of_token
+def test_quantised_activations_in_one_graph_for_every_m(device, scheme):
+    model = SharedInput(device, scheme)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    example = random_values((3, 256), DTYPE, device)
+    program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim("m")},))
+    for m in [5, 2, 40]:
+        x = random_values((m, 256), DTYPE, device).requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0)
+        y, expected = compiled(x), model(x)
+        assert torch.equal(y, expected)
+        assert torch.equal(*(torch.autograd.grad(v.sum(), x)[0] for v in (y, expected)))
+        assert torch.equal(program.module()(x), expected)
+    assert counter.frame_count == 1
+
+
+@each_kind_of_token
+def test_opcheck_with_quantised_activations(device, scheme):
+    p = problem(device, DTYPE, 3, 72, 256, scheme)
+    x, bias, weight = p.x.clone(), p.bias.clone(), (p.weight._bytes, p.weight._layout)
+    # The check of schemas compares operands with allclose, which has no FP8.
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks += [] if "afp8" in scheme else ["test_schema"]
+    torch.library.opcheck(ops.quantize_activations.default, (x, *weight))
+    codes, *tokens = ops.quantize_activations(x, *weight)
+    arguments = (codes, *weight, 72, bias, "relu", False, *tokens, DTYPE)
+    torch.library.opcheck(ops._linear_codes_forward.default, (*arguments, None), test_utils=checks)
+    bias.requires_grad_()
+    torch.library.opcheck(
+        ops.linear_codes.default, (*arguments, x.requires_grad_()), test_utils=checks
+    )
+
+
 def test_operators_that_are_never_traced_keep_to_their_schemas():
     p = problem("cpu", DTYPE, 3, 8, 64, "w4a16-g32-zp")
     fields, packed, layout = p.q._operands(), p.weight._bytes, p.weight._layout

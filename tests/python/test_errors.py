@@ -209,6 +209,97 @@ def test_the_operator_checks_what_an_exported_program_gives_it():
         ops.linear(x, packed, layout, 4, None, None, False)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "rule"),
+    [
+        ("w4a16-as", "a static scale needs quantised activations"),
+        ("w4a16-azp", "-azp needs integer activations"),
+        ("wfp8afp8-azp", "-azp needs integer activations"),
+        ("wfp8afp8-ag64", "must have 128 columns"),
+        ("w4a8-ag128", "need wfp8afp8"),
+        ("wfp8afp8-as-ag128", "a static scale excludes groups"),
+        ("wfp8afp8-g64-ag128", "whole groups of activations"),
+        ("w4a8-azp-as", "must be nvfp4"),
+    ],
+)
+def test_activations_that_do_not_exist(scheme, rule):
+    with raises(ValueError, rule, "got", scheme):
+        nf.quantize(torch.ones(4, 4), scheme)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scale", "zero_point", "kind", "parts"),
+    [
+        ("w8a8-as", None, None, ValueError, ["needs input_scale", "calibration"]),
+        ("w8a8-as-azp", 1, None, ValueError, ["needs input_zero_point"]),
+        ("w8a8", 1, None, ValueError, ["w8a8 has no static input_scale"]),
+        ("w8a8-as", 1, 0, ValueError, ["has no static input_zero_point"]),
+        ("w8a8-as", 0, None, ValueError, ["at least 2^-126", "got 0"]),
+        ("w8a8-as", -1.0, None, ValueError, ["at least 2^-126", "got -1"]),
+        ("w8a8-as", torch.nan, None, ValueError, ["must be finite", "nan"]),
+        ("w8a8-as", torch.ones(2), None, ValueError, ["one element", "got [2]"]),
+        ("w8a8-as", "1", None, TypeError, ["input_scale must be a float", "got str"]),
+        ("w4a4-as-azp", 1, 8, ValueError, ["from -8 to 7", "got 8"]),
+        ("w8a8-as-azp", 1, 2**40, ValueError, ["input_zero_point", f"got {2**40}"]),
+        ("w8a8-as-azp", 1, 0.5, TypeError, ["input_zero_point must be", "got float"]),
+    ],
+)
+def test_static_scales(scheme, scale, zero_point, kind, parts):
+    with raises(kind, *parts):
+        nf.quantize(torch.ones(4, 4), scheme, input_scale=scale, input_zero_point=zero_point)
+
+
+def test_weights_that_cannot_take_quantised_activations():
+    with raises(ValueError, "K must be at most 65536", "got 65537"):
+        nf.quantize(torch.ones(1, 65537), "w8a8")
+    with raises(ValueError, "K must be at most 65536", "padded"):
+        nf.quantize(torch.ones(1, 65536), "w8a8-g24")
+    with raises(ValueError, "exclude a group_index", "wfp8afp8-g128-ag128"):
+        random_weight("wfp8afp8-g128-ag128", 4, 64, torch.float16, group_index=u8(64).int())
+
+
+def test_activations_that_are_already_quantised(device):
+    weight, symmetric, unquantized = (
+        nf.pack(random_weight(scheme, 8, 64, torch.float16), device)
+        for scheme in ("w8a8-azp", "w8a8", "w8a16")
+    )
+    floats = torch.ones(2, 64, dtype=torch.bfloat16, device=device)
+    x = nf.quantize_activations(floats, weight)
+    for change, kind, parts in [
+        ({"codes": x.codes.byte()}, ValueError, ["codes of x must be int8", "got uint8"]),
+        ({"codes": x.codes[:, :63]}, ValueError, ["K = 64", "got [2, 63]"]),
+        ({"scales": x.scales.half()}, ValueError, ["scales of x must be float32", "got float16"]),
+        ({"scales": x.scales[:, 0]}, ValueError, ["scales of x must be [..., 1]", "got [2]"]),
+        ({"scales": x.scales[:1]}, ValueError, ["beside codes of [2, 64]", "got [1, 1]"]),
+        ({"scales": x.scales.to("meta")}, ValueError, ["scales must be on x's device", "meta"]),
+        ({"scales": 1.0}, TypeError, ["scales must be a Tensor", "got float"]),
+        ({"scales": x.scales.clone().requires_grad_()}, NotImplementedError, ["no gradient"]),
+        ({"zero_points": None}, ValueError, ["zero_points exactly if", "got None"]),
+        ({"zero_points": x.zero_points.long()}, ValueError, ["must be int32", "got int64"]),
+        ({"dtype": torch.float64}, ValueError, ["dtype of x must be", "got float64"]),
+    ]:
+        with raises(kind, *parts):
+            nf.linear(replace(x, **change), weight).sum().backward()
+    with raises(ValueError, "zero_points exactly if", "got some with w8a8"):
+        nf.linear(x, symmetric)
+    with raises(TypeError, "fast_accum must be a bool", "got str"):
+        nf.linear(x, weight, fast_accum="no")
+    with raises(ValueError, "linear", "must have quantised activations, got w8a16"):
+        nf.linear(x, unquantized)
+    with raises(ValueError, "quantize_activations", "must have quantised activations, got w8a16"):
+        nf.quantize_activations(floats, unquantized)
+    with raises(ValueError, "quantize_activations", "K = 64", "got [2, 63]"):
+        nf.quantize_activations(floats[:, 1:], weight)
+
+
+def test_the_cpu_refuses_zero_points_of_x_that_are_no_codes():
+    weight = nf.pack(random_weight("w8a8-azp", 8, 64, torch.float16))
+    x = nf.quantize_activations(torch.ones(2, 64), weight)
+    x.zero_points[1] = 128
+    with raises(ValueError, "from -128 to 127, got 128 at row 1"):
+        nf.linear(x, weight)
+
+
 def test_an_output_too_large_to_allocate():
     weight = nf.pack(random_weight("w4a16", 2**17, 1, torch.float16))
     with raises(RuntimeError, "could not allocate [1073741824, 131072]", "out of memory"):

@@ -13,6 +13,7 @@ import needlefish as nf
 from problems import (
     DECODERS,
     SCHEMES,
+    VIEWS,
     Problem,
     both_kinds,
     check_all,
@@ -174,23 +175,6 @@ def test_one_weight_serves_every_type_of_x(device, scheme):
         y = nf.linear(p.x, weight)
         assert y.dtype == dtype
         p.expected.check(y)
-
-
-VIEWS = {
-    "column slice": lambda new, m, k: new(m, 2 * k)[:, 8 : 8 + k],
-    "odd row stride": lambda new, m, k: new(m, k + 3)[:, :k],
-    "every other column": lambda new, m, k: new(m, 2 * k)[:, ::2],
-    "transposed": lambda new, m, k: new(k, m).T,
-    "off by one": lambda new, m, k: new(m * k + 1)[1:].view(m, k),
-    "broadcast row": lambda new, m, k: new(1, k).expand(m, k),
-    "broadcast column": lambda new, m, k: new(m, 1).expand(m, k),
-    "overlapping rows": lambda new, m, k: new(8 * m + k).as_strided((m, k), (8, 1)),
-    "vector": lambda new, m, k: new(k),
-    "batch": lambda new, m, k: new(2, 1, m, k),
-    "last token": lambda new, m, k: new(m, 3, k)[:, -1:],
-    "swapped batch": lambda new, m, k: new(3, m, k).transpose(0, 1),
-    "empty batch": lambda new, m, k: new(3, 0, m, k),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)

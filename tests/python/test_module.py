@@ -136,6 +136,27 @@ def test_gradients(device, activation):
     Expected(grad_sums.sum((0, 1)), error.sum((0, 1))).check(bias.grad)
 
 
+@pytest.mark.parametrize("shares", [False, True])
+def test_gradients_pass_straight_through_the_rounding_of_x(device, shares):
+    p = problem(device, torch.float16, 3, 72, 256, "w4a8", activation="relu", exact=True)
+    x = p.x.clone().requires_grad_()
+    y = nf.linear(nf.quantize_activations(x, p.weight) if shares else x, p.weight, p.bias, "relu")
+    p.expected.check(y)
+    y.sum().backward()
+    expected = (y > 0).double() @ exact_weight(p.q, device)
+    Expected(expected, unit_roundoff(torch.float16) * expected.abs()).check(x.grad)
+
+
+def test_autocast_with_quantised_activations(device):
+    p = problem(device, torch.bfloat16, 3, 72, 256, "w8a8-azp")
+    x, bias = p.x.float(), p.bias.float()
+    with torch.autocast(device, torch.bfloat16):
+        outputs = [nf.linear(v, p.weight, bias) for v in (x, nf.quantize_activations(x, p.weight))]
+    for y in outputs:
+        assert y.dtype == torch.bfloat16
+        p.expected.check(y)
+
+
 def test_a_bias_alone_gets_its_gradient():
     p = problem("cpu", torch.float32, 3, 72, 256)
     bias = p.bias.clone().requires_grad_()

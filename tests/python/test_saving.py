@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import needlefish as nf
-from problems import DECODERS, SCHEMES, problem, random_weight
+from problems import DECODERS, ROADS, SCHEMES, problem, random_weight
 
 GOLDEN = Path(__file__).parent / "data" / "portable_v1.safetensors"
 
@@ -104,6 +104,26 @@ def test_lost_channel_scales_are_noticed():
     state = model.state_dict()
     del state["0.weight.channel_scales"]
     with pytest.raises(RuntimeError, match=r"lists the tensors .*channel_scales"):
+        model.load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("scheme", [*ROADS, "w4a4-g32-as-azp", "wfp8afp8-t-as"])
+def test_quantised_activations_survive_a_state_dict_and_a_pickle(device, scheme):
+    q = random_weight(scheme, 5, 200, torch.bfloat16)
+    model = model_of(random_weight(scheme, 5, 200, torch.bfloat16), device)
+    model.load_state_dict(safetensors.torch.load(safetensors.torch.save(model_of(q).state_dict())))
+    model[0].fast_accum = True
+    twin = torch.load(saved(model[0].half()), weights_only=True)
+    assert (twin.weight.unpack(), twin.fast_accum) == (q, True)
+    assert pickle.loads(pickle.dumps(q)) == q
+
+
+@pytest.mark.parametrize("name", ["input_scale", "input_zero_point"])
+def test_a_lost_static_scale_is_noticed(name):
+    model = model_of(random_weight("w8a8-as-azp", 5, 67, torch.float16))
+    state = model.state_dict()
+    del state[f"0.weight.{name}"]
+    with pytest.raises(RuntimeError, match=rf"lists the tensors .*{name}"):
         model.load_state_dict(state, strict=False)
 
 
@@ -212,7 +232,7 @@ def saved(value):
     return file
 
 
-@pytest.mark.parametrize("scheme", DECODERS)
+@pytest.mark.parametrize("scheme", [*DECODERS, "w8a8-t-as"])
 def test_pickles(device, scheme):
     p = problem(device, torch.float16, 3, 72, 256, scheme)
     layer = nf.Linear(p.weight, p.bias.clone())
