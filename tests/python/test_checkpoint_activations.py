@@ -160,7 +160,8 @@ def test_fp8(scheme, block, static, device, tmp_path):
     checkpoint.check(model)
     saved = check_saves_as_it_came(checkpoint, model, tmp_path / "fp8", "fp8")
     assert all(saved.get(key) == value for key, value in checkpoint.settings.items())
-    assert nf.save_pretrained(model, tmp_path / "default") == "compressed-tensors"
+    default = "fp8" if scheme.endswith("-ag128") else "compressed-tensors"  # K is 192 or 96.
+    assert nf.save_pretrained(model, tmp_path / "default") == default
     checkpoint.check(nf.from_pretrained(tmp_path / "default"))
 
 

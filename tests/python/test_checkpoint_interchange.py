@@ -69,7 +69,7 @@ def check_activations(ours, theirs, path="model.layers.1.mlp.gate_proj"):
     x = torch.randn(1, 5, weight.shape[1]) * torch.logspace(-1, 1, 5)[:, None] + 0.1
     tokens = nf.quantize_activations(x, weight)
     rounded = tokens.codes.float() - (0 if tokens.zero_points is None else tokens.zero_points)
-    rounded *= tokens.scales
+    rounded *= tokens.scales.repeat_interleave(x.shape[2] // tokens.scales.shape[2], dim=2)
     expected = forward_quantize(layer, x, "input", settings).float()
     if settings.dynamic and settings.symmetric and settings.type == "int":
         ratios = (rounded - x).norm(dim=2) / (expected - x).norm(dim=2)
@@ -92,6 +92,13 @@ def test_the_package_reads_what_we_wrote(package, scheme, tmp_path):
     nf.quantize_(model, "w8a16-g32", lambda path, _: path == UP)
     nf.quantize_(model, scheme, lambda path, _: path != "lm_head" and "o_proj" not in path)
     nf.save_pretrained(model, tmp_path)
+    check_against_the_package(model, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_the_package_reads_our_block_fp8(package, tmp_path):
+    model = float_model(dtype="bfloat16", hidden_size=256, intermediate_size=128)
+    assert nf.save_pretrained(nf.quantize_(model, "wfp8afp8-b128x128-ag128"), tmp_path) != "fp8"
     check_against_the_package(model, tmp_path)
 
 

@@ -51,7 +51,7 @@ def check_reloads(model, folder):
         *[(scheme, None, CT) for scheme in ["w4a16-b64x32-zp", "nvfp4", "mxfp4"]],
         ("w4a16-g64-zp", None, "gptq"),  # 64 does not divide 96.
         *[(scheme, None, CT) for scheme in ["w4a8-g32-zp", "w8a8-azp", "w4a4", "w4afp8-g32"]],
-        ("wfp8afp8-b128x128-ag128", None, CT),
+        ("wfp8afp8-b128x128-ag128", None, "fp8"),  # Nor does 128.
         *[(scheme, "fp8", "fp8") for scheme in ["wfp8afp8-t", "wfp8afp8-b64x128-ag128"]],
         ("w3a16", "gptq", "gptq"),
         ("w4a16-g32", "awq", "awq"),
@@ -117,6 +117,8 @@ def unusual_weight(kind):
         ("act-order", CT, "act-order"),
         ("act-order", "awq", "act-order"),
         ("w4a16-g64", CT, "does not divide K"),
+        ("wfp8afp8-ag128", CT, "does not divide K, got 128 and 96"),
+        ("w4a8-g64", None, "does not divide K.*GPTQ holds no quantised activations"),
         ("nvfp4", "gptq", "GPTQ holds integers"),
         ("w8a16-g32", "awq", "AWQ holds 4-bit"),
         ("w4a16-g16", "awq", "one group size"),

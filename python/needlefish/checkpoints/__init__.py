@@ -78,8 +78,8 @@ def save_pretrained(
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.
         format: "compressed-tensors", "gptq", "awq", "fp8" or "qqq". The default is the first, but
-            "gptq" for act-order and for a group size that does not divide K, and "qqq" for
-            its two levels of scales.
+            "gptq" for act-order and for a group size that does not divide K, "fp8" if that is
+            the size of "-ag128", and "qqq" for its two levels of scales.
         tokenizer: Saved with the model.
         overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
         max_shard_bytes: The size of a weights file, which is also the host memory needed.

@@ -69,11 +69,13 @@ class CompressedTensorsWriter:
 
 
 def irregularity(layer: SavedLayer) -> str | None:
-    """What this layer has that the package refuses, and that GPTQ may hold."""
+    """What this layer has that the package refuses, and that another format may hold."""
     if layer.outline.has_group_index:
         return "act-order (a group_index)"
-    if layer.group_size and not layer.parts.block_rows and layer.outline.k % layer.group_size:
-        return f"a group size that does not divide K, got {layer.group_size} and {layer.outline.k}"
+    weight_group_size = 0 if layer.parts.block_rows else layer.group_size
+    for size in (weight_group_size, layer.parts.activation_group_size):
+        if size and layer.outline.k % size:
+            return f"a group size that does not divide K, got {size} and {layer.outline.k}"
     return None
 
 

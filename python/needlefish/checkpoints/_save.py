@@ -136,18 +136,22 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
 def _make_writer(
     format: str | None, layers: list[SavedLayer], float_paths: list[str]
 ) -> tuple[str, Writer]:
-    outlines = [layer.outline for layer in layers]
-    if format is None and any(
-        o.scheme == GROUPED_SCHEME and o.has_channel_scales for o in outlines
-    ):
-        with located("compressed-tensors does not hold channel scales; as QQQ"):
-            return "qqq", QqqWriter(layers, float_paths)
-    irregular = next((layer for layer in layers if irregularity(layer)), None)
-    if format is None and irregular is not None:
-        with located(f"compressed-tensors does not hold {irregularity(irregular)}; as GPTQ"):
-            return "gptq", GptqWriter(layers, float_paths)
+    if format is None and (fallback := _fallback(layers)):
+        format, reason = fallback
+        with located(f"compressed-tensors does not hold {reason}; as {format}"):
+            return format, _WRITERS[format](layers, float_paths)
     format = format or "compressed-tensors"
     return format, _WRITERS[format](layers, float_paths)
+
+
+def _fallback(layers: list[SavedLayer]) -> tuple[str, str] | None:
+    """The format to try if compressed-tensors cannot hold a layer, and what it cannot hold."""
+    for layer in layers:
+        if layer.outline.scheme == GROUPED_SCHEME and layer.outline.has_channel_scales:
+            return "qqq", "channel scales"
+        if reason := irregularity(layer):
+            return "fp8" if layer.parts.activation_group_size else "gptq", reason
+    return None
 
 
 def _write_configs(model: PreTrainedModel, config: Any, writer: Writer, folder: Path) -> None:

@@ -29,7 +29,7 @@ def quantize(
     scheme: Annotated[str, typer.Option(help="Such as w4a16-g128, w8a8 or nvfp4.")],
     format: Annotated[
         Format | None,
-        typer.Option(help="By default the first, or gptq if the group size does not divide K."),
+        typer.Option(help="By default the first; gptq or fp8 if a group size does not divide K."),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the checkpoint that is in OUT.")
