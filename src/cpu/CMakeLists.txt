@@ -1,5 +1,7 @@
 target_sources(needlefish PRIVATE
+  float_product.cpp
   instruction_sets.cpp
+  integer_product.cpp
   linear.cpp
   pack.cpp
   packed_layout.cpp
@@ -10,10 +12,19 @@ target_sources(needlefish PRIVATE
 set_source_files_properties(tokens.cpp TARGET_DIRECTORY needlefish
   PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")
 
+# The further arguments are its compiler flags.
+function(add_instruction_set file)
+  target_sources(needlefish PRIVATE "isa/${file}")
+  set_source_files_properties("isa/${file}" TARGET_DIRECTORY needlefish
+    PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
-  target_sources(needlefish PRIVATE isa/avx2.cpp isa/avx512.cpp)
-  set_source_files_properties(isa/avx2.cpp TARGET_DIRECTORY needlefish
-    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(isa/avx512.cpp TARGET_DIRECTORY needlefish
-    PROPERTIES COMPILE_OPTIONS "-mavx512f")
+  add_instruction_set(avx2.cpp -mavx2 -mfma -mf16c)
+  add_instruction_set(avx_vnni.cpp -mavx2 -mfma -mf16c -mavxvnni)
+  add_instruction_set(avx512.cpp -mavx512f -mavx512bw)
+  add_instruction_set(avx512_vnni.cpp -mavx512f -mavx512bw -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon_dotprod.cpp -march=armv8.2-a+dotprod)
+  add_instruction_set(neon_i8mm.cpp -march=armv8.2-a+dotprod+i8mm)
 endif()

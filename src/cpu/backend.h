@@ -26,7 +26,7 @@ void linear(const LinearCall& call, const Context& context, std::string_view ins
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);
 
-// Those of "avx512", "avx2" and "portable" that this processor runs, fastest first.
+// Those that this processor runs, fastest first. The last is "portable".
 std::vector<std::string_view> instruction_sets();
 
 // The one that NEEDLEFISH_CPU_ISA named at the first call, or else the fastest. Throws if the

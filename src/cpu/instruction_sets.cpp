@@ -1,5 +1,13 @@
 #include "cpu/instruction_sets.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include <cstdlib>
 #include <string>
 #include <vector>
@@ -10,22 +18,63 @@
 namespace needlefish::cpu {
 namespace {
 
-struct InstructionSet {
-  std::string_view name;
-  const MicroKernels* kernels;
-};
+#ifdef __x86_64__
+
+// Older compilers cannot ask for it by name.
+bool has_avx_vnni() {
+  unsigned features = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) != 0 &&
+         (features & bit_AVXVNNI) != 0;
+}
+
+void add_extensions(std::vector<InstructionSet>& sets) {
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+      sets.push_back({"avx512-vnni", &kAvx512Floats, &kAvx512VnniIntegers});
+    }
+    sets.push_back({"avx512", &kAvx512Floats, &kAvx512Integers});
+  }
+  // F16C came before both of these, and older compilers cannot ask for it.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (has_avx_vnni()) sets.push_back({"avx-vnni", &kAvx2Floats, &kAvxVnniIntegers});
+    sets.push_back({"avx2", &kAvx2Floats, &kAvx2Integers});
+  }
+}
+
+#elif defined(__aarch64__)
+
+#ifdef __APPLE__
+bool has_feature(const char* name) {
+  int value = 0;
+  std::size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+bool has_dotprod() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#else
+bool has_dotprod() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_i8mm() { return (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+#endif
+
+// The portable float kernels already compile to NEON.
+void add_extensions(std::vector<InstructionSet>& sets) {
+  if (!has_dotprod()) return;
+  if (has_i8mm()) sets.push_back({"neon-i8mm", &kPortableFloats, &kI8mmIntegers});
+  sets.push_back({"neon-dotprod", &kPortableFloats, &kDotprodIntegers});
+}
+
+#else
+
+void add_extensions(std::vector<InstructionSet>& /*sets*/) {}
+
+#endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f")) sets.push_back({"avx512", &kAvx512Kernels});
-  // F16C came before both of these, and older compilers cannot ask for it.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", &kAvx2Kernels});
-  }
-#endif
-  sets.push_back({"portable", &kPortableKernels});
+  add_extensions(sets);
+  sets.push_back({"portable", &kPortableFloats, &kPortableIntegers});
   return sets;
 }
 
@@ -65,8 +114,8 @@ std::vector<std::string_view> instruction_sets() {
 
 std::string_view instruction_set_in_use() { return in_use().name; }
 
-const MicroKernels& micro_kernels(std::string_view instruction_set) {
-  return *(instruction_set.empty() ? in_use() : find("linear", instruction_set)).kernels;
+const InstructionSet& find_instruction_set(std::string_view name) {
+  return name.empty() ? in_use() : find("linear", name);
 }
 
 }  // namespace needlefish::cpu

@@ -17,7 +17,7 @@ struct DecoderKernels {
   void (*decode)(const PanelBlock& block, float* weights);
 };
 
-struct MicroKernels {
+struct FloatKernels {
   DecoderKernels int4;  // Narrower integers too.
   DecoderKernels int4_float_zero_points;
   DecoderKernels int8;
@@ -26,13 +26,58 @@ struct MicroKernels {
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
                           std::int64_t rows, float* sums);
   std::int64_t most_rows_for_codes;
+  std::int64_t tile_rows;
 };
 
-extern const MicroKernels kAvx512Kernels;
-extern const MicroKernels kAvx2Kernels;
-extern const MicroKernels kPortableKernels;
+// A whole panel, whose slots are the runs of positions that are summed as integers.
+struct IntegerPanel {
+  PanelBlock panel;
+  const std::uint32_t* code_sums;  // [runs][kPanelChannels]; null unless x has zero points.
+  std::int64_t next_panel;         // How many bytes further on the panel to prefetch lies.
+};
+
+// Rows of x in tiles, of which only the last may have fewer than the kernels' tile_rows.
+struct TokenBand {
+  const std::int8_t* codes;  // [tiles][positions / 8][rows of the tile][8]
+  // [tiles][runs][rows of the tile]: the sum of zero point - code. If the weights store no zero
+  // points, it comes multiplied by theirs, less code_offset.
+  const std::int32_t* run_terms;
+  const std::int32_t* zero_points;  // [rows]
+  std::int64_t rows;
+};
+
+struct IntegerWidthKernels {
+  // sums += x Wᵀ, without x's scales.
+  void (*multiply)(const IntegerPanel& weights, const TokenBand& band, float* sums);
+  void (*sum_codes)(const PanelBlock& panel, std::uint32_t* code_sums);
+  std::int64_t tile_rows;
+  int code_offset;  // Both read each of the weights' codes as so much less.
+};
+
+struct IntegerKernels {
+  IntegerWidthKernels nibbles;
+  IntegerWidthKernels bytes;
+};
+
+extern const FloatKernels kAvx512Floats;
+extern const FloatKernels kAvx2Floats;
+extern const FloatKernels kPortableFloats;
+
+extern const IntegerKernels kAvx512VnniIntegers;
+extern const IntegerKernels kAvx512Integers;
+extern const IntegerKernels kAvxVnniIntegers;
+extern const IntegerKernels kAvx2Integers;
+extern const IntegerKernels kI8mmIntegers;
+extern const IntegerKernels kDotprodIntegers;
+extern const IntegerKernels kPortableIntegers;
+
+struct InstructionSet {
+  std::string_view name;
+  const FloatKernels* floats;
+  const IntegerKernels* integers;
+};
 
 // Empty means the set in use.
-const MicroKernels& micro_kernels(std::string_view instruction_set);
+const InstructionSet& find_instruction_set(std::string_view name);
 
 }  // namespace needlefish::cpu

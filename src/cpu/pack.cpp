@@ -20,6 +20,8 @@ static_assert(std::endian::native == std::endian::little);
 
 using Word = std::uint32_t;
 
+constexpr std::int64_t kQuadPositions = sizeof(Word);  // Of 8-bit codes.
+
 // A channel within its panel, and where its parts lie there.
 class Lane {
  public:
@@ -34,6 +36,9 @@ class Lane {
 
   [[nodiscard]] std::int64_t byte(std::int64_t position) const {
     return panel_ + position * kPanelChannels + lane_;
+  }
+  [[nodiscard]] std::int64_t quad(std::int64_t position) const {
+    return panel_ + position * kPanelChannels + lane_ * kQuadPositions;
   }
   [[nodiscard]] std::int64_t word(std::int64_t position) const {
     return panel_ +
@@ -132,6 +137,29 @@ void read_bytes(std::span<const std::byte> packed, Lane lane, std::span<std::uin
   }
 }
 
+void write_quads(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); position += kQuadPositions) {
+    std::memcpy(&packed[lane.quad(position)], &ordered[position], kQuadPositions);
+  }
+}
+
+void read_quads(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+  for (std::int64_t position = 0; position < std::ssize(ordered); position += kQuadPositions) {
+    std::memcpy(&ordered[position], &packed[lane.quad(position)], kQuadPositions);
+  }
+}
+
+struct CodeLayout {
+  decltype(&write_words) write;
+  decltype(&read_words) read;
+};
+
+CodeLayout code_layout(const Scheme& scheme) {
+  if (takes_nibbles(scheme.weight)) return {write_words, read_words};
+  if (multiplies_integers(scheme)) return {write_quads, read_quads};
+  return {write_bytes, read_bytes};
+}
+
 void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
                   std::span<std::byte> packed) {
   const WeightInfo info = weight.info;
@@ -180,7 +208,7 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   write_section(weight.input_scale, packed, sections.input_scale);
   write_section(weight.input_zero_point, packed, sections.input_zero_point);
 
-  const auto write_codes = takes_nibbles(info.scheme.weight) ? write_words : write_bytes;
+  const auto write_codes = code_layout(info.scheme).write;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions, zero_code(info.scheme.weight));
     for (std::int64_t panel = begin; panel < end; ++panel) {
@@ -213,7 +241,7 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
     }
   }
 
-  const auto read_codes = takes_nibbles(info.scheme.weight) ? read_words : read_bytes;
+  const auto read_codes = code_layout(info.scheme).read;
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions);
     for (std::int64_t channel = begin; channel < end; ++channel) {

@@ -12,7 +12,6 @@ namespace needlefish::cpu {
 namespace {
 
 constexpr std::int64_t kEntrySize = sizeof(std::int32_t);  // Or of a float.
-constexpr std::int64_t kCacheLine = 64;
 
 std::span<const std::int32_t> table(const PackedView& packed, std::int64_t begin,
                                     std::int64_t end) {

@@ -6,11 +6,19 @@
 #include <span>
 #include <string_view>
 
+#include "core/codes.h"
+#include "cpu/panel.h"
 #include "needlefish/packed_weight.h"
 
 namespace needlefish::cpu {
 
 constexpr bool takes_nibbles(WeightElement element) { return code_bits(element) <= 4; }
+
+// Otherwise the products are of floats.
+constexpr bool multiplies_integers(const Scheme& scheme) {
+  return is_integer(scheme.weight) && is_integer(scheme.activation) &&
+         scheme.zero_points != ZeroPoints::kFloat;
+}
 
 // Offsets and sizes are in bytes.
 struct Sections {
@@ -40,5 +48,24 @@ struct ColumnTables {
 
 // Refuses tables that point outside the weight, as when the bytes belong to another layout.
 ColumnTables read_column_tables(std::string_view operation, const PackedView& packed);
+
+// Of one panel. A weight with one group may be cut into slots of any size.
+inline PanelBlock slots_of(const PackedView& packed, const Sections& sections,
+                           const ColumnTables& tables, std::int64_t panel, std::int64_t first_slot,
+                           std::int64_t slots, std::int64_t slot_size) {
+  const WeightInfo& info = packed.layout.info;
+  const std::byte* const bytes = &packed.bytes[panel * sections.panel_size];
+  return {
+      .codes = bytes + first_slot * slot_size * sections.position_size,
+      .scales = bytes + sections.scales,
+      .zero_points = bytes + sections.zero_points,
+      .slot_group = &tables.slot_group[first_slot],
+      .slots = slots,
+      .slot_size = slot_size,
+      .scale_type = info.scale_type,
+      .zero_point_kind = info.scheme.zero_points,
+      .zero_code = static_cast<float>(zero_code(info.scheme.weight)),
+  };
+}
 
 }  // namespace needlefish::cpu

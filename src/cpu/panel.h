@@ -1,7 +1,7 @@
 // A panel is 32 output channels, packed so that a vector's lanes are channels at any vector width.
 // Its columns are in the order of the column plan's positions. It holds, in turn:
 //
-//   codes        Of 8 bits: [positions][32] bytes.
+//   codes        Of 8 bits: [positions][32] bytes, or [positions / 4][32][4] for integer products.
 //                Narrower ones take a nibble each: [positions / 8][32] words of 32 bits. A word is
 //                one channel at 8 positions: the low nibbles of its bytes are the first four, and
 //                the high nibbles are the last four.
@@ -17,15 +17,16 @@
 
 namespace needlefish::cpu {
 
+inline constexpr std::int64_t kCacheLine = 64;
 inline constexpr std::int64_t kPanelChannels = 32;
 inline constexpr std::int64_t kWordPositions = 8;
 inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
 
-// Micro-kernels take this many positions at a time: whole slots, and few enough that their weights
+// Float kernels take this many positions at a time: whole slots, and few enough that their weights
 // fit the first-level cache as floats.
 inline constexpr std::int64_t kBlockPositions = 128;
 
-// One panel over at most kBlockPositions positions.
+// One panel over some of its slots.
 struct PanelBlock {
   const std::byte* codes;          // From the block's first position.
   const std::byte* scales;         // Of the whole panel.

@@ -15,6 +15,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "cpu/backend.h"
+#include "cpu/instruction_sets.h"
 #include "needlefish/linear.h"
 #include "tests/cpp/support.h"
 
@@ -104,7 +105,16 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(cpu::instruction_sets()),
+// Sets that only add integer instructions come just before the one whose float kernels they share.
+std::vector<std::string_view> float_sets() {
+  std::vector<std::string_view> sets = cpu::instruction_sets();
+  std::ranges::reverse(sets);
+  const auto floats = [](std::string_view set) { return cpu::find_instruction_set(set).floats; };
+  sets.erase(std::ranges::unique(sets, {}, floats).begin(), sets.end());
+  return sets;
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(float_sets()),
                          [](const auto& set) { return std::string(set.param); });
 
 // Fills a weight's 8-bit scales with bytes below `end`, counting from both ends of the range.

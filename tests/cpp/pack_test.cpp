@@ -140,6 +140,12 @@ TEST(CpuPack, KeepsVersionOneAsItIs) {
   EXPECT_EQ((std::array{at(68), at(69), at(70), at(71)}), (std::array{0x51, 0x62, 0x73, 0x84}));
   EXPECT_EQ(at(2048 + 35), 0x3F);
   EXPECT_EQ(at(2048 + 64 + 1), 0xBA);
+
+  for (const auto& [scheme, offset] : {std::pair{"w8a16", 6 * 32 + 1}, {"w8a8", 4 * 32 + 4 + 2}}) {
+    QuantizedWeight bytes({Scheme::parse(scheme), ScaleType::kBFloat16, 2, 8, 1});
+    bytes.codes[8 + 6] = 0xC7;
+    EXPECT_EQ(Packed(bytes).bytes[offset], std::byte{0xC7}) << scheme;
+  }
 }
 
 TEST(CpuPack, AddsUnderThreePercentAtLlamaShapes) {

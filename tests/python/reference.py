@@ -232,7 +232,7 @@ def road(q, device):
     is_fp8 = activation_element(scheme) == "fp8"
     are_integers = is_integer(scheme) and not is_fp8 and "-fzp" not in scheme
     if torch.device(device).type == "cpu":
-        return "floats"
+        return "int8" if are_integers else "floats"
     fills_records = "-zp" not in scheme and "-fzp" not in scheme and slot_size(q) == 128
     if is_fp8:
         return "fp8" if fills_records and element(scheme) != "8" else "floats"
@@ -258,7 +258,9 @@ def byte_sums_error(x64, w64, q, fast_accum, folds):
     k, groups = q.shape[1], q.scales.shape[1]
     is_fp8 = activation_element(q.scheme) == "fp8"
     scalings = 6  # A conversion, and the scales of the group, the channel and the token.
-    if groups == 1 and not is_fp8:
+    # A CPU sums these in two parts, since 32 bits might not hold the whole.
+    is_cut = k > 32768 and element(q.scheme) == "8" and "-zp" in q.scheme and "-azp" in q.scheme
+    if groups == 1 and not is_fp8 and not is_cut:
         return scalings * SINGLE * (x64 @ w64.T).abs()
 
     magnitude = x64.abs() @ w64.abs().T

@@ -1,54 +1,39 @@
-#include <immintrin.h>
+#include "cpu/isa/avx2.h"
 
-#include <cstddef>
-#include <cstdint>
-
-#include "cpu/isa/micro_kernels.h"
+#include "cpu/isa/float_kernels.h"
+#include "cpu/isa/integer_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
 
-struct Avx2 {
-  using Floats [[gnu::vector_size(32)]] = float;
-  using Words [[gnu::vector_size(32)]] = std::uint32_t;
+struct Local;
 
-  static constexpr int kCodeRows = 2;
-  static constexpr int kFloatRows = 6;
-
-  static Floats broadcast(float value) { return _mm256_set1_ps(value); }
-  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-  static Words load_uint8(const std::byte* source) {
-    return __builtin_bit_cast(Words, _mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+struct Avx2 : Avx2Vectors<Local> {
+  static Words add_short_products(Words sums, Words codes, Words inputs) {
+    return in_order(
+        as_words(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(codes), raw(inputs)))));
   }
-  static Words load_uint16(const std::byte* source) {
-    return __builtin_bit_cast(Words, _mm256_cvtepu16_epi32(load_halves(source)));
+  static Words join_halves(Words sums) {
+    return as_words(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1)));
   }
-  static Floats load_float16(const std::byte* source) {
-    return _mm256_cvtph_ps(load_halves(source));
+  // Two products of bytes would saturate a half, so even and odd bytes are widened first.
+  static Words add_products(Words sums, Words codes, Words inputs) {
+    const auto even = _mm256_srai_epi16(_mm256_slli_epi16(raw(inputs), 8), 8);
+    const auto odd = _mm256_srai_epi16(raw(inputs), 8);
+    return in_order(sums + as_words(_mm256_madd_epi16(raw(codes & 0x00FF00FFU), even)) +
+                    as_words(_mm256_madd_epi16(_mm256_srli_epi16(raw(codes), 8), odd)));
   }
-  // By way of float16, whose subnormals the conversion takes at full speed. Extending the sign
-  // leaves a copy of it in the exponent's top bit, which the mask clears.
-  static Floats load_e4m3(const std::byte* source) {
-    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
-    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted)) * 0x1p8F;
-  }
-  // A permutation reads three bits. Each entry already holds those bits, moved up as the sign is,
-  // so that one exclusive-or sets the sign and clears them.
-  static Floats widen_e2m1(Words codes) {
-    const Words entries = __builtin_bit_cast(Words, Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6}) ^
-                          (Words{0, 1, 2, 3, 4, 5, 6, 7} << 28);
-    const __m256i found = _mm256_permutevar8x32_epi32(__builtin_bit_cast(__m256i, entries),
-                                                      __builtin_bit_cast(__m256i, codes));
-    return __builtin_bit_cast(Floats, __builtin_bit_cast(Words, found) ^ (codes << 28));
-  }
-  static __m128i load_halves(const std::byte* source) {
-    return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(source));
+  // Stops the compiler from regrouping additions, which takes more registers than there are.
+  static Words in_order(Words sums) {
+    asm volatile("" : "+v"(sums));
+    return sums;
   }
 };
 
 }  // namespace
 
-constexpr MicroKernels kAvx2Kernels = MicroKernelsOf<Avx2>::table();
+constexpr FloatKernels kAvx2Floats = FloatKernelsOf<Avx2>::table();
+constexpr IntegerKernels kAvx2Integers =
+    integer_kernels_of<Avx2, ShortDot<Avx2, 4>, WordDot<Avx2, 4>>();
 
 }  // namespace needlefish::cpu

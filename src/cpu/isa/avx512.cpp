@@ -1,56 +1,39 @@
-#include <immintrin.h>
+#include "cpu/isa/avx512.h"
 
-#include <cstddef>
-#include <cstdint>
-
-#include "core/codes.h"
-#include "cpu/isa/micro_kernels.h"
+#include "cpu/isa/float_kernels.h"
+#include "cpu/isa/integer_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
 
-struct Avx512 {
-  using Floats [[gnu::vector_size(64)]] = float;
-  using Words [[gnu::vector_size(64)]] = std::uint32_t;
+struct Local;
 
-  static constexpr int kCodeRows = 8;
-  static constexpr int kFloatRows = 12;
-
-  // GCC 12 warns, wrongly, of uninitialised values inside the unmasked conversions.
-  static constexpr __mmask16 kAllLanes = 0xFFFF;
-
-  static Floats broadcast(float value) { return _mm512_set1_ps(value); }
-  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-  static Words load_uint8(const std::byte* source) {
-    return __builtin_bit_cast(Words, _mm512_maskz_cvtepu8_epi32(kAllLanes, load_bytes(source)));
+struct Avx512 : Avx512Vectors<Local> {
+  static Words add_short_products(Words sums, Words codes, Words inputs) {
+    return in_order(
+        as_words(_mm512_add_epi16(raw(sums), _mm512_maddubs_epi16(raw(codes), raw(inputs)))));
   }
-  static Words load_uint16(const std::byte* source) {
-    return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(kAllLanes, load_halves(source)));
+  static Words join_halves(Words sums) {
+    return as_words(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1)));
   }
-  static Floats load_float16(const std::byte* source) {
-    return _mm512_maskz_cvtph_ps(kAllLanes, load_halves(source));
+  // Two products of bytes would saturate a half, so even and odd bytes are widened first.
+  static Words add_products(Words sums, Words codes, Words inputs) {
+    const auto even = _mm512_srai_epi16(_mm512_slli_epi16(raw(inputs), 8), 8);
+    const auto odd = _mm512_srai_epi16(raw(inputs), 8);
+    return in_order(sums + as_words(_mm512_madd_epi16(raw(codes & 0x00FF00FFU), even)) +
+                    as_words(_mm512_madd_epi16(_mm512_srli_epi16(raw(codes), 8), odd)));
   }
-  // By way of float16, as for AVX2.
-  static Floats load_e4m3(const std::byte* source) {
-    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_bytes(source)), 7);
-    const __m256i halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted);
-    return _mm512_maskz_cvtph_ps(kAllLanes, halves) * 0x1p8F;
-  }
-  static Floats widen_e2m1(Words codes) {
-    return _mm512_maskz_permutexvar_ps(kAllLanes, __builtin_bit_cast(__m512i, codes),
-                                       __builtin_bit_cast(Floats, kFp4Values));
-  }
-  static __m128i load_bytes(const std::byte* source) {
-    return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(source));
-  }
-  static __m256i load_halves(const std::byte* source) {
-    return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(source));
+  // Stops the compiler from regrouping additions, which takes more registers than there are.
+  static Words in_order(Words sums) {
+    asm volatile("" : "+v"(sums));
+    return sums;
   }
 };
 
 }  // namespace
 
-constexpr MicroKernels kAvx512Kernels = MicroKernelsOf<Avx512>::table();
+constexpr FloatKernels kAvx512Floats = FloatKernelsOf<Avx512>::table();
+constexpr IntegerKernels kAvx512Integers =
+    integer_kernels_of<Avx512, ShortDot<Avx512, 6>, WordDot<Avx512, 8>>();
 
 }  // namespace needlefish::cpu

@@ -5,11 +5,12 @@
 //   steps(position)  value(code) - zero point at one of those: exact, but for a float zero point
 //   scales()         what multiplies the slot's steps
 //
-// micro_kernels.h describes `Isa` and its rules.
+// float_kernels.h describes `Isa` and its rules.
 #pragma once
 
 #include <cstdint>
 
+#include "cpu/isa/groups.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -50,16 +51,8 @@ class SlotReader {
   [[nodiscard]] Floats zero_points() const {
     if (block_.zero_point_kind == ZeroPoints::kNone) return Isa::broadcast(block_.zero_code);
     if (block_.zero_point_kind == ZeroPoints::kFloat) return load_floats(block_.zero_points);
-    const Words bytes =
-        Isa::load_uint8(block_.zero_points + group_ * kPositionBytes + channel_ % kPositionBytes);
-    if constexpr (kStoredBits == 8) return to_floats(bytes);
-    return to_floats(channel_ < kNibbleRowBytes ? bytes & 0xFU : bytes >> 4);
-  }
-
-  // Through signed integers, which every instruction set converts in one step.
-  static Floats to_floats(Words words) {
-    using Integers = decltype(words < 0U);
-    return __builtin_convertvector(__builtin_bit_cast(Integers, words), Floats);
+    return to_floats<Isa>(
+        load_integer_zero_points<Isa, kStoredBits>(block_.zero_points, group_, channel_));
   }
 
  private:
@@ -68,27 +61,8 @@ class SlotReader {
   // A vector of words keeps to one cache line of the two that a step takes. Bytes touch every line.
   static constexpr std::int64_t kPrefetchStride = kStoredBits == 8 ? 64 : 128;
 
-  // From [G][kPanelChannels] of the scale type.
   [[nodiscard]] Floats load_floats(const std::byte* array) const {
-    const std::int64_t index = group_ * kPanelChannels + channel_;
-    switch (block_.scale_type) {
-      case ScaleType::kFloat16:
-        return Isa::load_float16(array + 2 * index);
-      case ScaleType::kBFloat16:
-        return __builtin_bit_cast(Floats, Isa::load_uint16(array + 2 * index) << 16);
-      case ScaleType::kFloat8E4M3:
-        return Isa::load_e4m3(array + index);
-      case ScaleType::kFloat8E8M0: {
-        const Words exponents = Isa::load_uint8(array + index) << 23;
-        constexpr std::uint32_t kLeast = __builtin_bit_cast(std::uint32_t, 0x1p-127F);
-        return __builtin_bit_cast(Floats, exponents == 0U ? kLeast : exponents);
-      }
-      case ScaleType::kFloat32:
-        break;
-    }
-    Floats values;
-    __builtin_memcpy(&values, array + 4 * index, sizeof values);
-    return values;
+    return load_group_floats<Isa>(array, block_.scale_type, group_, channel_);
   }
 
   const PanelBlock& block_;
@@ -163,7 +137,7 @@ class Int8Decoder : public SlotReader<Isa, 8> {
   void advance() { codes_ = this->next_codes(); }
 
   [[nodiscard]] typename Isa::Floats steps(int position) const {
-    return this->to_floats(Isa::load_uint8(codes_ + position * kPanelChannels)) - zero_points_;
+    return to_floats<Isa>(Isa::load_uint8(codes_ + position * kPanelChannels)) - zero_points_;
   }
 
  private:

@@ -1,57 +1,44 @@
-// Vectors of 128 bits, which the compiler maps to whatever every processor of its target has.
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
+#include "cpu/isa/portable.h"
 
-#include "core/float_bits.h"
-#include "cpu/isa/micro_kernels.h"
+#include "cpu/isa/float_kernels.h"
+#include "cpu/isa/integer_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
 
-struct Portable {
-  using Floats [[gnu::vector_size(16)]] = float;
-  using Words [[gnu::vector_size(16)]] = std::uint32_t;
+struct Local;
 
-  static constexpr int kCodeRows = 2;
-  static constexpr int kFloatRows = 5;
+struct Portable : PortableVectors<Local> {
+  using Halves [[gnu::vector_size(16)]] = std::int16_t;
+  using Integers [[gnu::vector_size(16)]] = std::int32_t;
 
-  static Floats broadcast(float value) { return Floats{value, value, value, value}; }
-  static Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-
-  static Words load_uint8(const std::byte* source) { return widen<std::uint8_t>(source); }
-  static Words load_uint16(const std::byte* source) { return widen<std::uint16_t>(source); }
-  static Floats load_float16(const std::byte* source) {
-    const auto lane = [=](int index) { return load_float(source, FloatType::kFloat16, index); };
-    return Floats{lane(0), lane(1), lane(2), lane(3)};
+  static Words add_short_products(Words sums, Words codes, Words inputs) {
+    return as_words(as_halves(sums) + even_products(codes, inputs) + odd_products(codes, inputs));
   }
-  static Floats load_e4m3(const std::byte* source) { return widen_float<4, 3>(load_uint8(source)); }
-  static Floats widen_e2m1(Words codes) { return widen_float<2, 1>(codes); }
-
-  // Reads every code as normal. For those that are not, 2 * normal - the least normal value is
-  // right, and for those alone it is the smaller.
-  template <int kExponentBits, int kFractionBits>
-  static Floats widen_float(Words codes) {
-    constexpr int kSignBit = kExponentBits + kFractionBits;
-    constexpr std::uint32_t kRebias = (128 - (1 << (kExponentBits - 1))) << 23;
-    constexpr float kLeastNormal = __builtin_bit_cast(float, kRebias + (1 << 23));
-    const Words fields = (codes & ((1U << kSignBit) - 1)) << (23 - kFractionBits);
-    const auto normal = __builtin_bit_cast(Floats, fields + kRebias);
-    const Floats subnormal = normal + normal - kLeastNormal;
-    const auto magnitude = __builtin_bit_cast(Words, subnormal < normal ? subnormal : normal);
-    return __builtin_bit_cast(Floats, magnitude | (codes >> kSignBit << 31));
+  static Words join_halves(Words sums) {
+    const auto extend = [](Words words) { return __builtin_bit_cast(Integers, words) >> 16; };
+    return __builtin_bit_cast(Words, extend(sums) + extend(sums << 16));
+  }
+  static Words add_products(Words sums, Words codes, Words inputs) {
+    return sums + join_halves(as_words(even_products(codes, inputs))) +
+           join_halves(as_words(odd_products(codes, inputs)));
   }
 
-  template <typename Narrow>
-  static Words widen(const std::byte* source) {
-    Narrow lanes[4];
-    std::memcpy(lanes, source, sizeof lanes);
-    return Words{lanes[0], lanes[1], lanes[2], lanes[3]};
+  // One product of an unsigned and a signed byte fits a half.
+  static Halves even_products(Words codes, Words inputs) {
+    return odd_products(codes << 8, inputs << 8);
   }
+  static Halves odd_products(Words codes, Words inputs) {
+    return as_halves(codes >> 8 & 0x00FF00FFU) * (as_halves(inputs) >> 8);
+  }
+  static Halves as_halves(Words words) { return __builtin_bit_cast(Halves, words); }
+  static Words as_words(Halves halves) { return __builtin_bit_cast(Words, halves); }
 };
 
 }  // namespace
 
-constexpr MicroKernels kPortableKernels = MicroKernelsOf<Portable>::table();
+constexpr FloatKernels kPortableFloats = FloatKernelsOf<Portable>::table();
+constexpr IntegerKernels kPortableIntegers =
+    integer_kernels_of<Portable, ShortDot<Portable, 4>, WordDot<Portable, 3>>();
 
 }  // namespace needlefish::cpu

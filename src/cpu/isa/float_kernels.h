@@ -1,4 +1,4 @@
-// The micro-kernels, written once over an instruction set's primitives. An `Isa` provides:
+// The float micro-kernels, written once over an instruction set's primitives. An `Isa` provides:
 //
 //   Floats, Words          compiler vectors of float and uint32, with their operators
 //   kCodeRows, kFloatRows  the rows of a tile that its registers hold, in each kind of product
@@ -19,16 +19,17 @@
 namespace needlefish::cpu {
 
 template <typename Isa>
-class MicroKernelsOf {
+class FloatKernelsOf {
  public:
-  static constexpr MicroKernels table() {
+  static constexpr FloatKernels table() {
     return {.int4 = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
             .int4_float_zero_points = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>(),
             .int8 = kernels_of<Int8Decoder<Isa>>(),
             .fp8 = kernels_of<Fp8Decoder<Isa>>(),
             .fp4 = kernels_of<Fp4Decoder<Isa>>(),
             .multiply_floats = multiply_floats,
-            .most_rows_for_codes = Isa::kCodeRows};
+            .most_rows_for_codes = Isa::kCodeRows,
+            .tile_rows = Isa::kFloatRows};
   }
 
  private:

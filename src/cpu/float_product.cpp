@@ -1,0 +1,157 @@
+// x as floats, times weights that are decoded to floats. K is taken block by block.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/column_plan.h"
+#include "core/float_bits.h"
+#include "core/integers.h"
+#include "core/token_code.h"
+#include "cpu/packed_layout.h"
+#include "cpu/product.h"
+#include "cpu/tokens.h"
+
+namespace needlefish::cpu {
+namespace {
+
+static_assert(kBlockPositions % kLargestSlot == 0);
+
+// A thread works on a band by several panels at once, so that it fetches each block of x once for
+// all of them. That block and their sums stay in the second-level cache.
+constexpr std::int64_t kBandRows = 240;
+constexpr std::int64_t kPanelsAtOnce = 4;
+
+const DecoderKernels& decoder_for(const Scheme& scheme, const FloatKernels& kernels) {
+  if (scheme.weight == WeightElement::kFp4) return kernels.fp4;
+  if (scheme.weight == WeightElement::kFp8) return kernels.fp8;
+  if (scheme.weight == WeightElement::kInt8) return kernels.int8;
+  return scheme.zero_points == ZeroPoints::kFloat ? kernels.int4_float_zero_points : kernels.int4;
+}
+
+// Writes a token's codes as floats, and returns the scale that is left for its sums.
+float widen(const Token& token, const Scheme& scheme, float* values) {
+  if (is_integer(scheme.activation)) {
+    std::ranges::transform(token.codes, values, [zero_point = token.zero_point](std::uint8_t code) {
+      return static_cast<float>(static_cast<std::int8_t>(code) - zero_point);
+    });
+  } else {
+    std::ranges::transform(token.codes, values,
+                           [](std::uint8_t code) { return e4m3_to_float(code); });
+  }
+  if (token.scales.size() == 1) return token.scales.front();
+  for (std::int64_t group = 0; group < std::ssize(token.scales); ++group) {
+    const Range columns =
+        part_of({0, std::ssize(token.codes)}, scheme.activation_group_size, group);
+    const float scale = token.scales[group];
+    for (float& value : std::span(values + columns.first, columns.count)) value *= scale;
+  }
+  return 1;
+}
+
+class FloatProduct final : public Product {
+ public:
+  FloatProduct(const LinearCall& call, const FloatKernels& kernels)
+      : call_(call),
+        kernels_(kernels),
+        decoder_(decoder_for(call.weight.layout.info.scheme, kernels)),
+        sections_(call.weight.layout),
+        tables_(read_column_tables("linear", call.weight)),
+        blocks_(divide_up(sections_.positions, kBlockPositions)),
+        pass_rows_(std::min(call.x.rows, blocking().pass)),
+        inputs_(std::make_unique_for_overwrite<float[]>(blocks_ * pass_rows_ * kBlockPositions)) {}
+
+  [[nodiscard]] RowBlocking blocking() const override {
+    const std::int64_t row_bytes = blocks_ * kBlockPositions * std::int64_t{sizeof(float)};
+    return {1, kernels_.tile_rows, kBandRows, rows_in_pass(kBandRows, row_bytes)};
+  }
+
+  // A few rows stay in cache anyway, and the weights are then best read as one stream.
+  [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows) const override {
+    return rows <= kernels_.most_rows_for_codes ? 1 : kPanelsAtOnce;
+  }
+
+  void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
+    const MatrixView& x = call_.x;
+    // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
+    std::vector<float> padded(1 + sections_.positions);
+    float* const values = padded.data() - kNoColumn;
+    const Scheme& scheme = call_.weight.layout.info.scheme;
+    std::optional<TokenReader> tokens;
+    if (quantizes_activations(scheme)) tokens.emplace(x, call_.weight, call_.quantized_x);
+    for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+      if (tokens) {
+        token_scales[row] = widen(tokens->read(pass_first + row), scheme, values);
+      } else {
+        load_floats(x.data, x.type, (pass_first + row) * x.row_stride, x.column_stride,
+                    std::span(values, x.columns));
+      }
+      for (std::int64_t block = 0; block < blocks_; ++block) {
+        const auto [first, count] = positions_of(block);
+        if (tables_.source_column.empty()) {
+          std::copy_n(values + first, count, input_block(block, row));
+        } else {
+          std::ranges::transform(tables_.source_column.subspan(first, count),
+                                 input_block(block, row),
+                                 [=](std::int32_t column) { return values[column]; });
+        }
+      }
+    }
+  }
+
+  void multiply(Range rows, Range panels, float* sums) const override {
+    for (std::int64_t block = 0; block < blocks_; ++block) {
+      for (std::int64_t i = 0; i < panels.count; ++i) {
+        accumulate(rows, panels.first + i, block, sums + i * rows.count * kPanelChannels);
+      }
+    }
+  }
+
+ private:
+  // inputs_ is [blocks][pass rows][kBlockPositions].
+  [[nodiscard]] float* input_block(std::int64_t block, std::int64_t row) const {
+    return &inputs_[(block * pass_rows_ + row) * kBlockPositions];
+  }
+
+  [[nodiscard]] Range positions_of(std::int64_t block) const {
+    return part_of({0, sections_.positions}, kBlockPositions, block);
+  }
+
+  void accumulate(Range rows, std::int64_t panel, std::int64_t block, float* sums) const {
+    const Range positions = positions_of(block);
+    const std::int32_t slot_size = call_.weight.layout.slot_size;
+    // Slots are a power of two in size, and dividing would be felt at one row.
+    const int shift = std::countr_zero(static_cast<std::uint32_t>(slot_size));
+    const PanelBlock codes =
+        slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
+                 positions.count >> shift, slot_size);
+    const float* const x = input_block(block, rows.first);
+    if (rows.count <= kernels_.most_rows_for_codes) {
+      decoder_.multiply_codes(codes, x, rows.count, sums);
+      return;
+    }
+    alignas(64) std::array<float, kBlockPositions * kPanelChannels> weights;
+    decoder_.decode(codes, weights.data());
+    kernels_.multiply_floats(weights.data(), positions.count, x, rows.count, sums);
+  }
+
+  const LinearCall& call_;
+  const FloatKernels& kernels_;
+  const DecoderKernels& decoder_;
+  Sections sections_;
+  ColumnTables tables_;
+  std::int64_t blocks_;
+  std::int64_t pass_rows_;
+  std::unique_ptr<float[]> inputs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels) {
+  return std::make_unique<FloatProduct>(call, kernels);
+}
+
+}  // namespace needlefish::cpu

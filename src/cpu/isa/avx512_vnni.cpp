@@ -1,0 +1,21 @@
+#include "cpu/isa/avx512.h"
+
+#include "cpu/isa/integer_kernels.h"
+
+namespace needlefish::cpu {
+namespace {
+
+struct Local;
+
+struct Avx512Vnni : Avx512Vectors<Local> {
+  static Words add_products(Words sums, Words codes, Words inputs) {
+    return as_words(_mm512_dpbusd_epi32(raw(sums), raw(codes), raw(inputs)));
+  }
+};
+
+}  // namespace
+
+constexpr IntegerKernels kAvx512VnniIntegers =
+    integer_kernels_of<Avx512Vnni, WordDot<Avx512Vnni, 12>, WordDot<Avx512Vnni, 12>>();
+
+}  // namespace needlefish::cpu

@@ -1,0 +1,74 @@
+// Ways to add products of codes to a tile of 32-bit sums. A `Dot` provides:
+//
+//   kTileRows, kTileVectors    the shape of the largest tile that the registers hold
+//   kCodeOffset                0 if it reads bytes of weights as unsigned, and otherwise 128
+//   add(sums, stream, steps)   over so many steps of kWordPositions positions
+//
+// integer_kernels.h describes the stream.
+#pragma once
+
+#include <cstdint>
+
+namespace needlefish::cpu {
+
+// sums = kAdd(sums, codes, inputs), for each four positions. A lane holds a channel's four codes.
+template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream>
+[[gnu::always_inline]] inline void add_by_lanes(Words (&sums)[kRows][kVectors], Stream& stream,
+                                                std::int64_t steps) {
+  do {
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      Words codes[kVectors];
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) codes[i] = stream.codes(half, i);
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+        const Words inputs = stream.inputs(half, row);
+#pragma GCC unroll 8
+        for (int i = 0; i < kVectors; ++i) sums[row][i] = kAdd(sums[row][i], codes[i], inputs);
+      }
+    }
+    stream.advance();
+  } while (--steps > 0);
+}
+
+// Over Isa::add_products, which adds four products of bytes to each word.
+template <typename Isa, int kMostRows, int kLeastVectors = 2, int kOffset = 0>
+struct WordDot {
+  static constexpr int kTileRows = kMostRows;
+  static constexpr int kTileVectors = kLeastVectors;
+  static constexpr int kCodeOffset = kOffset;
+
+  template <typename Sums, typename Stream>
+  [[gnu::always_inline]] static void add(Sums& sums, Stream& stream, std::int64_t steps) {
+    add_by_lanes<Isa::add_products>(sums, stream, steps);
+  }
+};
+
+// For nibbles, where there is no such instruction. Isa::add_short_products adds two products to
+// each half of a word, and Isa::join_halves adds the halves.
+template <typename Isa, int kMostRows>
+struct ShortDot {
+  static constexpr int kTileRows = kMostRows;
+  static constexpr int kTileVectors = 2;
+  static constexpr int kCodeOffset = 0;
+
+  template <typename Words, int kRows, int kVectors, typename Stream>
+  [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
+                                         std::int64_t steps) {
+    constexpr std::int64_t kMostSteps = 4;  // A half then holds 16 products of at most 15 * 128.
+    do {
+      Words halves[kRows][kVectors] = {};
+      add_by_lanes<Isa::add_short_products>(halves, stream,
+                                            steps < kMostSteps ? steps : kMostSteps);
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kVectors; ++i) sums[row][i] += Isa::join_halves(halves[row][i]);
+      }
+      steps -= kMostSteps;
+    } while (steps > 0);
+  }
+};
+
+}  // namespace needlefish::cpu

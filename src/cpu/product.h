@@ -1,0 +1,60 @@
+// The arithmetic of a call, as the blocking sees it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "cpu/instruction_sets.h"
+#include "needlefish/linear.h"
+
+namespace needlefish::cpu {
+
+struct Range {
+  std::int64_t first;
+  std::int64_t count;
+};
+
+// Part number `index` of `whole`, cut into parts of `size`.
+constexpr Range part_of(Range whole, std::int64_t size, std::int64_t index) {
+  return {whole.first + index * size, std::min(size, whole.count - index * size)};
+}
+
+// How a product wants the rows of x cut up. Each is a multiple of the one before.
+struct RowBlocking {
+  std::int64_t prepared_together;
+  std::int64_t tile;  // Their sums fill the registers.
+  std::int64_t band;  // At most. They stay in the second-level cache.
+  std::int64_t pass;  // At most. They are held in their prepared form.
+};
+
+// Whole bands, and at least one.
+constexpr std::int64_t rows_in_pass(std::int64_t band_rows, std::int64_t row_bytes) {
+  constexpr std::int64_t kPassBytes = std::int64_t{1} << 23;
+  return std::max<std::int64_t>(kPassBytes / (band_rows * row_bytes), 1) * band_rows;
+}
+
+// Threads may call it at once, for different rows or panels. Ranges count from the start of a pass.
+class Product {
+ public:
+  virtual ~Product() = default;
+
+  [[nodiscard]] virtual RowBlocking blocking() const = 0;
+  [[nodiscard]] virtual std::int64_t panels_at_once(std::int64_t rows) const = 0;
+
+  // Reads `rows` of the pass that starts at row `pass_first` of x. Where a row's sums will lack a
+  // scale, sets its entry of `token_scales`, which covers the pass.
+  virtual void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) = 0;
+
+  // Adds to `sums`, which is [panels][rows][kPanelChannels].
+  virtual void multiply(Range rows, Range panels, float* sums) const = 0;
+};
+
+std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels);
+
+// For schemes that multiplies_integers() accepts.
+std::unique_ptr<Product> make_integer_product(const LinearCall& call,
+                                              const IntegerKernels& kernels);
+
+}  // namespace needlefish::cpu

@@ -1,0 +1,251 @@
+// Quantised activations on the CPU, on every instruction set that this processor has.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <string>
+
+#include "api/checks.h"
+#include "core/errors.h"
+#include "core/float_bits.h"
+#include "core/integers.h"
+#include "core/scales.h"
+#include "cpu/backend.h"
+#include "cpu/packed_layout.h"
+#include "needlefish/linear.h"
+#include "tests/cpp/support.h"
+
+namespace needlefish {
+namespace {
+
+using namespace testing_support;
+
+constexpr FloatType kFloat = FloatType::kFloat32;
+
+// Each width of code, with and without each kind of zero point, in slots of each size.
+constexpr std::array kIntegerSchemes = {"w4a8",         "w4a8-g32",         "w3a4-g16-zp",
+                                        "w4a8-g64-azp", "w2a8-g128-zp-azp", "w8a8",
+                                        "w8a8-g16-zp",  "w8a4-azp",         "w8a8-g256-zp-azp"};
+
+MatrixView view_of(std::span<const float> x, std::int64_t k) {
+  return {x.data(), kFloat, std::ssize(x) / k, k, k, 1};
+}
+
+// Quantised rows, each array of which ends at a page that cannot be touched.
+struct Tokens {
+  Tokens(std::span<const float> x, const Packed& packed)
+      : info(packed.layout.info),
+        rows(std::ssize(x) / info.k),
+        code_memory(x.size()),
+        scale_memory(rows * activation_groups(info) * sizeof(float)),
+        zero_point_memory(rows * sizeof(std::int32_t)),
+        codes(reinterpret_cast<std::uint8_t*>(code_memory.data())),
+        scales(reinterpret_cast<float*>(scale_memory.data())),
+        zero_points(info.scheme.activation_zero_points
+                        ? reinterpret_cast<std::int32_t*>(zero_point_memory.data())
+                        : nullptr) {
+    quantize_activations(view_of(x, info.k), packed.view(), {codes, scales, zero_points},
+                         {.parallel_for = threads(2)});
+  }
+
+  [[nodiscard]] double value(std::int64_t row, std::int64_t column) const {
+    const std::uint8_t code = codes[row * info.k + column];
+    const int zero_point = zero_points == nullptr ? 0 : zero_points[row];
+    const double steps = is_integer(info.scheme.activation)
+                             ? static_cast<std::int8_t>(code) - zero_point
+                             : value_of_code(WeightElement::kFp8, code);
+    const std::int64_t groups = activation_groups(info);
+    return steps *
+           scales[row * groups + (groups == 1 ? 0 : column / info.scheme.activation_group_size)];
+  }
+
+  WeightInfo info;
+  std::int64_t rows;
+  GuardedBytes code_memory, scale_memory, zero_point_memory;
+  std::uint8_t* codes;
+  float* scales;
+  std::int32_t* zero_points;
+};
+
+std::vector<float> run(LinearCall call, std::string_view set, int thread_count = 2) {
+  std::vector<float> result(call.x.rows * call.weight.layout.info.n);
+  const GuardedBytes y(result.size() * sizeof(float));
+  call.y = y.data();
+  const Context context{.parallel_for = threads(thread_count)};
+  check_linear(call, context);
+  cpu::linear(call, context, set);
+  std::memcpy(result.data(), y.data(), y.bytes().size());
+  return result;
+}
+
+std::vector<float> run(const Tokens& x, const Packed& packed, std::string_view set) {
+  return run({.x = {nullptr, kFloat, x.rows, x.info.k},
+              .weight = packed.view(),
+              .quantized_x = {x.codes, x.scales, x.zero_points}},
+             set);
+}
+
+// Checks every instruction set against float64, and returns the last one's result.
+std::vector<float> check(const Tokens& x, const QuantizedWeight& weight, const Packed& packed) {
+  const WeightInfo& info = weight.info;
+  const bool is_integer_sum = cpu::multiplies_integers(info.scheme);
+  // A conversion, the scales of the group, the channel and the token, and the float additions.
+  const std::int64_t additions = is_integer_sum && info.groups == 1 ? 1 : packed.layout.slots;
+  const double gamma = static_cast<double>(5 + additions + (is_integer_sum ? 0 : 130)) * 0x1.01p-24;
+  const std::vector<double> w = exact_values(weight);
+  std::vector<double> row(info.k);
+  std::vector<std::pair<double, double>> expected;
+  for (std::int64_t m = 0; m < x.rows; ++m) {
+    for (std::int64_t k = 0; k < info.k; ++k) row[k] = x.value(m, k);
+    for (std::int64_t n = 0; n < info.n; ++n) {
+      double sum = 0;
+      double magnitude = 0;
+      for (std::int64_t k = 0; k < info.k; ++k) {
+        sum += row[k] * w[n * info.k + k];
+        magnitude += std::abs(row[k] * w[n * info.k + k]);
+      }
+      // One exact sum rounds in proportion to itself. What is added is float64's own error.
+      if (is_integer_sum && info.groups == 1) magnitude = std::abs(sum) + 0x1p-16 * magnitude;
+      expected.emplace_back(sum, gamma * magnitude);
+    }
+  }
+  std::vector<float> y;
+  for (const std::string_view set : cpu::instruction_sets()) {
+    y = run(x, packed, set);
+    for (std::int64_t i = 0; i < std::ssize(y); ++i) {
+      if (std::abs(y[i] - expected[i].first) <= expected[i].second) continue;
+      ADD_FAILURE() << concatenate(set, ": ", packed.layout, " at row ", i / info.n, " of ", x.rows,
+                                   ", channel ", i % info.n, ": got ", y[i], ", expected ",
+                                   expected[i].first);
+      break;
+    }
+  }
+  return y;
+}
+
+void check(std::int64_t m, const QuantizedWeight& weight) {
+  const Packed packed(weight);
+  const std::vector<float> x = normal_values(m * weight.info.k, static_cast<std::uint32_t>(m));
+  EXPECT_EQ(check(Tokens(x, packed), weight, packed),
+            run({view_of(x, weight.info.k), packed.view()}, "portable"));
+}
+
+TEST(QuantizeActivations, RoundsTiesToEvenAndMarksRowsThatAreNotFinite) {
+  const float infinity = std::numeric_limits<float>::infinity();
+  const std::vector<float> x = {-6, 24, 1, 3, 0, 0, 0, 0, 1, infinity, 2, 3};
+  const Tokens tokens(x, Packed(random_weight("w4a4-azp", 1, 4)));
+  EXPECT_EQ(std::vector<std::int8_t>(tokens.codes, tokens.codes + 12),
+            (std::vector<std::int8_t>{-8, 7, -5, -3, -8, -8, -8, -8, 0, 0, 0, 0}));
+  EXPECT_EQ(std::vector(tokens.zero_points, tokens.zero_points + 3), (std::vector{-5, -8, 0}));
+  EXPECT_EQ(std::vector(tokens.scales, tokens.scales + 2), (std::vector{2.0F, 0x1p-126F}));
+  EXPECT_TRUE(std::isnan(tokens.scales[2]));
+}
+
+TEST(QuantizeActivations, ClipsToAStaticScaleThatSurvivesPacking) {
+  QuantizedWeight weight = random_weight("w8a8-as-azp", 33, 4);
+  weight.input_scale = {0.5F};
+  weight.input_zero_point = {-20};
+  const Packed packed(weight);
+  const Tokens tokens(std::vector<float>{-1000, 1000, 0, 1.25F}, packed);
+  EXPECT_EQ(std::vector<std::int8_t>(tokens.codes, tokens.codes + 4),
+            (std::vector<std::int8_t>{-128, 127, -20, -18}));
+  QuantizedWeight unpacked(weight.info);
+  unpack(packed.view(), unpacked.buffers());
+  EXPECT_EQ(unpacked, weight);
+}
+
+TEST(QuantizeActivations, RefusesBuffersThatDoNotSuitTheScheme) {
+  const std::vector<float> x(4);
+  std::array<std::uint8_t, 4> codes{};
+  float scale = 0;
+  std::int32_t zero_point = 0;
+  const auto with = [&](const char* scheme, ActivationBuffers out) {
+    return [=] {
+      quantize_activations(view_of(x, 4), Packed(random_weight(scheme, 1, 4)).view(), out, {});
+    };
+  };
+  EXPECT_TRUE(refuses(with("w4a16", {codes.data(), &scale}), {"quantised activations, got w4a16"}));
+  EXPECT_TRUE(refuses(with("w4a8", {codes.data()}), {"scales of x must have data"}));
+  EXPECT_TRUE(
+      refuses(with("w4a8-azp", {codes.data(), &scale}), {"zero points of x must have data"}));
+  EXPECT_TRUE(refuses(with("w4a8", {codes.data(), &scale, &zero_point}), {"-azp, got w4a8"}));
+}
+
+TEST(CpuQuantized, TakesEveryHeightOfTile) {
+  for (const char* scheme : kIntegerSchemes) {
+    const QuantizedWeight weight = random_weight(scheme, 33, 300);
+    for (int m = 1; m <= 25; ++m) check(m, weight);
+  }
+}
+
+TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
+  for (const int m : {240, 241, 500}) check(m, random_weight("w4a8-g32-zp-azp", 70, 64));
+  check(301, random_weight("w8a8-g128-azp", 2, 28672));
+}
+
+TEST(CpuQuantized, TakesRandomSchemesShapesAndTypes) {
+  std::mt19937 random(2);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int trial = 0; trial < 150; ++trial) {
+    std::string scheme = concatenate("w", std::array{2, 3, 4, 8}.at(random() % 4), "a8-g");
+    scheme += std::to_string(trial % 2 == 0 ? up_to(200) : 16 * up_to(20));
+    scheme += std::array{"", "-zp", "-fzp"}.at(random() % 3);
+    scheme += random() % 2 == 0 ? "" : "-azp";
+    const int n = up_to(100);
+    const int k = up_to(700);
+    const int indexed_groups = trial % 3 == 0 ? up_to(40) : 0;
+    check(up_to(20), random_weight(scheme, n, k, kFloatTypes.at(trial / 2 % 3), indexed_groups,
+                                   kChannelScales.at(trial / 6 % 3)));
+  }
+}
+
+TEST(CpuQuantized, TakesFp8OnEitherSide) {
+  for (const char* scheme :
+       {"wfp8afp8", "wfp8afp8-g128-ag128", "w4afp8-g32", "wfp8a8-azp", "w8afp8"}) {
+    for (const int m : {1, 14}) check(m, random_weight(scheme, 33, 300));
+  }
+}
+
+TEST(CpuQuantized, NeitherSaturatesNorOverflowsOnTheLargestCodes) {
+  for (const char* scheme : {"w4a8", "w4a8-zp-azp", "w8a8", "w8a8-zp", "w8a8-azp", "w8a8-zp-azp"}) {
+    for (const std::int64_t k : {kMaxQuantizedInputs / 2, kMaxQuantizedInputs}) {
+      QuantizedWeight weight = random_weight(scheme, 2, k);
+      const auto top = static_cast<std::uint8_t>(largest_code(weight.info.scheme.weight));
+      std::fill_n(std::fill_n(weight.codes.begin(), k, top), k, 0);
+      if (!weight.zero_points.empty()) weight.zero_points = {0, top};
+      const Packed packed(weight);
+      const Tokens x(normal_values(2 * k, 1), packed);
+      std::fill_n(std::fill_n(x.codes, k, 0x80), k, 0x7F);
+      if (x.zero_points != nullptr) std::ranges::copy(std::array{127, -128}, x.zero_points);
+      check(x, weight, packed);
+    }
+  }
+}
+
+// Scaling by a power of two is exact, so it does not matter which sets fuse it with the addition.
+TEST(CpuQuantized, GivesARowTheSameBitsOnAnySetInAnyBatchOnAnyThreads) {
+  constexpr std::int64_t kN = 70;
+  constexpr std::int64_t kK = 1000;
+  const std::vector<float> x = normal_values(41 * kK, 6);
+  for (const char* scheme : kIntegerSchemes) {
+    QuantizedWeight weight = random_weight(scheme, kN, kK);
+    for (int i = 0; i < kN * weight.info.groups; ++i) {
+      store_scale(weight.scales.data(), weight.info.scale_type, i, std::ldexp(1.0F, i % 23 - 11));
+    }
+    const Packed packed(weight);
+    const std::vector<float> whole = run({view_of(x, kK), packed.view()}, "portable", 1);
+    for (const std::string_view set : cpu::instruction_sets()) {
+      EXPECT_EQ(run({view_of(x, kK), packed.view()}, set, 7), whole) << scheme << " on " << set;
+      EXPECT_EQ(run({view_of(std::span(x).last(kK), kK), packed.view()}, set),
+                std::vector(whole.end() - kN, whole.end()))
+          << scheme << " on " << set;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace needlefish
