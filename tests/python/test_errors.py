@@ -249,6 +249,11 @@ def test_static_scales(scheme, scale, zero_point, kind, parts):
         nf.quantize(torch.ones(4, 4), scheme, input_scale=scale, input_zero_point=zero_point)
 
 
+def test_conversion_has_no_calibration_for_static_scales():
+    with raises(ValueError, "needs input_scale", "calibration"):
+        nf.quantize_(torch.nn.Sequential(torch.nn.Linear(4, 4)), "w8a8-as")
+
+
 def test_weights_that_cannot_take_quantised_activations():
     with raises(ValueError, "K must be at most 65536", "got 65537"):
         nf.quantize(torch.ones(1, 65537), "w8a8")
