@@ -1,4 +1,5 @@
 target_sources(needlefish PRIVATE
+  bfloat16_product.cpp
   float_product.cpp
   instruction_sets.cpp
   integer_product.cpp
@@ -24,6 +25,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
   add_instruction_set(avx_vnni.cpp -mavx2 -mfma -mf16c -mavxvnni)
   add_instruction_set(avx512.cpp -mavx512f -mavx512bw)
   add_instruction_set(avx512_vnni.cpp -mavx512f -mavx512bw -mavx512vnni)
+  add_instruction_set(avx512_bf16.cpp -mavx512f -mavx512bw -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon_dotprod.cpp -march=armv8.2-a+dotprod)
   add_instruction_set(neon_i8mm.cpp -march=armv8.2-a+dotprod+i8mm)

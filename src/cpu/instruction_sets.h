@@ -1,6 +1,7 @@
 // The micro-kernels of each instruction set, and the choice among them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -29,28 +30,33 @@ struct FloatKernels {
   std::int64_t tile_rows;
 };
 
-// A whole panel, whose slots are the runs of positions that are summed as integers.
-struct IntegerPanel {
+// A whole panel, whose slots are the runs of positions that are summed before they are scaled.
+struct RunPanel {
   PanelBlock panel;
-  const std::uint32_t* code_sums;  // [runs][kPanelChannels]; null unless x has zero points.
-  std::int64_t next_panel;         // How many bytes further on the panel to prefetch lies.
+  std::int64_t next_panel;  // How many bytes further on the panel to prefetch lies.
+  bool is_fp4;
+  const std::uint32_t* code_sums = nullptr;  // [runs][kPanelChannels], if x has zero points.
 };
 
-// Rows of x in tiles, of which only the last may have fewer than the kernels' tile_rows.
-struct TokenBand {
-  const std::int8_t* codes;  // [tiles][positions / 8][rows of the tile][8]
-  // [tiles][runs][rows of the tile]: the sum of zero point - code. If the weights store no zero
-  // points, it comes multiplied by theirs, less code_offset.
-  const std::int32_t* run_terms;
-  const std::int32_t* zero_points;  // [rows]
+// Rows of x in tiles, of which only the last may have fewer than the kernel's tile_rows.
+struct TiledBand {
+  const std::byte* inputs;  // [tiles][positions / 8][rows of the tile][8] elements.
   std::int64_t rows;
+  // For integers, [tiles][runs][rows of the tile]: the sum of zero point - code. If the weights
+  // store no zero points, it comes multiplied by theirs, less code_offset.
+  const std::int32_t* run_terms = nullptr;
+  const std::int32_t* zero_points = nullptr;  // For integers, [rows].
+};
+
+struct TileKernel {
+  // sums += x Wᵀ, without any scales of x.
+  void (*multiply)(const RunPanel& weights, const TiledBand& band, float* sums);
+  std::int64_t tile_rows;
 };
 
 struct IntegerWidthKernels {
-  // sums += x Wᵀ, without x's scales.
-  void (*multiply)(const IntegerPanel& weights, const TokenBand& band, float* sums);
+  TileKernel tiles;
   void (*sum_codes)(const PanelBlock& panel, std::uint32_t* code_sums);
-  std::int64_t tile_rows;
   int code_offset;  // Both read each of the weights' codes as so much less.
 };
 
@@ -71,10 +77,13 @@ extern const IntegerKernels kI8mmIntegers;
 extern const IntegerKernels kDotprodIntegers;
 extern const IntegerKernels kPortableIntegers;
 
+extern const TileKernel kAvx512Bfloat16;
+
 struct InstructionSet {
   std::string_view name;
   const FloatKernels* floats;
   const IntegerKernels* integers;
+  const TileKernel* bfloat16 = nullptr;
 };
 
 // Empty means the set in use.

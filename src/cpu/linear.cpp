@@ -151,13 +151,19 @@ class Schedule {
   std::vector<float> token_scales_;  // [pass rows]
 };
 
+std::unique_ptr<Product> make_product(const LinearCall& call, const InstructionSet& set) {
+  if (multiplies_integers(call.weight.layout.info.scheme))
+    return make_integer_product(call, *set.integers);
+  if (set.bfloat16 != nullptr && suits_bfloat16_product(call))
+    return make_bfloat16_product(call, *set.bfloat16);
+  return make_float_product(call, *set.floats);
+}
+
 }  // namespace
 
 void linear(const LinearCall& call, const Context& context, std::string_view instruction_set) {
-  const InstructionSet& set = find_instruction_set(instruction_set);
-  const std::unique_ptr<Product> product = multiplies_integers(call.weight.layout.info.scheme)
-                                               ? make_integer_product(call, *set.integers)
-                                               : make_float_product(call, *set.floats);
+  const std::unique_ptr<Product> product =
+      make_product(call, find_instruction_set(instruction_set));
   Schedule(call, *product).run(context.parallel_for);
 }
 

@@ -19,6 +19,7 @@ namespace needlefish::cpu {
 
 inline constexpr std::int64_t kCacheLine = 64;
 inline constexpr std::int64_t kPanelChannels = 32;
+inline constexpr std::int64_t kWordBytes = 4;
 inline constexpr std::int64_t kWordPositions = 8;
 inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
 

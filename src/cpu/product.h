@@ -53,6 +53,9 @@ class Product {
 
 std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels);
 
+bool suits_bfloat16_product(const LinearCall& call);
+std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const TileKernel& kernel);
+
 // For schemes that multiplies_integers() accepts.
 std::unique_ptr<Product> make_integer_product(const LinearCall& call,
                                               const IntegerKernels& kernels);

@@ -109,13 +109,19 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
 std::vector<std::string_view> float_sets() {
   std::vector<std::string_view> sets = cpu::instruction_sets();
   std::ranges::reverse(sets);
-  const auto floats = [](std::string_view set) { return cpu::find_instruction_set(set).floats; };
+  const auto floats = [](std::string_view name) {
+    const cpu::InstructionSet& set = cpu::find_instruction_set(name);
+    return std::pair{set.floats, set.bfloat16};
+  };
   sets.erase(std::ranges::unique(sets, {}, floats).begin(), sets.end());
   return sets;
 }
 
-INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(float_sets()),
-                         [](const auto& set) { return std::string(set.param); });
+INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(float_sets()), [](const auto& set) {
+  std::string name(set.param);
+  std::ranges::replace(name, '-', '_');
+  return name;
+});
 
 // Fills a weight's 8-bit scales with bytes below `end`, counting from both ends of the range.
 QuantizedWeight with_extreme_scales(QuantizedWeight weight, int end) {
@@ -173,6 +179,28 @@ TEST_P(CpuLinear, TakesEveryDecoderAtAwkwardSizes) {
     }
     for (const ChannelScales use : kChannelScales) {
       check_row_counts(random_weight(scheme, 40, 300, FloatType::kBFloat16, 11, use));
+    }
+  }
+}
+
+TEST_P(CpuLinear, TakesBfloat16InEveryHeightOfTile) {
+  for (const char* scheme : kDecoderSchemes) {
+    const QuantizedWeight weight = random_weight(scheme, 33, 232);
+    for (int m = 1; m <= 17; ++m) check(Input(m, 232, FloatType::kBFloat16).view, weight);
+  }
+  check(Input(150, 28672, FloatType::kBFloat16).view, random_weight("w4a16-zp", 2, 28672));
+}
+
+// Instructions that multiply bfloat16 would take these inputs, or their sum, for zero.
+TEST_P(CpuLinear, KeepsSubnormalInputsAndSums) {
+  QuantizedWeight weight({kMxfp4, ScaleType::kFloat8E8M0, 1, 2, 1});
+  weight.codes = {0x1, 0x9};  // 0.5 and -0.5.
+  weight.scales = {std::byte{127 + 100}};
+  for (int exponent = -126; exponent < -110; ++exponent) {
+    const float size = std::ldexp(1.0F, exponent);
+    for (const auto& values : {std::array{size * 129 / 128, size}, {size / 128, 0}}) {
+      const auto y = run(Input(values, 2, FloatType::kBFloat16).view, Packed(weight));
+      EXPECT_EQ(load_float(y.data(), FloatType::kBFloat16, 0), size * 0x1p92F) << exponent;
     }
   }
 }

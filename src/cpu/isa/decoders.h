@@ -62,7 +62,9 @@ class SlotReader {
   static constexpr std::int64_t kPrefetchStride = kStoredBits == 8 ? 64 : 128;
 
   [[nodiscard]] Floats load_floats(const std::byte* array) const {
-    return load_group_floats<Isa>(array, block_.scale_type, group_, channel_);
+    Floats values[1];
+    load_group_floats<Isa>(array, block_.scale_type, group_, channel_, values);
+    return values[0];
   }
 
   const PanelBlock& block_;

@@ -2,9 +2,10 @@
 //
 //   kTileRows, kTileVectors    the shape of the largest tile that the registers hold
 //   kCodeOffset                0 if it reads bytes of weights as unsigned, and otherwise 128
-//   add(sums, stream, steps)   over so many steps of kWordPositions positions
+//   add(sums, stream, decode, steps)
 //
-// integer_kernels.h describes the stream.
+// The stream is a TileStream, and decode(stream, half, vector) gives half of a step's codes as
+// bytes.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +13,15 @@
 namespace needlefish::cpu {
 
 // sums = kAdd(sums, codes, inputs), for each four positions. A lane holds a channel's four codes.
-template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream>
+template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream, typename Decode>
 [[gnu::always_inline]] inline void add_by_lanes(Words (&sums)[kRows][kVectors], Stream& stream,
-                                                std::int64_t steps) {
+                                                Decode decode, std::int64_t steps) {
   do {
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       Words codes[kVectors];
 #pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) codes[i] = stream.codes(half, i);
+      for (int i = 0; i < kVectors; ++i) codes[i] = decode(stream, half, i);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
         const Words inputs = stream.inputs(half, row);
@@ -39,9 +40,10 @@ struct WordDot {
   static constexpr int kTileVectors = kLeastVectors;
   static constexpr int kCodeOffset = kOffset;
 
-  template <typename Sums, typename Stream>
-  [[gnu::always_inline]] static void add(Sums& sums, Stream& stream, std::int64_t steps) {
-    add_by_lanes<Isa::add_products>(sums, stream, steps);
+  template <typename Sums, typename Stream, typename Decode>
+  [[gnu::always_inline]] static void add(Sums& sums, Stream& stream, Decode decode,
+                                         std::int64_t steps) {
+    add_by_lanes<Isa::add_products>(sums, stream, decode, steps);
   }
 };
 
@@ -53,13 +55,13 @@ struct ShortDot {
   static constexpr int kTileVectors = 2;
   static constexpr int kCodeOffset = 0;
 
-  template <typename Words, int kRows, int kVectors, typename Stream>
+  template <typename Words, int kRows, int kVectors, typename Stream, typename Decode>
   [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
-                                         std::int64_t steps) {
+                                         Decode decode, std::int64_t steps) {
     constexpr std::int64_t kMostSteps = 4;  // A half then holds 16 products of at most 15 * 128.
     do {
       Words halves[kRows][kVectors] = {};
-      add_by_lanes<Isa::add_short_products>(halves, stream,
+      add_by_lanes<Isa::add_short_products>(halves, stream, decode,
                                             steps < kMostSteps ? steps : kMostSteps);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {

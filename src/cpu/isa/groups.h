@@ -7,32 +7,42 @@
 
 namespace needlefish::cpu {
 
-// From [G][kPanelChannels] of the scale type.
-template <typename Isa>
-[[gnu::always_inline]] inline typename Isa::Floats load_group_floats(const std::byte* array,
-                                                                     ScaleType type,
-                                                                     std::int64_t group,
-                                                                     std::int64_t channel) {
+// From [G][kPanelChannels] of the scale type: neighbouring vectors, from `channel` on.
+template <typename Isa, int kVectors>
+[[gnu::always_inline]] inline void load_group_floats(const std::byte* array, ScaleType type,
+                                                     std::int64_t group, std::int64_t channel,
+                                                     typename Isa::Floats (&vectors)[kVectors]) {
   using Floats = typename Isa::Floats;
-  const std::int64_t index = group * kPanelChannels + channel;
+  constexpr std::int64_t kLanes = sizeof(Floats) / sizeof(float);
+  const auto load_each = [&](int size, auto load) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      vectors[i] = load(array + (group * kPanelChannels + channel + i * kLanes) * size);
+    }
+  };
   switch (type) {
     case ScaleType::kFloat16:
-      return Isa::load_float16(array + 2 * index);
+      return load_each(2, [](const std::byte* source) { return Isa::load_float16(source); });
     case ScaleType::kBFloat16:
-      return __builtin_bit_cast(Floats, Isa::load_uint16(array + 2 * index) << 16);
+      return load_each(2, [](const std::byte* source) {
+        return __builtin_bit_cast(Floats, Isa::load_uint16(source) << 16);
+      });
     case ScaleType::kFloat8E4M3:
-      return Isa::load_e4m3(array + index);
-    case ScaleType::kFloat8E8M0: {
-      const typename Isa::Words exponents = Isa::load_uint8(array + index) << 23;
-      constexpr std::uint32_t kLeast = __builtin_bit_cast(std::uint32_t, 0x1p-127F);
-      return __builtin_bit_cast(Floats, exponents == 0U ? kLeast : exponents);
-    }
+      return load_each(1, [](const std::byte* source) { return Isa::load_e4m3(source); });
+    case ScaleType::kFloat8E8M0:
+      return load_each(1, [](const std::byte* source) {
+        const typename Isa::Words exponents = Isa::load_uint8(source) << 23;
+        constexpr std::uint32_t kLeast = __builtin_bit_cast(std::uint32_t, 0x1p-127F);
+        return __builtin_bit_cast(Floats, exponents == 0U ? kLeast : exponents);
+      });
     case ScaleType::kFloat32:
       break;
   }
-  Floats values;
-  __builtin_memcpy(&values, array + 4 * index, sizeof values);
-  return values;
+  load_each(4, [](const std::byte* source) {
+    Floats values;
+    __builtin_memcpy(&values, source, sizeof values);
+    return values;
+  });
 }
 
 template <typename Isa, int kStoredBits>

@@ -18,18 +18,19 @@ class MatrixDot {
   static constexpr int kTileVectors = 2;
   static constexpr int kCodeOffset = kOffset;
 
-  template <int kRows, int kVectors, typename Stream>
+  template <int kRows, int kVectors, typename Stream, typename Decode>
   [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
-                                         std::int64_t steps) {
+                                         Decode decode, std::int64_t steps) {
     transpose_pairs(sums);
     do {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
-        const Words first = stream.codes(0, i);
-        const Words last = stream.codes(1, i);
+        const Words first = decode(stream, 0, i);
+        const Words last = decode(stream, 1, i);
 #pragma GCC unroll 8
         for (int row = 0; row + 1 < kRows; row += 2) {
-          const int8x16_t inputs = vld1q_s8(stream.x + row * kWordPositions);
+          const int8x16_t inputs =
+              vld1q_s8(reinterpret_cast<const std::int8_t*>(stream.x) + row * kWordPositions);
           sums[row][i] = add_square(sums[row][i], inputs, vzip1q_u32(first, last));
           sums[row + 1][i] = add_square(sums[row + 1][i], inputs, vzip2q_u32(first, last));
         }

@@ -1,0 +1,113 @@
+// Runs of products of bfloat16 x and codes of up to 4 bits, for tile_kernels.h. A code less its
+// zero point is exact in bfloat16, and so is its product with x in the float32 sum.
+#include <array>
+
+#include "cpu/isa/avx512.h"
+#include "cpu/isa/groups.h"
+#include "cpu/isa/tile_kernels.h"
+
+namespace needlefish::cpu {
+namespace {
+
+struct Local;
+
+using Isa = Avx512Vectors<Local>;
+using Words = Isa::Words;
+using Floats = Isa::Floats;
+
+// Each has the value, in bfloat16, of every index of five bits.
+using Values = std::array<std::uint16_t, 32>;
+
+consteval Values values_of(auto value_at) {
+  Values values{};
+  for (int index = 0; index < 32; ++index) {
+    values[index] = __builtin_bit_cast(std::uint32_t, static_cast<float>(value_at(index))) >> 16;
+  }
+  return values;
+}
+
+constexpr Values kDifferences =
+    values_of([](int index) { return index < 16 ? index : index - 32; });
+constexpr Values kFp4 = values_of([](int index) { return kFp4Values[index % 16]; });
+
+class Bfloat16Runs {
+ public:
+  using Sum = Floats;
+  static constexpr int kTileRows = 8;
+  static constexpr int kTileVectors = 2;
+  static constexpr int kStoredBits = 4;
+  static constexpr int kInputBytes = 2;
+
+  Bfloat16Runs(const RunPanel& weights, const TiledBand& /*band*/, std::int64_t /*first_row*/)
+      : panel_(weights.panel),
+        values_(__builtin_bit_cast(__m512i, weights.is_fp4 ? kFp4 : kDifferences)),
+        zero_code_(Words{} + static_cast<std::uint32_t>(panel_.zero_code) * 0x01010101U) {}
+
+  static Floats to_floats(Floats sums) { return sums; }
+
+  template <int kRows, typename Stream>
+  [[gnu::always_inline]] void sum(Floats (&sums)[kRows][kTileVectors], Stream& stream,
+                                  std::int64_t run, std::int64_t /*channel*/) const {
+    // Few rows need several chains of sums to hide the instruction's latency.
+    constexpr int kChains = kRows == 1 ? 4 : (kRows < 5 ? 2 : 1);
+    const Words zero_points[] = {zero_points_of(run, 0), zero_points_of(run, 1)};
+    Floats chains[kChains][kRows][kTileVectors] = {};
+    std::int64_t steps = steps_in_slot<Isa>(panel_);
+    do {
+#pragma GCC unroll 4
+      for (int pair = 0; pair < 4; ++pair) {
+        const Words weights[] = {decode(stream.codes(0, 0), zero_points[0], pair),
+                                 decode(stream.codes(0, 1), zero_points[1], pair)};
+#pragma GCC unroll 16
+        for (int row = 0; row < kRows; ++row) {
+          Floats(&chain)[kTileVectors] = chains[pair % kChains][row];
+          chain[0] = add_products(chain[0], weights[0], stream.inputs(pair, row));
+          chain[1] = add_products(chain[1], weights[1], stream.inputs(pair, row));
+        }
+      }
+      stream.advance();
+    } while (--steps > 0);
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kTileVectors; ++i) {
+        sums[row][i] = chains[0][row][i];
+#pragma GCC unroll 4
+        for (int chain = 1; chain < kChains; ++chain) sums[row][i] += chains[chain][row][i];
+      }
+    }
+  }
+
+ private:
+  static Floats add_products(Floats sums, Words a, Words b) {
+    return _mm512_dpbf16_ps(sums, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+  }
+
+  // In every byte.
+  [[nodiscard]] Words zero_points_of(std::int64_t run, int vector) const {
+    if (panel_.zero_point_kind == ZeroPoints::kNone) return zero_code_;
+    return load_integer_zero_points<Isa, 4>(panel_.zero_points, panel_.slot_group[run],
+                                            vector * kNibbleRowBytes) *
+           0x01010101U;
+  }
+
+  // The pairs are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7.
+  [[nodiscard]] Words decode(Words codes, Words zero_points, int pair) const {
+    const Words nibbles = codes >> (pair / 2 * 4) & 0x0F0F0F0FU;
+    const Words differences =
+        Isa::as_words(_mm512_sub_epi8(Isa::raw(nibbles), Isa::raw(zero_points)));
+    return Isa::as_words(
+        _mm512_permutexvar_epi16(Isa::raw(differences >> (pair % 2 * 8)), values_));
+  }
+
+  const PanelBlock& panel_;
+  __m512i values_;
+  Words zero_code_;
+};
+
+}  // namespace
+
+constexpr TileKernel kAvx512Bfloat16{TileKernelsOf<Isa, Bfloat16Runs>::multiply,
+                                     Bfloat16Runs::kTileRows};
+
+}  // namespace needlefish::cpu

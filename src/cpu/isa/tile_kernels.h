@@ -1,0 +1,152 @@
+// Micro-kernels that take a tile of rows through a whole panel, decoding in registers. Each run of
+// positions that share a scale is summed on its own, then scaled and added to float sums.
+// float_kernels.h gives the rules of `Isa`. `Runs` is the arithmetic, and provides:
+//
+//   Sum, to_floats(Sum)
+//   kTileRows, kTileVectors   the shape of the largest tile that the registers hold
+//   kStoredBits, kInputBytes  the size of a weight's code, and of an element of x
+//   Runs(weights, band, first row of the tile)
+//   sum(run_sums, stream, run, channel), which sets the sums and takes the stream past the run
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/isa/groups.h"
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+
+// Walks along a strip of a panel and a tile of x, a step of kWordPositions positions at a time.
+template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows>
+struct TileStream {
+  using Words = typename Isa::Words;
+  static constexpr std::int64_t kStepBytes = kWordPositions * kPanelChannels * kStoredBits / 8;
+
+  // Word number `index` of each channel in this step.
+  [[nodiscard]] Words codes(int index, int vector) const {
+    Words words;
+    __builtin_memcpy(&words, weights + index * kPanelChannels * kWordBytes + vector * sizeof words,
+                     sizeof words);
+    return words;
+  }
+
+  // Word number `index` of a row in this step, in every lane.
+  [[nodiscard]] Words inputs(int index, int row) const {
+    std::uint32_t word = 0;
+    __builtin_memcpy(&word, x + row * kRowBytes + index * kWordBytes, sizeof word);
+    return Words{} + word;
+  }
+
+  void advance() {
+    for (std::int64_t line = 0; line < kStepBytes; line += kCacheLine) {
+      __builtin_prefetch(ahead + line, 0, /*locality=*/2);
+    }
+    ahead += ahead_stride;
+    weights += kStepBytes;
+    x += kRows * kRowBytes;
+  }
+
+  const std::byte* weights;
+  const std::byte* x;
+  const std::byte* ahead;
+  std::int64_t ahead_stride;
+};
+
+template <typename Isa>
+std::int64_t steps_in_slot(const PanelBlock& panel) {
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(panel.slot_size) / kWordPositions);
+}
+
+template <typename Isa, typename Runs>
+class TileKernelsOf {
+ public:
+  static constexpr int kLanes = sizeof(typename Isa::Words) / kWordBytes;
+
+  template <int kRows>
+  using Stream = TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows>;
+
+  // Fewer rows leave registers for a wider strip of channels.
+  static constexpr int strip_vectors(int rows) {
+    int vectors = kPanelChannels / kLanes;
+    while (vectors * rows > Runs::kTileRows * Runs::kTileVectors) vectors /= 2;
+    return vectors;
+  }
+
+  static void multiply(const RunPanel& weights, const TiledBand& band, float* sums) {
+    const PanelBlock& panel = weights.panel;
+    const std::int64_t positions = panel.slots * panel.slot_size;
+    // Each tile fetches its share of the next panel, so that memory is busy throughout.
+    const std::int64_t tiles = (band.rows + Runs::kTileRows - 1) / Runs::kTileRows;
+    const std::int64_t ahead_stride = Stream<1>::kStepBytes / tiles;
+    const std::byte* ahead = panel.codes + weights.next_panel;
+    for (std::int64_t row = 0; row < band.rows; row += Runs::kTileRows) {
+      const Tile tile{band.inputs + row * positions * Runs::kInputBytes, row, band.rows - row,
+                      ahead, ahead_stride};
+      multiply_tile<Runs::kTileRows>(weights, band, tile, sums + row * kPanelChannels);
+      ahead += ahead_stride * (positions / kWordPositions);
+    }
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+  using Sum = typename Runs::Sum;
+
+  struct Tile {
+    const std::byte* inputs;
+    std::int64_t first_row;
+    std::int64_t rows_left;
+    const std::byte* ahead;  // What to prefetch, and how much for each step.
+    std::int64_t ahead_stride;
+  };
+
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] static void add_scaled(const Sum (&run_sums)[kRows][kVectors],
+                                                const PanelBlock& panel, std::int64_t group,
+                                                std::int64_t channel, float* sums) {
+    Floats scales[kVectors];
+    load_group_floats<Isa>(panel.scales, panel.scale_type, group, channel, scales);
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        float* const target = sums + row * kPanelChannels + i * kLanes;
+        Floats total;
+        __builtin_memcpy(&total, target, sizeof total);
+        total = Isa::multiply_add(Runs::to_floats(run_sums[row][i]), scales[i], total);
+        __builtin_memcpy(target, &total, sizeof total);
+      }
+    }
+  }
+
+  // Takes the first kRows rows, or all if there are fewer.
+  template <int kRows>
+  [[gnu::noinline]] static void multiply_tile(const RunPanel& given, const TiledBand& band,
+                                              const Tile& tile, float* sums) {
+    if constexpr (kRows > 1) {
+      if (tile.rows_left < kRows) return multiply_tile<kRows - 1>(given, band, tile, sums);
+    }
+    constexpr int kVectors = strip_vectors(kRows);
+    constexpr int kStrips = kPanelChannels / (kVectors * kLanes);
+    const RunPanel weights = given;  // A copy that no store can alias.
+    const PanelBlock& panel = weights.panel;
+    const Runs runs(weights, band, tile.first_row);
+    Stream<kRows> stream{.ahead = tile.ahead, .ahead_stride = tile.ahead_stride / kStrips};
+    for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
+      stream.weights = panel.codes + channel * kWordBytes;
+      stream.x = tile.inputs;
+      float* strip_sums = sums + channel;
+      for (std::int64_t run = 0; run < panel.slots; ++run) {
+        __builtin_prefetch(panel.scales + weights.next_panel + run * kCacheLine, 0, /*locality=*/2);
+        Sum run_sums[kRows][kVectors];
+        runs.sum(run_sums, stream, run, channel);
+        // Otherwise GCC carries the sums from run to run, in registers that it then has to spill.
+        asm("" : "+r"(strip_sums));
+        add_scaled(run_sums, panel, panel.slot_group[run], channel, strip_sums);
+      }
+    }
+  }
+};
+
+}  // namespace needlefish::cpu

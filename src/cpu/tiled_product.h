@@ -1,0 +1,79 @@
+// What the products that use a TileKernel share: x in tiles, and their blocking.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+
+#include "cpu/packed_layout.h"
+#include "cpu/product.h"
+
+namespace needlefish::cpu {
+
+template <typename Input>
+class TiledProduct : public Product {
+ public:
+  TiledProduct(const LinearCall& call, const TileKernel& tile_kernel, std::int64_t run_count)
+      : weight(call.weight),
+        kernel(tile_kernel),
+        sections(weight.layout),
+        tables(read_column_tables("linear", weight)),
+        runs(run_count),
+        pass_rows(std::min(call.x.rows, TiledProduct::blocking().pass)),
+        inputs_(std::make_unique_for_overwrite<Input[]>(pass_rows * sections.positions)) {}
+
+  [[nodiscard]] RowBlocking blocking() const final {
+    // With a panel beside them, these fit a second-level cache of 512 KiB.
+    constexpr std::int64_t kBandBytes = 384 * 1024;
+    // With fewer, fetching the weights again for each band costs more than missing that cache.
+    constexpr std::int64_t kLeastRows = 48;
+    constexpr std::int64_t kMostRows = 240;
+    const std::int64_t row_bytes = sections.positions * std::int64_t{sizeof(Input)};
+    const std::int64_t tile = kernel.tile_rows;
+    const std::int64_t band =
+        std::clamp(kBandBytes / row_bytes, kLeastRows, kMostRows) / tile * tile;
+    return {tile, tile, band, rows_in_pass(band, row_bytes)};
+  }
+
+  [[nodiscard]] std::int64_t panels_at_once(std::int64_t /*rows*/) const final { return 1; }
+
+ protected:
+  // The tile that holds `row`, among rows that are prepared together.
+  [[nodiscard]] Range tile_of(Range rows, std::int64_t row) const {
+    return part_of(rows, kernel.tile_rows, (row - rows.first) / kernel.tile_rows);
+  }
+
+  // `ordered` has an element for each position.
+  void store_inputs(const Input* ordered, Range tile, std::int64_t row) {
+    const std::int64_t positions = sections.positions;
+    Input* const first = &inputs_[tile.first * positions + (row - tile.first) * kWordPositions];
+    for (std::int64_t position = 0; position < positions; position += kWordPositions) {
+      std::memcpy(first + position * tile.count, ordered + position,
+                  kWordPositions * sizeof(Input));
+    }
+  }
+
+  [[nodiscard]] RunPanel run_panel(std::int64_t panel) const {
+    return {.panel = slots_of(weight, sections, tables, panel, 0, runs, sections.positions / runs),
+            .next_panel = panel + 1 == sections.panels ? 0 : sections.panel_size,
+            .is_fp4 = weight.layout.info.scheme.weight == WeightElement::kFp4};
+  }
+
+  [[nodiscard]] TiledBand band_of(Range rows) const {
+    return {reinterpret_cast<const std::byte*>(&inputs_[rows.first * sections.positions]),
+            rows.count};
+  }
+
+  const PackedView& weight;
+  const TileKernel& kernel;
+  const Sections sections;
+  const ColumnTables tables;
+  const std::int64_t runs;
+  const std::int64_t pass_rows;
+
+ private:
+  std::unique_ptr<Input[]> inputs_;
+};
+
+}  // namespace needlefish::cpu
