@@ -13,14 +13,14 @@ gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
 add_test(NAME Package.Installs COMMAND "${CMAKE_COMMAND}"
   --install "${PROJECT_BINARY_DIR}" --component library --prefix "${prefix}")
-add_test(NAME Package.BuildsAndRunsAConsumer COMMAND "${CMAKE_CTEST_COMMAND}"
-  --build-and-test "${CMAKE_CURRENT_SOURCE_DIR}/consumer" "${CMAKE_CURRENT_BINARY_DIR}/consumer"
+add_test(NAME Package.BuildsAndRunsTheExample COMMAND "${CMAKE_CTEST_COMMAND}"
+  --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example"
   --build-generator "${CMAKE_GENERATOR}"
   --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
   --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
                   "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
-  --test-command consumer)
+  --test-command example)
 set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP package)
-set_tests_properties(Package.BuildsAndRunsAConsumer PROPERTIES FIXTURES_REQUIRED package)
+set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRED package)
 
 include(runtime_tests.cmake)
