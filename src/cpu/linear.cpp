@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <functional>
 #include <memory>
@@ -78,9 +79,7 @@ class Schedule {
                                       token_scales_);
                    });
       const std::int64_t products = inputs * sections_.panels * kPanelChannels;
-      run_parallel(products < kLeastParallelProducts ? this_thread : threads,
-                   bands() * sections_.panels,
-                   [&](std::int64_t begin, std::int64_t end) { compute_blocks(begin, end); });
+      share_blocks(products < kLeastParallelProducts ? this_thread : threads);
     }
   }
 
@@ -92,6 +91,19 @@ class Schedule {
     const std::int64_t tiles = divide_up(pass_.count, blocking_.tile);
     return parts_of(pass_.count, blocking_.tile, divide_up(band * tiles, bands()),
                     divide_up((band + 1) * tiles, bands()));
+  }
+
+  // Cores differ in speed, so a thread's range says only how large its portions should be.
+  void share_blocks(const ParallelFor& threads) const {
+    constexpr std::int64_t kPortions = 16;
+    const std::int64_t blocks = bands() * sections_.panels;
+    std::atomic<std::int64_t> taken = 0;
+    run_parallel(threads, blocks, [&](std::int64_t begin, std::int64_t end) {
+      const std::int64_t size = divide_up(end - begin, kPortions);
+      for (std::int64_t first = 0; (first = taken.fetch_add(size)) < blocks;) {
+        compute_blocks(first, std::min(first + size, blocks));
+      }
+    });
   }
 
   // Blocks are numbered along each band in turn.
