@@ -1,8 +1,8 @@
-// Ways to add products of codes to a tile of 32-bit sums. A `Dot` provides:
+// Ways to sum products of codes in a tile of 32-bit words. A `Dot` provides:
 //
 //   kTileRows, kTileVectors    the shape of the largest tile that the registers hold
 //   kCodeOffset                0 if it reads bytes of weights as unsigned, and otherwise 128
-//   add(sums, stream, decode, steps)
+//   sum(sums, stream, decode, steps)
 //
 // The stream is a TileStream, and decode(stream, half, vector) gives half of a step's codes as
 // bytes.
@@ -11,6 +11,15 @@
 #include <cstdint>
 
 namespace needlefish::cpu {
+
+template <typename Words, int kRows, int kVectors>
+[[gnu::always_inline]] inline void clear(Words (&sums)[kRows][kVectors]) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) sums[row][i] = Words{};
+  }
+}
 
 // sums = kAdd(sums, codes, inputs), for each four positions. A lane holds a channel's four codes.
 template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream, typename Decode>
@@ -41,8 +50,9 @@ struct WordDot {
   static constexpr int kCodeOffset = kOffset;
 
   template <typename Sums, typename Stream, typename Decode>
-  [[gnu::always_inline]] static void add(Sums& sums, Stream& stream, Decode decode,
+  [[gnu::always_inline]] static void sum(Sums& sums, Stream& stream, Decode decode,
                                          std::int64_t steps) {
+    clear(sums);
     add_by_lanes<Isa::add_products>(sums, stream, decode, steps);
   }
 };
@@ -56,20 +66,29 @@ struct ShortDot {
   static constexpr int kCodeOffset = 0;
 
   template <typename Words, int kRows, int kVectors, typename Stream, typename Decode>
-  [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
+  [[gnu::always_inline]] static void sum(Words (&sums)[kRows][kVectors], Stream& stream,
                                          Decode decode, std::int64_t steps) {
     constexpr std::int64_t kMostSteps = 4;  // A half then holds 16 products of at most 15 * 128.
-    do {
+    // The sums and the halves do not fit the registers together, which short runs need not pay for.
+    clear(sums);
+    if (steps <= kMostSteps) {
+      add_by_lanes<Isa::add_short_products>(sums, stream, decode, steps);
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kVectors; ++i) sums[row][i] = Isa::join_halves(sums[row][i]);
+      }
+      return;
+    }
+    for (; steps > 0; steps -= kMostSteps) {  // Longer runs are multiples of it.
       Words halves[kRows][kVectors] = {};
-      add_by_lanes<Isa::add_short_products>(halves, stream, decode,
-                                            steps < kMostSteps ? steps : kMostSteps);
+      add_by_lanes<Isa::add_short_products>(halves, stream, decode, kMostSteps);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
         for (int i = 0; i < kVectors; ++i) sums[row][i] += Isa::join_halves(halves[row][i]);
       }
-      steps -= kMostSteps;
-    } while (steps > 0);
+    }
   }
 };
 

@@ -39,18 +39,22 @@ class IntegerRuns {
   [[gnu::always_inline]] void sum(Words (&sums)[kRows][kVectors], Stream& stream, std::int64_t run,
                                   std::int64_t channel) const {
     const PanelBlock& panel = weights_.panel;
+    Dot::sum(sums, stream, kDecode, steps_in_slot<Isa>(panel));
+    const std::int32_t* const terms = run_terms_ + run * kRows;
+    if (panel.zero_point_kind == ZeroPoints::kNone) {
 #pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) sums[row][i] = broadcast(run_terms_[run * kRows + row]);
-    }
-    if (panel.zero_point_kind != ZeroPoints::kNone) {
+        for (int i = 0; i < kVectors; ++i) sums[row][i] += broadcast(terms[row]);
+      }
+    } else {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
         const Words stored = load_integer_zero_points<Isa, kBits>(
             panel.zero_points, panel.slot_group[run], channel + i * Tiles::kLanes);
 #pragma GCC unroll 16
-        for (int row = 0; row < kRows; ++row) sums[row][i] *= stored - Dot::kCodeOffset;
+        for (int row = 0; row < kRows; ++row)
+          sums[row][i] += (stored - Dot::kCodeOffset) * broadcast(terms[row]);
       }
     }
     if (weights_.code_sums != nullptr) {
@@ -65,7 +69,6 @@ class IntegerRuns {
           sums[row][i] -= code_sums * broadcast(zero_points_[row]);
       }
     }
-    Dot::add(sums, stream, kDecode, steps_in_slot<Isa>(panel));
   }
 
  private:
@@ -86,8 +89,8 @@ class IntegerRuns {
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * Tiles::kLanes) {
       Ones stream{{.weights = panel.codes + channel * kWordBytes, .ahead = panel.codes}};
       for (std::int64_t run = 0; run < panel.slots; ++run) {
-        Words sums[1][kVectors] = {};
-        Dot::add(sums, stream, kDecode, steps_in_slot<Isa>(panel));
+        Words sums[1][kVectors];
+        Dot::sum(sums, stream, kDecode, steps_in_slot<Isa>(panel));
         __builtin_memcpy(code_sums + run * kPanelChannels + channel, sums, sizeof sums);
       }
     }

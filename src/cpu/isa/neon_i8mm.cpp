@@ -19,9 +19,9 @@ class MatrixDot {
   static constexpr int kCodeOffset = kOffset;
 
   template <int kRows, int kVectors, typename Stream, typename Decode>
-  [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
+  [[gnu::always_inline]] static void sum(Words (&sums)[kRows][kVectors], Stream& stream,
                                          Decode decode, std::int64_t steps) {
-    transpose_pairs(sums);
+    clear(sums);
     do {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
@@ -51,7 +51,7 @@ class MatrixDot {
         vmmlaq_s32(vreinterpretq_s32_u32(sums), inputs, vreinterpretq_s8_u32(codes)));
   }
 
-  // Between two rows of four channels, and two squares of two rows by two channels.
+  // From two squares of two rows by two channels, to two rows of four channels.
   template <int kRows, int kVectors>
   [[gnu::always_inline]] static void transpose_pairs(Words (&sums)[kRows][kVectors]) {
 #pragma GCC unroll 8
