@@ -52,11 +52,16 @@ struct WeightInfo {
   friend bool operator==(const WeightInfo&, const WeightInfo&) = default;
 };
 
+// The bytes of one code.
+constexpr int code_size(const WeightInfo& info) {
+  return info.scheme.weight == WeightElement::kFloat ? size_of(info.scale_type) : 1;
+}
+
 // Contiguous, row-major host arrays. Those that `info` does not call for are empty.
 struct QuantizedView {
   WeightInfo info;
-  std::span<const std::uint8_t> codes;             // [N, K], one byte a code.
-  std::span<const std::byte> scales;               // [N, G] of info.scale_type.
+  std::span<const std::uint8_t> codes;             // [N, K] of code_size(info) bytes.
+  std::span<const std::byte> scales;               // [N, G] of info.scale_type. In w16a16, ones.
   std::span<const std::uint8_t> zero_points;       // [N, G]: uint8, or info.scale_type for -fzp.
   std::span<const std::int32_t> group_index;       // [K]; empty means G(k) = k / group_size.
   std::span<const float> channel_scales;           // [N]

@@ -9,11 +9,11 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
-from needlefish import _operators, _portable
+from needlefish import _blas, _operators, _portable
 from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme, quantize
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, describe_scheme, quantize
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ class PackedWeight(Tensor):
     """
 
     _bytes: Tensor  # uint8 [nbytes]
-    _layout: str  # Opaque: only C++ reads it.
+    _layout: str  # Opaque: only C++ reads it, unless it is one of _blas.TYPES.
     _scheme: str
     _n: int  # shape[0], without the cost of __torch_function__.
     _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
@@ -51,6 +51,8 @@ class PackedWeight(Tensor):
 
     def unpack(self) -> QuantizedWeight:
         """Returns what was packed, bit for bit."""
+        if self._layout in _blas.TYPES:
+            return _blas.unpack(self._bytes, self._layout, self._n)
         return _operators.unpack(self._bytes, self._layout)
 
     def requires_grad_(self, mode: bool = True) -> "PackedWeight":
@@ -157,7 +159,10 @@ def pack(
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
-    packed, layout = ops._pack(*weight._operands(), device.type)
+    if weight.scheme == UNQUANTIZED and device.type == "cuda":
+        packed, layout = _blas.pack(weight)
+    else:
+        packed, layout = ops._pack(*weight._operands(), device.type)
     default = weight.scales.dtype if weight.scales.element_size() > 1 else torch.bfloat16
     return _wrap(packed.to(device), weight.shape, layout, weight.scheme, dtype or default)
 
@@ -198,6 +203,8 @@ def linear(
         require_type("linear", "fast_accum", fast_accum, bool)
         assert isinstance(x, QuantizedActivations)
         return _linear_codes(x, weight, bias, activation, fast_accum)
+    if weight._layout in _blas.TYPES:
+        return _blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (
@@ -212,6 +219,7 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     """Quantises x as `linear(x, weight)` would, so that several layers can share the work."""
     require_type("quantize_activations", "x", x, Tensor)
     require_type("quantize_activations", "weight", weight, PackedWeight)
+    _refuse_rows("quantize_activations", weight)
     if forward_ad._current_level >= 0:
         _refuse_tangents(x)
     device_type = "cuda" if x.is_cuda else "cpu"
@@ -237,6 +245,7 @@ def _linear_codes(
     activation: str | None,
     fast_accum: bool,
 ) -> Tensor:
+    _refuse_rows("linear", weight)
     floats = (x._source, bias, x.scales, x.codes)
     if forward_ad._current_level >= 0:
         _refuse_tangents(*floats)
@@ -250,6 +259,13 @@ def _linear_codes(
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     return linear(input, weight, bias)
+
+
+def _refuse_rows(operation: str, weight: PackedWeight) -> None:
+    if weight._layout in _blas.TYPES:  # The operators would fail sooner, at reading the layout.
+        raise ValueError(
+            f"{operation}: the weight's scheme must have quantised activations, got {UNQUANTIZED}"
+        )
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from needlefish._checks import host_tensor
 from needlefish._library import ops
-from needlefish._quantized_weight import TENSOR_NAMES, QuantizedWeight, describe_scheme
+from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight, describe_scheme
 
 VERSION = 1
 REQUIRED_NAMES = ("format", "codes", "scales")
@@ -60,7 +60,11 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     zero_points = host.get("zero_points")
     if zero_points is not None and facts.zero_points == "integer":
         zero_points = _unpack_bits(scheme, "zero_points", zero_points, scales.shape[1])
-    codes = _unpack_bits(scheme, "codes", host["codes"], k)
+    codes = host["codes"]
+    if scheme != UNQUANTIZED:
+        codes = _unpack_bits(scheme, "codes", codes, k)
+    elif codes.shape[1:] != (k,):
+        raise ValueError(f"{_OPERATION}: codes must be [N, K = {k}], got {list(codes.shape)}")
     if len(codes) != n:
         raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
     arrays: dict[str, Any] = {**host, "codes": codes, "scales": scales, "zero_points": zero_points}

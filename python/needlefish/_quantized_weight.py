@@ -9,6 +9,8 @@ from torch import Tensor
 from needlefish._checks import host_tensor, require_type
 from needlefish._library import ops
 
+UNQUANTIZED = "w16a16"
+
 _STATIC_NAMES = ("input_scale", "input_zero_point")
 TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales", *_STATIC_NAMES)
 
@@ -22,6 +24,7 @@ class QuantizedWeight:
     Attributes:
         scheme: Such as "w4a16-g128".
         codes: uint8 [N, K], one code a byte: an unsigned integer, or the bits of an FP8 or FP4.
+            For "w16a16", the float weight itself, with scales of its type that are all 1.
         scales: [N, G]. float8_e4m3fn for "nvfp4", float8_e8m0fnu for "mxfp4", and otherwise
             float32, float16 or bfloat16.
         zero_points: [N, G]. uint8 for "-zp", and the scales' type for "-fzp". For integer codes,

@@ -1,5 +1,6 @@
 #include "api/checks.h"
 
+#include <cmath>
 #include <cstdint>
 
 #include "api/backend.h"
@@ -50,11 +51,25 @@ void check_activations(std::string_view operation, const Scheme& scheme, const A
   }
 }
 
+void check_output_scale(OutputScale output, DeviceFamily family) {
+  require(family == DeviceFamily::kCpu, "linear: an int8 y needs the CPU, got ", family);
+  require(std::isfinite(output.scale) && output.scale >= layout::kLeastTokenScale,
+          "linear: the scale of y must be finite and at least 2^-126, got ", output.scale);
+  require(output.zero_point == static_cast<std::int8_t>(output.zero_point),
+          "linear: the zero point of y must be from -128 to 127, got ", output.zero_point);
+}
+
 }  // namespace
 
 void check_quantizes(std::string_view operation, const Scheme& scheme) {
   require(quantizes_activations(scheme), operation,
           ": the weight's scheme must have quantised activations, got ", scheme);
+}
+
+void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily family) {
+  require(scheme != kUnquantized || family == DeviceFamily::kCpu, operation,
+          ": w16a16 is packed for the CPU alone, since cuBLAS leaves nothing to gain, got ",
+          family);
 }
 
 void check_layout(std::string_view operation, const PackedLayout& layout) {
@@ -63,6 +78,7 @@ void check_layout(std::string_view operation, const PackedLayout& layout) {
           " of the ", layout.family, " layout, got version ", layout.version,
           "; pack it again from its portable form");
   check_info(operation, layout.info);
+  check_family(operation, layout.info.scheme, layout.family);
   const SlotShape shape{layout.slot_size, layout.slots, layout.gathers};
   require(is_plausible(shape, layout.info), operation,
           ": the layout's slots must suit its weight, got ", layout);
@@ -80,13 +96,14 @@ void check_packed(std::string_view operation, const PackedView& packed) {
 void check_linear(const LinearCall& call, const Context& context) {
   const MatrixView& x = call.x;
   check_operands("linear", x, call.weight, context);
+  if (call.output_scale) check_output_scale(*call.output_scale, context.family);
   if (x.rows == 0) return;  // An empty array need have no address.
   if (call.quantized_x.codes == nullptr) {
     check_pointer("linear", "x", x.data, size_of(x.type));
   } else {
     check_activations("linear", call.weight.layout.info.scheme, call.quantized_x);
   }
-  check_pointer("linear", "y", call.y, size_of(x.type));
+  check_pointer("linear", "y", call.y, call.output_scale ? 1 : size_of(x.type));
   if (call.bias != nullptr) check_pointer("linear", "the bias", call.bias, size_of(x.type));
 }
 

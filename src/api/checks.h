@@ -8,6 +8,7 @@
 
 namespace needlefish {
 
+void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily family);
 void check_layout(std::string_view operation, const PackedLayout& layout);
 
 // The layout, and the size and alignment of the bytes.

@@ -17,6 +17,7 @@ namespace {
 std::int64_t checked_rows(std::string_view operation, WeightElement element, std::int64_t columns,
                           std::int64_t codes, std::int64_t bytes) {
   check_dimension(operation, "the number of columns", columns);
+  require(element != WeightElement::kFloat, operation, ": codes must be quantised, got floats");
   require(codes % columns == 0, operation, ": codes must be whole rows of ", columns, ", got ",
           codes, " elements");
   const std::int64_t rows = codes / columns;

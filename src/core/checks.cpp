@@ -49,8 +49,9 @@ void check_static_values(std::string_view operation, const QuantizedView& weight
 template <typename Arrays>
 void check_sizes(std::string_view operation, const WeightInfo& info, const Arrays& arrays) {
   const std::int64_t scales = info.n * info.groups;
-  require(std::ssize(arrays.codes) == info.n * info.k, operation, ": codes must be [N, K] = [",
-          info.n, ", ", info.k, "], got ", arrays.codes.size(), " elements");
+  require(std::ssize(arrays.codes) == info.n * info.k * code_size(info), operation,
+          ": codes must be [N, K] = [", info.n, ", ", info.k, "], got ",
+          arrays.codes.size() / code_size(info), " elements");
   require(std::ssize(arrays.scales) == scales * size_of(info.scale_type), operation,
           ": scales must be [N, G] = [", info.n, ", ", info.groups, "] of ", info.scale_type,
           ", got ", arrays.scales.size(), " bytes");
@@ -122,6 +123,16 @@ void check_row(std::string_view operation, const QuantizedView& weight, std::int
   if (!weight.channel_scales.empty()) check_channel_scale(operation, weight, row, floats);
 }
 
+// `floats` is scratch for K of them.
+void check_float_row(std::string_view operation, const QuantizedView& weight, std::int64_t row,
+                     std::span<float> floats) {
+  const WeightInfo& info = weight.info;
+  load_scales(weight.codes.data(), info.scale_type, row * info.k, floats);
+  check_finite(operation, "codes", row, floats);
+  const float scale = load_scale(weight.scales.data(), info.scale_type, row);
+  require(scale == 1, operation, ": the scales of w16a16 must be 1, got ", scale, " at row ", row);
+}
+
 void check_fp8_codes(std::string_view operation, std::string_view name, std::int64_t row,
                      std::span<const std::uint8_t> codes) {
   constexpr std::uint8_t kNan = 0x7F;  // With either sign.
@@ -147,6 +158,9 @@ void check_info(std::string_view operation, const WeightInfo& info) {
   check_dimension(operation, "K", info.k);
   check_scheme(operation, info.scheme);
   check_scale_type(operation, info);
+  require(info.scheme != kUnquantized ||
+              (!info.has_group_index && info.channel_scales == ChannelScales::kNone),
+          operation, ": w16a16 has no group_index or channel_scales, got some");
   if (grouped && info.has_group_index) {
     check_dimension(operation, "G", info.groups);
   } else {
@@ -180,9 +194,11 @@ void check_weight(std::string_view operation, const QuantizedView& weight,
   check_sizes(operation, info, weight);
   check_group_index(operation, info, weight.group_index);
   check_static_values(operation, weight);
+  const bool is_float = info.scheme == kUnquantized;
+  const auto check = is_float ? check_float_row : check_row;
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> floats(info.groups);
-    for (std::int64_t row = begin; row < end; ++row) check_row(operation, weight, row, floats);
+    std::vector<float> floats(is_float ? info.k : info.groups);
+    for (std::int64_t row = begin; row < end; ++row) check(operation, weight, row, floats);
   });
 }
 

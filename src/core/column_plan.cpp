@@ -16,19 +16,24 @@ constexpr std::int64_t with_padding_allowance(std::int64_t positions) {
 }
 
 template <typename CountSlots>
-SlotShape choose_gathering_shape(const CountSlots& count_slots) {
+SlotShape choose_shape(bool gathers, const CountSlots& count_slots) {
   const std::int64_t allowed = with_padding_allowance(count_slots(kSmallestSlot) * kSmallestSlot);
   std::int32_t slot_size = kLargestSlot;
   while (count_slots(slot_size) * slot_size > allowed) slot_size /= 2;
-  return {slot_size, count_slots(slot_size), true};
+  return {slot_size, count_slots(slot_size), gathers};
 }
 
 SlotShape plan_consecutive_groups(const WeightInfo& info) {
+  // Padding costs most in the widest elements, and no GPU kernel needs these in whole records.
+  if (info.scheme == kUnquantized) {
+    return choose_shape(/*gathers=*/false,
+                        [&](std::int32_t slot_size) { return divide_up(info.k, slot_size); });
+  }
   if (info.groups == 1) return {kLargestSlot, divide_up(info.k, kLargestSlot), false};
   const std::int32_t group_size = info.scheme.group_size;
   const std::int32_t divisor = std::gcd(group_size, kLargestSlot);
   if (divisor >= kSmallestSlot) return {divisor, divide_up(info.k, divisor), false};
-  return choose_gathering_shape([&](std::int32_t slot_size) {
+  return choose_shape(/*gathers=*/true, [&](std::int32_t slot_size) {
     return info.k / group_size * divide_up(group_size, slot_size) +
            divide_up(info.k % group_size, slot_size);
   });
@@ -57,7 +62,7 @@ std::int64_t slots_of_group(std::int32_t columns, std::int32_t slot_size) {
 SlotShape plan_slots(const WeightInfo& info, std::span<const std::int32_t> group_index) {
   if (!info.has_group_index) return plan_consecutive_groups(info);
   const std::vector<std::int32_t> group_columns = count_columns(info, group_index);
-  return choose_gathering_shape([&](std::int32_t slot_size) {
+  return choose_shape(/*gathers=*/true, [&](std::int32_t slot_size) {
     std::int64_t slots = 0;
     for (const std::int32_t columns : group_columns) slots += slots_of_group(columns, slot_size);
     return slots;

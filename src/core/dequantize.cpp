@@ -92,8 +92,12 @@ class RowDecoder {
   void load(std::int64_t row) {
     const WeightInfo& info = weight_.info;
     const WeightElement element = info.scheme.weight;
-    std::ranges::transform(weight_.codes.subspan(row * info.k, info.k), values_.begin(),
-                           [=](std::uint8_t code) { return code_value(element, code); });
+    if (element == WeightElement::kFloat) {
+      load_scales(weight_.codes.data(), info.scale_type, row * info.k, values_);
+    } else {
+      std::ranges::transform(weight_.codes.subspan(row * info.k, info.k), values_.begin(),
+                             [=](std::uint8_t code) { return code_value(element, code); });
+    }
     if (info.scheme.zero_points != ZeroPoints::kNone) {
       load_zero_points(weight_, row, by_group_);
       spread(weight_, by_group_, zero_points_);

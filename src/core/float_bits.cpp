@@ -1,5 +1,6 @@
 #include "core/float_bits.h"
 
+#include <algorithm>
 #include <iterator>
 #include <type_traits>
 
@@ -41,6 +42,17 @@ void store_floats(void* data, FloatType type, std::int64_t first, std::span<cons
       store_float(data, constant, first + i, values[i]);
     }
   });
+}
+
+float least_bfloat16(const void* data, std::int64_t count) {
+  // Of each magnitude less one, which takes zero to the top. Signed, because SSE2 has that minimum.
+  std::int16_t least = 0x7F7F;
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, static_cast<const std::byte*>(data) + i * sizeof bits, sizeof bits);
+    least = std::min(least, static_cast<std::int16_t>((bits - 1) & 0x7FFF));
+  }
+  return bfloat16_to_float(least + 1);
 }
 
 }  // namespace needlefish

@@ -129,4 +129,7 @@ void load_floats(const void* data, FloatType type, std::int64_t first, std::int6
                  std::span<float> values);
 void store_floats(void* data, FloatType type, std::int64_t first, std::span<const float> values);
 
+// The least magnitude but zero, or infinity if there is none.
+float least_bfloat16(const void* data, std::int64_t count);
+
 }  // namespace needlefish

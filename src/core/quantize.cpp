@@ -87,6 +87,14 @@ void store_grid(Grid grid, const WeightInfo& info, std::int64_t index,
   }
 }
 
+void copy_floats(const MatrixView& weight, const QuantizedBuffers& out,
+                 const ParallelFor& parallel_for) {
+  for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<const float> values) {
+    store_floats(out.codes.data(), weight.type, row * weight.columns, values);
+    store_float(out.scales.data(), weight.type, row, 1);
+  });
+}
+
 }  // namespace
 
 WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme) {
@@ -99,6 +107,7 @@ WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme) {
       .channel_scales = scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kNone,
   };
   if (scheme.weight == WeightElement::kFp4) info.scale_type = fp4_scale_type(scheme);
+  if (scheme == kUnquantized) info.scale_type = scale_type_of(weight.type);
   info.groups = divide_up(info.k, columns_per_group(info));
   check_info("quantize", info);
   return info;
@@ -109,6 +118,7 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
   const WeightInfo info = quantized_info(weight, scheme);
   require(weight.data != nullptr, "quantize: the weight must have data, got a null pointer");
   check_buffers("quantize", info, out);
+  if (scheme == kUnquantized) return copy_floats(weight, out, parallel_for);
   std::ranges::fill(out.input_scale, 0.0F);
   std::ranges::fill(out.input_zero_point, 0);
 

@@ -8,7 +8,7 @@ namespace needlefish {
 
 QuantizedWeight::QuantizedWeight(const WeightInfo& weight_info) : info(weight_info) {
   validate(info);
-  codes.resize(info.n * info.k);
+  codes.resize(info.n * info.k * code_size(info));
   scales.resize(info.n * info.groups * size_of(info.scale_type));
   zero_points.resize(info.n * info.groups * zero_point_size(info));
   group_index.resize(info.has_group_index ? info.k : 0);

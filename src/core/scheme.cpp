@@ -38,6 +38,11 @@ std::string_view spell(const std::array<Spelling<Element>, kCount>& spellings, E
   return std::ranges::find(spellings, element, &Spelling<Element>::element)->text;
 }
 
+std::string_view spell_weight(WeightElement element) {
+  if (element == WeightElement::kFloat) return "w16";
+  return element == WeightElement::kFp4 ? "wfp4" : spell(kWeights, element);
+}
+
 // Allocates nothing: PyTorch's operator reads a scheme on every call.
 class SchemeReader {
  public:
@@ -72,7 +77,7 @@ class SchemeReader {
 
  private:
   [[noreturn]] void refuse_spelling() const {
-    refuse("scheme: must be nvfp4, mxfp4 or ",
+    refuse("scheme: must be nvfp4, mxfp4, w16a16 or ",
            "w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
            "[-as|-ag128][-azp], as in w4a16-g128, got ", Quoted{text_});
   }
@@ -100,6 +105,7 @@ void check_activations(std::string_view operation, const Scheme& scheme) {
 }  // namespace
 
 Scheme Scheme::parse(std::string_view text) {
+  if (text == "w16a16") return kUnquantized;
   if (text == "nvfp4") return kNvfp4;
   if (text == "mxfp4") return kMxfp4;
   SchemeReader reader(text);
@@ -130,7 +136,7 @@ Scheme Scheme::parse(std::string_view text) {
 std::string to_string(const Scheme& scheme) {
   if (scheme == kNvfp4) return "nvfp4";
   if (scheme == kMxfp4) return "mxfp4";
-  std::string text(scheme.weight == WeightElement::kFp4 ? "wfp4" : spell(kWeights, scheme.weight));
+  std::string text(spell_weight(scheme.weight));
   text += spell(kActivations, scheme.activation);
   if (scheme.block_rows != 0) {
     text += concatenate("-b", scheme.block_rows, "x", scheme.group_size);
@@ -158,6 +164,8 @@ void check_scheme(std::string_view operation, const Scheme& scheme) {
           ": zero points need integer weights, got ", scheme);
   require(scheme.weight != WeightElement::kFp4 || scheme == kNvfp4 || scheme == kMxfp4, operation,
           ": FP4 weights must be nvfp4 or mxfp4, got ", scheme);
+  require(scheme.weight != WeightElement::kFloat || scheme == kUnquantized, operation,
+          ": float weights must be w16a16, got ", scheme);
   check_activations(operation, scheme);
 }
 

@@ -1,4 +1,5 @@
-// x as bfloat16, times codes of up to 4 bits, where the processor multiplies pairs of those.
+// x as bfloat16, times bfloat16 weights or codes of up to 4 bits, where the processor multiplies
+// pairs of those.
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "core/column_plan.h"
+#include "core/float_bits.h"
 #include "core/token_code.h"
 #include "cpu/tiled_product.h"
 
@@ -25,19 +27,24 @@ void load_row(const MatrixView& x, std::int64_t row, Bits* values) {
   }
 }
 
-// The instruction takes subnormal inputs and sums for zero. Neither arises unless some input is
-// below 2^-118: its last bit times FP4's least step is otherwise a normal number.
-bool has_tiny_values(const MatrixView& x) {
-  constexpr Bits kLeastSafe = (127 - 118) << 7;
+// The instruction takes subnormal inputs and sums for zero. No sum is subnormal if the product of
+// the least bits of x and the weights is normal, and a bfloat16's is over 2^-8 of its magnitude.
+bool may_meet_subnormals(const MatrixView& x, const PackedView& weight) {
+  constexpr float kLeastNormal = 0x1p-126F;
+  float least_step = 0.5F;  // FP4's.
+  if (has_bfloat16_codes(weight.layout.info)) {
+    float least = 0;
+    std::memcpy(&least, &weight.bytes[Sections(weight.layout).least_weight], sizeof least);
+    if (least < kLeastNormal) return true;
+    least_step = least * 0x1p-8F;
+  }
+  const double least_safe = kLeastNormal * std::max(0x1p8 / least_step, 1.0);
   std::vector<Bits> values(x.columns);
-  Bits tiny = 0;
   for (std::int64_t row = 0; row < x.rows; ++row) {
     load_row(x, row, values.data());
-    for (const Bits bits : values) {
-      tiny |= static_cast<Bits>(static_cast<Bits>((bits & 0x7FFF) - 1) < kLeastSafe - 1);
-    }
+    if (least_bfloat16(values.data(), x.columns) < least_safe) return true;
   }
-  return tiny != 0;
+  return false;
 }
 
 class Bfloat16Product final : public TiledProduct<Bits> {
@@ -58,8 +65,11 @@ class Bfloat16Product final : public TiledProduct<Bits> {
         std::ranges::transform(tables.source_column, ordered.begin(),
                                [=](std::int32_t column) { return values[column]; });
       }
-      // The kernel pairs each position with the next but one.
-      for (std::size_t i = 0; i < ordered.size(); i += 4) std::swap(ordered[i + 1], ordered[i + 2]);
+      if (takes_nibbles(weight.layout.info.scheme.weight)) {
+        // Their kernel pairs each position with the next but one.
+        for (std::size_t i = 0; i < ordered.size(); i += 4)
+          std::swap(ordered[i + 1], ordered[i + 2]);
+      }
       store_inputs(ordered.data(), tile_of(rows, row), row);
     }
   }
@@ -75,14 +85,18 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 }  // namespace
 
 bool suits_bfloat16_product(const LinearCall& call) {
-  const Scheme& scheme = call.weight.layout.info.scheme;
-  return call.x.type == FloatType::kBFloat16 && !quantizes_activations(scheme) &&
-         takes_nibbles(scheme.weight) && scheme.zero_points != ZeroPoints::kFloat &&
-         !has_tiny_values(call.x);
+  const WeightInfo& info = call.weight.layout.info;
+  const bool has_exact_nibbles =
+      takes_nibbles(info.scheme.weight) && info.scheme.zero_points != ZeroPoints::kFloat;
+  return call.x.type == FloatType::kBFloat16 && !quantizes_activations(info.scheme) &&
+         (has_exact_nibbles || has_bfloat16_codes(info)) &&
+         !may_meet_subnormals(call.x, call.weight);
 }
 
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const TileKernel& kernel) {
-  return std::make_unique<Bfloat16Product>(call, kernel);
+std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call,
+                                               const Bfloat16Kernels& kernels) {
+  const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
+  return std::make_unique<Bfloat16Product>(call, has_nibbles ? kernels.nibbles : kernels.bfloat16);
 }
 
 }  // namespace needlefish::cpu

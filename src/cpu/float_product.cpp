@@ -25,7 +25,12 @@ static_assert(kBlockPositions % kLargestSlot == 0);
 constexpr std::int64_t kBandRows = 240;
 constexpr std::int64_t kPanelsAtOnce = 4;
 
-const DecoderKernels& decoder_for(const Scheme& scheme, const FloatKernels& kernels) {
+const DecoderKernels& decoder_for(const WeightInfo& info, const FloatKernels& kernels) {
+  const Scheme& scheme = info.scheme;
+  if (scheme == kUnquantized) {
+    if (info.scale_type == ScaleType::kFloat32) return kernels.float32;
+    return info.scale_type == ScaleType::kFloat16 ? kernels.float16 : kernels.bfloat16;
+  }
   if (scheme.weight == WeightElement::kFp4) return kernels.fp4;
   if (scheme.weight == WeightElement::kFp8) return kernels.fp8;
   if (scheme.weight == WeightElement::kInt8) return kernels.int8;
@@ -57,7 +62,7 @@ class FloatProduct final : public Product {
   FloatProduct(const LinearCall& call, const FloatKernels& kernels)
       : call_(call),
         kernels_(kernels),
-        decoder_(decoder_for(call.weight.layout.info.scheme, kernels)),
+        decoder_(decoder_for(call.weight.layout.info, kernels)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),

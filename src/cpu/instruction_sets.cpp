@@ -32,11 +32,12 @@ void add_extensions(std::vector<InstructionSet>& sets) {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      // Only on AMD's processors is it known to outrun two multiply-adds.
-      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
-        sets.push_back({"avx512-bf16", &kAvx512Floats, &kAvx512VnniIntegers, &kAvx512Bfloat16});
-      }
       sets.push_back({"avx512-vnni", &kAvx512Floats, &kAvx512VnniIntegers});
+      if (__builtin_cpu_supports("avx512bf16")) {
+        // Only on AMD's processors is it known to outrun two multiply-adds.
+        sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
+                    {"avx512-bf16", &kAvx512Floats, &kAvx512VnniIntegers, &kAvx512Bfloat16});
+      }
     }
     sets.push_back({"avx512", &kAvx512Floats, &kAvx512Integers});
   }

@@ -24,6 +24,9 @@ struct FloatKernels {
   DecoderKernels int8;
   DecoderKernels fp8;
   DecoderKernels fp4;
+  DecoderKernels float32;
+  DecoderKernels float16;
+  DecoderKernels bfloat16;
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
                           std::int64_t rows, float* sums);
   std::int64_t most_rows_for_codes;
@@ -65,6 +68,12 @@ struct IntegerKernels {
   IntegerWidthKernels bytes;
 };
 
+// For bfloat16 x.
+struct Bfloat16Kernels {
+  TileKernel nibbles;
+  TileKernel bfloat16;
+};
+
 extern const FloatKernels kAvx512Floats;
 extern const FloatKernels kAvx2Floats;
 extern const FloatKernels kPortableFloats;
@@ -77,13 +86,13 @@ extern const IntegerKernels kI8mmIntegers;
 extern const IntegerKernels kDotprodIntegers;
 extern const IntegerKernels kPortableIntegers;
 
-extern const TileKernel kAvx512Bfloat16;
+extern const Bfloat16Kernels kAvx512Bfloat16;
 
 struct InstructionSet {
   std::string_view name;
   const FloatKernels* floats;
   const IntegerKernels* integers;
-  const TileKernel* bfloat16 = nullptr;
+  const Bfloat16Kernels* bfloat16 = nullptr;
 };
 
 // Empty means the set in use.

@@ -15,6 +15,7 @@
 #include <span>
 #include <vector>
 
+#include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/parallel.h"
@@ -137,8 +138,7 @@ class Schedule {
   }
 
   void finish(Range rows, std::int64_t panel, RowSums* sums) const {
-    const std::int64_t n = call_.weight.layout.info.n;
-    const Range channels = part_of({0, n}, kPanelChannels, panel);
+    const Range channels = part_of({0, call_.weight.layout.info.n}, kPanelChannels, panel);
     std::array<float, kPanelChannels> bias{};
     if (call_.bias != nullptr) {
       load_floats(call_.bias, call_.x.type, channels.first, 1,
@@ -150,9 +150,19 @@ class Schedule {
       const float token_scale = token_scales_[rows.first + row];
       for (std::size_t i = 0; i < values.size(); ++i) values[i] = values[i] * token_scale + bias[i];
       activate(values, call_.activation);
-      store_floats(call_.y, call_.x.type, (pass_.first + rows.first + row) * n + channels.first,
-                   values);
+      store(pass_.first + rows.first + row, channels.first, values);
     }
+  }
+
+  void store(std::int64_t row, std::int64_t first_channel, std::span<const float> values) const {
+    const std::int64_t first = row * call_.weight.layout.info.n + first_channel;
+    if (!call_.output_scale) return store_floats(call_.y, call_.x.type, first, values);
+    int nans = 0;  // With no early exit the loop vectorises.
+    for (const float value : values) nans |= static_cast<int>(std::isnan(value));
+    require(nans == 0, "linear: an int8 y cannot hold NaN, got one in row ", row);
+    encode(values, layout::TokenCode::kInt8,
+           {call_.output_scale->scale, call_.output_scale->zero_point},
+           {static_cast<std::uint8_t*>(call_.y) + first, values.size()});
   }
 
   const LinearCall& call_;

@@ -7,6 +7,7 @@
 
 #include "core/codes.h"
 #include "core/column_plan.h"
+#include "core/float_bits.h"
 #include "core/parallel.h"
 #include "core/scales.h"
 #include "cpu/backend.h"
@@ -20,8 +21,6 @@ static_assert(std::endian::native == std::endian::little);
 
 using Word = std::uint32_t;
 
-constexpr std::int64_t kQuadPositions = sizeof(Word);  // Of 8-bit codes.
-
 // A channel within its panel, and where its parts lie there.
 class Lane {
  public:
@@ -34,11 +33,9 @@ class Lane {
         group_zero_points_size_(sections.zero_points_size),
         lane_(channel % kPanelChannels) {}
 
-  [[nodiscard]] std::int64_t byte(std::int64_t position) const {
-    return panel_ + position * kPanelChannels + lane_;
-  }
-  [[nodiscard]] std::int64_t quad(std::int64_t position) const {
-    return panel_ + position * kPanelChannels + lane_ * kQuadPositions;
+  // Channels take turns, with `size` bytes each. `offset` counts bytes along this one's codes.
+  [[nodiscard]] std::int64_t unit(std::int64_t offset, std::int64_t size) const {
+    return panel_ + offset * kPanelChannels + lane_ * size;
   }
   [[nodiscard]] std::int64_t word(std::int64_t position) const {
     return panel_ +
@@ -125,27 +122,17 @@ void read_words(std::span<const std::byte> packed, Lane lane, std::span<std::uin
   }
 }
 
-void write_bytes(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
-  for (std::int64_t position = 0; position < std::ssize(ordered); ++position) {
-    packed[lane.byte(position)] = std::byte{ordered[position]};
+template <int kSize>
+void write_units(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+  for (std::int64_t offset = 0; offset < std::ssize(ordered); offset += kSize) {
+    std::memcpy(&packed[lane.unit(offset, kSize)], &ordered[offset], kSize);
   }
 }
 
-void read_bytes(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
-  for (std::int64_t position = 0; position < std::ssize(ordered); ++position) {
-    ordered[position] = std::to_integer<std::uint8_t>(packed[lane.byte(position)]);
-  }
-}
-
-void write_quads(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
-  for (std::int64_t position = 0; position < std::ssize(ordered); position += kQuadPositions) {
-    std::memcpy(&packed[lane.quad(position)], &ordered[position], kQuadPositions);
-  }
-}
-
-void read_quads(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
-  for (std::int64_t position = 0; position < std::ssize(ordered); position += kQuadPositions) {
-    std::memcpy(&ordered[position], &packed[lane.quad(position)], kQuadPositions);
+template <int kSize>
+void read_units(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+  for (std::int64_t offset = 0; offset < std::ssize(ordered); offset += kSize) {
+    std::memcpy(&ordered[offset], &packed[lane.unit(offset, kSize)], kSize);
   }
 }
 
@@ -154,10 +141,13 @@ struct CodeLayout {
   decltype(&read_words) read;
 };
 
-CodeLayout code_layout(const Scheme& scheme) {
-  if (takes_nibbles(scheme.weight)) return {write_words, read_words};
-  if (multiplies_integers(scheme)) return {write_quads, read_quads};
-  return {write_bytes, read_bytes};
+CodeLayout code_layout(const WeightInfo& info) {
+  if (takes_nibbles(info.scheme.weight)) return {write_words, read_words};
+  if (multiplies_integers(info.scheme) || has_bfloat16_codes(info) || code_size(info) == 4) {
+    return {write_units<4>, read_units<4>};
+  }
+  if (code_size(info) == 2) return {write_units<2>, read_units<2>};
+  return {write_units<1>, read_units<1>};
 }
 
 void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
@@ -207,17 +197,24 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   write_section(weight.channel_scales, packed, sections.channel_scales);
   write_section(weight.input_scale, packed, sections.input_scale);
   write_section(weight.input_zero_point, packed, sections.input_zero_point);
+  if (has_bfloat16_codes(info)) {
+    const float least = least_bfloat16(weight.codes.data(), info.n * info.k);
+    write_section(std::span(&least, 1), packed, sections.least_weight);
+  }
 
-  const auto write_codes = code_layout(info.scheme).write;
+  const std::int64_t row_size = info.k * code_size(info);
+  const auto write_codes = code_layout(info).write;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<std::uint8_t> ordered(sections.positions, zero_code(info.scheme.weight));
+    std::vector<std::uint8_t> ordered(sections.positions * code_size(info),
+                                      zero_code(info.scheme.weight));
     for (std::int64_t panel = begin; panel < end; ++panel) {
       std::ranges::fill(packed.subspan(panel * sections.panel_size, sections.panel_size),
                         std::byte{0});
       const std::int64_t end_channel = std::min((panel + 1) * kPanelChannels, info.n);
       for (std::int64_t channel = panel * kPanelChannels; channel < end_channel; ++channel) {
         const Lane lane(sections, info, channel);
-        order_codes(weight.codes.subspan(channel * info.k, info.k), plan.source_column, ordered);
+        order_codes(weight.codes.subspan(channel * row_size, row_size), plan.source_column,
+                    ordered);
         write_codes(ordered, lane, packed);
         write_groups(weight, channel, lane, packed);
       }
@@ -241,13 +238,15 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
     }
   }
 
-  const auto read_codes = code_layout(info.scheme).read;
+  const auto read_codes = code_layout(info).read;
+  const std::int64_t row_size = info.k * code_size(info);
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<std::uint8_t> ordered(sections.positions);
+    std::vector<std::uint8_t> ordered(sections.positions * code_size(info));
     for (std::int64_t channel = begin; channel < end; ++channel) {
       const Lane lane(sections, info, channel);
       read_codes(packed.bytes, lane, ordered);
-      restore_codes(ordered, tables.source_column, weight.codes.subspan(channel * info.k, info.k));
+      restore_codes(ordered, tables.source_column,
+                    weight.codes.subspan(channel * row_size, row_size));
       read_groups(packed, channel, lane, weight);
     }
   });

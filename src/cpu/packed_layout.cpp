@@ -34,7 +34,8 @@ Sections::Sections(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
   positions = layout.slots * layout.slot_size;
   panels = divide_up(info.n, kPanelChannels);
-  position_size = takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels;
+  position_size =
+      takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels * code_size(info);
   zero_points_size = info.scheme.zero_points == ZeroPoints::kInteger
                          ? position_size
                          : kPanelChannels * zero_point_size(info);
@@ -48,7 +49,8 @@ Sections::Sections(const PackedLayout& layout) {
   const bool has_channel_scales = info.channel_scales != ChannelScales::kNone;
   input_scale = channel_scales + (has_channel_scales ? info.n * kEntrySize : 0);
   input_zero_point = input_scale + (info.scheme.static_activations ? kEntrySize : 0);
-  size = input_zero_point + (has_input_zero_point(info.scheme) ? kEntrySize : 0);
+  least_weight = input_zero_point + (has_input_zero_point(info.scheme) ? kEntrySize : 0);
+  size = least_weight + (has_bfloat16_codes(info) ? kEntrySize : 0);
 }
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }

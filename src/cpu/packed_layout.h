@@ -1,5 +1,6 @@
 // Where things lie in a weight packed for CPUs: its panels, the column plan's tables as int32, any
-// channel scales as float, and any static scale and zero point of x as float and int32.
+// channel scales as float, any static scale and zero point of x as float and int32, and for
+// bfloat16 weights the least magnitude but zero, as float.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +21,10 @@ constexpr bool multiplies_integers(const Scheme& scheme) {
          scheme.zero_points != ZeroPoints::kFloat;
 }
 
+constexpr bool has_bfloat16_codes(const WeightInfo& info) {
+  return info.scheme == kUnquantized && info.scale_type == ScaleType::kBFloat16;
+}
+
 // Offsets and sizes are in bytes.
 struct Sections {
   explicit Sections(const PackedLayout& layout);
@@ -38,6 +43,7 @@ struct Sections {
   std::int64_t channel_scales;
   std::int64_t input_scale;
   std::int64_t input_zero_point;
+  std::int64_t least_weight;
   std::int64_t size;
 };
 

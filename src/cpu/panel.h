@@ -5,6 +5,7 @@
 //                Narrower ones take a nibble each: [positions / 8][32] words of 32 bits. A word is
 //                one channel at 8 positions: the low nibbles of its bytes are the first four, and
 //                the high nibbles are the last four.
+//                Floats: [positions][32], or [positions / 2][32][2] for bfloat16.
 //   scales       [G][32] of the scale type.
 //   zero points  With -fzp: like the scales. With -zp and codes of 8 bits: [G][32] bytes.
 //                With narrower ones: [G][16] bytes; channel c is a low nibble, c + 16 the high one.

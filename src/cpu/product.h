@@ -54,7 +54,8 @@ class Product {
 std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels);
 
 bool suits_bfloat16_product(const LinearCall& call);
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const TileKernel& kernel);
+std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call,
+                                               const Bfloat16Kernels& kernels);
 
 // For schemes that multiplies_integers() accepts.
 std::unique_ptr<Product> make_integer_product(const LinearCall& call,

@@ -35,6 +35,21 @@ Extremes find_extremes(std::span<const float> values) {
   return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
 }
 
+std::optional<TokenScale> read_static_scale(const PackedView& weight) {
+  const Scheme& scheme = weight.layout.info.scheme;
+  if (!scheme.static_activations) return std::nullopt;
+  const Sections sections(weight.layout);
+  TokenScale stored{};
+  std::memcpy(&stored.scale, &weight.bytes[sections.input_scale], sizeof stored.scale);
+  if (scheme.activation_zero_points) {
+    std::memcpy(&stored.zero_point, &weight.bytes[sections.input_zero_point],
+                sizeof stored.zero_point);
+  }
+  return stored;
+}
+
+}  // namespace
+
 void encode(std::span<const float> values, TokenCode code, TokenScale scale,
             std::span<std::uint8_t> codes) {
   const float inverse = 1 / scale.scale;
@@ -53,21 +68,6 @@ void encode(std::span<const float> values, TokenCode code, TokenScale scale,
     return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(held) + scale.zero_point);
   });
 }
-
-std::optional<TokenScale> read_static_scale(const PackedView& weight) {
-  const Scheme& scheme = weight.layout.info.scheme;
-  if (!scheme.static_activations) return std::nullopt;
-  const Sections sections(weight.layout);
-  TokenScale stored{};
-  std::memcpy(&stored.scale, &weight.bytes[sections.input_scale], sizeof stored.scale);
-  if (scheme.activation_zero_points) {
-    std::memcpy(&stored.zero_point, &weight.bytes[sections.input_zero_point],
-                sizeof stored.zero_point);
-  }
-  return stored;
-}
-
-}  // namespace
 
 TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const ActivationView& given)
     : x_(x),

@@ -14,6 +14,10 @@ namespace needlefish::cpu {
 // Below this many, waking threads to read them costs more than it saves.
 inline constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
 
+// `values` hold no NaN.
+void encode(std::span<const float> values, layout::TokenCode code, layout::TokenScale scale,
+            std::span<std::uint8_t> codes);
+
 // One quantised row, in x's own order of columns.
 struct Token {
   std::span<const std::uint8_t> codes;  // [K]

@@ -140,6 +140,7 @@ Storage plan_storage(std::string_view operation, const StoredLayout& layout,
                      const WeightInfo& info) {
   check_info(operation, info);
   const Scheme& scheme = info.scheme;
+  require(scheme != kUnquantized, operation, ": formats hold quantised weights, got ", scheme);
   require(scheme.zero_points != ZeroPoints::kFloat, operation,
           ": no format holds float zero points, got ", scheme);
   require(info.channel_scales == ChannelScales::kNone || layout.format == Format::kQqq ||

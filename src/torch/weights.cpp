@@ -30,6 +30,10 @@ ScalarType scalar_type_of(ScaleType type) {
   return type == ScaleType::kFloat8E4M3 ? ScalarType::Float8_e4m3fn : ScalarType::Float8_e8m0fnu;
 }
 
+ScalarType code_type(const WeightInfo& info) {
+  return info.scheme == kUnquantized ? scalar_type_of(info.scale_type) : ScalarType::Byte;
+}
+
 ScalarType zero_point_type(const WeightInfo& info) {
   const bool floats = info.scheme.zero_points == ZeroPoints::kFloat;
   return floats ? scalar_type_of(info.scale_type) : ScalarType::Byte;
@@ -156,7 +160,7 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
   info.scale_type = info.scheme.weight == WeightElement::kFp4
                         ? fp4_scale_type(info.scheme)
                         : scale_type_of(float_type(kWeight, "scales", scales.scalar_type()));
-  check_array(kWeight, "codes", codes, ScalarType::Byte, 2);
+  check_array(kWeight, "codes", codes, code_type(info), 2);
   check_array(kWeight, "scales", scales, scalar_type_of(info.scale_type), 2);
   info.n = codes.size(0);
   info.k = codes.size(1);
@@ -191,7 +195,7 @@ Fields allocate_fields(const WeightInfo& info) {
     return present ? OptionalTensor(allocate(sizes, type)) : std::nullopt;
   };
   return {to_string(info.scheme),
-          allocate({info.n, info.k}, ScalarType::Byte),
+          allocate({info.n, info.k}, code_type(info)),
           allocate({info.n, info.groups}, scalar_type_of(info.scale_type)),
           allocate_if(info.scheme.zero_points != ZeroPoints::kNone, {info.n, info.groups},
                       zero_point_type(info)),

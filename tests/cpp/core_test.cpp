@@ -34,8 +34,9 @@ TEST(Scheme, ParsesEachOption) {
             (Scheme{.weight = WeightElement::kFp8, .group_size = 128, .block_rows = 64}));
   EXPECT_EQ(Scheme::parse("nvfp4"), kNvfp4);
   EXPECT_EQ(Scheme::parse("mxfp4"), kMxfp4);
-  for (const char* text : {"w4a16", "w4a16-g1", "w4a16-zp", "w4a16-g16777216-zp", "w2a16-fzp",
-                           "w3a16-b1x2-zp", "w8a16-t-zp", "wfp8a16-g16", "nvfp4", "mxfp4"}) {
+  for (const char* text :
+       {"w4a16", "w4a16-g1", "w4a16-zp", "w4a16-g16777216-zp", "w2a16-fzp", "w3a16-b1x2-zp",
+        "w8a16-t-zp", "wfp8a16-g16", "nvfp4", "mxfp4", "w16a16"}) {
     EXPECT_EQ(to_string(Scheme::parse(text)), text);
   }
 }
@@ -45,6 +46,8 @@ TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
                            "w4",
                            "w5a16",
                            "w4a2",
+                           "w16a8",
+                           "w16a16-g32",
                            "wfp4a16",
                            "nvfp4-g16",
                            "w4a16-t-g32",

@@ -9,6 +9,7 @@
 #include <memory>
 #include <numbers>
 #include <random>
+#include <set>
 #include <string>
 
 #include "api/checks.h"
@@ -17,6 +18,7 @@
 #include "cpu/backend.h"
 #include "cpu/instruction_sets.h"
 #include "needlefish/linear.h"
+#include "needlefish/quantize.h"
 #include "tests/cpp/support.h"
 
 namespace needlefish {
@@ -105,15 +107,15 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
   }
 };
 
-// Sets that only add integer instructions come just before the one whose float kernels they share.
+// Some sets only add integer instructions, and share their float kernels with a later one.
 std::vector<std::string_view> float_sets() {
-  std::vector<std::string_view> sets = cpu::instruction_sets();
-  std::ranges::reverse(sets);
-  const auto floats = [](std::string_view name) {
+  std::vector<std::string_view> sets;
+  std::set<std::pair<const void*, const void*>> seen;
+  const std::vector<std::string_view> all = cpu::instruction_sets();
+  for (const std::string_view name : std::vector(all.rbegin(), all.rend())) {
     const cpu::InstructionSet& set = cpu::find_instruction_set(name);
-    return std::pair{set.floats, set.bfloat16};
-  };
-  sets.erase(std::ranges::unique(sets, {}, floats).begin(), sets.end());
+    if (seen.emplace(set.floats, set.bfloat16).second) sets.push_back(name);
+  }
   return sets;
 }
 
@@ -144,6 +146,7 @@ TEST_P(CpuLinear, ReproducesEachWeightExactly) {
           random_weight("w2a16", 37, kK, scale_type),
           random_weight("w8a16-g32-zp", 37, kK, scale_type),
           random_weight("wfp8a16-g16", 37, kK, scale_type),
+          random_weight("w16a16", 37, kK, scale_type),
           with_extreme_scales(random_weight("nvfp4", 37, kK), 0xFF),
           with_extreme_scales(random_weight("mxfp4", 37, kK), 0xFC)}) {
       const Packed packed(weight);
@@ -189,6 +192,31 @@ TEST_P(CpuLinear, TakesBfloat16InEveryHeightOfTile) {
     for (int m = 1; m <= 17; ++m) check(Input(m, 232, FloatType::kBFloat16).view, weight);
   }
   check(Input(150, 28672, FloatType::kBFloat16).view, random_weight("w4a16-zp", 2, 28672));
+}
+
+TEST_P(CpuLinear, TakesFloatWeightsOfEachTypeUnderEachTypeOfX) {
+  for (const FloatType weight_type : kFloatTypes) {
+    for (const FloatType type : kFloatTypes) {
+      for (const auto& [n, k] : {std::pair{1, 1}, {17, 37}, {70, 576}, {3, 7392}}) {
+        check_row_counts(random_weight("w16a16", n, k, weight_type), type);
+      }
+    }
+    const QuantizedWeight weight = random_weight("w16a16", 33, 232, weight_type);
+    const Input bias(1, 33, weight_type);
+    for (int m = 1; m <= 25; ++m) {
+      check(Input(m, 232, weight_type).view, weight, {bias.view.data, Activation::kRelu});
+    }
+  }
+}
+
+TEST_P(CpuLinear, KeepsSubnormalBfloat16WeightsAndProducts) {
+  for (const auto& [w, x] :
+       {std::pair{0x1p-130F, 0x1p100F}, {0x1p100F, 0x1p-130F}, {0x1p-100F, 0x1p-30F}}) {
+    const Input values(std::array{0.0F, w}, 2, FloatType::kBFloat16);
+    const auto y = run(Input(std::array{1.0F, x}, 2, FloatType::kBFloat16).view,
+                       Packed(quantize(values.view, kUnquantized)));
+    EXPECT_EQ(load_float(y.data(), FloatType::kBFloat16, 0), w * x);
+  }
 }
 
 // Instructions that multiply bfloat16 would take these inputs, or their sum, for zero.

@@ -226,6 +226,54 @@ TEST(CpuQuantized, NeitherSaturatesNorOverflowsOnTheLargestCodes) {
   }
 }
 
+TEST(CpuQuantized, RoundsYToInt8AfterTheBiasAndActivation) {
+  constexpr std::int64_t kM = 14;
+  constexpr std::int64_t kN = 45;
+  constexpr std::int64_t kK = 70;
+  const Packed packed(random_weight("w8a8-azp", kN, kK));
+  const Tokens x(normal_values(kM * kK, 1), packed);
+  const GuardedBytes bias(to_bytes(normal_values(kN, 2), kFloat));
+  for (const Activation activation : {Activation::kNone, Activation::kRelu}) {
+    for (const std::string_view set : cpu::instruction_sets()) {
+      const GuardedBytes y(kM * kN);
+      LinearCall call{
+          {nullptr, kFloat, kM, kK},         packed.view(), bias.data(), activation, y.data(),
+          {x.codes, x.scales, x.zero_points}};
+      std::vector<std::int8_t> expected;
+      for (const float value : run(call, set)) {
+        expected.push_back(
+            static_cast<std::int8_t>(std::clamp(std::nearbyint(value * 128) - 9, -128.0F, 127.0F)));
+      }
+      ASSERT_GT(std::ranges::count(expected, 127), 0);
+      call.output_scale = {0x1p-7F, -9};
+      cpu::linear(call, {.parallel_for = threads(2)}, set);
+      EXPECT_TRUE(std::ranges::equal(y.bytes(), std::as_bytes(std::span(expected)))) << set;
+    }
+  }
+}
+
+TEST(CpuQuantized, RefusesAnInt8YThatItCannotMake) {
+  const Packed packed(random_weight("w8a8", 3, 2));
+  const std::vector<float> x = {1, 2, 3, std::numeric_limits<float>::quiet_NaN()};
+  std::array<std::int8_t, 6> y{};
+  const auto with = [&](OutputScale scale) {
+    return [&, scale] {
+      linear({.x = view_of(x, 2), .weight = packed.view(), .y = y.data(), .output_scale = scale},
+             {});
+    };
+  };
+  EXPECT_TRUE(refuses(with({0, 0}), {"scale of y", "got 0"}));
+  EXPECT_TRUE(refuses(with({1, 128}), {"zero point of y", "got 128"}));
+  EXPECT_TRUE(refuses(with({1, 0}), {"cannot hold NaN", "row 1"}));
+
+  const PackedLayout layout = plan_layout(packed.layout.info, {}, DeviceFamily::kCuda);
+  const std::vector<std::byte> bytes(packed_bytes(layout));
+  const LinearCall call{.x = {nullptr, FloatType::kFloat16, 0, 2},
+                        .weight = {layout, bytes},
+                        .output_scale = OutputScale{}};
+  EXPECT_TRUE(refuses([&] { linear(call, {.family = DeviceFamily::kCuda}); }, {"needs the CPU"}));
+}
+
 // Scaling by a power of two is exact, so it does not matter which sets fuse it with the addition.
 TEST(CpuQuantized, GivesARowTheSameBitsOnAnySetInAnyBatchOnAnyThreads) {
   constexpr std::int64_t kN = 70;

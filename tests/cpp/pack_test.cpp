@@ -6,6 +6,7 @@
 
 #include "core/column_plan.h"
 #include "core/errors.h"
+#include "core/float_bits.h"
 #include "needlefish/packed_weight.h"
 #include "tests/cpp/support.h"
 
@@ -145,6 +146,24 @@ TEST(CpuPack, KeepsVersionOneAsItIs) {
     QuantizedWeight bytes({Scheme::parse(scheme), ScaleType::kBFloat16, 2, 8, 1});
     bytes.codes[8 + 6] = 0xC7;
     EXPECT_EQ(Packed(bytes).bytes[offset], std::byte{0xC7}) << scheme;
+  }
+}
+
+TEST(CpuPack, KeepsFloatWeightsAsTheyAreInVersionOne) {
+  // Of channel 1 at position 3.
+  for (const auto& [type, offset] : {std::pair{FloatType::kFloat32, (3 * 32 + 1) * 4},
+                                     {FloatType::kFloat16, (3 * 32 + 1) * 2},
+                                     {FloatType::kBFloat16, (32 + 1) * 4 + 2}}) {
+    const QuantizedWeight weight = random_weight("w16a16", 33, 70, type);
+    const Packed packed(weight, threads(2));
+    EXPECT_EQ(packed.layout.slots * packed.layout.slot_size, 80);
+    EXPECT_EQ(load_float(&packed.bytes[offset], type, 0),
+              load_float(weight.codes.data(), type, 73));
+    QuantizedWeight restored(weight.info);
+    unpack(packed.view(), restored.buffers());
+    EXPECT_EQ(restored, weight);
+    EXPECT_TRUE(refuses([&] { plan_layout(weight.info, {}, DeviceFamily::kCuda); },
+                        {"pack: w16a16", "CPU alone"}));
   }
 }
 

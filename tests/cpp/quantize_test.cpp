@@ -323,5 +323,22 @@ TEST(Quantize, RefusesBadShapes) {
               {"quantize: codes"}));
 }
 
+TEST(Quantize, KeepsFloatWeightsAndRefusesToScaleThem) {
+  for (const FloatType type : kFloatTypes) {
+    const std::vector<std::byte> values = to_bytes(std::array{1.1F, -0.0F, 0x1p-20F, -3.0F}, type);
+    QuantizedWeight weight = quantize({values.data(), type, 2, 2, 2}, kUnquantized);
+    std::vector<std::byte> restored(values.size());
+    dequantize(weight.view(), type, restored);
+    EXPECT_EQ(restored, values);
+
+    store_float(weight.scales.data(), type, 1, 2);
+    EXPECT_TRUE(refuses([&] { validate(weight.view()); }, {"must be 1, got 2 at row 1"}));
+    store_float(weight.codes.data(), type, 1, std::numeric_limits<float>::infinity());
+    EXPECT_TRUE(refuses([&] { validate(weight.view()); }, {"finite", "row 0, column 1"}));
+    weight.info.channel_scales = ChannelScales::kMultiply;
+    EXPECT_TRUE(refuses([&] { validate(weight.info); }, {"w16a16 has no"}));
+  }
+}
+
 }  // namespace
 }  // namespace needlefish

@@ -13,6 +13,7 @@
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/scales.h"
+#include "needlefish/quantize.h"
 
 namespace needlefish::testing_support {
 namespace {
@@ -66,6 +67,10 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
   if (element == WeightElement::kFp4) info.scale_type = fp4_scale_type(info.scheme);
   if (!info.has_group_index) {
     info.groups = info.scheme.group_size == 0 ? 1 : divide_up(k, info.scheme.group_size);
+  }
+  if (info.scheme == kUnquantized) {
+    const std::vector<std::byte> values = to_bytes(normal_values(n * k, 7), scale_type);
+    return quantize({values.data(), scale_type, n, k, k}, info.scheme);
   }
   QuantizedWeight weight(info);
   std::mt19937 random(n * 1000 + k);
@@ -134,7 +139,9 @@ std::vector<double> exact_values(const QuantizedWeight& weight) {
     for (std::int64_t k = 0; k < info.k; ++k) {
       const std::int64_t index =
           n * info.groups + (info.has_group_index ? weight.group_index[k] : k / group_size);
-      const double value = value_of_code(info.scheme.weight, weight.codes[n * info.k + k]);
+      const double value = info.scheme == kUnquantized
+                               ? load_scale(weight.codes.data(), info.scale_type, n * info.k + k)
+                               : value_of_code(info.scheme.weight, weight.codes[n * info.k + k]);
       values.push_back((value - zero_point_at(weight, index)) * scale_at(weight, index));
     }
   }

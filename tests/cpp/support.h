@@ -36,7 +36,7 @@ std::vector<std::byte> to_bytes(std::span<const float> values, FloatType type);
 std::vector<float> normal_values(std::int64_t count, std::uint32_t seed);
 
 // Random codes and zero points, and scales of both signs, with some zeros among them.
-// FP4 ignores `scale_type`.
+// FP4 ignores `scale_type`, and w16a16 the arguments after it.
 // `indexed_groups`, if not 0, is G for a random group_index that leaves every third group empty.
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
                               FloatType scale_type = FloatType::kFloat16,

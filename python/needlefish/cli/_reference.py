@@ -149,7 +149,10 @@ class Reference:
         return list(map(Accuracy, errors.tolist(), (excesses <= 0).tolist()))
 
     def _exact(self, rows: slice) -> torch.Tensor:
-        steps = self._values[self._codes[rows].long()]
+        codes = self._codes[rows]
+        if codes.is_floating_point():
+            return codes.double()
+        steps = self._values[codes.long()]
         if self._zero_points is not None:
             steps -= self._zero_points[rows][:, self._group]
         return steps.mul_(self._scales[rows][:, self._group])

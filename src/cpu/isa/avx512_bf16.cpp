@@ -1,5 +1,5 @@
-// Runs of products of bfloat16 x and codes of up to 4 bits, for tile_kernels.h. A code less its
-// zero point is exact in bfloat16, and so is its product with x in the float32 sum.
+// Runs of products of bfloat16 x and either bfloat16 weights or codes of up to 4 bits, for
+// tile_kernels.h. A code less its zero point is exact in bfloat16, and every product in float32.
 #include <array>
 
 #include "cpu/isa/avx512.h"
@@ -30,12 +30,13 @@ constexpr Values kDifferences =
     values_of([](int index) { return index < 16 ? index : index - 32; });
 constexpr Values kFp4 = values_of([](int index) { return kFp4Values[index % 16]; });
 
+template <int kBits, int kMostRows>
 class Bfloat16Runs {
  public:
   using Sum = Floats;
-  static constexpr int kTileRows = 8;
+  static constexpr int kTileRows = kMostRows;
   static constexpr int kTileVectors = 2;
-  static constexpr int kStoredBits = 4;
+  static constexpr int kStoredBits = kBits;
   static constexpr int kInputBytes = 2;
 
   Bfloat16Runs(const RunPanel& weights, const TiledBand& /*band*/, std::int64_t /*first_row*/)
@@ -56,8 +57,8 @@ class Bfloat16Runs {
     do {
 #pragma GCC unroll 4
       for (int pair = 0; pair < 4; ++pair) {
-        const Words weights[] = {decode(stream.codes(0, 0), zero_points[0], pair),
-                                 decode(stream.codes(0, 1), zero_points[1], pair)};
+        const Words weights[] = {decode(stream, 0, zero_points[0], pair),
+                                 decode(stream, 1, zero_points[1], pair)};
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row) {
           Floats(&chain)[kTileVectors] = chains[pair % kChains][row];
@@ -91,9 +92,10 @@ class Bfloat16Runs {
            0x01010101U;
   }
 
-  // The pairs are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7.
-  [[nodiscard]] Words decode(Words codes, Words zero_points, int pair) const {
-    const Words nibbles = codes >> (pair / 2 * 4) & 0x0F0F0F0FU;
+  // The pairs of nibbles are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7.
+  [[nodiscard]] Words decode(const auto& stream, int vector, Words zero_points, int pair) const {
+    if constexpr (kBits == 16) return stream.codes(pair, vector);
+    const Words nibbles = stream.codes(0, vector) >> (pair / 2 * 4) & 0x0F0F0F0FU;
     const Words differences =
         Isa::as_words(_mm512_sub_epi8(Isa::raw(nibbles), Isa::raw(zero_points)));
     return Isa::as_words(
@@ -105,9 +107,12 @@ class Bfloat16Runs {
   Words zero_code_;
 };
 
+template <typename Runs>
+constexpr TileKernel kKernel{TileKernelsOf<Isa, Runs>::multiply, Runs::kTileRows};
+
 }  // namespace
 
-constexpr TileKernel kAvx512Bfloat16{TileKernelsOf<Isa, Bfloat16Runs>::multiply,
-                                     Bfloat16Runs::kTileRows};
+constexpr Bfloat16Kernels kAvx512Bfloat16{kKernel<Bfloat16Runs<4, 8>>,
+                                          kKernel<Bfloat16Runs<16, 12>>};
 
 }  // namespace needlefish::cpu

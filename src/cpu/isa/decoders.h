@@ -16,7 +16,8 @@
 namespace needlefish::cpu {
 
 // What every decoder does: it finds the slot's codes, and reads its group's scales and zero points.
-template <typename Isa, int kStoredBits>
+// Neighbouring channels' codes lie kChannelBytes apart.
+template <typename Isa, int kStoredBits, std::int64_t kChannelBytes>
 class SlotReader {
  public:
   using Floats = typename Isa::Floats;
@@ -27,6 +28,8 @@ class SlotReader {
         group_(block.slot_group[slot]),
         channel_(channel),
         next_(block.codes + slot * block.slot_size * kPositionBytes + channel * kChannelBytes),
+        ahead_(block.codes + kPrefetchBytes +
+               (slot * kPanelChannels + channel) * block.slot_size * kStoredBits / 8),
         scales_(load_floats(block.scales)) {}
 
   [[nodiscard]] Floats scales() const { return scales_; }
@@ -36,9 +39,10 @@ class SlotReader {
   const std::byte* next_codes() {
     const std::byte* const codes = next_;
     next_ += kWordPositions * kPositionBytes;
-    for (std::int64_t line = 0; line < kWordPositions * kPositionBytes; line += kPrefetchStride) {
-      __builtin_prefetch(codes + kBlockPositions * kPositionBytes + line);
+    for (std::int64_t line = 0; line < kShareBytes; line += kCacheLine) {
+      __builtin_prefetch(ahead_ + line);
     }
+    ahead_ += kShareBytes;
     return codes;
   }
 
@@ -57,9 +61,9 @@ class SlotReader {
 
  private:
   static constexpr std::int64_t kPositionBytes = kPanelChannels * kStoredBits / 8;
-  static constexpr std::int64_t kChannelBytes = kStoredBits == 8 ? 1 : sizeof(std::uint32_t);
-  // A vector of words keeps to one cache line of the two that a step takes. Bytes touch every line.
-  static constexpr std::int64_t kPrefetchStride = kStoredBits == 8 ? 64 : 128;
+  // Each vector of channels fetches its share of what comes next, so memory is busy throughout.
+  static constexpr std::int64_t kShareBytes = sizeof(Words) / kWordBytes * kStoredBits;
+  static constexpr std::int64_t kPrefetchBytes = kBlockPositions * kPositionBytes;
 
   [[nodiscard]] Floats load_floats(const std::byte* array) const {
     Floats values[1];
@@ -71,18 +75,19 @@ class SlotReader {
   std::int64_t group_;
   std::int64_t channel_;
   const std::byte* next_;
+  const std::byte* ahead_;
   Floats scales_;
 };
 
 // Integers of up to 4 bits. An integer zero point costs nothing, and a float one a subtraction.
 template <typename Isa, bool kFloatZeroPoints>
-class Int4Decoder : public SlotReader<Isa, 4> {
+class Int4Decoder : public SlotReader<Isa, 4, kWordBytes> {
  public:
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
 
   Int4Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
-      : SlotReader<Isa, 4>(block, slot, channel), zero_points_(this->zero_points()) {
+      : SlotReader<Isa, 4, kWordBytes>(block, slot, channel), zero_points_(this->zero_points()) {
     for (int nibble = 0; nibble < 4; ++nibble) {
       offsets_[nibble] = -kBase * unit(nibble) - (kFloatZeroPoints ? Floats{} : zero_points_);
     }
@@ -116,9 +121,9 @@ class Int4Decoder : public SlotReader<Isa, 4> {
 };
 
 template <typename Isa>
-class Fp4Decoder : public SlotReader<Isa, 4> {
+class Fp4Decoder : public SlotReader<Isa, 4, kWordBytes> {
  public:
-  using SlotReader<Isa, 4>::SlotReader;
+  using SlotReader<Isa, 4, kWordBytes>::SlotReader;
 
   void advance() { words_ = this->next_words(); }
 
@@ -131,10 +136,10 @@ class Fp4Decoder : public SlotReader<Isa, 4> {
 };
 
 template <typename Isa>
-class Int8Decoder : public SlotReader<Isa, 8> {
+class Int8Decoder : public SlotReader<Isa, 8, 1> {
  public:
   Int8Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
-      : SlotReader<Isa, 8>(block, slot, channel), zero_points_(this->zero_points()) {}
+      : SlotReader<Isa, 8, 1>(block, slot, channel), zero_points_(this->zero_points()) {}
 
   void advance() { codes_ = this->next_codes(); }
 
@@ -147,19 +152,48 @@ class Int8Decoder : public SlotReader<Isa, 8> {
   const std::byte* codes_ = nullptr;
 };
 
-template <typename Isa>
-class Fp8Decoder : public SlotReader<Isa, 8> {
+// Floats need no more than loading. kLoad takes a step's codes and a position among them.
+template <typename Isa, int kStoredBits, std::int64_t kChannelBytes, auto kLoad>
+class FloatDecoder : public SlotReader<Isa, kStoredBits, kChannelBytes> {
  public:
-  using SlotReader<Isa, 8>::SlotReader;
+  using SlotReader<Isa, kStoredBits, kChannelBytes>::SlotReader;
 
   void advance() { codes_ = this->next_codes(); }
 
-  [[nodiscard]] typename Isa::Floats steps(int position) const {
-    return Isa::load_e4m3(codes_ + position * kPanelChannels);
-  }
+  [[nodiscard]] typename Isa::Floats steps(int position) const { return kLoad(codes_, position); }
 
  private:
   const std::byte* codes_ = nullptr;
 };
+
+template <typename Isa>
+struct FloatLoads {
+  using Floats = typename Isa::Floats;
+
+  static Floats fp8(const std::byte* codes, int position) {
+    return Isa::load_e4m3(codes + position * kPanelChannels);
+  }
+  static Floats float16(const std::byte* codes, int position) {
+    return Isa::load_float16(codes + position * kPanelChannels * 2);
+  }
+  static Floats float32(const std::byte* codes, int position) {
+    Floats values;
+    __builtin_memcpy(&values, codes + position * kPanelChannels * kWordBytes, sizeof values);
+    return values;
+  }
+  static Floats bfloat16(const std::byte* codes, int position) {
+    const auto pairs = __builtin_bit_cast(typename Isa::Words, float32(codes, position / 2));
+    return __builtin_bit_cast(Floats, position % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000U);
+  }
+};
+
+template <typename Isa>
+using Fp8Decoder = FloatDecoder<Isa, 8, 1, FloatLoads<Isa>::fp8>;
+template <typename Isa>
+using Float16Decoder = FloatDecoder<Isa, 16, 2, FloatLoads<Isa>::float16>;
+template <typename Isa>
+using Bfloat16Decoder = FloatDecoder<Isa, 16, kWordBytes, FloatLoads<Isa>::bfloat16>;
+template <typename Isa>
+using Float32Decoder = FloatDecoder<Isa, 32, kWordBytes, FloatLoads<Isa>::float32>;
 
 }  // namespace needlefish::cpu

@@ -27,6 +27,9 @@ class FloatKernelsOf {
             .int8 = kernels_of<Int8Decoder<Isa>>(),
             .fp8 = kernels_of<Fp8Decoder<Isa>>(),
             .fp4 = kernels_of<Fp4Decoder<Isa>>(),
+            .float32 = kernels_of<Float32Decoder<Isa>>(),
+            .float16 = kernels_of<Float16Decoder<Isa>>(),
+            .bfloat16 = kernels_of<Bfloat16Decoder<Isa>>(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
             .tile_rows = Isa::kFloatRows};
