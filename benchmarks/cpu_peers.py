@@ -1,6 +1,6 @@
 """Times linear on the CPU against ONNX Runtime's MatMulNBits and PyTorch's kernels.
 
-Run it as `python benchmarks/cpu_peers.py`, after installing the `peers` extra. The two sides
+Run it as `python benchmarks/cpu_peers.py`, after installing the `dev` extra. The two sides
 take turns, and each goes round more copies of its weight than the caches hold.
 """
 

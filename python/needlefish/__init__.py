@@ -2,6 +2,7 @@
 
 from needlefish._activations import QuantizedActivations
 from needlefish._convert import quantize_
+from needlefish._lowering import lower, not_lowered
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, linear, pack, quantize_activations
 from needlefish._quantized_weight import QuantizedWeight, quantize
@@ -14,6 +15,8 @@ __all__ = [
     "QuantizedWeight",
     "from_pretrained",
     "linear",
+    "lower",
+    "not_lowered",
     "pack",
     "quantize",
     "quantize_",

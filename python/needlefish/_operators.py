@@ -20,6 +20,7 @@ linear: Callable[..., torch.Tensor] = ops.linear.default
 linear_forward: Callable[..., torch.Tensor] = ops._linear_forward.default
 linear_codes: Callable[..., torch.Tensor] = ops.linear_codes.default
 linear_codes_forward: Callable[..., torch.Tensor] = ops._linear_codes_forward.default
+edge_linear: Callable[..., torch.Tensor] = ops.edge_linear.default
 quantize_activations: Callable[..., _Tokens] = ops.quantize_activations.default
 
 _ACTIVATION_BACKWARD: dict[str, Callable[..., torch.Tensor]] = {
@@ -89,6 +90,28 @@ def _fake_quantize_activations(x: torch.Tensor, packed: torch.Tensor, layout: st
         x.new_empty((*x.shape[:-1], groups), dtype=torch.float32),
         x.new_empty((*x.shape[:-1], 1), dtype=torch.int32) if has_zero_points else None,
     )
+
+
+def _fake_edge_linear(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    layout: str,
+    n: int,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    scales: torch.Tensor | None,
+    zero_points: torch.Tensor | None,
+    y_scale: float | None,
+    y_zero_point: int,
+    returns_codes: bool,
+) -> torch.Tensor:
+    _require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
+    return x.new_empty((*x.shape[:-1], n), dtype=torch.int8 if returns_codes else dtype)
+
+
+def _refuse_backward(ctx: Any, grad: torch.Tensor) -> None:
+    raise NotImplementedError("linear: a lowered layer with int8 activations has no gradient")
 
 
 def _autocast_linear(
@@ -171,6 +194,8 @@ for _operator, _x_index in ((linear, 0), (linear_codes, 10)):
     torch.library.register_autograd(
         _operator, partial(_backward, _x_index), setup_context=_save_for_backward, lib=_library
     )
+torch.library.register_fake(ops.edge_linear.default, _fake_edge_linear, lib=_library)
+torch.library.register_autograd(ops.edge_linear.default, _refuse_backward, lib=_library)
 torch.library.register_fake(
     ops.quantize_activations.default, _fake_quantize_activations, lib=_library
 )

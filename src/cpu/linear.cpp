@@ -160,8 +160,8 @@ class Schedule {
     int nans = 0;  // With no early exit the loop vectorises.
     for (const float value : values) nans |= static_cast<int>(std::isnan(value));
     require(nans == 0, "linear: an int8 y cannot hold NaN, got one in row ", row);
-    encode(values, layout::TokenCode::kInt8,
-           {call_.output_scale->scale, call_.output_scale->zero_point},
+    encode(values, layout::TokenCode::kInt8, 1 / call_.output_scale->scale,
+           call_.output_scale->zero_point,
            {static_cast<std::uint8_t*>(call_.y) + first, values.size()});
   }
 

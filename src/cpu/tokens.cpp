@@ -19,22 +19,6 @@ namespace {
 using layout::TokenCode;
 using layout::TokenScale;
 
-struct Extremes {
-  float low;
-  float high;
-};
-
-// Of the values and zero. Compares bits, which vectorises and ranks NaN beyond infinity.
-Extremes find_extremes(std::span<const float> values) {
-  auto low = std::bit_cast<std::uint32_t>(-0.0F);
-  std::int32_t high = 0;
-  for (const float value : values) {
-    low = std::max(low, std::bit_cast<std::uint32_t>(value));
-    high = std::max(high, std::bit_cast<std::int32_t>(value));
-  }
-  return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
-}
-
 std::optional<TokenScale> read_static_scale(const PackedView& weight) {
   const Scheme& scheme = weight.layout.info.scheme;
   if (!scheme.static_activations) return std::nullopt;
@@ -50,9 +34,19 @@ std::optional<TokenScale> read_static_scale(const PackedView& weight) {
 
 }  // namespace
 
-void encode(std::span<const float> values, TokenCode code, TokenScale scale,
+// Compares bits, which vectorises and ranks NaN beyond infinity.
+Extremes find_extremes(std::span<const float> values) {
+  auto low = std::bit_cast<std::uint32_t>(-0.0F);
+  std::int32_t high = 0;
+  for (const float value : values) {
+    low = std::max(low, std::bit_cast<std::uint32_t>(value));
+    high = std::max(high, std::bit_cast<std::int32_t>(value));
+  }
+  return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
+}
+
+void encode(std::span<const float> values, TokenCode code, float inverse, std::int32_t zero_point,
             std::span<std::uint8_t> codes) {
-  const float inverse = 1 / scale.scale;
   if (code == TokenCode::kFp8) {
     std::ranges::transform(values, codes.begin(),
                            [=](float value) { return float_to_e4m3(value * inverse); });
@@ -60,12 +54,12 @@ void encode(std::span<const float> values, TokenCode code, TokenScale scale,
   }
   // Floats near this are 1 apart, so adding it rounds, and leaves the integer in the low bits.
   constexpr float kRounder = 0x1.8p23F;
-  const float origin = kRounder - static_cast<float>(scale.zero_point);
+  const float origin = kRounder - static_cast<float>(zero_point);
   const float lowest = origin + layout::lowest_code(code);
   const float highest = origin + layout::highest_code(code);
   std::ranges::transform(values, codes.begin(), [=](float value) {
     const float held = layout::smaller(layout::larger(value * inverse + kRounder, lowest), highest);
-    return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(held) + scale.zero_point);
+    return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(held) + zero_point);
   });
 }
 
@@ -116,7 +110,7 @@ TokenScale TokenReader::quantize(std::span<const float> values,
   const TokenScale scale =
       static_scale_.value_or(asymmetric_ ? layout::asymmetric_scale(code_, low, high)
                                          : layout::symmetric_scale(code_, low, high));
-  encode(values, code_, scale, codes);
+  encode(values, code_, 1 / scale.scale, scale.zero_point, codes);
   return scale;
 }
 

@@ -14,9 +14,17 @@ namespace needlefish::cpu {
 // Below this many, waking threads to read them costs more than it saves.
 inline constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
 
-// `values` hold no NaN.
-void encode(std::span<const float> values, layout::TokenCode code, layout::TokenScale scale,
-            std::span<std::uint8_t> codes);
+struct Extremes {
+  float low;
+  float high;
+};
+
+// Of the values and zero. If a value is NaN, one of them is.
+Extremes find_extremes(std::span<const float> values);
+
+// `inverse` is that of the scale. No product with it is NaN.
+void encode(std::span<const float> values, layout::TokenCode code, float inverse,
+            std::int32_t zero_point, std::span<std::uint8_t> codes);
 
 // One quantised row, in x's own order of columns.
 struct Token {

@@ -10,9 +10,13 @@ add_library(needlefish_torch MODULE
   arguments.cpp
   configurations.cpp
   diagnostics.cpp
+  edge_linear.cpp
+  edge_tokens.cpp
   formats.cpp
   linear.cpp
   weights.cpp)
+# PyTorch rounds the product before it adds a zero point.
+set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")
 set_target_properties(needlefish_torch PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)

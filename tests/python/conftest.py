@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checkpoint_files", "problems", "reference")
+pytest.register_assert_rewrite("checkpoint_files", "edge_models", "problems", "reference")
 
 CPU_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 GPU_TYPES = [torch.float16, torch.bfloat16]

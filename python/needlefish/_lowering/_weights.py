@@ -1,0 +1,113 @@
+"""From the nodes that make a layer's weight to a QuantizedWeight."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from needlefish._lowering._nodes import MismatchError, arguments, example, operator_name, source
+from needlefish._lowering._program import Program
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+
+_PER_TENSOR = "quantized_decomposed.dequantize_per_tensor"
+_PER_CHANNEL = "quantized_decomposed.dequantize_per_channel"
+_PER_GROUP = "quantized_decomposed.dequantize_per_channel_group"
+_DEQUANTIZERS = (_PER_TENSOR, _PER_CHANNEL, _PER_GROUP)
+_ROLE = "the weight"
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    node: Node
+    transposed: bool  # Whether the node is [K, N].
+
+    @property
+    def is_quantized(self) -> bool:
+        return operator_name(self.node) in _DEQUANTIZERS
+
+
+def find_weight(program: Program, node: Node, transposed: bool) -> WeightSource:
+    """Looks through transposes, and the casts that follow a dequantiser's float32."""
+    if example(node).dim() != 2:
+        raise MismatchError(f"{_ROLE} must be a matrix, got {example(node).dim()} dimensions")
+    while _transposes(node) or _casts_dequantized(node):
+        program.require_unchanged(node, _ROLE)
+        transposed ^= _transposes(node)
+        node = source(node)
+    return WeightSource(node, transposed)
+
+
+def read_weight(program: Program, weight: WeightSource, int8_x: bool) -> QuantizedWeight:
+    if not weight.is_quantized:
+        values = program.constant(weight.node, _ROLE)
+        return quantize(values.T if weight.transposed else values, UNQUANTIZED)
+
+    program.require_unchanged(weight.node, _ROLE)
+    given = {name: program.constant(v, _ROLE) for name, v in arguments(weight.node).items()}
+    codes = given["input"].T if weight.transposed else given["input"]
+    if codes.dtype not in (torch.int8, torch.uint8):
+        raise MismatchError(f"{_ROLE} must be int8 or uint8, got {codes.dtype}")
+    n, k = codes.shape
+    name = operator_name(weight.node)
+    if name == _PER_TENSOR:
+        scales, zero_points = (
+            torch.as_tensor(given[key], dtype=torch.float64).reshape(1, 1).expand(n, 1)
+            for key in ("scale", "zero_point")
+        )
+    else:
+        axis = given["axis"] % 2 if name == _PER_CHANNEL else 0
+        if axis != weight.transposed:
+            raise MismatchError(
+                f"{_ROLE} must have scales for its outputs, got them for its inputs"
+            )
+        scales = given["scales"].reshape(n, -1)
+        zero_points = given["zero_points"]
+        zero_points = torch.zeros(1, 1) if zero_points is None else zero_points.reshape(n, -1)
+    group = f"-g{k // scales.shape[1]}" if scales.shape[1] > 1 else ""
+    return _integer_weight(codes, scales, zero_points.expand_as(scales), group, int8_x)
+
+
+def _integer_weight(
+    codes: Tensor, scales: Tensor, zero_points: Tensor, group: str, int8_x: bool
+) -> QuantizedWeight:
+    """The values decide the width: 4 bits travel in int8, whatever range the node declares."""
+    if not torch.equal(zero_points, zero_points.long()):
+        raise MismatchError(f"{_ROLE} must have whole zero points, got fractions")
+    lowest = int(min(codes.min().item(), zero_points.min().item()))
+    highest = int(max(codes.max().item(), zero_points.max().item()))
+    for bits, offset in ((4, 8), (4, 0), (8, 128), (8, 0)):
+        if lowest + offset >= 0 and highest + offset < 2**bits:
+            break
+    else:
+        raise MismatchError(
+            f"{_ROLE} and its zero points must fit 8 bits, got values from {lowest} to {highest}"
+        )
+    zero_codes = (zero_points.long() + offset).to(torch.uint8)
+    is_symmetric = bool((zero_codes == 2 ** (bits - 1)).all())
+    options = f"{group}{'' if is_symmetric else '-zp'}"
+    return QuantizedWeight(
+        f"w{bits}a8{options}-azp" if int8_x else f"w{bits}a16{options}",
+        codes.to(torch.uint8) + offset,  # Wraps, as the cast did.
+        _narrowest(scales.float()),
+        None if is_symmetric else zero_codes,
+    )
+
+
+def _narrowest(scales: Tensor) -> Tensor:
+    narrow = (scales.to(dtype) for dtype in (torch.float16, torch.bfloat16))
+    return next((each for each in narrow if torch.equal(each.float(), scales)), scales)
+
+
+def _casts_dequantized(node: Node) -> bool:
+    is_cast = operator_name(node) in ("aten.to", "aten._to_copy")
+    return is_cast and operator_name(source(node)) in _DEQUANTIZERS
+
+
+def _transposes(node: Node) -> bool:
+    name = operator_name(node)
+    if name == "aten.permute":
+        return bool(arguments(node)["dims"][0] % 2 == 1)
+    if name == "aten.transpose":
+        return bool((arguments(node)["dim0"] - arguments(node)["dim1"]) % 2 == 1)
+    return name in ("aten.t", "aten.numpy_T")
