@@ -20,7 +20,7 @@ import needlefish as nf
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
-COLD_BYTES = 2**27
+COLD_BYTES = 200 * 2**20
 PEER_ERROR = 0.02  # Of the norm of y. Each side rounds x in its own way.
 
 
@@ -64,6 +64,10 @@ def torch_int4_layer(q: nf.QuantizedWeight) -> Layer:
     return lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, group_size, scales)
 
 
+def torch_float_layer(q: nf.QuantizedWeight) -> Layer:
+    return functools.partial(torch.nn.functional.linear, weight=q.codes.clone())
+
+
 def onednn_layer(q: nf.QuantizedWeight) -> Layer:
     """It is given x's codes, made once and with one scale for all rows. Ours makes its own."""
     codes = torch.ops.onednn.qlinear_prepack((q.codes ^ 0x80).view(torch.int8), None)
@@ -86,6 +90,9 @@ PEERS = {
     "w4a16-g128": ("PyTorch int4", torch_int4_layer, torch.bfloat16),
     "w8a8": ("oneDNN int8", onednn_layer, torch.float32),
 }
+# These stand for w16a16, on a weight and an x of that type.
+FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
+PEERS |= {name: ("PyTorch", torch_float_layer, dtype) for name, dtype in FLOAT_TYPES.items()}
 
 
 def median_seconds(layers: Iterator[Layer], x: torch.Tensor) -> float:
@@ -101,7 +108,12 @@ def median_seconds(layers: Iterator[Layer], x: torch.Tensor) -> float:
 
 def compare(scheme: str, n: int, k: int, batches: list[int], rounds: int) -> None:
     peer, make_peer, dtype = PEERS[scheme]
-    q = nf.quantize(torch.randn(n, k), scheme)
+    weight = torch.randn(n, k)
+    q = (
+        nf.quantize(weight.to(dtype), "w16a16")
+        if scheme in FLOAT_TYPES
+        else nf.quantize(weight, scheme)
+    )
     copies = min(COLD_BYTES // nf.pack(q).nbytes + 1, 64)
     sides = [
         itertools.cycle([make(q) for _ in range(copies)]) for make in (needlefish_layer, make_peer)

@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from needlefish._checks import require_type
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._quantized_weight import describe_scheme, quantize
+from needlefish._quantized_weight import UNQUANTIZED, describe_scheme, narrowest, quantize
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
@@ -50,6 +51,16 @@ def quantize_(
         layer.fast_accum = fast_accum  # type: ignore[assignment]
         layer.out_features, layer.in_features = layer.weight.shape  # type: ignore[assignment]
     return model
+
+
+def pack_output_head(model: nn.Module) -> None:
+    """Prepacks a float head on the CPU, where it can be half of the bytes read for a token."""
+    is_body = _all_but_output_heads(model)
+
+    def is_head_on_cpu(name: str, layer: nn.Module) -> bool:
+        return not is_body(name, layer) and layer.weight.device == torch.device("cpu")
+
+    quantize_(model, UNQUANTIZED, is_head_on_cpu)
 
 
 def _select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
@@ -104,7 +115,10 @@ def _all_but_output_heads(model: nn.Module) -> Filter:
 def _pack_layer(name: str, layer: nn.Module, scheme: str) -> PackedWeight:
     weight = layer.get_parameter("weight")
     try:
-        quantized = quantize(weight.t() if _is_conv1d(layer) else weight, scheme)
+        values = weight.t() if _is_conv1d(layer) else weight
+        if scheme == UNQUANTIZED and weight.is_cpu:
+            values = narrowest(values.detach())
+        quantized = quantize(values, scheme)
         return as_parameter(pack(quantized, weight.device, weight.dtype))
     except (ValueError, TypeError) as error:
         raise type(error)(f"quantize_: layer {name!r}: {error}") from error

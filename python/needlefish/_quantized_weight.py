@@ -11,6 +11,7 @@ from needlefish._library import ops
 
 UNQUANTIZED = "w16a16"
 
+_ROWS_AT_ONCE = 256
 _STATIC_NAMES = ("input_scale", "input_zero_point")
 TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales", *_STATIC_NAMES)
 
@@ -167,6 +168,15 @@ def quantize(
     )
     on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
     return QuantizedWeight(*ops._quantize(on_host, scheme)[: -len(static)] + static)
+
+
+def narrowest(values: Tensor) -> Tensor:
+    """In 16 bits if that loses nothing, as when a float32 model came from a 16-bit checkpoint."""
+    if values.dtype == torch.float32 and not values.is_meta:
+        for dtype in (torch.bfloat16, torch.float16):
+            if all(torch.equal(part.to(dtype), part) for part in values.split(_ROWS_AT_ONCE)):
+                return values.to(dtype)
+    return values
 
 
 def describe_scheme(operation: str, scheme: str) -> SchemeFacts:

@@ -21,6 +21,7 @@ from checkpoint_files import (
     quantized_layers,
     random_weight,
 )
+from needlefish._convert import pack_output_head
 from needlefish.checkpoints import _folder
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
@@ -213,3 +214,23 @@ def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(occupied
     with pytest.raises(KeyboardInterrupt):
         nf.save_pretrained(model, occupied, overwrite=True)
     assert contents(occupied.parent) == before
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_prepacked_head_is_saved_as_the_floats_that_it_was(tied, tmp_path):
+    model = float_model(dtype="bfloat16", tie_word_embeddings=tied).float()
+    nf.save_pretrained(nf.quantize_(model, "w4a16-g32"), tmp_path / "plain")
+    expected = logits(model)
+    pack_output_head(model)
+    assert model.lm_head.weight.unpack().codes.dtype == torch.bfloat16
+    torch.testing.assert_close(logits(model), expected)
+    nf.save_pretrained(model, tmp_path / "packed")
+    plain, packed = (list(contents(tmp_path / name).values()) for name in ("plain", "packed"))
+    assert sorted(plain) == sorted(packed)
+
+
+def test_prepacked_conv1d_layers_are_saved_as_they_came(tmp_path):
+    model = float_model(model_type="gpt2", architectures=None)
+    nf.quantize_(model, "w16a16", lambda path, _: path.endswith("c_fc"))
+    nf.save_pretrained(nf.quantize_(model, "wfp8a16"), tmp_path)
+    torch.testing.assert_close(logits(nf.from_pretrained(tmp_path)), logits(model))

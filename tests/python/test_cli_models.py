@@ -98,6 +98,13 @@ def test_generate_quantises_a_float_model(folder, model, options, scheme):
     assert f"14 layers in {scheme}," in output.err
 
 
+def test_generate_prepacks_the_output_head(folder, monkeypatch):
+    models, load = [], _models.Checkpoint.load
+    monkeypatch.setattr(_models.Checkpoint, "load", lambda c: models.append(load(c)) or models[0])
+    generate(folder)
+    assert models[0].lm_head.weight.scheme == "w16a16"
+
+
 def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):
     run("quantize", folder, tmp_path, "--scheme", "w3a16-g16")
     config = tmp_path / "config.json"

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from needlefish._lowering._nodes import MismatchError, arguments, example, operator_name, source
 from needlefish._lowering._program import Program
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, narrowest, quantize
 
 _PER_TENSOR = "quantized_decomposed.dequantize_per_tensor"
 _PER_CHANNEL = "quantized_decomposed.dequantize_per_channel"
@@ -40,7 +40,7 @@ def find_weight(program: Program, node: Node, transposed: bool) -> WeightSource:
 
 def read_weight(program: Program, weight: WeightSource, int8_x: bool) -> QuantizedWeight:
     if not weight.is_quantized:
-        values = program.constant(weight.node, _ROLE)
+        values = narrowest(program.constant(weight.node, _ROLE))
         return quantize(values.T if weight.transposed else values, UNQUANTIZED)
 
     program.require_unchanged(weight.node, _ROLE)
@@ -89,14 +89,9 @@ def _integer_weight(
     return QuantizedWeight(
         f"w{bits}a8{options}-azp" if int8_x else f"w{bits}a16{options}",
         codes.to(torch.uint8) + offset,  # Wraps, as the cast did.
-        _narrowest(scales.float()),
+        narrowest(scales.float()),
         None if is_symmetric else zero_codes,
     )
-
-
-def _narrowest(scales: Tensor) -> Tensor:
-    narrow = (scales.to(dtype) for dtype in (torch.float16, torch.bfloat16))
-    return next((each for each in narrow if torch.equal(each.float(), scales)), scales)
 
 
 def _casts_dequantized(node: Node) -> bool:

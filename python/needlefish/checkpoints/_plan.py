@@ -10,7 +10,7 @@ from torch import nn
 
 from needlefish._checks import require_type
 from needlefish._convert import _all_but_output_heads, _is_conv1d
-from needlefish._quantized_weight import describe_scheme
+from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
@@ -293,6 +293,8 @@ def make_plan(
         raise ValueError(
             f"a scheme must not have a static scale, which comes from calibration, got {scheme}"
         )
+    if scheme == UNQUANTIZED:
+        raise ValueError(f"a scheme must quantise, got {scheme}; use quantize_ on the loaded model")
     types = [t for t in FLOAT_TYPES.values() if not (gpu and t == torch.float32)]
     if dtype is not None and dtype not in types:
         raise ValueError(f"dtype must be one of {types} on this device, got {dtype!r}")

@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from needlefish._checks import host_tensor, require_type
 from needlefish._convert import _is_conv1d
 from needlefish._packed_weight import PackedWeight
+from needlefish._quantized_weight import UNQUANTIZED
 from needlefish.checkpoints import _config, _folder
 from needlefish.checkpoints._awq import AwqWriter
 from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
@@ -91,7 +92,12 @@ def _stored_tensors(
     transient = dict(model.named_non_persistent_buffers(remove_duplicate=False))
     state |= {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient}
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    if any(isinstance(state.get(key), PackedWeight) for key in ties):
+    packed = [key for key in ties if isinstance(state.get(key), PackedWeight)]
+    _restore_floats(model, state, ties)
+    if any(
+        isinstance(state[key], PackedWeight) or state[key] is not state.get(ties[key])
+        for key in packed
+    ):
         config.tie_word_embeddings = False
         ties = {}
     for key in [key for key, source in ties.items() if state.get(key) is state.get(source)]:
@@ -111,6 +117,24 @@ def _stored_tensors(
     return dict(sorted(tensors.items(), key=lambda item: order.get(named[item[0]], -1))), named
 
 
+def _is_prepacked(weight: object) -> bool:
+    return isinstance(weight, PackedWeight) and weight.scheme == UNQUANTIZED
+
+
+def _restore_floats(model: nn.Module, state: dict[str, torch.Tensor], ties: dict[str, str]) -> None:
+    """Files hold w16a16 as the float weight that it was, tied again if it still can be."""
+    for key, packed in state.items():
+        if not (isinstance(packed, PackedWeight) and _is_prepacked(packed)):
+            continue
+        weight = packed.unpack().dequantize(packed.dtype)
+        source = state.get(ties.get(key, key))
+        if type(source) is nn.Parameter and torch.equal(source.cpu(), weight):
+            state[key] = source
+        else:
+            layer = model.get_submodule(key.removesuffix(".weight"))
+            state[key] = weight.T if hasattr(layer, "nf") else weight  # Conv1D's is [K, N].
+
+
 def _saved_layer(model: PreTrainedModel, name: str, key: str, weight: PackedWeight) -> SavedLayer:
     path, module_path = name.removesuffix(".weight"), key.removesuffix(".weight")
     with located(path):
@@ -126,6 +150,7 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
     paths: dict[str, None] = {}
     for path, module in model.named_modules():
         is_linear = isinstance(module, nn.Linear) or _is_conv1d(module)
+        is_linear |= _is_prepacked(getattr(module, "weight", None))
         # To other loaders, a router of experts is a linear layer too.
         if is_linear or type(module).__name__.endswith("Router"):
             stored = names.get(f"{path}.weight", path).removesuffix(".weight")

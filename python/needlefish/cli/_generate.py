@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from needlefish._convert import pack_output_head
 from needlefish._quantized_weight import describe_scheme
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._machine import device_name
@@ -57,6 +58,7 @@ def generate(
         f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
+    pack_output_head(network)
 
     start = time.perf_counter()
     tokens = network.generate(
