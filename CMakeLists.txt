@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(needlefish VERSION 0.1.0 LANGUAGES CXX)
 
+option(NEEDLEFISH_BUILD_CUDA "Build the GPU back end, which needs cuda.h and nvrtc.h" ${LINUX})
 option(NEEDLEFISH_BUILD_TORCH "Build the PyTorch binding" OFF)
 option(NEEDLEFISH_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(NEEDLEFISH_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
@@ -55,7 +56,12 @@ target_include_directories(needlefish PUBLIC
 )
 
 add_subdirectory(src/cpu)
-add_subdirectory(src/cuda)
+if(NEEDLEFISH_BUILD_CUDA)
+  add_subdirectory(src/cuda)
+  target_compile_definitions(needlefish PUBLIC "$<BUILD_INTERFACE:NEEDLEFISH_HAS_CUDA>")
+elseif(NEEDLEFISH_BUILD_TORCH OR NEEDLEFISH_BUILD_BENCHMARKS)
+  message(FATAL_ERROR "The PyTorch binding and the benchmarks need NEEDLEFISH_BUILD_CUDA")
+endif()
 
 if(NEEDLEFISH_BUILD_TORCH)
   add_subdirectory(src/torch)

@@ -11,13 +11,14 @@ unexport PYTHONDONTWRITEBYTECODE # Caching what is imported is far quicker than 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES = $(shell find benchmarks include kernels src tests \
+CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # Under `make --jobs`, installing and pytest are the longest steps and use one core each. Steps
 # that use every core give way to them, with nice.
-.PHONY: demo test test-cpp test-python test-architectures memcheck lint lint-cpp lint-python \
-	format build build-tests googletest
+.PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
+	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
+	emulators
 
 demo: build
 	$(BIN)/needlefish bench
@@ -34,6 +35,43 @@ test-cpp: build-tests
 # PyTorch's idle threads would otherwise spin on cores that other steps need.
 test-python: build-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+
+# ExecuTorch's tests of linear layers, from a folder with a conftest.py that points them at `lower`.
+test-upstream: build-tests
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:cacheprovider \
+		$(UPSTREAM)/test_edge_linear.py
+
+# The C++ tests without the GPU back end, in a folder of their own. More optimisation would take
+# longer to compile than it saves. None of this waits for PyTorch.
+build_cpu_tests = $(BIN)/cmake -B $(BUILD)/$(1) -G Ninja -Wno-deprecated -DCMAKE_BUILD_TYPE=None \
+	-DNEEDLEFISH_BUILD_TESTS=ON -DNEEDLEFISH_BUILD_CUDA=OFF $(2) && \
+	nice $(BIN)/cmake --build $(BUILD)/$(1)
+TESTS := tests/cpp/needlefish_tests --gtest_brief=1
+
+test-sanitized: | $(VENV)/.build-tools googletest
+	$(call build_cpu_tests,sanitized,-DCMAKE_CXX_FLAGS='-Og -D_GLIBCXX_ASSERTIONS \
+		-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all')
+	nice $(BUILD)/sanitized/$(TESTS)
+
+# $(call emulate,emulator,processor,its instruction sets,build folder,tests)
+emulate = NEEDLEFISH_EXPECTED_SETS=$(3) nice qemu-$(1) -cpu $(2) $(4)/$(TESTS) --gtest_filter='$(5)'
+# Emulation is slow, so it leaves out the large cases of the blocking, which every set shares. A
+# death test would start a process that is not emulated.
+EMULATED := -*AwkwardK*:*AnyM*:*NumberOfThreads*:*SeveralBands*:*DeathTest*:Shard/*:Chooser.*
+BRIEFLY := InstructionSets.*:*EveryHeightOfTile:*OwnRow*
+ARM := aarch64 -L /usr/aarch64-linux-gnu
+
+test-arm: | $(VENV)/.build-tools emulators
+	$(call build_cpu_tests,arm,--toolchain $(CURDIR)/cmake/aarch64.cmake -DCMAKE_CXX_FLAGS=-O1 \
+		-DNEEDLEFISH_GOOGLETEST_SOURCE=/usr/src/googletest)
+	$(call emulate,$(ARM),max,neon-i8mm+neon-dotprod+portable,$(BUILD)/arm,$(EMULATED))
+	$(call emulate,$(ARM),cortex-a76,neon-dotprod+portable,$(BUILD)/arm,$(BRIEFLY))
+	$(call emulate,$(ARM),cortex-a53,portable,$(BUILD)/arm,$(BRIEFLY))
+
+# The library as it ships, on the first x86-64 and on the first with AVX2.
+test-old-x86: build-tests emulators
+	$(call emulate,x86_64,Opteron_G1,portable,$(BUILD),$(EMULATED))
+	$(call emulate,x86_64,Haswell-v4,avx2+portable,$(BUILD),$(BRIEFLY))
 
 # These two need a GPU, and the second a CUDA toolkit.
 test-architectures: build-tests
@@ -101,3 +139,10 @@ googletest:
 	@$(CXX) -std=c++20 -E -x c++ -include gmock/gmock.h /dev/null >/dev/null 2>&1 || { \
 		echo "Installing GoogleTest and GoogleMock. Without apt, install them yourself."; \
 		$(SUDO) apt-get update && $(SUDO) apt-get install --yes libgtest-dev libgmock-dev; }
+
+emulators: googletest
+	@{ command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && \
+		test -d /usr/src/googletest; } >/dev/null || { \
+		echo "Installing QEMU and a compiler for Arm, with apt."; \
+		$(SUDO) apt-get update && $(SUDO) apt-get install --yes --no-install-recommends \
+			g++-aarch64-linux-gnu googletest qemu-user; }

@@ -1,7 +1,11 @@
 #include "api/backend.h"
 
+#include "core/errors.h"
 #include "cpu/backend.h"
+
+#ifdef NEEDLEFISH_HAS_CUDA
 #include "cuda/backend.h"
+#endif
 
 namespace needlefish {
 
@@ -13,6 +17,8 @@ const Backend& backend_of(DeviceFamily family) {
       cpu::unpack,
       [](const LinearCall& call, const Context& context) { cpu::linear(call, context); },
       cpu::quantize_activations};
+  if (family == DeviceFamily::kCpu) return kCpu;
+#ifdef NEEDLEFISH_HAS_CUDA
   static constexpr Backend kCuda{
       cuda::kLayoutVersion,
       cuda::packed_bytes,
@@ -20,7 +26,10 @@ const Backend& backend_of(DeviceFamily family) {
       cuda::unpack,
       [](const LinearCall& call, const Context& context) { cuda::linear(call, context); },
       cuda::quantize_activations};
-  return family == DeviceFamily::kCpu ? kCpu : kCuda;
+  return kCuda;
+#else
+  refuse("the device must be cpu in a build without NEEDLEFISH_BUILD_CUDA, got ", family);
+#endif
 }
 
 }  // namespace needlefish

@@ -1,4 +1,9 @@
-find_package(GTest REQUIRED)
+set(NEEDLEFISH_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, if none is installed for the target")
+if(NEEDLEFISH_GOOGLETEST_SOURCE)
+  add_subdirectory(${NEEDLEFISH_GOOGLETEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(GoogleTest)
 
 # Compiling the tests takes far longer than running them.
@@ -6,6 +11,9 @@ add_compile_options(-O1)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER test_sources EXCLUDE REGEX "/runtime_[^/]*$")
+if(NOT NEEDLEFISH_BUILD_CUDA)
+  list(FILTER test_sources EXCLUDE REGEX "/cuda_[^/]*$")
+endif()
 add_executable(needlefish_tests support.cpp ${test_sources})
 target_link_libraries(needlefish_tests PRIVATE needlefish::needlefish GTest::gtest_main)
 gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
@@ -23,4 +31,6 @@ add_test(NAME Package.BuildsAndRunsTheExample COMMAND "${CMAKE_CTEST_COMMAND}"
 set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP package)
 set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRED package)
 
-include(runtime_tests.cmake)
+if(NEEDLEFISH_BUILD_CUDA)
+  include(runtime_tests.cmake)
+endif()

@@ -413,6 +413,7 @@ TEST(Linear, RefusesMismatchedArguments) {
 }
 
 TEST(Linear, SaysWhatToCastToOnAGpu) {
+  if (!kHasCuda) GTEST_SKIP() << "needs the GPU back end";
   const PackedLayout layout =
       plan_layout({Scheme{}, ScaleType::kFloat16, 4, 16, 1}, {}, DeviceFamily::kCuda);
   const GuardedBytes bytes(packed_bytes(layout) + 4096 - packed_bytes(layout) % 4096);
@@ -434,6 +435,17 @@ TEST(Linear, RefusesBytesWhoseTablesPointOutsideTheWeight) {
     EXPECT_TRUE(
         refuses([&] { unpack(packed.view(), weight.buffers()); }, {"unpack: ", "out of range"}));
   }
+}
+
+// Under an emulator, this shows that the other tests reach the sets that they are there for.
+TEST(InstructionSets, AreThoseOfTheEmulatedProcessor) {
+  const char* const expected = std::getenv("NEEDLEFISH_EXPECTED_SETS");
+  if (expected == nullptr) GTEST_SKIP() << "needs NEEDLEFISH_EXPECTED_SETS";
+  std::string names;
+  for (const std::string_view set : cpu::instruction_sets()) {
+    names += concatenate(names.empty() ? "" : "+", set);
+  }
+  EXPECT_EQ(names, expected);
 }
 
 // The variable is read once, so each value needs a process of its own.

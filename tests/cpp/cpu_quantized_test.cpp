@@ -266,6 +266,7 @@ TEST(CpuQuantized, RefusesAnInt8YThatItCannotMake) {
   EXPECT_TRUE(refuses(with({1, 128}), {"zero point of y", "got 128"}));
   EXPECT_TRUE(refuses(with({1, 0}), {"cannot hold NaN", "row 1"}));
 
+  if (!kHasCuda) return;
   const PackedLayout layout = plan_layout(packed.layout.info, {}, DeviceFamily::kCuda);
   const std::vector<std::byte> bytes(packed_bytes(layout));
   const LinearCall call{.x = {nullptr, FloatType::kFloat16, 0, 2},

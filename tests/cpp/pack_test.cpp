@@ -76,6 +76,7 @@ TEST(ColumnPlan, TakesTheLargestSlotThatWastesLittle) {
 TEST(PackedLayout, RoundTripsThroughText) {
   for (const QuantizedWeight& weight : varied_weights()) {
     for (const DeviceFamily family : {DeviceFamily::kCpu, DeviceFamily::kCuda}) {
+      if (family == DeviceFamily::kCuda && !kHasCuda) continue;
       const PackedLayout layout = plan_layout(weight.info, weight.group_index, family);
       EXPECT_EQ(PackedLayout::parse(to_string(layout)), layout);
     }

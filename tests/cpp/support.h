@@ -19,6 +19,12 @@ namespace needlefish::testing_support {
 inline constexpr std::array kFloatTypes = {FloatType::kFloat32, FloatType::kFloat16,
                                            FloatType::kBFloat16};
 
+#ifdef NEEDLEFISH_HAS_CUDA
+inline constexpr bool kHasCuda = true;
+#else
+inline constexpr bool kHasCuda = false;
+#endif
+
 // One for each way of decoding on the CPU.
 inline constexpr std::array kDecoderSchemes = {
     "w4a16-g32",    "w2a16-g32",     "w3a16-g32-zp", "w4a16-g32-fzp", "w8a16-g32",
