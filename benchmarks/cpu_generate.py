@@ -17,6 +17,7 @@ from needlefish._convert import pack_output_head
 PROMPT = "Why is the sky blue? Explain it to a child of ten, and then to a physicist."
 
 
+@torch.inference_mode()
 def tokens_a_second(model: Any, inputs: Any, tokens: int) -> float:
     """The prompt's time counts, as it does in the command."""
     start = time.perf_counter()

@@ -75,7 +75,7 @@ class Bfloat16Product final : public TiledProduct<Bits> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    kernel.multiply(run_panel(panels.first), band_of(rows), sums);
+    kernel.multiply(run_panel(panels), band_of(rows), sums);
   }
 
  private:

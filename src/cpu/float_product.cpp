@@ -74,9 +74,9 @@ class FloatProduct final : public Product {
     return {1, kernels_.tile_rows, kBandRows, rows_in_pass(kBandRows, row_bytes)};
   }
 
-  // A few rows stay in cache anyway, and the weights are then best read as one stream.
-  [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows) const override {
-    return rows <= kernels_.most_rows_for_codes ? 1 : kPanelsAtOnce;
+  [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const override {
+    if (rows > kernels_.most_rows_for_codes) return std::min(kPanelsAtOnce, left);
+    return rows == 1 && left >= decoder_.row_panels ? decoder_.row_panels : 1;
   }
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
@@ -109,8 +109,17 @@ class FloatProduct final : public Product {
 
   void multiply(Range rows, Range panels, float* sums) const override {
     for (std::int64_t block = 0; block < blocks_; ++block) {
+      const float* const x = input_block(block, rows.first);
+      if (rows.count <= kernels_.most_rows_for_codes) {
+        decoder_.multiply_codes(codes_of(panels.first, block), {panels.count, sections_.panel_size},
+                                x, rows.count, sums);
+        continue;
+      }
       for (std::int64_t i = 0; i < panels.count; ++i) {
-        accumulate(rows, panels.first + i, block, sums + i * rows.count * kPanelChannels);
+        alignas(kCacheLine) std::array<float, kBlockPositions * kPanelChannels> weights;
+        decoder_.decode(codes_of(panels.first + i, block), weights.data());
+        kernels_.multiply_floats(weights.data(), positions_of(block).count, x, rows.count,
+                                 sums + i * rows.count * kPanelChannels);
       }
     }
   }
@@ -125,22 +134,13 @@ class FloatProduct final : public Product {
     return part_of({0, sections_.positions}, kBlockPositions, block);
   }
 
-  void accumulate(Range rows, std::int64_t panel, std::int64_t block, float* sums) const {
+  [[nodiscard]] PanelBlock codes_of(std::int64_t panel, std::int64_t block) const {
     const Range positions = positions_of(block);
     const std::int32_t slot_size = call_.weight.layout.slot_size;
     // Slots are a power of two in size, and dividing would be felt at one row.
     const int shift = std::countr_zero(static_cast<std::uint32_t>(slot_size));
-    const PanelBlock codes =
-        slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
-                 positions.count >> shift, slot_size);
-    const float* const x = input_block(block, rows.first);
-    if (rows.count <= kernels_.most_rows_for_codes) {
-      decoder_.multiply_codes(codes, x, rows.count, sums);
-      return;
-    }
-    alignas(64) std::array<float, kBlockPositions * kPanelChannels> weights;
-    decoder_.decode(codes, weights.data());
-    kernels_.multiply_floats(weights.data(), positions.count, x, rows.count, sums);
+    return slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
+                    positions.count >> shift, slot_size);
   }
 
   const LinearCall& call_;

@@ -10,12 +10,15 @@
 namespace needlefish::cpu {
 
 // Micro-kernels own no memory and no threads. `x` is [rows][kBlockPositions], `sums` is
-// [rows][kPanelChannels], and `weights` is scratch for kBlockPositions * kPanelChannels floats.
+// [panels][rows][kPanelChannels], and `weights` is scratch for kBlockPositions * kPanelChannels
+// floats.
 struct DecoderKernels {
   // sums += x Wᵀ for a few rows, with the weights decoded in registers.
-  void (*multiply_codes)(const PanelBlock& block, const float* x, std::int64_t rows, float* sums);
+  void (*multiply_codes)(const PanelBlock& block, Panels panels, const float* x, std::int64_t rows,
+                         float* sums);
   // With multiply_floats, the same in two steps, which decodes once for any number of rows.
   void (*decode)(const PanelBlock& block, float* weights);
+  std::int64_t row_panels;  // How many multiply_codes takes together for one row.
 };
 
 struct FloatKernels {
@@ -36,9 +39,10 @@ struct FloatKernels {
 // A whole panel, whose slots are the runs of positions that are summed before they are scaled.
 struct RunPanel {
   PanelBlock panel;
-  std::int64_t next_panel;  // How many bytes further on the panel to prefetch lies.
+  Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
   bool is_fp4;
-  const std::uint32_t* code_sums = nullptr;  // [runs][kPanelChannels], if x has zero points.
+  const std::uint32_t* code_sums =
+      nullptr;  // [panels][runs][kPanelChannels], if x has zero points.
 };
 
 // Rows of x in tiles, of which only the last may have fewer than the kernel's tile_rows.
@@ -55,6 +59,7 @@ struct TileKernel {
   // sums += x Wᵀ, without any scales of x.
   void (*multiply)(const RunPanel& weights, const TiledBand& band, float* sums);
   std::int64_t tile_rows;
+  std::int64_t row_panels;
 };
 
 struct IntegerWidthKernels {

@@ -51,11 +51,14 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    RunPanel weights = run_panel(panels.first);
+    RunPanel weights = run_panel(panels);
     std::vector<std::uint32_t> code_sums;
     if (scheme_.activation_zero_points) {
-      code_sums.resize(runs * kPanelChannels);
-      kernels_.sum_codes(weights.panel, code_sums.data());
+      code_sums.resize(panels.count * runs * kPanelChannels);
+      for (std::int64_t i = 0; i < panels.count; ++i) {
+        kernels_.sum_codes(run_panel({panels.first + i, 1}).panel,
+                           &code_sums[i * runs * kPanelChannels]);
+      }
       weights.code_sums = code_sums.data();
     }
     TiledBand band = band_of(rows);

@@ -98,9 +98,11 @@ class Schedule {
   void share_blocks(const ParallelFor& threads) const {
     constexpr std::int64_t kPortions = 16;
     const std::int64_t blocks = bands() * sections_.panels;
+    const std::int64_t together = pass_.count == 1 ? product_.panels_at_once(1, kMostStreams) : 1;
     std::atomic<std::int64_t> taken = 0;
     run_parallel(threads, blocks, [&](std::int64_t begin, std::int64_t end) {
-      const std::int64_t size = divide_up(end - begin, kPortions);
+      const std::int64_t size =
+          std::min(divide_up(end - begin, kPortions * together) * together, end - begin);
       for (std::int64_t first = 0; (first = taken.fetch_add(size)) < blocks;) {
         compute_blocks(first, std::min(first + size, blocks));
       }
@@ -113,8 +115,8 @@ class Schedule {
     while (block < end) {
       const Range rows = rows_of(block / sections_.panels);
       const std::int64_t first_panel = block % sections_.panels;
-      const Range panels{first_panel, std::min({product_.panels_at_once(rows.count), end - block,
-                                                sections_.panels - first_panel})};
+      const std::int64_t left = std::min(end - block, sections_.panels - first_panel);
+      const Range panels{first_panel, product_.panels_at_once(rows.count, left)};
       sums.assign(panels.count * rows.count, {});
       product_.multiply(rows, panels, reinterpret_cast<float*>(sums.data()));
       for (std::int64_t i = 0; i < panels.count; ++i) {

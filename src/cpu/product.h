@@ -41,7 +41,8 @@ class Product {
   virtual ~Product() = default;
 
   [[nodiscard]] virtual RowBlocking blocking() const = 0;
-  [[nodiscard]] virtual std::int64_t panels_at_once(std::int64_t rows) const = 0;
+  // Of those that are `left`.
+  [[nodiscard]] virtual std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const = 0;
 
   // Reads `rows` of the pass that starts at row `pass_first` of x. Where a row's sums will lack a
   // scale, sets its entry of `token_scales`, which covers the pass.

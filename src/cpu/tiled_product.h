@@ -36,7 +36,9 @@ class TiledProduct : public Product {
     return {tile, tile, band, rows_in_pass(band, row_bytes)};
   }
 
-  [[nodiscard]] std::int64_t panels_at_once(std::int64_t /*rows*/) const final { return 1; }
+  [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const final {
+    return rows == 1 && left >= kernel.row_panels ? kernel.row_panels : 1;
+  }
 
  protected:
   // The tile that holds `row`, among rows that are prepared together.
@@ -54,9 +56,10 @@ class TiledProduct : public Product {
     }
   }
 
-  [[nodiscard]] RunPanel run_panel(std::int64_t panel) const {
-    return {.panel = slots_of(weight, sections, tables, panel, 0, runs, sections.positions / runs),
-            .next_panel = panel + 1 == sections.panels ? 0 : sections.panel_size,
+  [[nodiscard]] RunPanel run_panel(Range panels) const {
+    return {.panel = slots_of(weight, sections, tables, panels.first, 0, runs,
+                              sections.positions / runs),
+            .panels = {panels.count, panels.first + 1 == sections.panels ? 0 : sections.panel_size},
             .is_fp4 = weight.layout.info.scheme.weight == WeightElement::kFp4};
   }
 

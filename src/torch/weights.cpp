@@ -1,6 +1,10 @@
 // Private operators that make and convert weights. Every tensor here is in host memory.
 #include "torch/weights.h"
 
+#include <sys/mman.h>
+
+#include <memory>
+
 #include "api/checks.h"
 #include "core/codes.h"
 #include "core/errors.h"
@@ -97,6 +101,19 @@ Tensor dequantize_weight(const Text& scheme, const Tensor& codes, const Tensor& 
   return out;
 }
 
+// Reading a weight for one row misses the TLB at every small page. This is only advice, so failure
+// changes nothing.
+void ask_for_huge_pages([[maybe_unused]] std::span<std::byte> bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{1} << 21;
+  void* first = bytes.data();
+  std::size_t size = bytes.size();
+  if (std::align(kHugePage, kHugePage, first, size) != nullptr) {
+    madvise(first, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 // The bytes, still on the host, and their layout.
 std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& codes,
                                             const Tensor& scales, const OptionalTensor& zero_points,
@@ -113,6 +130,7 @@ std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& co
       weight.info, weight.group_index, family == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda);
   const Tensor packed =
       allocate({static_cast<std::int64_t>(packed_bytes(layout))}, ScalarType::Byte);
+  if (layout.family == DeviceFamily::kCpu) ask_for_huge_pages(elements<std::byte>(packed));
   pack(weight, layout, elements<std::byte>(packed), torch_threads);
   return {packed, to_string(layout)};
 }

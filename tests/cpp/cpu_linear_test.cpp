@@ -209,6 +209,20 @@ TEST_P(CpuLinear, TakesFloatWeightsOfEachTypeUnderEachTypeOfX) {
   }
 }
 
+// Which panels go together depends on the threads.
+TEST_P(CpuLinear, TakesOneRowThroughSeveralPanelsAtOnce) {
+  const Input x(1, 400, FloatType::kBFloat16);
+  for (const FloatType type : kFloatTypes) {
+    for (const char* scheme : {"w16a16", "w4a16-g32-zp"}) {
+      const QuantizedWeight weight = random_weight(scheme, 330, 400, type);
+      check(x.view, weight, {.thread_count = 1});
+      const Packed packed(weight);
+      EXPECT_EQ(run(x.view, packed, {.thread_count = 1}),
+                run(x.view, packed, {.thread_count = 11}));
+    }
+  }
+}
+
 TEST_P(CpuLinear, KeepsSubnormalBfloat16WeightsAndProducts) {
   for (const auto& [w, x] :
        {std::pair{0x1p-130F, 0x1p100F}, {0x1p100F, 0x1p-130F}, {0x1p-100F, 0x1p-30F}}) {

@@ -182,6 +182,10 @@ TEST(CpuQuantized, TakesEveryHeightOfTile) {
   }
 }
 
+TEST(CpuQuantized, TakesOneRowThroughSeveralPanelsAtOnce) {
+  for (const char* scheme : kIntegerSchemes) check(1, random_weight(scheme, 330, 300));
+}
+
 TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
   for (const int m : {240, 241, 500}) check(m, random_weight("w4a8-g32-zp-azp", 70, 64));
   check(301, random_weight("w8a8-g128-azp", 2, 28672));

@@ -3,6 +3,7 @@
 import time
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from needlefish._convert import pack_output_head
@@ -61,14 +62,17 @@ def generate(
     pack_output_head(network)
 
     start = time.perf_counter()
-    tokens = network.generate(
-        input_ids=inputs["input_ids"].to(target),
-        attention_mask=inputs["attention_mask"].to(target),
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        pad_token_id=tokenizer.eos_token_id,
-        streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-    )
+    with torch.inference_mode():  # A small model's time goes mostly to PyTorch's bookkeeping.
+        tokens = network.generate(
+            input_ids=inputs["input_ids"].to(target),
+            attention_mask=inputs["attention_mask"].to(target),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            pad_token_id=tokenizer.eos_token_id,
+            streamer=transformers.TextStreamer(
+                tokenizer, skip_prompt=True, skip_special_tokens=True
+            ),
+        )
     count, seconds = tokens.shape[1] - prompt_tokens, time.perf_counter() - start
     console.print(f"{count} tokens in {seconds:.1f} s, {count / seconds:.1f} a second")
 

@@ -40,41 +40,46 @@ class Bfloat16Runs {
   static constexpr int kInputBytes = 2;
 
   Bfloat16Runs(const RunPanel& weights, const TiledBand& /*band*/, std::int64_t /*first_row*/)
-      : panel_(weights.panel),
+      : weights_(weights),
         values_(__builtin_bit_cast(__m512i, weights.is_fp4 ? kFp4 : kDifferences)),
-        zero_code_(Words{} + static_cast<std::uint32_t>(panel_.zero_code) * 0x01010101U) {}
+        zero_code_(Words{} + static_cast<std::uint32_t>(weights.panel.zero_code) * 0x01010101U) {}
 
   static Floats to_floats(Floats sums) { return sums; }
 
-  template <int kRows, typename Stream>
-  [[gnu::always_inline]] void sum(Floats (&sums)[kRows][kTileVectors], Stream& stream,
-                                  std::int64_t run, std::int64_t /*channel*/) const {
-    // Few rows need several chains of sums to hide the instruction's latency.
-    constexpr int kChains = kRows == 1 ? 4 : (kRows < 5 ? 2 : 1);
-    const Words zero_points[] = {zero_points_of(run, 0), zero_points_of(run, 1)};
-    Floats chains[kChains][kRows][kTileVectors] = {};
-    std::int64_t steps = steps_in_slot<Isa>(panel_);
+  template <int kRows, int kVectors, typename Stream>
+  [[gnu::always_inline]] void sum(Floats (&sums)[kRows][kVectors], Stream& stream, std::int64_t run,
+                                  std::int64_t /*channel*/) const {
+    // Few rows need several chains of sums to hide the instruction's latency. Their number must
+    // not depend on the panels, or the bits would depend on how threads share those out.
+    constexpr int kChains = kRows < 5 ? 2 : 1;
+    Words zero_points[kVectors];
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) zero_points[i] = zero_points_of(run, i);
+    Floats chains[kChains][kRows][kVectors] = {};
+    std::int64_t steps = steps_in_slot<Isa>(weights_.panel);
     do {
 #pragma GCC unroll 4
       for (int pair = 0; pair < 4; ++pair) {
-        const Words weights[] = {decode(stream, 0, zero_points[0], pair),
-                                 decode(stream, 1, zero_points[1], pair)};
+        Words weights[kVectors];
+#pragma GCC unroll 8
+        for (int i = 0; i < kVectors; ++i) weights[i] = decode(stream, i, zero_points[i], pair);
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row) {
-          Floats(&chain)[kTileVectors] = chains[pair % kChains][row];
-          chain[0] = add_products(chain[0], weights[0], stream.inputs(pair, row));
-          chain[1] = add_products(chain[1], weights[1], stream.inputs(pair, row));
+#pragma GCC unroll 8
+          for (int i = 0; i < kVectors; ++i) {
+            Floats& chain = chains[pair % kChains][row][i];
+            chain = add_products(chain, weights[i], stream.inputs(pair, row));
+          }
         }
       }
       stream.advance();
     } while (--steps > 0);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 2
-      for (int i = 0; i < kTileVectors; ++i) {
-        sums[row][i] = chains[0][row][i];
-#pragma GCC unroll 4
-        for (int chain = 1; chain < kChains; ++chain) sums[row][i] += chains[chain][row][i];
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        sums[row][i] =
+            kChains == 1 ? chains[0][row][i] : chains[0][row][i] + chains[kChains - 1][row][i];
       }
     }
   }
@@ -86,9 +91,10 @@ class Bfloat16Runs {
 
   // In every byte.
   [[nodiscard]] Words zero_points_of(std::int64_t run, int vector) const {
-    if (panel_.zero_point_kind == ZeroPoints::kNone) return zero_code_;
-    return load_integer_zero_points<Isa, 4>(panel_.zero_points, panel_.slot_group[run],
-                                            vector * kNibbleRowBytes) *
+    const PanelBlock& panel = weights_.panel;
+    if (panel.zero_point_kind == ZeroPoints::kNone) return zero_code_;
+    return load_integer_zero_points<Isa, 4>(panel.zero_points + vector / 2 * weights_.panels.stride,
+                                            panel.slot_group[run], vector % 2 * kNibbleRowBytes) *
            0x01010101U;
   }
 
@@ -102,17 +108,14 @@ class Bfloat16Runs {
         _mm512_permutexvar_epi16(Isa::raw(differences >> (pair % 2 * 8)), values_));
   }
 
-  const PanelBlock& panel_;
+  const RunPanel& weights_;
   __m512i values_;
   Words zero_code_;
 };
 
-template <typename Runs>
-constexpr TileKernel kKernel{TileKernelsOf<Isa, Runs>::multiply, Runs::kTileRows};
-
 }  // namespace
 
-constexpr Bfloat16Kernels kAvx512Bfloat16{kKernel<Bfloat16Runs<4, 8>>,
-                                          kKernel<Bfloat16Runs<16, 12>>};
+constexpr Bfloat16Kernels kAvx512Bfloat16{TileKernelsOf<Isa, Bfloat16Runs<4, 8>>::table(),
+                                          TileKernelsOf<Isa, Bfloat16Runs<16, 12>>::table()};
 
 }  // namespace needlefish::cpu

@@ -22,6 +22,7 @@ class SlotReader {
  public:
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
+  static constexpr std::int64_t kPositionBytes = kPanelChannels * kStoredBits / 8;
 
   SlotReader(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
       : block_(block),
@@ -60,7 +61,6 @@ class SlotReader {
   }
 
  private:
-  static constexpr std::int64_t kPositionBytes = kPanelChannels * kStoredBits / 8;
   // Each vector of channels fetches its share of what comes next, so memory is busy throughout.
   static constexpr std::int64_t kShareBytes = sizeof(Words) / kWordBytes * kStoredBits;
   static constexpr std::int64_t kPrefetchBytes = kBlockPositions * kPositionBytes;
@@ -161,6 +161,11 @@ class FloatDecoder : public SlotReader<Isa, kStoredBits, kChannelBytes> {
   void advance() { codes_ = this->next_codes(); }
 
   [[nodiscard]] typename Isa::Floats steps(int position) const { return kLoad(codes_, position); }
+
+  // `codes` are the panel's, from an even position.
+  static typename Isa::Floats load(const std::byte* codes, int position, std::int64_t channel) {
+    return kLoad(codes + channel * kChannelBytes, position);
+  }
 
  private:
   const std::byte* codes_ = nullptr;

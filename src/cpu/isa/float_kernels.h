@@ -27,9 +27,9 @@ class FloatKernelsOf {
             .int8 = kernels_of<Int8Decoder<Isa>>(),
             .fp8 = kernels_of<Fp8Decoder<Isa>>(),
             .fp4 = kernels_of<Fp4Decoder<Isa>>(),
-            .float32 = kernels_of<Float32Decoder<Isa>>(),
-            .float16 = kernels_of<Float16Decoder<Isa>>(),
-            .bfloat16 = kernels_of<Bfloat16Decoder<Isa>>(),
+            .float32 = unquantized_kernels_of<Float32Decoder<Isa>>(),
+            .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
+            .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
             .tile_rows = Isa::kFloatRows};
@@ -44,10 +44,18 @@ class FloatKernelsOf {
   static constexpr int kVectors = 2;
   static constexpr std::int64_t kStripChannels = kVectors * kLanes;
   static_assert(kPanelChannels % kStripChannels == 0);
+  static constexpr int kPanelVectors = kPanelChannels / kLanes;
+  // Sixteen vectors of sums at most. To spill a few costs less than to wait for memory.
+  static constexpr int kRowPanels = kPanelVectors <= 4 ? kMostStreams : 2;
 
   template <typename Decoder>
   static constexpr DecoderKernels kernels_of() {
-    return {multiply_codes<Isa::kCodeRows, Decoder>, decode<Decoder>};
+    return {multiply_codes<Isa::kCodeRows, Decoder>, decode<Decoder>, 1};
+  }
+
+  template <typename Decoder>
+  static constexpr DecoderKernels unquantized_kernels_of() {
+    return {multiply_unquantized<Isa::kCodeRows, 1, Decoder>, decode<Decoder>, kRowPanels};
   }
 
   static Floats load(const float* source) {
@@ -88,10 +96,10 @@ class FloatKernelsOf {
   }
 
   template <int kRows, typename Decoder>
-  static void multiply_codes(const PanelBlock& block, const float* x, std::int64_t rows,
-                             float* sums) {
+  static void multiply_codes(const PanelBlock& block, Panels panels, const float* x,
+                             std::int64_t rows, float* sums) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return multiply_codes<kRows - 1, Decoder>(block, x, rows, sums);
+      if (rows < kRows) return multiply_codes<kRows - 1, Decoder>(block, panels, x, rows, sums);
     }
     for (std::int64_t slot = 0; slot < block.slots; ++slot) {
       for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
@@ -99,6 +107,46 @@ class FloatKernelsOf {
         multiply_slot<kRows>(decoder, block.slot_size, x + slot * block.slot_size, sums + channel);
       }
     }
+  }
+
+  // With no scales to hold, the registers take whole panels, which are then read in order.
+  template <int kRows, int kPanels, typename Decoder>
+  static void multiply_unquantized(const PanelBlock& block, Panels panels, const float* x,
+                                   std::int64_t rows, float* sums) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows)
+        return multiply_unquantized<kRows - 1, 1, Decoder>(block, panels, x, rows, sums);
+    } else if constexpr (kPanels < kRowPanels) {
+      if (panels.count > 1)
+        return multiply_unquantized<1, kRowPanels, Decoder>(block, panels, x, rows, sums);
+    }
+    constexpr int kSums = kPanels * kRows * kPanelVectors;
+    Floats tile[kSums] = {};
+    const std::byte* codes = block.codes;
+    for (const float* const end = x + block.slots * block.slot_size; x < end; x += 2) {
+#pragma GCC unroll 4
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const std::byte* const pair = codes + panel * panels.stride;
+#pragma GCC unroll 4
+        for (int line = 0; line < 2 * Decoder::kPositionBytes; line += kCacheLine) {
+          __builtin_prefetch(pair + kStreamAhead + line);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < 2 * kPanelVectors; ++i) {
+          const int position = i / kPanelVectors;
+          const Floats weights = Decoder::load(pair, position, i % kPanelVectors * kLanes);
+#pragma GCC unroll 8
+          for (int row = 0; row < kRows; ++row) {
+            Floats& sum = tile[(panel * kRows + row) * kPanelVectors + i % kPanelVectors];
+            sum = Isa::multiply_add(weights, Isa::broadcast(x[row * kBlockPositions + position]),
+                                    sum);
+          }
+        }
+      }
+      codes += 2 * Decoder::kPositionBytes;
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) store(sums + i * kLanes, load(sums + i * kLanes) + tile[i]);
   }
 
   template <typename Decoder>

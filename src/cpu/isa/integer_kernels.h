@@ -25,7 +25,7 @@ class IntegerRuns {
   static constexpr int kInputBytes = 1;
 
   static constexpr IntegerWidthKernels table() {
-    return {{Tiles::multiply, kTileRows}, sum_codes, Dot::kCodeOffset};
+    return {Tiles::table(), sum_codes, Dot::kCodeOffset};
   }
 
   IntegerRuns(const RunPanel& weights, const TiledBand& band, std::int64_t first_row)
@@ -51,7 +51,8 @@ class IntegerRuns {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
         const Words stored = load_integer_zero_points<Isa, kBits>(
-            panel.zero_points, panel.slot_group[run], channel + i * Tiles::kLanes);
+            panel.zero_points + i / Tiles::kPanelVectors * weights_.panels.stride,
+            panel.slot_group[run], channel + i % Tiles::kPanelVectors * Tiles::kLanes);
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row)
           sums[row][i] += (stored - Dot::kCodeOffset) * broadcast(terms[row]);
@@ -60,9 +61,11 @@ class IntegerRuns {
     if (weights_.code_sums != nullptr) {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
+        const std::int64_t index = i / Tiles::kPanelVectors * panel.slots + run;
         Words code_sums;
         __builtin_memcpy(&code_sums,
-                         weights_.code_sums + run * kPanelChannels + channel + i * Tiles::kLanes,
+                         weights_.code_sums + index * kPanelChannels + channel +
+                             i % Tiles::kPanelVectors * Tiles::kLanes,
                          sizeof code_sums);
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row)

@@ -19,15 +19,20 @@
 namespace needlefish::cpu {
 
 // Walks along a strip of a panel and a tile of x, a step of kWordPositions positions at a time.
-template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows>
+// The strip may go on through several whole panels.
+template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows, int kPanels>
 struct TileStream {
   using Words = typename Isa::Words;
   static constexpr std::int64_t kStepBytes = kWordPositions * kPanelChannels * kStoredBits / 8;
+  static constexpr int kPanelVectors = kPanelChannels * kWordBytes / sizeof(Words);
 
   // Word number `index` of each channel in this step.
   [[nodiscard]] Words codes(int index, int vector) const {
     Words words;
-    __builtin_memcpy(&words, weights + index * kPanelChannels * kWordBytes + vector * sizeof words,
+    __builtin_memcpy(&words,
+                     weights + vector / kPanelVectors * panel_stride +
+                         index * kPanelChannels * kWordBytes +
+                         vector % kPanelVectors * sizeof words,
                      sizeof words);
     return words;
   }
@@ -40,8 +45,13 @@ struct TileStream {
   }
 
   void advance() {
-    for (std::int64_t line = 0; line < kStepBytes; line += kCacheLine) {
-      __builtin_prefetch(ahead + line, 0, /*locality=*/2);
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma GCC unroll 8
+      for (std::int64_t line = 0; line < kStepBytes; line += kCacheLine) {
+        __builtin_prefetch(ahead + panel * panel_stride + line, 0,
+                           /*locality=*/kPanels == 1 ? 2 : 3);
+      }
     }
     ahead += ahead_stride;
     weights += kStepBytes;
@@ -52,6 +62,7 @@ struct TileStream {
   const std::byte* x;
   const std::byte* ahead;
   std::int64_t ahead_stride;
+  std::int64_t panel_stride;
 };
 
 template <typename Isa>
@@ -64,23 +75,34 @@ class TileKernelsOf {
  public:
   static constexpr int kLanes = sizeof(typename Isa::Words) / kWordBytes;
 
-  template <int kRows>
-  using Stream = TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows>;
+  static constexpr int kPanelVectors = kPanelChannels / kLanes;
+  static constexpr int kRowPanels = 8 / kPanelVectors;  // Their sums take eight registers.
+  static_assert(kRowPanels <= kMostStreams);
+
+  template <int kRows, int kPanels = 1>
+  using Stream =
+      TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows, kPanels>;
+
+  static constexpr TileKernel table() { return {multiply, Runs::kTileRows, kRowPanels}; }
 
   // Fewer rows leave registers for a wider strip of channels.
   static constexpr int strip_vectors(int rows) {
-    int vectors = kPanelChannels / kLanes;
+    int vectors = kPanelVectors;
     while (vectors * rows > Runs::kTileRows * Runs::kTileVectors) vectors /= 2;
     return vectors;
   }
 
   static void multiply(const RunPanel& weights, const TiledBand& band, float* sums) {
     const PanelBlock& panel = weights.panel;
+    if (weights.panels.count > 1) {
+      const Tile tile{band.inputs, 0, 1, panel.codes + kStreamAhead, Stream<1>::kStepBytes};
+      return multiply_tile<1, kRowPanels>(weights, band, tile, sums);
+    }
     const std::int64_t positions = panel.slots * panel.slot_size;
     // Each tile fetches its share of the next panel, so that memory is busy throughout.
     const std::int64_t tiles = (band.rows + Runs::kTileRows - 1) / Runs::kTileRows;
     const std::int64_t ahead_stride = Stream<1>::kStepBytes / tiles;
-    const std::byte* ahead = panel.codes + weights.next_panel;
+    const std::byte* ahead = panel.codes + weights.panels.stride;
     for (std::int64_t row = 0; row < band.rows; row += Runs::kTileRows) {
       const Tile tile{band.inputs + row * positions * Runs::kInputBytes, row, band.rows - row,
                       ahead, ahead_stride};
@@ -101,12 +123,16 @@ class TileKernelsOf {
     std::int64_t ahead_stride;
   };
 
-  template <int kRows, int kVectors>
-  [[gnu::always_inline]] static void add_scaled(const Sum (&run_sums)[kRows][kVectors],
-                                                const PanelBlock& panel, std::int64_t group,
-                                                std::int64_t channel, float* sums) {
+  // Takes the kVectors of the sums that belong to the strip's panel number `index`.
+  template <int kVectors, int kRows, int kStripVectors>
+  [[gnu::always_inline]] static void add_scaled(const Sum (&run_sums)[kRows][kStripVectors],
+                                                int index, const RunPanel& weights,
+                                                std::int64_t run, std::int64_t channel,
+                                                float* sums) {
+    const PanelBlock& panel = weights.panel;
     Floats scales[kVectors];
-    load_group_floats<Isa>(panel.scales, panel.scale_type, group, channel, scales);
+    load_group_floats<Isa>(panel.scales + index * weights.panels.stride, panel.scale_type,
+                           panel.slot_group[run], channel, scales);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
@@ -114,36 +140,49 @@ class TileKernelsOf {
         float* const target = sums + row * kPanelChannels + i * kLanes;
         Floats total;
         __builtin_memcpy(&total, target, sizeof total);
-        total = Isa::multiply_add(Runs::to_floats(run_sums[row][i]), scales[i], total);
+        total = Isa::multiply_add(Runs::to_floats(run_sums[row][index * kVectors + i]), scales[i],
+                                  total);
         __builtin_memcpy(target, &total, sizeof total);
       }
     }
   }
 
   // Takes the first kRows rows, or all if there are fewer.
-  template <int kRows>
+  template <int kRows, int kPanels = 1>
   [[gnu::noinline]] static void multiply_tile(const RunPanel& given, const TiledBand& band,
                                               const Tile& tile, float* sums) {
     if constexpr (kRows > 1) {
       if (tile.rows_left < kRows) return multiply_tile<kRows - 1>(given, band, tile, sums);
     }
-    constexpr int kVectors = strip_vectors(kRows);
-    constexpr int kStrips = kPanelChannels / (kVectors * kLanes);
+    constexpr int kStrips = kPanelVectors / strip_vectors(kRows);
+    constexpr int kVectors = kPanels * strip_vectors(kRows);
+    static_assert(kPanels == 1 || kStrips == 1);
     const RunPanel weights = given;  // A copy that no store can alias.
     const PanelBlock& panel = weights.panel;
     const Runs runs(weights, band, tile.first_row);
-    Stream<kRows> stream{.ahead = tile.ahead, .ahead_stride = tile.ahead_stride / kStrips};
+    Stream<kRows, kPanels> stream{.ahead = tile.ahead,
+                                  .ahead_stride = tile.ahead_stride / kStrips,
+                                  .panel_stride = weights.panels.stride};
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       stream.weights = panel.codes + channel * kWordBytes;
       stream.x = tile.inputs;
       float* strip_sums = sums + channel;
       for (std::int64_t run = 0; run < panel.slots; ++run) {
-        __builtin_prefetch(panel.scales + weights.next_panel + run * kCacheLine, 0, /*locality=*/2);
+        // The scales of the panels that come next.
+#pragma GCC unroll 4
+        for (int i = kPanels; i < 2 * kPanels; ++i) {
+          __builtin_prefetch(panel.scales + i * weights.panels.stride + run * kCacheLine, 0,
+                             /*locality=*/2);
+        }
         Sum run_sums[kRows][kVectors];
         runs.sum(run_sums, stream, run, channel);
         // Otherwise GCC carries the sums from run to run, in registers that it then has to spill.
         asm("" : "+r"(strip_sums));
-        add_scaled(run_sums, panel, panel.slot_group[run], channel, strip_sums);
+#pragma GCC unroll 4
+        for (int i = 0; i < kPanels; ++i) {
+          add_scaled<kVectors / kPanels>(run_sums, i, weights, run, channel,
+                                         strip_sums + i * kRows * kPanelChannels);
+        }
       }
     }
   }
