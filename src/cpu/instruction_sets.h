@@ -41,8 +41,8 @@ struct RunPanel {
   PanelBlock panel;
   Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
   bool is_fp4;
-  const std::uint32_t* code_sums =
-      nullptr;  // [panels][runs][kPanelChannels], if x has zero points.
+  // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
+  const std::uint32_t* code_sums = nullptr;
 };
 
 // Rows of x in tiles, of which only the last may have fewer than the kernel's tile_rows.
@@ -52,7 +52,7 @@ struct TiledBand {
   // For integers, [tiles][runs][rows of the tile]: the sum of zero point - code. If the weights
   // store no zero points, it comes multiplied by theirs, less code_offset.
   const std::int32_t* run_terms = nullptr;
-  const std::int32_t* zero_points = nullptr;  // For integers, [rows].
+  const std::int32_t* zero_points = nullptr;  // [rows], if x has them.
 };
 
 struct TileKernel {

@@ -17,16 +17,6 @@
 namespace needlefish::cpu {
 namespace {
 
-// A run is a slot, or all of K if that has one scale.
-std::int64_t count_runs(const PackedLayout& layout) {
-  if (layout.info.groups > 1) return layout.slots;
-  // Only where both factors reach 255 can a whole sum pass 31 bits. Half of it cannot.
-  const Scheme& scheme = layout.info.scheme;
-  const bool is_wide = !takes_nibbles(scheme.weight) && scheme.activation_zero_points &&
-                       scheme.zero_points != ZeroPoints::kNone;
-  return is_wide && layout.slots * layout.slot_size > kMaxQuantizedInputs / 2 ? 2 : 1;
-}
-
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
   IntegerProduct(const LinearCall& call, const IntegerWidthKernels& kernels)
@@ -52,22 +42,34 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
 
   void multiply(Range rows, Range panels, float* sums) const override {
     RunPanel weights = run_panel(panels);
-    std::vector<std::uint32_t> code_sums;
-    if (scheme_.activation_zero_points) {
-      code_sums.resize(panels.count * runs * kPanelChannels);
-      for (std::int64_t i = 0; i < panels.count; ++i) {
-        kernels_.sum_codes(run_panel({panels.first + i, 1}).panel,
-                           &code_sums[i * runs * kPanelChannels]);
-      }
-      weights.code_sums = code_sums.data();
-    }
+    const std::vector<std::uint32_t> code_sums = find_code_sums(rows, panels);
+    weights.code_sums = code_sums.empty() ? nullptr : code_sums.data();
     TiledBand band = band_of(rows);
     band.run_terms = &run_terms_[rows.first * runs];
-    band.zero_points = &zero_points_[rows.first];
+    if (scheme_.activation_zero_points) band.zero_points = &zero_points_[rows.first];
     kernel.multiply(weights, band, sums);
   }
 
  private:
+  [[nodiscard]] std::vector<std::uint32_t> find_code_sums(Range rows, Range panels) const {
+    const bool are_stored = stores_code_sums(weight.layout.info);
+    // For one row, the kernel finds them while the codes are in the first-level cache.
+    if (!scheme_.activation_zero_points || (!are_stored && rows.count == 1)) return {};
+    std::vector<std::uint32_t> code_sums(panels.count * runs * kPanelChannels);
+    if (!are_stored) {
+      kernels_.sum_codes(run_panel(panels).panel, code_sums.data());
+      return code_sums;
+    }
+    const auto* const stored =
+        reinterpret_cast<const std::uint32_t*>(&weight.bytes[sections.code_sums]) +
+        panels.first * runs * kPanelChannels;
+    const auto offsets =
+        static_cast<std::uint32_t>(kernels_.code_offset * sections.positions / runs);
+    std::transform(stored, stored + code_sums.size(), code_sums.begin(),
+                   [=](std::uint32_t sum) { return sum - offsets; });
+    return code_sums;
+  }
+
   // Positions with no column get the code of zero.
   void order(const Token& token, std::span<std::int8_t> ordered) const {
     const auto zero = static_cast<std::int8_t>(token.zero_point);

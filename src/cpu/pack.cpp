@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 #include <iterator>
+#include <numeric>
 #include <vector>
 
 #include "core/codes.h"
@@ -150,6 +151,18 @@ CodeLayout code_layout(const WeightInfo& info) {
   return {write_units<1>, read_units<1>};
 }
 
+void write_code_sums(std::span<const std::uint8_t> ordered, std::int64_t channel, std::int64_t runs,
+                     std::span<std::byte> code_sums) {
+  const std::int64_t run_size = std::ssize(ordered) / runs;
+  for (std::int64_t run = 0; run < runs; ++run) {
+    const std::span codes = ordered.subspan(run * run_size, run_size);
+    const Word sum = std::accumulate(codes.begin(), codes.end(), Word{0});
+    const std::int64_t index =
+        (channel / kPanelChannels * runs + run) * kPanelChannels + channel % kPanelChannels;
+    std::memcpy(&code_sums[index * sizeof sum], &sum, sizeof sum);
+  }
+}
+
 void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
                   std::span<std::byte> packed) {
   const WeightInfo info = weight.info;
@@ -202,6 +215,9 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
     write_section(std::span(&least, 1), packed, sections.least_weight);
   }
 
+  const std::span code_sums = packed.subspan(sections.code_sums);
+  std::ranges::fill(code_sums, std::byte{0});
+
   const std::int64_t row_size = info.k * code_size(info);
   const auto write_codes = code_layout(info).write;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
@@ -217,6 +233,8 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                     ordered);
         write_codes(ordered, lane, packed);
         write_groups(weight, channel, lane, packed);
+        if (stores_code_sums(info))
+          write_code_sums(ordered, channel, count_runs(layout), code_sums);
       }
     }
   });

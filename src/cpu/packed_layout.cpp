@@ -50,7 +50,9 @@ Sections::Sections(const PackedLayout& layout) {
   input_scale = channel_scales + (has_channel_scales ? info.n * kEntrySize : 0);
   input_zero_point = input_scale + (info.scheme.static_activations ? kEntrySize : 0);
   least_weight = input_zero_point + (has_input_zero_point(info.scheme) ? kEntrySize : 0);
-  size = least_weight + (has_bfloat16_codes(info) ? kEntrySize : 0);
+  code_sums = least_weight + (has_bfloat16_codes(info) ? kEntrySize : 0);
+  const std::int64_t summed_runs = stores_code_sums(info) ? count_runs(layout) : 0;
+  size = code_sums + panels * summed_runs * kPanelChannels * kEntrySize;
 }
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }

@@ -1,6 +1,6 @@
 // Where things lie in a weight packed for CPUs: its panels, the column plan's tables as int32, any
-// channel scales as float, any static scale and zero point of x as float and int32, and for
-// bfloat16 weights the least magnitude but zero, as float.
+// channel scales as float, any static scale and zero point of x as float and int32, for bfloat16
+// weights the least magnitude but zero as float, and any sums of codes.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,23 @@ constexpr bool has_bfloat16_codes(const WeightInfo& info) {
   return info.scheme == kUnquantized && info.scale_type == ScaleType::kBFloat16;
 }
 
+// The runs of positions that an integer product sums before it scales them: the slots, or all of K
+// if that has one scale.
+constexpr std::int64_t count_runs(const PackedLayout& layout) {
+  if (layout.info.groups > 1) return layout.slots;
+  // Only where both factors reach 255 can a whole sum pass 31 bits. Half of it cannot.
+  const Scheme& scheme = layout.info.scheme;
+  const bool is_wide = !takes_nibbles(scheme.weight) && scheme.activation_zero_points &&
+                       scheme.zero_points != ZeroPoints::kNone;
+  return is_wide && layout.slots * layout.slot_size > kMaxQuantizedInputs / 2 ? 2 : 1;
+}
+
+// A zero point of x multiplies each run's sum of codes: [panels][runs][kPanelChannels] of uint32.
+// Those of groups would take too much memory, so they are found on each call.
+constexpr bool stores_code_sums(const WeightInfo& info) {
+  return multiplies_integers(info.scheme) && info.scheme.activation_zero_points && info.groups == 1;
+}
+
 // Offsets and sizes are in bytes.
 struct Sections {
   explicit Sections(const PackedLayout& layout);
@@ -44,6 +61,7 @@ struct Sections {
   std::int64_t input_scale;
   std::int64_t input_zero_point;
   std::int64_t least_weight;
+  std::int64_t code_sums;
   std::int64_t size;
 };
 

@@ -150,6 +150,16 @@ TEST(CpuPack, KeepsVersionOneAsItIs) {
   }
 }
 
+TEST(CpuPack, EndsWithTheSumsOfCodesInVersionOne) {
+  QuantizedWeight weight({Scheme::parse("w8a8-azp"), ScaleType::kBFloat16, 2, 127, 1});
+  weight.codes[127 + 5] = 3;
+  const Packed packed(weight);
+  std::array<std::uint32_t, 32> sums{};
+  std::ranges::copy(packed.bytes.last(sizeof sums),
+                    std::as_writable_bytes(std::span(sums)).begin());
+  EXPECT_EQ(sums, (std::array<std::uint32_t, 32>{128, 128 + 3}));  // The padding's code is 128.
+}
+
 TEST(CpuPack, KeepsFloatWeightsAsTheyAreInVersionOne) {
   // Of channel 1 at position 3.
   for (const auto& [type, offset] : {std::pair{FloatType::kFloat32, (3 * 32 + 1) * 4},

@@ -31,7 +31,7 @@ class IntegerRuns {
   IntegerRuns(const RunPanel& weights, const TiledBand& band, std::int64_t first_row)
       : weights_(weights),
         run_terms_(band.run_terms + first_row * weights.panel.slots),
-        zero_points_(band.zero_points + first_row) {}
+        zero_points_(band.zero_points == nullptr ? nullptr : band.zero_points + first_row) {}
 
   static typename Isa::Floats to_floats(Words sums) { return cpu::to_floats<Isa>(sums); }
 
@@ -39,6 +39,7 @@ class IntegerRuns {
   [[gnu::always_inline]] void sum(Words (&sums)[kRows][kVectors], Stream& stream, std::int64_t run,
                                   std::int64_t channel) const {
     const PanelBlock& panel = weights_.panel;
+    const Stream start = stream;
     Dot::sum(sums, stream, kDecode, steps_in_slot<Isa>(panel));
     const std::int32_t* const terms = run_terms_ + run * kRows;
     if (panel.zero_point_kind == ZeroPoints::kNone) {
@@ -71,6 +72,13 @@ class IntegerRuns {
         for (int row = 0; row < kRows; ++row)
           sums[row][i] -= code_sums * broadcast(zero_points_[row]);
       }
+    } else if constexpr (kRows == 1) {
+      if (zero_points_ == nullptr) return;
+      Ones<Stream> again{start};
+      Words code_sums[1][kVectors];
+      Dot::sum(code_sums, again, kDecode, steps_in_slot<Isa>(panel));
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) sums[0][i] -= code_sums[0][i] * broadcast(zero_points_[0]);
     }
   }
 
@@ -83,14 +91,17 @@ class IntegerRuns {
     return stream.codes(0, vector) >> (4 * half) & 0x0F0F0F0FU;
   };
 
-  // As products with a token of ones.
+  // Sums of codes are products with a token of ones.
+  template <typename Stream>
+  struct Ones : Stream {
+    [[nodiscard]] static Words inputs(int /*half*/, int /*row*/) { return Words{} + 0x01010101U; }
+  };
+
   static void sum_codes(const PanelBlock& panel, std::uint32_t* code_sums) {
-    struct Ones : Tiles::template Stream<0> {
-      [[nodiscard]] static Words inputs(int /*half*/, int /*row*/) { return Words{} + 0x01010101U; }
-    };
     constexpr int kVectors = Tiles::strip_vectors(1);
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * Tiles::kLanes) {
-      Ones stream{{.weights = panel.codes + channel * kWordBytes, .ahead = panel.codes}};
+      Ones<typename Tiles::template Stream<0>> stream{
+          {.weights = panel.codes + channel * kWordBytes, .ahead = panel.codes}};
       for (std::int64_t run = 0; run < panel.slots; ++run) {
         Words sums[1][kVectors];
         Dot::sum(sums, stream, kDecode, steps_in_slot<Isa>(panel));
