@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include "core/column_plan.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
+#include "core/scales.h"
 #include "core/token_code.h"
 #include "cpu/packed_layout.h"
 #include "cpu/product.h"
@@ -108,23 +110,53 @@ class FloatProduct final : public Product {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
+    if (rows.count <= kernels_.most_rows_for_codes) return multiply_codes(rows, panels, sums);
+    std::array<bool, kPanelsAtOnce> is_done{};
+    for (std::int64_t i = 0; i < panels.count; ++i) {
+      is_done[i] = may_underflow(panels.first + i);
+      if (is_done[i])
+        multiply_codes(rows, {panels.first + i, 1}, sums + i * rows.count * kPanelChannels);
+    }
+    alignas(kCacheLine) std::array<float, kBlockPositions * kPanelChannels> weights;
     for (std::int64_t block = 0; block < blocks_; ++block) {
-      const float* const x = input_block(block, rows.first);
-      if (rows.count <= kernels_.most_rows_for_codes) {
-        decoder_.multiply_codes(codes_of(panels.first, block), {panels.count, sections_.panel_size},
-                                x, rows.count, sums);
-        continue;
-      }
       for (std::int64_t i = 0; i < panels.count; ++i) {
-        alignas(kCacheLine) std::array<float, kBlockPositions * kPanelChannels> weights;
+        if (is_done[i]) continue;
         decoder_.decode(codes_of(panels.first + i, block), weights.data());
-        kernels_.multiply_floats(weights.data(), positions_of(block).count, x, rows.count,
+        kernels_.multiply_floats(weights.data(), positions_of(block).count,
+                                 input_block(block, rows.first), rows.count,
                                  sums + i * rows.count * kPanelChannels);
       }
     }
   }
 
  private:
+  // Scales sums, not weights. There is one row, or one panel.
+  void multiply_codes(Range rows, Range panels, float* sums) const {
+    const std::int64_t most = kernels_.most_rows_for_codes;
+    for (std::int64_t block = 0; block < blocks_; ++block) {
+      for (std::int64_t row = 0; row < rows.count; row += most) {
+        decoder_.multiply_codes(codes_of(panels.first, block), {panels.count, sections_.panel_size},
+                                input_block(block, rows.first + row),
+                                std::min(most, rows.count - row), sums + row * kPanelChannels);
+      }
+    }
+  }
+
+  // Whether a decoded weight could lose bits as a subnormal. A whole number of steps cannot.
+  [[nodiscard]] bool may_underflow(std::int64_t panel) const {
+    const WeightInfo& info = call_.weight.layout.info;
+    if (info.scheme.weight != WeightElement::kFp8 && info.scheme.zero_points != ZeroPoints::kFloat)
+      return false;
+    const std::byte* const stored =
+        &call_.weight.bytes[panel * sections_.panel_size + sections_.scales];
+    std::vector<float> scales(info.groups * kPanelChannels);
+    load_scales(stored, info.scale_type, 0, scales);
+    int tiny = 0;  // With no early exit the loop vectorises.
+    for (const float scale : scales)
+      tiny |= static_cast<int>(scale != 0) & static_cast<int>(std::abs(scale) < 0x1p-100F);
+    return tiny != 0;
+  }
+
   // inputs_ is [blocks][pass rows][kBlockPositions].
   [[nodiscard]] float* input_block(std::int64_t block, std::int64_t row) const {
     return &inputs_[(block * pass_rows_ + row) * kBlockPositions];

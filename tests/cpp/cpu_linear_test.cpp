@@ -317,15 +317,18 @@ TEST_P(CpuLinear, ReadsViewsAndNothingBetweenTheirElements) {
 
 TEST_P(CpuLinear, UsesSubnormalScalesAsStored) {
   for (const FloatType scale_type : kFloatTypes) {
-    QuantizedWeight weight = random_weight("w4a16-g32-zp", 33, 64, scale_type);
-    for (int i = 0; i < 66; ++i) {
-      const auto scale = static_cast<float>((i - 30) * smallest_positive(scale_type));
-      store_float(weight.scales.data(), scale_type, i, scale);
-    }
-    for (const std::int64_t m : kRowCounts) {
-      std::vector<float> values = normal_values(m * 64, 4);
-      for (float& value : values) value *= 0x1p60F;
-      check(Input(values, 64, FloatType::kBFloat16).view, weight);
+    for (const char* scheme : {"w4a16-g32-zp", "w4a16-g32-fzp", "wfp8a16-g32"}) {
+      QuantizedWeight weight = random_weight(scheme, 70, 64, scale_type);
+      for (int i = 0; i < 66; ++i) {
+        const auto scale = static_cast<float>((i - 30) * smallest_positive(scale_type));
+        store_float(weight.scales.data(), scale_type, i, scale);
+      }
+      for (const std::int64_t m : kRowCounts) {
+        std::vector<float> values = normal_values(m * 64, 4);
+        for (float& value : values) value *= 0x1p60F;
+        check(Input(values, 64, FloatType::kBFloat16).view, weight);
+        check(Input(values, 64, FloatType::kFloat32).view, weight);
+      }
     }
   }
 }
