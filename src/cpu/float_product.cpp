@@ -121,10 +121,13 @@ class FloatProduct final : public Product {
     for (std::int64_t block = 0; block < blocks_; ++block) {
       for (std::int64_t i = 0; i < panels.count; ++i) {
         if (is_done[i]) continue;
-        decoder_.decode(codes_of(panels.first + i, block), weights.data());
-        kernels_.multiply_floats(weights.data(), positions_of(block).count,
-                                 input_block(block, rows.first), rows.count,
-                                 sums + i * rows.count * kPanelChannels);
+        const PanelBlock codes = codes_of(panels.first + i, block);
+        const std::int64_t positions = positions_of(block).count;
+        const std::int64_t bytes = positions * sections_.position_size;
+        decoder_.decode(codes, weights.data());
+        kernels_.multiply_floats(weights.data(), positions, input_block(block, rows.first),
+                                 rows.count, sums + i * rows.count * kPanelChannels,
+                                 codes.codes + bytes, bytes);
       }
     }
   }

@@ -30,8 +30,10 @@ struct FloatKernels {
   DecoderKernels float32;
   DecoderKernels float16;
   DecoderKernels bfloat16;
+  // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
-                          std::int64_t rows, float* sums);
+                          std::int64_t rows, float* sums, const std::byte* ahead,
+                          std::int64_t ahead_bytes);
   std::int64_t most_rows_for_codes;
   std::int64_t tile_rows;
 };

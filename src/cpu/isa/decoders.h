@@ -3,6 +3,7 @@
 //   Decoder(block, slot, channel)
 //   advance()        moves on to the next kWordPositions positions, and so must come first
 //   steps(position)  value(code) - zero point at one of those: exact, but for a float zero point
+//   prefetch()       asks for as many codes of the next block as advance() takes
 //   scales()         what multiplies the slot's steps
 //
 // float_kernels.h describes `Isa` and its rules.
@@ -35,15 +36,18 @@ class SlotReader {
 
   [[nodiscard]] Floats scales() const { return scales_; }
 
+  void prefetch() {
+    for (std::int64_t line = 0; line < kShareBytes; line += kCacheLine) {
+      __builtin_prefetch(ahead_ + line);
+    }
+    ahead_ += kShareBytes;
+  }
+
  protected:
   // The codes of the next kWordPositions positions.
   const std::byte* next_codes() {
     const std::byte* const codes = next_;
     next_ += kWordPositions * kPositionBytes;
-    for (std::int64_t line = 0; line < kShareBytes; line += kCacheLine) {
-      __builtin_prefetch(ahead_ + line);
-    }
-    ahead_ += kShareBytes;
     return codes;
   }
 

@@ -46,11 +46,12 @@ class FloatKernelsOf {
   static_assert(kPanelChannels % kStripChannels == 0);
   static constexpr int kPanelVectors = kPanelChannels / kLanes;
   // Sixteen vectors of sums at most. To spill a few costs less than to wait for memory.
-  static constexpr int kRowPanels = kPanelVectors <= 4 ? kMostStreams : 2;
+  static constexpr int kRowPanels = 16 / kPanelVectors;
+  static_assert(kRowPanels <= kMostStreams);
 
   template <typename Decoder>
   static constexpr DecoderKernels kernels_of() {
-    return {multiply_codes<Isa::kCodeRows, Decoder>, decode<Decoder>, 1};
+    return {multiply_codes<Isa::kCodeRows, Decoder>, decode<Decoder>, kMostStreams / 2};
   }
 
   template <typename Decoder>
@@ -76,6 +77,7 @@ class FloatKernelsOf {
     Floats chains[kRows][kChains] = {};
     for (const float* const end = x + positions; x < end; x += kWordPositions) {
       decoder.advance();
+      decoder.prefetch();
 #pragma GCC unroll 8
       for (int position = 0; position < kWordPositions; ++position) {
         const Floats steps = decoder.steps(position);
@@ -96,16 +98,24 @@ class FloatKernelsOf {
   }
 
   template <int kRows, typename Decoder>
-  static void multiply_codes(const PanelBlock& block, Panels panels, const float* x,
+  static void multiply_codes(const PanelBlock& first, Panels panels, const float* x,
                              std::int64_t rows, float* sums) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return multiply_codes<kRows - 1, Decoder>(block, panels, x, rows, sums);
+      if (rows < kRows) return multiply_codes<kRows - 1, Decoder>(first, panels, x, rows, sums);
     }
-    for (std::int64_t slot = 0; slot < block.slots; ++slot) {
-      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
-        Decoder decoder(block, slot, channel);
-        multiply_slot<kRows>(decoder, block.slot_size, x + slot * block.slot_size, sums + channel);
+    PanelBlock block = first;
+    for (std::int64_t panel = 0; panel < panels.count; ++panel) {
+      for (std::int64_t slot = 0; slot < block.slots; ++slot) {
+        for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
+          Decoder decoder(block, slot, channel);
+          multiply_slot<kRows>(decoder, block.slot_size, x + slot * block.slot_size,
+                               sums + channel);
+        }
       }
+      block.codes += panels.stride;
+      block.scales += panels.stride;
+      block.zero_points += panels.stride;
+      sums += kRows * kPanelChannels;
     }
   }
 
@@ -124,7 +134,7 @@ class FloatKernelsOf {
     Floats tile[kSums] = {};
     const std::byte* codes = block.codes;
     for (const float* const end = x + block.slots * block.slot_size; x < end; x += 2) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int panel = 0; panel < kPanels; ++panel) {
         const std::byte* const pair = codes + panel * panels.stride;
 #pragma GCC unroll 4
@@ -200,8 +210,14 @@ class FloatKernelsOf {
   }
 
   static void multiply_floats(const float* weights, std::int64_t positions, const float* x,
-                              std::int64_t rows, float* sums) {
+                              std::int64_t rows, float* sums, const std::byte* ahead,
+                              std::int64_t ahead_bytes) {
+    const std::int64_t tiles = (rows + Isa::kFloatRows - 1) / Isa::kFloatRows;
+    const std::int64_t lines = (ahead_bytes / kCacheLine + tiles - 1) / tiles;
     for (std::int64_t row = 0; row < rows; row += Isa::kFloatRows) {
+      for (std::int64_t line = 0; line < lines; ++line, ahead += kCacheLine) {
+        __builtin_prefetch(ahead, 0, /*locality=*/2);
+      }
       for (std::int64_t channel = 0; channel < kPanelChannels; channel += kStripChannels) {
         multiply_tile<Isa::kFloatRows>(weights + channel * kBlockPositions, positions,
                                        x + row * kBlockPositions, rows - row,
