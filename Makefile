@@ -57,9 +57,10 @@ test-sanitized: | $(VENV)/.build-tools googletest
 emulate = NEEDLEFISH_EXPECTED_SETS=$(3) nice qemu-$(1) -cpu $(2) $(4)/$(TESTS) --gtest_filter='$(5)'
 # Emulation is slow, so it leaves out the large cases of the blocking, which every set shares. A
 # death test would start a process that is not emulated.
-EMULATED := -*AwkwardK*:*AnyM*:*NumberOfThreads*:*SeveralBands*:*DeathTest*:Shard/*:Chooser.*
+EMULATED := -*AwkwardK*:*AnyM*:*NumberOfThreads*:*SeveralBands*:*DeathTest*:Formats.*
 BRIEFLY := InstructionSets.*:*EveryHeightOfTile:*OwnRow*
 ARM := aarch64 -L /usr/aarch64-linux-gnu
+HASWELL := Haswell-v4,check=off # QEMU would warn, in each thread, of system features it lacks.
 
 test-arm: | $(VENV)/.build-tools emulators
 	$(call build_cpu_tests,arm,--toolchain $(CURDIR)/cmake/aarch64.cmake -DCMAKE_CXX_FLAGS=-O1 \
@@ -69,9 +70,10 @@ test-arm: | $(VENV)/.build-tools emulators
 	$(call emulate,$(ARM),cortex-a53,portable,$(BUILD)/arm,$(BRIEFLY))
 
 # The library as it ships, on the first x86-64 and on the first with AVX2.
+test-old-x86: EMULATED := $(EMULATED):Shard/*:Chooser.*:Gpu*:*EveryDecoder*
 test-old-x86: build-tests emulators
 	$(call emulate,x86_64,Opteron_G1,portable,$(BUILD),$(EMULATED))
-	$(call emulate,x86_64,Haswell-v4,avx2+portable,$(BUILD),$(BRIEFLY))
+	$(call emulate,x86_64,$(HASWELL),avx2+portable,$(BUILD),$(BRIEFLY))
 
 # These two need a GPU, and the second a CUDA toolkit.
 test-architectures: build-tests
