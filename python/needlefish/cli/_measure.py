@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from needlefish._packed_weight import linear, pack, quantize_activations
+from needlefish._quantized_weight import UNQUANTIZED
 from needlefish.checkpoints._schemes import SchemeParts
 from needlefish.cli import _machine, _timing
 from needlefish.cli._reference import Reference
@@ -33,6 +34,8 @@ def measure(
     back_to_back: bool,
 ) -> Iterator[Result]:
     """Yields every layer at the smallest M first: large M draws so much power that clocks fall."""
+    if variant.scheme == UNQUANTIZED and device.type == "cuda":
+        raise ValueError(f"bench: {UNQUANTIZED} needs --device cpu; on a GPU it is dense PyTorch")
     _check_memory(models, max(batches), variant, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     layers = [

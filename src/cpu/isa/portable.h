@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/float_bits.h"
-
 namespace needlefish::cpu {
 
 // `Local` is a type with internal linkage, which it passes on to these functions.
@@ -23,9 +21,9 @@ struct PortableVectors {
 
   static Words load_uint8(const std::byte* source) { return widen<std::uint8_t>(source); }
   static Words load_uint16(const std::byte* source) { return widen<std::uint16_t>(source); }
+  // Weights and scales are finite.
   static Floats load_float16(const std::byte* source) {
-    const auto lane = [=](int index) { return load_float(source, FloatType::kFloat16, index); };
-    return Floats{lane(0), lane(1), lane(2), lane(3)};
+    return widen_float<5, 10>(load_uint16(source));
   }
   static Floats load_e4m3(const std::byte* source) { return widen_float<4, 3>(load_uint8(source)); }
   static Floats widen_e2m1(Words codes) { return widen_float<2, 1>(codes); }

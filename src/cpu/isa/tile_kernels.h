@@ -7,6 +7,8 @@
 //   kStoredBits, kInputBytes  the size of a weight's code, and of an element of x
 //   Runs(weights, band, first row of the tile)
 //   sum(run_sums, stream, run, channel), which sets the sums and takes the stream past the run
+//
+// For one row, the vectors of a tile go on through several panels; see kMostStreams.
 #pragma once
 
 #include <cstddef>
