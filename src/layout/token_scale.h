@@ -1,4 +1,5 @@
-// How a token's scale follows from its values. Host and device share it, and so make the same codes:
+// How a token's scale follows from its values. Host and device share it, and so make the same
+// codes:
 //
 //   code = round(x * (1 / scale)) + zero point, held to the codes' range
 //
