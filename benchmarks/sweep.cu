@@ -1,14 +1,17 @@
-// Times tilings one by one, for calibrating the cost model: `sweep [SCHEME [float16]] < points`.
-// x is bf16, as are the scales unless the last argument says otherwise. A point is one of
+// Times tilings one by one, for calibrating the cost model: `sweep SCHEME [OPTION...] < points`.
+// x and the scales are bf16. The options are `float16` for the scales, `fast` for fast_accum, and
+// `given` to leave out the quantisation of x. A point is one of
 //
 //   N K M small|wgmma|mma tokens width slices cluster blocks_per_sm stages staged_tokens
-//         token_warps
+//         token_warps swaps folds
 //   N K M chosen
+//   N K M all
 //
 // and is written back with the tiling that ran, its parts of K, the time in microseconds, the
 // model's estimate, and the largest error as a share of its bound. The method is that of
 // `needlefish bench`.
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -35,9 +38,10 @@ using namespace needlefish;
 using BFloat16 = __nv_bfloat16;
 
 constexpr std::array kLoopNames{"small", "wgmma", "mma"};
-constexpr std::int64_t kDistinctRows = 509;  // A weight repeats these, which is quicker to make.
+constexpr std::int64_t kDistinctRows =
+    5 * 128;  // Whole blocks. A weight repeats them, to save time.
 constexpr std::size_t kRotatedBytes = 256 << 20;
-constexpr int kCheckedElements = 1 << 16;
+constexpr int kCheckedElements = 1 << 14;
 
 void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -87,14 +91,31 @@ __global__ void fill_random(BFloat16* x, std::int64_t count) {
 
 __global__ void tiny(float* value) { value[threadIdx.x] += 1; }
 
+// x as the layer sees it.
+struct Input {
+  const BFloat16* values;
+  ActivationView quantized;
+  bool is_fp8;
+  bool has_groups;
+
+  __device__ float at(std::int64_t token, int column, int k) const {
+    if (quantized.codes == nullptr) return values[token * k + column];
+    const std::uint8_t code = quantized.codes[token * k + column];
+    const int zero_point = quantized.zero_points == nullptr ? 0 : quantized.zero_points[token];
+    const float value = is_fp8 ? float(reinterpret_cast<const __nv_fp8_e4m3&>(code))
+                               : static_cast<std::int8_t>(code) - zero_point;
+    return value * quantized.scales[has_groups ? token * ((k + 127) / 128) + column / 128 : token];
+  }
+};
+
 // A warp for each element: all of them if there are few, else a random sample.
-__global__ void compare(const BFloat16* x, const float* rows, const BFloat16* y, std::int64_t m,
+__global__ void compare(Input x, const float* rows, const BFloat16* y, std::int64_t m,
                         std::int64_t n, int k, int* worst) {
   const std::int64_t element = (m * n <= gridDim.x ? blockIdx.x : mix(blockIdx.x)) % (m * n);
   const std::int64_t token = element / n, row = element % n % kDistinctRows;
   float sum = 0, squares = 0;
   for (int i = threadIdx.x; i < k; i += warpSize) {
-    const float term = rows[row * k + i] * float(x[token * k + i]);
+    const float term = rows[row * k + i] * x.at(token, i, k);
     sum += term;
     squares += term * term;
   }
@@ -110,6 +131,8 @@ __global__ void compare(const BFloat16* x, const float* rows, const BFloat16* y,
 struct Format {
   Scheme scheme;
   FloatType source_type;  // Which the scales take.
+  bool fast_accum;
+  bool is_given;
 
   [[nodiscard]] PackedLayout layout_for(std::int64_t n, std::int64_t k) const {
     return plan_layout(quantized_info({nullptr, source_type, n, k, k, 1}, scheme), {},
@@ -198,14 +221,20 @@ std::vector<Point> read_points(const Format& format) {
   std::vector<Point> points;
   std::string loop;
   for (std::int64_t n, k, m; std::cin >> n >> k >> m >> loop;) {
-    const cuda::Sections sections(format.layout_for(n, k));
-    const cuda::Problem problem{sections.format,
-                                m,
-                                n,
-                                sections.strip_records,
-                                cuda::device_info(0).multiprocessors,
-                                cuda::architecture_of(0),
-                                sections.rows_split_sectors()};
+    const cuda::Problem problem =
+        cuda::problem_of(format.layout_for(n, k), m, format.fast_accum,
+                         cuda::device_info(0).multiprocessors, cuda::architecture_of(0));
+    if (loop == "all") {  // That the model does not rule out.
+      const double limit = 1.3 * cuda::expected_microseconds(cuda::choose_plan(problem), problem);
+      for (const layout::Tiling& tiling :
+           cuda::tilings_for(problem.operands, problem.architecture)) {
+        const cuda::Plan plan = cuda::plan_with(tiling, problem);
+        if (tiling.tokens < m + 16 && cuda::expected_microseconds(plan, problem) <= limit) {
+          points.push_back({k, problem, plan});
+        }
+      }
+      continue;
+    }
     if (loop == "chosen") {
       points.push_back({k, problem, cuda::choose_plan(problem)});
       continue;
@@ -213,9 +242,9 @@ std::vector<Point> read_points(const Format& format) {
     const auto name = std::ranges::find(kLoopNames, loop);
     layout::Tiling t{.loop = static_cast<layout::MainLoop>(name - kLoopNames.begin())};
     std::cin >> t.tokens >> t.width >> t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >>
-        t.staged_tokens >> t.token_warps;
+        t.staged_tokens >> t.token_warps >> t.swaps >> t.folds;
     if (!std::cin || name == kLoopNames.end()) throw std::runtime_error("bad point: " + loop);
-    if (const auto fitted = cuda::fit(t, problem.format, problem.architecture)) {
+    if (const auto fitted = cuda::fit(t, problem.operands, problem.architecture)) {
       points.push_back({k, problem, cuda::plan_with(*fitted, problem)});
     }
   }
@@ -226,7 +255,7 @@ void compile_all(const std::vector<Point>& points) {
   std::map<std::string, cuda::KernelSource> distinct;
   for (const auto& [k, problem, plan] : points) {
     const cuda::KernelSource source =
-        cuda::linear_source({.format = problem.format}, plan.tiling, problem.architecture);
+        cuda::linear_source(problem.operands, plan.tiling, problem.architecture);
     distinct.emplace(source.text, source);
   }
   on_all_cores(distinct.size(), [&](std::int64_t i, std::int64_t) {
@@ -246,7 +275,16 @@ void sweep(const Format& format, const std::vector<Point>& points) {
   fill_random<<<layout::ceil_div<std::int64_t>(x_size, 256), 256>>>(x, x_size);
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
-  void* const scratch = allocate<BFloat16>(x_size + (16 << 20));
+  void* const scratch = allocate<BFloat16>(2 * x_size + (16 << 20));
+  const ActivationBuffers quantized{
+      allocate<std::uint8_t>(x_size), allocate<float>(x_size),
+      format.scheme.activation_zero_points ? allocate<int>(x_size) : nullptr};
+  Input input{.values = x,
+              .is_fp8 = format.scheme.activation == ActivationElement::kFp8,
+              .has_groups = format.scheme.activation_group_size != 0};
+  if (format.scheme.activation != ActivationElement::kFloat) {
+    input.quantized = {quantized.codes, quantized.scales, quantized.zero_points};
+  }
   const Context context{.family = DeviceFamily::kCuda,
                         .stream = stream,
                         .allocate_scratch = [&](std::size_t) { return scratch; }};
@@ -261,23 +299,29 @@ void sweep(const Format& format, const std::vector<Point>& points) {
     const cuda::Sections sections(layer.layout);
     check(cudaMemsetAsync(y, 0xFF, m * n * sizeof *y, stream));
     check(cudaMemsetAsync(worst, 0, sizeof *worst, stream));
+    const MatrixView x_view{x, FloatType::kBFloat16, m, k, k, 1};
+    if (input.quantized.codes != nullptr) {
+      quantize_activations(x_view, {layer.layout, layer.copies[0]}, quantized, context);
+    }
     const int copies = layer.copies.size();
     const int calls = layout::round_up(2e-12 * m * n * k > 0.2 ? 4 : 24, copies);
     const double time = time_calls(stream, calls, 5, [&](int i) {
-      const LinearCall call{.x = {x, FloatType::kBFloat16, m, k, k, 1},
+      const LinearCall call{.x = x_view,
                             .weight = {layer.layout, layer.copies[i % copies]},
-                            .y = y};
+                            .y = y,
+                            .quantized_x = format.is_given ? input.quantized : ActivationView{},
+                            .fast_accum = format.fast_accum};
       cuda::launch_linear(call, sections, plan, problem.architecture, context);
     });
-    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(x, layer.rows, y, m,
-                                                                                n, k, worst);
+    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(input, layer.rows,
+                                                                                y, m, n, k, worst);
     float error = 0;
     check(cudaMemcpy(&error, worst, sizeof error, cudaMemcpyDeviceToHost));
-    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
+    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
                 kLoopNames[static_cast<int>(tiling.loop)], tiling.tokens, tiling.width,
                 tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
-                tiling.staged_tokens, tiling.token_warps, plan.parts, time - tiny_time,
-                cuda::expected_microseconds(plan, problem), error);
+                tiling.staged_tokens, tiling.token_warps, tiling.swaps, tiling.folds, plan.parts,
+                time - tiny_time, cuda::expected_microseconds(plan, problem), error);
     std::fflush(stdout);
   }
 }
@@ -285,9 +329,12 @@ void sweep(const Format& format, const std::vector<Point>& points) {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  const bool half = count > 2 && arguments[2] == to_string(FloatType::kFloat16);
+  const auto has = [&](std::string_view option) {
+    return std::find(arguments + 1, arguments + count, option) != arguments + count;
+  };
   const Format format{Scheme::parse(count > 1 ? arguments[1] : "w4a16-g128"),
-                      half ? FloatType::kFloat16 : FloatType::kBFloat16};
+                      has("float16") ? FloatType::kFloat16 : FloatType::kBFloat16, has("fast"),
+                      has("given")};
   const std::vector<Point> points = read_points(format);
   compile_all(points);
   sweep(format, points);

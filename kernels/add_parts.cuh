@@ -4,11 +4,12 @@
 
 #include "kernels/epilogue.cuh"
 #include "kernels/ptx/sync.cuh"
+#include "kernels/terms.cuh"
 
 namespace needlefish::kernels {
 
 // Each thread takes two channels of one token.
-template <Operands kOperands>
+template <Operands kOperands, Scaling kScaling>
 NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
   const u32 row_pairs = ceil_div(args.n, 2);
   const u32 pairs = args.m * row_pairs;
@@ -19,15 +20,25 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
   wait_for_previous_kernel();
   if (index >= pairs) return;
 
-  float2 total{};
+  ChannelTerms<kOperands, kScaling> terms;
+  terms.load(args, channel);
+  constexpr bool kHasZeroPoints = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
+  constexpr bool kHasScales = kHasZeroPoints || kOperands.token_terms == TokenTerms::kScale;
+  const float scale = kHasScales ? args.x_scales[token] : 1;
+  const int zero_point = kHasZeroPoints ? args.x_zero_points[token] : 0;
+
+  using Sum = ChannelPair<decltype(Sums<kOperands, kScaling>::x)>;
+  Sum total{};
 #pragma unroll
   for (int part = 0; part < kMostParts; ++part) {
     if (part >= args.parts) continue;
-    const float2 next = reinterpret_cast<const float2*>(args.part_sums)[part * pairs + index];
-    total = {total.x + next.x, total.y + next.y};
+    const Sum next = static_cast<const Sum*>(args.part_sums)[part * pairs + index];
+    total = {total.even + next.even, total.odd + next.odd};
   }
+  terms.arrive();
   store_pair<kOperands>(args.y + token * args.n + channel,
-                        finished_pair<kOperands>(total.x, total.y),
+                        finished_pair<kOperands>(terms.apply(total.even, 0, scale, zero_point),
+                                                 terms.apply(total.odd, 1, scale, zero_point)),
                         /*has_odd=*/channel + 1 < args.n);
 }
 

@@ -7,6 +7,7 @@
 //   kIsInteger         whether there is a zero point to subtract
 #pragma once
 
+#include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "layout/record.h"
 
@@ -40,26 +41,18 @@ struct Codec<Code::kInt8, kType> {
   }
 };
 
-// A narrow float's exponent and mantissa go on either side of the wide type's binary point. That is
-// right for subnormals too, and leaves only the difference between the biases.
 template <Element kType>
 struct Codec<Code::kFp8, kType> {
   static constexpr bool kIsInteger = false;
-  static constexpr int kExponent = 7 - Pair<kType>::kBias;
+  static constexpr int kExponent = kWidenedFp8Exponent<kType>;
   static constexpr int kOddShift = 0;
 
   NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
-    return from_bytes(words[i / 2], i % 2, i % 2 + 2);
-  }
-
-  NEEDLEFISH_DEVICE static Pair<kType> from_bytes(u32 word, int low, int high) {
-    constexpr int kShift = Pair<kType>::kMantissaBits - 3;
-    // Each byte gets its sign repeated above it, so the shift leaves a copy in bit 15.
-    const u32 extended = permute_bytes(word, 0x8080 + 0x0011 * low + 0x1100 * high);
-    return {extended << kShift & (0x80008000u | 0x007f007fu << kShift)};
+    return widen_fp8<kType>(words[i / 2], i % 2, i % 2 + 2);
   }
 };
 
+// Placed as widen_fp8() places its bits.
 template <Element kType>
 struct Codec<Code::kFp4, kType> {
   static constexpr bool kIsInteger = false;

@@ -1,203 +1,50 @@
-// Turns a record's codes into A fragments of x's type: (value - zero point) * scale, rounded once.
-// All that a main loop knows of a weight format is here.
+// All that a main loop knows of a weight format. A decoder has
+//
+//   start(args, channel)            before a lane's two channels are first decoded
+//   load(place, step, slab)         to call for each step of a record in turn,
+//   decode(step)                    and then the A fragment
+//   sum_scales()                    with Scaling::kOnSums, the two channels' scales of this slot
+//   unit(channel)                   what the even or odd channel's sums are finally multiplied by
 #pragma once
 
-#include "kernels/codecs.cuh"
-#include "kernels/ptx/memory.cuh"
-#include "kernels/ptx/mma.cuh"
-#include "layout/kernel_config.h"
+#include "kernels/decoder_16.cuh"
+#include "kernels/decoder_8.cuh"
 
 namespace needlefish::kernels {
 
-// Where a lane finds its part of a record. The two are apart when a stage holds only some slabs.
-struct RecordPlace {
-  SharedBytes codes;   // The lane's first load.
-  SharedBytes record;  // What the offsets of scales and zero points count from.
-  u32 channel;         // The lane's even channel, within the strip.
-};
-
-template <Operands kOperands, Tiling kTiling>
-class Decoder {
- public:
-  // If set, fragments come unscaled, and the loop gives each slot's sums to add_scaled().
-  static constexpr bool kScalesSums = scales_sums(kTiling, kOperands);
-  static constexpr int kSlotSteps = kRecordSteps / kOperands.format.slots;
-
- private:
-  static constexpr Element kScaleType = kOperands.format.scale;
-  static constexpr Element kZeroPointType = kOperands.format.zero_point;
-  static constexpr int kLoadSteps = load_steps(kOperands.format.code);
-  static constexpr int kStepWords = step_words(kOperands.format.code);
-  static constexpr bool kScalesWeights = kScaleType != Element::kNone && !kScalesSums;
-  static constexpr bool kFloatZeroPoints = bytes_of(kZeroPointType) > 1;
-  using X = Pair<kOperands.x>;
-  using Codes = Codec<kOperands.format.code, kOperands.x>;
-  static constexpr int kLargestCode = (1 << bits_of(kOperands.format.code)) - 1;
-
-  // The exponent of a channel's largest scale, once in x's type. One short of the highest leaves
-  // room for rounding. In bf16 unit() must also be 1 or more, or a tiny channel scale underflows.
-  static constexpr int kSafeExponent =
-      X::kIsHalf ? X::kBias - 1 : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
-  // Stored scales of x's own type are used as they are if the codes, as decoded, are small enough.
-  static constexpr bool kKeepsScales =
-      kScaleType == kOperands.x &&
-      (X::kIsHalf ? Codes::kIsInteger : kSafeExponent == top_scale_exponent(kScaleType));
-  static constexpr int kTopExponent = kKeepsScales ? top_scale_exponent(kScaleType) : kSafeExponent;
-  // Codes are first multiplied by 2 to this power. For integers in fp16 that keeps the product
-  // with a scale out of the subnormals; without scales it stands in for them.
-  static constexpr int kLift =
-      X::kIsHalf && Codes::kIsInteger ? X::kBias : (kScalesWeights ? 0 : kTopExponent);
-  static constexpr bool kSplitsScales = kScalesWeights && splits_scales(kOperands);
-  // The middle code is a power of two, so its product with a scale is exact, and
-  // code * scale - middle * scale is a single instruction.
-  static constexpr bool kFuses = Codes::kIsInteger && kZeroPointType == Element::kNone &&
-                                 kScalesWeights && kLift == 0 && !kSplitsScales;
-
- public:
-  // What the sums of a lane's even or odd channel are multiplied by, beside the channel scale.
-  NEEDLEFISH_DEVICE static float unit(int channel) {
-    constexpr float kEven =
-        power_of_two(-Codes::kExponent - kLift - (kScalesWeights ? kTopExponent : 0));
-    constexpr float kOdd = kEven * power_of_two(-Codes::kOddShift);
-    return channel == 0 ? kEven : kOdd;
+template <Operands kOperands, Scaling kScaling>
+constexpr auto choose_decoder() {
+  static_assert(kOperands.token_terms != TokenTerms::kScaleForEachRecord ||
+                kScaling == Scaling::kOnSums);
+  if constexpr (bytes_of(kOperands.x) == 1) {
+    return Decoder8<kOperands, kScaling>{};
+  } else {
+    return Decoder16<kOperands, kScaling>{};
   }
+}
 
-  // Call the two for steps 0 to 7 in turn. `slab` counts from the one that `place` is in.
-  NEEDLEFISH_DEVICE void load(const RecordPlace& place, int step, int slab = 0) {
-    constexpr RecordFormat kFormat = kOperands.format;
-    if (step % kLoadSteps == 0) {
-      codes_ = place.codes.load<kLoadBytes>(codes_offset(kFormat, slab, step / kLoadSteps));
-    }
-    if (step % kSlotSteps == 0) {
-      const int slot = step / kSlotSteps;
-      set_slot(
-          load_pair<kScaleType>(place, scale_offset(kFormat, slot, slab * kSlabChannels)),
-          load_pair<kZeroPointType>(place, zero_point_offset(kFormat, slot, slab * kSlabChannels)));
-    }
-  }
+template <Operands kOperands, Scaling kScaling>
+using Decoder = decltype(choose_decoder<kOperands, kScaling>());
 
-  NEEDLEFISH_DEVICE Fragment decode(int step) const {
-    const u32* const words = codes_.word + step % kLoadSteps * kStepWords;
-    Fragment fragment;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      fragment.word[i] = weights(Codes::pair(words, i), register_channel(i)).bits;
-    }
-    return fragment;
-  }
+// What the tensor cores give, and what a main loop ends with.
+template <Operands kOperands>
+using Products = ChunkOf<Product<kOperands.x>>;
 
-  NEEDLEFISH_DEVICE void add_scaled(Chunk& total, const Chunk& slot) const {
-    total = {fmaf(slot.x, sum_scales_.x, total.x), fmaf(slot.y, sum_scales_.x, total.y),
-             fmaf(slot.z, sum_scales_.y, total.z), fmaf(slot.w, sum_scales_.y, total.w)};
-  }
+template <Operands kOperands, Scaling kScaling>
+using Sums = Choose<kScaling == Scaling::kOnSums, Chunk, Products<kOperands>>;
 
- private:
-  // The stored values of a lane's two channels.
-  template <Element kType>
-  struct Stored {
-    Words<larger(2 * bytes_of(kType), 2)> bits;
+// Of a lane's two tokens in a chunk. `x_scales` is where a record has them, if it does.
+template <Operands kOperands>
+NEEDLEFISH_DEVICE float2 token_scales(SharedAddress x_scales, int chunk) {
+  if constexpr (kOperands.token_terms != TokenTerms::kScaleForEachRecord) return {1, 1};
+  return load_shared<float2>(x_scales + (chunk * kChunkTokens + lane_column(lane_index())) * 4);
+}
 
-    NEEDLEFISH_DEVICE float get(int channel) const {
-      if constexpr (kType == Element::kFloat32) {
-        return __uint_as_float(bits.word[channel]);
-      } else if constexpr (kType == Element::kFloat8E8M0) {
-        return __uint_as_float((bits.word[0] >> 8 * channel & 0xff) << 23);
-      } else {
-        return Pair<kType>{bits.word[0]}.get(channel);
-      }
-    }
-  };
-
-  template <Element kType>
-  NEEDLEFISH_DEVICE static Stored<kType> load_pair(const RecordPlace& place, int offset) {
-    constexpr int kBytes = bytes_of(kType);
-    Stored<kType> stored{};
-    if constexpr (kBytes > 0) {
-      stored.bits = (place.record + place.channel * kBytes).template load<2 * kBytes>(offset);
-    }
-    return stored;
-  }
-
-  NEEDLEFISH_DEVICE static float rescale(Stored<kScaleType> scales, int channel) {
-    constexpr float kFactor = power_of_two(kTopExponent - top_scale_exponent(kScaleType));
-    return scales.get(channel) * kFactor;
-  }
-
-  NEEDLEFISH_DEVICE void set_scales(Stored<kScaleType> scales) {
-    if constexpr (kScalesSums) {
-      constexpr float kFactor = power_of_two(-top_scale_exponent(kScaleType));
-      sum_scales_ = {scales.get(0) * kFactor, scales.get(1) * kFactor};
-    } else if constexpr (kKeepsScales) {
-      scales_ = {scales.bits.word[0]};
-    } else if constexpr (kScaleType == Element::kFloat8E4M3) {
-      using Scales = Codec<Code::kFp8, kOperands.x>;
-      constexpr int kExponent = kTopExponent - top_scale_exponent(kScaleType) - Scales::kExponent;
-      constexpr int kFirst = smaller(kExponent, X::kBias);  // bf16 cannot hold it whole.
-      scales_ = Scales::from_bytes(scales.bits.word[0], 0, 1) * X::two_to_the(kFirst);
-      if constexpr (kExponent > kFirst) scales_ = scales_ * X::two_to_the(kExponent - kFirst);
-    } else if constexpr (kScaleType == Element::kFloat8E8M0 && !X::kIsHalf) {
-      scales_ = {permute_bytes(scales.bits.word[0], 0x4140) << X::kMantissaBits};
-    } else if constexpr (kScalesWeights) {
-      const float even = rescale(scales, 0);
-      const float odd = rescale(scales, 1);
-      scales_ = X::round(even, odd);
-      if constexpr (kSplitsScales) {
-        remainders_ = X::round(even - scales_.get(0), odd - scales_.get(1));
-      }
-    }
-  }
-
-  NEEDLEFISH_DEVICE void set_slot(Stored<kScaleType> scales, Stored<kZeroPointType> zero_points) {
-    set_scales(scales);
-    if constexpr (Codes::kIsInteger) {
-      u32 even = (kLargestCode + 1) / 2;
-      u32 odd = even;
-      if constexpr (kZeroPointType == Element::kUInt8) {
-        even = zero_points.bits.word[0] & 0xff;
-        odd = zero_points.bits.word[0] >> 8;
-      } else if constexpr (kFloatZeroPoints) {
-        // The nearest code is subtracted exactly, and the rest is added after scaling.
-        constexpr float kEven = power_of_two(Codes::kExponent + kLift);
-        constexpr float kOdd = kEven * power_of_two(Codes::kOddShift);
-        even = min(__float2uint_rn(zero_points.get(0)), kLargestCode);
-        odd = min(__float2uint_rn(zero_points.get(1)), kLargestCode);
-        fractions_ = X::round(rescale(scales, 0) * kEven * (even - zero_points.get(0)),
-                              rescale(scales, 1) * kOdd * (odd - zero_points.get(1)));
-      }
-      // Zero points become negative subnormals, in the places that their channels' codes have.
-      offsets_ = {0x80008000u | even | odd << (16 + Codes::kOddShift)};
-      if constexpr (kFuses) {
-        offsets_ = offsets_ * scales_;
-      } else if constexpr (kLift != 0) {
-        offsets_ = offsets_ * X::two_to_the(kLift);
-      }
-    }
-  }
-
-  NEEDLEFISH_DEVICE X weights(X codes, int channel) const {
-    const X scale = scales_.broadcast(channel);
-    if constexpr (kFuses) return multiply_add(codes, scale, offsets_.broadcast(channel));
-
-    X centred = codes;  // Exact, as is the lift.
-    if constexpr (Codes::kIsInteger) {
-      centred = multiply_add(codes, X::two_to_the(kLift), offsets_.broadcast(channel));
-    } else if constexpr (kLift != 0) {
-      centred = codes * X::two_to_the(kLift);
-    }
-    if constexpr (!kScalesWeights) return centred;
-
-    X rest = kFloatZeroPoints ? fractions_.broadcast(channel) : X::negative_zero();
-    if constexpr (kSplitsScales) rest = multiply_add(centred, remainders_.broadcast(channel), rest);
-    return multiply_add(centred, scale, rest);
-  }
-
-  Words<kLoadBytes> codes_;
-  float2 sum_scales_{};
-  // Each holds the even channel's value in its low half, and the odd one's in its high half.
-  X scales_{};
-  X remainders_{};
-  X offsets_{};
-  X fractions_{};
-};
+// For Scaling::kOnSums. The scales are those of the chunk's two rows and two columns.
+template <class T>
+NEEDLEFISH_DEVICE void add_product(Chunk& total, ChunkOf<T> slot, float2 rows, float2 columns) {
+  total = {fmaf(slot.x, rows.x * columns.x, total.x), fmaf(slot.y, rows.x * columns.y, total.y),
+           fmaf(slot.z, rows.y * columns.x, total.z), fmaf(slot.w, rows.y * columns.y, total.w)};
+}
 
 }  // namespace needlefish::kernels

@@ -1,50 +1,12 @@
-// From sums to output: channel scales, bias, activation, rounding and stores.
-// In a Chunk, x and y are two tokens of a lane's even channel, z and w those of its odd one.
+// From values to output: activation, rounding and stores.
 #pragma once
 
-#include "kernels/decoder.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "layout/arguments.h"
 #include "layout/kernel_config.h"
 
 namespace needlefish::kernels {
-
-// The scale and bias of a lane's two channels. Load them before the main loop, which hides the
-// wait.
-template <Operands kOperands, Tiling kTiling>
-class ChannelTerms {
- public:
-  // Where K is split, one part alone adds the bias.
-  NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel, bool adds_bias) {
-    scales_ = *reinterpret_cast<const float2*>(args.channel_scales + channel);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (adds_bias && args.bias != nullptr && channel + i < args.n) {
-        bias_[i] = args.bias[channel + i];
-      }
-    }
-  }
-
-  template <int kChunks>
-  NEEDLEFISH_DEVICE void apply(Chunk (&chunks)[kChunks]) {
-    // Or the compiler moves their first use up to the loads, and waits for them there.
-    asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
-    const float even = scales_.x * Decoder<kOperands, kTiling>::unit(0);
-    const float odd = scales_.y * Decoder<kOperands, kTiling>::unit(1);
-    const float even_bias = Pair<kOperands.x>{bias_[0]}.get(0);
-    const float odd_bias = Pair<kOperands.x>{bias_[1]}.get(0);
-#pragma unroll
-    for (Chunk& sums : chunks) {
-      sums = {fmaf(sums.x, even, even_bias), fmaf(sums.y, even, even_bias),
-              fmaf(sums.z, odd, odd_bias), fmaf(sums.w, odd, odd_bias)};
-    }
-  }
-
- private:
-  float2 scales_{};
-  u32 bias_[2] = {};
-};
 
 // The normal distribution function, to about 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
 // erff() takes twice the instructions, and more registers than a large tile can spare.
@@ -69,12 +31,18 @@ NEEDLEFISH_DEVICE float activate(float value) {
 template <Operands kOperands>
 NEEDLEFISH_DEVICE u32 finished_pair(float even, float odd) {
   constexpr Activation kActivation = kOperands.activation;
-  return Pair<kOperands.x>::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
+  return Pair<kOperands.y>::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
 }
 
+template <class T>
+struct alignas(8) ChannelPair {
+  T even, odd;
+};
+
 // A lane's two channels of the chunk's first or second token.
-NEEDLEFISH_DEVICE float2 token_of(Chunk chunk, int token) {
-  return token == 0 ? float2{chunk.x, chunk.z} : float2{chunk.y, chunk.w};
+template <class T>
+NEEDLEFISH_DEVICE ChannelPair<T> token_of(ChunkOf<T> chunk, int token) {
+  return token == 0 ? ChannelPair<T>{chunk.x, chunk.z} : ChannelPair<T>{chunk.y, chunk.w};
 }
 
 template <Operands kOperands>
@@ -87,33 +55,52 @@ NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool has_odd) {
   }
 }
 
-// Stores a warp's chunks straight from registers: 32 contiguous bytes of y for each token.
-// `token` and `channel` are the first chunk's corner; tokens from `token_end` on are dropped.
-template <Operands kOperands, Tiling kTiling, int kChunks>
-NEEDLEFISH_DEVICE void store_chunks(const LinearArguments& args, const Chunk (&chunks)[kChunks],
-                                    int token, int token_end, int channel) {
-  token += lane_column(lane_index());
-  channel += lane_channel(lane_index());
-  if (channel >= args.n) return;
-  const auto for_each_row = [&, rows = token_end - token](auto store) {
+// A warp's place in the output: its first chunk's corner, and the token that it stops before.
+struct Corner {
+  int token;
+  int token_end;
+  int channel;
+};
+
+// Calls store(row, pair) for each of a lane's rows that is in the output, counting from its first.
+// `chunk(i)` gives each chunk as it is needed, since there are no registers for a copy of them all.
+template <int kChunks, class GetChunk, class Store>
+NEEDLEFISH_DEVICE void for_each_row(int rows, GetChunk chunk, Store store) {
 #pragma unroll
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      const int row = i / 2 * kChunkTokens + i % 2;
-      if (row < rows) store(row, token_of(chunks[i / 2], i % 2));
+  for (int i = 0; i < kChunks; ++i) {
+    const auto values = chunk(i);
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      if (i * kChunkTokens + j < rows) store(i * kChunkTokens + j, token_of(values, j));
     }
-  };
-  if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
-    const int pitch = round_up(args.n, 2);
-    float* const corner = args.part_sums + (blockIdx.y * args.m + token) * pitch + channel;
-    for_each_row(
-        [&](int row, float2 sums) { *reinterpret_cast<float2*>(corner + row * pitch) = sums; });
-  } else {
-    u16* const corner = args.y + static_cast<i64>(token) * args.n + channel;
-    for_each_row([&](int row, float2 sums) {
-      store_pair<kOperands>(corner + static_cast<i64>(row) * args.n,
-                            finished_pair<kOperands>(sums.x, sums.y), channel + 1 < args.n);
-    });
   }
+}
+
+// Stores a warp's values straight from registers: 32 contiguous bytes of y for each token.
+template <Operands kOperands, int kChunks, class GetChunk>
+NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, Corner corner, GetChunk chunk) {
+  const int token = corner.token + lane_column(lane_index());
+  const int channel = corner.channel + lane_channel(lane_index());
+  if (channel >= args.n) return;
+  u16* const first = args.y + static_cast<i64>(token) * args.n + channel;
+  for_each_row<kChunks>(corner.token_end - token, chunk, [&](int row, ChannelPair<float> pair) {
+    store_pair<kOperands>(first + static_cast<i64>(row) * args.n,
+                          finished_pair<kOperands>(pair.even, pair.odd), channel + 1 < args.n);
+  });
+}
+
+// Stores the sums of part blockIdx.y of K, for add_parts().
+template <int kChunks, class GetChunk>
+NEEDLEFISH_DEVICE void store_part(const LinearArguments& args, Corner corner, GetChunk chunk) {
+  const int token = corner.token + lane_column(lane_index());
+  const int channel = corner.channel + lane_channel(lane_index());
+  if (channel >= args.n) return;
+  using Sum = ChannelPair<decltype(chunk(0).x)>;
+  const int pitch = ceil_div(args.n, 2);
+  Sum* const first =
+      static_cast<Sum*>(args.part_sums) + (blockIdx.y * args.m + token) * pitch + channel / 2;
+  for_each_row<kChunks>(corner.token_end - token, chunk,
+                        [&](int row, Sum pair) { first[row * pitch] = pair; });
 }
 
 }  // namespace needlefish::kernels

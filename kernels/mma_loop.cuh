@@ -23,14 +23,17 @@ class MmaLoop {
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
   static_assert(kTiling.cluster == 1 && kWarpTokens % kChunkTokens == 0);
 
-  // A stage: for each slice, its strips' records and then its rows of x.
+  using Split = SplitSum<kOperands, kTiling>;
+  using Tokens = TokenTable<kOperands, kTiling>;
+  using X = XReader<kOperands, kTiling, kSliceThreads, Through::kL2>;
+  using Product = WarpProduct<kOperands, kTiling, kStripSlabs, kChunks>;
+
+  // A stage: for each slice, its strips' records and then x.
   static constexpr int kRecordPitch = round_up(kRecordBytes, kLineBytes);
   static constexpr int kXOffset = kStrips * kRecordPitch;
-  static constexpr int kSliceBytes = kXOffset + x_stage_bytes(kTiling) / kSlices;
+  static constexpr int kSliceBytes = kXOffset + X::kBytes;
   static constexpr int kStageBytes = kSlices * kSliceBytes;
-  static_assert(kSlices * kXOffset == weight_stage_bytes(kTiling, kOperands.format));
-
-  using Sum = SplitSum<kOperands, kTiling>;
+  static_assert(kXOffset == weight_slice_bytes(kTiling, kOperands.format));
 
   // A thread's place in the two operands. A slice's threads share x, and a strip's its record.
   class Reader {
@@ -53,11 +56,10 @@ class MmaLoop {
       }
       x_.fetch(stage + kXOffset);
       weights_ += kSlices * kRecordBytes;
-      x_.advance(kSlices);
     }
 
    private:
-    XReader<kTiling.tokens, kSliceThreads, Through::kL2> x_;
+    X x_;
     const u8* weights_;
     u32 offset_;
     u32 strip_thread_;
@@ -98,7 +100,8 @@ class MmaLoop {
 #pragma unroll 1
     for (int stage = fetches_early ? 2 : 1; stage < kStages; ++stage) fetch();
 
-    Chunk sums[kStripSlabs][kChunks] = {};
+    Product product;
+    if (has_work) product.start(args, channel);
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left, stage = next(stage)) {
@@ -107,35 +110,51 @@ class MmaLoop {
       if (fetches_early) wait_for_stage(slice);
       if (!has_work) continue;
       const SharedAddress record = stage + strip * kRecordPitch;
-      const RecordPlace place{.codes = {record + lane_index() * kLoadBytes},
-                              .record = {record},
-                              .channel = static_cast<u32>(lane_channel(lane_index()))};
-      multiply_record<kOperands, kTiling>(sums, place,
-                                          stage + kXOffset + first_row * kPaddedRowBytes);
+      product.add_record(RecordPlace<kOperands.format>(record, record, 0),
+                         stage + kXOffset + first_row * padded_row_bytes(kOperands),
+                         stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
     }
 
     // Only now: beside this many sums, there are no registers to hold the terms in.
-    ChannelTerms<kOperands, kTiling> terms[kStripSlabs];
+    if constexpr (kSlices > 1) {
+      Split split;
+      split.load_terms(args, tile);
+      Split::wait_for_inboxes();
 #pragma unroll
-    for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
-      terms[slab].load(args, channel + slab * kSlabChannels + lane_channel(lane_index()),
-                       blockIdx.y == 0 && slice == 0);
-    }
-    if constexpr (kSlices > 1) Sum::wait_for_inboxes();
-#pragma unroll
-    for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
-      terms[slab].apply(sums[slab]);
-      if constexpr (kSlices > 1) {
-        Sum::send(sums[slab], strip * kStripSlabs + slab, slice, token_warp * kChunks);
-      } else {
-        store_chunks<kOperands, kTiling>(args, sums[slab], token, args.m,
-                                         channel + slab * kSlabChannels);
+      for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
+        Split::send(product.sums[slab], strip * kStripSlabs + slab, slice, token_warp * kChunks);
       }
+      split.add_and_store(args, tile, warp);
+    } else {
+      Tokens().template fetch<kSliceThreads>(args, tile.token_tile * kTiling.tokens, threadIdx.x);
+      Tokens::finish_fetch();
+      if constexpr (!Tokens::kIsEmpty) __syncthreads();
+      if (has_work) store(args, product, {token, args.m, channel}, token_warp * kChunks);
     }
-    if constexpr (kSlices > 1) Sum::add_and_store(args, tile, warp);
   }
 
  private:
+  NEEDLEFISH_DEVICE static void store(const LinearArguments& args, const Product& product,
+                                      Corner corner, int first_chunk) {
+    ChannelTerms<kOperands, scaling_of(kTiling, kOperands)> terms[kStripSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kStripSlabs; ++slab) {
+      terms[slab].load(args, corner.channel + slab * kSlabChannels + lane_channel(lane_index()));
+    }
+#pragma unroll
+    for (int slab = 0; slab < kStripSlabs; ++slab, corner.channel += kSlabChannels) {
+      const auto& sums = product.sums[slab];
+      if (args.parts > 1) {
+        store_part<kChunks>(args, corner, [&](int i) { return sums[i]; });
+        continue;
+      }
+      terms[slab].arrive();
+      store_values<kOperands, kChunks>(args, corner, [&](int i) {
+        return terms[slab].apply(sums[i], Tokens().of_chunk(first_chunk + i));
+      });
+    }
+  }
+
   // Returns when the next stage is full, and all of the slice's warps have left the one before.
   // Slices share nothing until the end, so each has a barrier of its own, after SplitSum's.
   NEEDLEFISH_DEVICE static void wait_for_stage(int slice) {

@@ -4,7 +4,6 @@
 // its own filled with cp.async, so none waits for another until their sums meet at the end.
 #pragma once
 
-#include "kernels/epilogue.cuh"
 #include "kernels/split_sum.cuh"
 #include "kernels/warp_product.cuh"
 #include "kernels/x_reader.cuh"
@@ -23,19 +22,20 @@ class SmallMLoop {
   static_assert(kStripSlabs % kSlabs == 0, "a tile lies within one strip");
   static_assert(k_splits(kTiling) > 1, "the output is stored by SplitSum");
 
-  // A warp's stage: the codes of its slabs, the record's whole tail, and rows of x.
+  using Split = SplitSum<kOperands, kTiling>;
+  // Every SM wants the same few lines of x at once. Without L1 they queue at the slices of L2.
+  using X = XReader<kOperands, kTiling, kLanes, Through::kL1>;
+
+  // A warp's stage: the codes of its slabs, the record's whole tail, and x.
   static constexpr int kTailOffset = kSlabs * kSlabBytes;
   static constexpr int kTailBytes = tail_bytes(kOperands.format);
-  static constexpr int kXOffset = weight_stage_bytes(kTiling, kOperands.format) / kWarps;
-  static constexpr int kStageBytes = kXOffset + x_stage_bytes(kTiling) / kWarps;
+  static constexpr int kXOffset = weight_slice_bytes(kTiling, kOperands.format);
+  static constexpr int kStageBytes = kXOffset + X::kBytes;
 
-  using Sum = SplitSum<kOperands, kTiling>;
-
-  // A lane's place in the two operands. Each fetch() moves on to the warp's next record.
-  class Reader {
+  // A lane's place in the weights. Each fetch() moves on to the warp's next record.
+  class WeightReader {
    public:
-    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Tile& tile, int record)
-        : x_(args, tile.token_tile * kTokens, record, lane_index()) {
+    NEEDLEFISH_DEVICE WeightReader(const LinearArguments& args, const Tile& tile, int record) {
       const u32 slab = tile.first_band * kSlabs;
       const u64 index = u64{slab / kStripSlabs} * static_cast<u32>(args.strip_records) + record;
       const u8* const lane_bytes = args.records + index * kRecordBytes + lane_index() * 16;
@@ -47,15 +47,11 @@ class SmallMLoop {
       const SharedAddress place = stage + lane_index() * 16;
       stream_together<kTailOffset, kLanes>(place, codes_, lane_index());
       stream_together<kTailBytes, kLanes>(place + kTailOffset, tail_, lane_index());
-      x_.fetch(stage + kXOffset);
       codes_ += kWarps * kRecordBytes;
       tail_ += kWarps * kRecordBytes;
-      x_.advance(kWarps);
     }
 
    private:
-    // Every SM wants the same few lines of x at once. Without L1 they queue at the slices of L2.
-    XReader<kTokens, kLanes, Through::kL1> x_;
     const u8* codes_;
     const u8* tail_;
   };
@@ -65,57 +61,63 @@ class SmallMLoop {
     const int warp = warp_index();
     Tile tile = tile_at(args.grid, blockIdx.x / kTiling.cluster);
     tile.width = 1;  // As it always is; now the compiler knows.
-    const auto [begin, end] = share_of_k(args.strip_records, Sum::rank(), kTiling.cluster);
+    const auto [begin, end] = share_of_k(args.strip_records, Split::rank(), kTiling.cluster);
     const int records = ceil_div<u32>(end - begin - warp, kWarps);
     const SharedAddress ring = uniform(shared_base()) + warp * kStages * kStageBytes;
-    Reader reader(args, tile, begin + warp);
+    WeightReader weights(args, tile, begin + warp);
+    X x(args, tile.token_tile * kTokens, begin + warp, lane_index());
     allow_next_kernel();
-    wait_for_previous_kernel();
 
+    const bool early = weights_are_ready(kOperands, args);
+#pragma unroll 1
+    for (int stage = 0; early && stage < min(kStages, records); ++stage) {
+      weights.fetch(ring + stage * kStageBytes);
+    }
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
-      if (stage < records) reader.fetch(ring + stage * kStageBytes);
+      if (stage < records) {
+        if (!early) weights.fetch(ring + stage * kStageBytes);
+        x.fetch(ring + stage * kStageBytes + kXOffset);
+      }
       commit_copies();
     }
 
     if constexpr (kTiling.cluster > 1) {
       if (warp == 0 && elect_one()) {
-        Sum::init_barrier(tile);
+        Split::init_barrier(tile);
         fence_barrier_init();
       }
       __syncwarp();
     }
-    Sum::start();
-    const u32 channel = tile.first_band * kSlabs * kSlabChannels + lane_channel(lane_index());
-    ChannelTerms<kOperands, kTiling> terms[kSlabs];
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      terms[i].load(args, channel + i * kSlabChannels, Sum::rank() == 0 && warp == 0);
-    }
+    Split::start();
+    Split split;
+    split.load_terms(args, tile);
+    const u32 channel = tile.first_band * kSlabs * kSlabChannels;
+    WarpProduct<kOperands, kTiling, kSlabs, kChunks> product;
+    product.start(args, channel);
 
-    Chunk sums[kSlabs][kChunks] = {};
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left) {
-      const RecordPlace place{.codes = {stage + lane_index() * kLoadBytes},
-                              .record = {stage + kTailOffset - kStripSlabs * kSlabBytes},
-                              .channel = channel % kStripChannels};
+      const RecordPlace<kOperands.format> place(
+          stage, stage + kTailOffset - kStripSlabs * kSlabBytes, channel % kStripChannels);
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      multiply_record<kOperands, kTiling>(sums, place, stage + kXOffset);
+      product.add_record(place, stage + kXOffset, stage + kXOffset + X::kScalesOffset);
       __syncwarp();
-      if (left > kStages) reader.fetch(stage);
+      if (left > kStages) {
+        weights.fetch(stage);
+        x.fetch(stage + kXOffset);
+      }
       commit_copies();
       stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
     }
 
-    Sum::wait_for_inboxes();
+    Split::wait_for_inboxes();
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      terms[i].apply(sums[i]);
-      Sum::send(sums[i], i, warp);
-    }
-    Sum::add_and_store(args, tile, warp);
+    for (int i = 0; i < kSlabs; ++i) Split::send(product.sums[i], i, warp);
+    split.add_and_store(args, tile, warp);
   }
 };
 

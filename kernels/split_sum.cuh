@@ -2,12 +2,14 @@
 //
 // The tile's chunks are dealt out to the blocks of the cluster. Every warp pushes its part of each
 // chunk into the owner's inbox, [owned chunk][part][lane], and the owner adds the parts in a fixed
-// order. Nothing passes through global memory, and the bits repeat.
+// order. Nothing passes through global memory, and the bits repeat. Terms are applied only to the
+// whole, so that integer sums stay exact.
 #pragma once
 
 #include "kernels/epilogue.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/sync.cuh"
+#include "kernels/terms.cuh"
 
 namespace needlefish::kernels {
 
@@ -18,10 +20,17 @@ class SplitSum {
   static constexpr int kSlabChunks = ceil_div(kTiling.tokens, kChunkTokens);
   static constexpr int kBandSlabs = band_slabs(kTiling);
   static constexpr int kWarps = math_warps(kTiling);
-  static constexpr int kInboxOffset = plan_shared(kTiling, kOperands.format).inbox;
-  static constexpr int kBarrierOffset = plan_shared(kTiling, kOperands.format).barriers;
-  static constexpr bool kReusesStages = plan_shared(kTiling, kOperands.format).inbox_reuses_stages;
+  static constexpr int kInboxOffset = plan_shared(kTiling, kOperands).inbox;
+  static constexpr int kBarrierOffset = plan_shared(kTiling, kOperands).barriers;
+  static constexpr bool kReusesStages = plan_shared(kTiling, kOperands).inbox_reuses_stages;
+  static constexpr int kChannelTableOffset = plan_shared(kTiling, kOperands).channel_table;
   static constexpr int kNamedBarrier = 1;
+  static constexpr Scaling kScaling = scaling_of(kTiling, kOperands);
+  static_assert(channel_pairs(kTiling) <= kWarps * kLanes, "a thread loads the terms of a pair");
+
+  using Sum = Sums<kOperands, kScaling>;
+  using Terms = ChannelTerms<kOperands, kScaling>;
+  using Tokens = TokenTable<kOperands, kTiling>;
 
  public:
   NEEDLEFISH_DEVICE static int rank() { return blockIdx.x % kCluster; }
@@ -49,9 +58,15 @@ class SplitSum {
     }
   }
 
+  // Every math warp calls this, once the previous kernel has ended.
+  NEEDLEFISH_DEVICE void load_terms(const LinearArguments& args, const Tile& tile) {
+    if (has_pair(tile)) terms_.load(args, first_channel(tile) + 2 * threadIdx.x);
+    Tokens().template fetch<kWarps * kLanes>(args, tile.token_tile * kTiling.tokens, threadIdx.x);
+  }
+
   // `slab` and `first_chunk` count from the tile's corner.
   template <int kChunks>
-  NEEDLEFISH_DEVICE static void send(const Chunk (&chunks)[kChunks], int slab, int slice,
+  NEEDLEFISH_DEVICE static void send(const Sum (&chunks)[kChunks], int slab, int slice,
                                      int first_chunk = 0) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
@@ -66,32 +81,50 @@ class SplitSum {
   }
 
   // Every math warp calls this, after its sends.
-  NEEDLEFISH_DEVICE static void add_and_store(const LinearArguments& args, const Tile& tile,
-                                              int warp) {
+  NEEDLEFISH_DEVICE void add_and_store(const LinearArguments& args, const Tile& tile, int warp) {
     const int first_token = tile.token_tile * kTiling.tokens;
     const int token_end = first_token + min(kTiling.tokens, args.m - first_token);
-    if constexpr (kCluster > 1) {
-      delivered().wait_for_cluster(0);
-    } else {
-      sync_named(kNamedBarrier, kWarps * kLanes);
-    }
+    terms_.arrive();
+    if (has_pair(tile)) terms_.write(channel_table(threadIdx.x));
+    Tokens::finish_fetch();
+    sync_named(kNamedBarrier, kWarps * kLanes);
+    if constexpr (kCluster > 1) delivered().wait_for_cluster(0);
 #pragma unroll 1
     for (int owned = warp; owned < owned_chunks(tile); owned += kWarps) {
-      Chunk total = load_shared_floats(inbox(owned, 0));
-#pragma unroll
-      for (int part = 1; part < kParts; ++part) {
-        const Chunk next = load_shared_floats(inbox(owned, part));
-        total = {total.x + next.x, total.y + next.y, total.z + next.z, total.w + next.w};
-      }
       const u32 chunk = owned * kCluster + rank();
-      const int slab = tile.first_band * kBandSlabs + chunk / kSlabChunks;
-      store_chunks<kOperands, kTiling, 1>(args, {total},
-                                          first_token + chunk % kSlabChunks * kChunkTokens,
-                                          token_end, slab * kSlabChannels);
+      const u32 channel = chunk / kSlabChunks * kSlabChannels;
+      const Corner corner{
+          .token = first_token + static_cast<int>(chunk % kSlabChunks) * kChunkTokens,
+          .token_end = token_end,
+          .channel = first_channel(tile) + static_cast<int>(channel)};
+      Terms terms;
+      terms.read(channel_table((channel + lane_channel(lane_index())) / 2));
+      const TokenPair tokens = Tokens().of_chunk(chunk % kSlabChunks);
+      Sum total = load_shared<Sum>(inbox(owned, 0));
+#pragma unroll
+      for (int part = 1; part < kParts; ++part)
+        total = total + load_shared<Sum>(inbox(owned, part));
+      if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
+        store_part<1>(args, corner, [&](int) { return total; });
+      } else {
+        store_values<kOperands, 1>(args, corner, [&](int) { return terms.apply(total, tokens); });
+      }
     }
   }
 
  private:
+  NEEDLEFISH_DEVICE static int first_channel(const Tile& tile) {
+    return tile.first_band * kBandSlabs * kSlabChannels;
+  }
+
+  NEEDLEFISH_DEVICE static bool has_pair(const Tile& tile) {
+    return 2 * threadIdx.x < tile.width * kBandSlabs * kSlabChannels;
+  }
+
+  NEEDLEFISH_DEVICE static SharedAddress channel_table(u32 pair) {
+    return shared_base() + kChannelTableOffset + pair * kChannelPairBytes;
+  }
+
   NEEDLEFISH_DEVICE static Barrier delivered() { return {shared_base() + kBarrierOffset}; }
 
   NEEDLEFISH_DEVICE static int owned_chunks(const Tile& tile) {
@@ -101,6 +134,8 @@ class SplitSum {
   NEEDLEFISH_DEVICE static SharedAddress inbox(int owned, int part) {
     return shared_base() + kInboxOffset + (owned * kParts + part) * kChunkBytes + lane_index() * 16;
   }
+
+  Terms terms_;
 };
 
 }  // namespace needlefish::kernels

@@ -2,19 +2,24 @@
 #pragma once
 
 #include "kernels/ptx/sync.cuh"
-#include "layout/kernel_config.h"
+#include "layout/shared_plan.h"
 
 namespace needlefish::kernels {
 
 template <Operands kOperands, Tiling kTiling>
 class StageRing {
-  static constexpr int kXStageBytes = x_stage_bytes(kTiling);
-  static constexpr int kWeightStageBytes = weight_stage_bytes(kTiling, kOperands.format);
-  static constexpr int kWeightsOffset = plan_shared(kTiling, kOperands.format).weights;
-  static constexpr int kBarriersOffset = plan_shared(kTiling, kOperands.format).barriers + 8;
+  static constexpr int kSlices = kTiling.slices;
+  static constexpr int kXBytes = x_slice_bytes(kTiling, kOperands);
+  static constexpr int kXScalesBytes = x_scales_slice_bytes(kTiling, kOperands);
+  static constexpr int kWeightBytes = weight_slice_bytes(kTiling, kOperands.format);
+  static constexpr int kXScalesOffset = plan_shared(kTiling, kOperands).x_scales;
+  static constexpr int kWeightsOffset = plan_shared(kTiling, kOperands).weights;
+  static constexpr int kBarriersOffset = plan_shared(kTiling, kOperands).barriers + 8;
 
  public:
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
+  static constexpr int kTailBytes = tail_bytes(kOperands.format);
+  static constexpr int kCodesBytes = kRecordBytes - kTailBytes;
   static constexpr int kBoxBytes = kTiling.tokens * kSwizzledRowBytes;
   static_assert(kBoxBytes % 1024 == 0, "the swizzle repeats every 8 rows");
   static_assert(kRecordBytes % 16 == 0, "bulk copies move multiples of 16 bytes");
@@ -22,18 +27,36 @@ class StageRing {
   NEEDLEFISH_DEVICE explicit StageRing(SharedAddress base, int stage = 0)
       : base_(base), stage_(stage) {}
 
-  // [slice][half] boxes of x, and [strip][slice] records.
-  NEEDLEFISH_DEVICE SharedAddress x_box(int slice, int half) const {
-    return base_ + stage_ * kXStageBytes + (slice * 2 + half) * kBoxBytes;
+  // [slice][box] of x, and [strip][slice] records.
+  NEEDLEFISH_DEVICE SharedAddress x_box(int slice, int box) const {
+    return base_ + (stage_ * kSlices + slice) * kXBytes + box * kBoxBytes;
   }
 
   NEEDLEFISH_DEVICE SharedAddress record(int strip, int slice) const {
-    return base_ + kWeightsOffset + stage_ * kWeightStageBytes +
-           (strip * kTiling.slices + slice) * kRecordBytes;
+    return base_ + kWeightsOffset + stage_ * kSlices * kWeightBytes +
+           (strip * kSlices + slice) * kRecordBytes;
+  }
+
+  // If the tiling swaps, records are taken apart, so that the strips' codes form one tile.
+  NEEDLEFISH_DEVICE SharedAddress codes(int strip) const {
+    return record(0, 0) + strip * kCodesBytes;
+  }
+
+  NEEDLEFISH_DEVICE SharedAddress tail(int strip) const {
+    return codes(kTiling.width) + strip * kTailBytes;
+  }
+
+  NEEDLEFISH_DEVICE SharedAddress x_scales(int slice) const {
+    return base_ + kXScalesOffset + (stage_ * kSlices + slice) * kXScalesBytes;
   }
 
   NEEDLEFISH_DEVICE Barrier full() const { return {base_ + kBarriersOffset + stage_ * 16}; }
   NEEDLEFISH_DEVICE Barrier empty() const { return {full().address + 8}; }
+
+  // One arrival for the warp.
+  NEEDLEFISH_DEVICE static void release(Barrier empty) {
+    if (lane_index() == 0) empty.arrive();
+  }
 
   NEEDLEFISH_DEVICE void wait_until_full() const { full().wait(parity_); }
   NEEDLEFISH_DEVICE void wait_until_empty() const { empty().wait(parity_ ^ 1); }

@@ -3,50 +3,68 @@
 
 #include "kernels/ptx/memory.cuh"
 #include "layout/arguments.h"
-#include "layout/kernel_config.h"
+#include "layout/shared_plan.h"
 
 namespace needlefish::kernels {
 
-// kThreads threads share kTokens rows, 16 threads to a row.
-template <int kTokens, int kThreads, Through kThrough>
+// kThreads threads share a tile's rows, each taking 16 bytes at a time. If the record has scales of
+// its own, they follow the rows.
+template <Operands kOperands, Tiling kTiling, int kThreads, Through kThrough>
 class XReader {
-  static constexpr int kRowThreads = kRecordInputs * 2 / 16;
+  static constexpr int kTokens = kTiling.tokens;
+  static constexpr int kRecordBytes = x_record_bytes(kOperands);
+  static constexpr int kRowBytes = padded_row_bytes(kOperands);
+  static constexpr int kRowThreads = kRecordBytes / 16;
   static constexpr int kRowsAtOnce = kThreads / kRowThreads;
-  static_assert(kTokens % kRowsAtOnce == 0);
+  static constexpr bool kHasScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+  static_assert(kTokens % kRowsAtOnce == 0 && kTokens <= 4 * kThreads);
 
  public:
+  static constexpr int kScalesOffset = x_slice_bytes(kTiling, kOperands);
+  static constexpr int kBytes = kScalesOffset + x_scales_slice_bytes(kTiling, kOperands);
+
   NEEDLEFISH_DEVICE XReader(const LinearArguments& args, int first_token, int record, u32 thread)
       : stride_(args.x_stride),
-        offset_(thread / kRowThreads * kPaddedRowBytes + thread % kRowThreads * 16) {
+        offset_(thread / kRowThreads * kRowBytes + thread % kRowThreads * 16),
+        thread_(thread) {
     const int token = first_token + thread / kRowThreads;
-    const int input = record * kRecordInputs + thread % kRowThreads * 8;
-    x_ = args.x + token * args.x_stride + input;
+    const int byte = record * kRecordBytes + thread % kRowThreads * 16;
+    x_ = args.x + token * args.x_stride + byte;
     rows_left_ = args.m - token;
-    bytes_left_ = 2 * (args.k - input);
+    bytes_left_ = args.k * bytes_of(kOperands.x) - byte;
+    scales_pitch_ = x_scales_pitch(args.m);
+    scales_ = args.x_scales + static_cast<i64>(record) * scales_pitch_ + first_token + 4 * thread;
+    has_scales_ = static_cast<int>(4 * thread) < min(kTokens, args.m - first_token);
   }
 
   // Beyond K this writes zeros. Rows beyond M keep what they hold, and are never stored.
-  NEEDLEFISH_DEVICE void fetch(SharedAddress rows) const {
-    const u16* from = x_;
+  NEEDLEFISH_DEVICE void fetch(SharedAddress rows) {
+    const u8* from = x_;
 #pragma unroll
     for (int row = 0; row < kTokens; row += kRowsAtOnce, from += kRowsAtOnce * stride_) {
       asm volatile("" : "+l"(from));  // Or each row's pointer is kept in registers of its own.
-      copy_async<kThrough>(rows + offset_ + row * kPaddedRowBytes, from,
-                           max(0, min(16, bytes_left_)), row < rows_left_);
+      copy_async<kThrough>(rows + offset_ + row * kRowBytes, from, max(0, min(16, bytes_left_)),
+                           row < rows_left_);
     }
-  }
-
-  NEEDLEFISH_DEVICE void advance(int records) {
-    x_ += records * kRecordInputs;
-    bytes_left_ -= 2 * records * kRecordInputs;
+    if constexpr (kHasScales) {
+      copy_async<kThrough>(rows + kScalesOffset + thread_ * 16, scales_, 16, has_scales_);
+    }
+    // On to the slice's next record.
+    x_ += kTiling.slices * kRecordBytes;
+    bytes_left_ -= kTiling.slices * kRecordBytes;
+    scales_ += static_cast<i64>(kTiling.slices) * scales_pitch_;
   }
 
  private:
-  const u16* x_;
+  const u8* x_;
   i64 stride_;
   u32 offset_;
+  u32 thread_;
   int rows_left_;
   int bytes_left_;
+  const float* scales_;
+  int scales_pitch_;
+  bool has_scales_;
 };
 
 }  // namespace needlefish::kernels

@@ -9,6 +9,28 @@ namespace needlefish::kernels {
 
 using namespace layout;
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
+
+// By value, since a memcpy from global memory is compiled to loads of single bytes.
+template <class To, class From>
+NEEDLEFISH_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // An offset in the block's shared memory or, after in_block(), in the cluster's.
 using SharedAddress = u32;
 
@@ -32,11 +54,16 @@ NEEDLEFISH_DEVICE bool elect_one() {
   return elected;
 }
 
-// Nibble i of `selector` names byte i of the result: 0 to 3 are those of `word`, and 4 is zero.
-// Adding 8 gives that byte's sign in all eight bits.
-NEEDLEFISH_DEVICE u32 permute_bytes(u32 word, u32 selector) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+// Nibble i of `selector` names byte i of the result: 0 to 3 are those of `low`, and 4 to 7 of
+// `high`. Adding 8 gives that byte's sign in all eight bits. The other nibbles are ignored.
+NEEDLEFISH_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
   return word;
+}
+
+NEEDLEFISH_DEVICE u32 permute_bytes(u32 word, u32 selector) {
+  return permute_bytes(word, 0, selector);
 }
 
 NEEDLEFISH_DEVICE constexpr float power_of_two(int exponent) {

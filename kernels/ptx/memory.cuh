@@ -12,11 +12,24 @@ struct Words {
   u32 word[ceil_div(kBytes, 4)];
 };
 
-// For weights, which should leave L2 before the activations and the code do.
+// For what is read once, like weights, and should leave L2 before the rest does.
 NEEDLEFISH_DEVICE u64 streaming_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
+}
+
+// Gives zeros if it is not enabled.
+NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
+  Words<16> result{};
+  u32* w = result.word;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
+      : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+      : "l"(from), "l"(streaming_policy()), "r"(u32{enabled})
+      : "memory");
+  return result;
 }
 
 // Add what differs between lanes, and give load() what is known at compile time, which then costs
@@ -47,39 +60,39 @@ struct SharedBytes {
   }
 };
 
-NEEDLEFISH_DEVICE float4 load_shared_floats(SharedAddress address) {
-  const auto [w] = SharedBytes{address}.load<16>(0);
-  return {__uint_as_float(w[0]), __uint_as_float(w[1]), __uint_as_float(w[2]),
-          __uint_as_float(w[3])};
+template <class T>
+NEEDLEFISH_DEVICE T load_shared(SharedAddress address) {
+  return bit_cast<T>(SharedBytes{address}.load<sizeof(T)>(0));
 }
 
-NEEDLEFISH_DEVICE void store_shared(SharedAddress address, u32 value) {
-  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
-}
-
-NEEDLEFISH_DEVICE void store_shared(SharedAddress address, float4 value) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x),
-               "f"(value.y), "f"(value.z), "f"(value.w)
-               : "memory");
-}
-
-// The same place in another block of the cluster.
-NEEDLEFISH_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
+template <class T>
+NEEDLEFISH_DEVICE void store_shared(SharedAddress address, T value) {
+  const auto [w] = bit_cast<Words<sizeof(T)>>(value);
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3])
+                 : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(w[0]), "r"(w[1])
+                 : "memory");
+  } else {
+    static_assert(sizeof(T) == 4);
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(w[0]) : "memory");
+  }
 }
 
 // Stores into block `rank`, and counts the 16 bytes on that block's barrier.
-NEEDLEFISH_DEVICE void send_to_block(int rank, SharedAddress address, float4 value,
-                                     Barrier barrier) {
+template <class T>
+NEEDLEFISH_DEVICE void send_to_block(int rank, SharedAddress address, T value, Barrier barrier) {
+  const auto [w] = bit_cast<Words<16>>(value);
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
       " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(address, rank)),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(in_block(barrier.address, rank))
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(in_block(barrier.address, rank))
       : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+// Four matrices of 8 rows by 16 bytes; lane i gives the address of row i % 8 of matrix i / 8.
 NEEDLEFISH_DEVICE Words<16> load_matrices(SharedAddress row) {
   Words<16> result;
   u32* w = result.word;
@@ -135,6 +148,10 @@ NEEDLEFISH_DEVICE void copy_async(SharedAddress to, const void* from, int bytes,
 }
 
 #undef NEEDLEFISH_COPY
+
+NEEDLEFISH_DEVICE void copy_word_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
 
 NEEDLEFISH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -68,6 +68,25 @@ struct Pair {
     return d;
   }
 
+  // These two keep a NaN.
+  NEEDLEFISH_DEVICE friend Pair lower(Pair a, Pair b) {
+    if constexpr (kIsHalf) {
+      asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a.bits) : "r"(b.bits));
+    } else {
+      asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a.bits) : "r"(b.bits));
+    }
+    return a;
+  }
+
+  NEEDLEFISH_DEVICE friend Pair higher(Pair a, Pair b) {
+    if constexpr (kIsHalf) {
+      asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a.bits) : "r"(b.bits));
+    } else {
+      asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a.bits) : "r"(b.bits));
+    }
+    return a;
+  }
+
   // Ampere has no bf16 multiplication.
   NEEDLEFISH_DEVICE friend Pair operator*(Pair a, Pair b) {
     return multiply_add(a, b, negative_zero());

@@ -5,6 +5,12 @@
 
 namespace needlefish::kernels {
 
+// The same place in another block of the cluster.
+NEEDLEFISH_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 // An mbarrier. A phase ends when all its arrivals, and all the bytes that they announced, are in.
 struct Barrier {
   SharedAddress address;
@@ -59,6 +65,8 @@ NEEDLEFISH_DEVICE void fence_for_copy_engine() {
 NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+
+NEEDLEFISH_DEVICE void sync_warpgroup(int warpgroup) { sync_named(1 + warpgroup, 128); }
 
 // Publishes no writes but those of fence_barrier_init().
 NEEDLEFISH_DEVICE void cluster_arrive() {

@@ -20,6 +20,14 @@ NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int byte
       : "memory");
 }
 
+NEEDLEFISH_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
 // What lies outside the tensor arrives as zeros, and counts on the barrier like the rest.
 NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row, int column,
                                 Barrier barrier) {

@@ -1,25 +1,29 @@
-// The warpgroup-wide, asynchronous matrix instruction, with A in registers and B in shared memory.
+// The warpgroup-wide, asynchronous matrix instruction, with B in shared memory and A there too, or
+// in registers.
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
 
 namespace needlefish::kernels {
 
-// Describes rows of 128 bytes, swizzled, K-major, in a box that is aligned to 1024 bytes.
+// A K-major operand in shared memory. Addresses and strides are in units of 16 bytes.
 struct MatrixDescriptor {
-  u32 low;  // Bits 0 to 13: the address, in units of 16 bytes.
+  u32 low;   // The address, and from bit 16 the stride between runs of 16 bytes in a row.
+  u32 high;  // The stride between groups of 8 rows, and from bit 30 the swizzle.
 
-  NEEDLEFISH_DEVICE static MatrixDescriptor at(SharedAddress address) {
-    return {(address & 0x3ffff) / 16};
+  // Rows of 128 bytes, in a box that is aligned to 1024.
+  NEEDLEFISH_DEVICE static MatrixDescriptor of_box(SharedAddress address) {
+    return {(address & 0x3ffff) / 16, 1024 / 16 | 1 << 30};
   }
 
-  NEEDLEFISH_DEVICE MatrixDescriptor operator+(int bytes) const { return {low + bytes / 16}; }
-
-  NEEDLEFISH_DEVICE u64 bits() const {
-    constexpr u64 kEightRows = u64{1024 / 16} << 32;
-    constexpr u64 kSwizzle128 = u64{1} << 62;
-    return kSwizzle128 | kEightRows | low;
+  // As tile_offset() has it.
+  NEEDLEFISH_DEVICE static MatrixDescriptor of_tile(SharedAddress address) {
+    return {(address & 0x3ffff) / 16 | 128 / 16 << 16, 1024 / 16};
   }
+
+  NEEDLEFISH_DEVICE MatrixDescriptor operator+(int bytes) const { return {low + bytes / 16, high}; }
+
+  NEEDLEFISH_DEVICE u64 bits() const { return u64{high} << 32 | low; }
 };
 
 // Orders writes to registers before the wgmmas that read them.
@@ -46,9 +50,15 @@ NEEDLEFISH_DEVICE void pin(Chunk (&sums)[kChunks]) {
   for (Chunk& d : sums) asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
 }
 
+template <int kChunks>
+NEEDLEFISH_DEVICE void pin(ChunkOf<int> (&sums)[kChunks]) {
+#pragma unroll
+  for (auto& d : sums) asm volatile("" : "+r"(d.x), "+r"(d.y), "+r"(d.z), "+r"(d.w)::"memory");
+}
+
 // Inline assembly cannot take an array, so the operands of each size extend those of the last.
 // clang-format off
-#define NEEDLEFISH_CHUNK(i) "+f"(d[i].x), "+f"(d[i].y), "+f"(d[i].z), "+f"(d[i].w)
+#define NEEDLEFISH_CHUNK(k, i) "+" k(d[i].x), "+" k(d[i].y), "+" k(d[i].z), "+" k(d[i].w)
 
 #define NEEDLEFISH_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NEEDLEFISH_TEXT_24 NEEDLEFISH_TEXT_16 ",%8,%9,%10,%11"
@@ -63,48 +73,80 @@ NEEDLEFISH_DEVICE void pin(Chunk (&sums)[kChunks]) {
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NEEDLEFISH_TEXT_192 NEEDLEFISH_TEXT_160 \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NEEDLEFISH_TEXT_256 NEEDLEFISH_TEXT_192 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define NEEDLEFISH_SUMS_16 NEEDLEFISH_CHUNK(0), NEEDLEFISH_CHUNK(1)
-#define NEEDLEFISH_SUMS_24 NEEDLEFISH_SUMS_16, NEEDLEFISH_CHUNK(2)
-#define NEEDLEFISH_SUMS_32 NEEDLEFISH_SUMS_24, NEEDLEFISH_CHUNK(3)
-#define NEEDLEFISH_SUMS_48 NEEDLEFISH_SUMS_32, NEEDLEFISH_CHUNK(4), NEEDLEFISH_CHUNK(5)
-#define NEEDLEFISH_SUMS_64 NEEDLEFISH_SUMS_48, NEEDLEFISH_CHUNK(6), NEEDLEFISH_CHUNK(7)
-#define NEEDLEFISH_SUMS_80 NEEDLEFISH_SUMS_64, NEEDLEFISH_CHUNK(8), NEEDLEFISH_CHUNK(9)
-#define NEEDLEFISH_SUMS_96 NEEDLEFISH_SUMS_80, NEEDLEFISH_CHUNK(10), NEEDLEFISH_CHUNK(11)
-#define NEEDLEFISH_SUMS_112 NEEDLEFISH_SUMS_96, NEEDLEFISH_CHUNK(12), NEEDLEFISH_CHUNK(13)
-#define NEEDLEFISH_SUMS_128 NEEDLEFISH_SUMS_112, NEEDLEFISH_CHUNK(14), NEEDLEFISH_CHUNK(15)
-#define NEEDLEFISH_SUMS_160 NEEDLEFISH_SUMS_128, \
-  NEEDLEFISH_CHUNK(16), NEEDLEFISH_CHUNK(17), NEEDLEFISH_CHUNK(18), NEEDLEFISH_CHUNK(19)
-#define NEEDLEFISH_SUMS_192 NEEDLEFISH_SUMS_160, \
-  NEEDLEFISH_CHUNK(20), NEEDLEFISH_CHUNK(21), NEEDLEFISH_CHUNK(22), NEEDLEFISH_CHUNK(23)
+#define NEEDLEFISH_SUMS_16(k) NEEDLEFISH_CHUNK(k, 0), NEEDLEFISH_CHUNK(k, 1)
+#define NEEDLEFISH_SUMS_24(k) NEEDLEFISH_SUMS_16(k), NEEDLEFISH_CHUNK(k, 2)
+#define NEEDLEFISH_SUMS_32(k) NEEDLEFISH_SUMS_24(k), NEEDLEFISH_CHUNK(k, 3)
+#define NEEDLEFISH_SUMS_48(k) NEEDLEFISH_SUMS_32(k), NEEDLEFISH_CHUNK(k, 4), NEEDLEFISH_CHUNK(k, 5)
+#define NEEDLEFISH_SUMS_64(k) NEEDLEFISH_SUMS_48(k), NEEDLEFISH_CHUNK(k, 6), NEEDLEFISH_CHUNK(k, 7)
+#define NEEDLEFISH_SUMS_80(k) NEEDLEFISH_SUMS_64(k), NEEDLEFISH_CHUNK(k, 8), NEEDLEFISH_CHUNK(k, 9)
+#define NEEDLEFISH_SUMS_96(k) NEEDLEFISH_SUMS_80(k), \
+  NEEDLEFISH_CHUNK(k, 10), NEEDLEFISH_CHUNK(k, 11)
+#define NEEDLEFISH_SUMS_112(k) NEEDLEFISH_SUMS_96(k), \
+  NEEDLEFISH_CHUNK(k, 12), NEEDLEFISH_CHUNK(k, 13)
+#define NEEDLEFISH_SUMS_128(k) NEEDLEFISH_SUMS_112(k), \
+  NEEDLEFISH_CHUNK(k, 14), NEEDLEFISH_CHUNK(k, 15)
+#define NEEDLEFISH_SUMS_160(k) NEEDLEFISH_SUMS_128(k), \
+  NEEDLEFISH_CHUNK(k, 16), NEEDLEFISH_CHUNK(k, 17), NEEDLEFISH_CHUNK(k, 18), NEEDLEFISH_CHUNK(k, 19)
+#define NEEDLEFISH_SUMS_192(k) NEEDLEFISH_SUMS_160(k), \
+  NEEDLEFISH_CHUNK(k, 20), NEEDLEFISH_CHUNK(k, 21), NEEDLEFISH_CHUNK(k, 22), NEEDLEFISH_CHUNK(k, 23)
+#define NEEDLEFISH_SUMS_256(k) NEEDLEFISH_SUMS_192(k), \
+  NEEDLEFISH_CHUNK(k, 24), NEEDLEFISH_CHUNK(k, 25), NEEDLEFISH_CHUNK(k, 26), \
+  NEEDLEFISH_CHUNK(k, 27), NEEDLEFISH_CHUNK(k, 28), NEEDLEFISH_CHUNK(k, 29), \
+  NEEDLEFISH_CHUNK(k, 30), NEEDLEFISH_CHUNK(k, 31)
 
-#define NEEDLEFISH_WGMMA_OF(type, n, operands)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
-               " {" NEEDLEFISH_TEXT_##n "}, " operands ", 1, 1, 0;"                             \
-               : NEEDLEFISH_SUMS_##n                                                           \
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),               \
-                 "l"(b.bits()), "n"(kAccumulates ? 1 : 0))
+#define NEEDLEFISH_FORM(n, form, kind, a_text, a_operands, b_index, flag_index, signs)           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #flag_index ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" #n form " {" NEEDLEFISH_TEXT_##n "}, "        \
+               a_text ", %" #b_index ", p" signs "; }"                                           \
+               : NEEDLEFISH_SUMS_##n(kind)                                                       \
+               : "l"(b.bits()), "r"(u32{accumulates}), a_operands)
 
-#define NEEDLEFISH_WGMMA(n, operands)                                                          \
-  if constexpr (kChunks * 8 == n) {                                                            \
-    if constexpr (kType == Element::kFloat16) NEEDLEFISH_WGMMA_OF("f16", n, operands);          \
-    else NEEDLEFISH_WGMMA_OF("bf16", n, operands);                                              \
+#define NEEDLEFISH_IN_SHARED "l"(a.bits())
+#define NEEDLEFISH_IN_REGISTERS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3])
+
+// The numbers are those of the operands that follow the sums.
+#define NEEDLEFISH_WGMMA(n, b, flag, a0, a1, a2, a3)                                             \
+  if constexpr (kChunks * 8 == n) {                                                              \
+    if constexpr (sizeof(A) == sizeof(MatrixDescriptor) && kType == Element::kInt8)              \
+      NEEDLEFISH_FORM(n, "k32.s32.s8.s8", "r", "%" #a0, NEEDLEFISH_IN_SHARED, b, flag, "");      \
+    else if constexpr (sizeof(A) == sizeof(MatrixDescriptor))                                    \
+      NEEDLEFISH_FORM(n, "k32.f32.e4m3.e4m3", "f", "%" #a0, NEEDLEFISH_IN_SHARED, b, flag,       \
+                      ", 1, 1");                                                                 \
+    else                                                                                         \
+      NEEDLEFISH_FROM_REGISTERS(n, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}", b, flag);            \
   } else
 
-// d = a b, or d += a b, for 64 rows, 8 * kChunks columns and 16 inputs.
-template <Element kType, bool kAccumulates, int kChunks>
-NEEDLEFISH_DEVICE void wgmma(Chunk (&d)[kChunks], const Fragment& a, MatrixDescriptor b) {
-  NEEDLEFISH_WGMMA(16, "{%8,%9,%10,%11}, %12, %13")
-  NEEDLEFISH_WGMMA(24, "{%12,%13,%14,%15}, %16, %17")
-  NEEDLEFISH_WGMMA(32, "{%16,%17,%18,%19}, %20, %21")
-  NEEDLEFISH_WGMMA(48, "{%24,%25,%26,%27}, %28, %29")
-  NEEDLEFISH_WGMMA(64, "{%32,%33,%34,%35}, %36, %37")
-  NEEDLEFISH_WGMMA(80, "{%40,%41,%42,%43}, %44, %45")
-  NEEDLEFISH_WGMMA(96, "{%48,%49,%50,%51}, %52, %53")
-  NEEDLEFISH_WGMMA(112, "{%56,%57,%58,%59}, %60, %61")
-  NEEDLEFISH_WGMMA(128, "{%64,%65,%66,%67}, %68, %69")
-  NEEDLEFISH_WGMMA(160, "{%80,%81,%82,%83}, %84, %85")
-  NEEDLEFISH_WGMMA(192, "{%96,%97,%98,%99}, %100, %101")
+#define NEEDLEFISH_FROM_REGISTERS(n, a, b, flag)                                                 \
+  if constexpr (kType == Element::kInt8)                                                         \
+    NEEDLEFISH_FORM(n, "k32.s32.s8.s8", "r", a, NEEDLEFISH_IN_REGISTERS, b, flag, "");           \
+  else if constexpr (kType == Element::kFloat8E4M3)                                              \
+    NEEDLEFISH_FORM(n, "k32.f32.e4m3.e4m3", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1"); \
+  else if constexpr (kType == Element::kFloat16)                                                 \
+    NEEDLEFISH_FORM(n, "k16.f32.f16.f16", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1, 0");\
+  else                                                                                           \
+    NEEDLEFISH_FORM(n, "k16.f32.bf16.bf16", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1, 0")
+
+// d = a b, or d += a b, for 64 rows, 8 * kChunks columns and one step. `a` is a Fragment or, for
+// 8-bit types, a MatrixDescriptor.
+template <Element kType, class A, int kChunks>
+NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, MatrixDescriptor b,
+                             bool accumulates) {
+  NEEDLEFISH_WGMMA(16, 8, 9, 10, 11, 12, 13)
+  NEEDLEFISH_WGMMA(24, 12, 13, 14, 15, 16, 17)
+  NEEDLEFISH_WGMMA(32, 16, 17, 18, 19, 20, 21)
+  NEEDLEFISH_WGMMA(48, 24, 25, 26, 27, 28, 29)
+  NEEDLEFISH_WGMMA(64, 32, 33, 34, 35, 36, 37)
+  NEEDLEFISH_WGMMA(80, 40, 41, 42, 43, 44, 45)
+  NEEDLEFISH_WGMMA(96, 48, 49, 50, 51, 52, 53)
+  NEEDLEFISH_WGMMA(112, 56, 57, 58, 59, 60, 61)
+  NEEDLEFISH_WGMMA(128, 64, 65, 66, 67, 68, 69)
+  NEEDLEFISH_WGMMA(160, 80, 81, 82, 83, 84, 85)
+  NEEDLEFISH_WGMMA(192, 96, 97, 98, 99, 100, 101)
+  NEEDLEFISH_WGMMA(256, 128, 129, 130, 131, 132, 133)
   static_assert(kChunks < 0, "no wgmma is written out for this number of tokens");
 }
 // clang-format on

@@ -4,11 +4,12 @@ target_sources(needlefish PRIVATE
   cost_model.cpp
   kernel_text.cpp
   launch.cpp
+  launcher.cpp
   linear.cpp
   pack.cpp
   pack_codes.cpp
   pack_scales.cpp
-  quantize.cpp
+  readable_x.cpp
   sections.cpp
   tilings.cpp
 )

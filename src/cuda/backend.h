@@ -30,13 +30,14 @@ void quantize_activations(const MatrixView& x, const PackedView& weight,
 
 // The names of all that the chooser can return for this layout and device. Each runs any M, N and
 // K.
-std::vector<std::string> configurations(const PackedLayout& layout, int device);
+std::vector<std::string> configurations(const PackedLayout& layout, int device, bool fast_accum);
 
 // The one that runs M rows on this device.
-std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int device);
+std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int device,
+                                 bool fast_accum);
 
 // Compiles a configuration into the disk cache. Threads may call it side by side.
 void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration,
-                int device);
+                int device, bool fast_accum);
 
 }  // namespace needlefish::cuda

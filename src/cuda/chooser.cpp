@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "cuda/cost_model.h"
+#include "cuda/sections.h"
 #include "cuda/tilings.h"
 #include "layout/arguments.h"
 
@@ -42,9 +43,13 @@ Plan with_quickest_parts(Plan plan, const Problem& problem) {
 Plan quickest_plan(const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
-  const auto tilings = tilings_for(problem.format, problem.architecture);
-  // Past the first count of tokens that holds M, a tile only gets emptier.
-  const auto holding = std::ranges::lower_bound(tilings, problem.m, {}, &layout::Tiling::tokens);
+  const auto tilings = tilings_for(problem.operands, problem.architecture);
+  // Past the first count of tokens that holds M, a tile only gets emptier. But Hopper has FP8
+  // in wgmma alone, whose smallest tile may beat an mma.sync that widens.
+  const bool widens =
+      problem.architecture.is_hopper() && problem.operands.x == layout::Element::kFloat8E4M3;
+  const std::int64_t m = widens ? std::max<std::int64_t>(problem.m, 16) : problem.m;
+  const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
   const int most_tokens = (holding != tilings.end() ? *holding : tilings.back()).tokens;
   for (const layout::Tiling& tiling : tilings) {
     if (tiling.tokens > most_tokens || !can_count(tiling, problem)) continue;
@@ -61,6 +66,21 @@ Plan quickest_plan(const Problem& problem) {
 
 }  // namespace
 
+Problem problem_of(const PackedLayout& layout, std::int64_t m, bool fast_accum, int multiprocessors,
+                   const Architecture& architecture) {
+  const Sections sections(layout);
+  // Any other x is copied, to aligned rows.
+  const bool rows_split_sectors = sections.token_terms == layout::TokenTerms::kNone &&
+                                  !layout.gathers && layout.info.k % 16 == 8;
+  return {sections.operands(FloatType::kBFloat16, fast_accum),
+          m,
+          layout.info.n,
+          sections.strip_records,
+          multiprocessors,
+          architecture,
+          rows_split_sectors};
+}
+
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),
           ", got ", problem.m, " x ", problem.n);
@@ -74,10 +94,9 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   }
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  const Plan whole{tiling, grid,
-                   is_persistent(tiling)
-                       ? std::min(grid.tiles, problem.multiprocessors * tiling.blocks_per_sm)
-                       : grid.tiles * tiling.cluster};
+  const int resident = problem.multiprocessors * tiling.blocks_per_sm;
+  const std::int64_t clusters = is_persistent(tiling) ? std::min(grid.tiles, resident) : grid.tiles;
+  const Plan whole{tiling, grid, clusters * tiling.cluster};
   return tiling.loop == layout::MainLoop::kMma ? with_quickest_parts(whole, problem) : whole;
 }
 

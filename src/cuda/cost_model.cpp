@@ -8,7 +8,9 @@
 namespace needlefish::cuda {
 namespace {
 
+using layout::Element;
 using layout::MainLoop;
+using layout::Scaling;
 using layout::Tiling;
 
 constexpr double kDramRate = 3.5e6;  // Above the real one, which the soft maximum makes up for.
@@ -32,23 +34,55 @@ double ceil_div(double value, double divisor) { return std::ceil(value / divisor
 
 double chunks_of(const Tiling& tiling) { return ceil_div(tiling.tokens, layout::kChunkTokens); }
 
-// What one record takes of a busy SM. Decoding and multiplying overlap less than they add.
-double record_time(const Tiling& tiling) {
+// Instructions that a warp runs for its slab of a record, whatever the count of tokens.
+double decoding_instructions(const Tiling& tiling, const layout::Operands& operands) {
+  const bool in_weights = scaling_of(tiling, operands) == Scaling::kInWeights;
+  if (bytes_of(operands.x) == 2) return 100;
+  if (is_tile(operands.format.code)) return 40;
+  if (operands.x == Element::kInt8) return in_weights ? 125 : 50;
+  return in_weights ? 190 : 150;
+}
+
+// And those that scale the sums of each chunk.
+double scaling_instructions(const Tiling& tiling, const layout::Operands& operands) {
+  if (bytes_of(operands.x) == 2 || scaling_of(tiling, operands) != Scaling::kOnSums) return 0;
+  // Loading a scale for each column takes shared memory from the tensor cores.
+  if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord && !tiling.swaps) return 14;
+  return (operands.x == Element::kInt8 ? 8 : 4) * operands.format.slots;
+}
+
+// What one record takes of a busy SM. Multiplying overlaps with the rest less than it adds to it.
+double record_time(const Tiling& tiling, const layout::Operands& operands) {
   const double chunks = chunks_of(tiling);
-  if (tiling.loop == MainLoop::kWgmma) return std::max(0.018 * chunks, 0.083 + 0.0128 * chunks);
+  const double wide_chunks = chunks * bytes_of(operands.x) / 2;
+  const double decoding = decoding_instructions(tiling, operands) / 100;
+  const double scaling = 0.0006 * chunks * scaling_instructions(tiling, operands);
+  if (tiling.loop == MainLoop::kWgmma) {
+    return std::max(0.018 * wide_chunks, 0.083 * decoding + 0.0128 * wide_chunks + scaling);
+  }
   // The same warps copy x, which begins to show beyond two chunks.
   const double strips = most_bands(tiling) * band_slabs(tiling) / double{layout::kStripSlabs};
-  const double copying = chunks > 2 ? 0.01 * chunks / strips : 0;
-  return 0.033 + 0.025 * tiling.token_warps + 0.03 * chunks + copying;
+  const double copying = chunks > 2 ? 0.01 * wide_chunks / strips : 0;
+  // Hopper's mma.sync widens FP8 to 16 bits first.
+  const double widening = operands.x == Element::kFloat8E4M3 ? 0.04 + 0.03 * chunks : 0;
+  return (0.033 + 0.025 * tiling.token_warps) * decoding + 0.03 * wide_chunks + scaling + copying +
+         widening;
 }
 
 // What one stage takes a warpgroup, or a warp, that has the SM to itself.
-double lone_stage_time(const Tiling& tiling) {
-  if (tiling.loop == MainLoop::kWgmma) {
-    const bool short_of_registers = math_warps(tiling) == 16 && tiling.tokens > 96;
-    return short_of_registers ? 0.3 : 0.21;  // It then decodes only one step ahead.
+double lone_stage_time(const Tiling& tiling, const layout::Operands& operands) {
+  const double record = record_time(tiling, operands);
+  if (tiling.loop != MainLoop::kWgmma) {
+    return 0.028 + 0.93 * record * band_slabs(tiling) / tiling.token_warps;
   }
-  return 0.028 + 0.93 * record_time(tiling) * band_slabs(tiling) / tiling.token_warps;
+  if (bytes_of(operands.x) == 1) {
+    const bool drains = scaling_of(tiling, operands) == Scaling::kOnSums;
+    const double share =
+        tiling.swaps ? tiling.width / static_cast<double>(math_warpgroups(tiling)) : 1;
+    return drains ? 0.18 + 0.8 * share * record : 0.15 + 0.6 * record;
+  }
+  const bool short_of_registers = math_warps(tiling) == 16 && tiling.tokens > 96;
+  return short_of_registers ? 0.3 : 0.21;  // It then decodes only one step ahead.
 }
 
 // The work of the SM that ends last.
@@ -93,19 +127,19 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
   const BusiestSm sm(plan, problem);
   const auto n = static_cast<double>(problem.n);
   const auto strip_records = static_cast<double>(problem.strip_records);
-  const double record = record_bytes(problem.format);
+  const double record = record_bytes(problem.operands.format);
   const double rows = std::min<double>(tiling.tokens, static_cast<double>(problem.m));
-  const double x_record = rows * layout::kRecordInputs * 2;
+  const double x_record = rows * layout::kRecordInputs * bytes_of(problem.operands.x);
   const double weight_bytes = ceil_div(n, layout::kStripChannels) * strip_records * record;
 
   const double l2_bytes =
       plan.grid.token_tiles * weight_bytes + plan.grid.tiles * strip_records * x_record;
-  const double lone = lone_stage_time(tiling);
+  const double lone = lone_stage_time(tiling, problem.operands);
   const double stage_time = std::max(lone, (kMemoryLatency + lone) / tiling.stages);
   const bool slow_rows = tiling.loop == MainLoop::kWgmma && problem.rows_split_sectors;
   const double copying = slow_rows ? sm.tiles * sm.records * rows * kSplitSectorRow : 0;
   double time = soft_maximum({copying, weight_bytes / kDramRate, l2_bytes / kL2Rate,
-                              sm.strips * sm.records * record_time(tiling),
+                              sm.strips * sm.records * record_time(tiling, problem.operands),
                               sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
 
   // What the main loop does not hide: starting, filling the first stage, summing and storing.

@@ -3,19 +3,19 @@
 #include <array>
 
 #include "core/errors.h"
-#include "layout/arguments.h"
 
 namespace needlefish::cuda {
 namespace {
 
 const char* spelling(layout::Code code) {
-  constexpr std::array kNames{"kInt4", "kInt8", "kFp4", "kFp8"};
+  constexpr std::array kNames{"kInt4",       "kInt8",      "kFp4",      "kFp8",
+                              "kInt4ToInt8", "kInt4ToFp8", "kInt8Tile", "kFp8Tile"};
   return kNames.at(static_cast<std::size_t>(code));
 }
 
 const char* spelling(layout::Element element) {
   constexpr std::array kNames{"kNone",       "kFloat16",    "kBFloat16", "kFloat32",
-                              "kFloat8E4M3", "kFloat8E8M0", "kUInt8"};
+                              "kFloat8E4M3", "kFloat8E8M0", "kUInt8",    "kInt8"};
   return kNames.at(static_cast<std::size_t>(element));
 }
 
@@ -23,6 +23,23 @@ const char* spelling(layout::Activation activation) {
   constexpr std::array kNames{"kNone", "kRelu", "kSilu", "kGelu"};
   return kNames.at(static_cast<std::size_t>(activation));
 }
+
+const char* spelling(layout::TokenTerms terms) {
+  constexpr std::array kNames{"kNone", "kScale", "kScaleAndZeroPoint", "kScaleForEachRecord"};
+  return kNames.at(static_cast<std::size_t>(terms));
+}
+
+const char* spelling(layout::TokenCode code) {
+  constexpr std::array kNames{"kNone", "kInt4", "kInt8", "kFp8"};
+  return kNames.at(static_cast<std::size_t>(code));
+}
+
+const char* spelling(layout::Scaling scaling) {
+  constexpr std::array kNames{"kNone", "kInWeights", "kOnSums"};
+  return kNames.at(static_cast<std::size_t>(scaling));
+}
+
+const char* spelling(bool value) { return value ? "true" : "false"; }
 
 std::string operands_text(const layout::Operands& operands) {
   const layout::RecordFormat& format = operands.format;
@@ -32,7 +49,9 @@ std::string operands_text(const layout::Operands& operands) {
       ", .format = {.code = Code::", spelling(format.code),
       ", .scale = Element::", spelling(format.scale),
       ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
-      "}, .activation = Activation::", spelling(operands.activation),
+      "}, .token_terms = TokenTerms::", spelling(operands.token_terms),
+      ", .fast_accum = ", spelling(operands.fast_accum), ", .y = Element::", spelling(operands.y),
+      ", .activation = Activation::", spelling(operands.activation),
       ", .y_alignment = ", operands.y_alignment, "};\n");
   // clang-format on
 }
@@ -66,7 +85,8 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
           ", .width = ", tiling.width, ", .slices = ", tiling.slices,
           ", .cluster = ", tiling.cluster, ", .blocks_per_sm = ", tiling.blocks_per_sm,
           ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens,
-          ", .token_warps = ", tiling.token_warps, "};\n"
+          ", .token_warps = ", tiling.token_warps,
+          ", .swaps = ", spelling(tiling.swaps), ", .folds = ", spelling(tiling.folds), "};\n"
       "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling, operands), ", ",
           tiling.blocks_per_sm, ")\n",
       loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
@@ -76,16 +96,36 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
   // clang-format on
 }
 
-KernelSource add_parts_source(const layout::Operands& operands, const Architecture& architecture) {
+KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling scaling,
+                              const Architecture& architecture) {
   return {"needlefish_add_parts",
           concatenate("#include \"kernels/add_parts.cuh\"\n"
                       "using namespace needlefish::kernels;\n",
                       operands_text(operands),
                       "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
                       "needlefish_add_parts(const __grid_constant__ LinearArguments args) {\n"
-                      "  add_parts<kOperands>(args);\n"
+                      "  add_parts<kOperands, Scaling::",
+                      spelling(scaling),
+                      ">(args);\n"
                       "}\n"),
           compiler_target(architecture)};
+}
+
+KernelSource quantize_source(const layout::Quantizer& quantizer, const Architecture& architecture) {
+  // clang-format off
+  return {"needlefish_quantize", concatenate(
+      "#include \"kernels/quantize.cuh\"\n"
+      "using namespace needlefish::kernels;\n"
+      "constexpr Quantizer kQuantizer{.source = Element::", spelling(quantizer.source),
+          ", .code = TokenCode::", spelling(quantizer.code),
+          ", .terms = TokenTerms::", spelling(quantizer.terms),
+          ", .is_static = ", spelling(quantizer.is_static), ", .widens = ", spelling(quantizer.widens),
+          ", .is_regular = ", spelling(quantizer.is_regular), "};\n"
+      "extern \"C\" __global__ void __launch_bounds__(kMostQuantizerThreads)\n"
+      "needlefish_quantize(const __grid_constant__ QuantizeArguments args) {\n"
+      "  RowQuantizer<kQuantizer>::run(args);\n"
+      "}\n"), compiler_target(architecture)};
+  // clang-format on
 }
 
 KernelSource prepare_source(const Architecture& architecture) {

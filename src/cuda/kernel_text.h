@@ -3,13 +3,15 @@
 
 #include "cuda/architecture.h"
 #include "cuda/kernel_source.h"
-#include "layout/kernel_config.h"
+#include "layout/arguments.h"
 
 namespace needlefish::cuda {
 
 KernelSource linear_source(const layout::Operands& operands, const layout::Tiling& tiling,
                            const Architecture& architecture);
-KernelSource add_parts_source(const layout::Operands& operands, const Architecture& architecture);
+KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling scaling,
+                              const Architecture& architecture);
+KernelSource quantize_source(const layout::Quantizer& quantizer, const Architecture& architecture);
 KernelSource prepare_source(const Architecture& architecture);
 
 }  // namespace needlefish::cuda

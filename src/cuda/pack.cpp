@@ -46,6 +46,11 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                           plan_columns(weight.info, weight.group_index)};
   const Sections& sections = geometry.sections;
   std::ranges::fill(packed.subspan(sections.channel_scales), std::byte{0});
+  if (weight.info.scheme.static_activations) {
+    const layout::TokenScale scale{
+        weight.input_scale[0], weight.input_zero_point.empty() ? 0 : weight.input_zero_point[0]};
+    std::memcpy(packed.data() + sections.static_scale, &scale, sizeof scale);
+  }
   if (layout.gathers) {
     std::ranges::copy(std::as_bytes(std::span(geometry.plan.source_column)),
                       packed.data() + sections.source_columns);
@@ -69,6 +74,12 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
             const ParallelFor& parallel_for) {
   const Sections sections(packed.layout);
   const Geometry geometry{packed.layout.info, sections, stored_plan(packed, sections)};
+  if (geometry.info.scheme.static_activations) {
+    layout::TokenScale scale{};
+    std::memcpy(&scale, packed.bytes.data() + sections.static_scale, sizeof scale);
+    weight.input_scale[0] = scale.scale;
+    std::ranges::fill(weight.input_zero_point, scale.zero_point);
+  }
   if (geometry.info.has_group_index) {
     for (std::int64_t position = 0; position < sections.positions; ++position) {
       const std::int32_t column = geometry.plan.source_column[position];

@@ -15,35 +15,35 @@ using layout::kRecordInputs;
 // One record of the two channels that share words, a byte for each code.
 using CodePair = std::array<std::array<std::uint8_t, kRecordInputs>, 2>;
 
-// Only the width of a code decides its place, so kCode stands for all of that width.
 template <Code kCode>
 struct Fragments {
   static constexpr int kLoadSteps = load_steps(kCode);
+  static constexpr int kRun = register_codes(kCode);
   static constexpr unsigned kMask = (1U << bits_of(kCode)) - 1;
   using Bits = std::conditional_t<step_words(kCode) == 1, std::uint32_t, std::uint64_t>;
 
-  // Calls visit(byte offset in the record, first input) for each fragment of an even channel.
+  // Calls visit(byte offset in the record, lane, first input) for each fragment of an even channel.
   template <class Visit>
   static void for_each(int channel, Visit visit) {
     const int slab = channel / layout::kSlabChannels;
     const int first_lane = channel % layout::kSlabChannels * 2;
-    for (int lane = first_lane; lane < first_lane + 4; ++lane) {
-      for (int step = 0; step < layout::kRecordSteps; ++step) {
-        visit(layout::codes_offset({.code = kCode}, slab, step / kLoadSteps, lane) +
+    for (int lane = 0; lane < 4; ++lane) {
+      for (int step = 0; step < record_steps(kCode); ++step) {
+        visit(layout::codes_offset({.code = kCode}, slab, step / kLoadSteps, first_lane + lane) +
                   step % kLoadSteps * sizeof(Bits),
-              step * layout::kStepInputs + layout::lane_column(lane));
+              lane, step * step_inputs(kCode));
       }
     }
   }
 
   static void write(const CodePair& codes, int channel, std::byte* record) {
-    for_each(channel, [&](std::size_t offset, int input) {
+    for_each(channel, [&](std::size_t offset, int lane, int input) {
       Bits bits = 0;
-      for (int code = 0; code < layout::kFragmentCodes; ++code) {
-        const int i = code / 2;
-        bits |=
-            Bits{codes[layout::register_channel(i)][input + layout::register_input(i, code % 2)]}
-            << code_position(kCode, i, code % 2);
+      for (int code = 0; code < 4 * kRun; ++code) {
+        const int i = code / kRun;
+        const int j = code % kRun;
+        bits |= Bits{codes[layout::register_channel(i)][input + register_input(kCode, lane, i) + j]}
+                << code_position(kCode, i, j);
       }
       std::memcpy(record + offset, &bits, sizeof bits);
     });
@@ -51,21 +51,90 @@ struct Fragments {
 
   static CodePair read(const std::byte* record, int channel) {
     CodePair codes;
-    for_each(channel, [&](std::size_t offset, int input) {
+    for_each(channel, [&](std::size_t offset, int lane, int input) {
       Bits bits = 0;
       std::memcpy(&bits, record + offset, sizeof bits);
-      for (int code = 0; code < layout::kFragmentCodes; ++code) {
-        const int i = code / 2;
-        codes[layout::register_channel(i)][input + layout::register_input(i, code % 2)] =
-            bits >> code_position(kCode, i, code % 2) & kMask;
+      for (int code = 0; code < 4 * kRun; ++code) {
+        const int i = code / kRun;
+        const int j = code % kRun;
+        codes[layout::register_channel(i)][input + register_input(kCode, lane, i) + j] =
+            bits >> code_position(kCode, i, j) & kMask;
       }
     });
     return codes;
   }
 };
 
-// Symmetric codes of 2 or 3 bits move up to have the middle that 4-bit ones have.
-int widening_offset(const Scheme& scheme) {
+struct Tile {
+  static void write(const CodePair& codes, int channel, std::byte* record) {
+    for (int i = 0; i < 2; ++i) {
+      for (int input = 0; input < kRecordInputs; input += layout::kLoadBytes) {
+        std::memcpy(record + layout::tile_offset(channel + i, input), &codes[i][input],
+                    layout::kLoadBytes);
+      }
+    }
+  }
+
+  static CodePair read(const std::byte* record, int channel) {
+    CodePair codes;
+    for (int i = 0; i < 2; ++i) {
+      for (int input = 0; input < kRecordInputs; input += layout::kLoadBytes) {
+        std::memcpy(&codes[i][input], record + layout::tile_offset(channel + i, input),
+                    layout::kLoadBytes);
+      }
+    }
+    return codes;
+  }
+};
+
+// Int4 for FP8, whose codes are stored as selectors.
+struct Selectors {
+  static constexpr int kMiddle = middle_code(WeightElement::kInt4);
+
+  static void write(const CodePair& codes, int channel, std::byte* record) {
+    CodePair selectors = codes;
+    for (auto& row : selectors) {
+      for (std::uint8_t& code : row) code = layout::fp8_selector(code - kMiddle);
+    }
+    Fragments<Code::kInt4ToFp8>::write(selectors, channel, record);
+  }
+
+  static CodePair read(const std::byte* record, int channel) {
+    std::array<std::uint8_t, 16> code_of{};
+    for (int code = 0; code < 16; ++code) code_of[layout::fp8_selector(code - kMiddle)] = code;
+    CodePair codes = Fragments<Code::kInt4ToFp8>::read(record, channel);
+    for (auto& row : codes) {
+      for (std::uint8_t& code : row) code = code_of[code];
+    }
+    return codes;
+  }
+};
+
+// Where a pair of channels' codes lie in a record.
+struct Arrangement {
+  template <class T>
+  static Arrangement of() {
+    return {T::write, T::read};
+  }
+
+  void (*write)(const CodePair&, int channel, std::byte* record);
+  CodePair (*read)(const std::byte* record, int channel);
+};
+
+Arrangement arrangement_of(Code code) {
+  if (is_tile(code)) return Arrangement::of<Tile>();
+  if (code == Code::kInt4ToFp8) return Arrangement::of<Selectors>();
+  if (code == Code::kInt4ToInt8) return Arrangement::of<Fragments<Code::kInt4ToInt8>>();
+  // For 16-bit x, only the width of a code decides its place.
+  return bits_of(code) == 4 ? Arrangement::of<Fragments<Code::kInt4>>()
+                            : Arrangement::of<Fragments<Code::kInt8>>();
+}
+
+// Symmetric codes of 2 or 3 bits move up to have the middle that 4-bit ones have, and those of a
+// tile down, to have theirs at zero.
+int stored_offset(const Geometry& geometry) {
+  const Scheme& scheme = geometry.info.scheme;
+  if (geometry.sections.format.code == Code::kInt8Tile) return -middle_code(scheme.weight);
   const bool moves = code_bits(scheme.weight) < 4 && scheme.zero_points == ZeroPoints::kNone;
   return moves ? middle_code(WeightElement::kInt4) - middle_code(scheme.weight) : 0;
 }
@@ -86,8 +155,7 @@ std::int64_t positions_in(const Geometry& geometry, std::int64_t record) {
 
 void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
                 std::byte* packed) {
-  const auto write = bits_of(geometry.sections.format.code) == 4 ? Fragments<Code::kInt4>::write
-                                                                 : Fragments<Code::kInt8>::write;
+  const auto write = arrangement_of(geometry.sections.format.code).write;
   const std::int64_t rows = std::min<std::int64_t>(2, weight.info.n - even_row);
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
     const std::int64_t first = record * kRecordInputs;
@@ -104,22 +172,21 @@ void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int6
         if (column != kNoColumn) codes[i][position] = row[column];
       }
     }
-    add_to_all(codes, widening_offset(weight.info.scheme));
+    add_to_all(codes, stored_offset(geometry));
     write(codes, Geometry::channel_of(even_row), packed + geometry.record_offset(even_row, record));
   }
 }
 
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight) {
-  const auto read = bits_of(geometry.sections.format.code) == 4 ? Fragments<Code::kInt4>::read
-                                                                : Fragments<Code::kInt8>::read;
+  const auto read = arrangement_of(geometry.sections.format.code).read;
   const std::int64_t rows = std::min<std::int64_t>(2, geometry.info.n - even_row);
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
     const std::int64_t first = record * kRecordInputs;
     const std::int64_t count = positions_in(geometry, record);
     CodePair codes =
         read(packed + geometry.record_offset(even_row, record), Geometry::channel_of(even_row));
-    add_to_all(codes, -widening_offset(geometry.info.scheme));
+    add_to_all(codes, -stored_offset(geometry));
     for (std::int64_t i = 0; i < rows; ++i) {
       std::uint8_t* const row = weight.codes.data() + (even_row + i) * geometry.info.k;
       if (geometry.plan.source_column.empty()) {

@@ -28,7 +28,7 @@ void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int6
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight);
 
-// A row's scales, at both levels, and its zero points.
+// A row's scales, at both levels, its zero points, and what kernels need worked out from them.
 void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
                  std::byte* packed);
 void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,

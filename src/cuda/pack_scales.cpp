@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <vector>
 
+#include "core/codes.h"
 #include "core/errors.h"
 #include "core/scales.h"
 #include "cuda/pack_rows.h"
@@ -79,6 +82,58 @@ double normaliser(layout::RecordFormat format, float common) {
   return std::ldexp(1.0 / common, top_scale_exponent(format.scale));
 }
 
+int integer_zero_point(const QuantizedView& weight, std::int64_t index) {
+  return weight.zero_points.empty() ? middle_code(weight.info.scheme.weight)
+                                    : weight.zero_points[index];
+}
+
+// Of a row's integers, less their zero points, times their scales.
+double largest_weight(const QuantizedView& weight, const ColumnPlan& plan, std::int64_t row) {
+  const WeightInfo& info = weight.info;
+  const std::uint8_t* const codes = weight.codes.data() + row * info.k;
+  double largest = 0;
+  std::int64_t first = 0;
+  for (const std::int32_t group : plan.slot_group) {
+    const std::int64_t index = row * info.groups + group;
+    const int zero_point = integer_zero_point(weight, index);
+    auto low = static_cast<std::uint8_t>(zero_point);
+    std::uint8_t high = low;
+    const auto include = [&](std::int64_t column) {
+      low = std::min(low, codes[column]);
+      high = std::max(high, codes[column]);
+    };
+    const std::int64_t end = first + plan.slot_size;
+    if (plan.source_column.empty()) {
+      for (std::int64_t column = first; column < std::min(end, info.k); ++column) include(column);
+    } else {
+      for (std::int64_t position = first; position < end; ++position) {
+        if (plan.source_column[position] != kNoColumn) include(plan.source_column[position]);
+      }
+    }
+    const double scale = load_scale(weight.scales.data(), info.scale_type, index);
+    largest = std::max(largest, std::abs(scale) * std::max(zero_point - low, high - zero_point));
+    first = end;
+  }
+  return largest;
+}
+
+void pack_extras(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                 float common, std::byte* packed) {
+  const Sections& sections = geometry.sections;
+  std::byte* const extras = packed + sections.channel_extras;
+  if (can_fold(sections.format)) {
+    constexpr double kLeast = 0x1p-100;  // Kernels divide by it.
+    const double largest = largest_weight(weight, geometry.plan, row) / common;
+    store_float(extras, FloatType::kFloat32, row, static_cast<float>(std::max(largest, kLeast)));
+  } else if (sections.has_weight_sums()) {  // There is one group.
+    const auto codes = weight.codes.subspan(row * weight.info.k, weight.info.k);
+    const auto offset = static_cast<std::int32_t>(codes.size()) * integer_zero_point(weight, row);
+    const std::int32_t sum =
+        std::accumulate(codes.begin(), codes.end(), -offset) * widening_factor(sections.format);
+    std::memcpy(extras + row * sizeof sum, &sum, sizeof sum);
+  }
+}
+
 }  // namespace
 
 void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
@@ -97,6 +152,7 @@ void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int
   }
   store_float(packed + sections.channel_scales, FloatType::kFloat32, row,
               static_cast<float>(channel_scale));
+  pack_extras(weight, geometry, row, common, packed);
 
   const double factor = normaliser(sections.format, common);
   const int zero_point_bytes = zero_point_size(info);

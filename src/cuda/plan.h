@@ -10,13 +10,13 @@
 namespace needlefish::cuda {
 
 struct Problem {
-  layout::RecordFormat format;
+  layout::Operands operands;
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t strip_records = 0;
   int multiprocessors = 0;
   Architecture architecture;
-  bool rows_split_sectors = false;  // Of a contiguous x; see Sections::rows_split_sectors().
+  bool rows_split_sectors = false;  // Whether rows of x start in the middle of 32 bytes.
 
   friend bool operator==(const Problem&, const Problem&) = default;
 };

@@ -1,29 +1,55 @@
 #include "cuda/sections.h"
 
 #include <array>
+#include <optional>
+#include <utility>
 
 #include "core/column_plan.h"
+#include "core/scales.h"
 
 namespace needlefish::cuda {
 namespace {
 
 using layout::Code;
 using layout::Element;
+using layout::TokenTerms;
 
-static_assert(kSmallestSlot == layout::kStepInputs && kLargestSlot == layout::kRecordInputs);
+static_assert(kSmallestSlot == step_inputs(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
 
-// Narrower integers are widened to 4 bits.
-Code code_of(WeightElement element) {
+// Narrower integers are widened to 4 bits, here and below.
+Code code_for_16_bits(WeightElement element) {
   if (element == WeightElement::kFp4) return Code::kFp4;
   if (element == WeightElement::kFp8) return Code::kFp8;
   return element == WeightElement::kInt8 ? Code::kInt8 : Code::kInt4;
 }
 
+// Nothing, if the 8-bit tensor cores cannot hold the weights or would be the slower. A quantised x
+// is then widened to fp16.
+std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
+  const Scheme& scheme = packed.info.scheme;
+  const bool is_narrow = is_integer(scheme.weight) && code_bits(scheme.weight) <= 4;
+  const bool is_symmetric = scheme.zero_points == ZeroPoints::kNone;
+  const bool scales_whole_records = packed.slot_size == layout::kRecordInputs;
+  if (scheme.activation == ActivationElement::kFp8 && scales_whole_records && is_symmetric) {
+    if (scheme.weight == WeightElement::kFp8) return Code::kFp8Tile;
+    if (is_narrow) return Code::kInt4ToFp8;
+  }
+  if (is_integer(scheme.activation) &&
+      (packed.info.groups == 1 || !scheme.activation_zero_points)) {
+    if (is_narrow && scheme.zero_points != ZeroPoints::kFloat) return Code::kInt4ToInt8;
+    if (scheme.weight == WeightElement::kInt8 && is_symmetric && scales_whole_records) {
+      return Code::kInt8Tile;
+    }
+  }
+  return std::nullopt;
+}
+
 layout::RecordFormat format_of(const PackedLayout& packed) {
   const WeightInfo& info = packed.info;
-  layout::RecordFormat format{.code = code_of(info.scheme.weight),
-                              .scale = element_of(info.scale_type),
-                              .slots = layout::kRecordInputs / packed.slot_size};
+  layout::RecordFormat format{
+      .code = code_for_8_bits(packed).value_or(code_for_16_bits(info.scheme.weight)),
+      .scale = element_of(info.scale_type),
+      .slots = layout::kRecordInputs / packed.slot_size};
   if (info.scheme.zero_points == ZeroPoints::kFloat) {
     format.zero_point = format.scale;
     return format;
@@ -33,20 +59,42 @@ layout::RecordFormat format_of(const PackedLayout& packed) {
   return format;
 }
 
+TokenTerms token_terms_of(const Scheme& scheme, Code code) {
+  if (scheme.activation == ActivationElement::kFloat) return TokenTerms::kNone;
+  if (scheme.activation_group_size != 0) return TokenTerms::kScaleForEachRecord;
+  // Widening subtracts the zero points.
+  return scheme.activation_zero_points && x_bytes(code) == 1 ? TokenTerms::kScaleAndZeroPoint
+                                                             : TokenTerms::kScale;
+}
+
 }  // namespace
 
 Sections::Sections(const PackedLayout& packed)
     : format(format_of(packed)),
+      token_terms(token_terms_of(packed.info.scheme, format.code)),
       strips(layout::ceil_div<std::int64_t>(packed.info.n, layout::kStripChannels)),
       strip_records(layout::ceil_div<std::int64_t>(packed.slots, format.slots)),
       positions(packed.gathers ? packed.slots * packed.slot_size : packed.info.k),
-      channel_scales(record_offset(strips, 0)),
-      factors(channel_scales + strips * layout::kStripChannels * sizeof(float)),
-      source_columns(factors + (packed.info.channel_scales == ChannelScales::kNone
-                                    ? 0
-                                    : strips * layout::kStripChannels * 2 * sizeof(float))),
-      slot_groups(source_columns + (packed.gathers ? positions * sizeof(std::int32_t) : 0)),
-      end(slot_groups + (packed.gathers ? packed.slots * sizeof(std::int32_t) : 0)) {}
+      end(record_offset(strips, 0)) {
+  const auto append = [&](bool is_present, std::size_t bytes) {
+    return std::exchange(end, end + (is_present ? bytes : 0));
+  };
+  const std::size_t channel_bytes = strips * layout::kStripChannels * sizeof(float);
+  channel_scales = append(true, channel_bytes);
+  channel_extras = append(can_fold(format) || has_weight_sums(), channel_bytes);
+  static_scale = append(packed.info.scheme.static_activations, layout::kLoadBytes);
+  factors = append(packed.info.channel_scales != ChannelScales::kNone, 2 * channel_bytes);
+  source_columns = append(packed.gathers, positions * sizeof(std::int32_t));
+  slot_groups = append(packed.gathers, packed.slots * sizeof(std::int32_t));
+}
+
+layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
+  const Element y = element_of(scale_type_of(type));
+  const bool is_fp8 = format.code == Code::kInt4ToFp8 || format.code == Code::kFp8Tile;
+  Element x = token_terms == TokenTerms::kNone ? y : Element::kFloat16;
+  if (x_bytes(format.code) == 1) x = is_fp8 ? Element::kFloat8E4M3 : Element::kInt8;
+  return {x, format, token_terms, fast_accum && is_fp8, y};
+}
 
 Element element_of(ScaleType type) {
   constexpr std::array kElements{Element::kFloat32, Element::kFloat16, Element::kBFloat16,

@@ -2,7 +2,11 @@
 //
 //   records         [strip][record], as in layout/record.h
 //   channel scales  fp32, what the epilogue multiplies by, for each channel of each strip
-//   factors         fp32, the two that made each of those; only with two levels of scales
+//   channel extras  32 bits for each too, if the format has any: where it can fold, its largest
+//                   weight over its channel scale, in fp32; where x has zero points, the sum of
+//                   its decoded codes
+//   static scale    x's scale and zero point, if the scheme has them
+//   factors         fp32, the two that made each channel scale; only with two levels of scales
 //   source columns  int32, the column of x at each packed position; only if the layout gathers
 //   slot groups     int32, the group of each slot; likewise
 //
@@ -25,17 +29,22 @@ struct Sections {
     return static_cast<std::size_t>((strip * strip_records + record) * record_bytes(format));
   }
 
-  // Whether rows of x, padded to whole vectors, can start in the middle of a 32-byte sector.
-  [[nodiscard]] bool rows_split_sectors() const {
-    return layout::ceil_div<std::int64_t>(positions, layout::kPrepareVector) % 2 == 1;
+  // For a call whose y has this type.
+  [[nodiscard]] layout::Operands operands(FloatType type, bool fast_accum) const;
+
+  [[nodiscard]] bool has_weight_sums() const {
+    return token_terms == layout::TokenTerms::kScaleAndZeroPoint;
   }
 
   layout::RecordFormat format;
+  layout::TokenTerms token_terms;
   std::int64_t strips;
   std::int64_t strip_records;
   std::int64_t positions;  // K, as the main loops see it.
   // Byte offsets.
   std::size_t channel_scales;
+  std::size_t channel_extras;
+  std::size_t static_scale;
   std::size_t factors;
   std::size_t source_columns;
   std::size_t slot_groups;

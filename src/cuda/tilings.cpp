@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/errors.h"
+#include "layout/shared_plan.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -24,9 +25,10 @@ struct Family {
   int blocks_per_sm;
   int stages;
   int token_warps = 1;
+  bool swaps = false;
 };
 
-constexpr std::array kHopperTokens{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192};
+constexpr std::array kHopperTokens{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256};
 constexpr std::array kPortableTokens{4, 8, 16, 32, 48, 64, 96, 128};
 
 // Stages keep about 64 KiB of weights in flight on an SM. Less starves it; with more, SMs draw
@@ -61,6 +63,19 @@ constexpr std::array kHopperFamilies{
     Family{MainLoop::kWgmma,   48,  64,   1,    1,     8,      2,     5},
 };
 
+// As well, for 8-bit x. The first has room for two sets of sums; the second halves the decoding.
+constexpr std::array kHopperByteFamilies{
+    Family{MainLoop::kWgmma,   48, 128,   3,    1,     1,      1,     7},
+    Family{MainLoop::kWgmma,  256, 256,   2,    1,     1,      1,     5},
+};
+
+// As well, for x with a scale for each record.
+constexpr std::array kHopperSwappedFamilies{
+    Family{MainLoop::kWgmma,  128, 128,   3,    1,     1,      1,     5,     1,   true},
+    Family{MainLoop::kWgmma,  128, 128,   2,    1,     1,      1,     6,     1,   true},
+    Family{MainLoop::kWgmma,  192, 192,   2,    1,     1,      1,     5,     1,   true},
+};
+
 constexpr std::array kPortableFamilies{
     //                         tokens   width slices cluster blocks stages token warps
     Family{MainLoop::kSmallM,   4,   4,   1,    8,     1,      4,     2},
@@ -75,46 +90,100 @@ constexpr std::array kPortableFamilies{
     Family{MainLoop::kMma,     64,  64,   2,    2,     1,      1,     3,     2},
     Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     3,     2},
 };
+
+constexpr std::array kPortableByteFamilies{
+    Family{MainLoop::kMma,    128, 128,   2,    1,     1,      1,     3,     4},
+};
 // clang-format on
 
-Tiling member_of(const Family& family, int tokens) {
+struct Catalogue {
+  std::span<const int> token_counts;
+  std::span<const Family> families;
+  std::span<const Family> byte_families;
+  std::span<const Family> swapped_families;
+};
+
+constexpr Catalogue kHopper{kHopperTokens, kHopperFamilies, kHopperByteFamilies,
+                            kHopperSwappedFamilies};
+constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies, kPortableByteFamilies};
+
+// Sums can be scaled after any step of mma.sync, but wgmma must drain for it.
+bool can_scale_sums(const Tiling& tiling, layout::RecordFormat format) {
+  return format.slots <= (tiling.loop == MainLoop::kWgmma ? 1 : record_steps(format.code));
+}
+
+// Folding costs the same for any number of tokens, and scaling sums a little for each.
+bool should_fold(const Tiling& tiling, const layout::Operands& operands) {
+  // FP8 loses more to it than to the tensor cores' own sums, so it is only for those who chose
+  // them.
+  const bool may_fold = operands.x == layout::Element::kInt8 || operands.fast_accum;
+  if (!may_fold || !can_fold(operands.format)) return false;
+  if (!can_scale_sums(tiling, operands.format)) return true;
+  if (tiling.loop == MainLoop::kWgmma) return tiling.tokens > 64;
+  // Without FP8 instructions, rounding to it is slow.
+  return operands.x == layout::Element::kInt8 &&
+         tiling.tokens / tiling.token_warps * operands.format.slots > 32;
+}
+
+Tiling member_of(const Family& family, int tokens, const layout::Operands& operands) {
   Tiling tiling{family.loop,          tokens,       family.width, family.slices, family.cluster,
                 family.blocks_per_sm, family.stages};
   tiling.token_warps = family.token_warps;
-  // Staging pays in the tiling that large M uses, where a block has many tiles to store.
-  if (is_persistent(tiling) && tiling.width == 4 && tokens > 64) tiling.staged_tokens = tokens / 2;
+  tiling.swaps = family.swaps;
+  tiling.folds = should_fold(tiling, operands);
+  // Staging pays in the tilings that large M uses, where a block has many tiles to store.
+  const bool is_large = bytes_of(operands.x) == 1 ? tokens * tiling.width > 256 : tiling.width == 4;
+  if (tiling.swaps) {
+    tiling.staged_tokens = layout::kWarpgroupRows;
+  } else if (is_persistent(tiling) && is_large && tokens > 64) {
+    tiling.staged_tokens = tokens / (tokens > 128 ? 4 : 2);
+  }
   return tiling;
+}
+
+bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
+  if (bytes_of(operands.x) == 2) return true;
+  if (tiling.loop != MainLoop::kWgmma) {
+    return scaling_of(tiling, operands) != layout::Scaling::kOnSums ||
+           tiling.tokens / tiling.token_warps <= 32;
+  }
+  const bool holds_more =
+      k_splits(tiling) > 1 && !is_tile(operands.format.code);  // Terms, fragments.
+  return spare_registers(tiling, operands) >= (holds_more ? 40 : 32);
 }
 
 }  // namespace
 
-std::optional<Tiling> fit(Tiling tiling, layout::RecordFormat format,
+std::optional<Tiling> fit(Tiling tiling, const layout::Operands& operands,
                           const Architecture& architecture) {
+  if (!has_registers(tiling, operands)) return std::nullopt;
   const int most_stages = tiling.stages;
   for (; tiling.blocks_per_sm >= 1; --tiling.blocks_per_sm) {
     const int budget =
         architecture.shared_bytes_per_sm / tiling.blocks_per_sm - kReservedBytesPerBlock;
     for (tiling.stages = most_stages; tiling.stages >= 2; --tiling.stages) {
-      if (plan_shared(tiling, format).bytes <= budget) return tiling;
+      if (plan_shared(tiling, operands).bytes <= budget) return tiling;
     }
   }
   return std::nullopt;
 }
 
-std::vector<Tiling> tilings_for(layout::RecordFormat format, const Architecture& architecture) {
-  std::span<const int> token_counts = kPortableTokens;
-  std::span<const Family> families = kPortableFamilies;
-  if (architecture.is_hopper()) {
-    token_counts = kHopperTokens;
-    families = kHopperFamilies;
-  }
+std::vector<Tiling> tilings_for(const layout::Operands& operands,
+                                const Architecture& architecture) {
+  const Catalogue& catalogue = architecture.is_hopper() ? kHopper : kPortable;
   std::vector<Tiling> tilings;
-  for (const int tokens : token_counts) {
+  const auto add_members = [&](std::span<const Family> families, int tokens) {
     for (const Family& family : families) {
       if (tokens < family.fewest_tokens || tokens > family.most_tokens) continue;
-      const auto tiling = fit(member_of(family, tokens), format, architecture);
+      const auto tiling = fit(member_of(family, tokens, operands), operands, architecture);
       if (tiling) tilings.push_back(*tiling);
     }
+  };
+  for (const int tokens : catalogue.token_counts) {
+    add_members(catalogue.families, tokens);
+    if (bytes_of(operands.x) == 1) add_members(catalogue.byte_families, tokens);
+    if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord)
+      add_members(catalogue.swapped_families, tokens);
   }
   return tilings;
 }
@@ -123,7 +192,8 @@ std::string name_of(const Tiling& tiling) {
   constexpr std::array kLoops{"small", "wgmma", "mma"};
   return concatenate(kLoops.at(static_cast<std::size_t>(tiling.loop)), "-t", tiling.tokens, "-n",
                      most_bands(tiling) * band_slabs(tiling) * layout::kSlabChannels, "-s",
-                     tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm);
+                     tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm,
+                     tiling.swaps ? "-swap" : "", tiling.folds ? "-fold" : "");
 }
 
 }  // namespace needlefish::cuda

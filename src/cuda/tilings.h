@@ -10,15 +10,16 @@
 
 namespace needlefish::cuda {
 
-// Those that the architecture can run with records of this format, by rising count of tokens.
-std::vector<layout::Tiling> tilings_for(layout::RecordFormat format,
+// Those that the architecture can run with these operands, by rising count of tokens.
+std::vector<layout::Tiling> tilings_for(const layout::Operands& operands,
                                         const Architecture& architecture);
 
-// `tiling` cut down to the shared memory that there is, or nothing if it cannot be.
-std::optional<layout::Tiling> fit(layout::Tiling tiling, layout::RecordFormat format,
+// `tiling` cut down to the shared memory that there is, or nothing if it cannot run.
+std::optional<layout::Tiling> fit(layout::Tiling tiling, const layout::Operands& operands,
                                   const Architecture& architecture);
 
 // As in "wgmma-t16-n128-s2-c4-b1": tokens, channels, slices, cluster, and blocks to an SM.
+// "-swap" or "-fold" may follow.
 std::string name_of(const layout::Tiling& tiling);
 
 }  // namespace needlefish::cuda

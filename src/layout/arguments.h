@@ -2,7 +2,9 @@
 #pragma once
 
 #include "layout/base.h"
+#include "layout/kernel_config.h"
 #include "layout/tile_grid.h"
+#include "layout/token_scale.h"
 
 namespace needlefish::layout {
 
@@ -11,27 +13,40 @@ inline constexpr int kMostParts = 8;
 struct LinearArguments {
   const u8* records;
   const float* channel_scales;  // One for each channel of each strip, padding included.
-  const u16* x;                 // Rows are contiguous and aligned to 16 bytes.
+  const u32* channel_extras;    // Likewise; see Sections.
+  const u8* x;                  // Rows are contiguous and aligned to 16 bytes.
+  const float* x_scales;        // [m], or [record][x_scales_pitch(m)].
+  const int* x_zero_points;     // [m]
   const u16* bias;              // May be null.
   u16* y;
-  i64 x_stride;
+  i64 x_stride;  // In bytes.
   int m;
   int n;
   int k;
   int strip_records;
   TileGrid grid;
-  // The mma loop can split K between blocks. Each then writes fp32 sums, [part][m][n rounded up to
-  // even], and add_parts() makes y of them.
+  // The mma loop can split K between blocks. Each then writes its 32-bit sums, [part][m][n rounded
+  // up to even], and add_parts() makes y of them.
   int parts;
-  float* part_sums;
+  void* part_sums;
+  // Set if the previous kernel is ours and began only after all before it had ended. The weights
+  // can then be fetched while it is still making x.
+  bool weights_are_ready;
 };
+
+// Only a quantised x has such a kernel before it, so the others need no code for it.
+constexpr bool weights_are_ready(Operands operands, const LinearArguments& args) {
+  return operands.token_terms != TokenTerms::kNone && args.weights_are_ready;
+}
+
+constexpr int x_scales_pitch(int m) { return round_up(m, 4); }  // Copies move 16 bytes.
 
 // An encoded CUtensorMap.
 struct alignas(64) TensorMap {
   u8 bytes[128];  // NOLINT(modernize-avoid-c-arrays): device code has no std::array.
 };
 
-// All have boxes 64 elements wide, swizzled by 128 bytes.
+// All have boxes 128 bytes wide, and swizzled.
 struct TensorMaps {
   TensorMap x;
   // Boxes of only as many rows as a last, partial tile has: the copy engine is slow to fill zeros.
@@ -42,17 +57,49 @@ struct TensorMaps {
 inline constexpr int kHelperThreads = 256;  // In a block of prepare() or add_parts().
 inline constexpr int kPrepareVector = 8;    // The elements that a thread writes at once.
 
-// prepared[i, p] = x[i, source_column[p]], and zero where there is no such column.
-struct PrepareArguments {
-  const u16* x;
+// Rows of x, with their columns in the packed order: position p has column source_column[p], or
+// zero where there is no such column.
+struct SourceRows {
+  const void* x;
   const int* source_column;  // Null stands for the identity.
-  u16* prepared;             // [m, vectors * kPrepareVector]
   i64 row_stride;
   i64 column_stride;
   int m;
   int k;
-  int vectors;
+  int vectors;  // Of positions, in a row.
+};
+
+struct PrepareArguments {
+  SourceRows rows;
+  u8* prepared;
+  i64 pitch;            // In bytes.
   bool through_shared;  // Needs rows of whole, aligned vectors that fit in shared memory.
+};
+
+// What quantize() is compiled for.
+struct Quantizer {
+  Element source = Element::kBFloat16;  // kNone if x is codes already, and is only rearranged.
+  TokenCode code = TokenCode::kInt8;
+  TokenTerms terms = TokenTerms::kScale;
+  bool is_static = false;
+  bool widens = false;     // Writes fp16 values, less the zero point, in place of codes.
+  bool is_regular = true;  // Rows, in and out, are whole, aligned vectors in the same order.
+};
+
+inline constexpr int kMostQuantizerThreads = 1024;
+inline constexpr int kQuantizerVectors = 8;  // A thread's, which it keeps in registers.
+
+struct QuantizeArguments {
+  SourceRows rows;
+  const TokenScale* static_scale;
+  const float* given_scales;  // [m][group] and [m], if x is codes.
+  const int* given_zero_points;
+  u8* codes;
+  i64 pitch;  // In bytes.
+  float* scales;
+  int token_step;  // Between scales.
+  int group_step;
+  int* zero_points;
 };
 
 }  // namespace needlefish::layout

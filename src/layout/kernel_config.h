@@ -8,12 +8,20 @@ namespace needlefish::layout {
 
 enum class Activation : u8 { kNone, kRelu, kSilu, kGelu };
 
+// What comes with a quantised x.
+enum class TokenTerms : u8 { kNone, kScale, kScaleAndZeroPoint, kScaleForEachRecord };
+
 // What is computed.
 struct Operands {
-  Element x = Element::kBFloat16;
+  Element x = Element::kBFloat16;  // As the tensor cores take it: 16-bit, kInt8 or kFloat8E4M3.
   RecordFormat format;
+  TokenTerms token_terms = TokenTerms::kNone;
+  bool fast_accum = false;         // Leaves FP8 sums in the tensor cores, which keep about 14 bits.
+  Element y = Element::kBFloat16;  // And the bias.
   Activation activation = Activation::kNone;
   int y_alignment = 16;  // In bytes, of every row: 2, 4 or 16.
+
+  constexpr bool operator==(const Operands&) const = default;
 };
 
 enum class MainLoop : u8 { kSmallM, kWgmma, kMma };
@@ -36,12 +44,14 @@ struct Tiling {
   int stages = 2;
   int staged_tokens = 0;  // Output rows that leave through shared memory at a time; 0 for none.
   int token_warps = 1;    // Those shares, in the mma loop.
+  bool swaps = false;  // Whether x is the A operand, and a warpgroup takes 64 tokens of all strips.
+  bool folds = false;  // See can_fold().
 };
 
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kLineBytes = 128;  // cp.async is fastest between aligned lines.
+inline constexpr int kWarpgroupRows = 64;  // Of A.
+inline constexpr int kLineBytes = 128;     // cp.async is fastest between aligned lines.
 inline constexpr int kSwizzledRowBytes = 128;
-inline constexpr int kBoxInputs = kSwizzledRowBytes / 2;
 inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for 8 tokens:
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
@@ -67,9 +77,12 @@ constexpr bool is_persistent(Tiling tiling) {
 // The warps that multiply.
 constexpr int math_warps(Tiling tiling) {
   if (tiling.loop == MainLoop::kSmallM) return tiling.slices;
+  if (tiling.swaps) return tiling.tokens / kWarpgroupRows * kStripSlabs;
   const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.token_warps;
   return tiling.slices * tiling.width * strip_warps;
 }
+
+constexpr int math_warpgroups(Tiling tiling) { return math_warps(tiling) / 4; }
 
 // A scale with more bits than x's type is applied to a weight as the sum of two values of that
 // type.
@@ -78,18 +91,36 @@ constexpr bool splits_scales(Operands operands) {
   return scale == Element::kFloat32 || (scale == Element::kFloat16 && operands.x != scale);
 }
 
-// That takes 64 more instructions a record. With few tokens it is cheaper to multiply unscaled
-// weights, and to scale each slot's sums in fp32. wgmma must drain for that, so once is the limit.
-constexpr bool scales_sums(Tiling tiling, Operands operands) {
-  const int slots = operands.format.slots;
-  if (!splits_scales(operands) || bytes_of(operands.format.zero_point) > 1) return false;
-  if (tiling.loop == MainLoop::kWgmma) return slots == 1 && tiling.tokens <= 64;
-  return slots * larger(tiling.tokens, kChunkTokens) <= 32;
+// Where group scales are applied.
+enum class Scaling : u8 {
+  kNone,       // There are none, and the tensor cores keep the sums to the end.
+  kInWeights,  // While decoding.
+  kOnSums,     // In fp32, as each slot's sums leave the tensor cores.
+};
+
+constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
+  const RecordFormat format = operands.format;
+  if (format.scale == Element::kNone) {
+    // The tensor cores truncate FP8 sums. Positive ones lose 0.07% over a record, 0.21% over two.
+    const bool promotes = operands.x == Element::kFloat8E4M3 && !operands.fast_accum;
+    return promotes || operands.token_terms == TokenTerms::kScaleForEachRecord ? Scaling::kOnSums
+                                                                               : Scaling::kNone;
+  }
+  if (bytes_of(operands.x) == 1) return tiling.folds ? Scaling::kInWeights : Scaling::kOnSums;
+  // A split scale takes 64 more instructions a record, so with few tokens it is cheaper on the
+  // sums. wgmma must drain for that, so once a record is the limit.
+  const bool few_tokens = tiling.loop == MainLoop::kWgmma
+                              ? format.slots == 1 && tiling.tokens <= 64
+                              : format.slots * larger(tiling.tokens, kChunkTokens) <= 32;
+  return splits_scales(operands) && bytes_of(format.zero_point) <= 1 && few_tokens
+             ? Scaling::kOnSums
+             : Scaling::kInWeights;
 }
 
 // The registers that hold a wgmma consumer's sums.
 constexpr int sum_registers(Tiling tiling, Operands operands) {
-  return scales_sums(tiling, operands) ? tiling.tokens : tiling.tokens / 2;
+  const int columns = tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
+  return scaling_of(tiling, operands) == Scaling::kOnSums ? columns : columns / 2;
 }
 
 // Registers a thread, if the wgmma loop's consumers get no more than the producer.
@@ -104,56 +135,23 @@ constexpr bool moves_registers(Tiling tiling, Operands operands) {
          sum_registers(tiling, operands) + 64 > even_share_of_registers(tiling);
 }
 
+// Moved registers come out of what the block was launched with.
+inline constexpr int kProducerRegisters = 32;
+
+constexpr int consumer_registers(Tiling tiling, Operands operands) {
+  const int share = even_share_of_registers(tiling);
+  if (!moves_registers(tiling, operands)) return share;
+  return share + (share - kProducerRegisters) / math_warpgroups(tiling) / 8 * 8;
+}
+
+constexpr int spare_registers(Tiling tiling, Operands operands) {
+  return consumer_registers(tiling, operands) - sum_registers(tiling, operands);
+}
+
 constexpr int block_threads(Tiling tiling, Operands operands) {
   const int math_threads = math_warps(tiling) * kLanes;
   if (tiling.loop != MainLoop::kWgmma) return math_threads;
   return math_threads + (moves_registers(tiling, operands) ? kWarpgroupThreads : kLanes);
-}
-
-// One stage of x. A row for ldmatrix is padded, so that it meets no bank conflict.
-inline constexpr int kPaddedRowBytes = kRecordInputs * 2 + 16;
-
-constexpr int x_stage_bytes(Tiling tiling) {
-  const int row_bytes = tiling.loop == MainLoop::kWgmma ? 2 * kSwizzledRowBytes : kPaddedRowBytes;
-  return tiling.slices * round_up(tiling.tokens * row_bytes, kLineBytes);
-}
-
-constexpr int weight_stage_bytes(Tiling tiling, RecordFormat format) {
-  if (tiling.loop == MainLoop::kWgmma) return tiling.slices * tiling.width * record_bytes(format);
-  const int slabs = most_bands(tiling) * band_slabs(tiling);
-  const int tails = most_bands(tiling) * round_up(tail_bytes(format), kLineBytes);
-  return tiling.slices * (codes_offset(format, slabs) + tails);
-}
-
-// Where a block receives the partial sums of the chunks that it owns.
-constexpr int inbox_bytes(Tiling tiling) {
-  if (k_splits(tiling) == 1) return 0;
-  const int chunks =
-      most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
-  return ceil_div(chunks, tiling.cluster) * k_splits(tiling) * kChunkBytes;
-}
-
-// Byte offsets in a block's shared memory. x comes first, and the swizzled parts are at multiples
-// of 1024. The cp.async loops interleave x and weights within the same bytes.
-struct SharedPlan {
-  int output;
-  int weights;
-  int inbox;
-  int barriers;  // The inbox's, then a full and an empty one for each stage.
-  int bytes;
-  bool inbox_reuses_stages;  // A large one does, at the price of waiting for all to leave them.
-};
-
-constexpr SharedPlan plan_shared(Tiling tiling, RecordFormat format) {
-  SharedPlan plan{};
-  plan.output = tiling.stages * x_stage_bytes(tiling);
-  plan.weights = plan.output + tiling.width * tiling.staged_tokens * kSwizzledRowBytes;
-  const int stages_end = plan.weights + tiling.stages * weight_stage_bytes(tiling, format);
-  plan.inbox_reuses_stages = inbox_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
-  plan.inbox = plan.inbox_reuses_stages ? 0 : stages_end;
-  plan.barriers = larger(stages_end, plan.inbox + inbox_bytes(tiling));
-  plan.bytes = plan.barriers + 8 * (1 + 2 * tiling.stages);
-  return plan;
 }
 
 }  // namespace needlefish::layout

@@ -1,13 +1,17 @@
 // The GPU's layout of a weight: [strip][record], where a strip is 64 output channels and a record
 // is 128 inputs of one strip. A record is contiguous, so one bulk copy fetches it:
 //
-//   codes        [slab 4][load][lane 32] 16 bytes
+//   codes        [slab 4][load][lane 32] 16 bytes, or a tile
 //   scales       [slot][channel 64]      absent when a channel has a single scale
 //   zero points  [slot][channel 64]      optional
 //
-// Weights are the A operand of the matrix instructions. A slab is the 16 channels of one warp and a
-// step is 16 inputs. A lane's fragment of a step, for mma.m16n8k16 and wgmma alike, is 8 codes: one
-// word or two, so a load holds four steps or two.
+// Weights are the A operand of the matrix instructions. A slab is the 16 channels of one warp, and
+// a step is one instruction's inputs: 32 bytes of x. A lane's fragment of a step, for mma.sync and
+// wgmma alike, is four registers. Its codes take one word or two, so a load holds four steps or
+// two.
+//
+// Codes that the tensor cores take as they are form a K-major tile, which wgmma reads from shared
+// memory as either operand: [slab 4][even or odd channels][16 inputs 8][channel 8] 16 bytes.
 #pragma once
 
 #include "layout/base.h"
@@ -18,14 +22,22 @@ inline constexpr int kLanes = 32;
 inline constexpr int kSlabChannels = 16;
 inline constexpr int kStripSlabs = 4;
 inline constexpr int kStripChannels = kStripSlabs * kSlabChannels;
-inline constexpr int kStepInputs = 16;
-inline constexpr int kRecordSteps = 8;
-inline constexpr int kRecordInputs = kRecordSteps * kStepInputs;
-inline constexpr int kFragmentCodes = 8;
+inline constexpr int kStepBytes = 32;
+inline constexpr int kRecordInputs = 128;
 inline constexpr int kLoadBytes = 16;
 
-// Integers are unsigned; without zero points, the middle one stands for zero.
-enum class Code : u8 { kInt4, kInt8, kFp4, kFp8 };
+enum class Code : u8 {
+  // For 16-bit x. Integers are unsigned; without zero points, the middle one stands for zero.
+  kInt4,
+  kInt8,
+  kFp4,
+  kFp8,
+  // For 8-bit x.
+  kInt4ToInt8,
+  kInt4ToFp8,  // Symmetric, and stored as fp8_selector() of the value.
+  kInt8Tile,   // Two's complement.
+  kFp8Tile,
+};
 
 struct RecordFormat {
   Code code = Code::kInt4;
@@ -36,30 +48,56 @@ struct RecordFormat {
   constexpr bool operator==(const RecordFormat&) const = default;
 };
 
-constexpr int bits_of(Code code) { return code == Code::kInt4 || code == Code::kFp4 ? 4 : 8; }
-constexpr int step_words(Code code) { return kFragmentCodes * bits_of(code) / 32; }
+constexpr bool is_tile(Code code) { return code == Code::kInt8Tile || code == Code::kFp8Tile; }
+constexpr int x_bytes(Code code) { return code >= Code::kInt4ToInt8 ? 1 : 2; }
+
+constexpr int bits_of(Code code) {
+  return code == Code::kInt8 || code == Code::kFp8 || is_tile(code) ? 8 : 4;
+}
+
+constexpr int step_inputs(Code code) { return kStepBytes / x_bytes(code); }
+constexpr int record_steps(Code code) { return kRecordInputs / step_inputs(code); }
+constexpr int register_codes(Code code) { return 4 / x_bytes(code); }
+constexpr int step_words(Code code) { return 4 * register_codes(code) * bits_of(code) / 32; }
 constexpr int load_steps(Code code) { return kLoadBytes / 4 / step_words(code); }
 
 // A lane holds rows `lane / 4` and `lane / 4 + 8` of a fragment. They are given adjacent channels,
 // so that its scales are one load and its outputs one store. This is the first, within the slab.
 constexpr int lane_channel(int lane) { return lane / 4 * 2; }
 
-// A lane's first input within a step, and also its first token within 8 of the accumulator's.
+// A lane's first token within 8 of the accumulator's.
 constexpr int lane_column(int lane) { return lane % 4 * 2; }
 
-// What each half of fragment register i holds, counted from the lane's first channel and input.
+// What fragment register i holds: a channel, from the lane's first, and a run of the step's inputs.
 constexpr int register_channel(int i) { return i % 2; }
-constexpr int register_input(int i, int half) { return i / 2 * 8 + half; }
+constexpr int register_input(Code code, int lane, int i) {
+  return (i / 2 * 4 + lane % 4) * register_codes(code);
+}
 
-// Where that code is among the step's bits. The halves are 16 apart, so one mask takes both.
-constexpr int code_position(Code code, int i, int half) {
+// Where code j of that run is among the lane's bits of the step.
+constexpr int code_position(Code code, int i, int j) {
+  if (code == Code::kInt4ToInt8) return i / 2 * 32 + j * 8 + i % 2 * 4;  // One mask takes all four.
+  if (code == Code::kInt4ToFp8) return i * 16 + j * 4;                   // As prmt takes selectors.
   const int bit = i * bits_of(code);
-  return bit / 16 * 32 + bit % 16 + half * 16;
+  return bit / 16 * 32 + bit % 16 + j * 16;  // One mask takes both.
+}
+
+// A value from -8 to 7 as the FP8 decoder looks it up. Bit 2 is the sign, and bits 3, 1 and 0 are
+// the magnitude less one. Zero has the place of +8.
+constexpr int fp8_selector(int value) {
+  const int rank = ((value < 0 ? -value : value) + 7) % 8;
+  return rank / 4 * 8 + (value < 0 ? 4 : 0) + rank % 4;
 }
 
 // Byte offsets within a record.
 constexpr int codes_offset(RecordFormat format, int slab, int load = 0, int lane = 0) {
-  return ((slab * kRecordSteps / load_steps(format.code) + load) * kLanes + lane) * kLoadBytes;
+  const int slab_bytes = kSlabChannels * kRecordInputs * bits_of(format.code) / 8;
+  return slab * slab_bytes + (load * kLanes + lane) * kLoadBytes;
+}
+
+constexpr int tile_offset(int channel, int input) {
+  const int row = channel / kSlabChannels * kSlabChannels + channel % 2 * 8 + channel / 2 % 8;
+  return row / 8 * 1024 + input / 16 * 128 + row % 8 * 16 + input % 16;
 }
 
 constexpr int scale_offset(RecordFormat format, int slot, int channel) {
@@ -87,6 +125,17 @@ constexpr int tail_bytes(RecordFormat format) {
 constexpr int top_scale_exponent(Element scale) {
   if (scale == Element::kFloat8E4M3) return 8;
   return scale == Element::kFloat16 ? 15 : 126;
+}
+
+// Folding multiplies a channel's 4-bit codes by their scales, and rounds them to 8 bits. Its
+// largest weight then becomes the largest code.
+constexpr bool can_fold(RecordFormat format) {
+  return x_bytes(format.code) == 1 && !is_tile(format.code) && format.scale != Element::kNone;
+}
+
+// Symmetric 4-bit codes are widened to the high half of a byte, which keeps their sign.
+constexpr int widening_factor(RecordFormat format) {
+  return format.code == Code::kInt4ToInt8 && format.zero_point == Element::kNone ? 16 : 1;
 }
 
 // Scales stay below 2 to this power, so that the epilogue's multiplier is finite.

@@ -40,7 +40,6 @@ constexpr TokenScale asymmetric_scale(TokenCode code, float low, float high) {
   // In halves, which cannot overflow.
   const float steps = highest_code(code) - lowest_code(code);
   const float scale = larger((high / 2 - low / 2) / (steps / 2), kLeastTokenScale);
-  constexpr float kRounder = 0x1.8p23F;  // A float this large has no bits below the point.
   const float below_zero = smaller(-low / scale + kRounder - kRounder, steps);
   return {scale, static_cast<int>(lowest_code(code) + below_zero)};
 }

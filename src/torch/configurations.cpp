@@ -18,21 +18,22 @@ PackedLayout gpu_layout(const Text& text) {
   return layout;
 }
 
-std::vector<std::string> configurations(const Text& layout, std::int64_t device) {
-  return cuda::configurations(gpu_layout(layout), static_cast<int>(device));
+std::vector<std::string> configurations(const Text& layout, std::int64_t device, bool fast_accum) {
+  return cuda::configurations(gpu_layout(layout), static_cast<int>(device), fast_accum);
 }
 
-std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_t device) {
+std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_t device,
+                                 bool fast_accum) {
   require(m >= 1 && m <= kMaxRows, "configurations: M must be from 1 to ", kMaxRows, ", got ", m);
-  return cuda::chosen_configuration(gpu_layout(layout), m, static_cast<int>(device));
+  return cuda::chosen_configuration(gpu_layout(layout), m, static_cast<int>(device), fast_accum);
 }
 
 void precompile(const Text& layout, ScalarType x_type, const Text& configuration,
-                std::int64_t device) {
+                std::int64_t device, bool fast_accum) {
   require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
           "precompile: x must be float16 or bfloat16, got ", TypeName{x_type});
   cuda::precompile(gpu_layout(layout), float_type("precompile", "x", x_type), configuration,
-                   static_cast<int>(device));
+                   static_cast<int>(device), fast_accum);
 }
 
 // Writes into the caller's y, which a test can poison and surround with guard bands.
@@ -64,9 +65,11 @@ void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const T
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_configurations(str layout, int device) -> str[]");
-  library.def("_chosen_configuration(str layout, int m, int device) -> str");
-  library.def("_precompile(str layout, ScalarType x_type, str configuration, int device) -> ()");
+  library.def("_configurations(str layout, int device, bool fast_accum=False) -> str[]");
+  library.def("_chosen_configuration(str layout, int m, int device, bool fast_accum=False) -> str");
+  library.def(
+      "_precompile(str layout, ScalarType x_type, str configuration, int device, bool "
+      "fast_accum=False) -> ()");
   library.def(
       "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
       "str? activation, str? configuration, bool fast_accum=False, Tensor? scales=None, "

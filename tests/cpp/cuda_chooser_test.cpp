@@ -1,23 +1,40 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <set>
 
 #include "cuda/chooser.h"
 #include "cuda/cost_model.h"
 #include "cuda/tilings.h"
+#include "layout/shared_plan.h"
 #include "support.h"
 
 namespace needlefish::cuda {
 namespace {
 
-constexpr layout::RecordFormat kUsualFormat{.scale = layout::Element::kBFloat16};
-constexpr layout::RecordFormat kLargestFormat{layout::Code::kInt8, layout::Element::kFloat32,
-                                              layout::Element::kFloat32, 8};
+using layout::Code;
+using layout::Element;
+using layout::Operands;
+using layout::TokenTerms;
+
+constexpr Operands kUsual{.format = {.scale = Element::kBFloat16}};
+constexpr std::array kOperands{
+    kUsual,
+    Operands{.format = {Code::kInt8, Element::kFloat32, Element::kFloat32, 8}},  // The largest.
+    Operands{Element::kInt8, {Code::kInt4ToInt8, Element::kBFloat16}, TokenTerms::kScale},
+    Operands{Element::kInt8,
+             {Code::kInt4ToInt8, Element::kFloat32, Element::kUInt8, 8},
+             TokenTerms::kScale},
+    Operands{Element::kInt8, {Code::kInt8Tile}, TokenTerms::kScaleAndZeroPoint},
+    Operands{Element::kFloat8E4M3, {Code::kInt4ToFp8, Element::kBFloat16}, TokenTerms::kScale},
+    Operands{
+        Element::kFloat8E4M3, {Code::kFp8Tile, Element::kFloat32}, TokenTerms::kScaleForEachRecord},
+};
 
 Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k,
-                   layout::RecordFormat format = kUsualFormat, int multiprocessors = 132,
+                   const Operands& operands = kUsual, int multiprocessors = 132,
                    const char* architecture = "sm_90") {
-  return {format,
+  return {operands,
           m,
           n,
           layout::ceil_div<std::int64_t>(k, layout::kRecordInputs),
@@ -35,7 +52,7 @@ void expect_covers(const Plan& plan, const Problem& problem) {
             layout::ceil_div<std::int64_t>(problem.n, band_channels));
   EXPECT_GE(grid.narrow_width, 1);
   EXPECT_LE(tile_at(grid, 0).width, most_bands(tiling));
-  EXPECT_LT(plan_shared(tiling, problem.format).bytes * tiling.blocks_per_sm,
+  EXPECT_LT(plan_shared(tiling, problem.operands).bytes * tiling.blocks_per_sm,
             problem.architecture.shared_bytes_per_sm);
   if (!is_persistent(tiling)) {
     EXPECT_EQ(blocks, grid.tiles * tiling.cluster);
@@ -45,14 +62,14 @@ void expect_covers(const Plan& plan, const Problem& problem) {
 }
 
 TEST(Chooser, EveryPlanCoversItsProblem) {
-  for (const layout::RecordFormat format : {kUsualFormat, kLargestFormat}) {
+  for (const Operands& operands : kOperands) {
     for (const auto& [multiprocessors, architecture] :
          {std::pair{1, "sm_90"}, {7, "sm_90"}, {132, "sm_90"}, {108, "sm_80"}, {82, "sm_86"}}) {
       for (const std::int64_t m : {1, 5, 33, 257, 16384}) {
         for (const std::int64_t n : {1, 17, 1408, 128256}) {
-          const Problem problem = problem_of(m, n, 7392, format, multiprocessors, architecture);
+          const Problem problem = problem_of(m, n, 7392, operands, multiprocessors, architecture);
           expect_covers(choose_plan(problem), problem);
-          for (const auto& tiling : tilings_for(format, problem.architecture)) {
+          for (const auto& tiling : tilings_for(operands, problem.architecture)) {
             expect_covers(plan_with(tiling, problem), problem);
           }
         }
@@ -63,9 +80,9 @@ TEST(Chooser, EveryPlanCoversItsProblem) {
 
 TEST(Chooser, NamesAreDistinct) {
   for (const char* architecture : {"sm_80", "sm_86", "sm_90"}) {
-    for (const layout::RecordFormat format : {kUsualFormat, kLargestFormat}) {
+    for (const Operands& operands : kOperands) {
       std::set<std::string> names;
-      for (const auto& tiling : tilings_for(format, architecture_named(architecture))) {
+      for (const auto& tiling : tilings_for(operands, architecture_named(architecture))) {
         EXPECT_TRUE(names.insert(name_of(tiling)).second) << name_of(tiling);
       }
     }
@@ -74,9 +91,11 @@ TEST(Chooser, NamesAreDistinct) {
 
 TEST(Chooser, OnlyHopperGetsWgmmaAndClusters) {
   for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120"}) {
-    for (const auto& tiling : tilings_for(kUsualFormat, architecture_named(architecture))) {
-      EXPECT_TRUE(tiling.loop != layout::MainLoop::kWgmma && tiling.cluster == 1)
-          << name_of(tiling);
+    for (const Operands& operands : kOperands) {
+      for (const auto& tiling : tilings_for(operands, architecture_named(architecture))) {
+        EXPECT_TRUE(tiling.loop != layout::MainLoop::kWgmma && tiling.cluster == 1)
+            << name_of(tiling);
+      }
     }
   }
   EXPECT_TRUE(testing_support::refuses([] { architecture_named("sm_75"); }, {"sm_80", "sm_75"}));

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <span>
 
 #include "cuda/kernel_text.h"
 #include "cuda/runtime/compiler.h"
@@ -20,6 +21,7 @@ namespace {
 using layout::Code;
 using layout::Element;
 using layout::Operands;
+using layout::TokenTerms;
 
 constexpr int kShards = 4;  // So that ctest can use several cores.
 
@@ -67,35 +69,101 @@ std::vector<layout::RecordFormat> all_formats() {
   return formats;
 }
 
-void add_other_formats(const Architecture& architecture, std::size_t count,
-                       std::vector<KernelSource>& sources) {
-  const std::vector<layout::RecordFormat> formats = all_formats();
+// With 8-bit x. The first kUsualQuantized are those of the schemes that the docs time.
+constexpr std::size_t kUsualQuantized = 8;
+
+std::vector<Operands> quantized_operands() {
+  constexpr Element kInt8 = Element::kInt8;
+  constexpr Element kFp8 = Element::kFloat8E4M3;
+  constexpr TokenTerms kScale = TokenTerms::kScale;
+  std::vector<Operands> all{
+      {kInt8, {Code::kInt4ToInt8}, kScale},
+      {kInt8, {Code::kInt4ToInt8, Element::kBFloat16}, kScale},
+      {kInt8, {Code::kInt8Tile}, kScale},
+      {kFp8, {Code::kFp8Tile}, kScale},
+      {kFp8, {Code::kFp8Tile}, kScale, /*fast_accum=*/true},
+      {kFp8, {Code::kInt4ToFp8, Element::kBFloat16}, kScale},
+      {kFp8, {Code::kInt4ToFp8, Element::kBFloat16}, kScale, /*fast_accum=*/true},
+      {kFp8, {Code::kFp8Tile, Element::kFloat32}, TokenTerms::kScaleForEachRecord},
+      {kFp8, {Code::kFp8Tile}, TokenTerms::kScaleForEachRecord},
+      {kFp8, {Code::kFp8Tile, Element::kFloat16}, kScale},
+      {kFp8, {Code::kInt4ToFp8}, kScale},
+      {kInt8, {Code::kInt8Tile, Element::kFloat32}, kScale},
+      {kInt8, {Code::kInt8Tile}, TokenTerms::kScaleAndZeroPoint},
+      {kInt8, {Code::kInt4ToInt8, Element::kNone, Element::kUInt8}, TokenTerms::kScaleAndZeroPoint},
+      {Element::kFloat16,
+       {Code::kInt8, Element::kBFloat16, Element::kUInt8, 4},
+       kScale},  // Widened.
+  };
+  for (const int slots : {8, 4, 2, 1}) {
+    all.push_back({kInt8, {Code::kInt4ToInt8, Element::kFloat16, Element::kNone, slots}, kScale});
+    all.push_back({kInt8, {Code::kInt4ToInt8, Element::kFloat32, Element::kUInt8, slots}, kScale});
+  }
+  return all;
+}
+
+std::vector<Operands> float_operands() {
+  std::vector<Operands> all;
+  for (const layout::RecordFormat& format : all_formats()) all.push_back({.format = format});
+  return all;
+}
+
+// Takes `count` of them in turn, each time with another tiling, type and epilogue.
+void add_sample(std::span<const Operands> all, const Architecture& architecture, std::size_t count,
+                std::vector<KernelSource>& sources) {
   std::mt19937 random(architecture.capability);
   for (std::size_t turn = 0; turn < count; ++turn) {
-    const Operands operands{.x = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16,
-                            .format = formats[turn % formats.size()],
-                            .activation = static_cast<layout::Activation>(random() % 4),
-                            .y_alignment = std::array{16, 16, 4, 2}.at(random() % 4)};
-    const auto tilings = tilings_for(operands.format, architecture);
-    const layout::Tiling& tiling = tilings.at((turn + turn / formats.size()) % tilings.size());
-    sources.push_back(linear_source(operands, tiling, architecture));
+    Operands operands = all[turn % all.size()];
+    operands.y = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
+    if (operands.token_terms == TokenTerms::kNone) operands.x = operands.y;
+    operands.activation = static_cast<layout::Activation>(random() % 4);
+    operands.y_alignment = std::array{16, 16, 4, 2}.at(random() % 4);
+    const auto tilings = tilings_for(operands, architecture);
+    // From the largest down, since those are the shortest of registers.
+    const std::size_t rank = (turn % all.size() + turn / all.size()) % tilings.size();
+    sources.push_back(
+        linear_source(operands, tilings.rbegin()[static_cast<std::ptrdiff_t>(rank)], architecture));
+  }
+}
+
+void add_quantizers(const Architecture& architecture, std::vector<KernelSource>& sources) {
+  using layout::TokenCode;
+  for (const layout::Quantizer& quantizer : std::initializer_list<layout::Quantizer>{
+           {},
+           {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord},
+           {.source = Element::kFloat16,
+            .terms = TokenTerms::kScaleAndZeroPoint,
+            .is_static = true,
+            .widens = true,
+            .is_regular = false},
+           {.source = Element::kNone,
+            .code = TokenCode::kFp8,
+            .widens = true,
+            .is_regular = false}}) {
+    sources.push_back(quantize_source(quantizer, architecture));
   }
 }
 
 std::vector<KernelSource> sources_to_compile() {
-  const char* const depth = std::getenv("NEEDLEFISH_COMPILE_DEPTH");
+  const char* const variable = std::getenv("NEEDLEFISH_COMPILE_DEPTH");
+  const std::size_t depth = variable != nullptr ? std::stoul(variable) : 0;
   const Operands usual{.format = {.scale = Element::kBFloat16}};
+  const std::vector<Operands> floats = float_operands();
+  const std::vector<Operands> quantized = quantized_operands();
   std::vector<KernelSource> sources;
   for (const std::string_view name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
     const Architecture architecture = architecture_named(name);
     sources.push_back(prepare_source(architecture));
-    sources.push_back(add_parts_source(usual, architecture));
-    for (const auto& tiling : tilings_for(usual.format, architecture)) {
+    sources.push_back(add_parts_source(usual, layout::Scaling::kInWeights, architecture));
+    for (const auto& tiling : tilings_for(usual, architecture)) {
       sources.push_back(linear_source(usual, tiling, architecture));
     }
-    std::size_t count = name == "sm_80" || name == "sm_90" ? all_formats().size() : 8;
-    if (depth != nullptr) count = std::stoul(depth) * all_formats().size();
-    add_other_formats(architecture, count, sources);
+    const bool in_full = depth > 0 || name == "sm_80" || name == "sm_90";
+    const std::size_t rounds = std::max<std::size_t>(depth, 1);
+    add_sample(floats, architecture, in_full ? rounds * floats.size() : 8, sources);
+    add_sample(quantized, architecture, in_full ? rounds * quantized.size() : kUsualQuantized,
+               sources);
+    if (in_full) add_quantizers(architecture, sources);
   }
   return sources;
 }

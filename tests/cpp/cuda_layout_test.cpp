@@ -2,8 +2,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "core/codes.h"
 #include "core/scales.h"
@@ -34,26 +36,45 @@ struct PackedForGpu {
   std::vector<std::byte> bytes;
 };
 
-// The weight at a channel and packed position, found as the PTX manual's A fragment has it.
+// The code at a channel and input of a record, found as the PTX manual has the A operand. Signed
+// codes are given their unsigned form.
+std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::RecordFormat format,
+                       int channel, int input) {
+  using layout::Code;
+  const int slab = channel / 16;
+  const int row = channel % 16 / 2 + channel % 2 * 8;
+  if (is_tile(format.code)) {  // Core matrices of 8 rows by 16 bytes.
+    const int matrix = (slab * 2 + row / 8) * 8 + input / 16;
+    const auto byte = packed.at<std::uint8_t>(record + (matrix * 128 + row % 8 * 16 + input % 16));
+    return format.code == Code::kInt8Tile ? byte ^ 0x80 : byte;
+  }
+  const int run = 4 / x_bytes(format.code);  // The codes of one register.
+  const int lane = row % 8 * 4 + input / run % 4;
+  const int fragment_register = row / 8 + input / (4 * run) % 2 * 2;
+  const int step = input / (8 * run);
+  // A step's codes are one word, or two with two registers each.
+  const int bits = bits_of(format.code);
+  const int word_index = run * bits == 8 ? step : step * 2 + fragment_register / 2;
+  int shift = fragment_register * bits % 16 + input % 2 * 16;
+  if (format.code == Code::kInt4ToInt8) shift = input % 4 * 8 + row / 8 * 4;
+  if (format.code == Code::kInt4ToFp8) shift = input % 4 * 4 + row / 8 * 16;
+  const auto word = packed.at<std::uint32_t>(
+      record + codes_offset(format, slab, word_index / 4, lane) + word_index % 4 * 4);
+  const auto code = static_cast<std::uint8_t>(word >> shift & ((1U << bits) - 1));
+  constexpr std::array kSelected{1, 2, 3, 4, -1, -2, -3, -4, 5, 6, 7, 0, -5, -6, -7, -8};
+  return format.code == Code::kInt4ToFp8 ? kSelected.at(code) + 8 : code;
+}
+
+// The weight at a channel and packed position.
 double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
   const cuda::Sections sections(packed.layout);
   const layout::RecordFormat format = sections.format;
   const std::size_t record = sections.record_offset(channel / 64, position / 128);
-  const int row = channel % 16 / 2 + channel % 2 * 8;
-  const int column = position % 16;
-  const int lane = row % 8 * 4 + column % 8 / 2;
-  const int fragment_register = row / 8 + column / 8 * 2;
-  const int step = position % 128 / 16;
-  // A step's 4-bit codes are one word. Its 8-bit codes are two, each with two registers.
+  const std::uint8_t code = find_code(packed, record, format, channel % 64, position % 128);
   const int bits = bits_of(format.code);
-  const int word_index = bits == 4 ? step : step * 2 + fragment_register / 2;
-  const int shift = fragment_register * bits % 16 + column % 2 * 16;
-  const auto word = packed.at<std::uint32_t>(
-      record + codes_offset(format, channel % 64 / 16, word_index / 4, lane) + word_index % 4 * 4);
-  const auto code = static_cast<std::uint8_t>(word >> shift & ((1U << bits) - 1));
 
   const WeightInfo& info = packed.layout.info;
-  const int slot = step * format.slots / 8;
+  const int slot = position % 128 * format.slots / 128;
   const std::size_t zero_point_at = record + zero_point_offset(format, slot, channel % 64);
   double zero_point = is_integer(info.scheme.weight) ? 1 << (bits - 1) : 0;
   if (format.zero_point == layout::Element::kUInt8) {
@@ -73,14 +94,43 @@ double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
 std::vector<QuantizedWeight> sample_weights() {
   std::vector<QuantizedWeight> weights;
   for (const FloatType type : testing_support::kFloatTypes) {
-    for (const char* scheme :
-         {"w4a16", "w4a16-zp", "w4a16-g16", "w4a16-g32-zp", "w4a16-g96", "w4a16-g128",
-          "w4a16-g256-zp", "w4a16-g24-zp", "w4a16-g7", "w2a16-g32", "w3a16-g64-zp", "w3a16-fzp",
-          "w8a16-g128", "w8a16-g32-fzp", "wfp8a16-t", "wfp8a16-b128x128", "nvfp4", "mxfp4"}) {
+    for (const char* scheme : {"w4a16",
+                               "w4a16-zp",
+                               "w4a16-g16",
+                               "w4a16-g32-zp",
+                               "w4a16-g96",
+                               "w4a16-g128",
+                               "w4a16-g256-zp",
+                               "w4a16-g24-zp",
+                               "w4a16-g7",
+                               "w2a16-g32",
+                               "w3a16-g64-zp",
+                               "w3a16-fzp",
+                               "w8a16-g128",
+                               "w8a16-g32-fzp",
+                               "wfp8a16-t",
+                               "wfp8a16-b128x128",
+                               "nvfp4",
+                               "mxfp4",
+                               "w4a8",
+                               "w3a8-g16",
+                               "w4a4-g24-zp",
+                               "w4a8-zp-azp",
+                               "w8a8-as-azp",
+                               "w8a8-g128",
+                               "w8a8-g32",
+                               "w4afp8-g128",
+                               "w2afp8",
+                               "wfp8afp8-as",
+                               "wfp8afp8-b128x128-ag128"}) {
       weights.push_back(random_weight(scheme, 67, 300, type));
     }
     weights.push_back(random_weight("w4a16-g32-zp", 130, 232, type, /*indexed_groups=*/11));
     weights.push_back(random_weight("w4a16-g128", 1, 17, type));
+  }
+  for (QuantizedWeight& weight : weights) {
+    std::ranges::fill(weight.input_scale, 0.3F);
+    std::ranges::fill(weight.input_zero_point, -5);
   }
   return weights;
 }
@@ -105,6 +155,44 @@ TEST(GpuLayout, EachLaneFindsItsWeights) {
                                      return std::abs(value - exact) <= tolerance * std::abs(exact);
                                    }))
         << to_string(packed.layout);
+  }
+}
+
+TEST(GpuLayout, ChannelsHaveTheirLargestWeightOrTheirSum) {
+  int checked = 0;
+  for (const QuantizedWeight& weight : sample_weights()) {
+    const PackedForGpu packed(weight);
+    const cuda::Sections sections(packed.layout);
+    if (!can_fold(sections.format) && !sections.has_weight_sums()) continue;
+    ++checked;
+    const std::vector<double> values = testing_support::exact_values(weight);
+    for (int channel = 0; channel < weight.info.n; ++channel) {
+      const auto row = std::span(values).subspan(channel * weight.info.k, weight.info.k);
+      const double scale = packed.at<float>(sections.channel_scales + channel * sizeof(float));
+      const std::size_t extra = sections.channel_extras + channel * sizeof(float);
+      const auto [low, high] = std::ranges::minmax(row);
+      if (sections.has_weight_sums()) {
+        EXPECT_EQ(packed.at<int>(extra) * scale,
+                  std::accumulate(row.begin(), row.end(), 0.0) * widening_factor(sections.format));
+      } else {
+        EXPECT_FLOAT_EQ(packed.at<float>(extra), std::max(-low, high) / scale);
+      }
+    }
+  }
+  EXPECT_GT(checked, 0);
+}
+
+TEST(GpuLayout, CommonSchemesReachTheEightBitTensorCores) {
+  const auto x_bytes_of = [](const char* scheme) {
+    const PackedForGpu packed(random_weight(scheme, 2, 300, FloatType::kBFloat16));
+    return x_bytes(cuda::Sections(packed.layout).format.code);
+  };
+  for (const char* scheme : {"w4a8", "w4a8-g32-zp", "w4a4", "w8a8-azp", "w8a8-g128", "wfp8afp8",
+                             "w4afp8-g128", "wfp8afp8-b128x128-ag128"}) {
+    EXPECT_EQ(x_bytes_of(scheme), 1) << scheme;
+  }
+  for (const char* scheme : {"w8a8-zp", "w4a8-fzp", "w4a8-g128-azp", "w8afp8", "w4afp8-g32"}) {
+    EXPECT_EQ(x_bytes_of(scheme), 2) << scheme;
   }
 }
 

@@ -46,11 +46,33 @@ FORMATS = [
         ("mxfp4", None),
     ]
 ]
+# Schemes, and whether with fast_accum, that run in every configuration.
+QUANTIZED = [
+    *((scheme, False) for scheme in ["w4a8", "w4a4", "w4a8-g128", "w8a8"]),
+    *((scheme, fast) for scheme in ["wfp8afp8", "w4afp8-g128"] for fast in (False, True)),
+    ("wfp8afp8-b128x128-ag128", False),
+]
+# And those that share the configurations out.
+OTHER_QUANTIZED = [
+    ("w4a8-zp-azp", torch.float32),
+    ("w4a8-g128-zp", torch.float16),
+    ("w4a8-g64", torch.float32),
+    ("w4a8-g32-zp", torch.bfloat16),
+    ("w3a8-g16", torch.float16),
+    ("w8a8-azp", torch.float32),
+    ("w8a8-g128", torch.float16),
+    ("w4afp8", torch.float32),
+    ("wfp8afp8-b128x128", torch.float32),
+    ("wfp8afp8-ag128", torch.float32),
+    ("wfp8afp8-g128-ag128", torch.bfloat16),  # Neighbouring channels have different scales.
+    ("w8a8-g32-zp-azp", torch.bfloat16),  # These two widen x.
+    ("w4afp8-g32", torch.float16),
+]
 SHARES = 4  # Long tests are cut up, so that pytest-xdist can spread them.
 
 
 def configurations(p):
-    names = ops._configurations(p.weight._layout, 0)
+    names = p.configurations()
     assert names
     return names
 
@@ -119,6 +141,26 @@ def test_every_format(index):
     check_forced(crossed(shapes, x_type, share, scheme=scheme, scale_type=scale_type))
 
 
+@pytest.mark.parametrize("share", range(2))
+@pytest.mark.parametrize(("scheme", "fast_accum"), QUANTIZED)
+def test_every_configuration_with_quantized_x(scheme, fast_accum, share):
+    shapes = [*ALIGNED[:3], (1300, 4168, 384)]
+    options = {"scheme": scheme, "fast_accum": fast_accum}
+    check_forced(crossed(shapes, torch.bfloat16, share_of(share, 2), **options))
+
+
+@pytest.mark.parametrize("index", range(len(OTHER_QUANTIZED)), ids=lambda i: OTHER_QUANTIZED[i][0])
+def test_every_format_with_quantized_x(index):
+    scheme, scale_type = OTHER_QUANTIZED[index]
+    shapes = ODD[1:3] if index % 3 == 0 else ALIGNED[1:3]
+
+    def share(names):
+        swapped = [name for name in names if name.endswith("-swap")]
+        return dict.fromkeys([*names[index % 13 :: 13], names[0], names[-1], *swapped])
+
+    check_forced(crossed(shapes, X_TYPES[index % 2], share, scheme=scheme, scale_type=scale_type))
+
+
 def test_the_activation_follows_the_whole_sum():
     check_forced(crossed(ALIGNED[1:3], torch.bfloat16, each_kind, activation="relu"))
 
@@ -157,6 +199,14 @@ def test_other_codes_in_each_loop(scheme):
     p = problem("cuda", torch.bfloat16, 9, 72, 1160, scheme)
     names = configurations(p)
     check_forced([(p, names[0]), (p, names[-1])])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scheme", ["w4a8-g128", "w8a8-azp", "wfp8afp8-b128x128-ag128"])
+def test_quantized_x_in_each_loop(scheme):
+    problems = [problem("cuda", torch.bfloat16, m, 72, 1160, scheme) for m in (3, 130)]
+    names = configurations(problems[0])
+    check_forced([(p, name) for p in problems for name in (*names[::17], names[-1])])
 
 
 @pytest.mark.sanitize

@@ -9,20 +9,13 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import Problem, problem, random_values, random_weight
+from problems import Problem, capture, problem, random_values, random_weight
 from reference import Expected
 
 pytestmark = pytest.mark.gpu
 
 BATCHES = [1, 16, 300]
 MIB = 2**20
-
-
-def capture(function):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = function()
-    return graph, output
 
 
 def first_call_inside_a_capture():

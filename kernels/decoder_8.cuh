@@ -1,0 +1,173 @@
+// Turns a record's codes into A fragments of int8 or FP8. They are exact and unscaled, but for
+// Scaling::kInWeights, which folds: it rounds (value - zero point) * scale to 8 bits.
+#pragma once
+
+#include "kernels/ptx/mma.cuh"
+#include "kernels/record_place.cuh"
+#include "layout/arguments.h"
+#include "layout/kernel_config.h"
+
+namespace needlefish::kernels {
+
+// What a codec is made from, for one channel of one slot.
+struct SlotTerms {
+  int channel;  // Even or odd.
+  float scale;  // If it folds, in units of the 8-bit codes.
+  u32 zero_point;
+  // An instruction has room for one constant. Adding this keeps a second in a register, where ptxas
+  // would make it anew for each use.
+  u32 opaque_zero;
+};
+
+// Each of the three codecs turns a word of 4-bit codes into a register of a fragment.
+
+template <RecordFormat kFormat>
+struct WidenedInt4 {
+  u32 offsets;
+  u32 high_bits;
+
+  NEEDLEFISH_DEVICE static WidenedInt4 make(SlotTerms slot) {
+    return {(0x80 - slot.zero_point) * 0x01010101, 0x80808080 + slot.opaque_zero};
+  }
+
+  // Differences are taken with 128 added, so that no byte borrows from the next.
+  NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
+    return widening_factor(kFormat) == 16
+               ? (word << (4 - 4 * channel) & 0xf0f0f0f0) ^ high_bits
+               : ((word >> 4 * channel & 0x0f0f0f0f) + offsets) ^ 0x80808080;
+  }
+};
+
+// An integer multiplication scales two codes, in 8.8 fixed point. The odd channel's codes are left
+// where they lie, 16 times too large, so a scale is rounded to sixteenths.
+struct FoldedInt4 {
+  u32 multiplier;
+  u32 addend;
+
+  NEEDLEFISH_DEVICE static FoldedInt4 make(SlotTerms slot) {
+    const u32 sixteenths =
+        __float_as_uint(fmaf(slot.scale, 16, kRounder)) - __float_as_uint(kRounder);
+    // Ties go up in the low half and down in the high one, which leaves no bias. Being off the tie
+    // also absorbs what a negative low half borrows.
+    constexpr u32 kHalves = 129 | 127 << 16;
+    return {slot.channel == 0 ? sixteenths * 16 : sixteenths,
+            kHalves - sixteenths * (slot.zero_point * 16 * 0x10001)};
+  }
+
+  NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
+    const u32 mask = 0x000f000f << 4 * channel;
+    return permute_bytes((word & mask) * multiplier + addend,
+                         (word >> 8 & mask) * multiplier + addend, 0x7351);
+  }
+};
+
+// prmt looks four codes up in a table of 8 bytes, so there are two tables. The one that a code is
+// not in answers with a sign bit, eight times over. The first's is known from the code's own sign,
+// and the second's is kept at zero, so the two answers can be merged with exclusive or.
+template <bool kFolds>
+struct Int4AsFp8 {
+  uint2 small;  // 1 to 4 times the scale's magnitude, and their negatives.
+  uint2 large;  // 5, 6, 7 and 0 times, and the complements of -5 to -8 times.
+  u32 signs;
+
+  NEEDLEFISH_DEVICE static Int4AsFp8 make(SlotTerms slot) {
+    const float size = fabsf(slot.scale);
+    const u32 small = kFolds ? round_to_fp8({size, 2 * size, 3 * size, 4 * size}) : 0x48444038;
+    const u32 large = kFolds ? round_to_fp8({5 * size, 6 * size, 7 * size, 8 * size}) : 0x504e4c4a;
+    const u32 zero = kFolds ? 0 : slot.opaque_zero;
+    return {{small + zero, small | 0x80808080},
+            {(large & 0x00ffffff) + zero, large ^ 0x7f7f7f7f},
+            kFolds && slot.scale < 0 ? 0x80808080 : 0};
+  }
+
+  NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
+    const u32 shift = 16 * channel;
+    u32 flipped = word ^ 0x88888888;
+    asm("" : "+r"(flipped));  // Or it is made anew for each channel.
+    return permute_bytes(small.x, small.y, word >> shift) ^
+           permute_bytes(large.x, large.y, flipped >> shift) ^ signs;
+  }
+};
+
+template <Operands kOperands, Scaling kScaling>
+class Decoder8 {
+  static constexpr RecordFormat kFormat = kOperands.format;
+  static constexpr bool kFolds = kScaling == Scaling::kInWeights;
+  static constexpr int kLoadSteps = load_steps(kFormat.code);
+  static constexpr int kSlotHalves = 2 * record_steps(kFormat.code) / kFormat.slots;  // Of steps.
+  static constexpr float kLargestCode =
+      highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
+  using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,
+                       Choose<kFolds, FoldedInt4, WidenedInt4<kFormat>>>;
+
+ public:
+  // If it folds, the channel's largest weight is a further factor.
+  NEEDLEFISH_DEVICE static float unit(int /*channel*/) {
+    constexpr float kUnit = power_of_two(-product_exponent(kOperands.x)) /
+                            (kFolds ? kLargestCode : widening_factor(kFormat));
+    return kUnit;
+  }
+
+  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel) {
+    opaque_zero_ = static_cast<u32>(channel) >> 31;
+    if constexpr (kFolds) {
+      constexpr float kTop = kLargestCode * power_of_two(-top_scale_exponent(kFormat.scale));
+      const auto largest = *reinterpret_cast<const float2*>(args.channel_extras + channel);
+      fold_factors_ = {kTop * __fdividef(1, largest.x), kTop * __fdividef(1, largest.y)};
+    }
+  }
+
+  NEEDLEFISH_DEVICE void load(const RecordPlace<kFormat>& place, int step, int slab = 0) {
+    if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
+    load_scales(place, step, slab);
+  }
+
+  // All that wgmma needs loaded of a tile.
+  NEEDLEFISH_DEVICE void load_scales(const RecordPlace<kFormat>& place, int step, int slab = 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if ((2 * step + half) % kSlotHalves != 0) {
+        codecs_[half][0] = codecs_[1 - half][0];
+        codecs_[half][1] = codecs_[1 - half][1];
+        continue;
+      }
+      const int slot = (2 * step + half) / kSlotHalves;
+      const auto scales = place.scales(slot, slab);
+      const auto zero_points = place.zero_points(slot, slab);
+      if constexpr (kFolds) {
+        scales_ = {scales.get(0) * fold_factors_.x, scales.get(1) * fold_factors_.y};
+      } else if constexpr (kFormat.scale != Element::kNone) {
+        scales_ = normal_scales(scales);
+      }
+#pragma unroll
+      for (int channel = 0; channel < 2; ++channel) {
+        const u32 zero_point = kFormat.zero_point == Element::kNone ? 8 : zero_points.byte(channel);
+        codecs_[half][channel] =
+            Codec::make({channel, channel == 0 ? scales_.x : scales_.y, zero_point, opaque_zero_});
+      }
+    }
+  }
+
+  NEEDLEFISH_DEVICE Fragment decode(int step) const {
+    Fragment fragment = codes_;
+#pragma unroll
+    for (int i = 0; i < 4 && !is_tile(kFormat.code); ++i) {
+      const u32 word = codes_.word[step % kLoadSteps * 2 + i / 2];
+      fragment.word[i] = codecs_[i / 2][register_channel(i)].decode(word, register_channel(i));
+    }
+    return fragment;
+  }
+
+  NEEDLEFISH_DEVICE float2 sum_scales() const {
+    return kFormat.scale == Element::kNone ? float2{1, 1} : scales_;
+  }
+
+ private:
+  Words<kLoadBytes> codes_;
+  Codec codecs_[2][2];  // [half of the step][channel]
+  float2 scales_{};
+  float2 fold_factors_{};
+  u32 opaque_zero_{};
+};
+
+}  // namespace needlefish::kernels

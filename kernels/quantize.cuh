@@ -1,0 +1,228 @@
+// Quantises x in one pass: a block takes a row, and holds it in registers while it finds the scale.
+// The rule is in layout/token_scale.h.
+#pragma once
+
+#include "kernels/ptx/fp8.cuh"
+#include "kernels/ptx/memory.cuh"
+#include "kernels/source_rows.cuh"
+
+namespace needlefish::kernels {
+
+template <Quantizer kQuantizer>
+class RowQuantizer {
+  static constexpr TokenCode kCode = kQuantizer.code;
+  static constexpr bool kHasZeroPoints = kQuantizer.terms == TokenTerms::kScaleAndZeroPoint;
+  static constexpr bool kHasGroups = kQuantizer.terms == TokenTerms::kScaleForEachRecord;
+  static constexpr int kGroupLanes = kRecordInputs / kPrepareVector;
+
+  using Vector = Words<16>;  // Eight 16-bit values.
+  using Codes = Words<8>;
+
+ public:
+  NEEDLEFISH_DEVICE static void run(const QuantizeArguments& args) {
+    // In this order, so that the main loop may read its weights as soon as it starts.
+    wait_for_previous_kernel();
+    allow_next_kernel();
+    if constexpr (kQuantizer.source == Element::kNone) {
+      rearrange(args);
+    } else {
+      quantize(args);
+    }
+  }
+
+ private:
+  // The sizes of the lowest and the highest of some values and zero, as the bits of floats. These
+  // order as integers do, with NaN above infinity.
+  struct Extremes {
+    u32 below;
+    u32 above;
+  };
+
+  NEEDLEFISH_DEVICE static void quantize(const QuantizeArguments& args) {
+    const SourceRows& rows = args.rows;
+    const auto vector_at = [](int i) -> int { return i * blockDim.x + threadIdx.x; };
+    Vector values[kQuantizerVectors];
+#pragma unroll
+    for (int i = 0; i < kQuantizerVectors; ++i) values[i] = load(rows, vector_at(i));
+
+    TokenScale scale{};
+    if constexpr (!kHasGroups) {
+      if constexpr (kQuantizer.is_static) scale = *args.static_scale;
+      scale = scale_of(over_block(extremes_of<kQuantizerVectors>(values)), scale);
+      if (threadIdx.x == 0) store_scale(args, 0, scale);
+    }
+    float inverse = __frcp_rn(scale.scale);
+#pragma unroll
+    for (int i = 0; i < kQuantizerVectors; ++i) {
+      if (i * blockDim.x >= rows.vectors) break;
+      const int vector = vector_at(i);
+      if constexpr (kHasGroups) {
+        scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
+        inverse = __frcp_rn(scale.scale);
+      }
+      if (vector >= rows.vectors) continue;
+      if (kHasGroups && vector % kGroupLanes == 0) store_scale(args, vector / kGroupLanes, scale);
+      const Codes codes =
+          isnan(scale.scale) ? Codes{} : encode(values[i], inverse, scale.zero_point);
+      store(args, vector, codes, scale.zero_point);
+    }
+  }
+
+  // For codes that the caller made, where the main loop cannot take them as they are.
+  NEEDLEFISH_DEVICE static void rearrange(const QuantizeArguments& args) {
+    const SourceRows& rows = args.rows;
+    const int groups = kHasGroups ? ceil_div(rows.k, kRecordInputs) : 1;
+    const int zero_point = kHasZeroPoints ? args.given_zero_points[blockIdx.x] : 0;
+    for (int group = threadIdx.x; group < groups; group += blockDim.x) {
+      store_scale(args, group, {args.given_scales[i64{blockIdx.x} * groups + group], zero_point});
+    }
+    const u8* const x = row_of<u8>(rows, blockIdx.x);
+#pragma unroll 2
+    for (int vector = threadIdx.x; vector < rows.vectors; vector += blockDim.x) {
+      Codes codes;
+      if constexpr (kQuantizer.is_regular) {
+        codes = bit_cast<Codes>(reinterpret_cast<const uint2*>(x)[vector]);
+      } else {
+        codes = low_bytes(gather_vector(rows, vector, [&](int column) { return x[column]; }));
+      }
+      store(args, vector, codes, zero_point);
+    }
+  }
+
+  NEEDLEFISH_DEVICE static Vector load(const SourceRows& rows, int vector) {
+    const u16* const x = row_of<u16>(rows, blockIdx.x);
+    if constexpr (kQuantizer.is_regular) {
+      return load_once(x + vector * kPrepareVector, vector < rows.vectors);
+    }
+    if (vector >= rows.vectors) return {};
+    return bit_cast<Vector>(
+        gather_vector(rows, vector, [&](int column) { return x[column * rows.column_stride]; }));
+  }
+
+  template <int kVectors>
+  NEEDLEFISH_DEVICE static Extremes extremes_of(const Vector* vectors) {
+    using X = Pair<kQuantizer.source>;
+    X low{};
+    X high{};
+#pragma unroll
+    for (int i = 0; i < 4 * kVectors; ++i) {
+      low = lower(low, X{vectors[i / 4].word[i % 4]});
+      high = higher(high, X{vectors[i / 4].word[i % 4]});
+    }
+    const auto size = [](X pair) {
+      const auto bits = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
+      return max(bits(pair.get(0)), bits(pair.get(1)));
+    };
+    if constexpr (kHasZeroPoints) return {size(low), size(high)};
+    return {0, max(size(low), size(high))};
+  }
+
+  NEEDLEFISH_DEVICE static Extremes over_warp(Extremes own) {
+    return {kHasZeroPoints ? __reduce_max_sync(~0u, own.below) : 0,
+            __reduce_max_sync(~0u, own.above)};
+  }
+
+  NEEDLEFISH_DEVICE static Extremes over_block(Extremes own) {
+    __shared__ Extremes of_warp[kMostQuantizerThreads / kLanes];
+    own = over_warp(own);
+    if (lane_index() == 0) of_warp[threadIdx.x / kLanes] = own;
+    __syncthreads();
+    return over_warp(lane_index() < blockDim.x / kLanes ? of_warp[lane_index()] : Extremes{});
+  }
+
+  NEEDLEFISH_DEVICE static Extremes over_group(Extremes own) {
+#pragma unroll
+    for (int distance = 1; distance < kGroupLanes; distance *= 2) {
+      own.above = max(own.above, __shfl_xor_sync(~0u, own.above, distance));
+    }
+    return own;
+  }
+
+  NEEDLEFISH_DEVICE static TokenScale scale_of(Extremes extremes, TokenScale static_scale) {
+    constexpr u32 kInfinity = 0x7f800000;
+    constexpr u32 kNan = 0x7fc00000;
+    if (max(extremes.below, extremes.above) >= kInfinity) return {__uint_as_float(kNan), 0};
+    if constexpr (kQuantizer.is_static) return static_scale;
+    const float low = -__uint_as_float(extremes.below);
+    const float high = __uint_as_float(extremes.above);
+    return kHasZeroPoints ? asymmetric_scale(kCode, low, high) : symmetric_scale(kCode, low, high);
+  }
+
+  NEEDLEFISH_DEVICE static Codes encode(Vector vector, float inverse, int zero_point) {
+    const auto scaled = [&](int i) {  // Not to be fused with what follows, which would change ties.
+      return __fmul_rn(Pair<kQuantizer.source>{vector.word[i / 2]}.get(i % 2), inverse);
+    };
+    const auto integer = [&](int i) {
+      float value = scaled(i);
+      if constexpr (kQuantizer.is_static || kHasZeroPoints) {
+        value =
+            fminf(fmaxf(value, lowest_code(kCode) - zero_point), highest_code(kCode) - zero_point);
+      }
+      return __float_as_uint(value + kRounder) + (kHasZeroPoints ? zero_point : 0);
+    };
+    Codes codes;
+#pragma unroll
+    for (int i = 0; i < kPrepareVector; i += 4) {
+      codes.word[i / 4] =
+          kCode == TokenCode::kFp8
+              ? round_to_fp8({scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3)})
+              : permute_bytes(permute_bytes(integer(i), integer(i + 1), 0x40),
+                              permute_bytes(integer(i + 2), integer(i + 3), 0x40), 0x5410);
+    }
+    return codes;
+  }
+
+  NEEDLEFISH_DEVICE static Codes low_bytes(uint4 vector) {
+    return {permute_bytes(vector.x, vector.y, 0x6420), permute_bytes(vector.z, vector.w, 0x6420)};
+  }
+
+  NEEDLEFISH_DEVICE static uint4 widen(Codes codes, int zero_point) {
+    using Half = Pair<Element::kFloat16>;
+    Vector wide;
+#pragma unroll
+    for (int i = 0; i < kPrepareVector; i += 2) {
+      const u32 word = codes.word[i / 4];
+      const auto integer = [&](int byte) {
+        return static_cast<signed char>(word >> 8 * byte) - zero_point;
+      };
+      const Half pair = kCode == TokenCode::kFp8
+                            ? widen_fp8<Element::kFloat16>(word, i % 4, i % 4 + 1) *
+                                  Half::two_to_the(-kWidenedFp8Exponent<Element::kFloat16>)
+                            : Half::round(integer(i % 4), integer(i % 4 + 1));
+      wide.word[i / 2] = pair.bits;
+    }
+    return bit_cast<uint4>(wide);
+  }
+
+  NEEDLEFISH_DEVICE static void store(const QuantizeArguments& args, int vector, Codes codes,
+                                      int zero_point) {
+    // Where there is no column, the weights may be anything, so x must be zero and not its code.
+    uint4 present{~0u, ~0u, ~0u, ~0u};
+    if constexpr (kHasZeroPoints && !kQuantizer.is_regular) {
+      present = gather_vector(args.rows, vector, [](int) { return 0xffff; });
+    }
+    u8* const row = args.codes + blockIdx.x * args.pitch;
+    if constexpr (kQuantizer.widens) {
+      const auto [x, y, z, w] = widen(codes, zero_point);
+      reinterpret_cast<uint4*>(row)[vector] = {x & present.x, y & present.y, z & present.z,
+                                               w & present.w};
+    } else if (kQuantizer.is_regular ||
+               (reinterpret_cast<u64>(row) | args.pitch) % sizeof codes == 0) {
+      const auto [mask] = low_bytes(present);
+      reinterpret_cast<uint2*>(row)[vector] = {codes.word[0] & mask[0], codes.word[1] & mask[1]};
+    } else {  // The caller's own rows, which end at K.
+#pragma unroll
+      for (int i = 0, column = vector * kPrepareVector; i < kPrepareVector; ++i, ++column) {
+        if (column < args.rows.k) row[column] = codes.word[i / 4] >> i % 4 * 8;
+      }
+    }
+  }
+
+  NEEDLEFISH_DEVICE static void store_scale(const QuantizeArguments& args, int group,
+                                            TokenScale scale) {
+    args.scales[i64{blockIdx.x} * args.token_step + i64{group} * args.group_step] = scale.scale;
+    if constexpr (kHasZeroPoints) args.zero_points[blockIdx.x] = scale.zero_point;
+  }
+};
+
+}  // namespace needlefish::kernels

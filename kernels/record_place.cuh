@@ -1,0 +1,85 @@
+// A lane's view of a record in shared memory.
+#pragma once
+
+#include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/pair.cuh"
+#include "layout/record.h"
+
+namespace needlefish::kernels {
+
+// The stored scales or zero points of a lane's two channels.
+template <Element kType>
+struct Stored {
+  Words<larger(2 * bytes_of(kType), 2)> bits;
+
+  NEEDLEFISH_DEVICE u32 byte(int channel) const { return bits.word[0] >> 8 * channel & 0xff; }
+
+  NEEDLEFISH_DEVICE float get(int channel) const {
+    if constexpr (kType == Element::kFloat32) {
+      return __uint_as_float(bits.word[channel]);
+    } else if constexpr (kType == Element::kFloat8E8M0) {
+      return __uint_as_float(byte(channel) << 23);
+    } else {
+      return Pair<kType>{bits.word[0]}.get(channel);
+    }
+  }
+};
+
+// In each function, `slab` counts from the one that the place is in.
+template <RecordFormat kFormat>
+class RecordPlace {
+ public:
+  // `record` is what the offsets of scales and zero points count from. It is apart from the slab's
+  // codes when a stage holds only some slabs. `channel` is the slab's first, within the strip.
+  NEEDLEFISH_DEVICE RecordPlace(SharedAddress slab_codes, SharedAddress record, u32 channel)
+      : codes_{slab_codes + lane_offset(lane_index())},
+        record_{record},
+        channel_(channel + lane_channel(lane_index())) {}
+
+  NEEDLEFISH_DEVICE Words<kLoadBytes> codes(int step, int slab) const {
+    if constexpr (is_tile(kFormat.code)) {
+      return load_matrices(codes_.base + tile_offset(slab * kSlabChannels, step * kStepBytes));
+    } else {
+      return codes_.load<kLoadBytes>(codes_offset(kFormat, slab, step / load_steps(kFormat.code)));
+    }
+  }
+
+  NEEDLEFISH_DEVICE Stored<kFormat.scale> scales(int slot, int slab) const {
+    return load_pair<kFormat.scale>(scale_offset(kFormat, slot, slab * kSlabChannels));
+  }
+
+  NEEDLEFISH_DEVICE Stored<kFormat.zero_point> zero_points(int slot, int slab) const {
+    return load_pair<kFormat.zero_point>(zero_point_offset(kFormat, slot, slab * kSlabChannels));
+  }
+
+ private:
+  // For ldmatrix, lanes 8i to 8i + 7 point at the rows of fragment register i.
+  NEEDLEFISH_DEVICE static u32 lane_offset(u32 lane) {
+    if constexpr (!is_tile(kFormat.code)) return lane * kLoadBytes;
+    return lane % 8 * tile_offset(2, 0) + lane / 8 % 2 * tile_offset(1, 0) +
+           lane / 16 * tile_offset(0, 16);
+  }
+
+  template <Element kType>
+  NEEDLEFISH_DEVICE Stored<kType> load_pair(int offset) const {
+    constexpr int kBytes = bytes_of(kType);
+    Stored<kType> stored{};
+    if constexpr (kBytes > 0) {
+      stored.bits = (record_ + channel_ * kBytes).template load<2 * kBytes>(offset);
+    }
+    return stored;
+  }
+
+  SharedBytes codes_;
+  SharedBytes record_;
+  u32 channel_;  // The lane's even one.
+};
+
+// Takes a stored scale to where the channel's largest is from 1 to 2.
+template <Element kType>
+NEEDLEFISH_DEVICE float2 normal_scales(Stored<kType> scales) {
+  constexpr float kFactor = power_of_two(-top_scale_exponent(kType));
+  return {scales.get(0) * kFactor, scales.get(1) * kFactor};
+}
+
+}  // namespace needlefish::kernels

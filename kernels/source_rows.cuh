@@ -1,0 +1,32 @@
+// Reads x in the packed order of columns, whatever its strides.
+#pragma once
+
+#include "kernels/ptx/common.cuh"
+#include "layout/arguments.h"
+
+namespace needlefish::kernels {
+
+// Gives each of a vector's positions 16 bits: element(column), or zero where there is no column.
+template <class Read>
+NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read element) {
+  static_assert(kPrepareVector == 8);
+  const int first = vector * kPrepareVector;
+  int4 low{first, first + 1, first + 2, first + 3};
+  int4 high{first + 4, first + 5, first + 6, first + 7};
+  if (rows.source_column != nullptr) {
+    low = reinterpret_cast<const int4*>(rows.source_column)[2 * vector];
+    high = reinterpret_cast<const int4*>(rows.source_column)[2 * vector + 1];
+  }
+  const auto read = [&](int column) -> u32 {
+    return column >= 0 && column < rows.k ? element(column) : 0;
+  };
+  const auto pair = [&](int even, int odd) { return read(even) | read(odd) << 16; };
+  return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
+}
+
+template <class T>
+NEEDLEFISH_DEVICE const T* row_of(const SourceRows& rows, i64 row) {
+  return static_cast<const T*>(rows.x) + row * rows.row_stride;
+}
+
+}  // namespace needlefish::kernels

@@ -1,0 +1,135 @@
+// What turns whole sums into values: the scales, bias and zero points of channels and tokens.
+// In a chunk, x and y are two tokens of a lane's even channel, z and w those of its odd one.
+#pragma once
+
+#include "kernels/decoder.cuh"
+#include "layout/arguments.h"
+#include "layout/shared_plan.h"
+
+namespace needlefish::kernels {
+
+// Of a lane's two tokens in a chunk.
+struct TokenPair {
+  float2 scales{1, 1};
+  int2 zero_points{};
+};
+
+// The terms of a tile's tokens, which wait in shared memory while the main loop runs.
+template <Operands kOperands, Tiling kTiling>
+class TokenTable {
+  static constexpr int kOffset = plan_shared(kTiling, kOperands).token_tables;
+  static constexpr int kBytes = token_table_bytes(kTiling, kOperands);
+  static constexpr bool kHasZeroPoints = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
+
+ public:
+  static constexpr bool kIsEmpty = kBytes == 0;
+
+  NEEDLEFISH_DEVICE explicit TokenTable(int index = 0)
+      : scales_(shared_base() + kOffset + index * kBytes) {}
+
+  // Before reading, each of the kThreads calls finish_fetch(), and they meet at a barrier.
+  template <int kThreads>
+  NEEDLEFISH_DEVICE void fetch(const LinearArguments& args, int first_token, int thread) const {
+    if constexpr (!kIsEmpty) {
+#pragma unroll
+      for (int first = 0; first < kTiling.tokens; first += kThreads) {
+        const int i = first + thread;
+        if (i >= min(kTiling.tokens, args.m - first_token)) break;
+        copy_word_async(scales_ + i * 4, args.x_scales + first_token + i);
+        if constexpr (kHasZeroPoints) {
+          copy_word_async(scales_ + kBytes / 2 + i * 4, args.x_zero_points + first_token + i);
+        }
+      }
+    }
+  }
+
+  NEEDLEFISH_DEVICE static void finish_fetch() {
+    if constexpr (!kIsEmpty) {
+      commit_copies();
+      wait_for_copies<0>();
+    }
+  }
+
+  NEEDLEFISH_DEVICE TokenPair of_chunk(int chunk) const {
+    const SharedAddress place = scales_ + (chunk * kChunkTokens + lane_column(lane_index())) * 4;
+    TokenPair pair;
+    if constexpr (!kIsEmpty) pair.scales = load_shared<float2>(place);
+    if constexpr (kHasZeroPoints) pair.zero_points = load_shared<int2>(place + kBytes / 2);
+    return pair;
+  }
+
+ private:
+  SharedAddress scales_;
+};
+
+// Of two adjacent channels. Load them before the main loop, which hides the wait, and call
+// arrive() after it.
+template <Operands kOperands, Scaling kScaling>
+class ChannelTerms {
+  static constexpr bool kFolds = bytes_of(kOperands.x) == 1 && kScaling == Scaling::kInWeights;
+  static constexpr bool kHasWeightSums = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
+
+ public:
+  NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel) {
+    scales_ = *reinterpret_cast<const float2*>(args.channel_scales + channel);
+    if constexpr (kFolds || kHasWeightSums) {
+      extras_ = *reinterpret_cast<const uint2*>(args.channel_extras + channel);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (args.bias != nullptr && channel + i < args.n) bias_[i] = args.bias[channel + i];
+    }
+  }
+
+  NEEDLEFISH_DEVICE void arrive() {
+    // Or the compiler moves their first use up to the loads, and waits for them there.
+    asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
+    scales_.x *= Decoder<kOperands, kScaling>::unit(0);
+    scales_.y *= Decoder<kOperands, kScaling>::unit(1);
+    if constexpr (kFolds) {
+      asm volatile("" : "+r"(extras_.x), "+r"(extras_.y));
+      scales_ = {scales_.x * __uint_as_float(extras_.x), scales_.y * __uint_as_float(extras_.y)};
+    }
+  }
+
+  // These pass them on, once they have arrived, through kChannelPairBytes of shared memory.
+  NEEDLEFISH_DEVICE void write(SharedAddress place) const {
+    store_shared(place, scales_);
+    store_shared(place + 8, uint2{bias_[0], bias_[1]});
+    if constexpr (kHasWeightSums) store_shared(place + 16, extras_);
+  }
+
+  NEEDLEFISH_DEVICE void read(SharedAddress place) {
+    scales_ = load_shared<float2>(place);
+    const auto bias = load_shared<uint2>(place + 8);
+    bias_[0] = bias.x;
+    bias_[1] = bias.y;
+    if constexpr (kHasWeightSums) extras_ = load_shared<uint2>(place + 16);
+  }
+
+  template <class Sum>
+  NEEDLEFISH_DEVICE float apply(Sum sum, int channel, float token_scale, int zero_point) const {
+    const float scale = channel == 0 ? scales_.x : scales_.y;
+    const float bias = Pair<kOperands.y>{bias_[channel]}.get(0);
+    // Unsigned, since only the difference is sure to fit.
+    if constexpr (kHasWeightSums) sum -= zero_point * (channel == 0 ? extras_.x : extras_.y);
+    constexpr TokenTerms kTerms = kOperands.token_terms;
+    if constexpr (kTerms == TokenTerms::kNone || kTerms == TokenTerms::kScaleForEachRecord) {
+      return fmaf(sum, scale, bias);
+    }
+    return fmaf(sum * scale, token_scale, bias);
+  }
+
+  NEEDLEFISH_DEVICE Chunk apply(const Sums<kOperands, kScaling>& sums, TokenPair tokens) const {
+    const auto [scales, zero_points] = tokens;
+    return {apply(sums.x, 0, scales.x, zero_points.x), apply(sums.y, 0, scales.y, zero_points.y),
+            apply(sums.z, 1, scales.x, zero_points.x), apply(sums.w, 1, scales.y, zero_points.y)};
+  }
+
+ private:
+  float2 scales_{};
+  u32 bias_[2] = {};
+  uint2 extras_{};
+};
+
+}  // namespace needlefish::kernels

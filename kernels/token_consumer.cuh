@@ -1,0 +1,195 @@
+// The wgmma loop's consumer with the operands swapped: x is A, and a warpgroup owns 64 tokens of
+// all the tile's strips. It is for x with a scale for each record. A lane then needs two of those,
+// and not one for each column, whose loads would take shared memory from the tensor cores.
+//
+// Columns are the rows of the weights' tile. So chunk 2s has the even channels of slab s and the
+// next chunk the odd ones, and in the two a lane has four adjacent channels of two tokens.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/stage_ring.cuh"
+#include "kernels/staged_output.cuh"
+#include "kernels/terms.cuh"
+
+namespace needlefish::kernels {
+
+template <Operands kOperands, Tiling kTiling>
+class TokenConsumer {
+  static constexpr Element kScaleType = kOperands.format.scale;
+  static constexpr int kWidth = kTiling.width;
+  static constexpr int kStripChunks = 2 * kStripSlabs;
+  static_assert(kOperands.format.code == Code::kFp8Tile && is_persistent(kTiling) && kWidth > 1);
+  static_assert(kOperands.token_terms == TokenTerms::kScaleForEachRecord);
+  static_assert(channel_pairs(kTiling) <= kWarpgroupThreads, "a thread loads the terms of a pair");
+
+  using Ring = StageRing<kOperands, kTiling>;
+  using Terms = ChannelTerms<kOperands, Scaling::kOnSums>;
+  using TileSums = Chunk[kWidth * kStripChunks];
+
+ public:
+  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMap& y_map, int warp) {
+    const int warpgroup = warp / 4;
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    const StagedOutput<kOperands, kTiling> staged(warpgroup, warp % 4);
+    Ring ring(uniform(shared_base()));
+    for (int index = blockIdx.x; index < args.grid.tiles; index += gridDim.x) {
+      const Tile tile = tile_at(args.grid, index);
+      const int token = tile.token_tile * kTiling.tokens + warpgroup * kWarpgroupRows;
+      const int channel = tile.first_band * kStripChannels;
+      const bool has_pair = 2 * thread < tile.width * kStripChannels;
+      Terms terms;
+      if (has_pair) terms.load(args, channel + 2 * thread);
+
+      TileSums sums = {};
+      if (tile.width == kWidth) {
+        multiply<kWidth>(sums, ring, args.strip_records, warpgroup);
+      } else {  // Strips that are absent make sums that are never stored.
+        multiply<kWidth - 1>(sums, ring, args.strip_records, warpgroup);
+      }
+
+      terms.arrive();
+      if (has_pair) terms.write(channel_table(2 * thread));
+      if constexpr (!stages_output(kTiling, kOperands)) sync_warpgroup(warpgroup);
+#pragma unroll
+      for (int strip = 0; strip < kWidth; ++strip) {
+        if (strip >= tile.width) break;
+        const int corner = channel + strip * kStripChannels;
+        if constexpr (stages_output(kTiling, kOperands)) {
+          staged.store(y_map, token, corner, [&](SharedAddress box) {
+            finish_strip(sums, strip, [&](int row, int column, uint2 four) {
+              store_shared(box + swizzled_offset(row, 2 * column), four);
+            });
+          });
+        } else {
+          finish_strip(sums, strip, [&](int row, int column, uint2 four) {
+            store_four(args, token + row, corner + column, four);
+          });
+        }
+      }
+      if constexpr (!stages_output(kTiling, kOperands)) sync_warpgroup(warpgroup);
+    }
+    if constexpr (stages_output(kTiling, kOperands)) staged.finish();
+  }
+
+ private:
+  // Within the warpgroup's; the other is 8 on.
+  NEEDLEFISH_DEVICE static int lane_token() {
+    return threadIdx.x % kWarpgroupThreads / kLanes * 16 + lane_index() / 4;
+  }
+
+  // The first of four, within the strip.
+  NEEDLEFISH_DEVICE static int lane_channels(int slab) {
+    return slab * kSlabChannels + 2 * lane_column(lane_index());
+  }
+
+  NEEDLEFISH_DEVICE static SharedAddress channel_table(int channel) {
+    constexpr int kOffset = plan_shared(kTiling, kOperands).channel_table;
+    const int pair = threadIdx.x / kWarpgroupThreads * channel_pairs(kTiling) + channel / 2;
+    return shared_base() + kOffset + pair * kChannelPairBytes;
+  }
+
+  // Of a channel and the next.
+  NEEDLEFISH_DEVICE static float2 weight_scales(const Ring& ring, int strip, int channel) {
+    if constexpr (kScaleType == Element::kNone) {
+      return {1, 1};
+    } else {
+      constexpr int kBytes = bytes_of(kScaleType);
+      const SharedBytes place{ring.tail(strip) + channel * kBytes};
+      return normal_scales(Stored<kScaleType>{place.load<2 * kBytes>(0)});
+    }
+  }
+
+  template <int kStrips>
+  NEEDLEFISH_DEVICE static void multiply(TileSums& sums, Ring& ring, int records, int warpgroup) {
+#pragma unroll 1
+    for (int record = 0; record < records; ++record, ring.advance()) {
+      const auto x = MatrixDescriptor::of_box(ring.x_box(0, 0) +
+                                              warpgroup * kWarpgroupRows * kSwizzledRowBytes);
+      const auto weights = MatrixDescriptor::of_tile(ring.codes(0));
+      Chunk products[kStrips * kStripChunks];
+      ring.wait_until_full();
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < record_steps(kOperands.format.code); ++step) {
+        wgmma<kOperands.x>(products, x + step * kStepBytes,
+                           weights + tile_offset(0, step * kStepBytes),
+                           /*accumulates=*/step > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
+
+      // In block formats a strip has one scale. But a weight is used as stored, so that is checked.
+      float strip_scales[kStrips];
+      bool are_common = true;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const float2 own = weight_scales(ring, strip, 2 * lane_index());
+        strip_scales[strip] = __shfl_sync(~0u, own.x, 0);
+        are_common &= own.x == strip_scales[strip] && own.y == strip_scales[strip];
+      }
+      are_common = __all_sync(~0u, are_common);
+      const SharedAddress x_scales =
+          ring.x_scales(0) + (warpgroup * kWarpgroupRows + lane_token()) * 4;
+      const float2 tokens{load_shared<float>(x_scales), load_shared<float>(x_scales + 8 * 4)};
+
+      wgmma_wait<0>();
+      pin(products);
+      if (!are_common) scale_columns(products, ring);
+      __syncwarp();
+      Ring::release(ring.empty());
+#pragma unroll
+      for (int i = 0; i < kStrips * kStripChunks; ++i) {
+        const float scale = are_common ? strip_scales[i / kStripChunks] : 1;
+        add_product(sums[i], products[i], tokens, {scale, scale});
+      }
+    }
+  }
+
+  template <int kChunks>
+  NEEDLEFISH_DEVICE static void scale_columns(Chunk (&products)[kChunks], const Ring& ring) {
+#pragma unroll
+    for (int i = 0; i < kChunks; i += 2) {
+      const int channel = lane_channels(i % kStripChunks / 2);
+      const float2 first = weight_scales(ring, i / kStripChunks, channel);
+      const float2 second = weight_scales(ring, i / kStripChunks, channel + 2);
+      const auto scale = [](Chunk& chunk, float left, float right) {
+        chunk = {chunk.x * left, chunk.y * right, chunk.z * left, chunk.w * right};
+      };
+      scale(products[i], first.x, second.x);
+      scale(products[i + 1], first.y, second.y);
+    }
+  }
+
+  // Calls store(token, channel, four outputs), counting from the corner of the warpgroup's strip.
+  template <class Store>
+  NEEDLEFISH_DEVICE static void finish_strip(const TileSums& sums, int strip, Store store) {
+#pragma unroll
+    for (int slab = 0; slab < kStripSlabs; ++slab) {
+      const int channel = lane_channels(slab);
+      const auto finish = [&](int pair, float2 even, float2 odd) -> uint2 {  // Of both tokens.
+        Terms terms;
+        terms.read(channel_table(strip * kStripChannels + channel + 2 * pair));
+        const Chunk values = terms.apply({even.x, even.y, odd.x, odd.y}, {});
+        return {finished_pair<kOperands>(values.x, values.z),
+                finished_pair<kOperands>(values.y, values.w)};
+      };
+      const Chunk even = sums[strip * kStripChunks + 2 * slab];
+      const Chunk odd = sums[strip * kStripChunks + 2 * slab + 1];
+      const uint2 first = finish(0, {even.x, even.z}, {odd.x, odd.z});
+      const uint2 second = finish(1, {even.y, even.w}, {odd.y, odd.w});
+      store(lane_token(), channel, uint2{first.x, second.x});
+      store(lane_token() + 8, channel, uint2{first.y, second.y});
+    }
+  }
+
+  NEEDLEFISH_DEVICE static void store_four(const LinearArguments& args, int token, int channel,
+                                           uint2 four) {
+    if (token >= args.m) return;
+    u16* const output = args.y + static_cast<i64>(token) * args.n + channel;
+    if (channel < args.n) store_pair<kOperands>(output, four.x, channel + 1 < args.n);
+    if (channel + 2 < args.n) store_pair<kOperands>(output + 2, four.y, channel + 3 < args.n);
+  }
+};
+
+}  // namespace needlefish::kernels

@@ -1,0 +1,32 @@
+#include "cuda/launcher.h"
+
+#include <array>
+
+namespace needlefish::cuda {
+
+void launch(CUfunction function, const LaunchShape& shape, void** parameters,
+            const Architecture& architecture, const Context& context) {
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (architecture.overlaps_launches()) {  // Every kernel calls wait_for_previous_kernel().
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
+                              .gridDimY = static_cast<unsigned>(shape.parts),
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(shape.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
+                              .hStream = static_cast<CUstream>(context.stream),
+                              .attrs = attributes.data(),
+                              .numAttrs = count};
+  check(driver().launch_kernel(&config, function, parameters, nullptr), "launching linear");
+}
+
+}  // namespace needlefish::cuda

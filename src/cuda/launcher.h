@@ -1,0 +1,51 @@
+// Keeps loaded kernels, and queues them.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
+#include "cuda/architecture.h"
+#include "cuda/runtime/driver.h"
+#include "needlefish/context.h"
+
+namespace needlefish::cuda {
+
+// Loaded kernels, by device and whatever else tells them apart.
+template <class Key>
+class FunctionTable {
+ public:
+  template <class Load>
+  CUfunction find_or_load(const Key& key, Load load) {
+    {
+      const std::shared_lock lock(mutex_);
+      if (const auto found = functions_.find(key); found != functions_.end()) return found->second;
+    }
+    CUfunction function = load();  // Unlocked: compiling must not hold up other threads' calls.
+    const std::unique_lock lock(mutex_);
+    return functions_.try_emplace(key, function).first->second;
+  }
+
+ private:
+  std::shared_mutex mutex_;
+  std::map<Key, CUfunction> functions_;
+};
+
+struct LaunchShape {
+  std::int64_t blocks;
+  int threads;
+  int cluster = 1;
+  int shared_bytes = 0;
+  int parts = 1;
+};
+
+void launch(CUfunction function, const LaunchShape& shape, void** parameters,
+            const Architecture& architecture, const Context& context);
+
+// Whether every row of a matrix starts at a multiple of `bytes`.
+inline bool rows_are_aligned(const void* data, std::int64_t pitch_bytes, int bytes) {
+  return (reinterpret_cast<std::uintptr_t>(data) | pitch_bytes) % bytes == 0;
+}
+
+}  // namespace needlefish::cuda

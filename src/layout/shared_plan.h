@@ -1,0 +1,88 @@
+// How a block of a main loop lays out its shared memory.
+#pragma once
+
+#include "layout/kernel_config.h"
+
+namespace needlefish::layout {
+
+constexpr int x_record_bytes(Operands operands) { return kRecordInputs * bytes_of(operands.x); }
+
+// A row for ldmatrix is padded, so that it meets no bank conflict.
+constexpr int padded_row_bytes(Operands operands) { return x_record_bytes(operands) + 16; }
+
+// The next three are for one slice of one stage.
+constexpr int x_slice_bytes(Tiling tiling, Operands operands) {
+  const bool swizzled = tiling.loop == MainLoop::kWgmma;
+  return round_up(
+      tiling.tokens * (swizzled ? x_record_bytes(operands) : padded_row_bytes(operands)),
+      kLineBytes);
+}
+
+constexpr int x_scales_slice_bytes(Tiling tiling, Operands operands) {
+  const bool has_scales = operands.token_terms == TokenTerms::kScaleForEachRecord;
+  return has_scales ? round_up(tiling.tokens * 4, kLineBytes) : 0;
+}
+
+constexpr int weight_slice_bytes(Tiling tiling, RecordFormat format) {
+  if (tiling.loop == MainLoop::kWgmma) return tiling.width * record_bytes(format);
+  return most_bands(tiling) *
+         (codes_offset(format, band_slabs(tiling)) + round_up(tail_bytes(format), kLineBytes));
+}
+
+// A tile's token scales, and then their zero points.
+constexpr int token_table_bytes(Tiling tiling, Operands operands) {
+  const int column = round_up(tiling.tokens, kChunkTokens) * 4;
+  if (operands.token_terms == TokenTerms::kScale) return column;
+  return operands.token_terms == TokenTerms::kScaleAndZeroPoint ? 2 * column : 0;
+}
+
+// Where a block receives the partial sums of the chunks that it owns.
+constexpr int inbox_bytes(Tiling tiling) {
+  if (k_splits(tiling) == 1) return 0;
+  const int chunks =
+      most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
+  return ceil_div(chunks, tiling.cluster) * k_splits(tiling) * kChunkBytes;
+}
+
+// The terms of a pair of channels, where the thread that loads them is not the one that uses them.
+inline constexpr int kChannelPairBytes = 24;
+
+constexpr int channel_pairs(Tiling tiling) {
+  return most_bands(tiling) * band_slabs(tiling) * kSlabChannels / 2;
+}
+
+// Byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The cp.async loops
+// interleave x, weights and x's scales within the same bytes.
+struct SharedPlan {
+  int output;
+  int weights;
+  int x_scales;
+  int inbox;
+  int channel_table;
+  int token_tables;  // One for the block or, if it is persistent, for each warpgroup.
+  int barriers;      // The inbox's, then a full and an empty one for each stage.
+  int bytes;
+  bool inbox_reuses_stages;  // A large one does, at the price of waiting for all to leave them.
+};
+
+constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
+  const int slices = tiling.stages * tiling.slices;
+  SharedPlan plan{};
+  plan.output = slices * x_slice_bytes(tiling, operands);
+  plan.weights = plan.output + math_warpgroups(tiling) * tiling.staged_tokens * kSwizzledRowBytes;
+  plan.x_scales = plan.weights + slices * weight_slice_bytes(tiling, operands.format);
+  const int stages_end = plan.x_scales + slices * x_scales_slice_bytes(tiling, operands);
+  plan.inbox_reuses_stages = inbox_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
+  plan.inbox = plan.inbox_reuses_stages ? 0 : stages_end;
+  plan.channel_table = plan.inbox + inbox_bytes(tiling);
+  const int channel_tables =
+      tiling.swaps ? math_warpgroups(tiling) : (k_splits(tiling) > 1 ? 1 : 0);
+  const int channel_bytes = channel_tables * channel_pairs(tiling) * kChannelPairBytes;
+  plan.token_tables = larger(stages_end, plan.channel_table + channel_bytes);
+  plan.barriers = plan.token_tables +
+                  (is_persistent(tiling) ? tiling.width : 1) * token_table_bytes(tiling, operands);
+  plan.bytes = plan.barriers + 8 * (1 + 2 * tiling.stages);
+  return plan;
+}
+
+}  // namespace needlefish::layout
