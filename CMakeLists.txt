@@ -31,12 +31,15 @@ add_library(needlefish STATIC
   src/core/grids.cpp
   src/core/names.cpp
   src/core/parallel.cpp
+  src/core/prune.cpp
   src/core/quantize.cpp
   src/core/quantized_weight.cpp
   src/core/scales.cpp
   src/core/scheme.cpp
+  src/core/sparsity.cpp
   src/formats/formats.cpp
   src/formats/marlin.cpp
+  src/formats/sparse_formats.cpp
   src/formats/storage.cpp
   src/formats/words.cpp
 )

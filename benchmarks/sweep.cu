@@ -3,7 +3,7 @@
 // `given` to leave out the quantisation of x. A point is one of
 //
 //   N K M small|wgmma|mma tokens width slices cluster blocks_per_sm stages staged_tokens
-//         token_warps swaps folds
+//         token_warps swaps folds sharers
 //   N K M chosen
 //   N K M all
 //
@@ -242,7 +242,7 @@ std::vector<Point> read_points(const Format& format) {
     const auto name = std::ranges::find(kLoopNames, loop);
     layout::Tiling t{.loop = static_cast<layout::MainLoop>(name - kLoopNames.begin())};
     std::cin >> t.tokens >> t.width >> t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >>
-        t.staged_tokens >> t.token_warps >> t.swaps >> t.folds;
+        t.staged_tokens >> t.token_warps >> t.swaps >> t.folds >> t.sharers;
     if (!std::cin || name == kLoopNames.end()) throw std::runtime_error("bad point: " + loop);
     if (const auto fitted = cuda::fit(t, problem.operands, problem.architecture)) {
       points.push_back({k, problem, cuda::plan_with(*fitted, problem)});
@@ -317,11 +317,12 @@ void sweep(const Format& format, const std::vector<Point>& points) {
                                                                                 y, m, n, k, worst);
     float error = 0;
     check(cudaMemcpy(&error, worst, sizeof error, cudaMemcpyDeviceToHost));
-    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
+    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
                 kLoopNames[static_cast<int>(tiling.loop)], tiling.tokens, tiling.width,
                 tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
-                tiling.staged_tokens, tiling.token_warps, tiling.swaps, tiling.folds, plan.parts,
-                time - tiny_time, cuda::expected_microseconds(plan, problem), error);
+                tiling.staged_tokens, tiling.token_warps, tiling.swaps, tiling.folds,
+                tiling.sharers, plan.parts, time - tiny_time,
+                cuda::expected_microseconds(plan, problem), error);
     std::fflush(stdout);
   }
 }

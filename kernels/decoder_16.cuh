@@ -12,7 +12,8 @@ namespace needlefish::kernels {
 
 template <Operands kOperands, Scaling kScaling>
 class Decoder16 {
-  static constexpr int kSlotSteps = record_steps(kOperands.format.code) / kOperands.format.slots;
+  static constexpr int kSlotHalves =
+      2 * record_steps(kOperands.format) / kOperands.format.slots;  // Of steps.
   static constexpr Element kScaleType = kOperands.format.scale;
   static constexpr Element kZeroPointType = kOperands.format.zero_point;
   static constexpr int kLoadSteps = load_steps(kOperands.format.code);
@@ -54,9 +55,12 @@ class Decoder16 {
 
   NEEDLEFISH_DEVICE void load(const RecordPlace<kOperands.format>& place, int step, int slab = 0) {
     if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
-    if (step % kSlotSteps == 0) {
-      const int slot = step / kSlotSteps;
-      set_slot(place.scales(slot, slab), place.zero_points(slot, slab));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int slot = (2 * step + half) / kSlotHalves;
+      slots_[half] = (2 * step + half) % kSlotHalves != 0
+                         ? slots_[1 - half]
+                         : make_slot(place.scales(slot, slab), place.zero_points(slot, slab));
     }
   }
 
@@ -65,44 +69,57 @@ class Decoder16 {
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      fragment.word[i] = weights(Codes::pair(words, i), register_channel(i)).bits;
+      fragment.word[i] = weights(Codes::pair(words, i), slots_[i / 2], register_channel(i)).bits;
     }
     return fragment;
   }
 
-  NEEDLEFISH_DEVICE float2 sum_scales() const { return sum_scales_; }
+  NEEDLEFISH_DEVICE float2 sum_scales() const { return slots_[0].sum_scales; }
 
  private:
+  struct Slot {
+    float2 sum_scales;
+    // Each holds the even channel's value in its low half, and the odd one's in its high half.
+    X scales;
+    X remainders;
+    X offsets;
+    X fractions;
+  };
+
   NEEDLEFISH_DEVICE static float rescale(Stored<kScaleType> scales, int channel) {
     constexpr float kFactor = power_of_two(kTopExponent - top_scale_exponent(kScaleType));
     return scales.get(channel) * kFactor;
   }
 
-  NEEDLEFISH_DEVICE void set_scales(Stored<kScaleType> scales) {
+  NEEDLEFISH_DEVICE static Slot with_scales(Stored<kScaleType> scales) {
+    Slot slot{};
     if constexpr (kScaling == Scaling::kOnSums) {
-      sum_scales_ = normal_scales(scales);
+      slot.sum_scales = normal_scales(scales);
     } else if constexpr (kKeepsScales) {
-      scales_ = {scales.bits.word[0]};
+      slot.scales = {scales.bits.word[0]};
     } else if constexpr (kScaleType == Element::kFloat8E4M3) {
       constexpr int kExponent =
           kTopExponent - top_scale_exponent(kScaleType) - kWidenedFp8Exponent<kOperands.x>;
       constexpr int kFirst = smaller(kExponent, X::kBias);  // bf16 cannot hold it whole.
-      scales_ = widen_fp8<kOperands.x>(scales.bits.word[0], 0, 1) * X::two_to_the(kFirst);
-      if constexpr (kExponent > kFirst) scales_ = scales_ * X::two_to_the(kExponent - kFirst);
+      slot.scales = widen_fp8<kOperands.x>(scales.bits.word[0], 0, 1) * X::two_to_the(kFirst);
+      if constexpr (kExponent > kFirst)
+        slot.scales = slot.scales * X::two_to_the(kExponent - kFirst);
     } else if constexpr (kScaleType == Element::kFloat8E8M0 && !X::kIsHalf) {
-      scales_ = {permute_bytes(scales.bits.word[0], 0x4140) << X::kMantissaBits};
+      slot.scales = {permute_bytes(scales.bits.word[0], 0x4140) << X::kMantissaBits};
     } else if constexpr (kScalesWeights) {
       const float even = rescale(scales, 0);
       const float odd = rescale(scales, 1);
-      scales_ = X::round(even, odd);
+      slot.scales = X::round(even, odd);
       if constexpr (kSplitsScales) {
-        remainders_ = X::round(even - scales_.get(0), odd - scales_.get(1));
+        slot.remainders = X::round(even - slot.scales.get(0), odd - slot.scales.get(1));
       }
     }
+    return slot;
   }
 
-  NEEDLEFISH_DEVICE void set_slot(Stored<kScaleType> scales, Stored<kZeroPointType> zero_points) {
-    set_scales(scales);
+  NEEDLEFISH_DEVICE static Slot make_slot(Stored<kScaleType> scales,
+                                          Stored<kZeroPointType> zero_points) {
+    Slot slot = with_scales(scales);
     if constexpr (Codes::kIsInteger) {
       u32 even = (kLargestCode + 1) / 2;
       u32 odd = even;
@@ -115,43 +132,40 @@ class Decoder16 {
         constexpr float kOdd = kEven * power_of_two(Codes::kOddShift);
         even = min(__float2uint_rn(zero_points.get(0)), kLargestCode);
         odd = min(__float2uint_rn(zero_points.get(1)), kLargestCode);
-        fractions_ = X::round(rescale(scales, 0) * kEven * (even - zero_points.get(0)),
-                              rescale(scales, 1) * kOdd * (odd - zero_points.get(1)));
+        slot.fractions = X::round(rescale(scales, 0) * kEven * (even - zero_points.get(0)),
+                                  rescale(scales, 1) * kOdd * (odd - zero_points.get(1)));
       }
       // Zero points become negative subnormals, in the places that their channels' codes have.
-      offsets_ = {0x80008000u | even | odd << (16 + Codes::kOddShift)};
+      slot.offsets = {0x80008000u | even | odd << (16 + Codes::kOddShift)};
       if constexpr (kFuses) {
-        offsets_ = offsets_ * scales_;
+        slot.offsets = slot.offsets * slot.scales;
       } else if constexpr (kLift != 0) {
-        offsets_ = offsets_ * X::two_to_the(kLift);
+        slot.offsets = slot.offsets * X::two_to_the(kLift);
       }
     }
+    return slot;
   }
 
-  NEEDLEFISH_DEVICE X weights(X codes, int channel) const {
-    const X scale = scales_.broadcast(channel);
-    if constexpr (kFuses) return multiply_add(codes, scale, offsets_.broadcast(channel));
+  NEEDLEFISH_DEVICE static X weights(X codes, const Slot& slot, int channel) {
+    const X scale = slot.scales.broadcast(channel);
+    if constexpr (kFuses) return multiply_add(codes, scale, slot.offsets.broadcast(channel));
 
     X centred = codes;  // Exact, as is the lift.
     if constexpr (Codes::kIsInteger) {
-      centred = multiply_add(codes, X::two_to_the(kLift), offsets_.broadcast(channel));
+      centred = multiply_add(codes, X::two_to_the(kLift), slot.offsets.broadcast(channel));
     } else if constexpr (kLift != 0) {
       centred = codes * X::two_to_the(kLift);
     }
     if constexpr (!kScalesWeights) return centred;
 
-    X rest = kFloatZeroPoints ? fractions_.broadcast(channel) : X::negative_zero();
-    if constexpr (kSplitsScales) rest = multiply_add(centred, remainders_.broadcast(channel), rest);
+    X rest = kFloatZeroPoints ? slot.fractions.broadcast(channel) : X::negative_zero();
+    if constexpr (kSplitsScales)
+      rest = multiply_add(centred, slot.remainders.broadcast(channel), rest);
     return multiply_add(centred, scale, rest);
   }
 
   Words<kLoadBytes> codes_;
-  float2 sum_scales_{};
-  // Each holds the even channel's value in its low half, and the odd one's in its high half.
-  X scales_{};
-  X remainders_{};
-  X offsets_{};
-  X fractions_{};
+  Slot slots_[2] = {};  // [half of the step]
 };
 
 }  // namespace needlefish::kernels

@@ -94,7 +94,7 @@ class Decoder8 {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kFolds = kScaling == Scaling::kInWeights;
   static constexpr int kLoadSteps = load_steps(kFormat.code);
-  static constexpr int kSlotHalves = 2 * record_steps(kFormat.code) / kFormat.slots;  // Of steps.
+  static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;  // Of steps.
   static constexpr float kLargestCode =
       highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
   using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,

@@ -2,6 +2,7 @@
 // The rule is in layout/token_scale.h.
 #pragma once
 
+#include "kernels/pruning.cuh"
 #include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/source_rows.cuh"
@@ -13,6 +14,7 @@ class RowQuantizer {
   static constexpr TokenCode kCode = kQuantizer.code;
   static constexpr bool kHasZeroPoints = kQuantizer.terms == TokenTerms::kScaleAndZeroPoint;
   static constexpr bool kHasGroups = kQuantizer.terms == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kCompresses = kQuantizer.pruning == Pruning::kCompresses;
   static constexpr int kGroupLanes = kRecordInputs / kPrepareVector;
 
   using Vector = Words<16>;  // Eight 16-bit values.
@@ -44,6 +46,14 @@ class RowQuantizer {
     Vector values[kQuantizerVectors];
 #pragma unroll
     for (int i = 0; i < kQuantizerVectors; ++i) values[i] = load(rows, vector_at(i));
+    if constexpr (kQuantizer
+                      .squared_relu) {  // Squares wait until pruning has seen what they are of.
+#pragma unroll
+      for (Vector& vector : values) {
+#pragma unroll
+        for (u32& word : vector.word) word = higher(Pair<kQuantizer.source>{word}, {}).bits;
+      }
+    }
 
     TokenScale scale{};
     if constexpr (!kHasGroups) {
@@ -60,12 +70,27 @@ class RowQuantizer {
         scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
         inverse = __frcp_rn(scale.scale);
       }
+      if constexpr (kCompresses) {  // To the end of the record, so that every pattern is valid.
+        if (vector < round_up(rows.vectors, kGroupLanes))
+          compress(args, vector, values[i], inverse);
+        continue;
+      }
       if (vector >= rows.vectors) continue;
       if (kHasGroups && vector % kGroupLanes == 0) store_scale(args, vector / kGroupLanes, scale);
-      const Codes codes =
-          isnan(scale.scale) ? Codes{} : encode(values[i], inverse, scale.zero_point);
-      store(args, vector, codes, scale.zero_point);
+      if constexpr (kQuantizer.pruning == Pruning::kZeroes)
+        values[i] = PrunedQuads(values[i]).in_place();
+      store(args, vector, encode(values[i], inverse, scale.zero_point), scale.zero_point);
     }
+  }
+
+  NEEDLEFISH_DEVICE static void compress(const QuantizeArguments& args, int vector, Vector values,
+                                         float inverse) {
+    const PrunedQuads quads(values);
+    reinterpret_cast<u32*>(args.codes + blockIdx.x * args.pitch)[vector] =
+        encode(quads.kept(), inverse, 0).word[0];
+    const i64 tail =
+        static_cast<i64>(vector / kGroupLanes) * x_tails_pitch(args.rows.m) + blockIdx.x;
+    args.patterns[tail * kTokenPatternBytes + vector % kGroupLanes] = quads.patterns();
   }
 
   // For codes that the caller made, where the main loop cannot take them as they are.
@@ -109,6 +134,10 @@ class RowQuantizer {
       low = lower(low, X{vectors[i / 4].word[i % 4]});
       high = higher(high, X{vectors[i / 4].word[i % 4]});
     }
+    if constexpr (kQuantizer.squared_relu) {
+      low = {};
+      high = high * high;
+    }
     const auto size = [](X pair) {
       const auto bits = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
       return max(bits(pair.get(0)), bits(pair.get(1)));
@@ -148,9 +177,13 @@ class RowQuantizer {
     return kHasZeroPoints ? asymmetric_scale(kCode, low, high) : symmetric_scale(kCode, low, high);
   }
 
-  NEEDLEFISH_DEVICE static Codes encode(Vector vector, float inverse, int zero_point) {
+  template <int kBytes>
+  NEEDLEFISH_DEVICE static Words<kBytes / 2> encode(Words<kBytes> values, float inverse,
+                                                    int zero_point) {
+    if (isnan(inverse)) return {};
     const auto scaled = [&](int i) {  // Not to be fused with what follows, which would change ties.
-      return __fmul_rn(Pair<kQuantizer.source>{vector.word[i / 2]}.get(i % 2), inverse);
+      const Pair<kQuantizer.source> pair{values.word[i / 2]};
+      return __fmul_rn((kQuantizer.squared_relu ? pair * pair : pair).get(i % 2), inverse);
     };
     const auto integer = [&](int i) {
       float value = scaled(i);
@@ -160,9 +193,9 @@ class RowQuantizer {
       }
       return __float_as_uint(value + kRounder) + (kHasZeroPoints ? zero_point : 0);
     };
-    Codes codes;
+    Words<kBytes / 2> codes;
 #pragma unroll
-    for (int i = 0; i < kPrepareVector; i += 4) {
+    for (int i = 0; i < kBytes / 2; i += 4) {
       codes.word[i / 4] =
           kCode == TokenCode::kFp8
               ? round_to_fp8({scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3)})

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "layout/record.h"
 
@@ -25,6 +26,21 @@ struct Stored {
   }
 };
 
+// A lane's patterns of one slab.
+template <RecordFormat kFormat>
+struct RecordPatterns {
+  Words<kLanePatternBytes> bits;
+
+  NEEDLEFISH_DEVICE auto of_step(int step) const {
+    constexpr int kWordSteps = x_bytes(kFormat.code);
+    if constexpr (kFormat.is_sparse) {
+      return Patterns{bits.word[step / kWordSteps], step % kWordSteps};
+    } else {
+      return Dense{};
+    }
+  }
+};
+
 // In each function, `slab` counts from the one that the place is in.
 template <RecordFormat kFormat>
 class RecordPlace {
@@ -33,15 +49,22 @@ class RecordPlace {
   // codes when a stage holds only some slabs. `channel` is the slab's first, within the strip.
   NEEDLEFISH_DEVICE RecordPlace(SharedAddress slab_codes, SharedAddress record, u32 channel)
       : codes_{slab_codes + lane_offset(lane_index())},
+        patterns_{slab_codes + patterns_offset(kFormat, 0, lane_index())},
         record_{record},
         channel_(channel + lane_channel(lane_index())) {}
 
   NEEDLEFISH_DEVICE Words<kLoadBytes> codes(int step, int slab) const {
     if constexpr (is_tile(kFormat.code)) {
-      return load_matrices(codes_.base + tile_offset(slab * kSlabChannels, step * kStepBytes));
+      return load_matrices(codes_.base +
+                           tile_offset(kFormat, slab * kSlabChannels, step * kStepBytes));
     } else {
       return codes_.load<kLoadBytes>(codes_offset(kFormat, slab, step / load_steps(kFormat.code)));
     }
+  }
+
+  NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
+    if constexpr (!kFormat.is_sparse) return {};
+    return {patterns_.load<kLanePatternBytes>(codes_offset(kFormat, slab))};
   }
 
   NEEDLEFISH_DEVICE Stored<kFormat.scale> scales(int slot, int slab) const {
@@ -56,8 +79,8 @@ class RecordPlace {
   // For ldmatrix, lanes 8i to 8i + 7 point at the rows of fragment register i.
   NEEDLEFISH_DEVICE static u32 lane_offset(u32 lane) {
     if constexpr (!is_tile(kFormat.code)) return lane * kLoadBytes;
-    return lane % 8 * tile_offset(2, 0) + lane / 8 % 2 * tile_offset(1, 0) +
-           lane / 16 * tile_offset(0, 16);
+    return lane % 8 * tile_offset(kFormat, 2, 0) + lane / 8 % 2 * tile_offset(kFormat, 1, 0) +
+           lane / 16 * tile_offset(kFormat, 0, 16);
   }
 
   template <Element kType>
@@ -71,6 +94,7 @@ class RecordPlace {
   }
 
   SharedBytes codes_;
+  SharedBytes patterns_;
   SharedBytes record_;
   u32 channel_;  // The lane's even one.
 };

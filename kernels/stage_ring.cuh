@@ -10,9 +10,9 @@ template <Operands kOperands, Tiling kTiling>
 class StageRing {
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kXBytes = x_slice_bytes(kTiling, kOperands);
-  static constexpr int kXScalesBytes = x_scales_slice_bytes(kTiling, kOperands);
+  static constexpr int kXTailsBytes = x_tails_slice_bytes(kTiling, kOperands);
   static constexpr int kWeightBytes = weight_slice_bytes(kTiling, kOperands.format);
-  static constexpr int kXScalesOffset = plan_shared(kTiling, kOperands).x_scales;
+  static constexpr int kXTailsOffset = plan_shared(kTiling, kOperands).x_tails;
   static constexpr int kWeightsOffset = plan_shared(kTiling, kOperands).weights;
   static constexpr int kBarriersOffset = plan_shared(kTiling, kOperands).barriers + 8;
 
@@ -20,12 +20,15 @@ class StageRing {
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
   static constexpr int kTailBytes = tail_bytes(kOperands.format);
   static constexpr int kCodesBytes = kRecordBytes - kTailBytes;
-  static constexpr int kBoxBytes = kTiling.tokens * kSwizzledRowBytes;
+  static constexpr int kBoxRowBytes = smaller(x_row_bytes(kTiling, kOperands), kSwizzledRowBytes);
+  static constexpr int kBoxBytes = kTiling.tokens * kBoxRowBytes;
   static_assert(kBoxBytes % 1024 == 0, "the swizzle repeats every 8 rows");
   static_assert(kRecordBytes % 16 == 0, "bulk copies move multiples of 16 bytes");
 
   NEEDLEFISH_DEVICE explicit StageRing(SharedAddress base, int stage = 0)
       : base_(base), stage_(stage) {}
+
+  NEEDLEFISH_DEVICE SharedAddress base() const { return base_; }
 
   // [slice][box] of x, and [strip][slice] records.
   NEEDLEFISH_DEVICE SharedAddress x_box(int slice, int box) const {
@@ -46,16 +49,20 @@ class StageRing {
     return codes(kTiling.width) + strip * kTailBytes;
   }
 
-  NEEDLEFISH_DEVICE SharedAddress x_scales(int slice) const {
-    return base_ + kXScalesOffset + (stage_ * kSlices + slice) * kXScalesBytes;
+  NEEDLEFISH_DEVICE SharedAddress x_tails(int slice) const {
+    return base_ + kXTailsOffset + (stage_ * kSlices + slice) * kXTailsBytes;
   }
 
   NEEDLEFISH_DEVICE Barrier full() const { return {base_ + kBarriersOffset + stage_ * 16}; }
   NEEDLEFISH_DEVICE Barrier empty() const { return {full().address + 8}; }
 
-  // One arrival for the warp.
+  // One arrival for the warp, in each block that writes to the stage.
   NEEDLEFISH_DEVICE static void release(Barrier empty) {
-    if (lane_index() == 0) empty.arrive();
+    if constexpr (kTiling.sharers == 1) {
+      if (lane_index() == 0) empty.arrive();
+    } else if (lane_index() < kTiling.sharers) {
+      empty.arrive_in_block(lane_index());
+    }
   }
 
   NEEDLEFISH_DEVICE void wait_until_full() const { full().wait(parity_); }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/sparse_tiles.cuh"
 #include "kernels/split_sum.cuh"
 #include "kernels/stage_producer.cuh"
 #include "kernels/staged_output.cuh"
@@ -16,16 +17,19 @@ class StripConsumer {
   static constexpr Scaling kScaling = scaling_of(kTiling, kOperands);
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kChunks = kTiling.tokens / kChunkTokens;
-  static constexpr int kSteps = record_steps(kFormat.code);
-  static constexpr int kBoxSteps = kSwizzledRowBytes / kStepBytes;
+  static constexpr int kSteps = record_steps(kFormat);
+  static constexpr int kXStepBytes = step_x_bytes(kFormat);
+  static constexpr int kBoxSteps = kSwizzledRowBytes / kXStepBytes;
   static constexpr bool kSplitsK = k_splits(kTiling) > 1;
   static_assert(kScaling != Scaling::kOnSums || kFormat.slots == 1);
 
   // Steps to a commit group. Beside the sums there must be room for three groups' fragments, or
-  // ptxas serialises the wgmmas. A record of 8-bit x that must drain anyway is one group.
+  // ptxas serialises the wgmmas. A sparse record, or one of 8-bit x that must drain anyway, is one
+  // group.
   static constexpr int kSpareRegisters = spare_registers(kTiling, kOperands);
   static constexpr int kBatchSteps =
-      is_tile(kFormat.code) || (kScaling == Scaling::kOnSums && bytes_of(kOperands.x) == 1)
+      kFormat.is_sparse || is_tile(kFormat.code) ||
+              (kScaling == Scaling::kOnSums && bytes_of(kOperands.x) == 1)
           ? kSteps
           : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
 
@@ -64,8 +68,8 @@ class StripConsumer {
     const StagedOutput<kOperands, kTiling> staged(seat.strip, seat.slab);
     const Tokens tokens(seat.strip);
     Ring ring(uniform(shared_base()));
-    for (int index = Work::first_tile(); index < args.grid.tiles; index += gridDim.x) {
-      const Tile tile = tile_at(args.grid, index);
+    for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
+      const Tile tile = Work::tile(args, index);
       if (seat.strip >= tile.width) break;  // Later tiles are no wider.
       const int token = tile.token_tile * kTiling.tokens;
       const int channel = slab_channel(tile, seat);
@@ -142,24 +146,39 @@ class StripConsumer {
   // Takes `stages` stages from the ring, and gives each back when its last wgmma has ended.
   NEEDLEFISH_DEVICE static void multiply(Sum (&sums)[kChunks], Weights& weights, Ring& ring,
                                          int stages, Seat seat) {
-    if constexpr (kScaling == Scaling::kOnSums) {
-      constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+    constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+    if constexpr (has_sparse_tiles(kTiling, kOperands)) {
+      using Tiles =
+          SparseTiles<kOperands, kTiling, tile_offset(kFormat, 0, kStepBytes), kXStepBytes>;
+      Tiles::template multiply<kChunks>(sums, ring, stages, [&](const Ring& stage) -> SparseRecord {
+        return {MatrixDescriptor::of_tile(stage.record(seat.strip, seat.slice), kFormat),
+                x_of(stage, seat), place_of(stage, seat).patterns(0).bits};
+      });
+    } else if constexpr (kScaling == Scaling::kOnSums) {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage, ring.advance()) {
         Products<kOperands> products[kChunks];
         start_record(products, weights, ring, seat, [] {});
-        wgmma_wait<0>();
+        if constexpr (!kFormat.is_sparse) wgmma_wait<0>();
         pin(products);
         if constexpr (!kHasXScales) Ring::release(ring.empty());
 #pragma unroll
         for (int i = 0; i < kChunks; ++i) {
           add_product(sums[i], products[i], weights.sum_scales(),
-                      token_scales<kOperands>(ring.x_scales(seat.slice), i));
+                      token_scales<kOperands>(ring.x_tails(seat.slice), i));
         }
         if constexpr (kHasXScales) {
           __syncwarp();
           Ring::release(ring.empty());
         }
+      }
+    } else if constexpr (kFormat.is_sparse) {
+      pin(sums);
+#pragma unroll 1
+      for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+        start_record(sums, weights, ring, seat, [] {});
+        pin(sums);
+        Ring::release(ring.empty());
       }
     } else {
       pin(sums);
@@ -177,16 +196,26 @@ class StripConsumer {
     }
   }
 
-  // Leaves the record's last batch of wgmmas under way.
+  NEEDLEFISH_DEVICE static RecordPlace<kFormat> place_of(const Ring& ring, Seat seat) {
+    const SharedAddress record = ring.record(seat.strip, seat.slice);
+    return RecordPlace<kFormat>(record + seat.slab * slab_bytes(kFormat), record,
+                                seat.slab * kSlabChannels);
+  }
+
+  NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, Seat seat) {
+    return MatrixDescriptor::of_box(ring.x_box(seat.slice, 0), Ring::kBoxRowBytes);
+  }
+
+  // Leaves the last batch of a dense record under way.
   template <class Callback>
   NEEDLEFISH_DEVICE static void start_record(Products<kOperands> (&sums)[kChunks], Weights& weights,
                                              const Ring& ring, Seat seat,
                                              Callback previous_record_ended) {
     const SharedAddress record = ring.record(seat.strip, seat.slice);
-    const RecordPlace<kFormat> place(record + seat.slab * codes_offset(kFormat, 1), record,
-                                     seat.slab * kSlabChannels);
-    const auto x = MatrixDescriptor::of_box(ring.x_box(seat.slice, 0));
+    const RecordPlace<kFormat> place = place_of(ring, seat);
+    const MatrixDescriptor x = x_of(ring, seat);
     ring.wait_until_full();
+    const auto patterns = place.patterns(0);
 #pragma unroll
     for (int first = 0; first < kSteps; first += kBatchSteps) {
       Choose<is_tile(kFormat.code), MatrixDescriptor, Fragment> a[kBatchSteps];
@@ -194,7 +223,8 @@ class StripConsumer {
       for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
         if constexpr (is_tile(kFormat.code)) {
           weights.load_scales(place, step);
-          a[i] = MatrixDescriptor::of_tile(record) + tile_offset(0, step * kStepBytes);
+          a[i] = MatrixDescriptor::of_tile(record, kFormat) +
+                 tile_offset(kFormat, 0, step * kStepBytes);
         } else {
           weights.load(place, step);
           a[i] = weights.decode(step);
@@ -204,11 +234,16 @@ class StripConsumer {
       wgmma_fence();
 #pragma unroll
       for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-        wgmma<kOperands.x>(sums, a[i],
-                           x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kStepBytes),
-                           /*accumulates=*/kScaling != Scaling::kOnSums || step > 0);
+        wgmma<kOperands.x>(
+            sums, a[i], patterns.of_step(step),
+            x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kXStepBytes),
+            /*accumulates=*/kScaling != Scaling::kOnSums || step > 0);
       }
       wgmma_commit();
+      if constexpr (kFormat.is_sparse) {
+        wgmma_wait<0>();
+        return hold_until_here(patterns.bits, ring.base());
+      }
       wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
       if (first == 0) previous_record_ended();
     }

@@ -1,6 +1,7 @@
 // The wgmma loop's consumer with the operands swapped: x is A, and a warpgroup owns 64 tokens of
-// all the tile's strips. It is for x with a scale for each record. A lane then needs two of those,
-// and not one for each column, whose loads would take shared memory from the tensor cores.
+// all the tile's strips. It is for a compressed x, since only A can be sparse, and for x with a
+// scale for each record. A lane then needs two of those, and not one for each column, whose loads
+// would take shared memory from the tensor cores.
 //
 // Columns are the rows of the weights' tile. So chunk 2s has the even channels of slab s and the
 // next chunk the odd ones, and in the two a lane has four adjacent channels of two tokens.
@@ -8,7 +9,8 @@
 
 #include "kernels/epilogue.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/stage_ring.cuh"
+#include "kernels/sparse_tiles.cuh"
+#include "kernels/stage_producer.cuh"
 #include "kernels/staged_output.cuh"
 #include "kernels/terms.cuh"
 
@@ -16,14 +18,19 @@ namespace needlefish::kernels {
 
 template <Operands kOperands, Tiling kTiling>
 class TokenConsumer {
-  static constexpr Element kScaleType = kOperands.format.scale;
+  static constexpr RecordFormat kFormat = kOperands.format;
+  static constexpr Element kScaleType = kFormat.scale;
+  static constexpr bool kIsSparse = compresses_x(kTiling, kOperands);
   static constexpr int kWidth = kTiling.width;
   static constexpr int kStripChunks = 2 * kStripSlabs;
-  static_assert(kOperands.format.code == Code::kFp8Tile && is_persistent(kTiling) && kWidth > 1);
-  static_assert(kOperands.token_terms == TokenTerms::kScaleForEachRecord);
+  static_assert(kFormat.code == Code::kFp8Tile && !kFormat.is_sparse && is_persistent(kTiling) &&
+                kWidth > 1);
+  static_assert(kIsSparse ? kScaleType == Element::kNone
+                          : kOperands.token_terms == TokenTerms::kScaleForEachRecord);
   static_assert(channel_pairs(kTiling) <= kWarpgroupThreads, "a thread loads the terms of a pair");
 
   using Ring = StageRing<kOperands, kTiling>;
+  using Work = BlockWork<kTiling>;
   using Terms = ChannelTerms<kOperands, Scaling::kOnSums>;
   using TileSums = Chunk[kWidth * kStripChunks];
 
@@ -33,19 +40,25 @@ class TokenConsumer {
     const int thread = threadIdx.x % kWarpgroupThreads;
     const StagedOutput<kOperands, kTiling> staged(warpgroup, warp % 4);
     Ring ring(uniform(shared_base()));
-    for (int index = blockIdx.x; index < args.grid.tiles; index += gridDim.x) {
-      const Tile tile = tile_at(args.grid, index);
+    for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
+      const Tile tile = Work::tile(args, index);
       const int token = tile.token_tile * kTiling.tokens + warpgroup * kWarpgroupRows;
       const int channel = tile.first_band * kStripChannels;
       const bool has_pair = 2 * thread < tile.width * kStripChannels;
       Terms terms;
       if (has_pair) terms.load(args, channel + 2 * thread);
 
+      TokenPair tokens;
+      if constexpr (kIsSparse) {
+        const auto scale = [&](int row) { return args.x_scales[min(token + row, args.m - 1)]; };
+        tokens.scales = {scale(lane_token()), scale(lane_token() + 8)};
+      }
+
       TileSums sums = {};
       if (tile.width == kWidth) {
-        multiply<kWidth>(sums, ring, args.strip_records, warpgroup);
+        multiply<kWidth>(sums, ring, args.strip_records, warpgroup, args.m - token);
       } else {  // Strips that are absent make sums that are never stored.
-        multiply<kWidth - 1>(sums, ring, args.strip_records, warpgroup);
+        multiply<kWidth - 1>(sums, ring, args.strip_records, warpgroup, args.m - token);
       }
 
       terms.arrive();
@@ -57,12 +70,12 @@ class TokenConsumer {
         const int corner = channel + strip * kStripChannels;
         if constexpr (stages_output(kTiling, kOperands)) {
           staged.store(y_map, token, corner, [&](SharedAddress box) {
-            finish_strip(sums, strip, [&](int row, int column, uint2 four) {
+            finish_strip(sums, strip, tokens, [&](int row, int column, uint2 four) {
               store_shared(box + swizzled_offset(row, 2 * column), four);
             });
           });
         } else {
-          finish_strip(sums, strip, [&](int row, int column, uint2 four) {
+          finish_strip(sums, strip, tokens, [&](int row, int column, uint2 four) {
             store_four(args, token + row, corner + column, four);
           });
         }
@@ -101,48 +114,83 @@ class TokenConsumer {
   }
 
   template <int kStrips>
-  NEEDLEFISH_DEVICE static void multiply(TileSums& sums, Ring& ring, int records, int warpgroup) {
+  NEEDLEFISH_DEVICE static void multiply(TileSums& sums, Ring& ring, int records, int warpgroup,
+                                         int rows) {
+    constexpr int kChunks = kStrips * kStripChunks;
+    if constexpr (kIsSparse) {
+      using Tiles =
+          SparseTiles<kOperands, kTiling, kStepBytes, tile_offset(kFormat, 0, 2 * kStepBytes)>;
+      const bool has_row = lane_token() + lane_index() % 2 * 8 < rows;
+      const auto patterns_at = [&](SharedAddress word) -> u32 {  // Which must be valid in any row.
+        const u32 bits = load_shared<u32>(word);
+        return has_row ? bits : quad_pattern(0, 1) * 0x11111111;
+      };
+      Tiles::template multiply<kChunks>(
+          sums, ring, records, [&](const Ring& stage) -> SparseRecord {
+            // A token's quads are in order, and lanes share them out as pattern_place() has it.
+            const SharedAddress word =
+                x_tail(stage, warpgroup, lane_index() % 2) + lane_index() % 4 / 2 * 4;
+            return {x_of(stage, warpgroup),
+                    MatrixDescriptor::of_tile(stage.codes(0), kFormat),
+                    {patterns_at(word), patterns_at(word + 8)}};
+          });
+    } else {
 #pragma unroll 1
-    for (int record = 0; record < records; ++record, ring.advance()) {
-      const auto x = MatrixDescriptor::of_box(ring.x_box(0, 0) +
-                                              warpgroup * kWarpgroupRows * kSwizzledRowBytes);
-      const auto weights = MatrixDescriptor::of_tile(ring.codes(0));
-      Chunk products[kStrips * kStripChunks];
-      ring.wait_until_full();
-      wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < record_steps(kOperands.format.code); ++step) {
-        wgmma<kOperands.x>(products, x + step * kStepBytes,
-                           weights + tile_offset(0, step * kStepBytes),
-                           /*accumulates=*/step > 0);
-      }
-      wgmma_commit();
-      wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
+      for (int record = 0; record < records; ++record, ring.advance())
+        add_scaled_record<kStrips>(sums, ring, warpgroup);
+    }
+  }
 
-      // In block formats a strip has one scale. But a weight is used as stored, so that is checked.
-      float strip_scales[kStrips];
-      bool are_common = true;
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        const float2 own = weight_scales(ring, strip, 2 * lane_index());
-        strip_scales[strip] = __shfl_sync(~0u, own.x, 0);
-        are_common &= own.x == strip_scales[strip] && own.y == strip_scales[strip];
-      }
-      are_common = __all_sync(~0u, are_common);
-      const SharedAddress x_scales =
-          ring.x_scales(0) + (warpgroup * kWarpgroupRows + lane_token()) * 4;
-      const float2 tokens{load_shared<float>(x_scales), load_shared<float>(x_scales + 8 * 4)};
+  NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, int warpgroup) {
+    const SharedAddress rows = ring.x_box(0, 0) + warpgroup * kWarpgroupRows * Ring::kBoxRowBytes;
+    return MatrixDescriptor::of_box(rows, Ring::kBoxRowBytes);
+  }
 
-      wgmma_wait<0>();
-      pin(products);
-      if (!are_common) scale_columns(products, ring);
-      __syncwarp();
-      Ring::release(ring.empty());
+  // Of the lane's first or second token.
+  NEEDLEFISH_DEVICE static SharedAddress x_tail(const Ring& ring, int warpgroup, int token) {
+    return ring.x_tails(0) + (warpgroup * kWarpgroupRows + lane_token() + 8 * token) *
+                                 x_tail_bytes(kTiling, kOperands);
+  }
+
+  template <int kStrips>
+  NEEDLEFISH_DEVICE static void add_scaled_record(TileSums& sums, const Ring& ring, int warpgroup) {
+    constexpr int kChunks = kStrips * kStripChunks;
+    const auto x = x_of(ring, warpgroup);
+    const auto weights = MatrixDescriptor::of_tile(ring.codes(0), kFormat);
+    Chunk products[kChunks];
+    ring.wait_until_full();
+    wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kStrips * kStripChunks; ++i) {
-        const float scale = are_common ? strip_scales[i / kStripChunks] : 1;
-        add_product(sums[i], products[i], tokens, {scale, scale});
-      }
+    for (int step = 0; step < record_steps(kFormat); ++step) {
+      wgmma<kOperands.x>(products, x + step * kStepBytes, Dense{},
+                         weights + tile_offset(kFormat, 0, step * kStepBytes),
+                         /*accumulates=*/step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
+
+    // In block formats a strip has one scale. But a weight is used as stored, so that is checked.
+    float strip_scales[kStrips];
+    bool are_common = true;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const float2 own = weight_scales(ring, strip, 2 * lane_index());
+      strip_scales[strip] = __shfl_sync(~0u, own.x, 0);
+      are_common &= own.x == strip_scales[strip] && own.y == strip_scales[strip];
+    }
+    are_common = __all_sync(~0u, are_common);
+    const float2 tokens{load_shared<float>(x_tail(ring, warpgroup, 0)),
+                        load_shared<float>(x_tail(ring, warpgroup, 1))};
+
+    wgmma_wait<0>();
+    pin(products);
+    if (!are_common) scale_columns(products, ring);
+    __syncwarp();
+    Ring::release(ring.empty());
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const float scale = are_common ? strip_scales[i / kStripChunks] : 1;
+      add_product(sums[i], products[i], tokens, {scale, scale});
     }
   }
 
@@ -163,14 +211,15 @@ class TokenConsumer {
 
   // Calls store(token, channel, four outputs), counting from the corner of the warpgroup's strip.
   template <class Store>
-  NEEDLEFISH_DEVICE static void finish_strip(const TileSums& sums, int strip, Store store) {
+  NEEDLEFISH_DEVICE static void finish_strip(const TileSums& sums, int strip, TokenPair tokens,
+                                             Store store) {
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab) {
       const int channel = lane_channels(slab);
       const auto finish = [&](int pair, float2 even, float2 odd) -> uint2 {  // Of both tokens.
         Terms terms;
         terms.read(channel_table(strip * kStripChannels + channel + 2 * pair));
-        const Chunk values = terms.apply({even.x, even.y, odd.x, odd.y}, {});
+        const Chunk values = terms.apply({even.x, even.y, odd.x, odd.y}, tokens);
         return {finished_pair<kOperands>(values.x, values.z),
                 finished_pair<kOperands>(values.y, values.w)};
       };

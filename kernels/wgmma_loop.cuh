@@ -15,6 +15,7 @@ template <Operands kOperands, Tiling kTiling>
 class WgmmaLoop {
   static constexpr int kConsumerWarps = math_warps(kTiling);
   static constexpr bool kMovesRegisters = moves_registers(kTiling, kOperands);
+  static_assert(kTiling.sharers == 1 || is_persistent(kTiling));
 
   using Ring = StageRing<kOperands, kTiling>;
   using Producer = StageProducer<kOperands, kTiling>;
@@ -32,7 +33,7 @@ class WgmmaLoop {
 #pragma unroll
         for (int stage = 0; stage < kTiling.stages; ++stage) {
           Ring(shared_base(), stage).full().init(1);
-          Ring(shared_base(), stage).empty().init(kConsumerWarps);
+          Ring(shared_base(), stage).empty().init(kConsumerWarps * kTiling.sharers);
         }
         fence_barrier_init();
       }
@@ -43,11 +44,15 @@ class WgmmaLoop {
       }
     }
     __syncthreads();
+    if constexpr (kTiling.sharers > 1) {
+      cluster_arrive();
+      cluster_wait();
+    }
     Split::start();
     allow_next_kernel();
 
     if (warp >= kConsumerWarps) {
-      if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+      if constexpr (kMovesRegisters) shrink_registers<producer_registers(kTiling, kOperands)>();
       if (warp == kConsumerWarps && elect_one()) Producer::run(args, maps);
       __syncwarp();
       Split::wait_for_inboxes(/*is_math_warp=*/false);

@@ -21,7 +21,7 @@ class XReader {
 
  public:
   static constexpr int kScalesOffset = x_slice_bytes(kTiling, kOperands);
-  static constexpr int kBytes = kScalesOffset + x_scales_slice_bytes(kTiling, kOperands);
+  static constexpr int kBytes = kScalesOffset + x_tails_slice_bytes(kTiling, kOperands);
 
   NEEDLEFISH_DEVICE XReader(const LinearArguments& args, int first_token, int record, u32 thread)
       : stride_(args.x_stride),
@@ -32,8 +32,9 @@ class XReader {
     x_ = args.x + token * args.x_stride + byte;
     rows_left_ = args.m - token;
     bytes_left_ = args.k * bytes_of(kOperands.x) - byte;
-    scales_pitch_ = x_scales_pitch(args.m);
-    scales_ = args.x_scales + static_cast<i64>(record) * scales_pitch_ + first_token + 4 * thread;
+    scales_pitch_ = x_tails_pitch(args.m);
+    scales_ = reinterpret_cast<const float*>(args.x_tails) +
+              static_cast<i64>(record) * scales_pitch_ + first_token + 4 * thread;
     has_scales_ = static_cast<int>(4 * thread) < min(kTokens, args.m - first_token);
   }
 

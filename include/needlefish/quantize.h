@@ -17,6 +17,7 @@ WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme);
 // large enough that no weight lies past the last code by more than half the gap before that code.
 // For integers without zero points it may be negative, so that the group's largest magnitude falls
 // on the side that has one more code. A group of zeros stays zero.
+// With -2of4 it first keeps the two largest magnitudes of each quad; prune.h has other ways.
 // A static input_scale and input_zero_point come from calibration, so they are left as zeros for
 // the caller to replace. Until then the weight is not valid.
 // `out` is sized for quantized_info(weight, scheme).

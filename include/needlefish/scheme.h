@@ -18,6 +18,9 @@ enum class ActivationElement : std::uint8_t { kFloat, kInt4, kInt8, kFp8 };
 // Only integers have zero points. With none stored, theirs is the middle code, 2^(bits - 1).
 enum class ZeroPoints : std::uint8_t { kNone, kInteger, kFloat };
 
+// Which operand has two zeros, at least, in every four columns.
+enum class Sparsity : std::uint8_t { kNone, kWeights, kActivations };
+
 constexpr bool is_integer(WeightElement element) {
   return element != WeightElement::kFp8 && element != WeightElement::kFp4 &&
          element != WeightElement::kFloat;
@@ -38,6 +41,7 @@ constexpr int code_bits(WeightElement element) {
 // Written "w16a16", "nvfp4", "mxfp4" or, as in "w4a16-g128" and "w8a8-as",
 //
 //   w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp][-as|-ag128][-azp]
+//   [-2of4|-a2of4][-relu2]
 struct Scheme {
   WeightElement weight = WeightElement::kInt4;
   ActivationElement activation = ActivationElement::kFloat;
@@ -51,6 +55,9 @@ struct Scheme {
   bool static_activations = false;         // -as: the weight holds one scale for every token.
   bool activation_zero_points = false;     // -azp, for integer activations.
   std::int32_t activation_group_size = 0;  // -ag: 128, in wfp8afp8 alone; 0 without it.
+  // -a2of4, which prunes x by magnitude on each call, and -relu2 are for wfp8afp8 without groups.
+  Sparsity sparsity = Sparsity::kNone;
+  bool squared_relu = false;  // -relu2: the layer takes relu(x)², rounded to x's type, for x.
 
   static Scheme parse(std::string_view text);
 

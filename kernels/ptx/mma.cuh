@@ -22,6 +22,15 @@ struct ChunkOf {
 
 using Chunk = ChunkOf<float>;
 
+// What goes with a sparse A, whose fragment has the kept values of twice the inputs. 16-bit types
+// take the patterns of two lanes in four, the first pair or the second.
+struct Patterns {
+  u32 bits;
+  int lane_pair;
+};
+
+struct Dense {};
+
 // What the tensor cores add up products of this type in.
 template <Element kType>
 using Product = Choose<kType == Element::kInt8, int, float>;
@@ -64,6 +73,63 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, u32 b0
   }
 }
 
+#define NEEDLEFISH_SPARSE_MMA(form, kind, lane_pair)                                    \
+  asm("mma.sp::ordered_metadata.sync.aligned." form                                     \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, "     \
+      "%12, " #lane_pair ";"                                                            \
+      : "+" kind(d.x), "+" kind(d.y), "+" kind(d.z), "+" kind(d.w)                      \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), \
+        "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "r"(patterns.bits))
+
+// The word of the lane whose index differs in its lowest bit. Unlike the built-in shuffle, it is
+// done once where several multiplications need it.
+NEEDLEFISH_DEVICE u32 of_neighbour(u32 word) {
+  asm("shfl.sync.bfly.b32 %0, %0, 1, 31, -1;" : "+r"(word));
+  return word;
+}
+
+// `b` is what two dense steps would take.
+template <Element kType>
+NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patterns patterns,
+                           const Words<16>& b) {
+  if constexpr (kType == Element::kFloat16) {
+    if (patterns.lane_pair == 0) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 0);
+    if (patterns.lane_pair == 1) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 1);
+  } else if constexpr (kType == Element::kBFloat16) {
+    if (patterns.lane_pair == 0)
+      NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "f", 0);
+    if (patterns.lane_pair == 1)
+      NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "f", 1);
+  } else if constexpr (kType == Element::kInt8) {
+    NEEDLEFISH_SPARSE_MMA("m16n8k64.row.col.s32.s8.s8.s32", "r", 0);
+  } else if constexpr (kMultipliesFp8) {
+    NEEDLEFISH_SPARSE_MMA("m16n8k64.row.col.f32.e4m3.e4m3.f32", "f", 0);
+  } else {
+    // A's values stay in their lanes, so each instruction has four even quads and then four odd
+    // ones. Neighbouring lanes trade patterns, and halves of quads of B, to match.
+    const int odd = lane_index() % 2;
+    const u32 own = patterns.bits >> 4 * odd & 0x0f0f0f0f;
+    const u32 other = of_neighbour(patterns.bits) >> 4 * odd & 0x0f0f0f0f;
+    const u32 bits = permute_bytes(own | own >> 4, other | other >> 4, odd ? 0x2064 : 0x6420);
+    const auto wide = [](u32 word, int half) {
+      return widen_fp8<Element::kFloat16>(word, 2 * half, 2 * half + 1).bits;
+    };
+    const auto traded = [&](u32 quad) {
+      return permute_bytes(quad, of_neighbour(quad), odd ? 0x3276 : 0x5410);
+    };
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const u32 b0 = traded(b.word[i]);
+      const u32 b1 = traded(b.word[i + 1]);
+      mma<Element::kFloat16>(
+          d,
+          {wide(a.word[i], 0), wide(a.word[i + 1], 0), wide(a.word[i], 1), wide(a.word[i + 1], 1)},
+          Patterns{bits, i / 2}, {wide(b0, 0), wide(b1, 0), wide(b0, 1), wide(b1, 1)});
+    }
+  }
+}
+
 #undef NEEDLEFISH_MMA
+#undef NEEDLEFISH_SPARSE_MMA
 
 }  // namespace needlefish::kernels

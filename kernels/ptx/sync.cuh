@@ -25,6 +25,11 @@ struct Barrier {
                  : "memory");
   }
 
+  NEEDLEFISH_DEVICE void arrive_in_block(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
+                 : "memory");
+  }
+
   NEEDLEFISH_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");

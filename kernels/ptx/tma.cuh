@@ -11,13 +11,24 @@ NEEDLEFISH_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Into the same place in each of the cluster's kBlocks, where it counts on that block's barrier.
+template <int kBlocks>
 NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int bytes,
                                     Barrier barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier.address), "l"(streaming_policy())
-      : "memory");
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier.address), "l"(streaming_policy())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier.address), "h"(u16{(1 << kBlocks) - 1}),
+        "l"(streaming_policy())
+        : "memory");
+  }
 }
 
 NEEDLEFISH_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes, Barrier barrier) {

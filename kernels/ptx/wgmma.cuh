@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
+#include "layout/record.h"
 
 namespace needlefish::kernels {
 
@@ -11,14 +12,14 @@ struct MatrixDescriptor {
   u32 low;   // The address, and from bit 16 the stride between runs of 16 bytes in a row.
   u32 high;  // The stride between groups of 8 rows, and from bit 30 the swizzle.
 
-  // Rows of 128 bytes, in a box that is aligned to 1024.
-  NEEDLEFISH_DEVICE static MatrixDescriptor of_box(SharedAddress address) {
-    return {(address & 0x3ffff) / 16, 1024 / 16 | 1 << 30};
+  // Swizzled rows of 64 or 128 bytes, in a box that is aligned to 8 of them.
+  NEEDLEFISH_DEVICE static MatrixDescriptor of_box(SharedAddress address, u32 row_bytes) {
+    return {(address & 0x3ffff) / 16, 8 * row_bytes / 16 | 128 / row_bytes << 30};
   }
 
-  // As tile_offset() has it.
-  NEEDLEFISH_DEVICE static MatrixDescriptor of_tile(SharedAddress address) {
-    return {(address & 0x3ffff) / 16 | 128 / 16 << 16, 1024 / 16};
+  NEEDLEFISH_DEVICE static MatrixDescriptor of_tile(SharedAddress address, RecordFormat format) {
+    return {(address & 0x3ffff) / 16 | tile_offset(format, 0, 16) / 16 << 16,
+            static_cast<u32>(tile_offset(format, 1, 0) / 16)};
   }
 
   NEEDLEFISH_DEVICE MatrixDescriptor operator+(int bytes) const { return {low + bytes / 16, high}; }
@@ -36,6 +37,16 @@ NEEDLEFISH_DEVICE void wgmma_commit() {
 template <int kPending>
 NEEDLEFISH_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// A sparse wgmma reads its patterns late, but ptxas 13.0 takes their register to be
+// free as soon as it is issued. A store of them that never happens keeps it taken until here.
+// `aligned` is any address that the compiler cannot know to be even.
+NEEDLEFISH_DEVICE void hold_until_here(Words<8> patterns, SharedAddress aligned) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(aligned),
+      "r"(patterns.word[0]), "r"(patterns.word[1])
+      : "memory");
 }
 
 // The compiler does not know that wgmma is asynchronous. These stop it from moving the arithmetic
@@ -98,57 +109,79 @@ NEEDLEFISH_DEVICE void pin(ChunkOf<int> (&sums)[kChunks]) {
   NEEDLEFISH_CHUNK(k, 27), NEEDLEFISH_CHUNK(k, 28), NEEDLEFISH_CHUNK(k, 29), \
   NEEDLEFISH_CHUNK(k, 30), NEEDLEFISH_CHUNK(k, 31)
 
-#define NEEDLEFISH_FORM(n, form, kind, a_text, a_operands, b_index, flag_index, signs)           \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #flag_index ", 0;\n"                           \
-               "wgmma.mma_async.sync.aligned.m64n" #n form " {" NEEDLEFISH_TEXT_##n "}, "        \
-               a_text ", %" #b_index ", p" signs "; }"                                           \
+#define NEEDLEFISH_ISSUE(n, sparse, form, kind, operands, flag, a_operands)                      \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " flag ", 0;\n"                                   \
+               "wgmma.mma_async" sparse ".sync.aligned.m64n" #n form                             \
+               " {" NEEDLEFISH_TEXT_##n "}, " operands "; }"                                     \
                : NEEDLEFISH_SUMS_##n(kind)                                                       \
-               : "l"(b.bits()), "r"(u32{accumulates}), a_operands)
+               : "l"(b.bits()), "r"(u32{accumulates}), "r"(patterns), "n"(kLanePair), a_operands())
 
-#define NEEDLEFISH_IN_SHARED "l"(a.bits())
-#define NEEDLEFISH_IN_REGISTERS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3])
+#define NEEDLEFISH_IN_SHARED() "l"(a.bits())
+#define NEEDLEFISH_IN_REGISTERS() "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3])
+
+#define NEEDLEFISH_OF_TYPE(n, sparse, k16, k8, operands, flag, a)                                \
+  if constexpr (kType == Element::kInt8)                                                         \
+    NEEDLEFISH_ISSUE(n, sparse, k8 ".s32.s8.s8", "r", operands ", p", flag, a);                  \
+  else if constexpr (kType == Element::kFloat8E4M3)                                              \
+    NEEDLEFISH_ISSUE(n, sparse, k8 ".f32.e4m3.e4m3", "f", operands ", p, 1, 1", flag, a);        \
+  else if constexpr (kType == Element::kFloat16)                                                 \
+    NEEDLEFISH_ISSUE(n, sparse, k16 ".f32.f16.f16", "f", operands ", p, 1, 1, 0", flag, a);      \
+  else                                                                                           \
+    NEEDLEFISH_ISSUE(n, sparse, k16 ".f32.bf16.bf16", "f", operands ", p, 1, 1, 0", flag, a)
+
+#define NEEDLEFISH_OF_DENSITY(n, a_and_b, patterns_text, flag, a)                                \
+  if constexpr (kIsSparse) {                                                                     \
+    NEEDLEFISH_OF_TYPE(n, ".sp", "k32", "k64", a_and_b patterns_text, flag, a);                  \
+  } else {                                                                                       \
+    NEEDLEFISH_OF_TYPE(n, "", "k16", "k32", a_and_b, flag, a);                                   \
+  }
 
 // The numbers are those of the operands that follow the sums.
-#define NEEDLEFISH_WGMMA(n, b, flag, a0, a1, a2, a3)                                             \
-  if constexpr (kChunks * 8 == n) {                                                              \
-    if constexpr (sizeof(A) == sizeof(MatrixDescriptor) && kType == Element::kInt8)              \
-      NEEDLEFISH_FORM(n, "k32.s32.s8.s8", "r", "%" #a0, NEEDLEFISH_IN_SHARED, b, flag, "");      \
-    else if constexpr (sizeof(A) == sizeof(MatrixDescriptor))                                    \
-      NEEDLEFISH_FORM(n, "k32.f32.e4m3.e4m3", "f", "%" #a0, NEEDLEFISH_IN_SHARED, b, flag,       \
-                      ", 1, 1");                                                                 \
-    else                                                                                         \
-      NEEDLEFISH_FROM_REGISTERS(n, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}", b, flag);            \
+#define NEEDLEFISH_WGMMA(n, b, flag, bits, pair, a0, a1, a2, a3)                                 \
+  if constexpr (kChunks * 8 == n && sizeof(A) == sizeof(MatrixDescriptor)) {                     \
+    NEEDLEFISH_OF_DENSITY(n, "%" #a0 ", %" #b, ", %" #bits ", %" #pair, "%" #flag,               \
+                          NEEDLEFISH_IN_SHARED)                                                  \
+  } else if constexpr (kChunks * 8 == n) {                                                       \
+    NEEDLEFISH_OF_DENSITY(n, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b,                      \
+                          ", %" #bits ", %" #pair, "%" #flag, NEEDLEFISH_IN_REGISTERS)           \
   } else
 
-#define NEEDLEFISH_FROM_REGISTERS(n, a, b, flag)                                                 \
-  if constexpr (kType == Element::kInt8)                                                         \
-    NEEDLEFISH_FORM(n, "k32.s32.s8.s8", "r", a, NEEDLEFISH_IN_REGISTERS, b, flag, "");           \
-  else if constexpr (kType == Element::kFloat8E4M3)                                              \
-    NEEDLEFISH_FORM(n, "k32.f32.e4m3.e4m3", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1"); \
-  else if constexpr (kType == Element::kFloat16)                                                 \
-    NEEDLEFISH_FORM(n, "k16.f32.f16.f16", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1, 0");\
-  else                                                                                           \
-    NEEDLEFISH_FORM(n, "k16.f32.bf16.bf16", "f", a, NEEDLEFISH_IN_REGISTERS, b, flag, ", 1, 1, 0")
+template <Element kType, bool kIsSparse, int kLanePair, class A, int kChunks>
+NEEDLEFISH_DEVICE void issue_wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, u32 patterns,
+                                   MatrixDescriptor b, bool accumulates) {
+  NEEDLEFISH_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
+  NEEDLEFISH_WGMMA(24, 12, 13, 14, 15, 16, 17, 18, 19)
+  NEEDLEFISH_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
+  NEEDLEFISH_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
+  NEEDLEFISH_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
+  NEEDLEFISH_WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
+  NEEDLEFISH_WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+  NEEDLEFISH_WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
+  NEEDLEFISH_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
+  NEEDLEFISH_WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
+  NEEDLEFISH_WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
+  NEEDLEFISH_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
+  static_assert(kChunks < 0, "no wgmma is written out for this number of tokens");
+}
+// clang-format on
 
 // d = a b, or d += a b, for 64 rows, 8 * kChunks columns and one step. `a` is a Fragment or, for
 // 8-bit types, a MatrixDescriptor.
 template <Element kType, class A, int kChunks>
-NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, MatrixDescriptor b,
-                             bool accumulates) {
-  NEEDLEFISH_WGMMA(16, 8, 9, 10, 11, 12, 13)
-  NEEDLEFISH_WGMMA(24, 12, 13, 14, 15, 16, 17)
-  NEEDLEFISH_WGMMA(32, 16, 17, 18, 19, 20, 21)
-  NEEDLEFISH_WGMMA(48, 24, 25, 26, 27, 28, 29)
-  NEEDLEFISH_WGMMA(64, 32, 33, 34, 35, 36, 37)
-  NEEDLEFISH_WGMMA(80, 40, 41, 42, 43, 44, 45)
-  NEEDLEFISH_WGMMA(96, 48, 49, 50, 51, 52, 53)
-  NEEDLEFISH_WGMMA(112, 56, 57, 58, 59, 60, 61)
-  NEEDLEFISH_WGMMA(128, 64, 65, 66, 67, 68, 69)
-  NEEDLEFISH_WGMMA(160, 80, 81, 82, 83, 84, 85)
-  NEEDLEFISH_WGMMA(192, 96, 97, 98, 99, 100, 101)
-  NEEDLEFISH_WGMMA(256, 128, 129, 130, 131, 132, 133)
-  static_assert(kChunks < 0, "no wgmma is written out for this number of tokens");
+NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, Dense,
+                             MatrixDescriptor b, bool accumulates) {
+  issue_wgmma<kType, false, 0>(d, a, 0, b, accumulates);
 }
-// clang-format on
+
+// wgmma_wait<0>() and hold_until_here() must follow the batch.
+template <Element kType, class A, int kChunks>
+NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, Patterns patterns,
+                             MatrixDescriptor b, bool accumulates) {
+  if constexpr (bytes_of(kType) == 2) {
+    if (patterns.lane_pair == 1)
+      return issue_wgmma<kType, true, 1>(d, a, patterns.bits, b, accumulates);
+  }
+  issue_wgmma<kType, true, 0>(d, a, patterns.bits, b, accumulates);
+}
 
 }  // namespace needlefish::kernels

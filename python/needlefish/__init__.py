@@ -6,6 +6,7 @@ from needlefish._lowering import lower, not_lowered
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, linear, pack, quantize_activations
 from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish._squared_relu import dropped_activations
 from needlefish.checkpoints import from_pretrained, save_pretrained
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "PackedWeight",
     "QuantizedActivations",
     "QuantizedWeight",
+    "dropped_activations",
     "from_pretrained",
     "linear",
     "lower",

@@ -27,6 +27,8 @@ class QuantizedActivations:
     dtype: torch.dtype = torch.bfloat16
     # The x that they came from, if it needs a gradient.
     _source: Tensor | None = field(default=None, repr=False, kw_only=True)
+    # Whether a squared ReLU was applied, if they came from quantize_activations.
+    _is_squared: bool | None = field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_type("QuantizedActivations", "codes", self.codes, Tensor)

@@ -1,7 +1,7 @@
 """Turns a model's linear layers into `Linear`, in place."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -12,13 +12,19 @@ from needlefish._checks import require_type
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme, narrowest, quantize
+from needlefish._squared_relu import SquaredRelus
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
 
 
 def quantize_(
-    model: Model, scheme: str, filter: Filter | None = None, *, fast_accum: bool = False
+    model: Model,
+    scheme: str,
+    filter: Filter | None = None,
+    *,
+    fast_accum: bool = False,
+    keep: Mapping[str, torch.Tensor] | None = None,
 ) -> Model:
     """Quantises the `nn.Linear` and Transformers `Conv1D` layers of `model`, and returns it.
 
@@ -27,10 +33,12 @@ def quantize_(
 
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
-        scheme: Such as "w4a16-g128".
+        scheme: Such as "w4a16-g128". With "-relu2", each of Transformers' squared ReLUs moves into
+            the layer that it feeds, and the layers that none reaches get neither that nor "-a2of4".
         filter: `filter(name, layer)` says whether to quantise a layer. The default takes all but
             the output head.
         fast_accum: Becomes each layer's attribute; see `linear`.
+        keep: By layer name, `quantize`'s mask or scores, shaped like that layer's weight.
     """
     require_type("quantize_", "model", model, nn.Module)
     describe_scheme("quantize_", scheme)
@@ -39,17 +47,31 @@ def quantize_(
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
     layers = _select_layers(model, filter or _all_but_output_heads(model))
 
-    keys = {name: (id(layer.weight), _is_conv1d(layer)) for name, layer in layers.items()}
-    packed: dict[tuple[int, bool], PackedWeight] = {}  # Layers that share a weight still do after.
+    if keep is not None:
+        require_type("quantize_", "keep", keep, Mapping)
+    keep = keep or {}
+    if unknown := keep.keys() - layers.keys():
+        raise ValueError(f"quantize_: keep must name layers to quantise, got {unknown.pop()!r}")
+    schemes = dict.fromkeys(layers, scheme)
+    if squared_relus := SquaredRelus(model) if scheme.endswith("-relu2") else None:
+        schemes = squared_relus.schemes("quantize_", layers, scheme)
+
+    keys = {
+        name: (id(layer.weight), _is_conv1d(layer), schemes[name], id(keep.get(name)))
+        for name, layer in layers.items()
+    }
+    packed: dict[object, PackedWeight] = {}  # Layers that share a weight still do after.
     for name, layer in layers.items():
         if keys[name] not in packed:
-            packed[keys[name]] = _pack_layer(name, layer, scheme)
+            packed[keys[name]] = _pack_layer(name, layer, schemes[name], keep.get(name))
 
     for name, layer in layers.items():
         layer.__class__ = Linear
         layer.weight = packed[keys[name]]
         layer.fast_accum = fast_accum  # type: ignore[assignment]
         layer.out_features, layer.in_features = layer.weight.shape  # type: ignore[assignment]
+        if squared_relus and schemes[name].endswith("-relu2"):
+            squared_relus.remove(name)
     return model
 
 
@@ -112,13 +134,17 @@ def _all_but_output_heads(model: nn.Module) -> Filter:
     return wanted
 
 
-def _pack_layer(name: str, layer: nn.Module, scheme: str) -> PackedWeight:
+def _pack_layer(
+    name: str, layer: nn.Module, scheme: str, keep: torch.Tensor | None
+) -> PackedWeight:
     weight = layer.get_parameter("weight")
     try:
         values = weight.t() if _is_conv1d(layer) else weight
         if scheme == UNQUANTIZED and weight.is_cpu:
             values = narrowest(values.detach())
-        quantized = quantize(values, scheme)
+        if isinstance(keep, torch.Tensor) and _is_conv1d(layer):
+            keep = keep.t()
+        quantized = quantize(values, scheme, keep=keep)
         return as_parameter(pack(quantized, weight.device, weight.dtype))
     except (ValueError, TypeError) as error:
         raise type(error)(f"quantize_: layer {name!r}: {error}") from error

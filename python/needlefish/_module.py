@@ -111,6 +111,11 @@ class Linear(torch.nn.Module):
             raise ValueError(
                 f"the shape must be {list(current.shape)}, got {list(quantized.shape)}"
             )
+        if quantized.scheme.endswith("-relu2") != current.scheme.endswith("-relu2"):
+            raise ValueError(
+                f"the squared ReLU would be lost or applied twice: convert the model as it was "
+                f"saved, got {quantized.scheme} for a layer of {current.scheme}"
+            )
         device = tensors["format"].device if assign else current.device
         if device.type == "meta":
             raise ValueError("a layer on the meta device needs assign=True, or to_empty() first")

@@ -175,6 +175,8 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
         grad = _ACTIVATION_BACKWARD[ctx.activation](grad, _before_activation(ctx))
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
+        if "-a2of4" in ctx.layout or "-relu2" in ctx.layout:
+            raise NotImplementedError(f"linear: x has no gradient through {ctx.layout}; detach it")
         packed = ctx.saved_tensors[0]
         grads[x_index] = grad @ _dense_weight(packed, ctx.layout, ctx.n, ctx.k, grad.dtype)
     if bias_index in needed:

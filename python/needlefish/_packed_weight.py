@@ -229,7 +229,8 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     if (is_grad_enabled() and x.requires_grad) or is_exporting():
         source, x = x, x.detach()
     tokens = _operators.quantize_activations(x, weight._bytes, weight._layout)
-    return QuantizedActivations(*tokens, x.dtype, _source=source)
+    is_squared = weight.scheme.endswith("-relu2")
+    return QuantizedActivations(*tokens, x.dtype, _source=source, _is_squared=is_squared)
 
 
 def as_parameter(weight: PackedWeight) -> PackedWeight:
@@ -246,6 +247,11 @@ def _linear_codes(
     fast_accum: bool,
 ) -> Tensor:
     _refuse_rows("linear", weight)
+    if x._is_squared not in (None, weight.scheme.endswith("-relu2")):
+        raise ValueError(
+            "linear: shared codes must be made for a scheme that agrees on -relu2, got others "
+            f"for {weight.scheme}"
+        )
     floats = (x._source, bias, x.scales, x.codes)
     if forward_ad._current_level >= 0:
         _refuse_tangents(*floats)

@@ -154,10 +154,13 @@ def quantize(
     *,
     input_scale: Tensor | float | None = None,
     input_zero_point: Tensor | int | None = None,
+    keep: Tensor | None = None,
 ) -> QuantizedWeight:
     """Rounds a float [N, K] weight, on any device, to the nearest codes of `scheme`.
 
     A scheme with "-as" needs `input_scale`, and one with "-as-azp" `input_zero_point` too.
+    One with "-2of4" keeps the two largest magnitudes in every four, unless `keep` chooses: it is
+    [N, K], and a mask of zeros and ones, or float scores of which the highest stay.
     """
     facts = describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
     static = (
@@ -167,6 +170,13 @@ def quantize(
         ),
     )
     on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
+    if keep is not None:
+        if "-2of4" not in scheme:
+            raise ValueError(f"quantize: keep needs a scheme with -2of4, got {scheme}")
+        keep = host_tensor("quantize", "keep", keep).contiguous()
+        if ((keep == 0) | (keep == 1)).all():  # As torch.nn.utils.prune writes a mask.
+            keep = keep.bool()
+        on_host = ops._prune(on_host, keep)
     return QuantizedWeight(*ops._quantize(on_host, scheme)[: -len(static)] + static)
 
 

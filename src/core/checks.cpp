@@ -11,6 +11,7 @@
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "core/scales.h"
+#include "core/sparsity.h"
 #include "core/token_code.h"
 
 namespace needlefish {
@@ -118,6 +119,7 @@ void check_row(std::string_view operation, const QuantizedView& weight, std::int
     load_zero_points(weight, row, floats);
     check_finite(operation, "zero_points", row, floats);
   }
+  if (info.scheme.sparsity == Sparsity::kWeights) check_pattern(operation, weight, row);
   load_scales(weight.scales.data(), info.scale_type, row * info.groups, floats);
   check_finite(operation, "scales", row, floats);
   if (!weight.channel_scales.empty()) check_channel_scale(operation, weight, row, floats);
@@ -171,6 +173,13 @@ void check_info(std::string_view operation, const WeightInfo& info) {
   require(info.n * std::max(info.k, info.groups) <= kMaxElements, operation,
           ": N * K and N * G must be at most ", kMaxElements, ", got N = ", info.n,
           ", K = ", info.k, ", G = ", info.groups);
+  if (info.scheme.sparsity != Sparsity::kNone) {
+    require(info.k % layout::kQuadInputs == 0, operation, ": ", info.scheme,
+            " needs K to be a multiple of 4, got ", info.k);
+  }
+  require(!info.has_group_index ||
+              (info.scheme.sparsity == Sparsity::kNone && !info.scheme.squared_relu),
+          operation, ": 2:4 sparsity and -relu2 exclude a group_index, got one with ", info.scheme);
   if (!quantizes_activations(info.scheme)) return;
   require(info.k <= kMaxQuantizedInputs, operation,
           ": with quantised activations K must be at most ", kMaxQuantizedInputs, ", got ", info.k);

@@ -13,6 +13,7 @@
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "core/scales.h"
+#include "core/sparsity.h"
 
 namespace needlefish {
 namespace {
@@ -30,7 +31,7 @@ void for_each_row(const MatrixView& weight, const ParallelFor& parallel_for, con
     for (std::int64_t row = begin; row < end; ++row) {
       load_floats(weight.data, weight.type, row * weight.row_stride, weight.column_stride, values);
       check_finite("quantize", "the weight", row, values);
-      visit(row, std::span<const float>(values));
+      visit(row, std::span(values));
     }
   });
 }
@@ -133,9 +134,11 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
     divisor = nvfp4_divisor(BlockExtents(weight, info.n, info.k, parallel_for).at(0, 0));
     std::ranges::fill(out.channel_scales, divisor);
   }
+  const bool is_sparse = scheme.sparsity == Sparsity::kWeights;
   const double limit = largest_finite(weight.type);
-  for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<const float> row_values) {
+  for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<float> row_values) {
     const std::span row_codes = out.codes.subspan(row * info.k, info.k);
+    if (is_sparse) prune_by_magnitude(row_values);
     for (std::int64_t group = 0; group < info.groups; ++group) {
       const std::span values = group_of(row_values, group_size, group);
       const Extent extent = blocks ? blocks->at(row, group) : find_extent(values);
@@ -143,6 +146,8 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
       encode(values, grid, scheme.weight, limit, group_of(row_codes, group_size, group));
       store_grid(grid, info, row * info.groups + group, out);
     }
+    if (!is_sparse) return;
+    for (std::uint8_t& code : row_codes) code = without_negative_zero(scheme.weight, code);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/token_code.h"
+#include "layout/sparsity.h"
 
 namespace needlefish {
 namespace {
@@ -79,7 +80,7 @@ class SchemeReader {
   [[noreturn]] void refuse_spelling() const {
     refuse("scheme: must be nvfp4, mxfp4, w16a16 or ",
            "w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
-           "[-as|-ag128][-azp], as in w4a16-g128, got ", Quoted{text_});
+           "[-as|-ag128][-azp][-2of4|-a2of4][-relu2], as in w4a16-g128, got ", Quoted{text_});
   }
 
   std::string_view text_;
@@ -100,6 +101,19 @@ void check_activations(std::string_view operation, const Scheme& scheme) {
           ": a static scale excludes groups of activations, got ", scheme);
   require(scheme.group_size % kActivationGroupSize == 0, operation,
           ": the weight's groups must hold whole groups of activations, got ", scheme);
+}
+
+void check_sparsity(std::string_view operation, const Scheme& scheme) {
+  if (scheme.sparsity == Sparsity::kWeights) {
+    require(scheme.zero_points != ZeroPoints::kFloat, operation,
+            ": -2of4 needs a code for zero, which float zero points lack, got ", scheme);
+    require(scheme.group_size % layout::kQuadInputs == 0, operation,
+            ": with -2of4 the group size must be a multiple of 4, got ", scheme);
+  }
+  if (scheme.sparsity != Sparsity::kActivations && !scheme.squared_relu) return;
+  require(scheme.weight == WeightElement::kFp8 && scheme.activation == ActivationElement::kFp8 &&
+              scheme.group_size == 0 && scheme.activation_group_size == 0,
+          operation, ": -a2of4 and -relu2 need wfp8afp8 without groups, got ", scheme);
 }
 
 }  // namespace
@@ -127,6 +141,12 @@ Scheme Scheme::parse(std::string_view text) {
   scheme.static_activations = reader.consume("-as");
   if (reader.consume("-ag")) scheme.activation_group_size = reader.size("a group of activations");
   scheme.activation_zero_points = reader.consume("-azp");
+  if (reader.consume("-2of4")) {
+    scheme.sparsity = Sparsity::kWeights;
+  } else if (reader.consume("-a2of4")) {
+    scheme.sparsity = Sparsity::kActivations;
+  }
+  scheme.squared_relu = reader.consume("-relu2");
   reader.expect_end();
   check_scheme("scheme", scheme);
   return scheme;
@@ -149,6 +169,9 @@ std::string to_string(const Scheme& scheme) {
   if (scheme.static_activations) text += "-as";
   if (scheme.activation_group_size != 0) text += concatenate("-ag", scheme.activation_group_size);
   if (scheme.activation_zero_points) text += "-azp";
+  if (scheme.sparsity == Sparsity::kWeights) text += "-2of4";
+  if (scheme.sparsity == Sparsity::kActivations) text += "-a2of4";
+  if (scheme.squared_relu) text += "-relu2";
   return text;
 }
 
@@ -167,6 +190,7 @@ void check_scheme(std::string_view operation, const Scheme& scheme) {
   require(scheme.weight != WeightElement::kFloat || scheme == kUnquantized, operation,
           ": float weights must be w16a16, got ", scheme);
   check_activations(operation, scheme);
+  check_sparsity(operation, scheme);
 }
 
 }  // namespace needlefish

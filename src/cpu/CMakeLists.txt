@@ -1,5 +1,6 @@
 target_sources(needlefish PRIVATE
   bfloat16_product.cpp
+  bundles.cpp
   float_product.cpp
   instruction_sets.cpp
   integer_product.cpp

@@ -49,8 +49,9 @@ bool may_meet_subnormals(const MatrixView& x, const PackedView& weight) {
 
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
-  Bfloat16Product(const LinearCall& call, const TileKernel& tile_kernel)
-      : TiledProduct(call, tile_kernel, call.weight.layout.slots), x_(call.x) {}
+  Bfloat16Product(const LinearCall& call, const TileKernel& tile_kernel,
+                  const ExpansionKernels& expansion)
+      : TiledProduct(call, tile_kernel, expansion, call.weight.layout.slots), x_(call.x) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> /*token_scales*/) override {
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
@@ -75,7 +76,8 @@ class Bfloat16Product final : public TiledProduct<Bits> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    kernel.multiply(run_panel(panels), band_of(rows), sums);
+    std::unique_ptr<std::byte[]> expanded;
+    kernel.multiply(run_panel(panels, expanded), band_of(rows), sums);
   }
 
  private:
@@ -93,10 +95,10 @@ bool suits_bfloat16_product(const LinearCall& call) {
          !may_meet_subnormals(call.x, call.weight);
 }
 
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call,
-                                               const Bfloat16Kernels& kernels) {
+std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
-  return std::make_unique<Bfloat16Product>(call, has_nibbles ? kernels.nibbles : kernels.bfloat16);
+  return std::make_unique<Bfloat16Product>(
+      call, has_nibbles ? set.bfloat16->nibbles : set.bfloat16->bfloat16, set.floats->expansion);
 }
 
 }  // namespace needlefish::cpu

@@ -65,6 +65,7 @@ class FloatProduct final : public Product {
       : call_(call),
         kernels_(kernels),
         decoder_(decoder_for(call.weight.layout.info, kernels)),
+        expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),
@@ -78,7 +79,7 @@ class FloatProduct final : public Product {
 
   [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const override {
     if (rows > kernels_.most_rows_for_codes) return std::min(kPanelsAtOnce, left);
-    return rows == 1 && left >= decoder_.row_panels ? decoder_.row_panels : 1;
+    return rows == 1 && expand_ == nullptr && left >= decoder_.row_panels ? decoder_.row_panels : 1;
   }
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
@@ -118,27 +119,33 @@ class FloatProduct final : public Product {
         multiply_codes(rows, {panels.first + i, 1}, sums + i * rows.count * kPanelChannels);
     }
     alignas(kCacheLine) std::array<float, kBlockPositions * kPanelChannels> weights;
+    Expanded expanded;
     for (std::int64_t block = 0; block < blocks_; ++block) {
       for (std::int64_t i = 0; i < panels.count; ++i) {
         if (is_done[i]) continue;
-        const PanelBlock codes = codes_of(panels.first + i, block);
-        const std::int64_t positions = positions_of(block).count;
-        const std::int64_t bytes = positions * sections_.position_size;
-        decoder_.decode(codes, weights.data());
-        kernels_.multiply_floats(weights.data(), positions, input_block(block, rows.first),
-                                 rows.count, sums + i * rows.count * kPanelChannels,
-                                 codes.codes + bytes, bytes);
+        const auto [first, count] = positions_of(block);
+        const std::int64_t panel = panels.first + i;
+        const std::byte* const next = call_.weight.bytes.data() + panel * sections_.panel_size +
+                                      (first + count) * sections_.position_size;
+        decoder_.decode(codes_of(panel, block, expanded), weights.data());
+        kernels_.multiply_floats(weights.data(), count, input_block(block, rows.first), rows.count,
+                                 sums + i * rows.count * kPanelChannels, next,
+                                 count * sections_.position_size);
       }
     }
   }
 
  private:
+  struct alignas(kCacheLine) Expanded : std::array<std::byte, kBlockPositions * kPanelChannels> {};
+
   // Scales sums, not weights. There is one row, or one panel.
   void multiply_codes(Range rows, Range panels, float* sums) const {
     const std::int64_t most = kernels_.most_rows_for_codes;
+    Expanded expanded;
     for (std::int64_t block = 0; block < blocks_; ++block) {
+      const PanelBlock codes = codes_of(panels.first, block, expanded);
       for (std::int64_t row = 0; row < rows.count; row += most) {
-        decoder_.multiply_codes(codes_of(panels.first, block), {panels.count, sections_.panel_size},
+        decoder_.multiply_codes(codes, {panels.count, sections_.panel_size},
                                 input_block(block, rows.first + row),
                                 std::min(most, rows.count - row), sums + row * kPanelChannels);
       }
@@ -169,18 +176,26 @@ class FloatProduct final : public Product {
     return part_of({0, sections_.positions}, kBlockPositions, block);
   }
 
-  [[nodiscard]] PanelBlock codes_of(std::int64_t panel, std::int64_t block) const {
+  // `expanded` comes to hold the codes of a 2:4 weight.
+  [[nodiscard]] PanelBlock codes_of(std::int64_t panel, std::int64_t block,
+                                    Expanded& expanded) const {
     const Range positions = positions_of(block);
     const std::int32_t slot_size = call_.weight.layout.slot_size;
     // Slots are a power of two in size, and dividing would be felt at one row.
     const int shift = std::countr_zero(static_cast<std::uint32_t>(slot_size));
-    return slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
-                    positions.count >> shift, slot_size);
+    PanelBlock codes = slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
+                                positions.count >> shift, slot_size);
+    if (expand_ != nullptr) {
+      expand_(codes, expanded.data());
+      codes.codes = expanded.data();
+    }
+    return codes;
   }
 
   const LinearCall& call_;
   const FloatKernels& kernels_;
   const DecoderKernels& decoder_;
+  Expand expand_;
   Sections sections_;
   ColumnTables tables_;
   std::int64_t blocks_;

@@ -21,6 +21,15 @@ struct DecoderKernels {
   std::int64_t row_panels;  // How many multiply_codes takes together for one row.
 };
 
+// Writes the codes that a block of a 2:4 weight would have if it were dense.
+using Expand = void (*)(const PanelBlock& block, std::byte* dense);
+
+struct ExpansionKernels {
+  Expand to_nibbles;
+  Expand to_words;  // Of 8-bit codes, for integer products.
+  Expand to_bytes;
+};
+
 struct FloatKernels {
   DecoderKernels int4;  // Narrower integers too.
   DecoderKernels int4_float_zero_points;
@@ -30,6 +39,7 @@ struct FloatKernels {
   DecoderKernels float32;
   DecoderKernels float16;
   DecoderKernels bfloat16;
+  ExpansionKernels expansion;
   // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
                           std::int64_t rows, float* sums, const std::byte* ahead,

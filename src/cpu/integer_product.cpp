@@ -19,8 +19,9 @@ namespace {
 
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
-  IntegerProduct(const LinearCall& call, const IntegerWidthKernels& kernels)
-      : TiledProduct(call, kernels.tiles, count_runs(call.weight.layout)),
+  IntegerProduct(const LinearCall& call, const IntegerWidthKernels& kernels,
+                 const ExpansionKernels& expansion)
+      : TiledProduct(call, kernels.tiles, expansion, count_runs(call.weight.layout)),
         call_(call),
         scheme_(weight.layout.info.scheme),
         kernels_(kernels),
@@ -41,8 +42,9 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    RunPanel weights = run_panel(panels);
-    const std::vector<std::uint32_t> code_sums = find_code_sums(rows, panels);
+    std::unique_ptr<std::byte[]> expanded;
+    RunPanel weights = run_panel(panels, expanded);
+    const std::vector<std::uint32_t> code_sums = find_code_sums(rows, panels, weights.panel);
     weights.code_sums = code_sums.empty() ? nullptr : code_sums.data();
     TiledBand band = band_of(rows);
     band.run_terms = &run_terms_[rows.first * runs];
@@ -51,13 +53,14 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
  private:
-  [[nodiscard]] std::vector<std::uint32_t> find_code_sums(Range rows, Range panels) const {
+  [[nodiscard]] std::vector<std::uint32_t> find_code_sums(Range rows, Range panels,
+                                                          const PanelBlock& codes) const {
     const bool are_stored = stores_code_sums(weight.layout.info);
     // For one row, the kernel finds them while the codes are in the first-level cache.
     if (!scheme_.activation_zero_points || (!are_stored && rows.count == 1)) return {};
     std::vector<std::uint32_t> code_sums(panels.count * runs * kPanelChannels);
     if (!are_stored) {
-      kernels_.sum_codes(run_panel(panels).panel, code_sums.data());
+      kernels_.sum_codes(codes, code_sums.data());
       return code_sums;
     }
     const auto* const stored =
@@ -105,10 +108,10 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
 
 }  // namespace
 
-std::unique_ptr<Product> make_integer_product(const LinearCall& call,
-                                              const IntegerKernels& kernels) {
+std::unique_ptr<Product> make_integer_product(const LinearCall& call, const InstructionSet& set) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
-  return std::make_unique<IntegerProduct>(call, has_nibbles ? kernels.nibbles : kernels.bytes);
+  return std::make_unique<IntegerProduct>(
+      call, has_nibbles ? set.integers->nibbles : set.integers->bytes, set.floats->expansion);
 }
 
 }  // namespace needlefish::cpu

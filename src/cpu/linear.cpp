@@ -176,10 +176,9 @@ class Schedule {
 };
 
 std::unique_ptr<Product> make_product(const LinearCall& call, const InstructionSet& set) {
-  if (multiplies_integers(call.weight.layout.info.scheme))
-    return make_integer_product(call, *set.integers);
+  if (multiplies_integers(call.weight.layout.info.scheme)) return make_integer_product(call, set);
   if (set.bfloat16 != nullptr && suits_bfloat16_product(call))
-    return make_bfloat16_product(call, *set.bfloat16);
+    return make_bfloat16_product(call, set);
   return make_float_product(call, *set.floats);
 }
 

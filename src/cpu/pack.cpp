@@ -12,6 +12,7 @@
 #include "core/parallel.h"
 #include "core/scales.h"
 #include "cpu/backend.h"
+#include "cpu/bundles.h"
 #include "cpu/packed_layout.h"
 #include "cpu/panel.h"
 
@@ -231,7 +232,11 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
         const Lane lane(sections, info, channel);
         order_codes(weight.codes.subspan(channel * row_size, row_size), plan.source_column,
                     ordered);
-        write_codes(ordered, lane, packed);
+        if (info.scheme.sparsity == Sparsity::kWeights) {
+          write_bundles(weight, plan, channel, ordered, &packed[panel * sections.panel_size]);
+        } else {
+          write_codes(ordered, lane, packed);
+        }
         write_groups(weight, channel, lane, packed);
         if (stores_code_sums(info))
           write_code_sums(ordered, channel, count_runs(layout), code_sums);
@@ -262,10 +267,16 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
     std::vector<std::uint8_t> ordered(sections.positions * code_size(info));
     for (std::int64_t channel = begin; channel < end; ++channel) {
       const Lane lane(sections, info, channel);
-      read_codes(packed.bytes, lane, ordered);
+      read_groups(packed, channel, lane, weight);
+      if (info.scheme.sparsity == Sparsity::kWeights) {
+        const std::byte* const panel =
+            &packed.bytes[channel / kPanelChannels * sections.panel_size];
+        read_bundles(panel, info, weight.zero_points, tables.slot_group, channel, ordered);
+      } else {
+        read_codes(packed.bytes, lane, ordered);
+      }
       restore_codes(ordered, tables.source_column,
                     weight.codes.subspan(channel * row_size, row_size));
-      read_groups(packed, channel, lane, weight);
     }
   });
 }

@@ -34,10 +34,13 @@ Sections::Sections(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
   positions = layout.slots * layout.slot_size;
   panels = divide_up(info.n, kPanelChannels);
-  position_size =
+  dense_position_size =
       takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels * code_size(info);
+  position_size = info.scheme.sparsity == Sparsity::kWeights
+                      ? dense_position_size / 2 + kBundlePatternBytes / kBundlePositions
+                      : dense_position_size;
   zero_points_size = info.scheme.zero_points == ZeroPoints::kInteger
-                         ? position_size
+                         ? dense_position_size
                          : kPanelChannels * zero_point_size(info);
   scales = positions * position_size;
   zero_points = scales + info.groups * kPanelChannels * size_of(info.scale_type);

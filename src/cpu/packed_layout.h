@@ -48,8 +48,9 @@ struct Sections {
 
   std::int64_t positions;
   std::int64_t panels;
-  std::int64_t position_size;     // Of a panel's codes at one position.
-  std::int64_t zero_points_size;  // Of a panel's zero points for one group.
+  std::int64_t dense_position_size;  // As the next, without compression.
+  std::int64_t position_size;        // Of a panel's codes at one position.
+  std::int64_t zero_points_size;     // Of a panel's zero points for one group.
   // Within a panel, whose codes come first.
   std::int64_t scales;
   std::int64_t zero_points;

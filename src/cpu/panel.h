@@ -9,6 +9,10 @@
 //   scales       [G][32] of the scale type.
 //   zero points  With -fzp: like the scales. With -zp and codes of 8 bits: [G][32] bytes.
 //                With narrower ones: [G][16] bytes; channel c is a low nibble, c + 16 the high one.
+//
+// A 2:4 weight's codes are in bundles of 16 positions: the 8 kept codes, laid out as 8 positions
+// are above, but with nibbles in order from a word's lowest, and then the patterns of
+// layout/sparsity.h. Those are [32] of 16 bits or, after single bytes, [2][32] bytes.
 #pragma once
 
 #include <cstddef>
@@ -23,6 +27,8 @@ inline constexpr std::int64_t kPanelChannels = 32;
 inline constexpr std::int64_t kWordBytes = 4;
 inline constexpr std::int64_t kWordPositions = 8;
 inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
+inline constexpr std::int64_t kBundlePositions = 16;
+inline constexpr std::int64_t kBundlePatternBytes = 2 * kPanelChannels;
 
 // Float kernels take this many positions at a time: whole slots, and few enough that their weights
 // fit the first-level cache as floats.

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cpu/instruction_sets.h"
+#include "cpu/packed_layout.h"
 #include "needlefish/linear.h"
 
 namespace needlefish::cpu {
@@ -52,14 +53,19 @@ class Product {
   virtual void multiply(Range rows, Range panels, float* sums) const = 0;
 };
 
+// Null for a dense weight.
+inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernels) {
+  if (scheme.sparsity != Sparsity::kWeights) return nullptr;
+  if (takes_nibbles(scheme.weight)) return kernels.to_nibbles;
+  return multiplies_integers(scheme) ? kernels.to_words : kernels.to_bytes;
+}
+
 std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels);
 
 bool suits_bfloat16_product(const LinearCall& call);
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call,
-                                               const Bfloat16Kernels& kernels);
+std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set);
 
 // For schemes that multiplies_integers() accepts.
-std::unique_ptr<Product> make_integer_product(const LinearCall& call,
-                                              const IntegerKernels& kernels);
+std::unique_ptr<Product> make_integer_product(const LinearCall& call, const InstructionSet& set);
 
 }  // namespace needlefish::cpu

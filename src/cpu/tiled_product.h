@@ -14,13 +14,15 @@ namespace needlefish::cpu {
 template <typename Input>
 class TiledProduct : public Product {
  public:
-  TiledProduct(const LinearCall& call, const TileKernel& tile_kernel, std::int64_t run_count)
+  TiledProduct(const LinearCall& call, const TileKernel& tile_kernel,
+               const ExpansionKernels& expansion, std::int64_t run_count)
       : weight(call.weight),
         kernel(tile_kernel),
         sections(weight.layout),
         tables(read_column_tables("linear", weight)),
         runs(run_count),
         pass_rows(std::min(call.x.rows, TiledProduct::blocking().pass)),
+        expand_(expansion_for(weight.layout.info.scheme, expansion)),
         inputs_(std::make_unique_for_overwrite<Input[]>(pass_rows * sections.positions)) {}
 
   [[nodiscard]] RowBlocking blocking() const final {
@@ -37,7 +39,7 @@ class TiledProduct : public Product {
   }
 
   [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const final {
-    return rows == 1 && left >= kernel.row_panels ? kernel.row_panels : 1;
+    return rows == 1 && expand_ == nullptr && left >= kernel.row_panels ? kernel.row_panels : 1;
   }
 
  protected:
@@ -56,10 +58,19 @@ class TiledProduct : public Product {
     }
   }
 
-  [[nodiscard]] RunPanel run_panel(Range panels) const {
-    return {.panel = slots_of(weight, sections, tables, panels.first, 0, runs,
-                              sections.positions / runs),
-            .panels = {panels.count, panels.first + 1 == sections.panels ? 0 : sections.panel_size},
+  // `expanded` comes to hold the codes of a 2:4 weight, and must outlive the result.
+  [[nodiscard]] RunPanel run_panel(Range panels, std::unique_ptr<std::byte[]>& expanded) const {
+    PanelBlock block =
+        slots_of(weight, sections, tables, panels.first, 0, runs, sections.positions / runs);
+    if (expand_ != nullptr) {
+      expanded = std::make_unique_for_overwrite<std::byte[]>(sections.positions *
+                                                             sections.dense_position_size);
+      expand_(block, expanded.get());
+      block.codes = expanded.get();
+    }
+    const bool has_next = !expanded && panels.first + 1 < sections.panels;
+    return {.panel = block,
+            .panels = {panels.count, has_next ? sections.panel_size : 0},
             .is_fp4 = weight.layout.info.scheme.weight == WeightElement::kFp4};
   }
 
@@ -76,6 +87,7 @@ class TiledProduct : public Product {
   const std::int64_t pass_rows;
 
  private:
+  Expand expand_;
   std::unique_ptr<Input[]> inputs_;
 };
 

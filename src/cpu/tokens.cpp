@@ -9,6 +9,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
+#include "core/sparsity.h"
 #include "core/token_code.h"
 #include "cpu/backend.h"
 #include "cpu/packed_layout.h"
@@ -30,6 +31,15 @@ std::optional<TokenScale> read_static_scale(const PackedView& weight) {
                 sizeof stored.zero_point);
   }
   return stored;
+}
+
+// Rounds each square to `type`.
+void square(std::span<float> values, FloatType type) {
+  for (float& value : values) {
+    float stored = 0;
+    store_float(&stored, type, 0, value * value);
+    value = load_float(&stored, type, 0);
+  }
 }
 
 }  // namespace
@@ -68,6 +78,8 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Ac
       given_(given),
       code_(token_code(weight.layout.info.scheme.activation)),
       asymmetric_(weight.layout.info.scheme.activation_zero_points),
+      prunes_(weight.layout.info.scheme.sparsity == Sparsity::kActivations),
+      squared_relu_(weight.layout.info.scheme.squared_relu),
       groups_(activation_groups(weight.layout.info)),
       group_size_(groups_ == 1 ? x.columns : weight.layout.info.scheme.activation_group_size),
       static_scale_(read_static_scale(weight)) {
@@ -80,6 +92,11 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Ac
 Token TokenReader::read(std::int64_t row) {
   if (given_.codes != nullptr) return read_given(row);
   load_floats(x_.data, x_.type, row * x_.row_stride, x_.column_stride, values_);
+  if (squared_relu_) {
+    for (float& value : values_) value = value < 0 ? 0 : value;  // Keeps a NaN.
+  }
+  if (prunes_) prune_by_magnitude(values_);
+  if (squared_relu_) square(values_, x_.type);
   TokenScale scale{};
   for (std::int64_t group = 0; group < groups_; ++group) {
     const std::int64_t first = group * group_size_;

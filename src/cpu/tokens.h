@@ -51,6 +51,8 @@ class TokenReader {
   ActivationView given_;
   layout::TokenCode code_;
   bool asymmetric_;
+  bool prunes_;
+  bool squared_relu_;
   std::int64_t groups_;
   std::int64_t group_size_;
   std::optional<layout::TokenScale> static_scale_;

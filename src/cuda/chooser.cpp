@@ -44,10 +44,10 @@ Plan quickest_plan(const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
   const auto tilings = tilings_for(problem.operands, problem.architecture);
-  // Past the first count of tokens that holds M, a tile only gets emptier. But Hopper has FP8
-  // in wgmma alone, whose smallest tile may beat an mma.sync that widens.
+  // Past the first count of tokens that holds M, a tile only gets emptier. But Hopper has FP8 in
+  // wgmma alone, so its mma.sync would widen what the decoder has just narrowed.
   const bool widens =
-      problem.architecture.is_hopper() && problem.operands.x == layout::Element::kFloat8E4M3;
+      problem.architecture.is_hopper() && problem.operands.format.code == layout::Code::kInt4ToFp8;
   const std::int64_t m = widens ? std::max<std::int64_t>(problem.m, 16) : problem.m;
   const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
   const int most_tokens = (holding != tilings.end() ? *holding : tilings.back()).tokens;
@@ -85,18 +85,18 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),
           ", got ", problem.m, " x ", problem.n);
   const std::int64_t bands = bands_of(tiling, problem);
-  const auto token_tiles = ceil_div<std::int64_t>(problem.m, tiling.tokens);
+  const auto token_tiles = ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.sharers);
   auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
   if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster) {
     // Rather than leave SMs idle in the last wave, make more and narrower columns.
-    const std::int64_t wave = ceil_div(problem.multiprocessors, tiling.cluster);
+    const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
     columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
   }
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  const int resident = problem.multiprocessors * tiling.blocks_per_sm;
+  const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.sharers);
   const std::int64_t clusters = is_persistent(tiling) ? std::min(grid.tiles, resident) : grid.tiles;
-  const Plan whole{tiling, grid, clusters * tiling.cluster};
+  const Plan whole{tiling, grid, clusters * cluster_blocks(tiling)};
   return tiling.loop == layout::MainLoop::kMma ? with_quickest_parts(whole, problem) : whole;
 }
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "layout/shared_plan.h"
+
 namespace needlefish::cuda {
 namespace {
 
@@ -15,7 +17,9 @@ using layout::Tiling;
 
 constexpr double kDramRate = 3.5e6;  // Above the real one, which the soft maximum makes up for.
 constexpr double kL2Rate = 19e6;
-constexpr double kFirstStageRate = 270e3;  // Into one SM, as are the next three.
+constexpr double kSparseL2Rate = 11e6;     // Nearer the real one, since little else hides it.
+constexpr double kFirstStageRate = 270e3;  // Into one SM, as are the next four.
+constexpr double kSharedRate = 190e3;
 constexpr double kOutputRate = 61e3;
 constexpr double kBlockSumRate = 110e3;
 constexpr double kClusterSumRate = 29e3;
@@ -34,6 +38,10 @@ double ceil_div(double value, double divisor) { return std::ceil(value / divisor
 
 double chunks_of(const Tiling& tiling) { return ceil_div(tiling.tokens, layout::kChunkTokens); }
 
+bool is_sparse(const Tiling& tiling, const layout::Operands& operands) {
+  return operands.format.is_sparse || compresses_x(tiling, operands);
+}
+
 // Instructions that a warp runs for its slab of a record, whatever the count of tokens.
 double decoding_instructions(const Tiling& tiling, const layout::Operands& operands) {
   const bool in_weights = scaling_of(tiling, operands) == Scaling::kInWeights;
@@ -48,17 +56,27 @@ double scaling_instructions(const Tiling& tiling, const layout::Operands& operan
   if (bytes_of(operands.x) == 2 || scaling_of(tiling, operands) != Scaling::kOnSums) return 0;
   // Loading a scale for each column takes shared memory from the tensor cores.
   if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord && !tiling.swaps) return 14;
+  if (is_sparse(tiling, operands) && operands.format.scale == Element::kNone) return 2;
   return (operands.x == Element::kInt8 ? 8 : 4) * operands.format.slots;
 }
 
 // What one record takes of a busy SM. Multiplying overlaps with the rest less than it adds to it.
 double record_time(const Tiling& tiling, const layout::Operands& operands) {
   const double chunks = chunks_of(tiling);
-  const double wide_chunks = chunks * bytes_of(operands.x) / 2;
-  const double decoding = decoding_instructions(tiling, operands) / 100;
+  // Sparse instructions are twice as quick, but shared memory cannot feed them at that rate.
+  const double wide_chunks =
+      chunks * bytes_of(operands.x) / 2 * (is_sparse(tiling, operands) ? 0.75 : 1);
+  const double decoding =
+      decoding_instructions(tiling, operands) / 100 * (is_sparse(tiling, operands) ? 0.6 : 1);
   const double scaling = 0.0006 * chunks * scaling_instructions(tiling, operands);
   if (tiling.loop == MainLoop::kWgmma) {
-    return std::max(0.018 * wide_chunks, 0.083 * decoding + 0.0128 * wide_chunks + scaling);
+    // A tile is written to shared memory, and then read from it with x.
+    const double shared_bytes =
+        is_tile(operands.format.code) && !tiling.swaps
+            ? 2 * record_bytes(operands.format) + tiling.tokens * layout::kRecordInputs
+            : 0;
+    return std::max({0.018 * wide_chunks, 0.083 * decoding + 0.0128 * wide_chunks + scaling,
+                     shared_bytes / kSharedRate});
   }
   // The same warps copy x, which begins to show beyond two chunks.
   const double strips = most_bands(tiling) * band_slabs(tiling) / double{layout::kStripSlabs};
@@ -79,8 +97,10 @@ double lone_stage_time(const Tiling& tiling, const layout::Operands& operands) {
     const bool drains = scaling_of(tiling, operands) == Scaling::kOnSums;
     const double share =
         tiling.swaps ? tiling.width / static_cast<double>(math_warpgroups(tiling)) : 1;
+    if (takes_stage_pairs(tiling, operands)) return 0.1 + 0.8 * share * record;
     return drains ? 0.18 + 0.8 * share * record : 0.15 + 0.6 * record;
   }
+  if (operands.format.is_sparse) return 0.14 + 0.7 * record;  // Every record drains.
   const bool short_of_registers = math_warps(tiling) == 16 && tiling.tokens > 96;
   return short_of_registers ? 0.3 : 0.21;  // It then decodes only one step ahead.
 }
@@ -93,14 +113,19 @@ struct BusiestSm {
     const int k_parts = tiling.cluster * plan.parts;
     const double tiles_at_once =
         problem.multiprocessors *
-        (tiling.cluster > kLargestEvenCluster ? kShareOfSmsInLargeClusters : 1) / k_parts;
+        (tiling.cluster > kLargestEvenCluster ? kShareOfSmsInLargeClusters : 1) /
+        (k_parts * tiling.sharers);
     const double band_strips = band_slabs(tiling) / double{layout::kStripSlabs};
     tiles = ceil_div(grid.tiles, tiles_at_once);
-    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker.
-    const double bands = tiling.loop == MainLoop::kMma
-                             ? tiles * tiling.width
-                             : tiles * grid.narrow_width + ceil_div(grid.wide_tiles, tiles_at_once);
-    strips = bands * band_strips;
+    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker. Persistent blocks
+    // that share an SM may all have wide ones.
+    const int together = is_persistent(tiling) ? tiling.blocks_per_sm : 1;
+    const double wide =
+        std::min(tiles, ceil_div(grid.wide_tiles, tiles_at_once * together) * together);
+    const double bands =
+        tiling.loop == MainLoop::kMma ? tiles * tiling.width : tiles * grid.narrow_width + wide;
+    // A swapped tile multiplies all but one of its strips, whether or not it has them.
+    strips = std::max(bands * band_strips, tiling.swaps ? tiles * (tiling.width - 1) : 0);
     widest_tile = tile_at(grid, 0).width * band_strips;
     rounds = ceil_div(tiles, tiling.blocks_per_sm);
     records = ceil_div(static_cast<double>(problem.strip_records), k_parts);
@@ -129,21 +154,28 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
   const auto strip_records = static_cast<double>(problem.strip_records);
   const double record = record_bytes(problem.operands.format);
   const double rows = std::min<double>(tiling.tokens, static_cast<double>(problem.m));
-  const double x_record = rows * layout::kRecordInputs * bytes_of(problem.operands.x);
+  const double x_record = rows * x_row_bytes(tiling, problem.operands);
   const double weight_bytes = ceil_div(n, layout::kStripChannels) * strip_records * record;
 
-  const double l2_bytes =
-      plan.grid.token_tiles * weight_bytes + plan.grid.tiles * strip_records * x_record;
+  const double l2_bytes = plan.grid.token_tiles * weight_bytes +
+                          plan.grid.tiles * tiling.sharers * strip_records * x_record;
+  const double l2_rate =
+      has_sparse_tiles(tiling, problem.operands) && tiling.loop == MainLoop::kWgmma ? kSparseL2Rate
+                                                                                    : kL2Rate;
   const double lone = lone_stage_time(tiling, problem.operands);
   const double stage_time = std::max(lone, (kMemoryLatency + lone) / tiling.stages);
   const bool slow_rows = tiling.loop == MainLoop::kWgmma && problem.rows_split_sectors;
   const double copying = slow_rows ? sm.tiles * sm.records * rows * kSplitSectorRow : 0;
-  double time = soft_maximum({copying, weight_bytes / kDramRate, l2_bytes / kL2Rate,
+  double time = soft_maximum({copying, weight_bytes / kDramRate, l2_bytes / l2_rate,
                               sm.strips * sm.records * record_time(tiling, problem.operands),
                               sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
 
+  // Room for strips that no tile has could have been more stages.
+  const bool is_hungry = bytes_of(problem.operands.x) == 1 || problem.operands.format.is_sparse;
+  if (is_hungry && is_persistent(tiling)) time *= 1 + 0.005 * (tiling.width - sm.widest_tile);
+
   // What the main loop does not hide: starting, filling the first stage, summing and storing.
-  time += kLaunch + (tiling.cluster > 1 ? kClusterLaunch : 0);
+  time += kLaunch + (cluster_blocks(tiling) > 1 ? kClusterLaunch : 0);
   if (!is_persistent(tiling)) {
     const bool hidden = tiling.loop != MainLoop::kWgmma && tiling.blocks_per_sm > 1;
     time += (sm.rounds - 1) * (hidden ? kHiddenRestart : kExposedRestart);

@@ -39,6 +39,11 @@ const char* spelling(layout::Scaling scaling) {
   return kNames.at(static_cast<std::size_t>(scaling));
 }
 
+const char* spelling(layout::Pruning pruning) {
+  constexpr std::array kNames{"kNone", "kZeroes", "kCompresses"};
+  return kNames.at(static_cast<std::size_t>(pruning));
+}
+
 const char* spelling(bool value) { return value ? "true" : "false"; }
 
 std::string operands_text(const layout::Operands& operands) {
@@ -49,10 +54,12 @@ std::string operands_text(const layout::Operands& operands) {
       ", .format = {.code = Code::", spelling(format.code),
       ", .scale = Element::", spelling(format.scale),
       ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
+      ", .is_sparse = ", spelling(format.is_sparse),
       "}, .token_terms = TokenTerms::", spelling(operands.token_terms),
       ", .fast_accum = ", spelling(operands.fast_accum), ", .y = Element::", spelling(operands.y),
       ", .activation = Activation::", spelling(operands.activation),
-      ", .y_alignment = ", operands.y_alignment, "};\n");
+      ", .y_alignment = ", operands.y_alignment,
+      ", .x_is_pruned = ", spelling(operands.x_is_pruned), "};\n");
   // clang-format on
 }
 
@@ -86,7 +93,8 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
           ", .cluster = ", tiling.cluster, ", .blocks_per_sm = ", tiling.blocks_per_sm,
           ", .stages = ", tiling.stages, ", .staged_tokens = ", tiling.staged_tokens,
           ", .token_warps = ", tiling.token_warps,
-          ", .swaps = ", spelling(tiling.swaps), ", .folds = ", spelling(tiling.folds), "};\n"
+          ", .swaps = ", spelling(tiling.swaps), ", .folds = ", spelling(tiling.folds),
+          ", .sharers = ", tiling.sharers, "};\n"
       "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling, operands), ", ",
           tiling.blocks_per_sm, ")\n",
       loop.entry, "(const __grid_constant__ LinearArguments args", loop.more_parameters, ") {\n"
@@ -120,7 +128,9 @@ KernelSource quantize_source(const layout::Quantizer& quantizer, const Architect
           ", .code = TokenCode::", spelling(quantizer.code),
           ", .terms = TokenTerms::", spelling(quantizer.terms),
           ", .is_static = ", spelling(quantizer.is_static), ", .widens = ", spelling(quantizer.widens),
-          ", .is_regular = ", spelling(quantizer.is_regular), "};\n"
+          ", .is_regular = ", spelling(quantizer.is_regular),
+          ", .squared_relu = ", spelling(quantizer.squared_relu),
+          ", .pruning = Pruning::", spelling(quantizer.pruning), "};\n"
       "extern \"C\" __global__ void __launch_bounds__(kMostQuantizerThreads)\n"
       "needlefish_quantize(const __grid_constant__ QuantizeArguments args) {\n"
       "  RowQuantizer<kQuantizer>::run(args);\n"

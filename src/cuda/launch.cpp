@@ -1,5 +1,6 @@
 #include "cuda/launch.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <tuple>
@@ -15,17 +16,18 @@ namespace needlefish::cuda {
 namespace {
 
 auto key_of(const layout::Operands& operands) {
-  const auto& [x, format, token_terms, fast_accum, y, activation, y_alignment] = operands;
-  const auto& [code, scale, zero_point, slots] = format;
+  const auto& [x, format, token_terms, fast_accum, y, activation, y_alignment, x_is_pruned] =
+      operands;
+  const auto& [code, scale, zero_point, slots, is_sparse] = format;
   return std::tuple(x, scale, slots, code, zero_point, token_terms, fast_accum, y, activation,
-                    y_alignment);
+                    y_alignment, is_sparse, x_is_pruned);
 }
 
 auto key_of(const layout::Tiling& tiling) {
   const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens, token_warps,
-               swaps, folds] = tiling;
+               swaps, folds, sharers] = tiling;
   return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens,
-                    token_warps, swaps, folds);
+                    token_warps, swaps, folds, sharers);
 }
 
 void launch_add_parts(layout::LinearArguments arguments, const layout::Operands& operands,
@@ -56,21 +58,22 @@ struct Matrix {
   std::int64_t pitch;  // In bytes.
 };
 
-void encode_map(layout::TensorMap& map, const Matrix& matrix, int box_rows) {
+void encode_map(layout::TensorMap& map, const Matrix& matrix, int box_rows,
+                int box_bytes = layout::kSwizzledRowBytes) {
   static_assert(sizeof(layout::TensorMap) == sizeof(CUtensorMap));
   const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
                                         static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t row_bytes = matrix.pitch;
-  const std::array<cuuint32_t, 2> box{
-      static_cast<cuuint32_t>(layout::kSwizzledRowBytes / matrix.element_bytes),
-      static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> box{static_cast<cuuint32_t>(box_bytes / matrix.element_bytes),
+                                      static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 2> steps{1, 1};
   const auto type =
       matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle = box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap encoded;
   check(driver().encode_tensor_map(
             &encoded, type, 2, const_cast<void*>(matrix.data), sizes.data(), &row_bytes, box.data(),
-            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to the copy engine");
   map = std::bit_cast<layout::TensorMap>(encoded);
@@ -104,7 +107,7 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
   });
 
   // Scratch memory holds x, if that must be made, and then the parts of K, if there are any.
-  ReadableX x(call, sections);
+  ReadableX x(call, sections, compresses_x(tiling, operands));
   const std::int64_t m = call.x.rows;
   const std::int64_t n = call.weight.layout.info.n;
   const std::int64_t sums_bytes = plan.parts > 1 ? plan.parts * part_bytes(m, n) : 0;
@@ -119,6 +122,7 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
       .x = static_cast<const layout::u8*>(x.data),
       .x_scales = x.scales,
       .x_zero_points = x.zero_points,
+      .x_tails = reinterpret_cast<const layout::u8*>(x.tails),
       .bias = static_cast<const layout::u16*>(call.bias),
       .y = static_cast<layout::u16*>(call.y),
       .x_stride = x.pitch,
@@ -132,17 +136,19 @@ void launch_linear(const LinearCall& call, const Sections& sections, const Plan&
       .weights_are_ready = x.scratch_bytes > 0};
   layout::TensorMaps maps{};
   if (tiling.loop == layout::MainLoop::kWgmma) {
-    const Matrix matrix{x.data, bytes_of(operands.x), m, sections.positions, x.pitch};
+    const Matrix matrix{x.data, bytes_of(operands.x), m, x.columns, x.pitch};
+    const int box_bytes = std::min(x_row_bytes(tiling, operands), layout::kSwizzledRowBytes);
     const auto last_rows = static_cast<int>(m % tiling.tokens);
-    if (m >= tiling.tokens) encode_map(maps.x, matrix, tiling.tokens);
-    if (last_rows > 0) encode_map(maps.last_x, matrix, last_rows);
+    if (m >= tiling.tokens) encode_map(maps.x, matrix, tiling.tokens, box_bytes);
+    if (last_rows > 0) encode_map(maps.last_x, matrix, last_rows, box_bytes);
   }
   if (stages_output(tiling, operands)) {
     encode_map(maps.y, {call.y, 2, m, n, 2 * n}, tiling.staged_tokens);
   }
   std::array<void*, 2> parameters{&arguments, &maps};  // A kernel takes as many as it declares.
   launch(function,
-         {plan.blocks, block_threads(tiling, operands), tiling.cluster, shared_bytes, plan.parts},
+         {plan.blocks, block_threads(tiling, operands), cluster_blocks(tiling), shared_bytes,
+          plan.parts},
          parameters.data(), architecture, context);
   if (plan.parts > 1) {
     launch_add_parts(arguments, operands, scaling_of(tiling, operands), architecture, context);

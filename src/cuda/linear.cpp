@@ -31,7 +31,9 @@ layout::Tiling tiling_named(std::string_view name, const Problem& problem) {
 
 void linear(const LinearCall& call, const Context& context, std::string_view configuration) {
   const PackedLayout& layout = call.weight.layout;
-  const Problem problem = problem_on(context.device, layout, call.x.rows, call.fast_accum);
+  Problem problem = problem_on(context.device, layout, call.x.rows, call.fast_accum);
+  // Nothing says that the caller's own codes are 2:4.
+  if (call.quantized_x.codes != nullptr) problem.operands.x_is_pruned = false;
   const Plan plan = configuration.empty()
                         ? choose_plan(problem)
                         : plan_with(tiling_named(configuration, problem), problem);

@@ -58,14 +58,14 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                       packed.data() + sections.slot_groups);
   }
   run_parallel(parallel_for, sections.strips, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin * kStripChannels;
-         row < std::min(end * kStripChannels, weight.info.n); ++row) {
+    for (std::int64_t row = begin * kStripChannels; row < end * kStripChannels; ++row) {
       if (row % kStripChannels == 0) {
         std::fill_n(packed.data() + geometry.record_offset(row, 0), sections.record_offset(1, 0),
                     std::byte{0});
       }
+      // Rows beyond N too, since the tensor cores need valid patterns.
       if (row % 2 == 0) pack_codes(weight, geometry, row, packed.data());
-      pack_scales(weight, geometry, row, packed.data());
+      if (row < weight.info.n) pack_scales(weight, geometry, row, packed.data());
     }
   });
 }
@@ -90,8 +90,10 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
   run_parallel(parallel_for, sections.strips, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin * kStripChannels;
          row < std::min(end * kStripChannels, geometry.info.n); ++row) {
-      if (row % 2 == 0) unpack_codes(packed.bytes.data(), geometry, row, weight);
       unpack_scales(packed.bytes.data(), geometry, row, weight);
+      if (row % 2 == 1 || row + 1 == geometry.info.n) {
+        unpack_codes(packed.bytes.data(), geometry, row - row % 2, weight);
+      }
     }
   });
 }

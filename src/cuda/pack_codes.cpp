@@ -4,15 +4,19 @@
 #include <type_traits>
 
 #include "core/codes.h"
+#include "core/sparsity.h"
 #include "cuda/pack_rows.h"
 
 namespace needlefish::cuda {
 namespace {
 
 using layout::Code;
+using layout::kQuadInputs;
 using layout::kRecordInputs;
+using layout::RecordFormat;
 
-// One record of the two channels that share words, a byte for each code.
+// One record of the two channels that share words, a byte for each code. A sparse record
+// stores only the first half of each.
 using CodePair = std::array<std::array<std::uint8_t, kRecordInputs>, 2>;
 
 template <Code kCode>
@@ -24,20 +28,20 @@ struct Fragments {
 
   // Calls visit(byte offset in the record, lane, first input) for each fragment of an even channel.
   template <class Visit>
-  static void for_each(int channel, Visit visit) {
+  static void for_each(RecordFormat format, int channel, Visit visit) {
     const int slab = channel / layout::kSlabChannels;
     const int first_lane = channel % layout::kSlabChannels * 2;
     for (int lane = 0; lane < 4; ++lane) {
-      for (int step = 0; step < record_steps(kCode); ++step) {
-        visit(layout::codes_offset({.code = kCode}, slab, step / kLoadSteps, first_lane + lane) +
+      for (int step = 0; step < record_steps(format); ++step) {
+        visit(layout::codes_offset(format, slab, step / kLoadSteps, first_lane + lane) +
                   step % kLoadSteps * sizeof(Bits),
-              lane, step * step_inputs(kCode));
+              lane, step * step_codes(kCode));
       }
     }
   }
 
-  static void write(const CodePair& codes, int channel, std::byte* record) {
-    for_each(channel, [&](std::size_t offset, int lane, int input) {
+  static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
+    for_each(format, channel, [&](std::size_t offset, int lane, int input) {
       Bits bits = 0;
       for (int code = 0; code < 4 * kRun; ++code) {
         const int i = code / kRun;
@@ -49,9 +53,9 @@ struct Fragments {
     });
   }
 
-  static CodePair read(const std::byte* record, int channel) {
-    CodePair codes;
-    for_each(channel, [&](std::size_t offset, int lane, int input) {
+  static CodePair read(RecordFormat format, const std::byte* record, int channel) {
+    CodePair codes{};
+    for_each(format, channel, [&](std::size_t offset, int lane, int input) {
       Bits bits = 0;
       std::memcpy(&bits, record + offset, sizeof bits);
       for (int code = 0; code < 4 * kRun; ++code) {
@@ -66,20 +70,20 @@ struct Fragments {
 };
 
 struct Tile {
-  static void write(const CodePair& codes, int channel, std::byte* record) {
+  static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
     for (int i = 0; i < 2; ++i) {
-      for (int input = 0; input < kRecordInputs; input += layout::kLoadBytes) {
-        std::memcpy(record + layout::tile_offset(channel + i, input), &codes[i][input],
+      for (int input = 0; input < record_codes(format); input += layout::kLoadBytes) {
+        std::memcpy(record + layout::tile_offset(format, channel + i, input), &codes[i][input],
                     layout::kLoadBytes);
       }
     }
   }
 
-  static CodePair read(const std::byte* record, int channel) {
-    CodePair codes;
+  static CodePair read(RecordFormat format, const std::byte* record, int channel) {
+    CodePair codes{};
     for (int i = 0; i < 2; ++i) {
-      for (int input = 0; input < kRecordInputs; input += layout::kLoadBytes) {
-        std::memcpy(&codes[i][input], record + layout::tile_offset(channel + i, input),
+      for (int input = 0; input < record_codes(format); input += layout::kLoadBytes) {
+        std::memcpy(&codes[i][input], record + layout::tile_offset(format, channel + i, input),
                     layout::kLoadBytes);
       }
     }
@@ -91,18 +95,18 @@ struct Tile {
 struct Selectors {
   static constexpr int kMiddle = middle_code(WeightElement::kInt4);
 
-  static void write(const CodePair& codes, int channel, std::byte* record) {
+  static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
     CodePair selectors = codes;
     for (auto& row : selectors) {
       for (std::uint8_t& code : row) code = layout::fp8_selector(code - kMiddle);
     }
-    Fragments<Code::kInt4ToFp8>::write(selectors, channel, record);
+    Fragments<Code::kInt4ToFp8>::write(format, selectors, channel, record);
   }
 
-  static CodePair read(const std::byte* record, int channel) {
+  static CodePair read(RecordFormat format, const std::byte* record, int channel) {
     std::array<std::uint8_t, 16> code_of{};
     for (int code = 0; code < 16; ++code) code_of[layout::fp8_selector(code - kMiddle)] = code;
-    CodePair codes = Fragments<Code::kInt4ToFp8>::read(record, channel);
+    CodePair codes = Fragments<Code::kInt4ToFp8>::read(format, record, channel);
     for (auto& row : codes) {
       for (std::uint8_t& code : row) code = code_of[code];
     }
@@ -117,8 +121,8 @@ struct Arrangement {
     return {T::write, T::read};
   }
 
-  void (*write)(const CodePair&, int channel, std::byte* record);
-  CodePair (*read)(const std::byte* record, int channel);
+  void (*write)(RecordFormat, const CodePair&, int channel, std::byte* record);
+  CodePair (*read)(RecordFormat, const std::byte* record, int channel);
 };
 
 Arrangement arrangement_of(Code code) {
@@ -129,6 +133,91 @@ Arrangement arrangement_of(Code code) {
   return bits_of(code) == 4 ? Arrangement::of<Fragments<Code::kInt4>>()
                             : Arrangement::of<Fragments<Code::kInt8>>();
 }
+
+// A sparse record of a pair of channels.
+class Quads {
+ public:
+  Quads(const Geometry& geometry, std::span<const std::uint8_t> zero_points, std::int64_t even_row,
+        std::int64_t record)
+      : geometry_(geometry), zero_points_(zero_points), even_row_(even_row), record_(record) {}
+
+  // Halves `codes`, and writes their patterns.
+  void compress(CodePair& codes, std::byte* record) const {
+    CodePair kept{};
+    PatternPair patterns;
+    for (auto& row : patterns) row.fill(layout::quad_pattern(0, 1));
+    for_each_slot([&](int i, std::uint8_t zero, int first, int count) {
+      compress_quads(geometry_.info.scheme.weight, zero, std::span(codes[i]).subspan(first, count),
+                     &kept[i][first / 2], &patterns[i][first / kQuadInputs]);
+    });
+    codes = kept;
+    std::array<std::uint64_t, 4> lanes{};
+    for_each_quad([&](int i, int quad, layout::PatternPlace place) {
+      lanes[place.lane] |= std::uint64_t{patterns[i][quad]} << place.bit;
+    });
+    std::memcpy(record + lanes_offset(), lanes.data(), sizeof lanes);
+  }
+
+  void expand(const std::byte* record, CodePair& codes) const {
+    std::array<std::uint64_t, 4> lanes{};
+    std::memcpy(lanes.data(), record + lanes_offset(), sizeof lanes);
+    PatternPair patterns;
+    for_each_quad([&](int i, int quad, layout::PatternPlace place) {
+      patterns[i][quad] = lanes[place.lane] >> place.bit & 0xf;
+    });
+    const CodePair kept = codes;
+    for_each_slot([&](int i, std::uint8_t zero, int first, int count) {
+      expand_quads(zero, &kept[i][first / 2], &patterns[i][first / kQuadInputs],
+                   std::span(codes[i]).subspan(first, count));
+    });
+  }
+
+ private:
+  static constexpr int kQuads = kRecordInputs / kQuadInputs;
+  using PatternPair = std::array<std::array<std::uint8_t, kQuads>, 2>;
+
+  [[nodiscard]] int lanes_offset() const {
+    const int channel = Geometry::channel_of(even_row_);
+    return patterns_offset(geometry_.sections.format, channel / layout::kSlabChannels,
+                           channel % layout::kSlabChannels * 2);
+  }
+
+  template <class Visit>
+  void for_each_quad(Visit visit) const {
+    for (int i = 0; i < 2; ++i) {
+      for (int quad = 0; quad < kQuads; ++quad) {
+        visit(i, quad, pattern_place(geometry_.sections.format.code, i, quad));
+      }
+    }
+  }
+
+  // Calls visit(channel, its zero, first position, count) for the columns at the start of each
+  // slot.
+  template <class Visit>
+  void for_each_slot(Visit visit) const {
+    const ColumnPlan& plan = geometry_.plan;
+    for (int first = 0; first < kRecordInputs; first += plan.slot_size) {
+      const std::int64_t position = record_ * kRecordInputs + first;
+      if (position >= geometry_.sections.positions) return;
+      std::int64_t count =
+          std::min<std::int64_t>(plan.slot_size, geometry_.sections.positions - position);
+      while (!plan.source_column.empty() && count > 0 &&
+             plan.source_column[position + count - 1] == kNoColumn) {
+        count -= kQuadInputs;
+      }
+      const std::int32_t group = plan.slot_group[position / plan.slot_size];
+      for (int i = 0; i < 2 && even_row_ + i < geometry_.info.n; ++i) {
+        visit(i, zero_code_of(geometry_.info, zero_points_, even_row_ + i, group), first,
+              static_cast<int>(count));
+      }
+    }
+  }
+
+  const Geometry& geometry_;
+  std::span<const std::uint8_t> zero_points_;
+  std::int64_t even_row_;
+  std::int64_t record_;
+};
 
 // Symmetric codes of 2 or 3 bits move up to have the middle that 4-bit ones have, and those of a
 // tile down, to have theirs at zero.
@@ -155,7 +244,8 @@ std::int64_t positions_in(const Geometry& geometry, std::int64_t record) {
 
 void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
                 std::byte* packed) {
-  const auto write = arrangement_of(geometry.sections.format.code).write;
+  const RecordFormat format = geometry.sections.format;
+  const auto write = arrangement_of(format.code).write;
   const std::int64_t rows = std::min<std::int64_t>(2, weight.info.n - even_row);
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
     const std::int64_t first = record * kRecordInputs;
@@ -172,21 +262,27 @@ void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int6
         if (column != kNoColumn) codes[i][position] = row[column];
       }
     }
+    std::byte* const bytes = packed + geometry.record_offset(even_row, record);
+    if (format.is_sparse)
+      Quads(geometry, weight.zero_points, even_row, record).compress(codes, bytes);
     add_to_all(codes, stored_offset(geometry));
-    write(codes, Geometry::channel_of(even_row), packed + geometry.record_offset(even_row, record));
+    write(format, codes, Geometry::channel_of(even_row), bytes);
   }
 }
 
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight) {
-  const auto read = arrangement_of(geometry.sections.format.code).read;
+  const RecordFormat format = geometry.sections.format;
+  const auto read = arrangement_of(format.code).read;
   const std::int64_t rows = std::min<std::int64_t>(2, geometry.info.n - even_row);
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
     const std::int64_t first = record * kRecordInputs;
     const std::int64_t count = positions_in(geometry, record);
-    CodePair codes =
-        read(packed + geometry.record_offset(even_row, record), Geometry::channel_of(even_row));
+    const std::byte* const bytes = packed + geometry.record_offset(even_row, record);
+    CodePair codes = read(format, bytes, Geometry::channel_of(even_row));
     add_to_all(codes, -stored_offset(geometry));
+    if (format.is_sparse)
+      Quads(geometry, weight.zero_points, even_row, record).expand(bytes, codes);
     for (std::int64_t i = 0; i < rows; ++i) {
       std::uint8_t* const row = weight.codes.data() + (even_row + i) * geometry.info.k;
       if (geometry.plan.source_column.empty()) {

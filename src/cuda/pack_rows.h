@@ -22,7 +22,7 @@ struct Geometry {
   static int channel_of(std::int64_t row) { return static_cast<int>(row % layout::kStripChannels); }
 };
 
-// An even row and the next, which share their words.
+// An even row and the next, which share their words. Unpacking needs their zero points first.
 void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
                 std::byte* packed);
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,

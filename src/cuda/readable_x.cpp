@@ -55,8 +55,17 @@ bool has_whole_loads(const layout::SourceRows& rows, int element_bytes, int byte
 
 std::int64_t scales_bytes(std::int64_t m, const Sections& sections) {
   const bool has_groups = sections.token_terms == TokenTerms::kScaleForEachRecord;
-  return layout::x_scales_pitch(static_cast<int>(m)) * std::int64_t{sizeof(float)} *
+  return layout::x_tails_pitch(static_cast<int>(m)) * std::int64_t{sizeof(float)} *
          (has_groups ? sections.strip_records : 1);
+}
+
+std::int64_t patterns_bytes(int m, const Sections& sections) {
+  return sections.strip_records * layout::x_tails_pitch(m) * layout::kTokenPatternBytes;
+}
+
+layout::Pruning pruning_of(const Scheme& scheme, const layout::QuantizeArguments& arguments) {
+  if (scheme.sparsity != Sparsity::kActivations) return layout::Pruning::kNone;
+  return arguments.patterns != nullptr ? layout::Pruning::kCompresses : layout::Pruning::kZeroes;
 }
 
 void launch_prepare(const layout::SourceRows& rows, std::byte* prepared, std::int64_t pitch,
@@ -108,12 +117,15 @@ void launch_quantizer(layout::QuantizeArguments arguments, FloatType x_type, boo
       .widens = widens,
       .is_regular = rows.source_column == nullptr &&
                     has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
-                    rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector)};
+                    rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector),
+      .squared_relu = scheme.squared_relu,
+      .pruning = pruning_of(scheme, arguments)};
   arguments.static_scale = reinterpret_cast<const layout::TokenScale*>(
       weight.bytes.data() + Sections(weight.layout).static_scale);
 
   auto key = std::tuple(context.device, quantizer.source, quantizer.code, quantizer.terms,
-                        quantizer.is_static, quantizer.widens, quantizer.is_regular);
+                        quantizer.is_static, quantizer.widens, quantizer.is_regular,
+                        quantizer.squared_relu, quantizer.pruning);
   static FunctionTable<decltype(key)> functions;
   CUfunction function = functions.find_or_load(
       key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });
@@ -123,10 +135,13 @@ void launch_quantizer(layout::QuantizeArguments arguments, FloatType x_type, boo
 
 }  // namespace
 
-ReadableX::ReadableX(const LinearCall& call, const Sections& sections) {
+ReadableX::ReadableX(const LinearCall& call, const Sections& sections, bool compresses)
+    : is_compressed(compresses),
+      columns(compresses ? sections.strip_records * layout::kRecordInputs / 2
+                         : sections.positions) {
   const layout::SourceRows rows = rows_of(call, sections);
   const int element_bytes = x_bytes(sections.format.code);
-  const std::int64_t row_bytes = std::int64_t{rows.vectors} * kPrepareVector * element_bytes;
+  const std::int64_t row_bytes = round_up<std::int64_t>(columns, kPrepareVector) * element_bytes;
   const bool has_its_type =
       sections.token_terms == TokenTerms::kNone ||
       (call.quantized_x.codes != nullptr && element_bytes == 1 &&
@@ -147,6 +162,7 @@ ReadableX::ReadableX(const LinearCall& call, const Sections& sections) {
     const bool has_zero_points = call.weight.layout.info.scheme.activation_zero_points;
     scratch_bytes += (has_zero_points ? 2 : 1) * scales_bytes(rows.m, sections);
   }
+  if (compresses) scratch_bytes += patterns_bytes(rows.m, sections);
 }
 
 void ReadableX::make(const LinearCall& call, const Sections& sections, std::byte* scratch,
@@ -158,6 +174,8 @@ void ReadableX::make(const LinearCall& call, const Sections& sections, std::byte
     return;
   }
   std::byte* const terms = scratch + rows.m * pitch;
+  // Zero points or patterns: no scheme has both.
+  std::byte* const after_scales = terms + scales_bytes(rows.m, sections);
   const bool is_given = call.quantized_x.codes != nullptr;
   const layout::QuantizeArguments arguments{
       .rows = rows,
@@ -167,11 +185,13 @@ void ReadableX::make(const LinearCall& call, const Sections& sections, std::byte
       .pitch = pitch,
       .scales = reinterpret_cast<float*>(terms),
       .token_step = 1,
-      .group_step = layout::x_scales_pitch(rows.m),
-      .zero_points = reinterpret_cast<int*>(terms + scales_bytes(rows.m, sections))};
+      .group_step = layout::x_tails_pitch(rows.m),
+      .zero_points = reinterpret_cast<int*>(after_scales),
+      .patterns = is_compressed ? reinterpret_cast<layout::u8*>(after_scales) : nullptr};
   launch_quantizer(arguments, call.x.type, /*widens=*/x_bytes(sections.format.code) == 2,
                    call.weight, architecture, context);
   scales = arguments.scales;
+  tails = is_compressed ? after_scales : terms;
   zero_points = arguments.zero_points;
 }
 

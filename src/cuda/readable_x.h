@@ -13,15 +13,18 @@ namespace needlefish::cuda {
 
 struct ReadableX {
   // Only plans. If scratch_bytes is not zero, make() must follow.
-  ReadableX(const LinearCall& call, const Sections& sections);
+  ReadableX(const LinearCall& call, const Sections& sections, bool compresses);
 
   void make(const LinearCall& call, const Sections& sections, std::byte* scratch,
             const Architecture& architecture, const Context& context);
 
+  bool is_compressed;
   const void* data = nullptr;
+  std::int64_t columns;
   std::int64_t pitch = 0;  // In bytes.
   const float* scales = nullptr;
   const std::int32_t* zero_points = nullptr;
+  const std::byte* tails = nullptr;
   std::int64_t scratch_bytes = 0;  // A multiple of 16.
 };
 

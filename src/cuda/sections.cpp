@@ -14,7 +14,7 @@ using layout::Code;
 using layout::Element;
 using layout::TokenTerms;
 
-static_assert(kSmallestSlot == step_inputs(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
+static_assert(kSmallestSlot == step_codes(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
 
 // Narrower integers are widened to 4 bits, here and below.
 Code code_for_16_bits(WeightElement element) {
@@ -30,6 +30,8 @@ std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
   const bool is_narrow = is_integer(scheme.weight) && code_bits(scheme.weight) <= 4;
   const bool is_symmetric = scheme.zero_points == ZeroPoints::kNone;
   const bool scales_whole_records = packed.slot_size == layout::kRecordInputs;
+  // Half of a sparse step, the least that a scale can cover, is 32 inputs.
+  if (scheme.sparsity == Sparsity::kWeights && packed.slot_size < 32) return std::nullopt;
   if (scheme.activation == ActivationElement::kFp8 && scales_whole_records && is_symmetric) {
     if (scheme.weight == WeightElement::kFp8) return Code::kFp8Tile;
     if (is_narrow) return Code::kInt4ToFp8;
@@ -49,7 +51,8 @@ layout::RecordFormat format_of(const PackedLayout& packed) {
   layout::RecordFormat format{
       .code = code_for_8_bits(packed).value_or(code_for_16_bits(info.scheme.weight)),
       .scale = element_of(info.scale_type),
-      .slots = layout::kRecordInputs / packed.slot_size};
+      .slots = layout::kRecordInputs / packed.slot_size,
+      .is_sparse = info.scheme.sparsity == Sparsity::kWeights};
   if (info.scheme.zero_points == ZeroPoints::kFloat) {
     format.zero_point = format.scale;
     return format;
@@ -72,6 +75,7 @@ TokenTerms token_terms_of(const Scheme& scheme, Code code) {
 Sections::Sections(const PackedLayout& packed)
     : format(format_of(packed)),
       token_terms(token_terms_of(packed.info.scheme, format.code)),
+      prunes_x(packed.info.scheme.sparsity == Sparsity::kActivations),
       strips(layout::ceil_div<std::int64_t>(packed.info.n, layout::kStripChannels)),
       strip_records(layout::ceil_div<std::int64_t>(packed.slots, format.slots)),
       positions(packed.gathers ? packed.slots * packed.slot_size : packed.info.k),
@@ -93,7 +97,12 @@ layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
   const bool is_fp8 = format.code == Code::kInt4ToFp8 || format.code == Code::kFp8Tile;
   Element x = token_terms == TokenTerms::kNone ? y : Element::kFloat16;
   if (x_bytes(format.code) == 1) x = is_fp8 ? Element::kFloat8E4M3 : Element::kInt8;
-  return {x, format, token_terms, fast_accum && is_fp8, y};
+  return {.x = x,
+          .format = format,
+          .token_terms = token_terms,
+          .fast_accum = fast_accum && is_fp8,
+          .y = y,
+          .x_is_pruned = prunes_x};
 }
 
 Element element_of(ScaleType type) {

@@ -38,6 +38,7 @@ struct Sections {
 
   layout::RecordFormat format;
   layout::TokenTerms token_terms;
+  bool prunes_x;
   std::int64_t strips;
   std::int64_t strip_records;
   std::int64_t positions;  // K, as the main loops see it.

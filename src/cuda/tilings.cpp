@@ -69,11 +69,10 @@ constexpr std::array kHopperByteFamilies{
     Family{MainLoop::kWgmma,  256, 256,   2,    1,     1,      1,     5},
 };
 
-// As well, for x with a scale for each record.
+// As well, where is_worth_swapping().
 constexpr std::array kHopperSwappedFamilies{
-    Family{MainLoop::kWgmma,  128, 128,   3,    1,     1,      1,     5,     1,   true},
-    Family{MainLoop::kWgmma,  128, 128,   2,    1,     1,      1,     6,     1,   true},
-    Family{MainLoop::kWgmma,  192, 192,   2,    1,     1,      1,     5,     1,   true},
+    Family{MainLoop::kWgmma,  128, 128,   3,    1,     1,      1,     6,     1,   true},
+    Family{MainLoop::kWgmma,  128, 128,   2,    1,     1,      1,     8,     1,   true},
 };
 
 constexpr std::array kPortableFamilies{
@@ -109,7 +108,7 @@ constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies, kPortableByteF
 
 // Sums can be scaled after any step of mma.sync, but wgmma must drain for it.
 bool can_scale_sums(const Tiling& tiling, layout::RecordFormat format) {
-  return format.slots <= (tiling.loop == MainLoop::kWgmma ? 1 : record_steps(format.code));
+  return format.slots <= (tiling.loop == MainLoop::kWgmma ? 1 : record_steps(format));
 }
 
 // Folding costs the same for any number of tokens, and scaling sums a little for each.
@@ -133,12 +132,25 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
   tiling.folds = should_fold(tiling, operands);
   // Staging pays in the tilings that large M uses, where a block has many tiles to store.
   const bool is_large = bytes_of(operands.x) == 1 ? tokens * tiling.width > 256 : tiling.width == 4;
+  const bool takes_pairs = takes_stage_pairs(tiling, operands);
+  if (takes_pairs) tiling.stages = 8;  // One more is then worth more than staging strips.
   if (tiling.swaps) {
     tiling.staged_tokens = layout::kWarpgroupRows;
-  } else if (is_persistent(tiling) && is_large && tokens > 64) {
+  } else if (is_persistent(tiling) && is_large && tokens > 64 && !takes_pairs) {
     tiling.staged_tokens = tokens / (tokens > 128 ? 4 : 2);
   }
   return tiling;
+}
+
+bool is_worth_swapping(const layout::Operands& operands) {
+  if (operands.format.is_sparse) return false;  // Only the first operand can be.
+  return operands.x_is_pruned || operands.token_terms == layout::TokenTerms::kScaleForEachRecord;
+}
+
+// Weights that need no decoding are multiplied faster than L2 can hand them out.
+bool is_worth_sharing(const Tiling& tiling, layout::RecordFormat format) {
+  return is_tile(format.code) && is_persistent(tiling) &&
+         (tiling.tokens == 64 || tiling.tokens == 96 || tiling.tokens == 128);
 }
 
 bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
@@ -157,6 +169,11 @@ bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
 std::optional<Tiling> fit(Tiling tiling, const layout::Operands& operands,
                           const Architecture& architecture) {
   if (!has_registers(tiling, operands)) return std::nullopt;
+  // Hopper has FP8 in wgmma alone. What ptxas makes of a sparse mma.sync is long, and spills.
+  if (architecture.is_hopper() && tiling.loop != MainLoop::kWgmma && operands.format.is_sparse &&
+      operands.x == layout::Element::kFloat8E4M3) {
+    return std::nullopt;
+  }
   const int most_stages = tiling.stages;
   for (; tiling.blocks_per_sm >= 1; --tiling.blocks_per_sm) {
     const int budget =
@@ -175,15 +192,17 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
   const auto add_members = [&](std::span<const Family> families, int tokens) {
     for (const Family& family : families) {
       if (tokens < family.fewest_tokens || tokens > family.most_tokens) continue;
-      const auto tiling = fit(member_of(family, tokens, operands), operands, architecture);
-      if (tiling) tilings.push_back(*tiling);
+      auto tiling = fit(member_of(family, tokens, operands), operands, architecture);
+      if (!tiling) continue;
+      tilings.push_back(*tiling);
+      tiling->sharers = 2;
+      if (is_worth_sharing(*tiling, operands.format)) tilings.push_back(*tiling);
     }
   };
   for (const int tokens : catalogue.token_counts) {
     add_members(catalogue.families, tokens);
     if (bytes_of(operands.x) == 1) add_members(catalogue.byte_families, tokens);
-    if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord)
-      add_members(catalogue.swapped_families, tokens);
+    if (is_worth_swapping(operands)) add_members(catalogue.swapped_families, tokens);
   }
   return tilings;
 }
@@ -193,7 +212,8 @@ std::string name_of(const Tiling& tiling) {
   return concatenate(kLoops.at(static_cast<std::size_t>(tiling.loop)), "-t", tiling.tokens, "-n",
                      most_bands(tiling) * band_slabs(tiling) * layout::kSlabChannels, "-s",
                      tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm,
-                     tiling.swaps ? "-swap" : "", tiling.folds ? "-fold" : "");
+                     tiling.sharers > 1 ? "-pair" : "", tiling.swaps ? "-swap" : "",
+                     tiling.folds ? "-fold" : "");
 }
 
 }  // namespace needlefish::cuda

@@ -15,8 +15,9 @@ struct LinearArguments {
   const float* channel_scales;  // One for each channel of each strip, padding included.
   const u32* channel_extras;    // Likewise; see Sections.
   const u8* x;                  // Rows are contiguous and aligned to 16 bytes.
-  const float* x_scales;        // [m], or [record][x_scales_pitch(m)].
+  const float* x_scales;        // [m]
   const int* x_zero_points;     // [m]
+  const u8* x_tails;            // [record][x_tails_pitch(m)] of x_tail_bytes().
   const u16* bias;              // May be null.
   u16* y;
   i64 x_stride;  // In bytes.
@@ -39,14 +40,14 @@ constexpr bool weights_are_ready(Operands operands, const LinearArguments& args)
   return operands.token_terms != TokenTerms::kNone && args.weights_are_ready;
 }
 
-constexpr int x_scales_pitch(int m) { return round_up(m, 4); }  // Copies move 16 bytes.
+constexpr int x_tails_pitch(int m) { return round_up(m, 4); }  // Copies move 16 bytes.
 
 // An encoded CUtensorMap.
 struct alignas(64) TensorMap {
   u8 bytes[128];  // NOLINT(modernize-avoid-c-arrays): device code has no std::array.
 };
 
-// All have boxes 128 bytes wide, and swizzled.
+// All have swizzled boxes, 128 bytes wide or, for a compressed x, 64.
 struct TensorMaps {
   TensorMap x;
   // Boxes of only as many rows as a last, partial tile has: the copy engine is slow to fill zeros.
@@ -76,6 +77,9 @@ struct PrepareArguments {
   bool through_shared;  // Needs rows of whole, aligned vectors that fit in shared memory.
 };
 
+// What becomes of the two smaller values of each quad.
+enum class Pruning : u8 { kNone, kZeroes, kCompresses };
+
 // What quantize() is compiled for.
 struct Quantizer {
   Element source = Element::kBFloat16;  // kNone if x is codes already, and is only rearranged.
@@ -84,6 +88,8 @@ struct Quantizer {
   bool is_static = false;
   bool widens = false;     // Writes fp16 values, less the zero point, in place of codes.
   bool is_regular = true;  // Rows, in and out, are whole, aligned vectors in the same order.
+  bool squared_relu = false;
+  Pruning pruning = Pruning::kNone;
 };
 
 inline constexpr int kMostQuantizerThreads = 1024;
@@ -100,6 +106,7 @@ struct QuantizeArguments {
   int token_step;  // Between scales.
   int group_step;
   int* zero_points;
+  u8* patterns;  // As x_tails has them.
 };
 
 }  // namespace needlefish::layout

@@ -19,7 +19,8 @@ struct Operands {
   bool fast_accum = false;         // Leaves FP8 sums in the tensor cores, which keep about 14 bits.
   Element y = Element::kBFloat16;  // And the bias.
   Activation activation = Activation::kNone;
-  int y_alignment = 16;  // In bytes, of every row: 2, 4 or 16.
+  int y_alignment = 16;      // In bytes, of every row: 2, 4 or 16.
+  bool x_is_pruned = false;  // To 2:4, by the quantiser, which can therefore compress it.
 
   constexpr bool operator==(const Operands&) const = default;
 };
@@ -46,6 +47,8 @@ struct Tiling {
   int token_warps = 1;    // Those shares, in the mma loop.
   bool swaps = false;  // Whether x is the A operand, and a warpgroup takes 64 tokens of all strips.
   bool folds = false;  // See can_fold().
+  int sharers =
+      1;  // Persistent blocks that take neighbouring tokens, and fetch their weights as one.
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -56,6 +59,8 @@ inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
 constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
+
+constexpr int cluster_blocks(Tiling tiling) { return tiling.cluster * tiling.sharers; }
 
 constexpr int band_slabs(Tiling tiling) {
   return tiling.loop == MainLoop::kSmallM ? tiling.width : kStripSlabs;
@@ -69,9 +74,28 @@ constexpr bool stages_output(Tiling tiling, Operands operands) {
   return tiling.staged_tokens > 0 && operands.y_alignment == 16;
 }
 
+// Only the A operand can be sparse. Other tilings take a pruned x with its zeros.
+constexpr bool compresses_x(Tiling tiling, Operands operands) {
+  return operands.x_is_pruned && tiling.swaps;
+}
+
 // A block that has all of K and Hopper's producer takes one tile after another.
 constexpr bool is_persistent(Tiling tiling) {
   return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
+}
+
+// Whether the wgmma loop's A is a sparse tile, and its products need no scale before the end.
+constexpr bool has_sparse_tiles(Tiling tiling, Operands operands) {
+  const RecordFormat format = operands.format;
+  return compresses_x(tiling, operands) ||
+         (format.is_sparse && is_tile(format.code) && format.scale == Element::kNone &&
+          operands.token_terms != TokenTerms::kScaleForEachRecord);
+}
+
+// Two sparse records add as many products as a dense one, so FP8 loses no more over them. Small
+// tiles wait on memory, and cannot spare the stage.
+constexpr bool takes_stage_pairs(Tiling tiling, Operands operands) {
+  return has_sparse_tiles(tiling, operands) && is_persistent(tiling) && tiling.tokens >= 64;
 }
 
 // The warps that multiply.
@@ -102,7 +126,8 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
   const RecordFormat format = operands.format;
   if (format.scale == Element::kNone) {
     // The tensor cores truncate FP8 sums. Positive ones lose 0.07% over a record, 0.21% over two.
-    const bool promotes = operands.x == Element::kFloat8E4M3 && !operands.fast_accum;
+    const bool promotes =
+        operands.x == Element::kFloat8E4M3 && (!operands.fast_accum || tiling.swaps);
     return promotes || operands.token_terms == TokenTerms::kScaleForEachRecord ? Scaling::kOnSums
                                                                                : Scaling::kNone;
   }
@@ -136,12 +161,16 @@ constexpr bool moves_registers(Tiling tiling, Operands operands) {
 }
 
 // Moved registers come out of what the block was launched with.
-inline constexpr int kProducerRegisters = 32;
-
 constexpr int consumer_registers(Tiling tiling, Operands operands) {
   const int share = even_share_of_registers(tiling);
+  constexpr int kLeastForProducer = 32;
   if (!moves_registers(tiling, operands)) return share;
-  return share + (share - kProducerRegisters) / math_warpgroups(tiling) / 8 * 8;
+  return share + (share - kLeastForProducer) / math_warpgroups(tiling) / 8 * 8;
+}
+
+constexpr int producer_registers(Tiling tiling, Operands operands) {
+  const int share = even_share_of_registers(tiling);
+  return share - (consumer_registers(tiling, operands) - share) * math_warpgroups(tiling);
 }
 
 constexpr int spare_registers(Tiling tiling, Operands operands) {

@@ -12,9 +12,14 @@
 //
 // Codes that the tensor cores take as they are form a K-major tile, which wgmma reads from shared
 // memory as either operand: [slab 4][even or odd channels][16 inputs 8][channel 8] 16 bytes.
+//
+// A sparse record has only the 64 kept codes of each channel, laid out as the first 64 of a dense
+// one, and its steps take 64 bytes of x. Each slab also has 8 bytes of patterns for each lane. They
+// follow its codes or, in a tile, each half of them, so that groups of 8 rows stay evenly spaced.
 #pragma once
 
 #include "layout/base.h"
+#include "layout/sparsity.h"
 
 namespace needlefish::layout {
 
@@ -25,6 +30,8 @@ inline constexpr int kStripChannels = kStripSlabs * kSlabChannels;
 inline constexpr int kStepBytes = 32;
 inline constexpr int kRecordInputs = 128;
 inline constexpr int kLoadBytes = 16;
+inline constexpr int kLanePatternBytes = 8;
+inline constexpr int kTokenPatternBytes = kRecordInputs / kQuadInputs / 2;  // Of a compressed x.
 
 enum class Code : u8 {
   // For 16-bit x. Integers are unsigned; without zero points, the middle one stands for zero.
@@ -44,6 +51,7 @@ struct RecordFormat {
   Element scale = Element::kNone;
   Element zero_point = Element::kNone;  // Otherwise kUInt8, or the scales' type.
   int slots = 1;                        // A slot is a run of inputs with one scale and zero point.
+  bool is_sparse = false;
 
   constexpr bool operator==(const RecordFormat&) const = default;
 };
@@ -55,8 +63,16 @@ constexpr int bits_of(Code code) {
   return code == Code::kInt8 || code == Code::kFp8 || is_tile(code) ? 8 : 4;
 }
 
-constexpr int step_inputs(Code code) { return kStepBytes / x_bytes(code); }
-constexpr int record_steps(Code code) { return kRecordInputs / step_inputs(code); }
+// Of one channel, in a record and in a step.
+constexpr int record_codes(RecordFormat format) {
+  return kRecordInputs / (format.is_sparse ? 2 : 1);
+}
+constexpr int step_codes(Code code) { return kStepBytes / x_bytes(code); }
+
+constexpr int record_steps(RecordFormat format) {
+  return record_codes(format) / step_codes(format.code);
+}
+constexpr int step_x_bytes(RecordFormat format) { return kStepBytes * (format.is_sparse ? 2 : 1); }
 constexpr int register_codes(Code code) { return 4 / x_bytes(code); }
 constexpr int step_words(Code code) { return 4 * register_codes(code) * bits_of(code) / 32; }
 constexpr int load_steps(Code code) { return kLoadBytes / 4 / step_words(code); }
@@ -89,15 +105,38 @@ constexpr int fp8_selector(int value) {
   return rank / 4 * 8 + (value < 0 ? 4 : 0) + rank % 4;
 }
 
-// Byte offsets within a record.
-constexpr int codes_offset(RecordFormat format, int slab, int load = 0, int lane = 0) {
-  const int slab_bytes = kSlabChannels * kRecordInputs * bits_of(format.code) / 8;
-  return slab * slab_bytes + (load * kLanes + lane) * kLoadBytes;
+// Which of the four lanes that share a pair of channels has a quad's pattern, and from which bit of
+// its 64. The tensor cores fix this.
+struct PatternPlace {
+  int lane;
+  int bit;
+};
+
+constexpr PatternPlace pattern_place(Code code, int odd_channel, int quad) {
+  const int word = quad / 16 * 32;
+  if (x_bytes(code) == 1) return {quad % 16 / 8 * 2 + odd_channel, word + quad % 8 * 4};
+  return {quad % 16 / 4, word + odd_channel * 16 + quad % 4 * 4};
 }
 
-constexpr int tile_offset(int channel, int input) {
+constexpr int slab_bytes(RecordFormat format) {
+  return kSlabChannels * record_codes(format) * bits_of(format.code) / 8 +
+         (format.is_sparse ? kLanes * kLanePatternBytes : 0);
+}
+
+// Byte offsets within a record.
+constexpr int codes_offset(RecordFormat format, int slab, int load = 0, int lane = 0) {
+  return slab * slab_bytes(format) + (load * kLanes + lane) * kLoadBytes;
+}
+
+constexpr int tile_offset(RecordFormat format, int channel, int code) {
   const int row = channel / kSlabChannels * kSlabChannels + channel % 2 * 8 + channel / 2 % 8;
-  return row / 8 * 1024 + input / 16 * 128 + row % 8 * 16 + input % 16;
+  return row / 8 * (slab_bytes(format) / 2) + code / 16 * 128 + row % 8 * 16 + code % 16;
+}
+
+constexpr int patterns_offset(RecordFormat format, int slab, int lane) {
+  const int run_lanes = is_tile(format.code) ? kLanes / 2 : kLanes;
+  const int run_end = slab_bytes(format) * run_lanes / kLanes * (lane / run_lanes + 1);
+  return codes_offset(format, slab) + run_end - (run_lanes - lane % run_lanes) * kLanePatternBytes;
 }
 
 constexpr int scale_offset(RecordFormat format, int slot, int channel) {

@@ -10,17 +10,25 @@ constexpr int x_record_bytes(Operands operands) { return kRecordInputs * bytes_o
 // A row for ldmatrix is padded, so that it meets no bank conflict.
 constexpr int padded_row_bytes(Operands operands) { return x_record_bytes(operands) + 16; }
 
+// What is stored of a token's record: its values, and then any scale or patterns of its own.
+constexpr int x_row_bytes(Tiling tiling, Operands operands) {
+  return x_record_bytes(operands) / (compresses_x(tiling, operands) ? 2 : 1);
+}
+
+constexpr int x_tail_bytes(Tiling tiling, Operands operands) {
+  if (compresses_x(tiling, operands)) return kTokenPatternBytes;
+  return operands.token_terms == TokenTerms::kScaleForEachRecord ? 4 : 0;
+}
+
 // The next three are for one slice of one stage.
 constexpr int x_slice_bytes(Tiling tiling, Operands operands) {
   const bool swizzled = tiling.loop == MainLoop::kWgmma;
-  return round_up(
-      tiling.tokens * (swizzled ? x_record_bytes(operands) : padded_row_bytes(operands)),
-      kLineBytes);
+  const int row = swizzled ? x_row_bytes(tiling, operands) : padded_row_bytes(operands);
+  return round_up(tiling.tokens * row, kLineBytes);
 }
 
-constexpr int x_scales_slice_bytes(Tiling tiling, Operands operands) {
-  const bool has_scales = operands.token_terms == TokenTerms::kScaleForEachRecord;
-  return has_scales ? round_up(tiling.tokens * 4, kLineBytes) : 0;
+constexpr int x_tails_slice_bytes(Tiling tiling, Operands operands) {
+  return round_up(tiling.tokens * x_tail_bytes(tiling, operands), kLineBytes);
 }
 
 constexpr int weight_slice_bytes(Tiling tiling, RecordFormat format) {
@@ -31,6 +39,7 @@ constexpr int weight_slice_bytes(Tiling tiling, RecordFormat format) {
 
 // A tile's token scales, and then their zero points.
 constexpr int token_table_bytes(Tiling tiling, Operands operands) {
+  if (tiling.swaps) return 0;  // A lane has only two tokens.
   const int column = round_up(tiling.tokens, kChunkTokens) * 4;
   if (operands.token_terms == TokenTerms::kScale) return column;
   return operands.token_terms == TokenTerms::kScaleAndZeroPoint ? 2 * column : 0;
@@ -52,11 +61,11 @@ constexpr int channel_pairs(Tiling tiling) {
 }
 
 // Byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The cp.async loops
-// interleave x, weights and x's scales within the same bytes.
+// interleave x, weights and x's tails within the same bytes.
 struct SharedPlan {
   int output;
   int weights;
-  int x_scales;
+  int x_tails;
   int inbox;
   int channel_table;
   int token_tables;  // One for the block or, if it is persistent, for each warpgroup.
@@ -70,8 +79,8 @@ constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
   SharedPlan plan{};
   plan.output = slices * x_slice_bytes(tiling, operands);
   plan.weights = plan.output + math_warpgroups(tiling) * tiling.staged_tokens * kSwizzledRowBytes;
-  plan.x_scales = plan.weights + slices * weight_slice_bytes(tiling, operands.format);
-  const int stages_end = plan.x_scales + slices * x_scales_slice_bytes(tiling, operands);
+  plan.x_tails = plan.weights + slices * weight_slice_bytes(tiling, operands.format);
+  const int stages_end = plan.x_tails + slices * x_tails_slice_bytes(tiling, operands);
   plan.inbox_reuses_stages = inbox_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
   plan.inbox = plan.inbox_reuses_stages ? 0 : stages_end;
   plan.channel_table = plan.inbox + inbox_bytes(tiling);

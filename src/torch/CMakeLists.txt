@@ -14,6 +14,7 @@ add_library(needlefish_torch MODULE
   edge_tokens.cpp
   formats.cpp
   linear.cpp
+  sparsity.cpp
   weights.cpp)
 # PyTorch rounds the product before it adds a zero point.
 set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")

@@ -45,7 +45,7 @@ WeightInfo info_of(std::string_view operation, const Text& scheme, int64_t n, in
 }
 
 // Python's SchemeParts.
-std::tuple<int64_t, bool, bool, int64_t, int64_t, bool, int64_t, bool> scheme_parts(
+std::tuple<int64_t, bool, bool, int64_t, int64_t, bool, int64_t, bool, bool, bool> scheme_parts(
     const Text& text) {
   const Scheme scheme = Scheme::parse(text);
   int64_t activation_bits = scheme.activation == ActivationElement::kInt4 ? 4 : 8;
@@ -57,7 +57,9 @@ std::tuple<int64_t, bool, bool, int64_t, int64_t, bool, int64_t, bool> scheme_pa
           activation_bits,
           is_integer(scheme.activation),
           scheme.activation_group_size,
-          scheme.activation_zero_points};
+          scheme.activation_zero_points,
+          scheme.sparsity == Sparsity::kActivations,
+          scheme.squared_relu};
 }
 
 // The rows and columns of the codes, the scales and the zero points.
@@ -155,7 +157,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
       "Tensor? channel_scales, Tensor? input_scale, Tensor? input_zero_point";
   const auto define = [&](const auto&... parts) { library.def(concatenate(parts...).c_str()); };
-  define("_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool)");
+  define("_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool, bool, bool)");
   define("_stored_shapes(", kLayout, ", ", kOutline, ") -> (int, int, int, int, int, int)");
   define("_planned_bytes(", kOutline, ", bool gpu) -> int");
   define("_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ", kFieldResults);

@@ -75,13 +75,7 @@ void validate_weight(const Text& scheme, const Tensor& codes, const Tensor& scal
 }
 
 Fields quantize_weight(const Tensor& weight, const Text& scheme) {
-  require(weight.dim() == 2, "quantize: weight must be [N, K], got shape ", ShapeOf{weight});
-  const MatrixView view{.data = weight.const_data_ptr(),
-                        .type = float_type("quantize", "weight", weight.scalar_type()),
-                        .rows = weight.size(0),
-                        .columns = weight.size(1),
-                        .row_stride = weight.stride(0),
-                        .column_stride = weight.stride(1)};
+  const MatrixView view = matrix_of("quantize", "weight", weight);
   const WeightInfo info = quantized_info(view, Scheme::parse(scheme));
   Fields fields = allocate_fields(info);
   quantize(view, info.scheme, buffers_of(fields), torch_threads);
@@ -167,6 +161,16 @@ Tensor unpack_code_bits(const Text& scheme, const Tensor& bits, std::int64_t col
 }
 
 }  // namespace
+
+MatrixView matrix_of(std::string_view operation, std::string_view name, const Tensor& tensor) {
+  require(tensor.dim() == 2, operation, ": ", name, " must be [N, K], got shape ", ShapeOf{tensor});
+  return {.data = tensor.const_data_ptr(),
+          .type = float_type(operation, name, tensor.scalar_type()),
+          .rows = tensor.size(0),
+          .columns = tensor.size(1),
+          .row_stride = tensor.stride(0),
+          .column_stride = tensor.stride(1)};
+}
 
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index,

@@ -31,4 +31,6 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
 Fields allocate_fields(const WeightInfo& info);
 QuantizedBuffers buffers_of(const Fields& fields);
 
+MatrixView matrix_of(std::string_view operation, std::string_view name, const Tensor& tensor);
+
 }  // namespace needlefish::binding

@@ -73,7 +73,7 @@ TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
                            "w4a16-zp-g32",
                            "w4a16-g32-g32",
                            "w4a16-zp-zp",
-                           "w4a16-g32-2of4"}) {
+                           "w4a16-2of4-g32"}) {
     EXPECT_TRUE(refuses([&] { Scheme::parse(text); }, {"scheme: ", concatenate("\"", text, "\"")}));
   }
 }

@@ -258,6 +258,13 @@ TEST_P(CpuLinear, TakesAnyM) {
   for (const int m : {240, 241, 257, 16384}) check(Input(m, 200, FloatType::kFloat32).view, weight);
 }
 
+TEST_P(CpuLinear, TakesSparseWeights) {
+  for (const char* scheme : {"w4a16-g128-2of4", "w3a16-g20-zp-2of4", "w8a16-2of4",
+                             "w8a16-g16-zp-2of4", "wfp8a16-2of4"}) {
+    check_row_counts(random_weight(scheme, 35, 300));
+  }
+}
+
 TEST_P(CpuLinear, TakesRandomSchemesShapesAndTypes) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };

@@ -191,6 +191,13 @@ TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
   check(301, random_weight("w8a8-g128-azp", 2, 28672));
 }
 
+TEST(CpuQuantized, TakesSparseWeights) {
+  for (const char* scheme :
+       {"w4a8-2of4", "w4a8-g20-zp-azp-2of4", "w8a8-2of4", "w8a8-g32-zp-2of4", "wfp8afp8-2of4"}) {
+    for (const int m : {1, 14}) check(m, random_weight(scheme, 35, 300));
+  }
+}
+
 TEST(CpuQuantized, TakesRandomSchemesShapesAndTypes) {
   std::mt19937 random(2);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };

@@ -29,6 +29,12 @@ constexpr std::array kOperands{
     Operands{Element::kFloat8E4M3, {Code::kInt4ToFp8, Element::kBFloat16}, TokenTerms::kScale},
     Operands{
         Element::kFloat8E4M3, {Code::kFp8Tile, Element::kFloat32}, TokenTerms::kScaleForEachRecord},
+    Operands{.format = {.scale = Element::kBFloat16, .is_sparse = true}},
+    Operands{Element::kFloat8E4M3, {.code = Code::kFp8Tile, .is_sparse = true}, TokenTerms::kScale},
+    Operands{.x = Element::kFloat8E4M3,
+             .format = {Code::kFp8Tile},
+             .token_terms = TokenTerms::kScale,
+             .x_is_pruned = true},
 };
 
 Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k,
@@ -47,7 +53,8 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   EXPECT_TRUE(parts == 1 || parts * part_bytes(problem.m, problem.n) <= 16 << 20);
   SCOPED_TRACE(testing::Message() << name_of(tiling) << ", " << problem.m << " x " << problem.n);
   const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
-  EXPECT_EQ(grid.token_tiles, layout::ceil_div<std::int64_t>(problem.m, tiling.tokens));
+  EXPECT_EQ(grid.token_tiles, layout::ceil_div<std::int64_t>(
+                                  problem.m, std::int64_t{tiling.tokens} * tiling.sharers));
   EXPECT_EQ(grid.columns * grid.narrow_width + grid.wide_columns,
             layout::ceil_div<std::int64_t>(problem.n, band_channels));
   EXPECT_GE(grid.narrow_width, 1);
@@ -57,7 +64,8 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   if (!is_persistent(tiling)) {
     EXPECT_EQ(blocks, grid.tiles * tiling.cluster);
   } else {
-    EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles);
+    EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles * tiling.sharers &&
+                blocks % tiling.sharers == 0);
   }
 }
 
@@ -93,7 +101,7 @@ TEST(Chooser, OnlyHopperGetsWgmmaAndClusters) {
   for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120"}) {
     for (const Operands& operands : kOperands) {
       for (const auto& tiling : tilings_for(operands, architecture_named(architecture))) {
-        EXPECT_TRUE(tiling.loop != layout::MainLoop::kWgmma && tiling.cluster == 1)
+        EXPECT_TRUE(tiling.loop != layout::MainLoop::kWgmma && cluster_blocks(tiling) == 1)
             << name_of(tiling);
       }
     }
@@ -107,6 +115,12 @@ TEST(Chooser, EachLoopGetsItsRange) {
   EXPECT_EQ(large.tiling.loop, layout::MainLoop::kWgmma);
   EXPECT_EQ(large.blocks, 132);
   EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
+}
+
+TEST(Chooser, APrunedXIsCompressedOnceThatPays) {
+  const Operands& pruned = kOperands.back();
+  EXPECT_FALSE(compresses_x(choose_plan(problem_of(16, 5120, 20480, pruned)).tiling, pruned));
+  EXPECT_TRUE(compresses_x(choose_plan(problem_of(2048, 5120, 20480, pruned)).tiling, pruned));
 }
 
 TEST(Chooser, RowsThatAreSlowToCopyAreSharedByMoreChannels) {

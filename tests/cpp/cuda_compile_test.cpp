@@ -25,19 +25,49 @@ using layout::TokenTerms;
 
 constexpr int kShards = 4;  // So that ctest can use several cores.
 
-// The illegal form of LDGSTS that stream_together() steers ptxas away from, as sm_90 encodes it.
-bool has_illegal_copy(const std::string& cubin) {
-  for (std::size_t offset = 0; offset + 16 <= cubin.size(); offset += 16) {
-    std::array<std::uint32_t, 4> words{};
-    std::memcpy(words.data(), &cubin[offset], sizeof words);
-    if ((words[0] & 0xfff) == 0xdae && words[2] == 0x0b901c40) return true;
+// Whether any 16 bytes of sm_90 machine code, with all that follow them, pass the test.
+using Instruction = std::array<std::uint32_t, 4>;
+
+template <class Test>
+bool any_instruction(const std::string& cubin, Test test) {
+  std::vector<Instruction> code(cubin.size() / sizeof(Instruction));
+  std::memcpy(code.data(), cubin.data(), code.size() * sizeof(Instruction));
+  for (auto rest = std::span(code); !rest.empty(); rest = rest.subspan(1)) {
+    if (test(rest.front(), rest.subspan(1))) return true;
   }
   return false;
 }
 
+// The form of LDGSTS that stream_together() steers ptxas away from.
+bool is_illegal_copy(const Instruction& words, std::span<const Instruction> /*after*/) {
+  return (words[0] & 0xfff) == 0xdae && words[2] == 0x0b901c40;
+}
+
+bool is_sparse_wgmma(const Instruction& words, std::span<const Instruction> /*after*/) {
+  return (words[0] & 0xf1fc) == 0x71f0 && (words[2] & 0x200) != 0;
+}
+
+// What hold_until_here() prevents: a write to the patterns' register before the wait.
+bool loses_its_patterns(const Instruction& words, std::span<const Instruction> after) {
+  if (!is_sparse_wgmma(words, after)) return false;
+  for (const Instruction& next : after) {
+    if ((next[0] & 0xfff) == 0x9c5 && (next[1] & 0x8000) != 0) return false;
+    const bool is_uniform = (next[0] & 0x180) == 0x080;
+    if (!is_uniform && (next[0] >> 16 & 0xff) == (words[1] >> 8 & 0xff)) return true;
+  }
+  return true;
+}
+
 void expect_clean(const KernelSource& source) {
   const auto [image, log] = compile(source);
-  EXPECT_FALSE(source.architecture == "sm_90a" && has_illegal_copy(image)) << source.text;
+  if (source.architecture == "sm_90a") {
+    EXPECT_FALSE(any_instruction(image, is_illegal_copy)) << source.text;
+    EXPECT_FALSE(any_instruction(image, loses_its_patterns)) << source.text;
+    const auto says = [&](const char* text) { return source.text.find(text) != std::string::npos; };
+    const bool is_sparse =
+        says("is_sparse = true") || (says("x_is_pruned = true") && says("swaps = true"));
+    EXPECT_EQ(any_instruction(image, is_sparse_wgmma), says("kWgmma") && is_sparse) << source.text;
+  }
   EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
       << source.architecture << "\n"
       << source.text << log;
@@ -102,6 +132,27 @@ std::vector<Operands> quantized_operands() {
   return all;
 }
 
+// The first kUsualSparse are timed too.
+constexpr std::size_t kUsualSparse = 4;
+
+std::vector<Operands> sparse_operands() {
+  constexpr Element kNone = Element::kNone;
+  constexpr Element kFp8 = Element::kFloat8E4M3;
+  constexpr TokenTerms kScale = TokenTerms::kScale;
+  return {
+      {.format = {Code::kInt4, Element::kBFloat16, kNone, 1, true}},
+      {.format = {Code::kInt8, Element::kBFloat16, kNone, 1, true}},
+      {kFp8, {Code::kFp8Tile, kNone, kNone, 1, true}, kScale},
+      {Element::kInt8, {Code::kInt8Tile, kNone, kNone, 1, true}, kScale},
+      {.x = kFp8, .format = {Code::kFp8Tile}, .token_terms = kScale, .x_is_pruned = true},
+      {.format = {Code::kInt4, Element::kFloat32, Element::kUInt8, 8, true}},
+      {.format = {Code::kFp8, kNone, kNone, 1, true}},
+      {Element::kInt8, {Code::kInt4ToInt8, Element::kFloat16, kNone, 4, true}, kScale},
+      {kFp8, {Code::kInt4ToFp8, Element::kBFloat16, kNone, 1, true}, kScale},
+      {kFp8, {Code::kFp8Tile, Element::kFloat32, kNone, 1, true}, TokenTerms::kScaleForEachRecord},
+  };
+}
+
 std::vector<Operands> float_operands() {
   std::vector<Operands> all;
   for (const layout::RecordFormat& format : all_formats()) all.push_back({.format = format});
@@ -130,6 +181,8 @@ void add_quantizers(const Architecture& architecture, std::vector<KernelSource>&
   using layout::TokenCode;
   for (const layout::Quantizer& quantizer : std::initializer_list<layout::Quantizer>{
            {},
+           {.code = TokenCode::kFp8, .squared_relu = true, .pruning = layout::Pruning::kCompresses},
+           {.code = TokenCode::kFp8, .pruning = layout::Pruning::kZeroes},
            {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord},
            {.source = Element::kFloat16,
             .terms = TokenTerms::kScaleAndZeroPoint,
@@ -150,6 +203,7 @@ std::vector<KernelSource> sources_to_compile() {
   const Operands usual{.format = {.scale = Element::kBFloat16}};
   const std::vector<Operands> floats = float_operands();
   const std::vector<Operands> quantized = quantized_operands();
+  const std::vector<Operands> sparse = sparse_operands();
   std::vector<KernelSource> sources;
   for (const std::string_view name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
     const Architecture architecture = architecture_named(name);
@@ -163,7 +217,15 @@ std::vector<KernelSource> sources_to_compile() {
     add_sample(floats, architecture, in_full ? rounds * floats.size() : 8, sources);
     add_sample(quantized, architecture, in_full ? rounds * quantized.size() : kUsualQuantized,
                sources);
+    add_sample(sparse, architecture, in_full ? 2 * rounds * sparse.size() : kUsualSparse, sources);
     if (in_full) add_quantizers(architecture, sources);
+  }
+  // The samples seldom meet these.
+  const Architecture hopper = architecture_named("sm_90");
+  for (const Operands& operands : {quantized[kUsualQuantized - 1], sparse[kUsualSparse]}) {
+    for (const auto& tiling : tilings_for(operands, hopper)) {
+      if (tiling.swaps) sources.push_back(linear_source(operands, tiling, hopper));
+    }
   }
   return sources;
 }

@@ -44,7 +44,7 @@ std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::R
   const int slab = channel / 16;
   const int row = channel % 16 / 2 + channel % 2 * 8;
   if (is_tile(format.code)) {  // Core matrices of 8 rows by 16 bytes.
-    const int matrix = (slab * 2 + row / 8) * 8 + input / 16;
+    const int matrix = (slab * 2 + row / 8) * (format.is_sparse ? 5 : 8) + input / 16;
     const auto byte = packed.at<std::uint8_t>(record + (matrix * 128 + row % 8 * 16 + input % 16));
     return format.code == Code::kInt8Tile ? byte ^ 0x80 : byte;
   }
@@ -65,12 +65,32 @@ std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::R
   return format.code == Code::kInt4ToFp8 ? kSelected.at(code) + 8 : code;
 }
 
+// Which of a sparse record's codes is at an input, or -1. The PTX manual has the metadata so.
+int find_kept(const PackedForGpu& packed, std::size_t record, layout::RecordFormat format,
+              int channel, int input) {
+  const int row = channel % 16 / 2 + channel % 2 * 8;
+  const bool is_wide = x_bytes(format.code) == 2;
+  const int lane = row % 8 * 4 + (is_wide ? input / 16 % 4 : input / 32 % 2 * 2 + row / 8);
+  const int shift = is_wide ? row / 8 * 16 + input % 16 / 4 * 4 : input % 32 / 4 * 4;
+  const auto word = packed.at<std::uint32_t>(record + patterns_offset(format, channel / 16, lane) +
+                                             input / 64 * 4);
+  const auto first = static_cast<int>(word >> shift & 3);
+  const auto second = static_cast<int>(word >> (shift + 2) & 3);
+  EXPECT_LT(first, second);
+  if (input % 4 != first && input % 4 != second) return -1;
+  return input / 4 * 2 + (input % 4 == second ? 1 : 0);
+}
+
 // The weight at a channel and packed position.
 double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
   const cuda::Sections sections(packed.layout);
   const layout::RecordFormat format = sections.format;
   const std::size_t record = sections.record_offset(channel / 64, position / 128);
-  const std::uint8_t code = find_code(packed, record, format, channel % 64, position % 128);
+  const int input = position % 128;
+  const int index =
+      format.is_sparse ? find_kept(packed, record, format, channel % 64, input) : input;
+  if (index < 0) return 0;
+  const std::uint8_t code = find_code(packed, record, format, channel % 64, index);
   const int bits = bits_of(format.code);
 
   const WeightInfo& info = packed.layout.info;
@@ -122,7 +142,15 @@ std::vector<QuantizedWeight> sample_weights() {
                                "w4afp8-g128",
                                "w2afp8",
                                "wfp8afp8-as",
-                               "wfp8afp8-b128x128-ag128"}) {
+                               "wfp8afp8-b128x128-ag128",
+                               "w4a16-g128-2of4",
+                               "w3a16-g16-2of4",
+                               "w8a16-g24-zp-2of4",
+                               "wfp8a16-2of4",
+                               "w4a8-g32-zp-2of4",
+                               "w4afp8-2of4",
+                               "w8a8-azp-2of4",
+                               "wfp8afp8-2of4"}) {
       weights.push_back(random_weight(scheme, 67, 300, type));
     }
     weights.push_back(random_weight("w4a16-g32-zp", 130, 232, type, /*indexed_groups=*/11));

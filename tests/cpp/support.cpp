@@ -10,9 +10,11 @@
 #include <stdexcept>
 #include <thread>
 
+#include "core/checks.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/scales.h"
+#include "core/sparsity.h"
 #include "needlefish/quantize.h"
 
 namespace needlefish::testing_support {
@@ -57,6 +59,19 @@ std::vector<float> normal_values(std::int64_t count, std::uint32_t seed) {
   return values;
 }
 
+// Quads get each of the six patterns, and the five that are underfull.
+static void prune_at_random(QuantizedWeight& weight, std::mt19937& random) {
+  constexpr std::array kKept{0, 1, 2, 4, 8, 3, 5, 6, 9, 10, 12, 3, 5, 6, 9, 10, 12};
+  const WeightInfo& info = weight.info;
+  int kept = 0;
+  for (std::int64_t i = 0; i < info.n * info.k; ++i, kept /= 2) {
+    if (i % 4 == 0) kept = kKept.at(random() % kKept.size());
+    const std::int64_t group = i % info.k / columns_per_group(info);
+    weight.codes[i] = kept % 2 == 1 ? without_negative_zero(info.scheme.weight, weight.codes[i])
+                                    : zero_code_of(info, weight.zero_points, i / info.k, group);
+  }
+}
+
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
                               FloatType scale_type, std::int64_t indexed_groups,
                               ChannelScales channel_scales) {
@@ -93,6 +108,7 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
       store_scale(weight.zero_points.data(), info.scale_type, i, zero_point);
     }
   }
+  if (info.scheme.sparsity == Sparsity::kWeights) prune_at_random(weight, random);
   for (float& scale : weight.channel_scales) {
     scale = normal(random);
     scale += std::copysign(0.5F, scale);

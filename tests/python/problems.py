@@ -155,6 +155,24 @@ def exact_when_folded(q, unit):
     return replace(q, codes=codes, scales=(scales * unit).to(q.scales.dtype))
 
 
+def pruned_at_random(q, scheme):
+    """Quads get each of the six patterns and the five that are underfull, and FP8 both its zeros.
+
+    A channel's largest weight survives, since folding takes its unit from that.
+    """
+    n, k = q.shape
+    patterns = torch.tensor([0, 1, 2, 4, 8, *[3, 5, 6, 9, 10, 12] * 3], dtype=torch.uint8)
+    masks = patterns[torch.randint(len(patterns), (n, k // 4))]
+    if can_fold(q):
+        columns = q.dequantize().abs().argmax(1)
+        masks[torch.arange(n), columns // 4] = (1 << columns % 4).to(torch.uint8)
+    is_kept = (masks[..., None] & torch.tensor([1, 2, 4, 8], dtype=torch.uint8)).flatten(1) != 0
+    zeros = group_zero_points(q).to(torch.uint8)[:, column_groups(q)]
+    if not is_integer(scheme):
+        zeros = 0x80 * torch.randint(2, (n, k), dtype=torch.uint8)
+    return replace(q, scheme=scheme, codes=q.codes.where(is_kept, zeros))
+
+
 def random_weight(
     scheme, n, k, scale_type, exact=False, group_index=None, groups=None, channel_scales=None
 ):
@@ -178,7 +196,7 @@ def random_weight(
         channels = channels * 2.0 ** (12 if channel_scales == "divide" else -12)
     zero_points = random_zero_points(scheme, shape, scale_type, exact)
     q = nf.QuantizedWeight(
-        scheme,
+        scheme.replace("-2of4", "") if group_index is None else scheme,
         random_codes(scheme, (n, k), exact),
         scales[shared].to(scale_type),
         None if zero_points is None else zero_points[shared],
@@ -188,8 +206,8 @@ def random_weight(
         *random_static(scheme, exact),
     )
     if exact and can_fold(q):
-        return exact_when_folded(q, 2.0**-10 * (1 if channels is None else 2.0**12))
-    return q
+        q = exact_when_folded(q, 2.0**-10 * (1 if channels is None else 2.0**12))
+    return pruned_at_random(q, scheme) if "-2of4" in scheme else q
 
 
 def random_values(shape, dtype, device, exact=False):

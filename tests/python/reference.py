@@ -141,10 +141,29 @@ def by_column(by_group, scheme, k):
     return by_group.repeat_interleave(activation_group_size(scheme, k), -1)[..., :k]
 
 
+def kept(keys):
+    """Which two of each quad a sorting network leaves last. It exchanges keys that are equal."""
+    quads = keys.unflatten(-1, (keys.shape[-1] // 4, 4))
+    slots = [torch.full_like(quads[..., :1], i, dtype=torch.int64) for i in range(4)]
+    for a, b in [(0, 1), (2, 3), (0, 2), (1, 3), (1, 2)]:
+        stay = quads.gather(-1, slots[a]) < quads.gather(-1, slots[b])
+        slots[a], slots[b] = slots[a].where(stay, slots[b]), slots[b].where(stay, slots[a])
+    mask = torch.zeros_like(quads, dtype=torch.bool).scatter(-1, torch.cat(slots[2:], -1), True)
+    return mask.flatten(-2)
+
+
+def layer_input(x, scheme):
+    """What is quantised: x after any squared ReLU and pruning. Both must be finite."""
+    squares = "-relu2" in scheme
+    if "-a2of4" in scheme:
+        x = x.where(kept(x if squares else x.abs()), 0)
+    return x.relu().square() if squares else x
+
+
 def quantize_tokens(x, q):
     """What quantize_activations must return, bit for bit. A NaN may be any NaN."""
     lowest, highest = TOKEN_CODES[activation_element(q.scheme)]
-    values = token_groups(x.detach().cpu().float(), q.scheme)
+    values = token_groups(layer_input(x.detach().cpu(), q.scheme).float(), q.scheme)
     finite = values.isfinite().all(-1, keepdim=True)
     values = values.where(finite, 0)
     low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).relu()
@@ -236,7 +255,8 @@ def road(q, device):
     fills_records = "-zp" not in scheme and "-fzp" not in scheme and slot_size(q) == 128
     if is_fp8:
         return "fp8" if fills_records and element(scheme) != "8" else "floats"
-    if not are_integers or (has_groups and "-azp" in scheme):
+    is_too_fine = "-2of4" in scheme and slot_size(q) < 32
+    if not are_integers or is_too_fine or (has_groups and "-azp" in scheme):
         return "floats"
     return "int8" if element(scheme) != "8" or fills_records else "floats"
 
@@ -332,7 +352,7 @@ def expect(
     if folds or not exact:
         error += SINGLE * ((products + bias64).abs() + error)
     if floats:
-        x64 = x.detach().to(device).double()
+        x64 = layer_input(x.detach(), q.scheme).to(device).double()
         products = x64 @ w64.T
         error += token_rounding(x64, q) @ w64.abs().T
 

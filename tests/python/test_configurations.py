@@ -68,6 +68,12 @@ OTHER_QUANTIZED = [
     ("w8a8-g32-zp-azp", torch.bfloat16),  # These two widen x.
     ("w4afp8-g32", torch.float16),
 ]
+SPARSE = [
+    ("w4a16-g128-2of4", torch.bfloat16),
+    ("w8a16-2of4", torch.float16),
+    ("wfp8afp8-2of4", torch.bfloat16),
+    ("w8a8-2of4", torch.float16),
+]
 SHARES = 4  # Long tests are cut up, so that pytest-xdist can spread them.
 
 
@@ -155,10 +161,31 @@ def test_every_format_with_quantized_x(index):
     shapes = ODD[1:3] if index % 3 == 0 else ALIGNED[1:3]
 
     def share(names):
-        swapped = [name for name in names if name.endswith("-swap")]
+        swapped = [name for name in names if "-swap" in name]
         return dict.fromkeys([*names[index % 13 :: 13], names[0], names[-1], *swapped])
 
     check_forced(crossed(shapes, X_TYPES[index % 2], share, scheme=scheme, scale_type=scale_type))
+
+
+@pytest.mark.parametrize("share", range(2))
+@pytest.mark.parametrize(("scheme", "x_type"), SPARSE, ids=str)
+def test_every_configuration_with_sparse_weights(scheme, x_type, share):
+    """A race for the patterns' register would show on some tiles only, and not every time."""
+    shapes = [(1, 8, 132), (257, 328, 580), (1300, 4168, 384)]
+    cases = crossed(shapes, x_type, share_of(share, 2), scheme=scheme)
+    long_k = problem("cuda", x_type, 300, 1408, 10944, scheme, exact=True)
+    check_forced(cases + [(long_k, name) for name in configurations(long_k)[share::2]] * 5)
+
+
+@pytest.mark.parametrize("scheme", ["wfp8afp8-a2of4", "wfp8afp8-a2of4-relu2"])
+def test_every_configuration_that_compresses_x(scheme):
+    squares = "-relu2" in scheme  # No square makes a scale that is a power of two.
+    shapes = [(1, 8, 4), (257, 331, 580), (1300, 4168, 384), (300, 1408, 10944)]
+    problems = [problem("cuda", X_TYPES[squares], *s, scheme, exact=not squares) for s in shapes]
+    problems[1].x = problems[1].x.T.contiguous().T
+    names = configurations(problems[0])
+    names = [names[0], names[-1], *(name for name in names if "-swap" in name)]
+    check_forced([(p, name) for p in problems for name in names] * 3)
 
 
 def test_the_activation_follows_the_whole_sum():
@@ -207,6 +234,15 @@ def test_quantized_x_in_each_loop(scheme):
     problems = [problem("cuda", torch.bfloat16, m, 72, 1160, scheme) for m in (3, 130)]
     names = configurations(problems[0])
     check_forced([(p, name) for p in problems for name in (*names[::17], names[-1])])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scheme", ["w4a16-g128-2of4", "wfp8afp8-2of4", "wfp8afp8-a2of4-relu2"])
+def test_sparse_operands(scheme):
+    problems = [problem("cuda", torch.bfloat16, m, 72, 1164, scheme) for m in (3, 130)]
+    names = configurations(problems[0])
+    pairs = [name for name in names if "-pair" in name]
+    check_forced([(p, name) for p in problems for name in (names[0], names[-1], *pairs[-1:])])
 
 
 @pytest.mark.sanitize

@@ -197,14 +197,14 @@ def test_zero_and_subnormal_scales(device, dtype, scheme):
     problems = []
     # x is large enough to lift the products back into its type's range.
     for scale_type in [torch.float16] if dtype == torch.float16 else FLOAT_TYPES:
-        p = problem(device, dtype, 3, 72, 384, scheme, scale_type)
+        p = problem(device, dtype, 40, 72, 384, scheme, scale_type)
         info = torch.finfo(scale_type)
         multiples = torch.randint(-100, 101, p.q.scales.shape).double()
         multiples[::3, 1] = 0
         multiples[5] = 0
         scales = (multiples * info.smallest_normal * info.eps).to(scale_type)
         x = p.x * (2.0**10 if scale_type == torch.float16 else 2.0**80)
-        problems.append(Problem(x, replace(p.q, scales=scales)))
+        problems += [Problem(x[:m], replace(p.q, scales=scales)) for m in (1, 40)]
     check_all(problems)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from needlefish._quantized_weight import describe_scheme
+from needlefish.checkpoints import _bitmask
 from needlefish.checkpoints._activations import STATIC_TYPES, take_inputs, take_outputs
 from needlefish.checkpoints._errors import show
-from needlefish.checkpoints._schemes import scheme_name
+from needlefish.checkpoints._schemes import SUFFIXES, scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
     LayerTensors,
@@ -20,6 +21,8 @@ from needlefish.checkpoints._stored import (
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
+# Our own: by group, the end of the scheme that its dense codes are to have.
+SUFFIXES_KEY = "needlefish_scheme_suffixes"
 FP4_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
 
 # Releases up to 0.17.1 put ten 3-bit fields in a word, and those from 0.18 write a stream of bits.
@@ -32,6 +35,7 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     *FP4_FORMATS.values(),
+    "marlin-24",
     "mixed-precision",
     "dense",
 )
@@ -75,6 +79,7 @@ class _Group:
     act_order: bool
     inputs: Settings | None  # Of activations, if they are quantised.
     outputs: Settings | None
+    suffix: str
 
 
 class CompressedTensorsReader:
@@ -84,8 +89,14 @@ class CompressedTensorsReader:
         self._settings = settings
         if settings.get("transform_config"):
             settings.refuse("transform_config", "empty, since run-time rotations are not applied")
-        if sparsity := settings.section("sparsity_config"):
-            sparsity.word("format", allowed=("dense",), default=None)
+        sparsity = settings.section("sparsity_config") or Settings({}, settings.place)
+        sparse_formats = ("dense", _bitmask.FORMAT)
+        self.has_bitmasks = (
+            sparsity.word("format", allowed=sparse_formats, default="dense") != "dense"
+        )
+        self._says_sparse = self.has_bitmasks or sparsity.get("sparsity_structure") == "2:4"
+        self._left_dense = sparsity.texts("ignore")
+        suffixes = settings.section(SUFFIXES_KEY) or Settings({}, settings.place)
         if settings.get("config_groups") is None:  # The earliest files nest the rest.
             settings = settings.section("quantization_config") or settings
         format = settings.word("format", allowed=_FORMATS, default=None)
@@ -94,7 +105,13 @@ class CompressedTensorsReader:
         if groups := settings.section("config_groups"):
             for name in groups.values:
                 group = _group_settings(groups, name)
-                self._targets |= dict.fromkeys(group.texts("targets"), _parse_group(group, format))
+                suffix = suffixes.word(name, allowed=SUFFIXES, default=None)
+                parsed = _parse_group(group, format, f"-{suffix}" if suffix else "")
+                self._targets |= dict.fromkeys(group.texts("targets"), parsed)
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self._targets)
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
         group = self._group_for(layer)
@@ -110,6 +127,9 @@ class CompressedTensorsReader:
         format = group.format or _implied_format(scheme, layer)
         if format != FP4_FORMATS.get(scheme) and (is_fp4 or format in FP4_FORMATS.values()):
             raise ValueError(f"{layer}: the format must suit {scheme}, got {format!r}")
+
+        if format == "marlin-24":
+            return _read_marlin_24(layer, group, scheme)
 
         outline = Outline(
             scheme,
@@ -131,21 +151,49 @@ class CompressedTensorsReader:
             take_inputs(layer, stored, group.inputs)
         if group.outputs:
             take_outputs(layer, stored, group.outputs)
+        stored.suffix = group.suffix
+        if self._says_sparse and not group.suffix and not self._matches(layer, self._left_dense):
+            stored.guess_sparse()
         return stored
 
     def _group_for(self, layer: LayerTensors) -> _Group | None:
-        paths = (layer.path, layer.module_path)
-
-        def matches(target: str) -> bool:
-            if target.startswith("re:"):
-                return any(self._settings.matches(target[3:], path) for path in paths)
-            return target in paths or target in layer.class_names
-
-        if any(map(matches, self._ignored)):
+        if self._matches(layer, self._ignored):
             return None
         # A path beats an expression, which beats a class, whatever the order of the groups.
-        ranked = [(t not in paths, not t.startswith("re:"), t) for t in self._targets if matches(t)]
+        ranked = [
+            (target not in (layer.path, layer.module_path), not target.startswith("re:"), target)
+            for target in self._targets
+            if self._matches(layer, [target])
+        ]
         return self._targets[min(ranked)[2]] if ranked else None
+
+    def _matches(self, layer: LayerTensors, targets: list[str]) -> bool:
+        paths = (layer.path, layer.module_path)
+        return any(
+            any(self._settings.matches(target[3:], path) for path in paths)
+            if target.startswith("re:")
+            else target in paths or target in layer.class_names
+            for target in targets
+        )
+
+
+def _read_marlin_24(layer: LayerTensors, group: _Group, scheme: str) -> StoredLayer:
+    if not re.fullmatch(r"w[48]a16(-g\d+)?", scheme) or group.act_order or group.inputs:
+        raise ValueError(
+            f"{layer}: marlin-24 holds symmetric 4- or 8-bit weights alone, by channel or in "
+            f"groups without act-order, got {scheme}"
+        )
+    n, k = layer.n, layer.k
+    if n % 64 or k % 32:
+        raise ValueError(f"{layer}: marlin-24 needs N in 64s and K in 32s, got {n} and {k}")
+    groups = -(-k // (describe_scheme("read", scheme).group_size or k))
+    outline = Outline(scheme, n, k, layer.scale_type("scale_packed"))
+    arrays = {
+        "codes": layer.take("weight_packed", ["I32"], (k // 32, n * int(scheme[1]) // 2)),
+        "meta": layer.take("meta", ["I16"], (k // 32, 2 * n)),
+        "scales": layer.take("scale_packed", FLOAT_TYPES, (groups, n)),
+    }
+    return StoredLayer("marlin-24", Layout("marlin-24"), outline, arrays, suffix="-2of4")
 
 
 def _group_settings(groups: Settings, name: str) -> Settings:
@@ -158,7 +206,7 @@ def _group_settings(groups: Settings, name: str) -> Settings:
     return Settings(value, f"{groups.place}: {name}")
 
 
-def _parse_group(group: Settings, outer_format: str | None) -> _Group:
+def _parse_group(group: Settings, outer_format: str | None, suffix: str) -> _Group:
     format = group.word("format", allowed=_FORMATS, default=outer_format)
     weights = group.section("weights")
     return _Group(
@@ -167,6 +215,7 @@ def _parse_group(group: Settings, outer_format: str | None) -> _Group:
         weights is not None and _has_act_order(weights),
         group.section("input_activations"),
         group.section("output_activations"),
+        suffix,
     )
 
 

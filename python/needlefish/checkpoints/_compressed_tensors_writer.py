@@ -8,7 +8,11 @@ import torch
 
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish.checkpoints._activations import input_settings, input_tensors
-from needlefish.checkpoints._compressed_tensors import FIRST_STREAM_RELEASE, FP4_FORMATS
+from needlefish.checkpoints._compressed_tensors import (
+    FIRST_STREAM_RELEASE,
+    FP4_FORMATS,
+    SUFFIXES_KEY,
+)
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import Layout, encode
 from needlefish.checkpoints._writer import SavedLayer, commonest
@@ -23,7 +27,7 @@ class CompressedTensorsWriter:
                 if reason := irregularity(layer):
                     raise ValueError(f"compressed-tensors does not hold {reason}")
                 layer.outline.stored_shapes(Layout(_layout(layer)))
-            groups.append(json.dumps(_group(layer), sort_keys=True))
+            groups.append(json.dumps(_group(layer) | {SUFFIXES_KEY: layer.suffix}, sort_keys=True))
             # Loaders differ in which of the two paths they match.
             targets.setdefault(groups[-1], {}).update({layer.path: None, layer.module_path: None})
         targets[commonest(groups)] = {"Linear": None}
@@ -31,8 +35,10 @@ class CompressedTensorsWriter:
             f"group_{number}": json.loads(group) | {"targets": list(paths)}
             for number, (group, paths) in enumerate(targets.items())
         }
+        # The package refuses keys that it does not know in a group, but not beside the groups.
+        suffixes = {name: group.pop(SUFFIXES_KEY)[1:] for name, group in config_groups.items()}
         formats = {group["format"] for group in config_groups.values()}
-        self.config = {
+        self.config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
             "version": ".".join(map(str, FIRST_STREAM_RELEASE)),  # It names the 3-bit layout.
             "quantization_status": "compressed",
@@ -40,6 +46,8 @@ class CompressedTensorsWriter:
             "config_groups": config_groups,
             "ignore": list(float_paths),
         }
+        if any(suffixes.values()):
+            self.config[SUFFIXES_KEY] = {name: text for name, text in suffixes.items() if text}
 
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         layout = _layout(layer)

@@ -13,6 +13,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from needlefish._convert import quantize_
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import quantize
+from needlefish._squared_relu import SquaredRelus
+from needlefish.checkpoints._bitmask import read_expanded
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._plan import Plan, PlannedLayer, checked_device, make_plan
 from needlefish.checkpoints._quantizer import LoadingConfig
@@ -65,7 +67,8 @@ def load(
     packed_bytes = {key: layer.description.nbytes for key, layer in streamed.items()}
     disagreements: dict[str, list[str]] = defaultdict(list)
 
-    with tensor_reader(source) as read:
+    with tensor_reader(source) as read_stored:
+        read = partial(read_expanded, read_stored)
         state = {name: _Deferred(partial(_read_plain, h, read)) for name, h in plan.plain.items()}
         for layer in streamed.values():
             make = partial(_read_packed, layer, read, plan.dtype, disagreements)
@@ -86,13 +89,28 @@ def load(
     _check_loaded(model, plan, source, report["missing_keys"])
 
     model.name_or_path = model.config.name_or_path = source.name
-    late = {layer.module_path for layer in plan.layers.values() if layer.weight is None}
-    if scheme is not None and late:
-        quantize_(model, scheme, lambda path, _: path in late)
+    _finish_layers(model, plan)
     if not plan.layers:
         model.hf_quantizer.remove_quantization_config(model)
     found = [f"{first_of(places)}: {note}" for note, places in disagreements.items()]
     return model, plan.notes + found
+
+
+def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
+    """Quantises the layers that exist only once loaded, and gives others their squared ReLUs."""
+    late: dict[str, set[str]] = defaultdict(set)
+    squaring = []
+    for layer in plan.layers.values():
+        if layer.weight is None:
+            late[layer.scheme].add(layer.module_path)
+        elif layer.scheme.endswith("-relu2"):
+            squaring.append(layer.module_path)
+    for scheme, paths in late.items():
+        quantize_(model, scheme, lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
+    if squaring:
+        squared_relus = SquaredRelus(model)
+        for path in squaring:
+            squared_relus.remove(path)
 
 
 def _placement(device: Any, device_map: Any, max_memory: Any) -> tuple[Any, bool]:
@@ -136,16 +154,17 @@ def _read_packed(
 ) -> PackedWeight:
     stored = layer.weight
     assert stored is not None
-    assert layer.description.scheme is not None
     if isinstance(stored, StoredLayer):
         weight, note = decode(stored, read)
         if note:
-            disagreements[note].append(str(stored.arrays["zero_points"]))
+            disagreements[note].append(
+                str(stored.arrays.get("zero_points", stored.arrays["codes"]))
+            )
         place = stored.arrays["scales"]
     else:
         values, place = read(stored), stored
         with located(place):
-            weight = quantize(values.t() if layer.transposed else values, layer.description.scheme)
+            weight = quantize(values.t() if layer.transposed else values, layer.scheme)
         del values
     with located(place):
         return as_parameter(pack(weight, device, dtype))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from torch import nn
 from needlefish._checks import require_type
 from needlefish._convert import _all_but_output_heads, _is_conv1d
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
+from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints import _config
+from needlefish.checkpoints._bitmask import join_bitmasks
+from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._skeleton import Skeleton, weight_shape
@@ -37,6 +41,11 @@ class PlannedLayer:
     module_path: str
     weight: StoredLayer | Header | None  # None if it is float, and exists only once loaded.
     transposed: bool = False  # A float weight that is stored as [K, N].
+
+    @property
+    def scheme(self) -> str:
+        assert self.description.scheme is not None
+        return self.description.scheme
 
 
 class Plan:
@@ -82,6 +91,10 @@ class Plan:
     @property
     def problems(self) -> list[str]:
         return [layer.problem for layer in self._refused.values() if layer.problem] + self._problems
+
+    @cached_property
+    def _squared_relus(self) -> SquaredRelus:
+        return SquaredRelus(self.skeleton.model)
 
     def describe(self) -> Description:
         skeleton = self.skeleton
@@ -207,8 +220,10 @@ class Plan:
             raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
         if spare_bias:
             stored.zeros.append(spare_bias)
+        if stored.suffix.endswith("-relu2") and not self._squared_relus.feeds(module_path):
+            raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
         with located(tensors):
-            description = self._describe_layer(path, stored.format, stored.outline)
+            description = self._describe_layer(path, stored.format, stored.loaded_outline)
         description = replace(description, as_calibrated=not stored.notes)
         self.layers[key] = PlannedLayer(description, module_path, stored)
 
@@ -240,6 +255,10 @@ class Plan:
         wanted = _all_but_output_heads(skeleton.model)
         shared = {*skeleton.ties, *skeleton.ties.values()}
         left = []
+        schemes: dict[str, str] = {}
+        if scheme.endswith("-relu2"):
+            paths = [path for path, _ in skeleton.model.named_modules()]
+            schemes = self._squared_relus.schemes("the model", paths, scheme)
         for key, tensor in skeleton.tensors.items():
             module_path = key.removesuffix(".weight")
             layer = skeleton.linear_layer(key)
@@ -251,7 +270,11 @@ class Plan:
                 is_half = header.dtype == "F16" if header else self.dtype == torch.float16
                 scale_type = torch.float16 if is_half else torch.bfloat16
                 outline = Outline(
-                    scheme, *weight_shape(layer), scale_type, False, scheme == "nvfp4"
+                    schemes.get(module_path, scheme),
+                    *weight_shape(layer),
+                    scale_type,
+                    False,
+                    scheme == "nvfp4",
                 )
                 with located(module_path):
                     description = self._describe_layer(self._stored_path(key), "float", outline)
@@ -304,10 +327,15 @@ def make_plan(
         raise ValueError(f"{source.place(CONFIG)}: the file is missing")
     settings = _config.find_settings(source, config)
     reader = _config.make_reader(settings) if settings else None
+    is_compressed = isinstance(reader, CompressedTensorsReader) and reader.has_bitmasks
+    if isinstance(reader, CompressedTensorsReader) and scheme is not None and not reader.quantizes:
+        reader = None  # It is only sparse.
     if reader and scheme is not None:
         raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
     base_name = settings.values.get("model_file_base_name") if settings else None
     headers = read_headers(source, base_name, download)
+    if is_compressed:
+        headers = join_bitmasks(headers)
     if dtype is None:
         dtype = _stored_dtype(config, headers)
         dtype = dtype if dtype in types else torch.bfloat16

@@ -161,6 +161,12 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
 def _make_writer(
     format: str | None, layers: list[SavedLayer], float_paths: list[str]
 ) -> tuple[str, Writer]:
+    if noted := next((layer for layer in layers if layer.suffix), None):
+        if format not in (None, "compressed-tensors"):
+            raise ValueError(
+                f"{noted.path}: only compressed-tensors holds {noted.suffix}, got {format}"
+            )
+        format = "compressed-tensors"
     if format is None and (fallback := _fallback(layers)):
         format, reason = fallback
         with located(f"compressed-tensors does not hold {reason}; as {format}"):
@@ -203,6 +209,8 @@ def _encoded(
             with located(layer.path):
                 if not layer.outline.has_group_index and weight.group_index is not None:
                     weight = replace(weight, group_index=None)
+                if layer.suffix:
+                    weight = replace(weight, scheme=layer.outline.scheme)
                 encoded = writer.tensors(layer, weight)
             yield {f"{layer.path}.{suffix}": array for suffix, array in encoded.items()}
         else:

@@ -1,6 +1,7 @@
 """One quantised layer as a file stores it. Readers describe it, and C++ decodes it."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -28,7 +29,7 @@ ROLES = (
 class Layout(NamedTuple):
     """The StoredLayout of formats.h."""
 
-    format: str  # "gptq", "gptq_v2", "awq", "words", "bytes" or "qqq"
+    format: str  # "gptq", "gptq_v2", "awq", "words", "bytes", "qqq" or "marlin-24"
     ten_codes_a_word: bool = False
     byte_zero_points: bool = False
 
@@ -116,6 +117,18 @@ class StoredLayer:
     zeros: list[Header] = field(default_factory=list)  # Harmless only if they are all zero.
     unapplied: dict[str, Unapplied] = field(default_factory=dict)  # For "input" and "output".
     notes: list[str] = field(default_factory=list)  # How it will not run as it was calibrated.
+    suffix: str = ""  # What the scheme has beyond the outline's dense one, such as "-2of4".
+    is_guess: bool = False  # Whether codes that turn out not to be 2:4 just stay dense.
+
+    @property
+    def loaded_outline(self) -> Outline:
+        return self.outline._replace(scheme=self.outline.scheme + self.suffix)
+
+    def guess_sparse(self) -> None:
+        """For a config that says 2:4 of the whole model, and may be wrong of this layer."""
+        with suppress(ValueError):
+            self.outline._replace(scheme=f"{self.outline.scheme}-2of4").packed_bytes(gpu=False)
+            self.suffix, self.is_guess = "-2of4", True
 
 
 class Reader(Protocol):
@@ -137,6 +150,24 @@ def with_squeezed(shape: Shape) -> tuple[Shape, ...]:
 def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]:
     """Returns the weight, and how it disagrees with the config if it does."""
     _check_extras(layer, read)
+    if layer.layout.format == "marlin-24":
+        scheme, n, k, *_ = layer.loaded_outline
+        arrays = [read(layer.arrays[role]) for role in ("codes", "meta", "scales")]
+        with located(layer.arrays["codes"]):
+            return QuantizedWeight(*ops._decode_marlin_24(scheme, n, k, *arrays)), None
+    weight, note = _decode_dense(layer, read)
+    try:
+        return replace(
+            weight, scheme=weight.scheme + layer.suffix
+        ) if layer.suffix else weight, note
+    except ValueError as error:
+        if layer.is_guess:
+            return weight, "the config says 2:4, but the weight is not, so it stays dense"
+        cause = str(error).partition(": ")[2]
+        raise ValueError(f"{layer.arrays['codes']}: {cause}") from error
+
+
+def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]:
     outline = layer.outline
     arrays = {role: read(header) for role, header in layer.arrays.items()}
     if arrays["scales"].dtype == torch.uint8:

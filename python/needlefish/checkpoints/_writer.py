@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight, describe_scheme
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish.checkpoints._schemes import SchemeParts, split_suffix
 from needlefish.checkpoints._stored import Outline, Unapplied, plain_group_index
 
 Value = TypeVar("Value", bound=Hashable)
@@ -20,7 +20,8 @@ class SavedLayer:
 
     path: str  # In the checkpoint.
     module_path: str
-    outline: Outline
+    outline: Outline  # Of the dense codes.
+    suffix: str  # What the scheme has beyond that, such as "-2of4".
     parts: SchemeParts
     group_size: int
     symmetric: bool
@@ -39,12 +40,14 @@ class SavedLayer:
         )
         has_channels = weight.channel_scales is not None
         parts = SchemeParts.of(weight.scheme)
+        scheme, suffix = split_suffix(weight.scheme)
         if parts.quantizes_activations:  # The layer may have had another weight when it was loaded.
             unapplied = {side: kept for side, kept in unapplied.items() if side != "input"}
         return SavedLayer(
             path=path,
             module_path=module_path,
-            outline=Outline(weight.scheme, n, k, weight.scales.dtype, act_order, has_channels),
+            outline=Outline(scheme, n, k, weight.scales.dtype, act_order, has_channels),
+            suffix=suffix,
             parts=parts,
             group_size=describe_scheme("save", weight.scheme).group_size,
             symmetric=weight.zero_points is None,

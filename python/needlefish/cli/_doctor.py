@@ -17,7 +17,7 @@ from needlefish.checkpoints._schemes import SchemeParts
 from needlefish.cli import _machine, _options
 from needlefish.cli._reference import Reference
 
-_SCHEMES = ("w4a16-g128", "w4a8-g128", "wfp8afp8")  # One for each kind of tensor core.
+_SCHEMES = ("w4a16-g128", "w4a8-g128", "wfp8afp8", "w8a8-2of4")  # Each kind of instruction.
 _SHAPE = (2048, 2048)
 _BATCHES = {"cpu": (1, 16), "cuda": (1, 16, 128, 1024)}
 

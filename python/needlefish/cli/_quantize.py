@@ -71,10 +71,10 @@ def _check_format(format: str | None, description: Description) -> None:
     from needlefish.checkpoints._save import _make_writer
     from needlefish.checkpoints._writer import SavedLayer
 
-    blanks: dict[tuple[int, int], SavedLayer] = {}
+    blanks: dict[object, SavedLayer] = {}
     for layer in description.layers:
-        if layer.scheme and layer.shape and layer.shape not in blanks:
+        if layer.scheme and layer.shape and (layer.scheme, layer.shape) not in blanks:
             weight = _quantized_weight.quantize(torch.zeros(()).expand(layer.shape), layer.scheme)
-            blanks[layer.shape] = SavedLayer.of(layer.path, layer.path, weight, {})
+            blanks[layer.scheme, layer.shape] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
         _make_writer(format, list(blanks.values()), [])

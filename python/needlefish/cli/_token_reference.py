@@ -23,6 +23,9 @@ class TokenReference:
 
     def decode(self, x: torch.Tensor, tokens: QuantizedActivations) -> tuple[torch.Tensor, bool]:
         """Returns their values in float64, and whether they are the scheme's nearest to x."""
+        x = x.relu() if self._parts.has_squared_relu else x
+        x = _pruned(x) if self._parts.prunes_activations else x
+        x = x.square() if self._parts.has_squared_relu else x
         size = self._parts.activation_group_size or x.shape[1]
         zero_points = 0 if tokens.zero_points is None else tokens.zero_points
         values = tokens.codes.double().sub_(zero_points)
@@ -52,3 +55,13 @@ class TokenReference:
         if self._parts.has_integer_activations:
             return (errors <= 0.5).all()
         return (errors <= wanted.abs_().mul_(2.0**-4).clamp_(min=2.0**-10)).all()
+
+
+def _pruned(x: torch.Tensor) -> torch.Tensor:
+    """Keeps the larger of each pair, unless one pair of a quad is wholly above the other."""
+    pairs = x.abs().unflatten(1, (-1, 2, 2))
+    first, second = pairs.unbind(3)
+    is_above = pairs.amin(3) > pairs.amax(3).flip(2)
+    is_larger = torch.stack((first >= second, first < second), 3)
+    is_kept: torch.Tensor = (is_larger | is_above[..., None]) & ~is_above.flip(2)[..., None]
+    return x * is_kept.flatten(1)

@@ -43,6 +43,8 @@ class Variant:
             raise ValueError(f"--act-order excludes groups of activations, got {scheme}")
         if quantized_input and not parts.quantizes_activations:
             raise ValueError(f"--quantized-input needs quantised activations, got {scheme}")
+        if quantized_input and parts.prunes_activations:
+            raise ValueError(f"--quantized-input would time the dense kernel, got {scheme}")
         if fast_accum and not parts.has_fp8_activations:
             raise ValueError(f"--fast-accum needs FP8 activations, got {scheme}")
         scale_type = facts.scale_type or scale_type or _half_type(x_type)

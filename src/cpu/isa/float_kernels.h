@@ -14,6 +14,7 @@
 
 #include "cpu/instruction_sets.h"
 #include "cpu/isa/decoders.h"
+#include "cpu/isa/expansion.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -30,6 +31,7 @@ class FloatKernelsOf {
             .float32 = unquantized_kernels_of<Float32Decoder<Isa>>(),
             .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
             .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
+            .expansion = ExpansionOf<Isa>::table(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
             .tile_rows = Isa::kFloatRows};
