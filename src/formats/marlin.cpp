@@ -7,34 +7,16 @@
 namespace needlefish::formats {
 namespace {
 
-constexpr int kTileFields = kTileInputs * kTileChannels;
 constexpr int kTileBytes = kTileFields / 2;
-
-struct Place {
-  int channel;
-  int input;
-};
-
-// A tile gives each lane of a warp four words, one for each 16 channels. A word holds the eight
-// elements of that lane's mma fragment, interleaved as its kernel's decoder takes them.
-constexpr Place place_of(TileOrder order, int field) {
-  constexpr std::array kGroupedElements = {0, 2, 4, 6, 1, 3, 5, 7};
-  constexpr std::array kChannelElements = {4, 0, 5, 1, 6, 2, 7, 3};
-  const int lane = field / 32;
-  const int word = field / 8 % 4;
-  const int element =
-      (order == TileOrder::kQqqGrouped ? kGroupedElements : kChannelElements)[field % 8];
-  return {.channel = 16 * word + lane / 4 + 8 * (element / 4),
-          .input = 4 * (lane % 4) + element % 4};
-}
 
 // Calls visit(byte, low, high), where `low` and `high` index that byte's two fields in [N, K].
 template <typename Visit>
 void for_each_byte(const TileLayout& layout, const ParallelFor& parallel_for, const Visit& visit) {
   std::array<std::int64_t, kTileFields> offsets{};
-  for (int field = 0; field < kTileFields; ++field) {
-    const Place place = place_of(layout.order, field);
-    offsets[field] = place.channel * layout.k + place.input;
+  for (int channel = 0; channel < kTileChannels; ++channel) {
+    for (int input = 0; input < kTileInputs; ++input) {
+      offsets[tile_field(layout.order, 4, channel, input)] = channel * layout.k + input;
+    }
   }
   const std::int64_t columns = layout.n / kTileChannels;
   // Down each column of tiles, so that a line of the fields is used up while it is in the cache.

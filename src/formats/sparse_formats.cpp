@@ -15,8 +15,10 @@
 namespace needlefish {
 namespace {
 
+using formats::kMetaTileQuads;
 using formats::kTileChannels;
 using formats::kTileInputs;
+using formats::ScaleOrder;
 using layout::kept_position;
 using layout::kQuadInputs;
 
@@ -25,20 +27,17 @@ constexpr int kRowInputs = 2 * kTileInputs;  // Of the codes' rows and of the me
 // The kept codes are a matrix of K / 2 inputs, in tiles. This counts fields from its start.
 std::int64_t marlin_24_field(std::int64_t n, int bits, std::int64_t channel, std::int64_t input) {
   const std::int64_t tile = input / kTileInputs * (n / kTileChannels) + channel / kTileChannels;
-  const std::int64_t lane = channel % kTileChannels / 8 * 4 + input % 8 / 2;
-  const std::int64_t element = channel % 8 / 4 * 4 + input % kTileInputs / 8 * 2 + input % 2;
-  // Each word has its even elements, and then its odd ones.
-  const int word_fields = 32 / bits;
-  const std::int64_t field = element / word_fields * word_fields + element % 2 * word_fields / 2 +
-                             element % word_fields / 2;
-  return tile * kTileInputs * kTileChannels + lane * 32 + channel % 4 * 8 + field;
+  return tile * formats::kTileFields + tile_field(formats::TileOrder::kSparse, bits,
+                                                  static_cast<int>(channel % kTileChannels),
+                                                  static_cast<int>(input % kTileInputs));
 }
 
 // Likewise, in nibbles of the metadata.
 std::int64_t marlin_24_nibble(std::int64_t n, std::int64_t channel, std::int64_t quad) {
-  const std::int64_t column = channel / 64 * 128 + channel / 2 % 2 * 64 + channel % 64 / 8 * 8 +
-                              channel % 2 * 4 + quad / 4 % 2 * 2 + channel / 4 % 2;
-  return (quad / 8 * 2 * n + column) * 4 + quad % 4;
+  const std::int64_t tile = quad / kMetaTileQuads * (n / kTileChannels) + channel / kTileChannels;
+  return tile * kMetaTileQuads * kTileChannels +
+         formats::meta_tile_nibble(static_cast<int>(channel % kTileChannels),
+                                   static_cast<int>(quad % kMetaTileQuads));
 }
 
 int field_at(std::span<const std::byte> bytes, int bits, std::int64_t index) {
@@ -72,6 +71,7 @@ void decode_marlin_24(const WeightInfo& info, const Marlin24View& stored,
 
   // The writer compared the group size with the compressed K.
   const bool are_reordered = scheme.group_size != 0 && scheme.group_size < info.k / 2;
+  const ScaleOrder scale_order = are_reordered ? ScaleOrder::kSparseGrouped : ScaleOrder::kPlain;
   const int scale_size = size_of(info.scale_type);
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) {
@@ -87,8 +87,7 @@ void decode_marlin_24(const WeightInfo& info, const Marlin24View& stored,
               field_at(stored.codes, bits, marlin_24_field(info.n, bits, channel, 2 * quad + i));
         }
       }
-      const std::int64_t column =
-          are_reordered ? channel / 8 * 8 + channel % 4 * 2 + channel % 8 / 4 : channel;
+      const std::int64_t column = stored_column(scale_order, channel);
       for (std::int64_t group = 0; group < info.groups; ++group) {
         std::memcpy(&out.scales[(channel * info.groups + group) * scale_size],
                     &stored.scales[(group * info.n + column) * scale_size], scale_size);

@@ -14,6 +14,7 @@ add_library(needlefish_torch MODULE
   edge_tokens.cpp
   formats.cpp
   linear.cpp
+  marlin_orders.cpp
   sparsity.cpp
   weights.cpp)
 # PyTorch rounds the product before it adds a zero point.
