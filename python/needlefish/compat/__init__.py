@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries' operators: import `marlin` or `torchao` from here."""
