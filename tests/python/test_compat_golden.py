@@ -230,3 +230,34 @@ def test_sm90_gemm():
     bound = unit_roundoff(torch.bfloat16) * case.out.abs() + len(b) * 2.0**-24 * magnitudes
     assert y.dtype == torch.bfloat16
     assert ((y - case.out).abs() <= bound).all()
+
+
+def layer_of(weight):
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    layer.weight = torch.nn.Parameter(weight.clone())
+    return layer
+
+
+def test_dense_int4_layer():
+    (case,) = cases("affine", "int4_dense")
+    layer = layer_of(case.x)
+    ao.quantize_(layer, ao.int4_weight_only())
+    weight = layer.weight.unpack()
+    case.expect(q=weight.codes, scale=weight.scales)
+    # Upstream rounds the product and the sum, and we round the zero point.
+    scales, middles = (t.double().repeat_interleave(128, 1) for t in (case.scale, case.zero_point))
+    rounded = ((case.q - 8.0) * scales).abs() + case.dequant.abs() + (8 * scales - middles).abs()
+    error = (weight.dequantize(torch.float64) - case.dequant).abs()
+    assert (error <= unit_roundoff(torch.bfloat16) * rounded).all()
+
+
+def test_sparse_int4_layer():
+    (case,) = cases("sparse_marlin_layout", "linear")
+    layer = layer_of(case.weight)
+    ao.apply_fake_sparsity(layer)
+    case.expect(kept=layer.weight != 0)
+    ao.quantize_(layer, ao.int4_weight_only(layout=ao.MarlinSparseLayout()))
+    stored = (case.marlin_q, case.meta, case.marlin_s, marlin.scalar_types.uint4b8)
+    weight = marlin.from_marlin_24(*stored)
+    assert layer.weight.unpack() == weight
+    case.expect_product(layer(case.a), case.a, weight.dequantize().T)
