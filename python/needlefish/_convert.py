@@ -66,13 +66,18 @@ def quantize_(
             packed[keys[name]] = _pack_layer(name, layer, schemes[name], keep.get(name))
 
     for name, layer in layers.items():
-        layer.__class__ = Linear
-        layer.weight = packed[keys[name]]
-        layer.fast_accum = fast_accum  # type: ignore[assignment]
-        layer.out_features, layer.in_features = layer.weight.shape  # type: ignore[assignment]
+        become_linear(layer, packed[keys[name]], fast_accum)
         if squared_relus and schemes[name].endswith("-relu2"):
             squared_relus.remove(name)
     return model
+
+
+def become_linear(layer: nn.Module, weight: PackedWeight, fast_accum: bool) -> None:
+    """In place, so that hooks and references to the layer survive."""
+    layer.__class__ = Linear
+    layer.weight = weight
+    layer.fast_accum = fast_accum  # type: ignore[assignment]
+    layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
 
 
 def pack_output_head(model: nn.Module) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from needlefish._convert import _select_layers
-from needlefish._module import Linear
+from needlefish._convert import _select_layers, become_linear
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._configs import Config
@@ -73,9 +72,7 @@ def _convert(
             packed[keys[name]] = _pack(f"{operation}: layer {name!r}", layer, config, device)
 
     for name, layer in layers.items():
-        layer.__class__ = Linear
-        layer.weight = packed[keys[name]]
-        layer.fast_accum = config._fast_accum  # type: ignore[assignment]
+        become_linear(layer, packed[keys[name]], config._fast_accum)
     if device is not None:
         model.to(device)
 
