@@ -19,6 +19,7 @@ include(GNUInstallDirs)
 add_library(needlefish STATIC
   src/api/backend.cpp
   src/api/checks.cpp
+  src/api/experts.cpp
   src/api/layout_text.cpp
   src/api/linear.cpp
   src/api/pack.cpp

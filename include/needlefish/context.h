@@ -25,9 +25,11 @@ using ScratchAllocator = std::function<void*(std::size_t bytes)>;
 struct Context {
   DeviceFamily family = DeviceFamily::kCpu;
   ParallelFor parallel_for;  // CPU only.
-  int device = 0;            // CUDA only, as is the rest.
+  int device = 0;            // CUDA only, as are the next two.
   void* stream = nullptr;    // A cudaStream_t.
   ScratchAllocator allocate_scratch;
+  // Makes the bits of a row of y depend on no other row of x, nor on their number. CPU only.
+  bool batch_invariant = false;
 };
 
 }  // namespace needlefish

@@ -12,10 +12,28 @@
 
 namespace needlefish {
 
-enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu };  // GELU is the erf form.
+enum class Activation : std::uint8_t {
+  kNone,
+  kRelu,
+  kSilu,
+  kGelu,  // The erf form.
+  // The rest are gated, and on the CPU only: y[j] = f(gate) * up, of channels 2j and 2j + 1.
+  kSwiglu,
+  kGeglu,
+  kGegluTanh,
+  // With the gate held below 7 and up within ±7: gate * sigmoid(1.702 gate) * (up + 1).
+  kSwigluClamped,
+};
 
-// "none", "relu", "silu" or "gelu".
+// "none", "relu", "silu", "gelu", "swiglu", "geglu", "geglu_tanh" or "swiglu_clamped".
 Activation parse_activation(std::string_view text);
+
+constexpr bool is_gated(Activation activation) { return activation >= Activation::kSwiglu; }
+
+// Of y, for a weight of `n` rows.
+constexpr std::int64_t output_columns(std::int64_t n, Activation activation) {
+  return is_gated(activation) ? n / 2 : n;
+}
 
 inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;  // Of x.
 
@@ -31,7 +49,7 @@ struct LinearCall {
   PackedView weight;
   const void* bias = nullptr;  // [N] of x's type, contiguous; optional.
   Activation activation = Activation::kNone;
-  void* y = nullptr;  // [M, N] of x's type or of int8, contiguous.
+  void* y = nullptr;  // [M, output_columns] of x's type or of int8, contiguous.
   // If it has codes, it stands in for x, which then gives only M, K and the type of y and the bias.
   // Its scales and zero points are used even where the scheme has static ones.
   ActivationView quantized_x{};

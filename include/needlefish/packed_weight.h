@@ -45,7 +45,8 @@ PackedLayout plan_layout(const WeightInfo& info, std::span<const std::int32_t> g
 
 std::size_t packed_bytes(const PackedLayout& layout);
 
-// `layout` is the one planned for `weight`. Writes every byte of `packed`.
+// `layout` is the one planned for `weight`, or for experts among which it is. Writes every byte of
+// `packed`.
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
           const ParallelFor& parallel_for = {});
 

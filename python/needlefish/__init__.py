@@ -2,6 +2,8 @@
 
 from needlefish._activations import QuantizedActivations
 from needlefish._convert import quantize_
+from needlefish._experts import Experts, grouped_linear
+from needlefish._invariance import is_batch_invariant, set_batch_invariant
 from needlefish._lowering import lower, not_lowered
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, linear, pack, quantize_activations
@@ -10,12 +12,15 @@ from needlefish._squared_relu import dropped_activations
 from needlefish.checkpoints import from_pretrained, save_pretrained
 
 __all__ = [
+    "Experts",
     "Linear",
     "PackedWeight",
     "QuantizedActivations",
     "QuantizedWeight",
     "dropped_activations",
     "from_pretrained",
+    "grouped_linear",
+    "is_batch_invariant",
     "linear",
     "lower",
     "not_lowered",
@@ -24,4 +29,5 @@ __all__ = [
     "quantize_",
     "quantize_activations",
     "save_pretrained",
+    "set_batch_invariant",
 ]

@@ -1,23 +1,15 @@
 """Unquantised weights on a GPU: plain rows, which PyTorch's BLAS multiplies."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from needlefish._activation_functions import FUNCTIONS, output_columns
+from needlefish._invariance import is_batch_invariant
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
 
 # By layout, the type of the rows.
 TYPES = {f"rows:v1:{dtype}": dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda y: y,
-    "none": lambda y: y,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-}
 
 
 def pack(weight: QuantizedWeight) -> tuple[Tensor, str]:
@@ -32,10 +24,9 @@ def linear(
     x: Tensor, packed: Tensor, layout: str, n: int, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     rows = _rows(packed, layout, n)
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"linear: the activation must be relu, silu, gelu or none, got {activation!r}"
-        )
+    output_columns("linear", n, activation)
+    if is_batch_invariant():
+        raise ValueError(f"linear: batch invariance needs the CPU, got {rows.device.type}")
     if x.device != rows.device:
         raise ValueError(f"linear: weight must be on x's device, {x.device}, got {rows.device}")
     if not x.is_floating_point() or x.shape[-1:] != rows.shape[1:]:
@@ -43,7 +34,7 @@ def linear(
             f"linear: x must be float [..., K] with K = {rows.shape[1]}, "
             f"got {x.dtype} {list(x.shape)}"
         )
-    return _ACTIVATIONS[activation](functional.linear(x, rows.to(x.dtype), bias))
+    return FUNCTIONS[activation](functional.linear(x, rows.to(x.dtype), bias))
 
 
 def _rows(packed: Tensor, layout: str, n: int) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from needlefish._activation_functions import FUNCTIONS, output_columns
 from needlefish._library import ops
 from needlefish._quantized_weight import QuantizedWeight
 
@@ -22,12 +23,6 @@ linear_codes: Callable[..., torch.Tensor] = ops.linear_codes.default
 linear_codes_forward: Callable[..., torch.Tensor] = ops._linear_codes_forward.default
 edge_linear: Callable[..., torch.Tensor] = ops.edge_linear.default
 quantize_activations: Callable[..., _Tokens] = ops.quantize_activations.default
-
-_ACTIVATION_BACKWARD: dict[str, Callable[..., torch.Tensor]] = {
-    "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
-    "silu": torch.ops.aten.silu_backward,
-    "gelu": torch.ops.aten.gelu_backward,
-}
 
 
 def unpack(packed: torch.Tensor, layout: str) -> QuantizedWeight:
@@ -56,7 +51,7 @@ def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if eligible else tensor
 
 
-def _require_device(operation: str, x: torch.Tensor, **operands: torch.Tensor | None) -> None:
+def require_device(operation: str, x: torch.Tensor, **operands: torch.Tensor | None) -> None:
     """One meta operand sends a real call to a fake, which must not answer with empty memory."""
     for name, operand in operands.items():
         if operand is not None and operand.device != x.device:
@@ -78,12 +73,12 @@ def _fake_linear(
     dtype: torch.dtype | None = None,
     source: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    _require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
-    return x.new_empty((*x.shape[:-1], n), dtype=dtype)
+    require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
+    return x.new_empty((*x.shape[:-1], output_columns("linear", n, activation)), dtype=dtype)
 
 
 def _fake_quantize_activations(x: torch.Tensor, packed: torch.Tensor, layout: str) -> _Tokens:
-    _require_device("quantize_activations", x, weight=packed)
+    require_device("quantize_activations", x, weight=packed)
     is_integer, groups, has_zero_points = ops._describe_activations(layout)
     return (
         x.new_empty(x.shape, dtype=torch.int8 if is_integer else torch.float8_e4m3fn),
@@ -106,7 +101,8 @@ def _fake_edge_linear(
     y_zero_point: int,
     returns_codes: bool,
 ) -> torch.Tensor:
-    _require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
+    require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
+    n = output_columns("linear", n, activation)
     return x.new_empty((*x.shape[:-1], n), dtype=torch.int8 if returns_codes else dtype)
 
 
@@ -172,7 +168,7 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
     if needed - {x_index, bias_index}:
         raise NotImplementedError("linear: the codes and scales of x have no gradient; detach them")
     if ctx.activation:
-        grad = _ACTIVATION_BACKWARD[ctx.activation](grad, _before_activation(ctx))
+        (grad,) = torch.func.vjp(FUNCTIONS[ctx.activation], _before_activation(ctx))[1](grad)
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
         if "-a2of4" in ctx.layout or "-relu2" in ctx.layout:

@@ -1,7 +1,7 @@
 """A weight laid out for one device, and the product with it."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._library import ops
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, describe_scheme, quantize
+from needlefish._slicing import require_alike
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ class PackedWeight(Tensor):
     _bytes: Tensor  # uint8 [nbytes]
     _layout: str  # Opaque: only C++ reads it, unless it is one of _blas.TYPES.
     _scheme: str
-    _n: int  # shape[0], without the cost of __torch_function__.
+    _n: int  # shape[-2], without the cost of __torch_function__.
     _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
 
     def __new__(cls, weight: "PackedWeight", requires_grad: bool = False) -> "PackedWeight":
@@ -90,8 +91,11 @@ class PackedWeight(Tensor):
         # The empty tensor carries the dtype and the device, where `map_location` can change it.
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         is_parameter = isinstance(self, torch.nn.Parameter)
-        tensors = _portable.encode(self.unpack())
-        return _unpickle, (tensors, _portable.checksum(tensors), like, is_parameter)
+        parts = [_portable.encode(part) for part in unpack_parts(self)]
+        checksums = [_portable.checksum(part) for part in parts]
+        if isinstance(self, PackedExperts):
+            return _unpickle_experts, (parts, checksums, like, is_parameter)
+        return _unpickle, (parts[0], checksums[0], like, is_parameter)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, torch.dtype]]:
         return ["_bytes"], (self._layout, self._scheme, self.dtype)
@@ -145,26 +149,55 @@ class PackedWeight(Tensor):
         return _wrap(packed, self.shape, self._layout, self._scheme, dtype or self.dtype)
 
 
+class PackedExperts(PackedWeight):
+    """[E, N, K], whose bytes have a row for each expert. Rows end in padding."""
+
+    def unpack(self) -> list[QuantizedWeight]:  # type: ignore[override]
+        return list(unpack_parts(self))
+
+    def __getitem__(self, expert: int) -> PackedWeight:  # type: ignore[override]
+        """Shares its memory."""
+        require_type("PackedWeight", "the index of an expert", expert, int)
+        packed = self._bytes[expert, : ops._packed_bytes(self._layout)]
+        return _wrap(packed, self.shape[1:], self._layout, self._scheme, self.dtype)
+
+
 def pack(
-    weight: QuantizedWeight,
+    weight: QuantizedWeight | Sequence[QuantizedWeight],
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | None = None,
 ) -> PackedWeight:
-    """Lays `weight` out for `device`.
+    """Lays `weight` out for `device`. A list of experts, of one scheme and shape, gives [E, N, K].
 
     `dtype` labels the result. It defaults to the scales' type, or bfloat16 if that has 8 bits.
     """
-    require_type("pack", "weight", weight, QuantizedWeight)
+    is_list = isinstance(weight, list | tuple)
+    parts: Any = weight if is_list else [weight]
+    if not parts:
+        raise ValueError("pack: there must be at least one expert, got an empty list")
+    for part in parts:
+        require_type("pack", "each expert" if is_list else "weight", part, QuantizedWeight)
+    first: QuantizedWeight = parts[0]
     try:
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
-    if weight.scheme == UNQUANTIZED and device.type == "cuda":
-        packed, layout = _blas.pack(weight)
+    if is_list:
+        packed, layout = _pack_experts(parts, device.type)
+    elif first.scheme == UNQUANTIZED and device.type == "cuda":
+        packed, layout = _blas.pack(first)
     else:
-        packed, layout = ops._pack(*weight._operands(), device.type)
-    default = weight.scales.dtype if weight.scales.element_size() > 1 else torch.bfloat16
-    return _wrap(packed.to(device), weight.shape, layout, weight.scheme, dtype or default)
+        packed, layout = ops._pack(*first._operands(), device.type)
+    shape = (len(parts), *first.shape) if is_list else first.shape
+    default = first.scales.dtype if first.scales.element_size() > 1 else torch.bfloat16
+    return _wrap(packed.to(device), shape, layout, first.scheme, dtype or default)
+
+
+def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
+    """One expert at a time, or the weight itself."""
+    if isinstance(weight, PackedExperts):
+        return (weight[expert].unpack() for expert in range(weight.shape[0]))
+    return iter([weight.unpack()])
 
 
 def linear(
@@ -182,7 +215,9 @@ def linear(
             scheme says whether it is quantised first, unless it comes quantised.
         weight: On x's device.
         bias: [N], of x's type.
-        activation: "relu", "silu" or "gelu" (the erf form).
+        activation: "relu", "silu" or "gelu" (the erf form). Or, on the CPU, a gated one that
+            gives [..., N / 2], from the gate in even rows of the weight and up in odd ones:
+            "swiglu", "geglu", "geglu_tanh" or "swiglu_clamped".
         fast_accum: With FP8 activations on a GPU, gives up precision in long sums for speed.
     """
     # At small M this function takes longer than the kernel, so the checks make no Python call.
@@ -206,7 +241,7 @@ def linear(
     if weight._layout in _blas.TYPES:
         return _blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
     if forward_ad._current_level >= 0:
-        _refuse_tangents(x, bias)
+        refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
@@ -221,7 +256,7 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     require_type("quantize_activations", "weight", weight, PackedWeight)
     _refuse_rows("quantize_activations", weight)
     if forward_ad._current_level >= 0:
-        _refuse_tangents(x)
+        refuse_tangents(x)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         x = _operators.autocast(x, torch.get_autocast_dtype(device_type))
@@ -239,6 +274,17 @@ def as_parameter(weight: PackedWeight) -> PackedWeight:
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
 
 
+def _pack_experts(experts: Sequence[QuantizedWeight], family: str) -> tuple[Tensor, str]:
+    require_alike(experts)
+    indices = [q.group_index for q in experts if q.group_index is not None]
+    packed, layout = ops._plan_experts(
+        *experts[0]._operands(), len(experts), torch.stack(indices) if indices else None, family
+    )
+    for row, expert in zip(packed, experts, strict=True):
+        ops._pack_expert(row, layout, *expert._operands())
+    return packed, layout
+
+
 def _linear_codes(
     x: QuantizedActivations,
     weight: PackedWeight,
@@ -254,7 +300,7 @@ def _linear_codes(
         )
     floats = (x._source, bias, x.scales, x.codes)
     if forward_ad._current_level >= 0:
-        _refuse_tangents(*floats)
+        refuse_tangents(*floats)
     needs_grad = is_grad_enabled() and any(t is not None and t.requires_grad for t in floats)
     operator = (
         _operators.linear_codes if needs_grad or is_exporting() else _operators.linear_codes_forward
@@ -274,7 +320,7 @@ def _refuse_rows(operation: str, weight: PackedWeight) -> None:
         )
 
 
-def _refuse_tangents(*tensors: Tensor | None) -> None:
+def refuse_tangents(*tensors: Tensor | None) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise NotImplementedError("linear: gradients are reverse-mode only, got a dual tensor")
 
@@ -285,23 +331,36 @@ def _wrap(
     require_type("PackedWeight", "dtype", dtype, torch.dtype)
     if not dtype.is_floating_point:
         raise TypeError(f"PackedWeight: dtype must be a floating-point type, got {dtype}")
-    weight = Tensor._make_wrapper_subclass(PackedWeight, shape, dtype=dtype, device=packed.device)
-    weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[0]
+    kind = PackedWeight if len(shape) == 2 else PackedExperts
+    weight = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=packed.device)
+    weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[-2]
     return weight
 
 
-# Pickles name this function: keep it importable from here.
+# Pickles name these two functions: keep them importable from here.
 def _unpickle(
     tensors: Mapping[str, Tensor], checksum: int, like: Tensor, is_parameter: bool
 ) -> PackedWeight:
+    weight = pack(_decode_checked(tensors, checksum), like.device, like.dtype)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def _unpickle_experts(
+    parts: list[Mapping[str, Tensor]], checksums: list[int], like: Tensor, is_parameter: bool
+) -> PackedWeight:
+    experts = [_decode_checked(*pair) for pair in zip(parts, checksums, strict=True)]
+    weight = pack(experts, like.device, like.dtype)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def _decode_checked(tensors: Mapping[str, Tensor], checksum: int) -> QuantizedWeight:
     # torch.save's legacy format fills tensors only after this has run.
     if (found := _portable.checksum(tensors)) != checksum:
         raise ValueError(
             f"loading a PackedWeight: its checksum must be {checksum}, got {found}; the file is "
             "damaged, or is in torch.save's legacy format"
         )
-    weight = pack(_portable.decode(tensors), like.device, like.dtype)
-    return as_parameter(weight) if is_parameter else weight
+    return _portable.decode(tensors)
 
 
 def _detach(weight: PackedWeight) -> PackedWeight:
@@ -334,7 +393,7 @@ def _empty_like(
     if device.type == "meta":
         return weight._with_bytes(weight._bytes.to(device), dtype)
     # Packed bytes can hold column indices, so they are never left uninitialised.
-    zeros = torch.zeros((), device="cpu").expand(weight.shape)
+    zeros = torch.zeros((), device="cpu").expand(weight.shape[-2:])
     facts = describe_scheme("empty_like", weight.scheme)
     quantized = quantize(
         zeros,
@@ -342,7 +401,8 @@ def _empty_like(
         input_scale=1 if facts.has_input_scale else None,
         input_zero_point=0 if facts.has_input_zero_point else None,
     )
-    return pack(quantized, device, dtype or weight.dtype)
+    parts = [quantized] * weight.shape[0] if isinstance(weight, PackedExperts) else quantized
+    return pack(parts, device, dtype or weight.dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedWeight:
@@ -350,6 +410,10 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedW
         raise TypeError(
             "copy_: both tensors must be PackedWeights, "
             f"got {type(target).__name__} and {type(source).__name__}"
+        )
+    if source.shape[:-2] != target.shape[:-2]:
+        raise ValueError(
+            f"copy_: the source must have the shape {list(target.shape)}, got {list(source.shape)}"
         )
     if source.device.type != target.device.type:
         source = _to_copy(source, device=target.device)
@@ -369,4 +433,4 @@ _HANDLERS: dict[object, Callable[..., PackedWeight]] = {
     aten.copy_.default: _copy,
 }
 
-torch.serialization.add_safe_globals([_unpickle])
+torch.serialization.add_safe_globals([_unpickle, _unpickle_experts])

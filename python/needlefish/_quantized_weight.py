@@ -77,6 +77,15 @@ class QuantizedWeight:
         weight: Tensor = ops._dequantize(*self._operands(), dtype)
         return weight
 
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> "QuantizedWeight":
+        """`q[rows]` or `q[rows, columns]`, with the same values.
+
+        A cut inside a group adds a group_index or, if the scheme allows none, makes groups smaller.
+        """
+        from needlefish._slicing import sliced  # It builds on this class.
+
+        return sliced(self, index)
+
     def __eq__(self, other: object) -> bool:
         """Whether the schemes are the same, and the tensors too, bit for bit."""
         if not isinstance(other, QuantizedWeight):
@@ -146,6 +155,8 @@ class SchemeFacts(NamedTuple):
     scale_type: torch.dtype | None  # None unless the scheme allows only one.
     has_input_scale: bool
     has_input_zero_point: bool
+    is_sparse: bool  # Whether the weight or x is 2:4.
+    takes_group_index: bool
 
 
 def quantize(
@@ -191,11 +202,11 @@ def narrowest(values: Tensor) -> Tensor:
 
 def describe_scheme(operation: str, scheme: str) -> SchemeFacts:
     require_type(operation, "scheme", scheme, str)
-    group_size, zero_code, zero_points, name, *static = ops._describe_scheme(
+    group_size, zero_code, zero_points, name, *flags = ops._describe_scheme(
         scheme.encode(errors="replace")
     )
     scale_type = getattr(torch, name) if name else None
-    return SchemeFacts(group_size, zero_code, zero_points, scale_type, *static)
+    return SchemeFacts(group_size, zero_code, zero_points, scale_type, *flags)
 
 
 def _static_value(

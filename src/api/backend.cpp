@@ -16,7 +16,9 @@ const Backend& backend_of(DeviceFamily family) {
       cpu::pack,
       cpu::unpack,
       [](const LinearCall& call, const Context& context) { cpu::linear(call, context); },
-      cpu::quantize_activations};
+      cpu::quantize_activations,
+      [](const GroupedCall& call, const Context& context) { cpu::grouped_linear(call, context); },
+      cpu::expert_block};
   if (family == DeviceFamily::kCpu) return kCpu;
 #ifdef NEEDLEFISH_HAS_CUDA
   static constexpr Backend kCuda{

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <span>
 
+#include "core/expert_block.h"
+#include "needlefish/experts.h"
 #include "needlefish/linear.h"
 
 namespace needlefish {
@@ -16,6 +18,9 @@ struct Backend {
   void (*linear)(const LinearCall&, const Context&);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
                                const Context&);
+  // Null where there are no kernels for experts.
+  void (*grouped_linear)(const GroupedCall&, const Context&) = nullptr;
+  void (*expert_block)(const ExpertBlockCall&, const Context&) = nullptr;
 };
 
 const Backend& backend_of(DeviceFamily family);

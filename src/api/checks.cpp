@@ -59,6 +59,31 @@ void check_output_scale(OutputScale output, DeviceFamily family) {
           "linear: the zero point of y must be from -128 to 127, got ", output.zero_point);
 }
 
+void check_options(std::string_view operation, std::int64_t n, Activation activation,
+                   const Context& context) {
+  const bool is_cpu = context.family == DeviceFamily::kCpu;
+  require(is_cpu || !context.batch_invariant, operation, ": batch invariance needs the CPU, got ",
+          context.family);
+  if (!is_gated(activation)) return;
+  require(is_cpu, operation, ": a gated activation needs the CPU, got ", context.family);
+  require(n % 2 == 0, operation, ": a gated activation needs an even N, got ", n);
+}
+
+// All but x's data.
+void check_experts(std::string_view operation, const MatrixView& x, const ExpertLayer& layer,
+                   Activation activation, const Context& context) {
+  const ExpertsView& experts = layer.experts;
+  require(backend_of(context.family).grouped_linear != nullptr, operation,
+          ": experts run on the CPU alone, got x on ", context.family);
+  const std::size_t stride = expert_stride(experts.layout);
+  require(experts.bytes.size() % stride == 0, operation, ": there must be ", stride,
+          " bytes for each expert, got ", experts.bytes.size(), " in all");
+  check_expert_count(operation, experts.size());
+  check_operands(operation, x, experts[0], context);
+  check_options(operation, experts.layout.info.n, activation, context);
+  if (layer.bias != nullptr) check_pointer(operation, "the bias", layer.bias, size_of(x.type));
+}
+
 }  // namespace
 
 void check_quantizes(std::string_view operation, const Scheme& scheme) {
@@ -70,6 +95,11 @@ void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily
   require(scheme != kUnquantized || family == DeviceFamily::kCpu, operation,
           ": w16a16 is packed for the CPU alone, since cuBLAS leaves nothing to gain, got ",
           family);
+}
+
+void check_expert_count(std::string_view operation, std::int64_t count) {
+  require(count >= 1 && count <= kMaxExperts, operation, ": there must be from 1 to ", kMaxExperts,
+          " experts, got ", count);
 }
 
 void check_layout(std::string_view operation, const PackedLayout& layout) {
@@ -96,6 +126,7 @@ void check_packed(std::string_view operation, const PackedView& packed) {
 void check_linear(const LinearCall& call, const Context& context) {
   const MatrixView& x = call.x;
   check_operands("linear", x, call.weight, context);
+  check_options("linear", call.weight.layout.info.n, call.activation, context);
   if (call.output_scale) check_output_scale(*call.output_scale, context.family);
   if (x.rows == 0) return;  // An empty array need have no address.
   if (call.quantized_x.codes == nullptr) {
@@ -105,6 +136,32 @@ void check_linear(const LinearCall& call, const Context& context) {
   }
   check_pointer("linear", "y", call.y, call.output_scale ? 1 : size_of(x.type));
   if (call.bias != nullptr) check_pointer("linear", "the bias", call.bias, size_of(x.type));
+}
+
+void check_grouped_linear(const GroupedCall& call, const Context& context) {
+  constexpr std::string_view kOperation = "grouped_linear";
+  check_experts(kOperation, call.x, {call.experts, call.bias}, call.activation, context);
+  check_pointer(kOperation, "offsets", call.offsets, alignof(std::int32_t));
+  if (call.x.rows == 0) return;
+  check_pointer(kOperation, "x", call.x.data, size_of(call.x.type));
+  check_pointer(kOperation, "y", call.y, size_of(call.x.type));
+}
+
+void check_expert_block(const ExpertBlockCall& call, const Context& context) {
+  constexpr std::string_view kOperation = "Experts";
+  check_experts(kOperation, call.x, call.gate_up, call.activation, context);
+  MatrixView hidden = call.x;
+  hidden.columns = output_columns(call.gate_up.experts.layout.info.n, call.activation);
+  require(call.down.experts.layout.info.k == hidden.columns, kOperation,
+          ": down must have K = ", hidden.columns, ", got ", call.down.experts.layout.info.k);
+  check_experts(kOperation, hidden, call.down, Activation::kNone, context);
+  require(call.down.experts.size() == call.gate_up.experts.size(), kOperation,
+          ": gate_up and down must have as many experts, got ", call.gate_up.experts.size(),
+          " and ", call.down.experts.size());
+  const std::int64_t choices = call.weights.columns;
+  require(choices <= kMaxChoices && call.x.rows * choices <= kMaxRows, kOperation,
+          ": there may be ", kMaxChoices, " choices for a token and ", kMaxRows, " in all, got ",
+          choices, " for each of ", call.x.rows);
 }
 
 void check_quantize_activations(const MatrixView& x, const PackedView& weight,

@@ -29,8 +29,13 @@ std::size_t packed_bytes(const PackedLayout& layout) {
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
           const ParallelFor& parallel_for) {
   const PackedLayout planned = plan_layout(weight.info, weight.group_index, layout.family);
-  require(layout == planned, "pack: the layout must be the one planned for this weight, ", planned,
-          ", got ", layout);
+  check_layout("pack", layout);
+  const bool has_room =
+      layout.info == weight.info &&
+      (!weight.info.has_group_index ||
+       count_slots(weight.info, weight.group_index, layout.slot_size) <= layout.slots);
+  require(has_room, "pack: the layout must be the one planned for this weight, ", planned, ", got ",
+          layout);
   check_packed("pack", {layout, packed});
   check_weight("pack", weight, parallel_for);
   backend_of(layout.family).pack(weight, layout, packed, parallel_for);

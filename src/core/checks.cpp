@@ -177,14 +177,12 @@ void check_info(std::string_view operation, const WeightInfo& info) {
     require(info.k % layout::kQuadInputs == 0, operation, ": ", info.scheme,
             " needs K to be a multiple of 4, got ", info.k);
   }
-  require(!info.has_group_index ||
-              (info.scheme.sparsity == Sparsity::kNone && !info.scheme.squared_relu),
-          operation, ": 2:4 sparsity and -relu2 exclude a group_index, got one with ", info.scheme);
+  require(!info.has_group_index || takes_group_index(info.scheme), operation,
+          ": 2:4 sparsity, -relu2 and groups of activations exclude a group_index, got one with ",
+          info.scheme);
   if (!quantizes_activations(info.scheme)) return;
   require(info.k <= kMaxQuantizedInputs, operation,
           ": with quantised activations K must be at most ", kMaxQuantizedInputs, ", got ", info.k);
-  require(info.scheme.activation_group_size == 0 || !info.has_group_index, operation,
-          ": groups of activations exclude a group_index, got one with ", info.scheme);
   if (!info.has_group_index) check_slots(operation, info, plan_slots(info, {}));
 }
 

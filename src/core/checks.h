@@ -15,6 +15,11 @@ constexpr std::int64_t columns_per_group(const WeightInfo& info) {
   return info.scheme.group_size == 0 ? info.k : info.scheme.group_size;
 }
 
+constexpr bool takes_group_index(const Scheme& scheme) {
+  return scheme != kUnquantized && scheme.sparsity == Sparsity::kNone && !scheme.squared_relu &&
+         scheme.activation_group_size == 0;
+}
+
 void check_dimension(std::string_view operation, std::string_view name, std::int64_t value);
 void check_scheme(std::string_view operation, const Scheme& scheme);
 void check_info(std::string_view operation, const WeightInfo& info);

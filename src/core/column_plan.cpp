@@ -57,15 +57,24 @@ std::int64_t slots_of_group(std::int32_t columns, std::int32_t slot_size) {
   return divide_up(std::max(columns, 1), slot_size);
 }
 
+std::int64_t slots_of_groups(std::span<const std::int32_t> group_columns, std::int32_t slot_size) {
+  std::int64_t slots = 0;
+  for (const std::int32_t columns : group_columns) slots += slots_of_group(columns, slot_size);
+  return slots;
+}
+
 }  // namespace
+
+std::int64_t count_slots(const WeightInfo& info, std::span<const std::int32_t> group_index,
+                         std::int32_t slot_size) {
+  return slots_of_groups(count_columns(info, group_index), slot_size);
+}
 
 SlotShape plan_slots(const WeightInfo& info, std::span<const std::int32_t> group_index) {
   if (!info.has_group_index) return plan_consecutive_groups(info);
   const std::vector<std::int32_t> group_columns = count_columns(info, group_index);
   return choose_shape(/*gathers=*/true, [&](std::int32_t slot_size) {
-    std::int64_t slots = 0;
-    for (const std::int32_t columns : group_columns) slots += slots_of_group(columns, slot_size);
-    return slots;
+    return slots_of_groups(group_columns, slot_size);
   });
 }
 
@@ -78,21 +87,22 @@ bool is_plausible(const SlotShape& shape, const WeightInfo& info) {
          shape.slots <= most_positions / shape.slot_size;
 }
 
-ColumnPlan plan_columns(const WeightInfo& info, std::span<const std::int32_t> group_index) {
-  const SlotShape shape = plan_slots(info, group_index);
+ColumnPlan plan_columns(const PackedLayout& layout, std::span<const std::int32_t> group_index) {
+  const WeightInfo& info = layout.info;
   ColumnPlan plan;
-  plan.slot_size = shape.slot_size;
-  plan.slot_group.reserve(shape.slots);
+  plan.slot_size = layout.slot_size;
+  plan.slot_group.reserve(layout.slots);
 
   std::vector<std::size_t> next_position;  // [G]
   next_position.reserve(info.groups);
   for (const std::int32_t columns : count_columns(info, group_index)) {
     const auto group = static_cast<std::int32_t>(next_position.size());
-    next_position.push_back(plan.slot_group.size() * shape.slot_size);
-    plan.slot_group.insert(plan.slot_group.end(), slots_of_group(columns, shape.slot_size), group);
+    next_position.push_back(plan.slot_group.size() * layout.slot_size);
+    plan.slot_group.insert(plan.slot_group.end(), slots_of_group(columns, layout.slot_size), group);
   }
-  if (shape.gathers) {
-    plan.source_column.assign(shape.slots * shape.slot_size, kNoColumn);
+  plan.slot_group.resize(layout.slots, plan.slot_group.back());
+  if (layout.gathers) {
+    plan.source_column.assign(layout.slots * layout.slot_size, kNoColumn);
     for (std::int32_t column = 0; column < info.k; ++column) {
       plan.source_column[next_position[group_of(info, group_index, column)]++] = column;
     }

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "needlefish/quantized_weight.h"
+#include "needlefish/packed_weight.h"
 
 namespace needlefish {
 
@@ -26,9 +26,6 @@ struct ColumnPlan {
 // A back end that stores these tables reads them back from the caller's bytes, which may not belong
 // to the layout. So it takes any column outside [0, K) as kNoColumn, and checks groups likewise.
 
-// `group_index` is valid, and empty exactly when the weight has none.
-ColumnPlan plan_columns(const WeightInfo& info, std::span<const std::int32_t> group_index);
-
 // The size of a plan, without its tables.
 struct SlotShape {
   std::int32_t slot_size = 0;
@@ -38,7 +35,15 @@ struct SlotShape {
   friend bool operator==(const SlotShape&, const SlotShape&) = default;
 };
 
+// `group_index` is valid, and empty exactly when the weight has none.
 SlotShape plan_slots(const WeightInfo& info, std::span<const std::int32_t> group_index);
+
+// The slots of this size that a weight with a group_index needs.
+std::int64_t count_slots(const WeightInfo& info, std::span<const std::int32_t> group_index,
+                         std::int32_t slot_size);
+
+// The layout has enough slots. Any that are over, as experts may have, hold no column.
+ColumnPlan plan_columns(const PackedLayout& layout, std::span<const std::int32_t> group_index);
 
 // Whether `shape` is the plan for `info` or, given a group_index, within the bounds of every plan:
 // a slot for each group, a position for each column, and fewer than 2^29 positions. Constant time.

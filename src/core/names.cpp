@@ -42,7 +42,14 @@ Activation parse_activation(std::string_view text) {
   if (text == "relu") return Activation::kRelu;
   if (text == "silu") return Activation::kSilu;
   if (text == "gelu") return Activation::kGelu;
-  refuse("linear: the activation must be relu, silu, gelu or none, got ", Quoted{text});
+  if (text == "swiglu") return Activation::kSwiglu;
+  if (text == "geglu") return Activation::kGeglu;
+  if (text == "geglu_tanh") return Activation::kGegluTanh;
+  if (text == "swiglu_clamped") return Activation::kSwigluClamped;
+  refuse(
+      "linear: the activation must be relu, silu, gelu, swiglu, geglu, geglu_tanh, swiglu_clamped "
+      "or none, got ",
+      Quoted{text});
 }
 
 }  // namespace needlefish

@@ -1,12 +1,15 @@
 target_sources(needlefish PRIVATE
   bfloat16_product.cpp
   bundles.cpp
+  epilogue.cpp
+  expert_block.cpp
   float_product.cpp
   instruction_sets.cpp
   integer_product.cpp
   linear.cpp
   pack.cpp
   packed_layout.cpp
+  schedule.cpp
   tokens.cpp
   isa/portable.cpp
 )

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/expert_block.h"
+#include "needlefish/experts.h"
 #include "needlefish/linear.h"
 
 namespace needlefish::cpu {
@@ -22,6 +24,10 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 // `instruction_set`, unless empty, names one of instruction_sets() to run in place of the usual
 // one.
 void linear(const LinearCall& call, const Context& context, std::string_view instruction_set = {});
+void grouped_linear(const GroupedCall& call, const Context& context,
+                    std::string_view instruction_set = {});
+
+void expert_block(const ExpertBlockCall& call, const Context& context);
 
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);

@@ -61,9 +61,10 @@ float widen(const Token& token, const Scheme& scheme, float* values) {
 
 class FloatProduct final : public Product {
  public:
-  FloatProduct(const LinearCall& call, const FloatKernels& kernels)
+  FloatProduct(const LinearCall& call, const FloatKernels& kernels, bool batch_invariant)
       : call_(call),
         kernels_(kernels),
+        rows_for_codes_(batch_invariant ? 0 : kernels.most_rows_for_codes),
         decoder_(decoder_for(call.weight.layout.info, kernels)),
         expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
@@ -78,7 +79,7 @@ class FloatProduct final : public Product {
   }
 
   [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const override {
-    if (rows > kernels_.most_rows_for_codes) return std::min(kPanelsAtOnce, left);
+    if (rows > rows_for_codes_) return std::min(kPanelsAtOnce, left);
     return rows == 1 && expand_ == nullptr && left >= decoder_.row_panels ? decoder_.row_panels : 1;
   }
 
@@ -111,7 +112,7 @@ class FloatProduct final : public Product {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    if (rows.count <= kernels_.most_rows_for_codes) return multiply_codes(rows, panels, sums);
+    if (rows.count <= rows_for_codes_) return multiply_codes(rows, panels, sums);
     std::array<bool, kPanelsAtOnce> is_done{};
     for (std::int64_t i = 0; i < panels.count; ++i) {
       is_done[i] = may_underflow(panels.first + i);
@@ -140,7 +141,7 @@ class FloatProduct final : public Product {
 
   // Scales sums, not weights. There is one row, or one panel.
   void multiply_codes(Range rows, Range panels, float* sums) const {
-    const std::int64_t most = kernels_.most_rows_for_codes;
+    const std::int64_t most = std::max<std::int64_t>(rows_for_codes_, 1);
     Expanded expanded;
     for (std::int64_t block = 0; block < blocks_; ++block) {
       const PanelBlock codes = codes_of(panels.first, block, expanded);
@@ -194,6 +195,8 @@ class FloatProduct final : public Product {
 
   const LinearCall& call_;
   const FloatKernels& kernels_;
+  // Up to this many rows decode in registers, where the order of sums depends on their number.
+  std::int64_t rows_for_codes_;
   const DecoderKernels& decoder_;
   Expand expand_;
   Sections sections_;
@@ -205,8 +208,9 @@ class FloatProduct final : public Product {
 
 }  // namespace
 
-std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels) {
-  return std::make_unique<FloatProduct>(call, kernels);
+std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels,
+                                            bool batch_invariant) {
+  return std::make_unique<FloatProduct>(call, kernels, batch_invariant);
 }
 
 }  // namespace needlefish::cpu

@@ -205,7 +205,7 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
           const ParallelFor& parallel_for) {
   const WeightInfo& info = weight.info;
   const Sections sections(layout);
-  const ColumnPlan plan = plan_columns(info, weight.group_index);
+  const ColumnPlan plan = plan_columns(layout, weight.group_index);
   write_section(std::span(plan.slot_group), packed, sections.slot_group);
   write_section(std::span(plan.source_column), packed, sections.source_column);
   write_section(weight.channel_scales, packed, sections.channel_scales);

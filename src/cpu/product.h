@@ -60,7 +60,8 @@ inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernel
   return multiplies_integers(scheme) ? kernels.to_words : kernels.to_bytes;
 }
 
-std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels);
+std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels,
+                                            bool batch_invariant);
 
 bool suits_bfloat16_product(const LinearCall& call);
 std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set);

@@ -27,7 +27,7 @@ std::vector<std::int32_t> read_indices(const std::byte* source, std::int64_t cou
 
 ColumnPlan stored_plan(const PackedView& packed, const Sections& sections) {
   const PackedLayout& layout = packed.layout;
-  if (!layout.gathers) return plan_columns(layout.info, {});
+  if (!layout.gathers) return plan_columns(layout, {});
   const std::byte* const bytes = packed.bytes.data();
   return {
       .slot_size = layout.slot_size,
@@ -42,8 +42,7 @@ std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).e
 
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
           const ParallelFor& parallel_for) {
-  const Geometry geometry{weight.info, Sections(layout),
-                          plan_columns(weight.info, weight.group_index)};
+  const Geometry geometry{weight.info, Sections(layout), plan_columns(layout, weight.group_index)};
   const Sections& sections = geometry.sections;
   std::ranges::fill(packed.subspan(sections.channel_scales), std::byte{0});
   if (weight.info.scheme.static_activations) {

@@ -8,10 +8,12 @@ execute_process(
 
 add_library(needlefish_torch MODULE
   arguments.cpp
+  bound_rows.cpp
   configurations.cpp
   diagnostics.cpp
   edge_linear.cpp
   edge_tokens.cpp
+  experts.cpp
   formats.cpp
   linear.cpp
   marlin_orders.cpp

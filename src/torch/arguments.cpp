@@ -12,12 +12,6 @@
 namespace needlefish::binding {
 namespace {
 
-std::string list_text(Sizes values) {
-  std::string text;
-  for (const std::int64_t value : values) text += concatenate(text.empty() ? "" : ", ", value);
-  return concatenate("[", text, "]");
-}
-
 // The C interface has its own numbers for types and devices.
 template <typename Enum>
 std::int32_t shim_code(Enum value) {
@@ -26,7 +20,13 @@ std::int32_t shim_code(Enum value) {
 
 }  // namespace
 
-std::string to_string(ShapeOf shape) { return list_text(shape.tensor.sizes()); }
+std::string to_string(ListOf list) {
+  std::string text;
+  for (const std::int64_t value : list.values) text += concatenate(text.empty() ? "" : ", ", value);
+  return concatenate("[", text, "]");
+}
+
+std::string to_string(ShapeOf shape) { return to_string(ListOf{shape.tensor.sizes()}); }
 
 std::string to_string(DeviceOf device) {
   if (device.tensor.is_cuda()) return concatenate("cuda:", device.tensor.get_device_index());
@@ -84,7 +84,7 @@ Tensor allocate(Sizes sizes, ScalarType type, Device device) {
                                strides.data(), shim_code(type), shim_code(device.type()),
                                device.index(), &handle) != AOTI_TORCH_SUCCESS) {
     // The C interface logs the cause and returns only a code.
-    throw std::runtime_error(concatenate("PyTorch could not allocate ", list_text(sizes), " of ",
+    throw std::runtime_error(concatenate("PyTorch could not allocate ", ListOf{sizes}, " of ",
                                          TypeName{type}, ", and has logged why; most likely ",
                                          device.is_cuda() ? "CUDA" : "CPU", " out of memory."));
   }

@@ -25,7 +25,10 @@ using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 // A `str` argument. PyTorch 2.11's header leaks a copy of each one that it reads as a std::string.
 struct Text : std::string {};
 
-// These three are written as in Python, and become text only in an error.
+// These are written as in Python, and become text only in an error.
+struct ListOf {
+  Sizes values;
+};
 struct ShapeOf {
   const Tensor& tensor;
 };
@@ -35,6 +38,7 @@ struct DeviceOf {
 struct TypeName {
   ScalarType type;
 };
+std::string to_string(ListOf list);
 std::string to_string(ShapeOf shape);
 std::string to_string(DeviceOf device);
 std::string to_string(TypeName name);

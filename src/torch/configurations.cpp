@@ -47,19 +47,19 @@ void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const T
   BoundCall bound("linear", x, packed, layout, tokens);
   bound.bind_options(bias, activation, fast_accum);
   const std::int64_t m = bound.call.x.rows;
-  const std::int64_t n = bound.call.weight.layout.info.n;
+  const std::int64_t n = output_columns(bound.call.weight.layout.info.n, bound.call.activation);
   require(y.device() == x.device() && y.scalar_type() == scalar_type(bound.call.x.type) &&
               y.is_contiguous() && y.numel() == m * n,
           "linear: y must be contiguous [M, N] = [", m, ", ", n, "] of x's type and device, got ",
           ShapeOf{y}, " of ", TypeName{y.scalar_type()}, " on ", DeviceOf{y});
   bound.call.y = y.mutable_data_ptr();
   if (!configuration) {
-    linear(bound.call, bound.context);
+    linear(bound.call, bound.rows.context());
     return;
   }
   require(x.is_cuda(), "linear: a configuration needs x on a GPU, got ", DeviceOf{x});
-  check_linear(bound.call, bound.context);
-  if (m > 0) cuda::linear(bound.call, bound.context, *configuration);
+  check_linear(bound.call, bound.rows.context());
+  if (m > 0) cuda::linear(bound.call, bound.rows.context(), *configuration);
 }
 
 }  // namespace

@@ -146,9 +146,8 @@ Tensor edge_linear(const Tensor& x, const Tensor& packed, const Text& layout, st
   bound.bind_options(bias, activation, /*fast_accum=*/false);
   std::optional<OutputScale>& output = bound.call.output_scale;
   if (y_scale) output = {static_cast<float>(*y_scale), static_cast<std::int32_t>(y_zero_point)};
-  const Tensor y = bound.allocate_rows(n, output ? ScalarType::Char : dtype);
-  bound.call.y = y.mutable_data_ptr();
-  linear(bound.call, bound.context);
+  const Tensor y = bound.allocate_y(output ? ScalarType::Char : dtype);
+  linear(bound.call, bound.rows.context());
   return output && !returns_codes ? dequantize_output(y, *output, bound.call.x.type) : y;
 }
 

@@ -1,47 +1,14 @@
 // The operators on x. At small M their host time exceeds the kernel's, so they do little per call.
 #include "torch/linear.h"
 
-#include <dlfcn.h>
-#include <torch/csrc/stable/ops.h>
-
-#include <algorithm>
-#include <stdexcept>
 #include <tuple>
 #include <utility>
-#include <vector>
 
 #include "api/checks.h"
 #include "core/errors.h"
 
 namespace needlefish::binding {
 namespace {
-
-// Looked up on first use, because a CPU build of PyTorch has no libtorch_cuda.
-void* current_stream(int device) {
-  using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
-  static const auto get_stream = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (symbol == nullptr) throw std::runtime_error("linear: this PyTorch is not a CUDA build");
-    return reinterpret_cast<GetStream>(symbol);
-  }();
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
-  return stream;
-}
-
-// The distance between the rows of [..., K], unless its leading dimensions have no single one.
-std::optional<std::int64_t> common_row_stride(Sizes sizes, Sizes strides) {
-  std::int64_t rows = 1;
-  std::int64_t row_stride = sizes.back();
-  for (std::size_t axis = sizes.size() - 1; axis-- > 0;) {
-    if (sizes[axis] == 1) continue;
-    if (rows == 1) row_stride = strides[axis];
-    if (strides[axis] != rows * row_stride) return std::nullopt;
-    rows *= sizes[axis];
-  }
-  return row_stride;
-}
 
 ScalarType code_type(const Scheme& scheme) {
   return is_integer(scheme.activation) ? ScalarType::Char : ScalarType::Float8_e4m3fn;
@@ -51,9 +18,8 @@ ScalarType code_type(const Scheme& scheme) {
 Tensor run_linear(BoundCall& bound, std::int64_t n) {
   require(n == bound.call.weight.layout.info.n,
           "linear: n must be the weight's N = ", bound.call.weight.layout.info.n, ", got ", n);
-  Tensor y = bound.allocate_rows(n, scalar_type(bound.call.x.type));
-  bound.call.y = y.mutable_data_ptr();
-  linear(bound.call, bound.context);
+  Tensor y = bound.allocate_y(scalar_type(bound.call.x.type));
+  linear(bound.call, bound.rows.context());
   return y;
 }
 
@@ -82,14 +48,14 @@ std::tuple<Tensor, Tensor, OptionalTensor> quantize_activations_operator(const T
   const BoundCall bound("quantize_activations", x, packed, layout);
   const WeightInfo& info = bound.call.weight.layout.info;
   check_quantizes("quantize_activations", info.scheme);
-  const Tensor codes = bound.allocate_rows(info.k, code_type(info.scheme));
-  const Tensor scales = bound.allocate_rows(activation_groups(info), ScalarType::Float);
+  const Tensor codes = bound.rows.allocate(info.k, code_type(info.scheme));
+  const Tensor scales = bound.rows.allocate(activation_groups(info), ScalarType::Float);
   OptionalTensor zero_points;
-  if (info.scheme.activation_zero_points) zero_points = bound.allocate_rows(1, ScalarType::Int);
+  if (info.scheme.activation_zero_points) zero_points = bound.rows.allocate(1, ScalarType::Int);
   quantize_activations(bound.call.x, bound.call.weight,
                        {elements<std::uint8_t>(codes).data(), elements<float>(scales).data(),
                         elements<std::int32_t>(zero_points).data()},
-                       bound.context);
+                       bound.rows.context());
   return {codes, scales, zero_points};
 }
 
@@ -104,109 +70,42 @@ std::tuple<bool, std::int64_t, bool> describe_activations(const Text& layout) {
 
 }  // namespace
 
-BoundCall::BoundCall(std::string_view operation, Tensor x, const Tensor& packed, const Text& layout,
-                     std::optional<TokenTensors> tokens)
-    : operation_(operation), x_(std::move(x)), tokens_(std::move(tokens)) {
-  check_device("weight", packed);
-  require(packed.scalar_type() == ScalarType::Byte && packed.is_contiguous(), operation,
-          ": the packed bytes must be contiguous uint8, got ", TypeName{packed.scalar_type()});
-  call.weight = {PackedLayout::parse(layout), elements<const std::byte>(packed)};
-  const std::int64_t k = call.weight.layout.info.k;
-
-  // The library checks these too, but only after a copy of x and all of y have been allocated.
-  call.x.type = tokens_ ? float_type(operation, "the dtype of x", tokens_->y_type)
-                        : float_type(operation, "x", x_.scalar_type());
-  require(x_.dim() >= 1 && x_.sizes().back() == k, operation, ": x must be [..., K] with K = ", k,
-          ", got ", ShapeOf{x_});
-  call.x.rows = x_.numel() / k;
-  call.x.columns = k;
-  require(call.x.rows <= kMaxRows, operation, ": x must have at most ", kMaxRows, " rows, got ",
-          call.x.rows);
-  if (tokens_) {
-    bind_codes(*tokens_);
-  } else {
-    bind_floats();
+BoundCall::BoundCall(std::string_view operation, const Tensor& x, const Tensor& packed,
+                     const Text& layout, const std::optional<TokenTensors>& tokens)
+    : rows(operation, x), call{.weight = rows.weight("weight", packed, layout)} {
+  require(packed.dim() == 1, operation,
+          ": weight must be [N, K], got experts; index one, or call grouped_linear");
+  const WeightInfo& info = call.weight.layout.info;
+  if (!tokens) {
+    call.x = rows.floats(info.k);
+    return;
   }
-  bind_context();
+  call.x = rows.sized(info.k, float_type(operation, "the dtype of x", tokens->y_type));
+  check_quantizes(operation, info.scheme);
+  require(tokens->zero_points.has_value() == info.scheme.activation_zero_points, operation,
+          ": x must have zero_points exactly if the scheme ends in -azp, got ",
+          tokens->zero_points ? "some" : "None", " with ", info.scheme);
+  call.quantized_x = {
+      rows.array<std::uint8_t>("the codes of x", x, code_type(info.scheme), "[..., K]", x.sizes()),
+      rows.array<float>("the scales of x", tokens->scales, ScalarType::Float, "[..., groups]",
+                        rows.shape(activation_groups(info)))};
+  if (tokens->zero_points) {
+    call.quantized_x.zero_points = rows.array<std::int32_t>(
+        "the zero_points of x", *tokens->zero_points, ScalarType::Int, "[..., 1]", rows.shape(1));
+  }
 }
 
-void BoundCall::bind_options(OptionalTensor bias, const std::optional<Text>& activation,
+void BoundCall::bind_options(const OptionalTensor& bias, const std::optional<Text>& activation,
                              bool fast_accum) {
   if (activation) call.activation = parse_activation(*activation);
   call.fast_accum = fast_accum;
-  if (!bias) return;
-  const std::int64_t n = call.weight.layout.info.n;
-  check_device("bias", *bias);
-  require(bias->scalar_type() == scalar_type(call.x.type), "linear: bias must have x's type, ",
-          call.x.type, ", got ", TypeName{bias->scalar_type()});
-  require(bias->dim() == 1 && bias->size(0) == n, "linear: bias must be [N] = [", n, "], got ",
-          ShapeOf{*bias});
-  bias_ = bias->is_contiguous() ? std::move(*bias) : torch::stable::contiguous(*bias);
-  call.bias = bias_->const_data_ptr();
+  call.bias = rows.bias("bias", bias, scalar_type(call.x.type), "[N]", {call.weight.layout.info.n});
 }
 
-Tensor BoundCall::allocate_rows(std::int64_t columns, ScalarType type) const {
-  std::vector<std::int64_t> sizes = x_.sizes().vec();
-  sizes.back() = columns;
-  return allocate(sizes, type, x_.device());
-}
-
-void BoundCall::check_device(std::string_view name, const Tensor& operand) const {
-  require(operand.device() == x_.device(), operation_, ": ", name, " must be on x's device, ",
-          DeviceOf{x_}, ", got ", DeviceOf{operand});
-}
-
-void BoundCall::bind_floats() {
-  const std::optional<std::int64_t> row_stride = common_row_stride(x_.sizes(), x_.strides());
-  if (!row_stride) x_ = torch::stable::contiguous(x_);
-  call.x.data = x_.const_data_ptr();
-  call.x.row_stride = row_stride.value_or(call.x.columns);
-  call.x.column_stride = call.x.columns == 1 ? 1 : x_.strides().back();
-}
-
-void BoundCall::bind_codes(TokenTensors& tokens) {
-  const WeightInfo& info = call.weight.layout.info;
-  check_quantizes(operation_, info.scheme);
-  require(tokens.zero_points.has_value() == info.scheme.activation_zero_points, operation_,
-          ": x must have zero_points exactly if the scheme ends in -azp, got ",
-          tokens.zero_points ? "some" : "None", " with ", info.scheme);
-  bind_per_token("scales", tokens.scales, ScalarType::Float, activation_groups(info));
-  if (tokens.zero_points) bind_per_token("zero_points", *tokens.zero_points, ScalarType::Int, 1);
-  bind_per_token("codes", x_, code_type(info.scheme), info.k);
-  call.x.row_stride = info.k;
-  call.quantized_x = {elements<const std::uint8_t>(x_).data(),
-                      elements<const float>(tokens.scales).data(),
-                      elements<const std::int32_t>(tokens.zero_points).data()};
-}
-
-// Checks that `tensor` has `columns` of `type` for each row of x, and makes it contiguous.
-void BoundCall::bind_per_token(std::string_view name, Tensor& tensor, ScalarType type,
-                               std::int64_t columns) const {
-  check_device(name, tensor);
-  require(tensor.scalar_type() == type, operation_, ": the ", name, " of x must be ",
-          TypeName{type}, " for ", call.weight.layout.info.scheme, ", got ",
-          TypeName{tensor.scalar_type()});
-  const Sizes sizes = tensor.sizes();
-  require(tensor.dim() == x_.dim() && sizes.back() == columns &&
-              std::equal(sizes.begin(), sizes.end() - 1, x_.sizes().begin()),
-          operation_, ": the ", name, " of x must be [..., ", columns, "] beside codes of ",
-          ShapeOf{x_}, ", got ", ShapeOf{tensor});
-  if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
-}
-
-void BoundCall::bind_context() {
-  if (!x_.is_cuda()) {
-    context.parallel_for = torch_threads;
-    return;
-  }
-  context.family = DeviceFamily::kCuda;
-  context.device = x_.get_device_index();
-  context.stream = current_stream(context.device);
-  context.allocate_scratch = [this](std::size_t bytes) {
-    return scratch_
-        .emplace(allocate({static_cast<std::int64_t>(bytes)}, ScalarType::Byte, x_.device()))
-        .mutable_data_ptr();
-  };
+Tensor BoundCall::allocate_y(ScalarType type) {
+  Tensor y = rows.allocate(output_columns(call.weight.layout.info.n, call.activation), type);
+  call.y = y.mutable_data_ptr();
+  return y;
 }
 
 namespace {

@@ -3,14 +3,18 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "api/checks.h"
+#include "core/checks.h"
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/scales.h"
 #include "core/token_code.h"
 #include "needlefish/bit_packing.h"
+#include "needlefish/experts.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/quantize.h"
 
@@ -50,8 +54,8 @@ ChannelScales use_of(const OptionalTensor& channel_scales, bool divide) {
 }
 
 // As Python's SchemeFacts, with the type by name.
-std::tuple<std::int64_t, std::int64_t, std::string, std::string, bool, bool> describe_scheme(
-    const Text& text) {
+std::tuple<std::int64_t, std::int64_t, std::string, std::string, bool, bool, bool, bool>
+describe_scheme(const Text& text) {
   const Scheme scheme = Scheme::parse(text);
   std::string zero_points = "none";
   if (scheme.zero_points == ZeroPoints::kInteger) zero_points = "integer";
@@ -62,7 +66,9 @@ std::tuple<std::int64_t, std::int64_t, std::string, std::string, bool, bool> des
           zero_points,
           std::string(fp4 ? to_string(fp4_scale_type(scheme)) : ""),
           scheme.static_activations,
-          has_input_zero_point(scheme)};
+          has_input_zero_point(scheme),
+          scheme.sparsity != Sparsity::kNone,
+          takes_group_index(scheme)};
 }
 
 void validate_weight(const Text& scheme, const Tensor& codes, const Tensor& scales,
@@ -108,6 +114,21 @@ void ask_for_huge_pages([[maybe_unused]] std::span<std::byte> bytes) {
 #endif
 }
 
+DeviceFamily family_named(const Text& name) {
+  require(name == "cpu" || name == "cuda", "pack: device must be cpu or cuda, got ", Quoted{name});
+  return name == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda;
+}
+
+Tensor allocate_packed(Sizes sizes, DeviceFamily family) {
+  Tensor packed = allocate(sizes, ScalarType::Byte);
+  if (family == DeviceFamily::kCpu) ask_for_huge_pages(elements<std::byte>(packed));
+  return packed;
+}
+
+std::int64_t size_of_layout(const Text& layout) {
+  return static_cast<std::int64_t>(packed_bytes(PackedLayout::parse(layout)));
+}
+
 // The bytes, still on the host, and their layout.
 std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& codes,
                                             const Tensor& scales, const OptionalTensor& zero_points,
@@ -115,18 +136,54 @@ std::tuple<Tensor, std::string> pack_weight(const Text& scheme, const Tensor& co
                                             const OptionalTensor& channel_scales, bool divide,
                                             const OptionalTensor& input_scale,
                                             const OptionalTensor& input_zero_point,
-                                            const Text& family) {
-  require(family == "cpu" || family == "cuda", "pack: device must be cpu or cuda, got ",
-          Quoted{family});
+                                            const Text& family_name) {
+  const DeviceFamily family = family_named(family_name);
   const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index,
                                        channel_scales, divide, input_scale, input_zero_point);
-  const PackedLayout layout = plan_layout(
-      weight.info, weight.group_index, family == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda);
-  const Tensor packed =
-      allocate({static_cast<std::int64_t>(packed_bytes(layout))}, ScalarType::Byte);
-  if (layout.family == DeviceFamily::kCpu) ask_for_huge_pages(elements<std::byte>(packed));
+  const PackedLayout layout = plan_layout(weight.info, weight.group_index, family);
+  const Tensor packed = allocate_packed({static_cast<std::int64_t>(packed_bytes(layout))}, family);
   pack(weight, layout, elements<std::byte>(packed), torch_threads);
   return {packed, to_string(layout)};
+}
+
+// Room for `count` experts like this one, and their layout. `group_indices` is [count, K].
+std::tuple<Tensor, std::string> plan_experts(
+    const Text& scheme, const Tensor& codes, const Tensor& scales,
+    const OptionalTensor& zero_points, const OptionalTensor& group_index,
+    const OptionalTensor& channel_scales, bool divide, const OptionalTensor& input_scale,
+    const OptionalTensor& input_zero_point, std::int64_t count, const OptionalTensor& group_indices,
+    const Text& family) {
+  check_expert_count("pack", count);
+  std::vector experts(count, view_of(scheme, codes, scales, zero_points, group_index,
+                                     channel_scales, divide, input_scale, input_zero_point));
+  if (group_indices) {
+    check_array("pack", "group_indices", *group_indices, ScalarType::Int, 2);
+    require(group_indices->size(0) == count, "pack: group_indices must have ", count, " rows, got ",
+            ShapeOf{*group_indices});
+    const std::int64_t k = group_indices->size(1);
+    for (std::int64_t index = 0; index < count; ++index) {
+      experts[index].group_index =
+          elements<const std::int32_t>(*group_indices).subspan(index * k, k);
+    }
+  }
+  const PackedLayout layout = plan_layout(experts, family_named(family));
+  return {allocate_packed({count, static_cast<std::int64_t>(expert_stride(layout))}, layout.family),
+          to_string(layout)};
+}
+
+void pack_expert(const Tensor& packed, const Text& layout_text, const Text& scheme,
+                 const Tensor& codes, const Tensor& scales, const OptionalTensor& zero_points,
+                 const OptionalTensor& group_index, const OptionalTensor& channel_scales,
+                 bool divide, const OptionalTensor& input_scale,
+                 const OptionalTensor& input_zero_point) {
+  check_array("pack", "the packed bytes", packed, ScalarType::Byte, 1);
+  const PackedLayout layout = PackedLayout::parse(layout_text);
+  const std::span bytes = elements<std::byte>(packed);
+  const std::size_t size = std::min(packed_bytes(layout), bytes.size());
+  pack(view_of(scheme, codes, scales, zero_points, group_index, channel_scales, divide, input_scale,
+               input_zero_point),
+       layout, bytes.first(size), torch_threads);
+  std::ranges::fill(bytes.subspan(size), std::byte{0});
 }
 
 Fields unpack_weight(const Tensor& packed, const Text& layout) {
@@ -238,12 +295,19 @@ QuantizedBuffers buffers_of(const Fields& fields) {
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_describe_scheme(str scheme) -> (int, int, str, str, bool, bool)");
+  library.def("_describe_scheme(str scheme) -> (int, int, str, str, bool, bool, bool, bool)");
   library.def(concatenate("_validate(", kFieldArguments, ") -> ()").c_str());
   library.def(concatenate("_quantize(Tensor weight, str scheme) -> ", kFieldResults).c_str());
   library.def(
       concatenate("_dequantize(", kFieldArguments, ", ScalarType dtype) -> Tensor").c_str());
   library.def(concatenate("_pack(", kFieldArguments, ", str family) -> (Tensor, str)").c_str());
+  library.def(concatenate("_plan_experts(", kFieldArguments,
+                          ", int count, Tensor? group_indices, str family) -> (Tensor, str)")
+                  .c_str());
+  library.def(
+      concatenate("_pack_expert(Tensor(a!) packed, str layout, ", kFieldArguments, ") -> ()")
+          .c_str());
+  library.def("_packed_bytes(str layout) -> int");
   library.def(concatenate("_unpack(Tensor packed, str layout) -> ", kFieldResults).c_str());
   library.def("_pack_bits(str scheme, Tensor codes) -> Tensor");
   library.def("_unpack_bits(str scheme, Tensor bits, int columns) -> Tensor");
@@ -251,6 +315,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_describe_scheme", TORCH_BOX(&describe_scheme));
+  library.impl("_packed_bytes", TORCH_BOX(&size_of_layout));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
@@ -258,6 +323,8 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
   library.impl("_quantize", TORCH_BOX(&quantize_weight));
   library.impl("_dequantize", TORCH_BOX(&dequantize_weight));
   library.impl("_pack", TORCH_BOX(&pack_weight));
+  library.impl("_plan_experts", TORCH_BOX(&plan_experts));
+  library.impl("_pack_expert", TORCH_BOX(&pack_expert));
   library.impl("_unpack", TORCH_BOX(&unpack_weight));
   library.impl("_pack_bits", TORCH_BOX(&pack_code_bits));
   library.impl("_unpack_bits", TORCH_BOX(&unpack_code_bits));

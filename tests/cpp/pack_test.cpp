@@ -36,7 +36,8 @@ TEST(ColumnPlan, PutsEachColumnOnceInASlotOfItsGroup) {
   for (const QuantizedWeight& weight : varied_weights()) {
     const WeightInfo& info = weight.info;
     SCOPED_TRACE(concatenate(info.scheme, " K = ", info.k, " G = ", info.groups));
-    const ColumnPlan plan = plan_columns(info, weight.group_index);
+    const ColumnPlan plan =
+        plan_columns(plan_layout(info, weight.group_index, DeviceFamily::kCpu), weight.group_index);
     const SlotShape shape{plan.slot_size, std::ssize(plan.slot_group), !plan.source_column.empty()};
     ASSERT_EQ(shape, plan_slots(info, weight.group_index));
     ASSERT_TRUE(is_plausible(shape, info));

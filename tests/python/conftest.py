@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import needlefish as nf
+
 pytest.register_assert_rewrite("checkpoint_files", "edge_models", "problems", "reference")
 
 CPU_TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -36,3 +38,10 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def _batch_invariant():
+    nf.set_batch_invariant(True)
+    yield
+    nf.set_batch_invariant(False)

@@ -1,0 +1,48 @@
+"""What the kernels' epilogues compute, in PyTorch's operators."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+from torch.nn import functional
+
+_CLAMP_LIMIT = 7.0
+_CLAMPED_SLOPE = 1.702
+
+
+def _gated(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    return function(y[..., ::2]) * y[..., 1::2]
+
+
+def _clamped_swiglu(y: Tensor) -> Tensor:
+    gate = y[..., ::2].clamp(max=_CLAMP_LIMIT)
+    up = y[..., 1::2].clamp(-_CLAMP_LIMIT, _CLAMP_LIMIT)
+    return gate * (_CLAMPED_SLOPE * gate).sigmoid() * (up + 1)
+
+
+GATED: dict[str | None, Callable[[Tensor], Tensor]] = {
+    "swiglu": partial(_gated, functional.silu),
+    "geglu": partial(_gated, functional.gelu),
+    "geglu_tanh": partial(_gated, partial(functional.gelu, approximate="tanh")),
+    "swiglu_clamped": _clamped_swiglu,
+}
+FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    **GATED,
+    "none": lambda y: y,
+    None: lambda y: y,
+}
+
+
+def output_columns(operation: str, n: int, activation: str | None) -> int:
+    """For callers that the library's own checks do not reach in time."""
+    if activation not in FUNCTIONS:
+        names = ", ".join(name for name in FUNCTIONS if name not in (None, "none"))
+        raise ValueError(f"{operation}: the activation must be {names} or none, got {activation!r}")
+    if activation not in GATED:
+        return n
+    if n % 2:
+        raise ValueError(f"{operation}: a gated activation needs an even N, got {n}")
+    return n // 2

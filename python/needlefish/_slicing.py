@@ -1,0 +1,126 @@
+"""Cuts a QuantizedWeight by rows or columns, and joins several by rows. No value changes."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from needlefish._quantized_weight import QuantizedWeight, _same_bits, describe_scheme
+
+_ROW_FIELDS = ("codes", "scales", "zero_points", "channel_scales")
+_SHARED_FIELDS = ("group_index", "input_scale", "input_zero_point")
+_QUAD = 4
+_WEIGHT_GROUP_SIZE = re.compile(r"(-g|-b\d+x)\d+")
+
+
+def sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
+    parts = index if isinstance(index, tuple) else (index, slice(None))
+    if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
+        raise TypeError(f"QuantizedWeight: an index must be one slice or two, got {index!r}")
+    rows, columns = (range(size)[part] for size, part in zip(weight.shape, parts, strict=True))
+    if not rows or not columns or rows.step < 1 or columns.step != 1:
+        raise ValueError(
+            "QuantizedWeight: slices must run forwards and not be empty, and that of columns must "
+            f"have no step, got {index!r} for the shape {list(weight.shape)}"
+        )
+    fields = {name: t[parts[0]] for name in _ROW_FIELDS if (t := getattr(weight, name)) is not None}
+    fields["codes"] = fields["codes"][:, parts[1]]
+    fields["scheme"], groups, fields["group_index"] = _groups_of(weight, columns)
+    for name in fields.keys() & {"scales", "zero_points"}:
+        fields[name] = fields[name][:, groups]
+    return replace(weight, **fields)
+
+
+def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    return _join(weights, torch.cat)
+
+
+def interleave(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
+    """The gate in even rows, as gated activations take it."""
+    if gate.shape != up.shape:
+        raise ValueError(
+            f"gate and up must have one shape, got {list(gate.shape)} and {list(up.shape)}"
+        )
+    return _join([gate, up], lambda parts: torch.stack(parts, dim=1).flatten(0, 1))
+
+
+def difference(weights: Sequence[QuantizedWeight]) -> str | None:
+    """Why their rows cannot be joined, if they cannot."""
+    first, *others = weights
+    for other in others:
+        if reason := _first_difference(_form(first), _form(other)):
+            return reason
+        for name in _SHARED_FIELDS:
+            if not _same_bits(getattr(first, name), getattr(other, name)):
+                return f"must agree on {name}, got different ones"
+    return None
+
+
+def require_alike(experts: Sequence[QuantizedWeight]) -> None:
+    forms = [
+        {**_form(q), "N": q.shape[0], "having a group_index": q.group_index is not None}
+        for q in experts
+    ]
+    for index, form in enumerate(forms):
+        if reason := _first_difference(forms[0], form):
+            raise ValueError(f"pack: experts 0 and {index} {reason}")
+
+
+def _first_difference(ours: dict[str, object], theirs: dict[str, object]) -> str | None:
+    name = next((name for name in ours if ours[name] != theirs[name]), None)
+    return name and f"must agree on {name}, got {ours[name]} and {theirs[name]}"
+
+
+def _groups_of(
+    weight: QuantizedWeight, columns: range
+) -> tuple[str, slice | Tensor, Tensor | None]:
+    """The scheme of these columns, the groups that they keep, and their group_index."""
+    scheme, (start, stop) = weight.scheme, (columns.start, columns.stop)
+    facts = describe_scheme("QuantizedWeight", scheme)
+    if facts.is_sparse and (start % _QUAD or stop % _QUAD):
+        raise ValueError(
+            f"QuantizedWeight: {scheme} must be cut at multiples of {_QUAD}, got {start}:{stop}"
+        )
+    if weight.group_index is not None:  # Absent groups stay, so that all shards have one G.
+        return scheme, slice(None), weight.group_index[start:stop]
+    size = facts.group_size or weight.shape[1]
+    first, last = start // size, (stop - 1) // size
+    if start % size == 0 or first == last:
+        return scheme, slice(first, last + 1), None
+    groups = torch.arange(start, stop, dtype=torch.int32, device="cpu") // size
+    if facts.takes_group_index:
+        return scheme, slice(first, last + 1), groups - first
+    if "-ag" in scheme:
+        raise ValueError(
+            f"QuantizedWeight: {scheme} must be cut between groups of {size}, got {start}:{stop}"
+        )
+    smaller = math.gcd(size, start)  # Groups this size are whole again, and repeat their scales.
+    return _WEIGHT_GROUP_SIZE.sub(rf"\g<1>{smaller}", scheme), groups[::smaller], None
+
+
+def _form(weight: QuantizedWeight) -> dict[str, object]:
+    channel_scales = "divide" if weight.channel_scales_divide else "multiply"
+    return {
+        "the scheme": weight.scheme,
+        "K": weight.shape[1],
+        "G": weight.scales.shape[1],
+        "the scales' type": weight.scales.dtype,
+        "channel_scales": None if weight.channel_scales is None else channel_scales,
+    }
+
+
+def _join(
+    weights: Sequence[QuantizedWeight], join: Callable[[list[Tensor]], Tensor]
+) -> QuantizedWeight:
+    if reason := difference(weights):
+        raise ValueError(f"weights that are joined {reason}")
+    fields: dict[str, Any] = {
+        name: join([getattr(weight, name) for weight in weights])
+        for name in _ROW_FIELDS
+        if getattr(weights[0], name) is not None
+    }
+    return replace(weights[0], **fields)

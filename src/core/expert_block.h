@@ -1,0 +1,33 @@
+// A whole block of experts, for the binding. Each token goes to a few experts:
+//
+//   y[t] = Σ_j weights[t,j] down_e(activation(gate_up_e(x[t]))),  where e = indices[t,j]
+//
+// Each layer's output is rounded to x's type. The sum is float32, in the order of j.
+#pragma once
+
+#include <cstdint>
+
+#include "needlefish/experts.h"
+
+namespace needlefish {
+
+inline constexpr std::int64_t kMaxChoices = kMaxExperts;
+
+struct ExpertLayer {
+  ExpertsView experts;
+  const void* bias = nullptr;  // [E, N] of x's type; optional.
+};
+
+struct ExpertBlockCall {
+  MatrixView x;  // [T, K of gate_up]
+  // [T, choices] and contiguous. An index of -1 or E stands for an expert that is elsewhere.
+  const std::int64_t* indices = nullptr;
+  MatrixView weights;  // [T, choices]
+  ExpertLayer gate_up;
+  ExpertLayer down;
+  Activation activation = Activation::kSwiglu;
+  void* y = nullptr;  // [T, N of down] of x's type.
+  bool fast_accum = false;
+};
+
+}  // namespace needlefish

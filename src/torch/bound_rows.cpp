@@ -1,0 +1,145 @@
+#include "torch/bound_rows.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <atomic>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "core/errors.h"
+
+namespace needlefish::binding {
+namespace {
+
+// Read by each call, so that it also holds for code that was compiled before it was set.
+std::atomic<bool> batch_invariant = false;
+
+void set_batch_invariant(bool mode) { batch_invariant = mode; }
+
+// Looked up on first use, because a CPU build of PyTorch has no libtorch_cuda.
+void* current_stream(int device) {
+  using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
+  static const auto get_stream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("linear: this PyTorch is not a CUDA build");
+    return reinterpret_cast<GetStream>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
+  return stream;
+}
+
+// The distance between the rows of [..., K], unless its leading dimensions have no single one.
+std::optional<std::int64_t> common_row_stride(Sizes sizes, Sizes strides) {
+  std::int64_t rows = 1;
+  std::int64_t row_stride = sizes.back();
+  for (std::size_t axis = sizes.size() - 1; axis-- > 0;) {
+    if (sizes[axis] == 1) continue;
+    if (rows == 1) row_stride = strides[axis];
+    if (strides[axis] != rows * row_stride) return std::nullopt;
+    rows *= sizes[axis];
+  }
+  return row_stride;
+}
+
+}  // namespace
+
+BoundRows::BoundRows(std::string_view operation, Tensor x)
+    : operation_(operation), x_(std::move(x)) {
+  context_.batch_invariant = batch_invariant;
+  if (!x_.is_cuda()) {
+    context_.parallel_for = torch_threads;
+    return;
+  }
+  context_.family = DeviceFamily::kCuda;
+  context_.device = x_.get_device_index();
+  context_.stream = current_stream(context_.device);
+  context_.allocate_scratch = [this](std::size_t bytes) {
+    const auto size = static_cast<std::int64_t>(bytes);
+    return held_.emplace_back(binding::allocate({size}, ScalarType::Byte, x_.device()))
+        .mutable_data_ptr();
+  };
+}
+
+// The library checks these too, but only after a copy of x and all of y have been allocated.
+MatrixView BoundRows::sized(std::int64_t k, FloatType type) const {
+  require(x_.dim() >= 1 && x_.sizes().back() == k, operation_, ": x must be [..., K] with K = ", k,
+          ", got ", ShapeOf{x_});
+  const std::int64_t rows = x_.numel() / k;
+  require(rows <= kMaxRows, operation_, ": x must have at most ", kMaxRows, " rows, got ", rows);
+  return {.type = type, .rows = rows, .columns = k, .row_stride = k};
+}
+
+MatrixView BoundRows::floats(std::int64_t k) {
+  MatrixView x = sized(k, float_type(operation_, "x", x_.scalar_type()));
+  const std::optional<std::int64_t> row_stride = common_row_stride(x_.sizes(), x_.strides());
+  if (!row_stride) x_ = torch::stable::contiguous(x_);
+  x.data = x_.const_data_ptr();
+  x.row_stride = row_stride.value_or(k);
+  x.column_stride = k == 1 ? 1 : x_.strides().back();
+  return x;
+}
+
+PackedView BoundRows::weight(std::string_view name, const Tensor& packed,
+                             const Text& layout) const {
+  check_device(name, packed);
+  require(packed.scalar_type() == ScalarType::Byte && packed.is_contiguous(), operation_,
+          ": the packed bytes must be contiguous uint8, got ", TypeName{packed.scalar_type()});
+  return {PackedLayout::parse(layout), elements<const std::byte>(packed)};
+}
+
+ExpertsView BoundRows::experts(std::string_view name, const Tensor& packed,
+                               const Text& layout) const {
+  const PackedView all = weight(name, packed, layout);
+  require(packed.dim() == 2 && std::cmp_equal(packed.size(1), expert_stride(all.layout)),
+          operation_, ": ", name, " must be experts, packed from a list, got bytes of shape ",
+          ShapeOf{packed});
+  return {all.layout, all.bytes};
+}
+
+const void* BoundRows::bias(std::string_view name, const OptionalTensor& tensor, ScalarType x_type,
+                            std::string_view axes, Sizes sizes) {
+  if (!tensor) return nullptr;
+  require(tensor->scalar_type() == x_type, operation_, ": ", name, " must have x's type, ",
+          TypeName{x_type}, ", got ", TypeName{tensor->scalar_type()});
+  return array(name, *tensor, x_type, axes, sizes);
+}
+
+std::vector<std::int64_t> BoundRows::shape(std::int64_t columns) const {
+  std::vector<std::int64_t> sizes = x_.sizes().vec();
+  sizes.back() = columns;
+  return sizes;
+}
+
+Tensor BoundRows::allocate(std::int64_t columns, ScalarType type) const {
+  return binding::allocate(shape(columns), type, x_.device());
+}
+
+void BoundRows::check_device(std::string_view name, const Tensor& operand) const {
+  require(operand.device() == x_.device(), operation_, ": ", name, " must be on x's device, ",
+          DeviceOf{x_}, ", got ", DeviceOf{operand});
+}
+
+const void* BoundRows::checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
+                                    std::string_view axes, Sizes sizes) {
+  check_device(name, tensor);
+  require(tensor.scalar_type() == type, operation_, ": ", name, " must be ", TypeName{type},
+          ", got ", TypeName{tensor.scalar_type()});
+  require(tensor.sizes().equals(sizes), operation_, ": ", name, " must be ", axes, " = ",
+          ListOf{sizes}, ", got ", ShapeOf{tensor});
+  if (tensor.is_contiguous()) return tensor.const_data_ptr();
+  return held_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
+  library.def("_set_batch_invariant(bool mode) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
+  library.impl("_set_batch_invariant", TORCH_BOX(&set_batch_invariant));
+}
+
+}  // namespace needlefish::binding

@@ -1,0 +1,56 @@
+// An x of [..., K], the operands that go with it, and what a call on them borrows from PyTorch.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "needlefish/experts.h"
+#include "torch/arguments.h"
+
+namespace needlefish::binding {
+
+// Checks each operand, which must outlive it, and owns any copies and scratch. Those may be freed
+// as soon as the work is queued: PyTorch's allocator reuses them only for later work on its stream.
+class BoundRows {
+ public:
+  BoundRows(std::string_view operation, Tensor x);
+  BoundRows(const BoundRows&) = delete;  // The context points back here.
+  BoundRows& operator=(const BoundRows&) = delete;
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+  // x as a matrix: its size alone, or with its data.
+  [[nodiscard]] MatrixView sized(std::int64_t k, FloatType type) const;
+  MatrixView floats(std::int64_t k);
+
+  [[nodiscard]] PackedView weight(std::string_view name, const Tensor& packed,
+                                  const Text& layout) const;
+  [[nodiscard]] ExpertsView experts(std::string_view name, const Tensor& packed,
+                                    const Text& layout) const;
+
+  // Its contiguous data. `axes` spells the sizes for an error, as "[E, N]".
+  template <typename Element = void>
+  const Element* array(std::string_view name, const Tensor& tensor, ScalarType type,
+                       std::string_view axes, Sizes sizes) {
+    return static_cast<const Element*>(checked_data(name, tensor, type, axes, sizes));
+  }
+  const void* bias(std::string_view name, const OptionalTensor& tensor, ScalarType x_type,
+                   std::string_view axes, Sizes sizes);
+
+  // x's shape, but for its last dimension.
+  [[nodiscard]] std::vector<std::int64_t> shape(std::int64_t columns) const;
+  [[nodiscard]] Tensor allocate(std::int64_t columns, ScalarType type) const;
+
+ private:
+  void check_device(std::string_view name, const Tensor& operand) const;
+  const void* checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
+                           std::string_view axes, Sizes sizes);
+
+  std::string_view operation_;
+  Tensor x_;
+  std::vector<Tensor> held_;
+  Context context_;
+};
+
+}  // namespace needlefish::binding

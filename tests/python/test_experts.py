@@ -1,0 +1,226 @@
+"""grouped_linear and Experts."""
+
+import copy
+import io
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import needlefish as nf
+from problems import DECODERS, ROADS, among_nans, random_values, random_weight, random_x
+from reference import expect
+
+COUNTS = [3, 0, 1, 29, 0, 9]
+DENSE = [*DECODERS, *ROADS]
+
+
+def offsets_of(counts):
+    return torch.tensor(counts).cumsum(0, dtype=torch.int32)
+
+
+def random_experts(scheme="w4a16-g32", count=4, n=48, k=64, **options):
+    return [random_weight(scheme, n, k, torch.float16, **options) for _ in range(count)]
+
+
+def check_grouped(experts, counts, dtype=torch.float32, activation=None, exact=False, spare=0):
+    (n, k), offsets = experts[0].shape, offsets_of(counts)
+    x = among_nans(random_x(experts[0].scheme, sum(counts) + spare, k, dtype, "cpu", exact))
+    bias = random_values((len(experts), n), dtype, "cpu", exact)
+    y = nf.grouped_linear(x, nf.pack(experts), offsets, bias, activation)
+    for e, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        expect(x[begin:end], experts[e], bias[e], activation, exact).check(y[begin:end], f"{e}")
+    assert y.shape == (len(x), n)
+    assert not y[sum(counts) :].any()
+
+
+def block(activation="swiglu", dtype=torch.float32, scheme="w4a16-g32", count=4):
+    inner = 48 if activation == "relu" else 24
+    return nf.Experts(
+        nf.pack(random_experts(scheme, count, 48, 64)),
+        nf.pack(random_experts(scheme, count, 40, inner)),
+        torch.randn(count, 48, dtype=dtype),
+        torch.randn(count, 40, dtype=dtype),
+        activation=activation,
+    )
+
+
+def routed(tokens, dtype=torch.float32, choices=3):
+    x = torch.randn(tokens, 64, dtype=dtype)
+    return x, torch.randint(-1, 5, (tokens, choices)), torch.rand(tokens, choices)
+
+
+@pytest.mark.parametrize("scheme", [*DENSE, "w4a16-g32-2of4"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_each_expert_multiplies_its_own_rows(scheme, exact):
+    experts = random_experts(scheme, len(COUNTS), 72, 392, exact=exact)
+    check_grouped(experts, COUNTS, torch.bfloat16, exact=exact, spare=2)
+
+
+@pytest.mark.parametrize("counts", [[0, 0, 0], [0, 0, 700], [1, 1, 1], [5]])
+def test_any_expert_may_be_empty(counts):
+    check_grouped(random_experts(count=len(counts)), counts, activation="gelu", spare=1)
+
+
+def test_no_rows():
+    y = nf.grouped_linear(torch.empty(0, 64), nf.pack(random_experts()), offsets_of([0] * 4))
+    assert y.shape == (0, 48)
+
+
+def test_experts_with_more_rows_than_are_prepared_at_once():
+    check_grouped(random_experts(n=8, k=4096, exact=True), [700, 2, 300, 520], exact=True)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g128-zp", "w4a8-g128"])
+def test_each_expert_has_its_own_act_order(scheme):
+    regular = torch.randperm(512, dtype=torch.int32) // 128
+    uneven = torch.randint(4, (512,), dtype=torch.int32)
+    experts = [
+        random_weight(scheme, 40, 512, torch.float16, group_index=index, groups=4)
+        for index in (regular, uneven, torch.zeros_like(regular))
+    ]
+    check_grouped(experts, [2, 20, 1])
+    assert nf.pack(experts).unpack() == experts
+    for_gpu, layout = nf._packed_weight._pack_experts(experts, "cuda")
+    rows = for_gpu[:, : torch.ops.needlefish._packed_bytes(layout)]
+    assert [nf._operators.unpack(row, layout) for row in rows] == experts
+
+
+def test_the_number_of_threads_changes_no_bit(request):
+    weight = nf.pack(random_experts(count=len(COUNTS), n=520, k=512))
+    x = torch.randn(sum(COUNTS), 512)
+    y = nf.grouped_linear(x, weight, offsets_of(COUNTS))
+    request.getfixturevalue("_one_thread")
+    assert torch.equal(y, nf.grouped_linear(x, weight, offsets_of(COUNTS)))
+
+
+def test_an_expert_is_a_view_that_linear_takes():
+    experts = random_experts()
+    weight, x = nf.pack(experts), torch.randn(3, 64)
+    assert weight.shape == (4, 48, 64)
+    assert torch.equal(nf.linear(x, weight[-1]), nf.linear(x, nf.pack(experts[3])))
+    weight[0].copy_(weight[2])
+    assert weight.unpack() == [experts[2], *experts[1:]]
+
+
+@pytest.mark.parametrize("ends", [[3, 2, 4, 5], [-1, 2, 4, 5], [1, 2, 3, 6], [0, 0, 0, 2**31 - 1]])
+def test_offsets_must_rise_and_stay_within_x(ends):
+    with pytest.raises(ValueError, match=r"offsets must not decrease.* 5 rows"):
+        nf.grouped_linear(torch.ones(5, 64), nf.pack(random_experts()), torch.tensor(ends).int())
+
+
+def test_bad_operands_are_named():
+    experts, x, offsets = random_experts(), torch.ones(4, 64), offsets_of([1] * 4)
+    weight = nf.pack(experts)
+    with_index = replace(experts[1], group_index=torch.zeros(64, dtype=torch.int32))
+    hidden, indices, weights = routed(2)
+    cases = {
+        "offsets must be int32, got int64": lambda: nf.grouped_linear(x, weight, offsets.long()),
+        "offsets must be [E] = [4], got [3]": lambda: nf.grouped_linear(x, weight, offsets[1:]),
+        "bias must be [E, N] = [4, 48]": lambda: nf.grouped_linear(x, weight, offsets, x[0, :48]),
+        "K = 64, got [4, 8]": lambda: nf.grouped_linear(x[:, :8], weight, offsets),
+        "packed from a list": lambda: nf.grouped_linear(x, weight[0], offsets),
+        "call grouped_linear": lambda: nf.linear(x, weight),
+        "Linear: weight must be [N, K]": lambda: nf.Linear(weight),
+        "at least one expert": lambda: nf.pack([]),
+        "from 1 to 4096 experts": lambda: nf.pack(experts[:1] * 4097),
+        "0 and 1 must agree on N": lambda: nf.pack([experts[0], experts[1][:8]]),
+        "agree on having a group_index": lambda: nf.pack([experts[0], with_index]),
+        "agree on the scheme": lambda: nf.pack([experts[0], *random_experts("w8a16-g32")]),
+        "the shape [4, 48, 64]": lambda: weight.copy_(weight[0]),
+        "down must be [E = 4, N, K = 24]": lambda: nf.Experts(weight, weight),
+        "from 0 to 3, or -1 or 4": lambda: block()(hidden, indices + 6, weights),
+        "top_k_index must be int64": lambda: block()(hidden, indices.int(), weights),
+        "top_k_weights must be [..., k] = [2, 3]": lambda: block()(hidden, indices, weights[:1]),
+    }
+    for message, call in cases.items():
+        with pytest.raises(ValueError, match=re.escape(message)):
+            call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_clamped", "relu"])
+@pytest.mark.usefixtures("_batch_invariant")
+def test_a_block_is_the_weighted_sum_of_each_tokens_experts(activation, dtype):
+    experts = block(activation, dtype)
+    x, indices, weights = routed(21, dtype)
+    terms = torch.zeros(21, 3, 40, dtype=torch.float64)
+    for e in range(4):
+        hidden = nf.linear(x, experts.gate_up[e], experts.gate_up_bias[e], activation)
+        outputs = nf.linear(hidden, experts.down[e], experts.down_bias[e])
+        terms += (indices == e)[..., None] * outputs[:, None].double() * weights[..., None]
+    error = (experts(x, indices, weights) - terms.sum(1)).abs()
+    bound = 2.0**-21 * terms.abs().sum(1) + torch.finfo(dtype).eps / 2 * terms.sum(1).abs()
+    assert (error <= bound).all()
+
+
+def test_a_block_takes_batches_views_and_nothing():
+    experts, operands = block(), routed(12)
+    y = experts(*operands)
+    views = [t.T.contiguous().T.unflatten(0, (3, 4)) for t in operands]
+    assert torch.equal(experts(*views), y.view(3, 4, 40))
+    assert experts(*routed(0)).shape == (0, 40)
+    assert torch.equal(experts(*routed(2, choices=0)), torch.zeros(2, 40))
+
+
+def test_a_block_copies_and_saves():
+    experts, operands = block(), routed(5)
+    file = io.BytesIO()
+    torch.save(experts, file)
+    file.seek(0)
+    loaded, rebuilt = block(), block().to("meta").to_empty(device="cpu")
+    for target in (loaded, rebuilt):
+        target.load_state_dict(experts.state_dict())
+    with torch.serialization.safe_globals([set]):
+        for other in (copy.deepcopy(experts), torch.load(file), loaded, rebuilt):
+            assert torch.equal(other(*operands), experts(*operands))
+    assert {"gate_up.3.codes", "down.0.format", "down_bias"} <= experts.state_dict().keys()
+
+
+@pytest.mark.parametrize(("count", "message"), [(3, r"gate_up\.3: .*present"), (5, r"gate_up\.4")])
+def test_a_state_dict_must_have_as_many_experts(count, message):
+    with pytest.raises(RuntimeError, match=message):
+        block().load_state_dict(block(count=count).state_dict())
+
+
+def test_a_block_compiles_for_any_number_of_tokens():
+    experts = block()
+    compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
+    for operands in (routed(5), routed(9)):
+        assert torch.equal(compiled(*operands), experts(*operands))
+
+
+def test_autocast_casts_x_and_the_biases():
+    experts, (x, indices, weights) = block(), routed(5)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = experts(x, indices, weights)
+    assert torch.equal(y, experts.bfloat16()(x.bfloat16(), indices, weights))
+
+
+def test_a_backward_pass_raises():
+    x, indices, weights = routed(5)
+    y = block()(x.requires_grad_(), indices, weights)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        y.sum().backward()
+
+
+def test_the_operators_pass_opcheck():
+    experts, (x, indices, weights) = block(), routed(5)
+    first, second = ((w._bytes, w._layout) for w in (experts.gate_up, experts.down))
+    ops = torch.ops.needlefish
+    torch.library.opcheck(
+        ops.grouped_linear.default, (x, *first, offsets_of([1, 0, 2, 2]), None, "geglu", False)
+    )
+    torch.library.opcheck(
+        ops.expert_block.default,
+        (x, indices, weights, *first, None, *second, None, "swiglu", False),
+    )
+
+
+@pytest.mark.gpu
+def test_a_gpu_says_that_it_cannot():
+    operands = [t.cuda() for t in routed(2, torch.float16)]
+    with pytest.raises(ValueError, match="experts run on the CPU alone"):
+        block(dtype=torch.float16).cuda()(*operands)
