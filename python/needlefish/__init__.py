@@ -3,6 +3,7 @@
 from needlefish._activations import QuantizedActivations
 from needlefish._convert import quantize_
 from needlefish._experts import Experts, grouped_linear
+from needlefish._fusion import fuse, not_fused
 from needlefish._invariance import is_batch_invariant, set_batch_invariant
 from needlefish._lowering import lower, not_lowered
 from needlefish._module import Linear
@@ -19,10 +20,12 @@ __all__ = [
     "QuantizedWeight",
     "dropped_activations",
     "from_pretrained",
+    "fuse",
     "grouped_linear",
     "is_batch_invariant",
     "linear",
     "lower",
+    "not_fused",
     "not_lowered",
     "pack",
     "quantize",

@@ -1,0 +1,100 @@
+"""Joins the layers that a model calls on one input, so that a token takes fewer launches."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from needlefish._checks import require_type
+from needlefish._fusion._layers import FusedLinear, FusedPart
+from needlefish._fusion._parent import FusedParent, fused_class
+from needlefish._fusion._plan import Survey, plan
+from needlefish._module import Linear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def fuse(model: Model) -> Model:
+    """Makes one call of the `Linear` layers that a module gives one input, in place.
+
+    That joins q, k and v, and gate and up with their gating. It joins only what the source of each
+    forward shows to be safe; `not_fused` says why it left the rest. The state dict keeps its names.
+    """
+    require_type("fuse", "model", model, nn.Module)
+    survey = Survey(model)
+    for parent in _parents(model):
+        _fuse_children(parent, survey)
+    return model
+
+
+def not_fused(model: nn.Module) -> dict[str, str]:
+    """Returns the reason for each `Linear` that is still called on its own, by its path."""
+    require_type("not_fused", "model", model, nn.Module)
+    return {
+        path: vars(layer).get("_not_fused", "fuse has not been given a module that holds it")
+        for path, layer in model.named_modules()
+        if isinstance(layer, Linear) and not isinstance(layer, FusedLinear)
+    }
+
+
+@contextmanager
+def unfused(model: nn.Module) -> Iterator[None]:
+    """Within it the model shows its original layers, to be read: changes to them are lost.
+
+    Their weights are copies in host memory, so that a GPU needs no room and keeps its addresses.
+    """
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            if isinstance(module, FusedPart):
+                stack.enter_context(_acting_as(module, Linear, _parameters=module.own_parameters()))
+            elif isinstance(module, FusedParent):
+                hidden = {join.name for join in module._joins}
+                children = {name: m for name, m in module._modules.items() if name not in hidden}
+                stack.enter_context(_acting_as(module, module._unfused_class, _modules=children))
+        yield
+
+
+@contextmanager
+def _acting_as(module: nn.Module, module_class: type[nn.Module], **state: Any) -> Iterator[None]:
+    own_class, own_state = type(module), {name: vars(module)[name] for name in state}
+    module.__class__ = module_class
+    vars(module).update(state)
+    try:
+        yield
+    finally:
+        module.__class__ = own_class
+        vars(module).update(own_state)
+
+
+def _parents(model: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in model.modules()
+        if not isinstance(module, FusedParent)
+        and any(isinstance(child, Linear) for child in module.children())
+    ]
+
+
+@torch.inference_mode(False)  # Otherwise the new parameters could never be loaded or trained.
+def _fuse_children(parent: nn.Module, survey: Survey) -> None:
+    """Changes nothing until all that can fail has been done."""
+    wholes = {}
+    bypassed: dict[str, Any] = {}
+    reasons: dict[str, str] = {}
+    for fusion, weights in plan(parent, survey, reasons):
+        layers: dict[str, Any] = {name: parent.get_submodule(name) for name in fusion.layers}
+        wholes[fusion.join] = FusedLinear(layers, weights, fusion.activation)
+        bypassed |= layers | dict([fusion.gate] if fusion.gate else [])
+    for name, reason in reasons.items():
+        vars(parent.get_submodule(name))["_not_fused"] = reason
+    if not wholes:
+        return
+    original: type = type(parent)
+    parent.__class__ = fused_class(original, tuple(wholes))
+    vars(parent)["_bypassed"] = bypassed
+    for join, whole in wholes.items():
+        parent.add_module(join.name, whole)
+        for name in join.layers:
+            FusedPart.replace(parent.get_submodule(name), whole, name)

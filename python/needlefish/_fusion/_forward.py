@@ -1,0 +1,137 @@
+"""Finds the layers that a module's forward calls on one input, and makes those calls one.
+
+Reading the source covers every path through a forward, where a trace would show only one.
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from types import FunctionType
+from typing import NamedTuple
+
+from needlefish._fusion._gating import Gating, find_gating
+from needlefish._fusion._source import Source, Unfusable
+from needlefish._fusion._syntax import always_evaluated, blocks, child_name, end_of, stored_names
+
+# Methods that change neither their tensor nor their arguments.
+_HARMLESS = {"chunk", "contiguous", "permute", "reshape", "size", "split", "transpose", "view"}
+
+
+class Join(NamedTuple):
+    """Children of one module that become one."""
+
+    layers: tuple[str, ...]
+    is_gated: bool
+
+    @property
+    def name(self) -> str:
+        return "_".join(("fused", *self.layers))
+
+
+class _Call(NamedTuple):
+    """`self.layer(x)`, which runs exactly once whenever `block[position]` does."""
+
+    node: ast.Call
+    x: str
+    block: list[ast.stmt]
+    position: int
+
+
+class Forward:
+    def __init__(self, function: object) -> None:
+        self._source = Source(function)
+        body, code = self._source.definition.body, self._source.code
+        self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - {"self"}
+        if code.co_varnames[:1] != ("self",) or "self" in stored_names(*body):
+            raise Unfusable("its parent's forward does not keep the module in `self`")
+        if {"children", "named_children", "_modules"} & set(code.co_names):
+            raise Unfusable("its parent's forward goes through all of its children")
+
+        mentions = [child_name(node) for statement in body for node in ast.walk(statement)]
+        self.calls: dict[str, _Call] = {}  # By child, if the forward has no other use for it.
+        for block in blocks(body):
+            for position, statement in enumerate(block):
+                for node in always_evaluated(statement):
+                    match node:
+                        case ast.Call(callee, [ast.Name(x)], []) if x in self._locals:
+                            if (name := child_name(callee)) and mentions.count(name) == 1:
+                                self.calls[name] = _Call(node, x, block, position)
+
+    def by_input(self, layers: Collection[str]) -> list[list[str]]:
+        """Groups those that one block calls on one value of a variable, in their order."""
+        groups = defaultdict(list)
+        for name, call in sorted(self.calls.items(), key=lambda item: end_of(item[1].node)):
+            if name in layers:
+                assignments = sum(call.x in stored_names(s) for s in call.block[: call.position])
+                groups[id(call.block), call.x, assignments].append(name)
+        return list(groups.values())
+
+    def require_steady_input(self, layers: Sequence[str]) -> None:
+        """For layers of one group: refuses if anything might write to x before the last call."""
+        calls = [self.calls[name] for name in layers]
+        nodes, positions = [call.node for call in calls], [call.position for call in calls]
+        x, end = calls[0].x, max(map(end_of, nodes))
+        *earlier, last = calls[0].block[min(positions) : max(positions) + 1]
+        outputs: set[str] = set()  # Any other variable may be x by another name.
+
+        def is_apart(node: ast.AST) -> bool:
+            """Whether its value can share no memory with x."""
+            match node:
+                case ast.Call() if node in nodes:
+                    return True
+                case ast.Call(ast.Attribute(tensor, method)) if method in _HARMLESS:
+                    return is_apart(tensor)
+                case ast.Name(name):
+                    return name in outputs or name not in self._locals
+            return all(map(is_apart, ast.iter_child_nodes(node)))
+
+        def may_write(node: ast.AST) -> bool:
+            match node:
+                case ast.Call(ast.Attribute(_, method)) if method in _HARMLESS:
+                    return False
+                case ast.Call():
+                    return end_of(node) < end and not is_apart(node)
+                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                    return True
+            return isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom)
+
+        for statement in (*earlier, last):
+            stored = stored_names(statement)
+            goes_on = statement is last or isinstance(statement, ast.Assign)
+            if not goes_on or any(map(may_write, ast.walk(statement))):
+                raise Unfusable(
+                    f"`{x}` may change between the calls of {', '.join(layers)}, at line "
+                    f"{statement.lineno} of its parent's source"
+                )
+            if isinstance(statement, ast.Assign) and is_apart(statement.value):
+                outputs |= stored
+            else:
+                outputs -= stored
+
+    def gating(self, layers: Sequence[str]) -> Gating | None:
+        """How the outputs of exactly these layers gate each other, if they do."""
+        calls = {self.calls[name].node: name for name in layers}
+        found = find_gating(self._source.definition.body, calls, self._source.code.co_cellvars)
+        return found if found and found.activation[0] not in self._locals else None
+
+    def rewritten(self, joins: Iterable[Join]) -> FunctionType:
+        """Calls each join's child, which gives the gated product or else the outputs by layer."""
+        replacements: dict[ast.AST, str] = {}
+        insertions: dict[ast.AST, list[str]] = defaultdict(list)
+        for join in joins:
+            # An unpickled model brings joins that were found in another release's source.
+            is_found = set(join.layers) in map(set, self.by_input(join.layers))
+            gating = self.gating(join.layers) if is_found and join.is_gated else None
+            if not is_found or (join.is_gated and (not gating or gating.layers != join.layers)):
+                raise Unfusable(f"the forward that calls {', '.join(join.layers)} has changed")
+            self.require_steady_input(join.layers)
+            result = f"_{join.name}"
+            first = min((self.calls[name] for name in join.layers), key=lambda call: call.position)
+            insertions[first.block[first.position]].append(
+                f"{result} = self.{join.name}({first.x})"
+            )
+            if gating:
+                replacements |= {**gating.dropped, gating.product: result}
+            else:  # Popped, so that each output is freed as early as it was.
+                replacements |= {self.calls[n].node: f"{result}.pop({n!r})" for n in join.layers}
+        return self._source.edited(replacements, insertions)

@@ -1,0 +1,253 @@
+"""`fuse` on forwards and layers that are written to mislead it."""
+
+import copy
+import importlib.util
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import needlefish as nf
+from needlefish._fusion._layers import FusedLinear
+
+SOURCE = """
+import functools
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+def doubled(function):
+    return functools.wraps(function)(lambda *arguments: 2 * function(*arguments))
+
+class Base(nn.Module):
+    def forward(self, x):
+        return x + 1
+
+class Block(Base):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
+        self.act, self.relu_ = nn.SiLU(), nn.ReLU(inplace=True)
+
+    {decorator}
+    def forward(self, x, other=None, *, scale=2):
+        {body}
+"""
+GATED = "return self.c(self.act(self.a(x)) * self.b(x))"
+THREE = "return self.a(x) - self.b(x) * 2 + self.c(x) * 3"
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    def make(body, decorator=""):
+        """Statements are separated by "; "."""
+        path = tmp_path / f"block{len(list(tmp_path.glob('*.py')))}.py"
+        path.write_text(SOURCE.format(body=body.replace("; ", "\n        "), decorator=decorator))
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(importlib.sys.modules, path.stem, module)
+        spec.loader.exec_module(module)
+        return nf.quantize_(module.Block(), "w8a16-g16")
+
+    return make
+
+
+def results(block):
+    x, other = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(1))
+    with torch.no_grad():
+        return [block(x.clone()), block(x.clone(), other), block(same := x.clone(), same)]
+
+
+def fuse(block):
+    """Checks that no result changes, and returns what was joined."""
+    expected = results(block)
+    torch.testing.assert_close(results(nf.fuse(block)), expected)
+    wholes = [module for module in block.modules() if isinstance(module, FusedLinear)]
+    return " ".join("".join(w.rows) + (f":{w.activation}" if w.activation else "") for w in wholes)
+
+
+@pytest.mark.parametrize(
+    ("body", "joined"),
+    [
+        (THREE, "abc"),
+        ("return self.b(x).view(-1) * scale + self.a(x).view(-1)", "ba"),
+        ("x = self.a(x); return self.b(x) - self.c(x)", "bc"),
+        ("x = super().forward(x); p = self.relu_(self.a(x)); return p - self.b(x)", "ab"),
+        ("y = x if other is None else other; return self.b(y) - self.c(y) + self.a(x)", "bc"),
+        ("p = self.a(x); if other is None:;     p = self.b(x) - self.c(x); return p", "bc"),
+        ("for _ in range(2):;     x = self.a(x) - self.b(x); return x", "ab"),
+        ("return self.b(x) - self.c(x) + self.a(x) + self.a(x + 1)", "bc"),
+        # The input changes, or might.
+        ("p = self.a(x); x = x + 1; return p - self.b(x)", ""),
+        ("p = self.a(x); x += 1; return p - self.b(x)", ""),
+        ("p = self.a(x); x[0] = 1; return p - self.b(x)", ""),
+        ("p = self.a(x); y = x.mul_(2); return p - self.b(x)", ""),
+        ("y = x; p = self.a(x); y += 1; return p - self.b(x)", ""),
+        ("p = self.a(x); p = x.view(-1); y = self.relu_(p); return self.b(x)", ""),
+        ("y = x if other is None else other; return self.a(x) + self.relu_(y) + self.b(x)", ""),
+        ("return torch.add(x, 1, out=x) + self.a(x) - self.b(x)", ""),
+        ("return self.a(x) + (x := x + 1) - self.b(x)", ""),
+        ("bump = lambda: x.add_(1); return self.a(x) + bump() - self.b(x)", ""),
+        ("p = self.a(x); with torch.autocast('cpu'):;     return p - self.b(x)", ""),
+        ("return sum(self.a(x) - self.b(x) for x in (x, x + 1))", ""),
+        ("return self.a(x) if other is None else self.b(x)", ""),
+        ("return self.a(x) - self.b(x) + F.linear(x, self.b.weight)", ""),
+        ("return self.a(x) - self.b(x) + len(list(self.children()))", ""),
+        # Gating.
+        (GATED, "ab:swiglu"),
+        ("return self.a(x) * F.silu(self.b(x))", "ba:swiglu"),
+        ("g = self.a(x); g = F.gelu(g); u = self.b(x); u = g * u; return u", "ab:geglu"),
+        ("g, u = self.a(x).chunk(2, dim=-1); return self.act(g) * u", "a:swiglu"),
+        ("u, g = self.a(x).chunk(2, dim=-1); return self.act(g) * u", ""),
+        ("g, u = self.a(x.view(-1, 1, 32)[:2]).chunk(2, dim=0); return self.act(g) * u", ""),
+        ("x = x[:2]; g, u = self.a(x).chunk(2, dim=0); return self.act(g) * u", ""),
+        ("return F.gelu(self.a(x), approximate='tanh') * self.b(x)", "ab"),
+        ("return self.act(self.a(x) * 2) * self.b(x)", "ab"),
+        ("return self.act(self.a(x)) * (self.b(x) + 1)", "ab"),
+        ("return self.act(self.a(x)) + self.b(x)", "ab"),
+        ("return self.relu_(self.a(x)) * self.b(x)", "ab"),
+        (
+            "F = type('F', (), {'silu': torch.tanh}); return self.b(x) * F.silu(self.a(x))",
+            "ba",
+        ),
+        ("g = self.a(x); u = self.b(x); return self.act(g) * u + g", "ab"),
+        ("g = self.act(self.a(x)); u = self.b(x); u += 1; return g * u", "ab"),
+        (
+            "g = self.a(x); u = self.b(x); if other is None:;     u = x; return self.act(g) * u",
+            "ab",
+        ),
+        ("f = lambda: g; g = self.a(x); return self.act(g) * self.b(x) + f()", "ab"),
+        ("g = h = self.a(x); return self.act(g) * self.b(x) + h", "ab"),
+    ],
+)
+def test_a_forward_is_fused_only_as_far_as_is_safe(make, body, joined):
+    block = make(body)
+    assert fuse(block) == joined
+    left = set("abc") - set(joined.partition(":")[0])
+    assert nf.not_fused(block).keys() == left
+    assert not any("has not been given" in reason for reason in nf.not_fused(block).values())
+
+
+def repack(layer, scheme="w8a16-g16", static=None, **fields):
+    weight = nf.quantize(layer.weight.unpack().dequantize(), scheme, input_scale=static)
+    layer.weight = nn.Parameter(nf.pack(replace(weight, **fields), dtype=torch.float32), False)
+
+
+class Scaled(nf.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda c: c.register_forward_hook(lambda _, x, y: 2 * y), "hooks"),
+        (lambda c: c.register_forward_pre_hook(lambda _, x: 2 * x[0]), "hooks"),
+        (lambda c: c.register_full_backward_hook(lambda *_: None), "hooks"),
+        (lambda c: c.register_state_dict_post_hook(lambda *_: None), "hooks"),
+        (lambda c: setattr(c, "forward", torch.tanh), "a forward of its own"),
+        (lambda c: setattr(c, "__class__", Scaled), "it is a Scaled"),
+        (lambda c: c.register_buffer("mask", torch.ones(1)), "more than a weight and a bias"),
+        (lambda c: setattr(c, "bias", None), "having a bias"),
+        (lambda c: c.bias.requires_grad_(False), "requires_grad"),
+        (lambda c: setattr(c, "fast_accum", True), "fast_accum"),
+        (lambda c: repack(c, "w4a16-g16"), "the scheme"),
+        (lambda c: repack(c, group_index=torch.arange(32, dtype=torch.int32) % 2), "group_index"),
+    ],
+)
+def test_an_unlike_layer_is_left(make, change, reason):
+    block = make(THREE)
+    change(block.c)
+    assert fuse(block) == "ab"
+    assert reason in nf.not_fused(block)["c"]
+
+
+def test_static_scales_and_act_order_must_be_equal(make):
+    order = torch.arange(32, dtype=torch.int32) % 2
+    block = make(THREE)
+    for layer, scale in [(block.a, 0.02), (block.b, 0.02), (block.c, 0.05)]:
+        repack(layer, "w8a8-as", scale)
+    assert fuse(block) == "ab"
+    assert "input_scale" in nf.not_fused(block)["c"]
+    block = make(THREE)
+    for layer, index in [(block.a, order), (block.b, order), (block.c, 1 - order)]:
+        repack(layer, group_index=index)
+    assert fuse(block) == "ab"
+
+
+def test_what_is_shared_stays_shared(make):
+    block = make(THREE)
+    model = nn.ModuleList([block, block, nf.Linear(block.c.weight)])
+    assert "shared" in nf.not_fused(nf.fuse(model))["0.c"]
+    assert model[2].weight is block.c.weight
+    assert hasattr(block, "fused_a_b")
+
+
+def test_a_layer_that_an_outer_module_reads_is_left(make):
+    class Outer(nn.Sequential):
+        def forward(self, x, other=None):
+            return self[0](x).to(self[0].c.weight.dtype)
+
+    model = Outer(make(THREE))
+    assert fuse(model) == "ab"
+    assert "outside its parent's forward" in nf.not_fused(model)["0.c"]
+
+
+def test_a_hooked_activation_still_runs(make):
+    block = make(GATED)
+    block.act.register_forward_hook(lambda _, x, y: 2 * y)
+    assert fuse(block) == "ab"
+
+
+def test_a_forward_that_is_not_its_source_is_left(make, tmp_path):
+    edited, wrapped, replaced = make(GATED), make(GATED, "@doubled"), make(GATED)
+    path = tmp_path / "block0.py"
+    path.write_text(path.read_text().replace("* self.b(x)", "+ self.b(x)"))
+    replaced.forward = lambda x, other=None: replaced.a(x)
+    for block, reason in [(edited, "has changed"), (wrapped, "decorated"), (replaced, "replaced")]:
+        assert fuse(block) == ""
+        assert reason in nf.not_fused(block)["a"]
+
+
+def test_a_pickle_is_refused_if_its_forward_has_changed(make):
+    stored = pickle.dumps(nf.fuse(make(GATED)))
+    make(THREE.replace("self.b(x)", "self.b(other)"))
+    with pytest.raises(ValueError, match="the forward that calls a, b has changed"):
+        pickle.loads(stored.replace(b"block0", b"block1"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.a.register_forward_hook(lambda _, x, y: 2 * y),
+        lambda block: block.b.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+        lambda block: block.act.register_forward_hook(lambda _, x, y: 2 * y),
+        lambda block: setattr(block, "act", nn.Tanh()),
+        lambda block: setattr(block, "b", nn.Sequential(block.b, nn.Tanh())),
+    ],
+)
+def test_later_changes_take_effect_with_a_warning(make, change):
+    block = make(GATED)
+    fused = nf.fuse(copy.deepcopy(block))
+    for each in (block, fused):
+        change(each)
+    with pytest.warns(UserWarning, match="hooked or replaced after fusing"):
+        torch.testing.assert_close(results(fused), results(block))
+    assert fused.state_dict().keys() == block.state_dict().keys()
+
+
+def test_a_part_can_be_called_but_has_no_weight(make):
+    block, x = make(GATED), torch.randn(32)
+    fused = nf.fuse(copy.deepcopy(block))
+    torch.testing.assert_close(fused.b(x), block.b(x))
+    assert torch.equal(fused.b.bias, block.b.bias)
+    with pytest.raises(AttributeError, match="b has been fused"):
+        _ = fused.b.weight
+
+
+@pytest.mark.parametrize("function", [nf.fuse, nf.not_fused])
+def test_only_a_module_is_taken(function):
+    with pytest.raises(TypeError, match="model must be a Module, got str"):
+        function("model")
