@@ -9,6 +9,7 @@ target_sources(needlefish PRIVATE
   pack.cpp
   pack_codes.cpp
   pack_scales.cpp
+  possible_kernels.cpp
   readable_x.cpp
   sections.cpp
   tilings.cpp

@@ -21,17 +21,16 @@ constexpr std::array kNamed{
 std::optional<Architecture> requested_architecture() {
   const char* const name = std::getenv("NEEDLEFISH_CUDA_ARCH");
   if (name == nullptr || *name == '\0') return std::nullopt;
-  return architecture_named(name);
+  return architecture_named(name, "NEEDLEFISH_CUDA_ARCH");
 }
 
 }  // namespace
 
-Architecture architecture_named(std::string_view name) {
+Architecture architecture_named(std::string_view name, std::string_view setting) {
   for (const Architecture& architecture : kNamed) {
     if (name == concatenate("sm_", architecture.capability)) return architecture;
   }
-  refuse("NEEDLEFISH_CUDA_ARCH: must be sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120, got ",
-         Quoted{name});
+  refuse(setting, ": must be sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120, got ", Quoted{name});
 }
 
 Architecture architecture_of(int device) {

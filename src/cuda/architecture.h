@@ -18,8 +18,8 @@ struct Architecture {
   friend bool operator==(const Architecture&, const Architecture&) = default;
 };
 
-// From "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120".
-Architecture architecture_named(std::string_view name);
+// From "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120". An error names `setting`.
+Architecture architecture_named(std::string_view name, std::string_view setting = "architecture");
 
 // The device's own, or the one that NEEDLEFISH_CUDA_ARCH named at the first call.
 // Throws std::runtime_error if the device is too old for it.

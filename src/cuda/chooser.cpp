@@ -97,7 +97,7 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.sharers);
   const std::int64_t clusters = is_persistent(tiling) ? std::min(grid.tiles, resident) : grid.tiles;
   const Plan whole{tiling, grid, clusters * cluster_blocks(tiling)};
-  return tiling.loop == layout::MainLoop::kMma ? with_quickest_parts(whole, problem) : whole;
+  return can_have_parts(tiling) ? with_quickest_parts(whole, problem) : whole;
 }
 
 Plan choose_plan(const Problem& problem) {

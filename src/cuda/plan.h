@@ -25,8 +25,12 @@ struct Plan {
   layout::Tiling tiling;
   layout::TileGrid grid{};
   std::int64_t blocks = 0;  // For each part.
-  int parts = 1;  // Of K, which meet in scratch memory. Only the mma loop has more than one.
+  int parts = 1;            // Of K, which meet in scratch memory.
 };
+
+constexpr bool can_have_parts(const layout::Tiling& tiling) {
+  return tiling.loop == layout::MainLoop::kMma;
+}
 
 // The scratch memory that one part takes.
 constexpr std::int64_t part_bytes(std::int64_t m, std::int64_t n) {

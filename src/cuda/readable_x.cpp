@@ -63,9 +63,32 @@ std::int64_t patterns_bytes(int m, const Sections& sections) {
   return sections.strip_records * layout::x_tails_pitch(m) * layout::kTokenPatternBytes;
 }
 
-layout::Pruning pruning_of(const Scheme& scheme, const layout::QuantizeArguments& arguments) {
+layout::Pruning pruning_of(const Scheme& scheme, bool compresses) {
   if (scheme.sparsity != Sparsity::kActivations) return layout::Pruning::kNone;
-  return arguments.patterns != nullptr ? layout::Pruning::kCompresses : layout::Pruning::kZeroes;
+  return compresses ? layout::Pruning::kCompresses : layout::Pruning::kZeroes;
+}
+
+// What a call decides of its quantiser. The scheme decides the rest.
+struct QuantizerUse {
+  FloatType x_type;
+  bool is_given;  // Whether x is the caller's own codes.
+  bool widens;
+  bool is_regular;
+  bool compresses;
+};
+
+layout::Quantizer quantizer_of(const Scheme& scheme, const QuantizerUse& use) {
+  TokenTerms terms =
+      scheme.activation_zero_points ? TokenTerms::kScaleAndZeroPoint : TokenTerms::kScale;
+  if (scheme.activation_group_size != 0) terms = TokenTerms::kScaleForEachRecord;
+  return {.source = use.is_given ? layout::Element::kNone : element_of(scale_type_of(use.x_type)),
+          .code = token_code(scheme.activation),
+          .terms = terms,
+          .is_static = scheme.static_activations && !use.is_given,
+          .widens = use.widens,
+          .is_regular = use.is_regular,
+          .squared_relu = scheme.squared_relu,
+          .pruning = pruning_of(scheme, use.compresses)};
 }
 
 void launch_prepare(const layout::SourceRows& rows, std::byte* prepared, std::int64_t pitch,
@@ -106,20 +129,15 @@ void launch_quantizer(layout::QuantizeArguments arguments, FloatType x_type, boo
   const layout::SourceRows& rows = arguments.rows;
   const bool is_given = arguments.given_scales != nullptr;
   const int element_bytes = is_given ? 1 : 2;
-  TokenTerms terms =
-      scheme.activation_zero_points ? TokenTerms::kScaleAndZeroPoint : TokenTerms::kScale;
-  if (scheme.activation_group_size != 0) terms = TokenTerms::kScaleForEachRecord;
-  const layout::Quantizer quantizer{
-      .source = is_given ? layout::Element::kNone : element_of(scale_type_of(x_type)),
-      .code = token_code(scheme.activation),
-      .terms = terms,
-      .is_static = scheme.static_activations && !is_given,
-      .widens = widens,
-      .is_regular = rows.source_column == nullptr &&
-                    has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
-                    rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector),
-      .squared_relu = scheme.squared_relu,
-      .pruning = pruning_of(scheme, arguments)};
+  const bool is_regular = rows.source_column == nullptr &&
+                          has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
+                          rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector);
+  const layout::Quantizer quantizer =
+      quantizer_of(scheme, {.x_type = x_type,
+                            .is_given = is_given,
+                            .widens = widens,
+                            .is_regular = is_regular,
+                            .compresses = arguments.patterns != nullptr});
   arguments.static_scale = reinterpret_cast<const layout::TokenScale*>(
       weight.bytes.data() + Sections(weight.layout).static_scale);
 
@@ -193,6 +211,23 @@ void ReadableX::make(const LinearCall& call, const Sections& sections, std::byte
   scales = arguments.scales;
   tails = is_compressed ? after_scales : terms;
   zero_points = arguments.zero_points;
+}
+
+std::vector<KernelSource> ReadableX::possible_kernels(const LinearCall& call,
+                                                      const Sections& sections, bool compresses,
+                                                      const Architecture& architecture) {
+  if (sections.token_terms == TokenTerms::kNone) return {prepare_source(architecture)};
+  std::vector<KernelSource> kernels;
+  for (const bool is_regular : {true, false}) {
+    const QuantizerUse use{.x_type = call.x.type,
+                           .is_given = call.quantized_x.codes != nullptr,
+                           .widens = x_bytes(sections.format.code) == 2,
+                           .is_regular = is_regular,
+                           .compresses = compresses};
+    kernels.push_back(
+        quantize_source(quantizer_of(call.weight.layout.info.scheme, use), architecture));
+  }
+  return kernels;
 }
 
 void quantize_activations(const MatrixView& x, const PackedView& weight,

@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "cuda/architecture.h"
+#include "cuda/kernel_source.h"
 #include "cuda/sections.h"
 #include "needlefish/linear.h"
 
@@ -17,6 +19,11 @@ struct ReadableX {
 
   void make(const LinearCall& call, const Sections& sections, std::byte* scratch,
             const Architecture& architecture, const Context& context);
+
+  // All that make() can launch for this call, whatever the address and strides of x.
+  static std::vector<KernelSource> possible_kernels(const LinearCall& call,
+                                                    const Sections& sections, bool compresses,
+                                                    const Architecture& architecture);
 
   bool is_compressed;
   const void* data = nullptr;

@@ -1,10 +1,16 @@
-// Private operators over the GPU's kernel configurations, for tests and diagnostics.
+// Private operators over the GPU's kernel configurations, for tests, diagnostics and warming.
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "api/checks.h"
+#include "core/checks.h"
 #include "core/errors.h"
+#include "core/integers.h"
+#include "core/scales.h"
 #include "cuda/backend.h"
+#include "cuda/possible_kernels.h"
+#include "cuda/runtime/kernel_cache.h"
 #include "torch/arguments.h"
 #include "torch/linear.h"
 
@@ -34,6 +40,45 @@ void precompile(const Text& layout, ScalarType x_type, const Text& configuration
           "precompile: x must be float16 or bfloat16, got ", TypeName{x_type});
   cuda::precompile(gpu_layout(layout), float_type("precompile", "x", x_type), configuration,
                    static_cast<int>(device), fast_accum);
+}
+
+using Texts = std::vector<std::string>;
+
+// Returns the fields of each KernelSource, for Python's Outline. `architecture` stands in for
+// `device`.
+std::tuple<Texts, Texts, Texts> possible_kernels(const Text& scheme, std::int64_t n, std::int64_t k,
+                                                 ScalarType scale_type, bool has_group_index,
+                                                 ScalarType x_type,
+                                                 const std::optional<Text>& activation,
+                                                 bool fast_accum, std::int64_t device,
+                                                 const std::optional<Text>& architecture) {
+  require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
+          "warm: x must be float16 or bfloat16, got ", TypeName{x_type});
+  WeightInfo info{
+      .scheme = Scheme::parse(scheme), .n = n, .k = k, .has_group_index = has_group_index};
+  info.scale_type = info.scheme.weight == WeightElement::kFp4
+                        ? fp4_scale_type(info.scheme)
+                        : scale_type_of(float_type("warm", "scales", scale_type));
+  check_dimension("warm", "K", k);
+  info.groups = divide_up(k, columns_per_group(info));
+  check_info("warm", info);
+
+  std::tuple<Texts, Texts, Texts> fields;
+  auto& [entries, texts, targets] = fields;
+  for (const auto& [entry, text, target] : cuda::possible_kernels(
+           info, float_type("warm", "x", x_type),
+           activation ? parse_activation(*activation) : Activation::kNone, fast_accum,
+           architecture ? cuda::architecture_named(*architecture, "--arch")
+                        : cuda::architecture_of(static_cast<int>(device)))) {
+    entries.push_back(entry);
+    texts.push_back(text);
+    targets.push_back(target);
+  }
+  return fields;
+}
+
+bool compile_into_cache(const Text& entry, const Text& text, const Text& target) {
+  return cuda::compile_into_cache({entry, text, target});
 }
 
 // Writes into the caller's y, which a test can poison and surround with guard bands.
@@ -71,6 +116,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "_precompile(str layout, ScalarType x_type, str configuration, int device, bool "
       "fast_accum=False) -> ()");
   library.def(
+      "_possible_kernels(str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
+      "ScalarType x_type, str? activation, bool fast_accum, int device, str? architecture) -> "
+      "(str[], str[], str[])");
+  library.def("_compile_into_cache(str entry, str text, str target) -> bool");
+  library.def(
       "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
       "str? activation, str? configuration, bool fast_accum=False, Tensor? scales=None, "
       "Tensor? zero_points=None) -> ()");
@@ -80,6 +130,8 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_configurations", TORCH_BOX(&configurations));
   library.impl("_chosen_configuration", TORCH_BOX(&chosen_configuration));
   library.impl("_precompile", TORCH_BOX(&precompile));
+  library.impl("_possible_kernels", TORCH_BOX(&possible_kernels));
+  library.impl("_compile_into_cache", TORCH_BOX(&compile_into_cache));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {

@@ -16,17 +16,8 @@ namespace {
 using test::fails_with;
 using test::in_fresh_process;
 using test::MockDriver;
+using test::with_mock_driver;
 using Machine = test::RuntimeTest;
-
-// Once the mock is loaded, the loader gives it to whoever asks for libcuda.so.1.
-template <typename Body>
-void with_mock_driver(const Body& body) {
-  in_fresh_process([&] {
-    void* library = dlopen(NEEDLEFISH_MOCK_DRIVER, RTLD_NOW);
-    ASSERT_NE(library, nullptr) << dlerror();
-    body(*static_cast<MockDriver*>(dlsym(library, "mock_driver")));
-  });
-}
 
 CUcontext current_context() {
   CUcontext context = nullptr;

@@ -46,11 +46,13 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   ++mock_driver.attribute_queries;
   switch (attribute) {  // An H100, then a T4.
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return give(value, device == 0 ? 9 : 7);
+      return give(value, device == 0 ? mock_driver.capability / 10 : 7);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return give(value, device == 0 ? 0 : 5);
+      return give(value, device == 0 ? mock_driver.capability % 10 : 5);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return give(value, device == 0 ? 132 : 40);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return give(value, device == 0 ? mock_driver.shared_bytes_per_sm : 1 << 16);
     default:
       return give(value, 1 << 16);
   }
@@ -98,13 +100,13 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int valu
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**) {
-  return CUDA_ERROR_NOT_SUPPORTED;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
                                 const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
                                 const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  return CUDA_ERROR_NOT_SUPPORTED;
+  return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -11,6 +11,8 @@ struct MockDriver {
   CUresult start_result = CUDA_SUCCESS;
   CUresult load_result = CUDA_SUCCESS;
   bool capturing = false;
+  int capability = 90;  // Of the first GPU.
+  int shared_bytes_per_sm = 228 * 1024;
 
   int context_retains = 0;
   int context_switches = 0;

@@ -1,6 +1,7 @@
 // What the tests of the driver, the compiler and the kernel cache share.
 #pragma once
 
+#include <dlfcn.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
@@ -13,6 +14,7 @@
 #include <string>
 
 #include "cuda/kernel_source.h"
+#include "runtime_mock_driver.h"
 
 namespace needlefish::test {
 
@@ -50,6 +52,16 @@ inline int wait_for(pid_t child) {
 template <typename Body>
 void in_fresh_process(const Body& body) {
   EXPECT_EQ(wait_for(start_process(body)), 0);
+}
+
+// Once the mock is loaded, the loader gives it to whoever asks for libcuda.so.1.
+template <typename Body>
+void with_mock_driver(const Body& body) {
+  in_fresh_process([&] {
+    void* library = dlopen(NEEDLEFISH_MOCK_DRIVER, RTLD_NOW);
+    ASSERT_NE(library, nullptr) << dlerror();
+    body(*static_cast<MockDriver*>(dlsym(library, "mock_driver")));
+  });
 }
 
 // Gives each test an empty kernel cache.

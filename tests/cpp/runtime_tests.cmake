@@ -7,14 +7,19 @@ set_target_properties(needlefish_mock_driver PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
 target_include_directories(needlefish_mock_driver SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 
+add_library(needlefish_mock_nvrtc SHARED runtime_mock_nvrtc.cpp)
+target_include_directories(needlefish_mock_nvrtc SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
+
 add_executable(needlefish_runtime_tests
   runtime_cache_test.cpp
   runtime_compiler_test.cpp
-  runtime_driver_test.cpp)
+  runtime_driver_test.cpp
+  runtime_warm_test.cpp)
 target_include_directories(needlefish_runtime_tests SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 target_compile_definitions(needlefish_runtime_tests PRIVATE
-  NEEDLEFISH_MOCK_DRIVER="$<TARGET_FILE:needlefish_mock_driver>")
+  NEEDLEFISH_MOCK_DRIVER="$<TARGET_FILE:needlefish_mock_driver>"
+  NEEDLEFISH_MOCK_NVRTC="$<TARGET_FILE:needlefish_mock_nvrtc>")
 target_link_libraries(needlefish_runtime_tests PRIVATE
   needlefish::needlefish GTest::gmock GTest::gtest_main ${CMAKE_DL_LIBS})
-add_dependencies(needlefish_runtime_tests needlefish_mock_driver)
+add_dependencies(needlefish_runtime_tests needlefish_mock_driver needlefish_mock_nvrtc)
 gtest_discover_tests(needlefish_runtime_tests DISCOVERY_MODE PRE_TEST)

@@ -15,6 +15,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -183,6 +184,23 @@ CompiledKernel compile_cached(const KernelSource& source) {
   CompiledKernel kernel = compile(source);
   try_to_write_entry(entry, kernel);
   return kernel;
+}
+
+bool compile_into_cache(const KernelSource& source) {
+  const fs::path directory = cache_directory();
+  if (directory.empty()) {
+    throw std::runtime_error("the kernel cache has no folder: set NEEDLEFISH_CACHE_DIR or HOME");
+  }
+  const fs::path entry = directory / entry_name(source);
+  if (read_entry(entry)) {
+    return false;
+  }
+  try_to_write_entry(entry, compile(source));
+  if (!read_entry(entry)) {
+    throw std::runtime_error("the kernel cache, " + directory.string() +
+                             ", cannot be written, or does not keep files private to their owner");
+  }
+  return true;
 }
 
 }  // namespace needlefish::cuda

@@ -17,4 +17,8 @@ std::filesystem::path cache_directory();
 // only time.
 CompiledKernel compile_cached(const KernelSource& source);
 
+// For a later process to find. Returns false if it was there already. Throws std::runtime_error if
+// it cannot be kept.
+bool compile_into_cache(const KernelSource& source);
+
 }  // namespace needlefish::cuda
