@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "cpu/backend.h"
 #include "cuda/architecture.h"
+#include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
@@ -46,6 +47,11 @@ std::string describe_gpu(std::int64_t device) {
 
 std::string cache_directory() { return cuda::cache_directory().native(); }
 
+// Returns the bytes that could not be removed.
+std::int64_t clear_cache() {
+  return static_cast<std::int64_t>(cuda::evict_down_to(cuda::cache_directory(), 0));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
@@ -55,6 +61,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   library.def("_describe_driver() -> (str, int)");
   library.def("_describe_gpu(int device) -> str");
   library.def("_cache_directory() -> str");
+  library.def("_clear_cache() -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
@@ -64,6 +71,7 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_describe_driver", TORCH_BOX(&describe_driver));
   library.impl("_describe_gpu", TORCH_BOX(&describe_gpu));
   library.impl("_cache_directory", TORCH_BOX(&cache_directory));
+  library.impl("_clear_cache", TORCH_BOX(&clear_cache));
 }
 
 }  // namespace needlefish::binding

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <filesystem>
@@ -9,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/runtime/nvrtc_library.h"
 #include "runtime_support.h"
@@ -65,6 +67,28 @@ TEST_F(KernelCache, TellsSourcesAndArchitecturesApart) {
     expect_the_right_kernel({"store", store_kernel(1).text, "sm_80"});
   });
   EXPECT_EQ(files().size(), 3U);
+}
+
+TEST_F(KernelCache, EvictsWhatWasUsedLeastRecently) {
+  in_fresh_process([this] {
+    fill();
+    const fs::path used = files().at(0);
+    const auto now = fs::last_write_time(used);
+    fs::last_write_time(used, now - std::chrono::hours(3));
+    const auto add_old_entry = [&](char digit, int hours) {
+      fs::path path = cache() / (std::string(32, digit) + ".kernel");
+      std::ofstream(path).put(digit);
+      fs::resize_file(path, kMostCacheBytes / 2);  // Sparse, so it takes no room.
+      fs::last_write_time(path, now - std::chrono::hours(hours));
+      return path;
+    };
+    const fs::path older = add_old_entry('a', 2);
+    const fs::path newer = add_old_entry('b', 1);
+    compile_cached(store_kernel());
+    compile_cached(store_kernel(7));
+    EXPECT_FALSE(fs::exists(older));
+    EXPECT_THAT(files(), testing::UnorderedElementsAre(used, newer, testing::_));
+  });
 }
 
 TEST_F(KernelCache, TellsCompilersApart) {

@@ -20,6 +20,7 @@
 #include <string_view>
 #include <utility>
 
+#include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/embedded_headers.h"
 #include "cuda/runtime/nvrtc_library.h"
 
@@ -110,6 +111,7 @@ std::string read_private_file(const fs::path& path) {
       status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
     return {};
   }
+  futimens(file.number, nullptr);  // Eviction goes by this time.
   std::string bytes(static_cast<std::size_t>(status.st_size), '\0');
   return read(file.number, bytes.data(), bytes.size()) == status.st_size ? bytes : std::string();
 }
@@ -150,6 +152,7 @@ void try_to_write_entry(const fs::path& entry, const CompiledKernel& kernel) {
       std::rename(temporary.c_str(), entry.c_str()) != 0) {
     unlink(temporary.c_str());
   }
+  evict_down_to(entry.parent_path(), kMostCacheBytes);
 }
 
 fs::path path_from_environment(const char* variable) {
