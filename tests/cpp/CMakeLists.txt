@@ -14,7 +14,7 @@ list(FILTER test_sources EXCLUDE REGEX "/runtime_[^/]*$")
 if(NOT NEEDLEFISH_BUILD_CUDA)
   list(FILTER test_sources EXCLUDE REGEX "/cuda_[^/]*$")
 endif()
-add_executable(needlefish_tests support.cpp ${test_sources})
+add_executable(needlefish_tests fuzz_targets.cpp support.cpp ${test_sources})
 target_link_libraries(needlefish_tests PRIVATE needlefish::needlefish GTest::gtest_main)
 gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
 
