@@ -1,7 +1,8 @@
-"""Turns a model's linear layers into `Linear`, in place."""
+"""Turns a model's linear layers into `Linear`, and its experts into `Experts`, in place."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,16 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from needlefish._checks import require_type
+from needlefish._float_experts import (
+    STACKS,
+    Form,
+    become_experts,
+    find_routers,
+    holds_float_experts,
+    joined,
+    read_form,
+    scheme_for_experts,
+)
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme, narrowest, quantize
@@ -26,17 +37,17 @@ def quantize_(
     fast_accum: bool = False,
     keep: Mapping[str, torch.Tensor] | None = None,
 ) -> Model:
-    """Quantises the `nn.Linear` and Transformers `Conv1D` layers of `model`, and returns it.
+    """Quantises the `nn.Linear` layers of `model`, and Transformers' `Conv1D` and experts.
 
     Each layer stays the same object, so its hooks and every reference to it survive. If any layer
-    fails, none is changed.
+    fails, none is changed. Returns `model`.
 
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
         scheme: Such as "w4a16-g128". With "-relu2", each of Transformers' squared ReLUs moves into
             the layer that it feeds, and the layers that none reaches get neither that nor "-a2of4".
-        filter: `filter(name, layer)` says whether to quantise a layer. The default takes all but
-            the output head.
+        filter: `filter(name, layer)` says whether to quantise a layer, or a module of experts.
+            The default takes all but the output head and the experts' routers.
         fast_accum: Becomes each layer's attribute; see `linear`.
         keep: By layer name, `quantize`'s mask or scores, shaped like that layer's weight.
     """
@@ -45,7 +56,9 @@ def quantize_(
     require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
-    layers = _select_layers(model, filter or _all_but_output_heads(model))
+    wanted = filter or _default_filter(model)
+    layers = _select_layers(model, wanted)
+    experts = _select_experts(model, wanted, scheme)
 
     if keep is not None:
         require_type("quantize_", "keep", keep, Mapping)
@@ -64,7 +77,13 @@ def quantize_(
     for name, layer in layers.items():
         if keys[name] not in packed:
             packed[keys[name]] = _pack_layer(name, layer, schemes[name], keep.get(name))
+    stacks = {
+        name: _pack_stacks(name, *each, scheme_for_experts(scheme))
+        for name, each in experts.items()
+    }
 
+    for name, (module, form) in experts.items():
+        become_experts(module, form, *stacks[name], fast_accum)
     for name, layer in layers.items():
         become_linear(layer, packed[keys[name]], fast_accum)
         if squared_relus and schemes[name].endswith("-relu2"):
@@ -82,10 +101,10 @@ def become_linear(layer: nn.Module, weight: PackedWeight, fast_accum: bool) -> N
 
 def pack_output_head(model: nn.Module) -> None:
     """Prepacks a float head on the CPU, where it can be half of the bytes read for a token."""
-    is_body = _all_but_output_heads(model)
+    is_head = _finds_output_heads(model)
 
     def is_head_on_cpu(name: str, layer: nn.Module) -> bool:
-        return not is_body(name, layer) and layer.weight.device == torch.device("cpu")
+        return is_head(name, layer) and layer.weight.device == torch.device("cpu")
 
     quantize_(model, UNQUANTIZED, is_head_on_cpu)
 
@@ -109,6 +128,26 @@ def _select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
     return {name: layer for name, layer in layers.items() if name not in custom}
 
 
+def _select_experts(
+    model: nn.Module, wanted: Filter, scheme: str
+) -> dict[str, tuple[nn.Module, Form]]:
+    selected = {}
+    left: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        if holds_float_experts(module) and wanted(name, module):
+            form = read_form(module) if scheme != UNQUANTIZED else f"{scheme} is for linear layers"
+            if isinstance(form, Form):
+                selected[name] = module, form
+            else:
+                left.setdefault(form, []).append(name)
+    for reason, names in left.items():
+        warnings.warn(
+            f"quantize_: left these experts alone, because {reason}: {', '.join(map(repr, names))}",
+            stacklevel=3,
+        )
+    return selected
+
+
 def _is_conv1d(module: nn.Module) -> bool:
     """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
     return any(_is_conv1d_class(cls) for cls in type(module).__mro__)
@@ -127,23 +166,28 @@ def _is_plain(layer: nn.Module) -> bool:
     return {"weight", "bias"} <= layer._parameters.keys()
 
 
-def _all_but_output_heads(model: nn.Module) -> Filter:
+def _default_filter(model: nn.Module) -> Filter:
+    is_head, routers = _finds_output_heads(model), find_routers(model)
+    return lambda name, layer: not (is_head(name, layer) or layer in routers)
+
+
+def _finds_output_heads(model: nn.Module) -> Filter:
     modules = list(model.modules())
     heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]  # type: ignore[operator]
     embeddings = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
 
-    def wanted(name: str, layer: nn.Module) -> bool:
+    def is_head(name: str, layer: nn.Module) -> bool:
         is_named_head = name.rpartition(".")[2] == "lm_head"
-        return not (is_named_head or layer in heads or id(layer.weight) in embeddings)
+        return is_named_head or layer in heads or id(getattr(layer, "weight", None)) in embeddings
 
-    return wanted
+    return is_head
 
 
 def _pack_layer(
     name: str, layer: nn.Module, scheme: str, keep: torch.Tensor | None
 ) -> PackedWeight:
     weight = layer.get_parameter("weight")
-    try:
+    with _errors_of(name):
         values = weight.t() if _is_conv1d(layer) else weight
         if scheme == UNQUANTIZED and weight.is_cpu:
             values = narrowest(values.detach())
@@ -151,5 +195,28 @@ def _pack_layer(
             keep = keep.t()
         quantized = quantize(values, scheme, keep=keep)
         return as_parameter(pack(quantized, weight.device, weight.dtype))
+
+
+def _pack_stacks(
+    name: str, module: nn.Module, form: Form, scheme: str
+) -> tuple[PackedWeight, PackedWeight]:
+    def packed(stack_name: str) -> PackedWeight:
+        stack = module.get_parameter(stack_name).detach()
+        # Gate and up are quantised apart, as files hold them: no scale is shared between them.
+        experts = [
+            joined([quantize(part, scheme) for part in form.parts(stack_name, rows)])
+            for rows in (stack.mT if form.is_transposed else stack)
+        ]
+        return pack(experts, stack.device, stack.dtype)
+
+    with _errors_of(name):
+        gate_up, down = map(packed, STACKS)
+    return gate_up, down
+
+
+@contextmanager
+def _errors_of(name: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError) as error:
         raise type(error)(f"quantize_: layer {name!r}: {error}") from error

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import needlefish as nf
-from checkpoint_files import DOWN, UP, Checkpoint, float_model, gptq_tensors, random_weight
+from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -161,7 +161,7 @@ def test_fp8_codes_without_their_scale_or_with_a_nan(tmp_path):
     refused(checkpoint.write(tmp_path), f"{UP}.weight: must be F8_E4M3, got F32")
 
 
-def test_quantised_or_missing_experts(tmp_path):
+def test_copied_or_missing_float_experts(tmp_path):
     float_model(model_type="mixtral", architectures=None, num_local_experts=2).save_pretrained(
         tmp_path
     )
@@ -174,9 +174,7 @@ def test_quantised_or_missing_experts(tmp_path):
     del checkpoint.tensors[copy]
     checkpoint.put_tensors(expert, {})
     refused(checkpoint.write(tmp_path), "experts.down_proj: ", "[2, 64, 96]", "[1, 64, 96]")
-    checkpoint.config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
-    checkpoint.put_tensors(expert, gptq_tensors(random_weight("w4a16", 64, 96), 1))
-    refused(checkpoint.write(tmp_path), f"model.safetensors: {expert}.", "fuses")
+    refused(tmp_path, f"model.safetensors: {expert}: is missing", scheme="w4a16")
 
 
 def group(**weights):
@@ -186,7 +184,7 @@ def group(**weights):
 @pytest.mark.parametrize(
     ("format", "changes", "named"),
     [
-        *[("gptq", {"quant_method": m}, m) for m in ["modelopt", "mxfp4", "bitsandbytes"]],
+        *[("gptq", {"quant_method": m}, m) for m in ["modelopt", "bitsandbytes"]],
         *[("gptq", {"checkpoint_format": f}, f) for f in ["marlin", "marlin_24", "bitblas"]],
         ("gptq", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq", {"pack_dtype": "int16"}, "int16"),

@@ -279,16 +279,6 @@ def test_quantising_while_loading_equals_quantising_afterwards(family, scheme, d
     assert torch.equal(logits(loaded), logits(model))
 
 
-def test_float_experts_stay_float_with_a_warning(tmp_path):
-    model = float_model(model_type="mixtral", architectures=None, num_local_experts=2)
-    model.save_pretrained(tmp_path / "float")
-    with pytest.warns(UserWarning, match=r"experts\.gate_up_proj \(and 3 more\) stays float"):
-        loaded = nf.from_pretrained(tmp_path / "float", scheme="w8a16")
-    nf.save_pretrained(loaded, tmp_path / "packed")
-    expected = logits(nf.quantize_(model, "w8a16"))
-    assert torch.equal(logits(nf.from_pretrained(tmp_path / "packed")), expected)
-
-
 def test_a_float_checkpoint_loads_as_in_transformers(tmp_path):
     model = float_model()
     model.save_pretrained(tmp_path / "in")

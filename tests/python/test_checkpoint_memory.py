@@ -67,3 +67,20 @@ def test_peak_memory_is_the_packed_model_and_a_few_layers(device, tmp_path):
         on_host = peak["model"] if device == "cpu" else 0
         assert on_host / 2 <= peak["host"] <= on_host + few_layers, stored
         assert peak["gpu"] <= peak["model"] - on_host + few_layers, stored
+
+
+def test_float_experts_are_read_a_stack_at_a_time(tmp_path):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8}
+    sizes |= {"model_type": "qwen3_moe", "architectures": None, "num_hidden_layers": 16}
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in float_model(**sizes).state_dict().items()}
+    tensors = {name: torch.ones(()).half().expand(shape) for name, shape in shapes.items()}
+    large = Checkpoint(LLAMA | sizes, tensors, {}).write(tmp_path / "large")
+    arguments = ["cpu", Checkpoint.make().write(tmp_path / "small"), large, SCHEME]
+    peak = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *arguments]))
+    shutil.rmtree(tmp_path)
+
+    print({name: f"{size / 2**20:.1f} MiB" for name, size in peak.items()})
+    few_stacks = 4 * 8 * 1024 * 512 * 2  # Of gate and up, in float16.
+    assert few_stacks < peak["model"]
+    assert peak["host"] <= peak["model"] + few_stacks

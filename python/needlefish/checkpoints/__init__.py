@@ -29,19 +29,22 @@ def from_pretrained(
     scheme: str | None = None,
     device_map: Device | Mapping[str, Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
+    tp_plan: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> "PreTrainedModel":
-    """Loads a Transformers model, one layer at a time, with a `Linear` for each quantised layer.
+    """Loads a Transformers model, one layer at a time, with `Linear` and `Experts` if quantised.
 
     Args:
-        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8, QQQ or float checkpoint.
+        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8, mxfp4, QQQ or float checkpoint.
         device: For the whole model. The default is the CPU.
         dtype: Of activations and unquantised weights. The default is the checkpoint's, but
             bfloat16 in place of float32 on a GPU.
-        scheme: Quantises a float checkpoint's linear layers, except the output head.
+        scheme: Quantises a float checkpoint's linear layers and experts, except the output head
+            and routers.
         device_map: Instead of `device`, as in Transformers. Layers on the CPU run there.
         max_memory: Each device's limit for a `device_map` such as "auto", as in Transformers.
+        tp_plan: "auto" shares the model among the ranks of torch.distributed's default group.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether to run Python code that the checkpoint brings.
     """
@@ -55,6 +58,7 @@ def from_pretrained(
             scheme=scheme,
             device_map=device_map,
             max_memory=max_memory,
+            tp_plan=tp_plan,
             revision=revision,
             trust_remote_code=trust_remote_code,
         )
@@ -77,9 +81,10 @@ def save_pretrained(
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.
-        format: "compressed-tensors", "gptq", "awq", "fp8" or "qqq". The default is the first, but
-            "gptq" for act-order and for a group size that does not divide K, "fp8" if that is
-            the size of "-ag128", and "qqq" for its two levels of scales.
+        format: "compressed-tensors", "gptq", "awq", "fp8", "qqq" or "mxfp4". The default is the
+            first, but "gptq" for act-order and for a group size that does not divide K, "fp8" if
+            that is the size of "-ag128", "qqq" for its two levels of scales, and "mxfp4" for a
+            gpt-oss that has only its experts quantised, in that scheme.
         tokenizer: Saved with the model.
         overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
         max_shard_bytes: The size of a weights file, which is also the host memory needed.

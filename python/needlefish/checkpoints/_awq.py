@@ -16,7 +16,7 @@ from needlefish.checkpoints._stored import (
     StoredLayer,
     encode,
 )
-from needlefish.checkpoints._writer import SavedLayer
+from needlefish.checkpoints._writer import ANY, SavedLayer
 
 
 class AwqReader:
@@ -44,6 +44,7 @@ class AwqReader:
 class AwqWriter:
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         first = layers[0]
+        float_paths = [path for path in float_paths if ANY not in path]
         for layer in layers:
             with located(layer.path):
                 layer.outline.stored_shapes(Layout("awq"))

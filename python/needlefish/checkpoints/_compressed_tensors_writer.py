@@ -15,7 +15,7 @@ from needlefish.checkpoints._compressed_tensors import (
 )
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import Layout, encode
-from needlefish.checkpoints._writer import SavedLayer, commonest
+from needlefish.checkpoints._writer import ANY, SavedLayer, as_pattern, commonest
 
 
 class CompressedTensorsWriter:
@@ -32,7 +32,7 @@ class CompressedTensorsWriter:
             targets.setdefault(groups[-1], {}).update({layer.path: None, layer.module_path: None})
         targets[commonest(groups)] = {"Linear": None}
         config_groups = {
-            f"group_{number}": json.loads(group) | {"targets": list(paths)}
+            f"group_{number}": json.loads(group) | {"targets": list(map(_target, paths))}
             for number, (group, paths) in enumerate(targets.items())
         }
         # The package refuses keys that it does not know in a group, but not beside the groups.
@@ -44,7 +44,7 @@ class CompressedTensorsWriter:
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": config_groups,
-            "ignore": list(float_paths),
+            "ignore": list(map(_target, float_paths)),
         }
         if any(suffixes.values()):
             self.config[SUFFIXES_KEY] = {name: text for name, text in suffixes.items() if text}
@@ -85,6 +85,10 @@ def irregularity(layer: SavedLayer) -> str | None:
         if size and layer.outline.k % size:
             return f"a group size that does not divide K, got {size} and {layer.outline.k}"
     return None
+
+
+def _target(path: str) -> str:
+    return f"re:{as_pattern(path)}" if ANY in path else path
 
 
 def _layout(layer: SavedLayer) -> str:

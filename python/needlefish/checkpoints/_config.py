@@ -7,6 +7,7 @@ from needlefish.checkpoints._awq import AwqReader
 from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
 from needlefish.checkpoints._fp8 import Fp8Reader
 from needlefish.checkpoints._gptq import GptqReader
+from needlefish.checkpoints._mxfp4 import Mxfp4Reader
 from needlefish.checkpoints._qqq import QqqReader
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._source import CONFIG, Folder
@@ -21,6 +22,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "compressed-tensors": CompressedTensorsReader,
     "fp8": Fp8Reader,
     "qqq": QqqReader,
+    "mxfp4": Mxfp4Reader,
 }
 
 

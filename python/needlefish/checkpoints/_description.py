@@ -7,7 +7,7 @@ import torch
 
 @dataclass(frozen=True)
 class LayerDescription:
-    """A linear layer, or a path that has quantised tensors."""
+    """A linear layer, one projection of a layer's experts, or a path that has quantised tensors."""
 
     path: str  # In the checkpoint.
     format: str  # Such as "gptq_v2" or "pack-quantized", or "float".
@@ -17,6 +17,7 @@ class LayerDescription:
     act_order: bool = False
     as_calibrated: bool = True  # If not, a note says how its activations will differ.
     problem: str | None = None  # Why it will not run, naming the file and the tensor.
+    experts: int = 0  # If any, `shape` is each one's, and `nbytes` is of all.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from needlefish.checkpoints._stored import (
     with_squeezed,
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._writer import SavedLayer, require_one_scheme
+from needlefish.checkpoints._writer import ANY, SavedLayer, require_one_scheme
 
 
 class Fp8Reader:
@@ -96,7 +96,7 @@ class Fp8Writer:
             "fmt": "e4m3",
             "activation_scheme": "static" if first.is_static else "dynamic",
             "weight_block_size": [parts.block_rows, first.group_size] if by_block else None,
-            "ignored_layers": list(float_paths),
+            "ignored_layers": [path for path in float_paths if ANY not in path],
         }
 
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:

@@ -1,6 +1,5 @@
 """GPTQ checkpoints, versions 1 and 2."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from needlefish.checkpoints._stored import (
     plain_group_index,
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._writer import SavedLayer, commonest
+from needlefish.checkpoints._writer import SavedLayer, as_pattern, commonest
 
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zero_points": "qzeros"}  # AWQ's too.
 
@@ -124,11 +123,11 @@ class GptqWriter:
             )
         base = commonest(rules.values())
         dynamic: dict[str, Any] = {
-            f"-:{re.escape(path)}$": {} for path in float_paths if not _is_head(path)
+            f"-:{as_pattern(path)}": {} for path in float_paths if not _is_head(path)
         }
         for path, rule in rules.items():
             if rule != base:
-                dynamic[f"+:{re.escape(path)}$"] = rule.to_config()
+                dynamic[f"+:{as_pattern(path)}"] = rule.to_config()
         self.config = {
             "quant_method": "gptq",
             "checkpoint_format": self._format,

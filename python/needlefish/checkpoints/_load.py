@@ -11,15 +11,18 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from needlefish._convert import quantize_
+from needlefish._float_experts import GATE_UP, STACKS, become_experts
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._quantized_weight import quantize
+from needlefish._quantized_weight import QuantizedWeight, quantize
 from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints._bitmask import read_expanded
 from needlefish.checkpoints._errors import first_of, located
+from needlefish.checkpoints._parallel import Cut, Sharding, join_group
 from needlefish.checkpoints._plan import Plan, PlannedLayer, checked_device, make_plan
 from needlefish.checkpoints._quantizer import LoadingConfig
 from needlefish.checkpoints._source import Folder, open_source
-from needlefish.checkpoints._stored import StoredLayer, Unapplied, decode
+from needlefish.checkpoints._stacks import StoredStack
+from needlefish.checkpoints._stored import StoredLayer, decode, read_unapplied
 from needlefish.checkpoints._tensors import Header, Read, tensor_reader
 
 GENERATION_CONFIG = "generation_config.json"
@@ -44,6 +47,74 @@ class _Deferred:
         return tensor
 
 
+class _Stream:
+    """A state dict whose tensors are read, cut and packed when Transformers reaches them."""
+
+    def __init__(self, plan: Plan, read: Read, cuts: Mapping[str, Cut]) -> None:
+        self.state: dict[str, _Deferred] = {}
+        self.packed_bytes: dict[str, int] = {}  # By key.
+        self.cut_keys: set[str] = set()  # Those of `cuts` that it sees to.
+        self.disagreements: dict[str, list[str]] = defaultdict(list)
+        self._read, self._cuts, self._dtype = read, cuts, plan.dtype
+
+        floats = cuts.keys() - plan.layers.keys() - plan.stacks.keys()
+        cut_names = {plan.stored_name(key): key for key in floats}
+        for name, header in plan.plain.items():
+            self._add(name, cut_names.get(name, ""), partial(self._plain, header))
+        for key, router in plan.routers.items():
+            self._add(key, key, partial(self._router, router))
+        for key, layer in plan.layers.items():
+            if layer.weight is not None:
+                self._add(f"{layer.description.path}.weight", key, partial(self._layer, layer))
+                self.packed_bytes[key] = layer.description.nbytes
+        for key, stack in plan.stacks.items():
+            if stack.weight is not None:
+                name = key.removesuffix(stack.weight.name) + STACKS[stack.weight.name]
+                self._add(name, key, partial(self._stack, stack.description.path, stack.weight))
+                self.packed_bytes[name] = stack.description.nbytes
+
+    def _add(self, name: str, key: str, make: Callable[..., torch.Tensor]) -> None:
+        if key in self._cuts:
+            self.cut_keys.add(key)
+        cut = self._cuts.get(key, lambda whole: whole)
+        self.state[name] = _Deferred(partial(make, cut))
+
+    def _plain(self, header: Header, cut: Cut, device: Any, dtype: torch.dtype) -> torch.Tensor:
+        # What is read has any alignment, and the bits of a BLAS product depend on that.
+        return cut(self._read(header)).to(device=device, dtype=dtype, copy=True)
+
+    def _router(self, stored: StoredLayer, cut: Cut, device: Any, dtype: torch.dtype) -> Any:
+        return cut(self._decode(stored, self._read).dequantize(dtype)).to(device)
+
+    # Their last argument may be float32, which would have the model feed that to a GPU kernel.
+    def _layer(self, layer: PlannedLayer, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
+        stored = layer.weight
+        assert stored is not None
+        if isinstance(stored, StoredLayer):
+            weight, place = self._decode(stored, self._read), stored.arrays["scales"]
+        else:
+            values, place = self._read(stored), stored
+            with located(place):
+                weight = quantize(values.t() if layer.transposed else values, layer.scheme)
+            del values
+        with located(place):
+            return as_parameter(pack(cut(weight), device, self._dtype))
+
+    def _stack(
+        self, path: str, stack: StoredStack, cut: Cut, device: Any, _: torch.dtype
+    ) -> PackedWeight:
+        experts = stack.read(self._read, self._decode)
+        with located(path):
+            return as_parameter(pack([cut(each) for each in experts], device, self._dtype))
+
+    def _decode(self, stored: StoredLayer, read: Read) -> QuantizedWeight:
+        weight, note = decode(stored, read)
+        if note:
+            place = stored.arrays.get("zero_points", stored.arrays["codes"])
+            self.disagreements[note].append(str(place))
+        return weight
+
+
 def load(
     path_or_hub_id: str | os.PathLike[str],
     *,
@@ -52,10 +123,17 @@ def load(
     scheme: str | None,
     device_map: Any,
     max_memory: Mapping[int | str, int | str] | None,
+    tp_plan: str | None,
     revision: str | None,
     trust_remote_code: bool,
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, and what to warn of."""
+    if tp_plan is not None:
+        if tp_plan != "auto":
+            raise ValueError(f"tp_plan must be 'auto' or None, got {tp_plan!r}")
+        if device_map is not None:
+            raise ValueError(f"tp_plan needs one device a rank, got the device_map {device_map!r}")
+        device = join_group(checked_device("cpu" if device is None else device))
     device_map, gpu = _placement(device, device_map, max_memory)
     source = open_source(path_or_hub_id, revision)
     plan = make_plan(source, gpu, dtype, scheme, trust_remote_code, download=True)
@@ -63,41 +141,38 @@ def load(
         raise ValueError(first_of(problems))
     if isinstance(device_map, dict):
         _check_covered(plan, device_map)
-    streamed = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
-    packed_bytes = {key: layer.description.nbytes for key, layer in streamed.items()}
-    disagreements: dict[str, list[str]] = defaultdict(list)
+    sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
 
     with tensor_reader(source) as read_stored:
         read = partial(read_expanded, read_stored)
-        state = {name: _Deferred(partial(_read_plain, h, read)) for name, h in plan.plain.items()}
-        for layer in streamed.values():
-            make = partial(_read_packed, layer, read, plan.dtype, disagreements)
-            state[f"{layer.description.path}.weight"] = _Deferred(make)
+        stream = _Stream(plan, read, sharding.cuts if sharding else {})
         model, report = type(plan.skeleton.model).from_pretrained(
             None,
             config=plan.skeleton.config,
-            state_dict=state,
+            state_dict=stream.state,
             dtype=plan.dtype,
             device_map=device_map,
             max_memory=None if max_memory is None else dict(max_memory),
             # Even with no such layer, since it also makes Transformers read one tensor at a time.
-            quantization_config=LoadingConfig(packed_bytes),
+            quantization_config=LoadingConfig(stream.packed_bytes),
             generation_config=_generation_config(source),
             output_loading_info=True,
         )
         _keep_unapplied(model, plan, read)
-    _check_loaded(model, plan, source, report["missing_keys"])
+    _check_loaded(model, plan, source, report["missing_keys"], stream.cut_keys)
 
     model.name_or_path = model.config.name_or_path = source.name
     _finish_layers(model, plan)
-    if not plan.layers:
+    if sharding:
+        sharding.apply(model, stream.cut_keys)
+    elif not plan.layers and not plan.stacks:
         model.hf_quantizer.remove_quantization_config(model)
-    found = [f"{first_of(places)}: {note}" for note, places in disagreements.items()]
-    return model, plan.notes + found
+    found = [f"{first_of(places)}: {note}" for note, places in stream.disagreements.items()]
+    return model, plan.notes + (sharding.notes if sharding else []) + found
 
 
 def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
-    """Quantises the layers that exist only once loaded, and gives others their squared ReLUs."""
+    """Quantises what exists only once loaded, and finishes experts and squared ReLUs."""
     late: dict[str, set[str]] = defaultdict(set)
     squaring = []
     for layer in plan.layers.values():
@@ -105,6 +180,13 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
             late[layer.scheme].add(layer.module_path)
         elif layer.scheme.endswith("-relu2"):
             squaring.append(layer.module_path)
+    for path in plan.skeleton.experts:
+        stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)
+        if stack and stack.weight:
+            gate_up, down = (getattr(experts, name) for name in STACKS.values())
+            become_experts(experts, stack.weight.form, gate_up, down)
+        elif stack:
+            late[str(stack.description.scheme)].add(path)
     for scheme, paths in late.items():
         quantize_(model, scheme, lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
     if squaring:
@@ -139,37 +221,6 @@ def _check_covered(plan: Plan, device_map: dict[str, Any]) -> None:
             raise ValueError(f"device_map must place every tensor, got no device for {key}")
 
 
-def _read_plain(header: Header, read: Read, device: Any, dtype: torch.dtype) -> torch.Tensor:
-    # What is read has any alignment, and the bits of a BLAS product depend on that.
-    return read(header).to(device=device, dtype=dtype, copy=True)
-
-
-def _read_packed(
-    layer: PlannedLayer,
-    read: Read,
-    dtype: torch.dtype,
-    disagreements: dict[str, list[str]],
-    device: Any,
-    _: torch.dtype,  # May be float32, which would have the model feed that to a GPU kernel.
-) -> PackedWeight:
-    stored = layer.weight
-    assert stored is not None
-    if isinstance(stored, StoredLayer):
-        weight, note = decode(stored, read)
-        if note:
-            disagreements[note].append(
-                str(stored.arrays.get("zero_points", stored.arrays["codes"]))
-            )
-        place = stored.arrays["scales"]
-    else:
-        values, place = read(stored), stored
-        with located(place):
-            weight = quantize(values.t() if layer.transposed else values, layer.scheme)
-        del values
-    with located(place):
-        return as_parameter(pack(weight, device, dtype))
-
-
 def _generation_config(source: Folder) -> GenerationConfig | None:
     values = source.read_json(GENERATION_CONFIG)
     if values is None:
@@ -184,19 +235,25 @@ def _generation_config(source: Folder) -> GenerationConfig | None:
 def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
     for layer in plan.layers.values():
         if isinstance(layer.weight, StoredLayer) and layer.weight.unapplied:
-            vars(model.get_submodule(layer.module_path))["_unapplied"] = {
-                side: Unapplied(kept.settings, {name: read(h) for name, h in kept.tensors.items()})
-                for side, kept in layer.weight.unapplied.items()
-            }
+            module = model.get_submodule(layer.module_path)
+            vars(module)["_unapplied"] = read_unapplied(layer.weight, read)
+    for key, stack in plan.stacks.items():
+        if stack.weight and any(each.unapplied for each in stack.weight.quantized_layers):
+            module = model.get_submodule(key.rpartition(".")[0])
+            kept = vars(module).setdefault("_unapplied", {})
+            kept[stack.weight.name] = stack.weight.read_unapplied(read)
 
 
-def _check_loaded(model: PreTrainedModel, plan: Plan, source: Folder, missing: set[str]) -> None:
+def _check_loaded(
+    model: PreTrainedModel, plan: Plan, source: Folder, missing: set[str], cut: set[str]
+) -> None:
     """Catches what the plan cannot foresee of the tensors that Transformers fuses or splits."""
     if missing:
         raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
     for key, tensor in model.named_parameters():
-        expected = plan.skeleton.tensors[key].shape
-        if not isinstance(tensor, PackedWeight) and tensor.shape != expected:
+        if isinstance(tensor, PackedWeight) or key in cut:
+            continue
+        if tensor.shape != (expected := plan.skeleton.tensors[key].shape):
             raise ValueError(
                 f"{source.name}: {key}: the config makes its shape {list(expected)}, but its "
                 f"stored parts make {list(tensor.shape)}"

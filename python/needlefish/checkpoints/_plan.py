@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from needlefish._checks import require_type
-from needlefish._convert import _all_but_output_heads, _is_conv1d
+from needlefish._convert import _default_filter, _is_conv1d
+from needlefish._float_experts import STACKS, Form, scheme_for_experts
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
 from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints import _config
@@ -20,6 +21,7 @@ from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._skeleton import Skeleton, weight_shape
 from needlefish.checkpoints._source import CONFIG, Folder
+from needlefish.checkpoints._stacks import FoundStack, StoredStack, find_stacks
 from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
 
@@ -31,6 +33,7 @@ _QUANTIZED_SUFFIX = re.compile(
 )
 _CACHE_SUFFIX = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
+_EXPERT_ALIGNMENT = 256  # Of expert_stride in experts.h.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class PlannedLayer:
         return self.description.scheme
 
 
+@dataclass(frozen=True)
+class PlannedStack:
+    """One projection of a module's experts, that will be quantised."""
+
+    description: LayerDescription
+    weight: StoredStack | None  # None if it is float, and exists only once loaded.
+
+
 class Plan:
     """Gives every stored tensor a use and every tensor of the model a source, or says why not."""
 
@@ -63,6 +74,8 @@ class Plan:
         self.skeleton = skeleton
         self.dtype = dtype
         self.layers: dict[str, PlannedLayer] = {}  # By the key of the weight in the model.
+        self.stacks: dict[str, PlannedStack] = {}  # Likewise.
+        self.routers: dict[str, StoredLayer] = {}  # Likewise: those that are stored quantised.
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
         self.notes: list[str] = []
         self._reader = reader
@@ -75,10 +88,18 @@ class Plan:
         self._problems: list[str] = []
         self._unused_scales: list[str] = []
 
+        found = find_stacks(skeleton, headers)
+        taken = {
+            header.name
+            for path in skeleton.experts
+            for stack in self._add_experts(path, found, scheme)
+            for header in stack.headers
+        }
         by_path: dict[str, dict[str, Header]] = defaultdict(dict)
         for name, header in headers.items():
             path, _, suffix = name.rpartition(".")
-            by_path[path][suffix] = header
+            if name not in taken:
+                by_path[path][suffix] = header
         for path, tensors in by_path.items():
             self._add_path(path, tensors)
         for key, header in self._parts.items():
@@ -91,6 +112,10 @@ class Plan:
     @property
     def problems(self) -> list[str]:
         return [layer.problem for layer in self._refused.values() if layer.problem] + self._problems
+
+    def stored_name(self, key: str) -> str | None:
+        """Of a float tensor of the model, if it is stored as it is."""
+        return self._sources[key].name if key in self._sources else None
 
     @cached_property
     def _squared_relus(self) -> SquaredRelus:
@@ -105,8 +130,14 @@ class Plan:
             nbytes = 0 if key in skeleton.ties else tensor.numel() * element_bytes
             if key in self.layers:
                 layers.append(self.layers[key].description)
+            elif key in self.stacks:
+                layers.append(self.stacks[key].description)
             elif key in refused:
                 layers.append(refused.pop(key))
+            elif isinstance(form := self._form_of(key), Form):
+                count, n, k = form.shape(tensor)
+                path = self._stored_path(key)
+                layers.append(LayerDescription(path, "float", None, (n, k), nbytes, experts=count))
             elif layer := skeleton.linear_layer(key):
                 shape = weight_shape(layer)
                 layers.append(
@@ -124,10 +155,70 @@ class Plan:
             notes=self.notes,
         )
 
+    def _add_experts(
+        self, path: str, found: dict[str, FoundStack], scheme: str | None
+    ) -> list[FoundStack]:
+        """Returns the stacks that it takes. Transformers loads the others, as floats."""
+        form = self.skeleton.experts[path]
+        keys = [f"{path}.{name}" for name in STACKS]
+        stacks = {key: found[key] for key in keys if key in found}
+        is_quantized = not all(stack.is_float for stack in stacks.values())
+        if not is_quantized and not (scheme and self._may_quantize(path) and len(stacks) == 2):
+            return []
+        for key in keys:
+            stack = stacks.get(key)
+            try:
+                if stack is None:
+                    raise ValueError(f"{next(iter(stacks.values())).place}: {key}: is missing")
+                if not isinstance(form, Form):
+                    raise ValueError(f"{stack}: needlefish cannot run these experts: {form}")
+                self._add_stack(key, stack, form, None if is_quantized else scheme)
+            except ValueError as error:
+                format = self._reader.method if self._reader else "unknown"
+                name = stack.path if stack else key
+                self._refused[key] = LayerDescription(name, format, problem=str(error))
+        self._converted.update(keys)  # So that they are not reported as missing.
+        return list(stacks.values())
+
+    def _add_stack(self, key: str, found: FoundStack, form: Form, scheme: str | None) -> None:
+        if scheme is not None:
+            floats = found.floats(form)
+            _, n, k = form.shape(self.skeleton.tensors[key])
+            outline = _outline(scheme_for_experts(scheme), (n, k), floats[0][0].dtype == "F16")
+            stack, format = StoredStack(found.name, form, outline, floats), "float"
+        elif self._reader is None:
+            raise ValueError(f"{found}: its experts are quantised, but no config says how")
+        else:
+            stack = found.quantized(form, self._reader)
+            format = stack.quantized_layers[0].format
+        with located(found):
+            description = self._describe_stack(key, found.path, format, stack.outline)
+        is_faithful = not any(layer.notes for layer in stack.quantized_layers)
+        self.stacks[key] = PlannedStack(replace(description, as_calibrated=is_faithful), stack)
+
+    def _may_quantize(self, path: str) -> bool:
+        skeleton = self.skeleton
+        kept = any(skeleton.stays_float32(f"{path}.{name}", self.dtype) for name in STACKS)
+        return isinstance(skeleton.experts[path], Form) and not kept
+
+    def _form_of(self, key: str) -> Form | str | None:
+        """None unless `key` is that of a stack of experts."""
+        path, _, name = key.rpartition(".")
+        return self.skeleton.experts.get(path) if name in STACKS else None
+
+    def _describe_stack(
+        self, key: str, path: str, format: str, outline: Outline
+    ) -> LayerDescription:
+        each, count = self._describe_layer(path, format, outline), len(self.skeleton.tensors[key])
+        stride = -(-each.nbytes // _EXPERT_ALIGNMENT) * _EXPERT_ALIGNMENT
+        return replace(each, nbytes=count * stride, experts=count)
+
     def _add_path(self, path: str, tensors: dict[str, Header]) -> None:
         skeleton = self.skeleton
         keys, converted = skeleton.targets(f"{path}.weight")
-        layer = skeleton.linear_layer(keys[0]) if keys and not converted else None
+        layer = None
+        if keys and not converted:
+            layer = skeleton.linear_layer(keys[0]) or skeleton.router(keys[0])
         others = {}
         for suffix, header in tensors.items():
             if not self._add_plain(header, suffix, in_layer=layer is not None):
@@ -222,6 +313,9 @@ class Plan:
             stored.zeros.append(spare_bias)
         if stored.suffix.endswith("-relu2") and not self._squared_relus.feeds(module_path):
             raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
+        if self.skeleton.linear_layer(key) is None:
+            self.routers[key] = stored
+            return
         with located(tensors):
             description = self._describe_layer(path, stored.format, stored.loaded_outline)
         description = replace(description, as_calibrated=not stored.notes)
@@ -237,7 +331,7 @@ class Plan:
         skeleton = self.skeleton
         # A quantised head is no longer the embedding, whatever the config says.
         skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & self.layers.keys()}
-        filled = self._sources.keys() | self._converted | self.layers.keys()
+        filled = self._sources.keys() | self._converted | self.layers.keys() | self.routers.keys()
         filled |= {source for key, source in skeleton.ties.items() if key in filled}
         filled |= {key for key, source in skeleton.ties.items() if source in filled}
         for key in skeleton.tensors:
@@ -252,7 +346,7 @@ class Plan:
 
     def _add_scheme(self, scheme: str) -> None:
         skeleton = self.skeleton
-        wanted = _all_but_output_heads(skeleton.model)
+        wanted = _default_filter(skeleton.model)
         shared = {*skeleton.ties, *skeleton.ties.values()}
         left = []
         schemes: dict[str, str] = {}
@@ -262,20 +356,16 @@ class Plan:
         for key, tensor in skeleton.tensors.items():
             module_path = key.removesuffix(".weight")
             layer = skeleton.linear_layer(key)
+            if key.rpartition(".")[0] in skeleton.experts:
+                continue
             if layer is None or skeleton.stays_float32(key, self.dtype):
-                if layer or _is_unusual_linear(skeleton.model, key, tensor):
+                is_unusual = layer or _is_unusual_linear(skeleton.model, key, tensor)
+                if is_unusual and not skeleton.router(key):
                     left.append(key)
             elif key not in self._refused and wanted(module_path, layer):
                 header = None if key in shared else self._sources.get(key)
                 is_half = header.dtype == "F16" if header else self.dtype == torch.float16
-                scale_type = torch.float16 if is_half else torch.bfloat16
-                outline = Outline(
-                    schemes.get(module_path, scheme),
-                    *weight_shape(layer),
-                    scale_type,
-                    False,
-                    scheme == "nvfp4",
-                )
+                outline = _outline(schemes.get(module_path, scheme), weight_shape(layer), is_half)
                 with located(module_path):
                     description = self._describe_layer(self._stored_path(key), "float", outline)
                 self.layers[key] = PlannedLayer(description, module_path, header, _is_conv1d(layer))
@@ -284,14 +374,38 @@ class Plan:
                 f"{first_of(left)} stays float: the model keeps it in float32, or uses it "
                 "otherwise than as a linear layer"
             )
-        if not self.layers and not self.problems:
+        self._add_scheme_to_experts(scheme_for_experts(scheme))
+        if not self.layers and not self.stacks and not self.problems:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
+
+    def _add_scheme_to_experts(self, scheme: str) -> None:
+        """For those that are not read a stack at a time."""
+        left: dict[str, list[str]] = defaultdict(list)
+        for path, form in self.skeleton.experts.items():
+            if not (isinstance(form, Form) and self._may_quantize(path)):
+                reason = form if isinstance(form, str) else "the model keeps it in float32"
+                left[reason].append(path)
+                continue
+            for key in (f"{path}.{name}" for name in STACKS):
+                if key not in self.stacks and key not in self._refused:
+                    _, n, k = form.shape(self.skeleton.tensors[key])
+                    outline = _outline(scheme, (n, k), self.dtype == torch.float16)
+                    with located(key):
+                        description = self._describe_stack(key, key, "float", outline)
+                    self.stacks[key] = PlannedStack(description, None)
+        self.notes += [f"{first_of(paths)} stays float: {why}" for why, paths in left.items()]
 
     def _add_notes(self) -> None:
         paths: dict[str, list[str]] = defaultdict(list)
         for layer in self.layers.values():
             for note in layer.weight.notes if isinstance(layer.weight, StoredLayer) else ():
                 paths[note].append(layer.description.path)
+        for stack in self.stacks.values():
+            layers = stack.weight.quantized_layers if stack.weight else []
+            for note in dict.fromkeys(note for each in layers for note in each.notes):
+                paths[note].append(stack.description.path)
+        for key in self.routers:
+            paths["a router runs as floats, so it is dequantised, and will be saved so"].append(key)
         self.notes += [f"{first_of(each)}: {note}" for note, each in paths.items()]
         if self._unused_scales:
             self.notes.append(
@@ -300,7 +414,7 @@ class Plan:
             )
 
     def _stored_path(self, key: str) -> str:
-        return (self._sources[key].name if key in self._sources else key).removesuffix(".weight")
+        return (self.stored_name(key) or key).removesuffix(".weight")
 
 
 def make_plan(
@@ -360,6 +474,12 @@ def _stored_dtype(config: dict[str, Any], headers: dict[str, Header]) -> torch.d
     weights = [header for name, header in headers.items() if name.endswith(".weight")]
     stored = [FLOAT_TYPES[header.dtype] for header in weights if header.dtype in FLOAT_TYPES]
     return next(iter(named or stored), torch.float32)
+
+
+def _outline(scheme: str, shape: tuple[int, int], is_half: bool) -> Outline:
+    """Of what `quantize` will make."""
+    scale_type = torch.float16 if is_half else torch.bfloat16
+    return Outline(scheme, *shape, scale_type, False, scheme == "nvfp4")
 
 
 def _holds_codes(header: Header, target: torch.Tensor) -> bool:

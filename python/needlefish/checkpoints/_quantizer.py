@@ -8,6 +8,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from needlefish._float_experts import STACKS
 from needlefish._module import Linear
 from needlefish.checkpoints._skeleton import weight_shape
 
@@ -18,6 +19,13 @@ class _LoadingLinear(Linear):
     """Still has its float weight on the meta device, and a state dict that says so."""
 
     _save_to_state_dict = nn.Module._save_to_state_dict
+
+
+def _rename_stack(experts: nn.Module, name: str) -> None:
+    """Under its name in `Experts`, none of Transformers' conversions matches a packed stack."""
+    old_name = next(old for old, new in STACKS.items() if new == name)
+    stack = experts._parameters[name] = experts._parameters.pop(old_name)
+    vars(experts)[old_name] = stack  # The model's _init_weights looks for it.
 
 
 @register_quantization_config(_METHOD)
@@ -54,7 +62,11 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         keys = self.quantization_config.packed_bytes.keys()
         for key in keys:
-            layer = model.get_submodule(key.removesuffix(".weight"))
+            path, _, name = key.rpartition(".")
+            layer = model.get_submodule(path)
+            if name != "weight":
+                _rename_stack(layer, name)
+                continue
             layer.out_features, layer.in_features = weight_shape(layer)
             layer.__class__ = _LoadingLinear
         self._untied = [a for a, b in model.all_tied_weights_keys.items() if {a, b} & keys]

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +17,11 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from needlefish._checks import host_tensor, require_type
 from needlefish._convert import _is_conv1d
+from needlefish._float_experts import holds_float_experts
+from needlefish._fusion import unfused
 from needlefish._packed_weight import PackedWeight
-from needlefish._quantized_weight import UNQUANTIZED
-from needlefish.checkpoints import _config, _folder
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish.checkpoints import _config, _folder, _mxfp4
 from needlefish.checkpoints._awq import AwqWriter
 from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
 from needlefish.checkpoints._errors import first_of, located
@@ -26,8 +29,11 @@ from needlefish.checkpoints._fp8 import Fp8Writer
 from needlefish.checkpoints._gptq import GptqWriter
 from needlefish.checkpoints._load import GENERATION_CONFIG
 from needlefish.checkpoints._qqq import GROUPED_SCHEME, QqqWriter
+from needlefish.checkpoints._saved_experts import SavedStack, take_experts
 from needlefish.checkpoints._source import CONFIG
-from needlefish.checkpoints._writer import SavedLayer, Writer
+from needlefish.checkpoints._writer import ANY, SavedLayer, Writer
+
+_FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
 
 _WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
     "compressed-tensors": CompressedTensorsWriter,
@@ -35,6 +41,7 @@ _WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
     "awq": AwqWriter,
     "fp8": Fp8Writer,
     "qqq": QqqWriter,
+    "mxfp4": _mxfp4.Mxfp4Writer,
 }
 
 
@@ -54,27 +61,51 @@ def save(
         raise ValueError(f"format must be one of {list(_WRITERS)}, got {format!r}")
     if max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes must be positive, got {max_shard_bytes}")
+    if (model._tp_size or 1) > 1:
+        raise ValueError(
+            f"the model must be whole, got one rank's share of {model._tp_size}; load it without "
+            "tp_plan to save it"
+        )
     target = Path(folder).resolve()
     _folder.check_target(target, overwrite)
+    with unfused(model):
+        return _write(model, target, format, tokenizer, overwrite, max_shard_bytes)
 
+
+def _write(
+    model: PreTrainedModel,
+    target: Path,
+    format: str | None,
+    tokenizer: Any,
+    overwrite: bool,
+    max_shard_bytes: int,
+) -> tuple[str, list[str]]:
     config = copy.deepcopy(model.config)
-    tensors, keys = _stored_tensors(model, config)
-    layers = {
-        name: _saved_layer(model, name, keys[name], tensor)
+    tensors, keys, stacks = _stored_tensors(model, config)
+    by_name = {
+        name: stacks[name].layers(name)
+        if name in stacks
+        else [_saved_layer(model, name, keys[name], tensor)]
         for name, tensor in tensors.items()
         if isinstance(tensor, PackedWeight)
     }
+    layers = [layer for each in by_name.values() for layer in each]
     if not layers:
         raise ValueError("the model must have quantised layers, got none; see quantize_")
-    format, writer = _make_writer(format, list(layers.values()), _float_paths(model, keys))
+    is_mxfp4 = all(ANY in each.path and each.outline.scheme == _mxfp4.SCHEME for each in layers)
+    if format is None and is_mxfp4 and config.model_type == "gpt_oss":
+        format = "mxfp4"  # Other loaders know no other for it.
+    float_paths = _float_paths(model, keys)
+    float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
+    format, writer = _make_writer(format, layers, float_paths)
 
     with _folder.staged(target, overwrite) as new:
         _write_configs(model, config, writer, new)
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
-        _folder.write_shards(new, _encoded(tensors, layers, writer), max_shard_bytes)
+        _folder.write_shards(new, _encoded(tensors, by_name, stacks, writer), max_shard_bytes)
 
-    lost = [layer.path for layer in layers.values() if layer.unapplied]
+    lost = [layer.path for layer in layers if layer.unapplied]
     if isinstance(writer, CompressedTensorsWriter) or not lost:
         return format, []
     return format, [
@@ -85,12 +116,13 @@ def save(
 
 def _stored_tensors(
     model: PreTrainedModel, config: Any
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Returns tensors by their names in a checkpoint, and the model's keys for those names."""
+) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedStack]]:
+    """By their names in a checkpoint: the tensors, the model's keys, and the stacks of experts."""
     # The model's state dict would unpack every weight at once.
     state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     transient = dict(model.named_non_persistent_buffers(remove_duplicate=False))
     state |= {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient}
+    stacks = take_experts(model, state)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     packed = [key for key in ties if isinstance(state.get(key), PackedWeight)]
     _restore_floats(model, state, ties)
@@ -114,7 +146,8 @@ def _stored_tensors(
         ) from error
     order = {key: number for number, key in enumerate(state)}
     named = {name: keys.get(id(tensor), name) for name, tensor in tensors.items()}
-    return dict(sorted(tensors.items(), key=lambda item: order.get(named[item[0]], -1))), named
+    tensors = dict(sorted(tensors.items(), key=lambda item: order.get(named[item[0]], -1)))
+    return tensors, named, {name: stacks[key] for name, key in named.items() if key in stacks}
 
 
 def _is_prepacked(weight: object) -> bool:
@@ -158,6 +191,14 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
     return list(paths)
 
 
+def _float_expert_paths(model: PreTrainedModel, float_names: list[str]) -> list[str]:
+    """Of the modules and of the linear layers that other loaders see in them, likewise."""
+    paths = [path for path, module in model.named_modules() if holds_float_experts(module)]
+    if paths:
+        paths += [found[1] for name in float_names if (found := _FIRST_EXPERT.match(name))]
+    return [each for path in dict.fromkeys(paths) for each in (path, f"{path}.{ANY}.{ANY}")]
+
+
 def _make_writer(
     format: str | None, layers: list[SavedLayer], float_paths: list[str]
 ) -> tuple[str, Writer]:
@@ -199,20 +240,30 @@ def _write_configs(model: PreTrainedModel, config: Any, writer: Writer, folder: 
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
 
 
+def _encode(layer: SavedLayer, weight: QuantizedWeight, writer: Writer) -> dict[str, torch.Tensor]:
+    with located(layer.path):
+        if not layer.outline.has_group_index and weight.group_index is not None:
+            weight = replace(weight, group_index=None)
+        if layer.suffix:
+            weight = replace(weight, scheme=layer.outline.scheme)
+        encoded = writer.tensors(layer, weight)
+    return {f"{layer.path}.{suffix}": array for suffix, array in encoded.items()}
+
+
 def _encoded(
-    tensors: dict[str, torch.Tensor], layers: dict[str, SavedLayer], writer: Writer
+    tensors: dict[str, torch.Tensor],
+    layers: dict[str, list[SavedLayer]],
+    stacks: dict[str, SavedStack],
+    writer: Writer,
 ) -> Iterator[dict[str, torch.Tensor]]:
     addresses = set()
     for name, tensor in tensors.items():
-        if isinstance(tensor, PackedWeight):
-            layer, weight = layers[name], tensor.unpack()
-            with located(layer.path):
-                if not layer.outline.has_group_index and weight.group_index is not None:
-                    weight = replace(weight, group_index=None)
-                if layer.suffix:
-                    weight = replace(weight, scheme=layer.outline.scheme)
-                encoded = writer.tensors(layer, weight)
-            yield {f"{layer.path}.{suffix}": array for suffix, array in encoded.items()}
+        if name in stacks and isinstance(writer, _mxfp4.Mxfp4Writer):
+            yield stacks[name].fused(layers[name][0], writer)
+        elif name in stacks:
+            yield from (_encode(*each, writer) for each in stacks[name].per_expert(layers[name]))
+        elif isinstance(tensor, PackedWeight):
+            yield _encode(layers[name][0], tensor.unpack(), writer)
         else:
             host = host_tensor(name, "the tensor", tensor).contiguous()
             address = host.untyped_storage().data_ptr()

@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from needlefish._convert import _is_conv1d, _is_plain
+from needlefish._float_experts import holds_float_experts, read_form
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._errors import show
 from needlefish.checkpoints._source import CONFIG, Folder
@@ -47,22 +48,39 @@ class Skeleton:
             ) from error
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
         self.ties: dict[str, str] = dict(self.model.all_tied_weights_keys)  # To their sources.
+        modules = self.model.named_modules()
+        # By path: the form of each module of experts, or why it must stay as it is.
+        self.experts = {
+            path: read_form(each) for path, each in modules if holds_float_experts(each)
+        }
         transforms = get_model_conversion_mapping(self.model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
 
     def targets(self, name: str) -> tuple[list[str], bool]:
         """The tensors that a stored one fills, and whether it is first split, fused or reshaped."""
+        key, converter, _ = self._follow(name)
+        if key is None or converter is None:
+            return [key] if key else [], False
+        parts = converter.target_patterns
+        return [key.replace(parts[0], part) for part in parts], True
+
+    def conversion(self, name: str) -> tuple[str | None, list[Any], int]:
+        """A stored tensor's first target, what is done to it, and its place among the sources."""
+        key, converter, place = self._follow(name)
+        return key, converter.operations if converter else [], place
+
+    def _follow(self, name: str) -> tuple[str | None, WeightConverter | None, int]:
         prefix = self.model.base_model_prefix
         key, pattern = rename_source_key(
             name, self._renamings, self._converters, prefix, self.tensors
         )
         if key not in self.tensors:
-            return [name] if name in self.tensors else [], False
+            return name if name in self.tensors else None, None, 0
         if pattern is None:
-            return [key], False
-        parts = next(c for c in self._converters if pattern in c.source_patterns).target_patterns
-        return [key.replace(parts[0], part) for part in parts], True
+            return key, None, 0
+        converter = next(c for c in self._converters if pattern in c.source_patterns)
+        return key, converter, converter.source_patterns.index(pattern)
 
     def linear_layer(self, key: str) -> nn.Module | None:
         """The layer whose weight this is, if a `Linear` can stand in for it."""
@@ -74,6 +92,13 @@ class Skeleton:
             return None
         # Falcon's own forward only adds the bias as a separate step.
         return layer if _is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
+
+    def router(self, key: str) -> nn.Module | None:
+        """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
+        path, _, name = key.rpartition(".")
+        module: nn.Module = self.model.get_submodule(path)
+        is_matrix = name == "weight" and self.tensors[key].dim() == 2
+        return module if is_matrix and type(module).__name__.endswith("Router") else None
 
     def is_optional(self, key: str) -> bool:
         return _matches(self.model._keys_to_ignore_on_load_missing, key)

@@ -170,6 +170,7 @@ def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]
 def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]:
     outline = layer.outline
     arrays = {role: read(header) for role, header in layer.arrays.items()}
+    arrays["codes"] = arrays["codes"].flatten(1)  # The method "mxfp4" has them in blocks.
     if arrays["scales"].dtype == torch.uint8:
         arrays["scales"] = arrays["scales"].view(torch.float8_e8m0fnu)
     arrays["scales"] = arrays["scales"].to(outline.scale_type)
@@ -188,6 +189,13 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
         role = next((role for role in reversed(ROLES) if role in cause and role in arrays), "codes")
         raise ValueError(f"{layer.arrays[role]}: {cause}") from error
     return _settle_zero_points(QuantizedWeight(*fields), layer)
+
+
+def read_unapplied(layer: StoredLayer, read: Read) -> dict[str, Unapplied]:
+    return {
+        side: Unapplied(kept.settings, {name: read(h) for name, h in kept.tensors.items()})
+        for side, kept in layer.unapplied.items()
+    }
 
 
 def encode(weight: QuantizedWeight, format: str) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """What the writers of all formats share."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from needlefish.checkpoints._schemes import SchemeParts, split_suffix
 from needlefish.checkpoints._stored import Outline, Unapplied, plain_group_index
 
 Value = TypeVar("Value", bound=Hashable)
+
+ANY = "*"  # In a path, it stands for one name, such as each expert's number.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,11 @@ def require_one_scheme(format: str, layers: Sequence[SavedLayer]) -> None:
                 f"{layer.path}: {format} holds one scheme, got {layer.outline.scheme} beside "
                 f"{first.outline.scheme} in {first.path}"
             )
+
+
+def as_pattern(path: str) -> str:
+    """A regular expression that matches `path`, from the start of a text to its end."""
+    return "[^.]+".join(map(re.escape, path.split(ANY))) + "$"
 
 
 def commonest(values: Iterable[Value]) -> Value:

@@ -1,5 +1,6 @@
 """Prints what a checkpoint holds."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ def print_description(name: str, description: Description, device: torch.device)
     for path, count, layer in _alike(description.layers):
         scheme = (layer.scheme or "") + (", act-order" if layer.act_order else "")
         shape = " x ".join(map(str, layer.shape or ()))
+        shape = f"{layer.experts} of {shape}" if layer.experts else shape
         memory = "" if layer.problem else size(count * layer.nbytes) if layer.nbytes else "tied"
         rows.append((path, str(count), layer.format, scheme, shape, memory, _verdict(layer)))
     rows.append(("other tensors", "", "", "", "", size(description.other_bytes), ""))
@@ -51,7 +53,7 @@ def size(nbytes: int) -> str:
 def bits_a_weight(description: Description) -> float:
     """In memory, over the quantised layers. Without any, it is the width of the float type."""
     layers = [layer for layer in description.layers if layer.scheme]
-    weights = sum(layer.shape[0] * layer.shape[1] for layer in layers if layer.shape)
+    weights = sum(math.prod(each.shape) * (each.experts or 1) for each in layers if each.shape)
     if not weights:
         return 8 * description.dtype.itemsize
     return 8 * sum(layer.nbytes for layer in layers) / weights

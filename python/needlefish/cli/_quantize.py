@@ -8,6 +8,8 @@ import torch
 import typer
 
 from needlefish import _quantized_weight
+from needlefish._experts import Experts
+from needlefish._float_experts import GATE_UP
 from needlefish.checkpoints import save_pretrained
 from needlefish.checkpoints._description import Description
 from needlefish.checkpoints._errors import located
@@ -47,8 +49,10 @@ def quantize(
     network = checkpoint.load()
     written = save_pretrained(network, out, asked, tokenizer=tokenizer, overwrite=overwrite)
     nbytes = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    mixtures = sum(isinstance(module, Experts) for module in network.modules())
+    experts = f" and {mixtures} layer{'s' * (mixtures > 1)} of experts" if mixtures else ""
     print(
-        f"Saved {name_layers(network)} to {out} as {written}, "
+        f"Saved {name_layers(network)}{experts} to {out} as {written}, "
         f"{'without a' if tokenizer is None else 'with the'} tokenizer. "
         f"The weights take {_layer_table.size(nbytes)}."
     )
@@ -73,8 +77,13 @@ def _check_format(format: str | None, description: Description) -> None:
 
     blanks: dict[object, SavedLayer] = {}
     for layer in description.layers:
-        if layer.scheme and layer.shape and (layer.scheme, layer.shape) not in blanks:
-            weight = _quantized_weight.quantize(torch.zeros(()).expand(layer.shape), layer.scheme)
-            blanks[layer.scheme, layer.shape] = SavedLayer.of(layer.path, layer.path, weight, {})
+        if not (layer.scheme and layer.shape):
+            continue
+        n, k = layer.shape
+        if layer.experts and layer.path.endswith(GATE_UP):
+            n //= 2  # Gate and up are saved apart.
+        if (layer.scheme, n, k) not in blanks:
+            weight = _quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme)
+            blanks[layer.scheme, n, k] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
         _make_writer(format, list(blanks.values()), [])

@@ -1,0 +1,131 @@
+"""Recognises Transformers' modules of float experts, and turns them into `Experts`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from needlefish._experts import Experts
+from needlefish._packed_weight import PackedWeight
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._slicing import interleave
+
+Rows = TypeVar("Rows", Tensor, QuantizedWeight)
+
+GATE_UP, DOWN = "gate_up_proj", "down_proj"
+STACKS = {GATE_UP: "gate_up", DOWN: "down"}  # Each [E, N, K] parameter, and its name in Experts.
+
+_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "geglu": lambda gate, up: functional.gelu(gate) * up,
+    "geglu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_clamped": lambda gate, up: (
+        functional.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1)
+    ),
+}
+
+
+class Form(NamedTuple):
+    """What a float module computes, and how it lays out its stacks."""
+
+    activation: str
+    is_interleaved: bool  # Whether gate and up alternate, or gate is the first half.
+    is_transposed: bool  # [E, K, N]
+
+    def shape(self, stack: Tensor) -> tuple[int, int, int]:
+        """[E, N, K]."""
+        experts, rows, columns = stack.shape
+        return (experts, columns, rows) if self.is_transposed else (experts, rows, columns)
+
+    def parts(self, stack: str, rows: Rows) -> list[Rows]:
+        """The linear layers in one expert's rows of `stack`: gate and up, or down."""
+        if stack == DOWN:
+            return [rows]
+        half = rows.shape[0] // 2
+        return [rows[0::2], rows[1::2]] if self.is_interleaved else [rows[:half], rows[half:]]
+
+    def row_order(self, n: int) -> Tensor:
+        """For each row of `Experts.gate_up`, the row of the float stack that it was."""
+        return torch.stack(self.parts(GATE_UP, torch.arange(n, device="cpu")), dim=1).flatten()
+
+
+def holds_float_experts(module: nn.Module) -> bool:
+    """Whether it has stacks of experts' weights, whatever it computes with them."""
+    return "expert" in type(module).__name__.lower() and any(
+        parameter.dim() == 3 and not isinstance(parameter, PackedWeight)
+        for parameter in module.parameters(recurse=False)
+    )
+
+
+def read_form(module: Any) -> Form | str:
+    """The form of a module of float experts, or why `Experts` cannot stand in for it."""
+    name = type(module).__name__
+    # That wrapper promises the arithmetic of Experts, but for the gate. Importing it takes seconds.
+    scope = getattr(type(module).forward, "__globals__", {})
+    is_replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
+    if scope.get("__name__") != "transformers.integrations.moe" or is_replaced:
+        return f"{name} has a forward of its own"
+    if not module.has_gate:
+        return f"{name} has no gate"
+    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if module.has_bias)}
+    tensors = {key for key, _ in (*module.named_parameters(), *module.named_buffers())}
+    if tensors != expected:
+        return f"{name} holds {', '.join(sorted(tensors))}, not {', '.join(sorted(expected))}"
+
+    # The gate is told by its values, so that no clamp or constant of a model's own is missed.
+    magnitudes = 2 ** torch.arange(-4, 17, 0.5, dtype=torch.float64, device="cpu")
+    values = torch.cat([-magnitudes, magnitudes])
+    pairs = torch.cartesian_prod(values, values).view(len(values), -1)
+    found = module._apply_gate(pairs.clone())
+    for activation, gated in _GATES.items():
+        for is_interleaved in (False, True):
+            form = Form(activation, is_interleaved, module.is_transposed)
+            ours = gated(*form.parts(GATE_UP, pairs.T)).T
+            if found.shape == ours.shape and torch.allclose(found.double(), ours, 1e-6, 1e-6):
+                return form
+    return f"the gate of {name} is none of {', '.join(_GATES)}"
+
+
+def scheme_for_experts(scheme: str) -> str:
+    """No squared ReLU feeds them, so they get what any such layer of a model does."""
+    return scheme.removesuffix("-relu2").removesuffix("-a2of4") if "-relu2" in scheme else scheme
+
+
+def joined(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """One expert's weight as `Experts` takes it, from its gate and up, or its down."""
+    return interleave(*parts) if len(parts) == 2 else parts[0]
+
+
+def become_experts(
+    module: Any, form: Form, gate_up: PackedWeight, down: PackedWeight, fast_accum: bool = False
+) -> None:
+    """In place, so that hooks and references to the module survive."""
+    gate_up_bias, down_bias = (module._parameters.get(f"{stack}_bias") for stack in STACKS)
+    if gate_up_bias is not None and not form.is_interleaved:
+        reordered = gate_up_bias.detach()[:, form.row_order(gate_up.shape[1])]
+        gate_up_bias = nn.Parameter(reordered, gate_up_bias.requires_grad)
+    experts = Experts(
+        gate_up, down, gate_up_bias, down_bias, activation=form.activation, fast_accum=fast_accum
+    )
+    for stack in STACKS:
+        vars(module).pop(stack, None)
+    kept = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+    vars(module).update({key: value for key, value in vars(experts).items() if key not in kept})
+    module.__class__ = Experts
+    if "_old_forward" in vars(module):  # Accelerate's hook calls the forward that it found.
+        module._old_forward = partial(Experts.forward, module)
+
+
+def find_routers(model: nn.Module) -> set[nn.Module]:
+    """The modules beside a model's experts that choose or weigh them, and their children."""
+    return {
+        module
+        for block in model.modules()
+        if "experts" in block._modules
+        for name, child in block.named_children()
+        if "router" in name or name == "gate" or name.endswith("_gate")
+        for module in child.modules()
+    }

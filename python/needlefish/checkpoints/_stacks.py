@@ -1,0 +1,321 @@
+"""Finds the stored tensors of a model's experts, and reads them a stack at a time.
+
+A stack is one projection of all of a module's experts. Files hold it fused, with the experts along
+the first dimension of each tensor, or as a linear layer for each expert's gate, up and down.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
+
+from needlefish._float_experts import DOWN, GATE_UP, Form, joined
+from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._skeleton import Skeleton
+from needlefish.checkpoints._stored import (
+    LayerTensors,
+    Outline,
+    Reader,
+    StoredLayer,
+    Unapplied,
+    plain_group_index,
+    read_unapplied,
+)
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
+
+# The names of an expert's linear layers, by stack.
+LAYER_NAMES = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
+NUMBERED_NAMES = {GATE_UP: ("w1", "w3"), DOWN: ("w2",)}
+
+_EXPERT_LAYER = re.compile(r"(.+)\.([0-9]{1,9})\.(\w+)")
+_BESIDE_STACK = re.compile(rf"(.+\.(?:{GATE_UP}|{DOWN}))_(\w+)")
+_LAYER_SUFFIXES = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+
+Decode = Callable[[StoredLayer, Read], QuantizedWeight]
+
+
+@dataclass(frozen=True)
+class _Slice(Header):
+    """One expert's share of a fused tensor."""
+
+    whole: Header
+    expert: int
+    is_transposed: bool
+
+    def __str__(self) -> str:
+        return f"{self.whole}[{self.expert}]"
+
+
+class _Spot(NamedTuple):
+    """Where a stored layer belongs."""
+
+    key: str  # Of the stack, in the model.
+    expert: int | None = None  # None if it is fused.
+    part: int = 0  # 1 for up.
+    may_be_transposed: bool = False  # Transformers tells by its shape.
+
+
+@dataclass
+class _Layer:
+    path: str
+    spot: _Spot
+    headers: dict[str, Header] = field(default_factory=dict)  # By suffix.
+
+    @property
+    def first(self) -> Header:
+        return next(iter(self.headers.values()))
+
+
+@dataclass(frozen=True)
+class StoredStack:
+    """Each expert's layers: quantised ones, or float [N, K] weights to give `outline`'s scheme."""
+
+    name: str  # GATE_UP or DOWN.
+    form: Form
+    outline: Outline  # Of one expert.
+    experts: list[list[StoredLayer]] | list[list[Header]]
+
+    @property
+    def quantized_layers(self) -> list[StoredLayer]:
+        return [each for parts in self.experts for each in parts if isinstance(each, StoredLayer)]
+
+    def read(self, read: Read, decode: Decode) -> list[QuantizedWeight]:
+        """Each expert's weight, as `Experts` takes it."""
+        read_slice = _slice_reader(read)
+        weights = []
+        for layers in self.experts:
+            parts = []
+            for layer in layers:
+                if isinstance(layer, StoredLayer):
+                    place, weight = layer.arrays["codes"], decode(layer, read_slice)
+                    parts += self.form.parts(self.name, weight) if len(layers) == 1 else [weight]
+                else:
+                    place, values = layer, read_slice(layer)
+                    rows = self.form.parts(self.name, values) if len(layers) == 1 else [values]
+                    with located(place):
+                        parts += [quantize(each, self.outline.scheme) for each in rows]
+            with located(f"{place}: an expert's gate and up become one weight"):
+                weights.append(joined(_in_common_form(parts)))
+        indexed = next((each for each in weights if each.group_index is not None), None)
+        if indexed is not None:
+            plain = plain_group_index(indexed.scheme, indexed.shape[1])
+            weights = [
+                w if w.group_index is not None else replace(w, group_index=plain) for w in weights
+            ]
+        return _in_common_form(weights)
+
+    def read_unapplied(self, read: Read) -> list[list[dict[str, Unapplied]]]:
+        read_slice = _slice_reader(read)
+        return [
+            [read_unapplied(each, read_slice) for each in layers if isinstance(each, StoredLayer)]
+            for layers in self.experts
+        ]
+
+
+class FoundStack:
+    """The stored tensors that belong to one stack, not yet checked."""
+
+    def __init__(self, skeleton: Skeleton, key: str, layers: list[_Layer]) -> None:
+        self.module_path, _, self.name = key.rpartition(".")
+        self.headers = [header for layer in layers for header in layer.headers.values()]
+        self.place = self.headers[0].place
+        self._layers = layers
+        self._stack = skeleton.tensors[key]
+
+    @property
+    def path(self) -> str:
+        """In the checkpoint, as if it were fused."""
+        first = self._layers[0]
+        if first.spot.expert is None:
+            return first.path
+        return f"{first.path.rsplit('.', 2)[0]}.{self.name}"
+
+    @property
+    def is_float(self) -> bool:
+        weights = [layer.headers.get("weight") for layer in self._layers]
+        return all(weight is not None and weight.dtype in FLOAT_TYPES for weight in weights)
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self._layers[0].path}"
+
+    def quantized(self, form: Form, reader: Reader) -> StoredStack:
+        experts = [[_read_layer(reader, each) for each in parts] for parts in self._arrange(form)]
+        first, *others = (layer for parts in experts for layer in parts)
+        for other in others:
+            if _kind(other) != _kind(first):
+                raise ValueError(
+                    f"{other.arrays['codes']}: a layer's experts must be quantised alike, got "
+                    f"{_kind(other)} beside {_kind(first)} in {first.arrays['codes'].name}"
+                )
+        act_order = any(layer.outline.has_group_index for layer in (first, *others))
+        n = form.shape(self._stack)[1]
+        outline = first.loaded_outline._replace(n=n, has_group_index=act_order)
+        return StoredStack(self.name, form, outline, experts)
+
+    def floats(self, form: Form) -> list[list[Header]]:
+        experts = []
+        for parts in self._arrange(form):
+            experts.append([each.take("weight", FLOAT_TYPES, (each.n, each.k)) for each in parts])
+            for stray in (header for each in parts for header in each.untaken.values()):
+                raise ValueError(f"{stray}: is no part of a float expert")
+        return experts
+
+    def _arrange(self, form: Form) -> list[list[LayerTensors]]:
+        count, n, k = form.shape(self._stack)
+        first = self._layers[0]
+        by_spot: dict[tuple[int | None, int], _Layer] = {}
+        for layer in self._layers:
+            spot = layer.spot
+            original = by_spot.setdefault((spot.expert, spot.part), layer)
+            if original is layer and (spot.expert is None) != (first.spot.expert is None):
+                original = first
+            if original is not layer:
+                raise ValueError(f"{layer.first}: is a second copy of {original.first.name}")
+            if spot.expert is not None and spot.expert >= count:
+                raise ValueError(f"{layer.first}: the config makes {count} experts")
+        if first.spot.expert is None:
+            path = f"{self.module_path}.{self.name}"
+            slices = self._slices(first, form)
+            return [[LayerTensors(first.path, path, ["Linear"], (n, k), each)] for each in slices]
+
+        prefix, _, first_name = first.path.rsplit(".", 2)
+        numbered = NUMBERED_NAMES[self.name]
+        names = numbered if first_name in numbered else LAYER_NAMES[self.name]
+
+        def tensors(expert: int, part: int) -> LayerTensors:
+            if (expert, part) not in by_spot:
+                raise ValueError(f"{self.place}: {prefix}.{expert}.{names[part]}: is missing")
+            layer = by_spot[expert, part]
+            path = f"{self.module_path}.{expert}.{names[part]}"
+            return LayerTensors(layer.path, path, ["Linear"], (n // len(names), k), layer.headers)
+
+        return [[tensors(expert, part) for part in range(len(names))] for expert in range(count)]
+
+    def _slices(self, layer: _Layer, form: Form) -> list[dict[str, Header]]:
+        count = len(self._stack)
+        # A tensor that has the parameter's name has its layout, and its scales follow it.
+        weight = layer.headers.get("weight")
+        is_transposed = weight is not None and form.is_transposed != (
+            layer.spot.may_be_transposed and weight.shape != self._stack.shape
+        )
+
+        def sliced(whole: Header, expert: int) -> Header:
+            if whole.shape[:1] != (count,):
+                raise ValueError(
+                    f"{whole}: the config makes {count} experts, got the shape {list(whole.shape)}"
+                )
+            turned = is_transposed and len(whole.shape) == 3
+            shape = whole.shape[:0:-1] if turned else whole.shape[1:]
+            fields = (whole.name, whole.file, whole.place, whole.dtype, shape)
+            return _Slice(*fields, whole, expert, turned)
+
+        return [{s: sliced(h, e) for s, h in layer.headers.items()} for e in range(count)]
+
+
+def find_stacks(skeleton: Skeleton, headers: dict[str, Header]) -> dict[str, FoundStack]:
+    """By the key of the stack in the model."""
+    if not skeleton.experts:
+        return {}
+
+    @cache
+    def locate(path: str) -> _Spot | None:
+        return _expert_layer(skeleton, path) or _fused(skeleton, path)
+
+    layers: dict[str, _Layer] = {}
+    for name, header in headers.items():
+        path, _, suffix = name.rpartition(".")
+        if suffix.endswith(("_proj", "_weight")):  # A stack itself.
+            path, suffix = name, "weight"
+        elif (match := _BESIDE_STACK.fullmatch(name)) and match[2] != "bias":
+            path, suffix = match[1], _LAYER_SUFFIXES.get(match[2], match[2])
+        if spot := locate(path):
+            layer = layers.setdefault(path, _Layer(path, spot))
+            if (original := layer.headers.setdefault(suffix, header)) is not header:
+                raise ValueError(f"{header}: is a second copy of {original.name}")
+    by_key: dict[str, list[_Layer]] = defaultdict(list)
+    for layer in layers.values():
+        by_key[layer.spot.key].append(layer)
+    return {key: FoundStack(skeleton, key, each) for key, each in by_key.items()}
+
+
+def _slice_reader(read: Read) -> Read:
+    read_once = cache(read)  # The library reads all of a tensor for any slice of it.
+
+    def read_slice(header: Header) -> torch.Tensor:
+        if not isinstance(header, _Slice):
+            return read(header)
+        tensor = read_once(header.whole)[header.expert]
+        return tensor.T.contiguous() if header.is_transposed else tensor
+
+    return read_slice
+
+
+def _in_common_form(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer."""
+    if not all("-2of4" in each.scheme for each in weights):
+        weights = [_with_scheme(each, each.scheme.replace("-2of4", "")) for each in weights]
+    asymmetric = next((each.scheme for each in weights if each.zero_points is not None), None)
+    return [_with_scheme(each, asymmetric or each.scheme) for each in weights]
+
+
+def _with_scheme(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
+    return weight if weight.scheme == scheme else replace(weight, scheme=scheme)
+
+
+def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
+    if not (match := _EXPERT_LAYER.fullmatch(path)):
+        return None
+    prefix, expert, name = match[1], int(match[2]), match[3]
+    key, operations, part = skeleton.conversion(f"{path}.weight")
+    if key is None:  # Quantisers take apart even the experts that a float checkpoint has fused.
+        for stack, names in LAYER_NAMES.items():
+            if name in names:
+                key, part = skeleton.conversion(f"{prefix}.{stack}")[0], names.index(name)
+    elif [(type(each), getattr(each, "dim", None)) for each in operations] != [
+        (MergeModulelist, 0),
+        *([(Concatenate, 1)] if key.endswith(GATE_UP) else []),
+    ]:
+        return None
+    return _Spot(key, expert, part) if key is not None and _is_stack(skeleton, key) else None
+
+
+def _fused(skeleton: Skeleton, path: str) -> _Spot | None:
+    for name in (path, f"{path}.weight"):
+        key, operations, _ = skeleton.conversion(name)
+        is_plain = all(isinstance(each, Transpose) and each.check_dims for each in operations)
+        if key is not None and _is_stack(skeleton, key) and is_plain:
+            return _Spot(key, may_be_transposed=bool(operations))
+    return None
+
+
+def _is_stack(skeleton: Skeleton, key: str) -> bool:
+    path, _, name = key.rpartition(".")
+    return name in LAYER_NAMES and path in skeleton.experts
+
+
+def _read_layer(reader: Reader, tensors: LayerTensors) -> StoredLayer:
+    weight = tensors.untaken.get("weight")
+    is_float = weight is not None and weight.dtype in FLOAT_TYPES
+    # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+    spare_bias = tensors.untaken.pop("bias", None)
+    stored = None if is_float else reader.read_layer(tensors)
+    if stored is None:
+        raise ValueError(f"{tensors}: is float, but other weights of its layer's experts are not")
+    for stray in tensors.untaken.values():
+        raise ValueError(f"{stray}: is no part of this {reader.method} layer")
+    if stored.suffix.endswith("-relu2"):
+        raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
+    if spare_bias:
+        stored.zeros.append(spare_bias)
+    return stored
+
+
+def _kind(layer: StoredLayer) -> str:
+    outline = layer.loaded_outline
+    return f"{outline.scheme} with scales of {outline.scale_type}"
