@@ -341,6 +341,7 @@ def test_faults_in_one_expert(tmp_path):
     refuses(up, {"qweight": layer["qweight"]}, f"{up}.scales: is missing")
     refuses(up, layer | {"scales": layer["scales"][:1]}, f"{up}.scales: the config makes its shape")
     refuses(up, layer | {"lora": torch.ones(1)}, f"{up}.lora: is no part")
+    refuses(f"{up}.lora_A", {"weight": torch.ones(1)}, f"is no part of the experts {MIXTRAL}")
     refuses(up, layer | {"bias": torch.ones(INNER)}, f"{up}.bias: the config has no use")
     refuses(up, layer, f"{up}.qweight: an expert's gate and up", "group_index")
     refuses(up, {"weight": torch.ones(INNER, HIDDEN)}, f"{up}: is float")

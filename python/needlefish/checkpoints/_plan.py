@@ -11,7 +11,7 @@ from torch import nn
 
 from needlefish._checks import require_type
 from needlefish._convert import _default_filter, _is_conv1d
-from needlefish._float_experts import STACKS, Form, scheme_for_experts
+from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
 from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints import _config
@@ -247,7 +247,7 @@ class Plan:
         is_quantized = _QUANTIZED_SUFFIX.fullmatch(suffix) is not None
         if not keys:
             if outer := self._enclosing_layer(header.name.rpartition(".")[0]):
-                self._problems.append(f"{header}: is no part of the linear layer {outer}")
+                self._problems.append(f"{header}: is no part of {outer}")
                 return True
             if skeleton.is_unused(header.name):
                 return True
@@ -257,7 +257,7 @@ class Plan:
             if is_quantized or (in_layer and self._reader):
                 return False
             if outer := self._enclosing_layer(header.name):
-                self._problems.append(f"{header}: is no part of the linear layer {outer}")
+                self._problems.append(f"{header}: is no part of {outer}")
         elif (converted and is_quantized) or _holds_codes(header, skeleton.tensors[keys[0]]):
             return False
         elif converted:
@@ -284,11 +284,13 @@ class Plan:
         return original is header
 
     def _enclosing_layer(self, name: str) -> str | None:
-        """The stored path of a linear layer that `name` lies below, at any depth."""
+        """Names the linear layer or the quantised experts that `name` lies below, at any depth."""
         while name := name.rpartition(".")[0]:
             keys, _ = self.skeleton.targets(f"{name}.weight")
             if keys and self.skeleton.linear_layer(keys[0]):
-                return name
+                return f"the linear layer {name}"
+            if self.stacks and self.skeleton.conversion(f"{name}.{DOWN}")[0] in self.stacks:
+                return f"the experts {name}"
         return None
 
     def _add_layer(self, path: str, key: str, layer: nn.Module, headers: dict[str, Header]) -> None:
