@@ -151,9 +151,7 @@ def test_not_fused_says_why():
     reasons = nf.not_fused(nf.fuse(model))
     attention = "decoder.layers.0.encoder_attn"
     assert "sure to get its input" in reasons[f"{attention}.q_proj"]
-    assert (
-        "v_proj must agree on having a bias, got False and True" in reasons[f"{attention}.k_proj"]
-    )
+    assert "k_proj and v_proj must agree on having a bias" in reasons[f"{attention}.k_proj"]
     assert list(nf.not_fused(nf.fuse(make()))) == [
         "layers.0.self_attn.o_proj",
         "layers.0.mlp.down_proj",
@@ -255,6 +253,15 @@ def test_loading_refuses_parts_that_do_not_fit():
         model.load_state_dict(swapped, strict=False)
     with pytest.raises(RuntimeError, match=r"up_proj.weight: .* the portable form"):
         model.load_state_dict({"layers.0.mlp.up_proj.weight": torch.ones(96, 64)}, strict=False)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_it_saves_the_same_checkpoint(kind, tmp_path):
+    model = causal(kind)
+    nf.save_pretrained(model, tmp_path / "apart")
+    nf.save_pretrained(nf.fuse(model), tmp_path / "fused")
+    apart, fused = ({f.name: f.read_bytes() for f in path.iterdir()} for path in tmp_path.iterdir())
+    assert apart == fused
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3"])

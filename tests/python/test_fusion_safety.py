@@ -79,6 +79,7 @@ def fuse(block):
         ("p = self.a(x); if other is None:;     p = self.b(x) - self.c(x); return p", "bc"),
         ("for _ in range(2):;     x = self.a(x) - self.b(x); return x", "ab"),
         ("return self.b(x) - self.c(x) + self.a(x) + self.a(x + 1)", "bc"),
+        ("p = self.a(x) - self.b(x); y = x.mul_(2); return p + self.c(x)", "ab"),
         # The input changes, or might.
         ("p = self.a(x); x = x + 1; return p - self.b(x)", ""),
         ("p = self.a(x); x += 1; return p - self.b(x)", ""),
@@ -100,6 +101,7 @@ def fuse(block):
         ("return self.a(x) * F.silu(self.b(x))", "ba:swiglu"),
         ("g = self.a(x); g = F.gelu(g); u = self.b(x); u = g * u; return u", "ab:geglu"),
         ("g, u = self.a(x).chunk(2, dim=-1); return self.act(g) * u", "a:swiglu"),
+        ("g, u = self.a(x).chunk(2, dim=-1); return self.relu_(g) * u", ""),
         ("u, g = self.a(x).chunk(2, dim=-1); return self.act(g) * u", ""),
         ("g, u = self.a(x.view(-1, 1, 32)[:2]).chunk(2, dim=0); return self.act(g) * u", ""),
         ("x = x[:2]; g, u = self.a(x).chunk(2, dim=0); return self.act(g) * u", ""),
@@ -245,6 +247,12 @@ def test_a_part_can_be_called_but_has_no_weight(make):
     assert torch.equal(fused.b.bias, block.b.bias)
     with pytest.raises(AttributeError, match="b has been fused"):
         _ = fused.b.weight
+    for name in ("weight", "bias", "fast_accum"):
+        with pytest.raises(AttributeError, match=f"its {name} cannot be set"):
+            setattr(fused.b, name, getattr(block.a, name))
+    for each in (block, fused):
+        each.b.bias.data.zero_()
+    torch.testing.assert_close(results(fused), results(block))
 
 
 @pytest.mark.parametrize("function", [nf.fuse, nf.not_fused])

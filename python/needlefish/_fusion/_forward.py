@@ -66,8 +66,8 @@ class Forward:
                 groups[id(call.block), call.x, assignments].append(name)
         return list(groups.values())
 
-    def require_steady_input(self, layers: Sequence[str]) -> None:
-        """For layers of one group: refuses if anything might write to x before the last call."""
+    def hazard(self, layers: Sequence[str]) -> str | None:
+        """For layers of one group: where something might write to x before the last call."""
         calls = [self.calls[name] for name in layers]
         nodes, positions = [call.node for call in calls], [call.position for call in calls]
         x, end = calls[0].x, max(map(end_of, nodes))
@@ -99,7 +99,7 @@ class Forward:
             stored = stored_names(statement)
             goes_on = statement is last or isinstance(statement, ast.Assign)
             if not goes_on or any(map(may_write, ast.walk(statement))):
-                raise Unfusable(
+                return (
                     f"`{x}` may change between the calls of {', '.join(layers)}, at line "
                     f"{statement.lineno} of its parent's source"
                 )
@@ -107,6 +107,7 @@ class Forward:
                 outputs |= stored
             else:
                 outputs -= stored
+        return None
 
     def gating(self, layers: Sequence[str]) -> Gating | None:
         """How the outputs of exactly these layers gate each other, if they do."""
@@ -122,9 +123,9 @@ class Forward:
             # An unpickled model brings joins that were found in another release's source.
             is_found = set(join.layers) in map(set, self.by_input(join.layers))
             gating = self.gating(join.layers) if is_found and join.is_gated else None
-            if not is_found or (join.is_gated and (not gating or gating.layers != join.layers)):
+            is_gated = gating is not None and gating.layers == join.layers
+            if not is_found or is_gated != join.is_gated or self.hazard(join.layers):
                 raise Unfusable(f"the forward that calls {', '.join(join.layers)} has changed")
-            self.require_steady_input(join.layers)
             result = f"_{join.name}"
             first = min((self.calls[name] for name in join.layers), key=lambda call: call.position)
             insertions[first.block[first.position]].append(

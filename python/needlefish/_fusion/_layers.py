@@ -49,8 +49,9 @@ class FusedLinear(Linear):
             y = super().forward(input)
             # A forward may rely on a layer's strides. One token's outputs need no copy.
             return {name: y[..., rows].contiguous() for name, (rows,) in self.rows.items()}
-        epilogue = epilogue_of(self.activation, input.device.type)
-        y = linear(input, self.weight, self.bias, epilogue, fast_accum=self.fast_accum)
+        weight = self.weight
+        epilogue = epilogue_of(self.activation, weight._bytes.device.type)
+        y = linear(input, weight, self.bias, epilogue, fast_accum=self.fast_accum)
         return y if epilogue else GATED[self.activation](y)
 
     def extra_repr(self) -> str:
@@ -137,8 +138,16 @@ class FusedPart(nn.Module):
 
     @property
     def bias(self) -> Tensor | None:
-        bias = self._whole.bias
-        return None if bias is None else self._whole.columns_of(self._name, bias)
+        """A view, so that writes take effect, unless its rows lie in two places."""
+        bias, (rows, *more) = self._whole.bias, self._whole.rows[self._name]
+        if bias is None:
+            return None
+        return self._whole.columns_of(self._name, bias) if more else bias[rows]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias", "fast_accum"):  # The call would never see it.
+            raise AttributeError(f"{self._name} has been fused, so its {name} cannot be set")
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -156,7 +165,7 @@ class FusedPart(nn.Module):
     def own_parameters(self) -> dict[str, nn.Parameter | None]:
         """What it had as a `Linear`, but with the weight in host memory."""
         weight = pack(self._whole.weight_of(self._name), "cpu", self._whole.weight.dtype)
-        bias = None if self.bias is None else nn.Parameter(self.bias.detach(), False)
+        bias = None if self.bias is None else nn.Parameter(self.bias.detach().clone(), False)
         return {"weight": as_parameter(weight), "bias": bias}  # type: ignore[dict-item]
 
     def _save_to_state_dict(
@@ -166,7 +175,7 @@ class FusedPart(nn.Module):
         tensors["format"] = tensors["format"].to(self._whole.weight.device)
         destination |= {f"{prefix}weight.{field}": tensor for field, tensor in tensors.items()}
         if (bias := self.bias) is not None:
-            destination[f"{prefix}bias"] = bias.detach()
+            destination[f"{prefix}bias"] = bias.detach().clone()  # Files share no memory.
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
         """The parent has taken whatever can be loaded."""

@@ -85,25 +85,14 @@ def plan(
             reasons[group[0]] = "no other layer that can be fused is sure to get its input"
             continue
         weights = {name: layers[name].weight.unpack() for name in group}
-        while group:
-            first, *others = group
-            conflicts = {name: _conflict((first, name), layers, weights) for name in others}
-            alike = [first, *(name for name in others if not conflicts[name])]
-            group = [name for name in others if conflicts[name]]
-            for name in group:
-                reasons[name] = f"it and {first} {conflicts[name]}"
-                reasons[first] = f"it and {name} {conflicts[name]}"
-            try:
-                fusion = _fusion_of(parent, forward, {n: layers[n].out_features for n in alike})
-            except Unfusable as reason:
-                reasons |= dict.fromkeys(alike, str(reason))
+        for alike in _partition(forward, layers, weights, reasons):
+            fusion = _fusion_of(parent, forward, {n: layers[n].out_features for n in alike})
+            if len(alike) == 1 and not fusion.activation:
+                reasons.setdefault(alike[0], "no epilogue can stand in for its gating")
                 continue
-            if len(alike) > 1 or fusion.activation:
-                for name in alike:
-                    reasons.pop(name, None)
-                yield fusion, [weights[name] for name in fusion.layers]
-            elif first not in reasons:
-                reasons[first] = "no epilogue can stand in for the activation that gates it"
+            for name in alike:
+                reasons.pop(name, None)
+            yield fusion, [weights[name] for name in fusion.layers]
 
 
 def possible_fusions(parent: nn.Module, sizes: Mapping[str, int]) -> Iterator[Fusion]:
@@ -115,10 +104,8 @@ def possible_fusions(parent: nn.Module, sizes: Mapping[str, int]) -> Iterator[Fu
     for group in forward.by_input(sizes):
         for count in range(1, len(group) + 1):
             for alike in combinations(group, count):
-                try:
+                if not forward.hazard(alike):
                     yield _fusion_of(parent, forward, {name: sizes[name] for name in alike})
-                except Unfusable:
-                    continue
 
 
 def _read_forward(parent: nn.Module) -> Forward:
@@ -141,9 +128,7 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
     """`sizes` has the outputs of each layer."""
     layers = tuple(sizes)
     ungated, gating = Fusion(layers), forward.gating(layers)
-    if gating or len(layers) > 1:
-        forward.require_steady_input(layers)
-    if gating is None:
+    if gating is None or forward.hazard(layers):
         return ungated
     gate: tuple[str, object] | None
     match gating.activation:
@@ -164,14 +149,36 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
     return Fusion(gating.layers, form, gate)
 
 
-def _conflict(
-    pair: tuple[str, str], layers: dict[str, Linear], weights: dict[str, QuantizedWeight]
-) -> str | None:
-    ours, theirs = (_settings(layers[name]) for name in pair)
+def _partition(
+    forward: Forward,
+    layers: Mapping[str, Linear],
+    weights: Mapping[str, QuantizedWeight],
+    reasons: dict[str, str],
+) -> list[list[str]]:
+    """Puts each weight's layer with the first that it can join, and notes each refusal."""
+    sets: list[list[str]] = []
+    for name in weights:
+        for alike in sets:
+            first = alike[0]
+            conflict = _conflict(layers[first], layers[name])
+            if conflict := conflict or difference([weights[first], weights[name]]):
+                reasons[first] = reasons[name] = f"{first} and {name} {conflict}"
+            elif hazard := forward.hazard([*alike, name]):
+                reasons[first] = reasons[name] = hazard
+            else:
+                alike.append(name)
+                break
+        else:
+            sets.append([name])
+    return sets
+
+
+def _conflict(first: Linear, second: Linear) -> str | None:
+    ours, theirs = _settings(first), _settings(second)
     for setting in ours:
         if ours[setting] != theirs[setting]:
             return f"must agree on {setting}, got {ours[setting]} and {theirs[setting]}"
-    return difference([weights[name] for name in pair])
+    return None
 
 
 def _settings(layer: Linear) -> dict[str, object]:
