@@ -98,11 +98,13 @@ def test_generate_quantises_a_float_model(folder, model, options, scheme):
     assert f"14 layers in {scheme}," in output.err
 
 
-def test_generate_prepacks_the_output_head(folder, monkeypatch):
+def test_generate_fuses_layers_and_prepacks_the_output_head(folder, monkeypatch):
     models, load = [], _models.Checkpoint.load
     monkeypatch.setattr(_models.Checkpoint, "load", lambda c: models.append(load(c)) or models[0])
     generate(folder)
     assert models[0].lm_head.weight.scheme == "w16a16"
+    left = {path.rpartition(".")[2] for path in nf.not_fused(models[0])}
+    assert left == {"o_proj", "down_proj", "lm_head"}
 
 
 def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):

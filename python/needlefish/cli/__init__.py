@@ -7,9 +7,11 @@ import typer
 
 from needlefish.cli._bench import bench
 from needlefish.cli._check import check
+from needlefish.cli._clear_cache import clear_cache
 from needlefish.cli._doctor import doctor
 from needlefish.cli._generate import generate
 from needlefish.cli._quantize import quantize
+from needlefish.cli._warm import warm
 
 __all__ = ["main"]
 
@@ -21,7 +23,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, quantize, check, bench, doctor):
+for _command in (generate, quantize, check, warm, bench, doctor, clear_cache):
     _app.command()(_command)
 
 

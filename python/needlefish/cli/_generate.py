@@ -7,19 +7,16 @@ import torch
 import typer
 
 from needlefish._convert import pack_output_head
+from needlefish._fusion import fuse
 from needlefish._quantized_weight import describe_scheme
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._machine import device_name
 from needlefish.cli._models import Checkpoint, name_layers
 
-_DEFAULT_SCHEME = "w4a16-g32-zp"
-
 
 def generate(
     model: _options.ModelArgument,
-    scheme: Annotated[
-        str | None, typer.Option(help=f"For a float model. By default, {_DEFAULT_SCHEME}.")
-    ] = None,
+    scheme: _options.DefaultSchemeOption = None,
     prompt: Annotated[
         str, typer.Option(help="Goes through the model's chat template, if it has one.")
     ] = "Why is the sky blue?",
@@ -36,11 +33,8 @@ def generate(
 
     import transformers  # Takes seconds, which other commands are spared.
 
-    checkpoint = Checkpoint("generate", model, target, float_type, scheme)
-    checkpoint.require_loadable()
+    checkpoint = Checkpoint.quantized("generate", model, target, float_type, scheme)
     checkpoint.require_causal()
-    if scheme is None and checkpoint.description.method is None:
-        checkpoint = Checkpoint("generate", model, target, float_type, _DEFAULT_SCHEME)
     tokenizer = checkpoint.tokenizer()
     inputs = _encode(tokenizer, prompt)
     prompt_tokens = inputs["input_ids"].shape[1]
@@ -59,7 +53,7 @@ def generate(
         f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
-    pack_output_head(network)
+    pack_output_head(fuse(network))
 
     start = time.perf_counter()
     with torch.inference_mode():  # A small model's time goes mostly to PyTorch's bookkeeping.

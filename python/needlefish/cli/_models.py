@@ -5,13 +5,17 @@ Methods import their work when called: Transformers takes seconds, which other c
 
 import sys
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from needlefish._module import Linear
 from needlefish.checkpoints import describe, from_pretrained
 from needlefish.checkpoints._errors import located
+from needlefish.cli._options import DEFAULT_SCHEME
+
+if TYPE_CHECKING:
+    from needlefish.checkpoints._plan import Plan
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -41,6 +45,21 @@ class Checkpoint:
         self._source = open_source(name, None)
         values = self._source.read_json(CONFIG) or {}
         self._skeleton = Skeleton(self._source, values, self.description.dtype, False).model
+
+    @staticmethod
+    def quantized(
+        operation: str,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        scheme: str | None,
+    ) -> "Checkpoint":
+        """One that will load, in the default scheme if it is float and is given none."""
+        checkpoint = Checkpoint(operation, name, device, dtype, scheme)
+        checkpoint.require_loadable()
+        if scheme is None and checkpoint.description.method is None:
+            return Checkpoint.quantized(operation, name, device, dtype, DEFAULT_SCHEME)
+        return checkpoint
 
     @property
     def positions(self) -> int | None:
@@ -77,6 +96,12 @@ class Checkpoint:
         return AutoTokenizer.from_pretrained(
             self.name, config=self._skeleton.config, trust_remote_code=False
         )
+
+    def plan(self) -> "Plan":
+        from needlefish.checkpoints._plan import make_plan
+
+        gpu, dtype = self._device.type == "cuda", self.description.dtype
+        return make_plan(self._source, gpu, dtype, self.scheme, False, download=False)
 
     def load(self) -> Any:
         return from_pretrained(self.name, self._device, self.description.dtype, scheme=self.scheme)

@@ -14,6 +14,8 @@ from needlefish._library import ops
 
 Item = TypeVar("Item")
 
+DEFAULT_SCHEME = "w4a16-g32-zp"
+
 
 class FloatType(str, Enum):
     BFLOAT16 = "bfloat16"
@@ -27,6 +29,9 @@ class FloatType(str, Enum):
 
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
+DefaultSchemeOption = Annotated[
+    str | None, typer.Option(help=f"For a float model. By default, {DEFAULT_SCHEME}.")
+]
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 ]

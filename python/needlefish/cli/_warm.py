@@ -1,0 +1,129 @@
+"""`needlefish warm`."""
+
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+import typer
+
+from needlefish._fusion._layers import epilogue_of
+from needlefish._fusion._plan import possible_fusions
+from needlefish._library import ops
+from needlefish._quantized_weight import describe_scheme
+from needlefish.cli import _options
+from needlefish.cli._models import Checkpoint
+
+if TYPE_CHECKING:
+    from needlefish.checkpoints._plan import Plan, PlannedLayer
+    from needlefish.checkpoints._stored import Outline
+
+_Kernel = tuple[str, str, str]  # Its entry, text and target.
+
+
+def warm(
+    model: _options.ModelArgument,
+    scheme: _options.DefaultSchemeOption = None,
+    device: Annotated[
+        str | None, typer.Option(help="cuda or cuda:N. By default, the first GPU.")
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Such as sm_90, in place of a device. Needs no GPU.")
+    ] = None,
+    dtype: Annotated[
+        list[_options.FloatType] | None,
+        typer.Option(help="May be repeated. By default, bfloat16 and the model's own."),
+    ] = None,
+    fast_accum: Annotated[
+        bool, typer.Option("--fast-accum", help="For FP8 layers that will have fast_accum set.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Kernels at a time. By default, one for each core.")
+    ] = None,
+) -> None:
+    """Compile every GPU kernel that a model can need, so that no request waits for one."""
+    if scheme is not None:
+        describe_scheme("warm", scheme)
+    if arch is not None and device is not None:
+        raise ValueError(f"warm: give --device or --arch, got {device!r} and {arch!r}")
+    gpu = _options.parse_device(device or "cuda")
+    if gpu.type != "cuda":
+        raise ValueError("warm: only a GPU's kernels are compiled on first use, got --device cpu")
+    try:
+        target = ops._describe_gpu(gpu.index) if arch is None else arch
+    except (RuntimeError, ValueError) as error:
+        raise RuntimeError(f"warm: {error}. With --arch, no GPU is needed") from error
+
+    # By default, the type that `from_pretrained` chooses and the one that `generate` does.
+    wanted = [each.dtype for each in dtype] if dtype else [None, _options.choose_type(None, gpu)]
+    plans = {}
+    for float_type in wanted:
+        if float_type not in plans:
+            plan = Checkpoint.quantized("warm", model, gpu, float_type, scheme).plan()
+            plans[plan.dtype] = plan
+    if plan.stacks:
+        warnings.warn("warm: the experts have no GPU kernels, and run on the CPU", stacklevel=1)
+
+    kernels: set[_Kernel] = set()
+    for float_type, plan in plans.items():
+        for each, activation in set(_calls(plan)):
+            weight = (each.scheme, each.n, each.k, each.scale_type, each.has_group_index)
+            settings = (float_type, activation, fast_accum, gpu.index, arch)
+            kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
+    start = time.perf_counter()
+    compiled = _compile(kernels, jobs or len(os.sched_getaffinity(0)))
+    types = " and ".join(map(_options.type_name, plans))
+    _options.plain_console().print(
+        f"{len(kernels)} kernels for {types} on {target} are in {ops._cache_directory()}. "
+        f"Compiling the {compiled} that were missing took {time.perf_counter() - start:.0f} s",
+        soft_wrap=True,
+    )
+
+
+def _calls(plan: "Plan") -> Iterator[tuple["Outline", str | None]]:
+    """Each weight that the model may multiply by, fused or not, with its epilogue's activation."""
+    families: dict[str, dict[str, set[Outline]]] = defaultdict(dict)
+    for layer in plan.layers.values():
+        parent, _, name = layer.module_path.rpartition(".")
+        families[parent][name] = _outlines(layer, plan.dtype)
+        yield from ((outline, None) for outline in families[parent][name])
+    for parent, children in families.items():
+        sizes = {name: each.n for name in children for each in children[name]}
+        for fusion in possible_fusions(plan.skeleton.model.get_submodule(parent), sizes):
+            n = sum(sizes[name] for name in fusion.layers)
+            activation = epilogue_of(fusion.activation, "cuda")
+            # They are joined only if they are alike, so the first speaks for all.
+            yield from ((each._replace(n=n), activation) for each in children[fusion.layers[0]])
+
+
+def _outlines(layer: "PlannedLayer", dtype: torch.dtype) -> set["Outline"]:
+    """What it may be once loaded, since only its values settle zero points and sparsity."""
+    from needlefish.checkpoints._plan import _outline
+    from needlefish.checkpoints._stored import StoredLayer
+
+    stored = layer.weight
+    if not isinstance(stored, StoredLayer):
+        assert layer.description.shape is not None
+        is_half = stored.dtype == "F16" if stored else dtype == torch.float16
+        return {_outline(layer.scheme, layer.description.shape, is_half)}
+    schemes = {stored.outline.scheme}
+    if "zero_points" in stored.arrays and "-zp" not in stored.outline.scheme:
+        schemes.add(f"{stored.outline.scheme}-zp")
+    if stored.layout.format == "awq":
+        schemes.add(stored.outline.scheme.removesuffix("-zp"))
+    suffixes = {stored.suffix, ""} if stored.is_guess else {stored.suffix}
+    return {stored.outline._replace(scheme=a + b) for a in schemes for b in suffixes}
+
+
+def _compile(kernels: set[_Kernel], jobs: int) -> int:
+    """Returns how many were not in the cache."""
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        tasks = as_completed([pool.submit(ops._compile_into_cache, *each) for each in kernels])
+        return sum(task.result() for task in _options.progress(tasks, "Compiling", len(kernels)))
+    finally:
+        pool.shutdown(cancel_futures=True)  # An error or Ctrl-C does not wait for the rest.

@@ -1,0 +1,138 @@
+"""`needlefish warm`. The C++ tests check each weight's list of kernels against its launches."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import needlefish as nf
+from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight, vectors
+from command_line import run
+from needlefish._library import ops
+from needlefish.cli import _models, _warm
+
+ARCH = ("--arch", "sm_86")
+GENERATE = """
+import sys, torch, needlefish as nf
+model = nf.from_pretrained(sys.argv[1], "cuda", scheme=sys.argv[2])
+for _ in ("apart", "fused"):
+    for shape in [(1, 1), (1, 20), (7, 40), (64, 50)]:
+        model.generate(torch.ones(shape, dtype=torch.int64, device="cuda"), max_new_tokens=2)
+    nf.fuse(model)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEEDLEFISH_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """Runs the command as far as its list of kernels, with no way to load a weight."""
+
+    def listed(folder, *options):
+        kernels = set()
+        with monkeypatch.context() as patch:
+            patch.setattr(_warm, "_compile", lambda found, _: kernels.update(found) or 0)
+            patch.setattr(_models, "from_pretrained", None)
+            run("warm", folder, *ARCH, *options)
+        return kernels
+
+    return listed
+
+
+def needed(model, dtype, fast_accum=False):
+    """By the layers that a model really has."""
+    kernels = set()
+    for layer in model.modules():
+        if isinstance(layer, nf.Linear):
+            q = layer.weight.unpack()
+            weight = (q.scheme, *q.shape, q.scales.dtype, q.group_index is not None)
+            fields = ops._possible_kernels(*weight, dtype, None, fast_accum, 0, ARCH[1])
+            kernels.update(zip(*fields, strict=True))
+    assert kernels
+    return kernels
+
+
+def test_it_compiles_each_kernel_once(tmp_path, cache):
+    float_model(dtype="bfloat16").save_pretrained(tmp_path / "model")
+    arguments = ("warm", tmp_path / "model", "--scheme", "w4a16", *ARCH)
+    first = run(*arguments).out
+    count = len(entries := list(cache.iterdir()))
+    assert all(b"\x7fELF" in entry.read_bytes() for entry in entries)
+    assert f"{count} kernels for bfloat16 on sm_86 are in {cache}. Compiling the {count} " in first
+    entries[0].write_bytes(b"damaged")
+    assert "Compiling the 1 that" in run(*arguments).out
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a8-g32", "nvfp4", "wfp8afp8"])
+def test_a_float_model_is_warmed_fused_and_not(tmp_path, listed, scheme):
+    # Only the fused layers have rows of y that start at multiples of 16 bytes.
+    sizes = {"hidden_size": 68, "head_dim": 34, "intermediate_size": 100}
+    float_model(dtype="float16", **sizes).save_pretrained(tmp_path)
+    model = nf.from_pretrained(tmp_path, scheme=scheme or "w4a16-g32-zp")
+    apart = needed(model, torch.float16) | needed(model, torch.bfloat16)
+    fused = needed(nf.fuse(model), torch.float16) | needed(model, torch.bfloat16)
+    assert fused - apart
+    assert listed(tmp_path, *(("--scheme", scheme) if scheme else ())) >= apart | fused
+
+
+def test_options_choose_the_kernels(tmp_path, listed):
+    float_model().save_pretrained(tmp_path)
+    model = nf.from_pretrained(tmp_path, scheme="wfp8afp8")
+    kernels = listed(tmp_path, "--scheme", "wfp8afp8", "--dtype", "float16", "--fast-accum")
+    assert kernels == needed(model, torch.float16, fast_accum=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*the config says")
+@pytest.mark.parametrize("format", ["gptq", "awq"])
+def test_it_covers_what_only_the_values_settle(tmp_path, listed, format):
+    is_gptq = format == "gptq"
+    checkpoint = Checkpoint.make(format, "w4a16-g32" if is_gptq else "w4a16-g32-zp", is_gptq)
+    checkpoint.put(UP, format, random_weight("w4a16-g32-zp" if is_gptq else "w4a16-g32", 96, 64))
+    if is_gptq:
+        uneven = torch.tensor([0] * 16 + [1] * 16 + [2] * 64, dtype=torch.int32)
+        checkpoint.put(DOWN, format, replace(checkpoint.weights[DOWN], group_index=uneven))
+    model = nf.from_pretrained(checkpoint.write(tmp_path))
+    assert len({m.weight.scheme for m in model.modules() if isinstance(m, nf.Linear)}) == 2
+    assert listed(tmp_path, "--dtype", "float16") >= needed(model, torch.float16)
+
+
+def test_it_covers_the_golden_checkpoints(listed):
+    folders = [path.parent for path in vectors().glob("checkpoints/*/config.json")]
+    assert folders
+    for folder in folders:
+        model = nf.from_pretrained(folder, dtype=torch.bfloat16)
+        kernels = needed(model, torch.bfloat16) | needed(nf.fuse(model), torch.bfloat16)
+        assert listed(folder) >= kernels, folder.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "w4a8-g32"])
+def test_generating_compiles_nothing_afterwards(tmp_path, cache, scheme):
+    float_model(dtype="bfloat16").save_pretrained(folder := tmp_path / "model")
+    run("warm", folder, "--scheme", scheme)
+    entries = set(cache.iterdir())
+    # In a process of its own, since this one keeps the kernels that other tests loaded.
+    subprocess.run([sys.executable, "-c", GENERATE, folder, scheme], check=True)
+    assert set(cache.iterdir()) == entries
+
+
+def test_it_refuses_what_it_cannot_warm(tmp_path, cache):
+    float_model().save_pretrained(folder := tmp_path / "model")
+    for options, message in [
+        (("--device", "cpu"), "only a GPU's kernels"),
+        (("--device", "cuda", *ARCH), "--device or --arch"),
+        (("--device", "cuda:99"), "With --arch, no GPU is needed"),
+        (("--arch", "sm_75"), "--arch: must be sm_80"),
+        (("--arch", ""), "--arch: must be sm_80"),
+        (("--dtype", "float32", *ARCH), "dtype must be one of"),
+        (("--scheme", "w5a16", *ARCH), "w5a16"),
+    ]:
+        assert message in run("warm", folder, *options, status=1).err
+    cache.write_text("A file, where the folder should be")
+    assert "cannot be written" in run("warm", folder, *ARCH, "--jobs", 1, status=1).err
