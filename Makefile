@@ -3,10 +3,12 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV ?= .venv
 BUILD ?= build
+VLLM_VENV ?= .venv-vllm
+CONSTRAINTS := constraints.txt
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
-	--constraint constraints.txt
+	--constraint $(CONSTRAINTS)
 unexport PYTHONDONTWRITEBYTECODE # Caching what is imported is far quicker than compiling it all.
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -18,7 +20,7 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 # that use every core give way to them, with nice.
 .PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
-	emulators
+	emulators test-vllm test-vllm-here
 
 demo: build
 	$(BIN)/needlefish bench
@@ -40,6 +42,15 @@ test-python: build-tests
 test-upstream: build-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:cacheprovider \
 		$(UPSTREAM)/test_edge_linear.py
+
+# vLLM fixes its own PyTorch, so it has an environment and a build of its own, of about 9 GB.
+test-vllm:
+	$(MAKE) test-vllm-here VENV=$(VLLM_VENV) BUILD=$(BUILD)/vllm \
+		CONSTRAINTS=tests/vllm/constraints.txt
+
+test-vllm-here: build
+	$(INSTALL) pytest vllm
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -o pythonpath=tests/python tests/vllm
 
 # The C++ tests without the GPU back end, in a folder of their own. More optimisation would take
 # longer to compile than it saves. None of this waits for PyTorch.
@@ -117,7 +128,7 @@ $(BUILD)/build.ninja: | $(VENV)/.build-tools googletest
 	nice $(BIN)/cmake --build $(BUILD)
 
 # Each of these waits for the one before, because pip does not lock its environment.
-$(VENV)/.build-tools: constraints.txt
+$(VENV)/.build-tools: $(CONSTRAINTS)
 	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) cmake ninja scikit-build-core nvidia-cuda-runtime nvidia-cuda-nvrtc
 	touch $@

@@ -1,0 +1,167 @@
+"""vLLM's routed experts. It routes, runs shared experts and reduces; we run the block between."""
+
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from needlefish._experts import expert_block
+from needlefish._packed_weight import pack
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._slicing import interleave
+from needlefish._vllm._checkpoint import Checkpoint, Source
+from needlefish._vllm._inbox import Inbox, add_placeholders, refuse_scales
+from needlefish._vllm._packed import PackedStore
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._stacks import _in_common_form
+
+Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
+
+_GATE, _UP, _DOWN = "w1", "w3", "w2"
+
+# By vLLM's name, and its limit, alpha and beta.
+_ACTIVATIONS = {
+    ("silu", None, None, None): "swiglu",
+    ("gelu", None, None, None): "geglu",
+    ("gelu_tanh", None, None, None): "geglu_tanh",
+    ("swigluoai_uninterleave", 7.0, 1.702, 1.0): "swiglu_clamped",
+}
+
+
+def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "NeedlefishMoEMethod | None":
+    """None for float experts."""
+    projections = {
+        _GATE: layer.ckpt_gate_proj_name,
+        _UP: layer.ckpt_up_proj_name,
+        _DOWN: layer.ckpt_down_proj_name,
+    }
+    stacks = checkpoint.find(name)
+    found = {
+        (expert, shard): checkpoint.find(f"{name}.{expert}.{projection}")
+        or _in_stack(stacks, "down_proj" if shard == _DOWN else "gate_up_proj")
+        for expert in range(layer.moe_config.num_logical_experts)
+        for shard, projection in projections.items()
+        if projection  # Ungated experts have no up.
+    }
+    sources = {key: source for key, source in found.items() if source}
+    if not sources:
+        refuse_scales(layer, name, ["w13_", "w2_"])
+    if all(source.is_float for source in sources.values()):
+        return None
+    for expert, shard in sorted(found.keys() - sources.keys()):
+        raise ValueError(f"{name}.{expert}.{projections[shard]}: is missing from the checkpoint")
+    return NeedlefishMoEMethod(checkpoint, sources, layer.moe_config, _activation(layer, name))
+
+
+class NeedlefishMoEMethod(FusedMoEMethodBase):
+    requires_device_loading = False
+    topk_indices_dtype = torch.int64
+
+    def __init__(
+        self, checkpoint: Checkpoint, sources: dict[Key, Source], moe: Any, activation: str
+    ) -> None:
+        super().__init__(moe)
+        self._sources = sources
+        self._activation = activation
+        self._inbox = Inbox(checkpoint.reader, keeps_group_index=True)
+        self._pieces: dict[Key, QuantizedWeight] = {}  # Until all have come, by local number.
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
+        return hidden_size, intermediate_size_per_partition
+
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
+        self.store = PackedStore(layer.layer_name)
+        for prefix, shards in (("w13_", (_GATE, _UP)), ("w2_", (_DOWN,))):
+            sources = [source for (_, shard), source in self._sources.items() if shard in shards]
+            add_placeholders(layer, prefix, sources, partial(self._load, layer))
+            if hasattr(layer, name := f"{prefix}weight_scale_inv"):
+                getattr(layer, name).quant_method = "block"  # To be transposed with its stack.
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """It describes weights to vLLM's own kernels."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.store.require_loaded()
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
+    ) -> Tensor:
+        if layer.expert_map is not None:  # -1 is an expert that is elsewhere, or a padded token.
+            topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        gate_up, down = self.store.weights
+        return expert_block(
+            x, topk_ids, topk_weights, gate_up, down, None, None, self._activation, False
+        )
+
+    def _load(
+        self,
+        layer: Any,
+        suffix: str,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        """Returns whether the expert is on this rank."""
+        local = layer.expert_map_manager.map_global_to_local(expert_id)
+        if local < 0:
+            return False
+        moe, source, key = self.moe, self._sources[expert_id, shard_id], (local, shard_id)
+        share = moe.intermediate_size_per_partition
+        ours = slice(moe.tp_rank * share, (moe.tp_rank + 1) * share)
+        n, k, index = moe.intermediate_size, moe.hidden_dim, (ours, slice(None))
+        if shard_id == _DOWN:
+            n, k, index = k, n, index[::-1]
+        weight = self._inbox.receive(key, source, suffix, loaded_weight, n, k)
+        if weight is not None:
+            with located(source):
+                self._pieces[key] = weight[index]
+            if len(self._pieces) == 3 * moe.num_local_experts:
+                with located(layer.layer_name):
+                    self._pack()
+        return True
+
+    def _pack(self) -> None:
+        inputs, down = self._take(_GATE, _UP), self._take(_DOWN)
+        gate_up = list(map(interleave, inputs[::2], inputs[1::2]))
+        self.store.fill([pack(stack, self.store.device) for stack in (gate_up, down)])
+
+    def _take(self, *shards: str) -> list[QuantizedWeight]:
+        keys = product(range(self.moe.num_local_experts), shards)
+        return _in_common_form([self._pieces.pop(key) for key in keys])
+
+
+def _in_stack(stacks: Source | None, projection: str) -> Source | None:
+    """For experts that are stored as [E, ...], which vLLM passes on one at a time."""
+    if stacks is None or projection not in stacks.headers:
+        return None
+    headers = {
+        suffix.replace(projection, "weight"): header
+        for suffix, header in stacks.headers.items()
+        if suffix.startswith(projection) and not suffix.endswith("bias")
+    }
+    return Source(f"{stacks.path}.{projection}", headers)
+
+
+def _activation(layer: Any, name: str) -> str:
+    """Refuses what the block cannot compute."""
+    kind = (layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)
+    if kind not in _ACTIVATIONS:
+        raise ValueError(
+            f"{name}: the experts' activation, limit, alpha and beta must be one of "
+            f"{list(_ACTIVATIONS)}, got {kind}"
+        )
+    if layer.moe_config.has_bias:
+        raise ValueError(f"{name}: experts must have no biases")
+    if layer.apply_router_weight_on_input and layer.top_k != 1:
+        raise ValueError(f"{name}: weighting the input needs one expert a token, got {layer.top_k}")
+    return _ACTIVATIONS[kind]

@@ -1,0 +1,147 @@
+"""Takes a layer's tensors from vLLM's loaders whole, and decodes them.
+
+vLLM would cut each tensor for its rank, which cannot be done inside a word or a group, nor under
+act-order. So the parameters that it sees are empty, and we cut the decoded weight instead.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from vllm.logger import init_logger
+
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._vllm._checkpoint import Source
+from needlefish.checkpoints._bitmask import join_bitmasks, read_expanded
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._stored import LayerTensors, Reader, decode, plain_group_index
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
+
+logger = init_logger("vllm.needlefish")  # vLLM shows only loggers below its own.
+
+_TYPES = FLOAT_TYPES | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+# The dimension that runs along N, by suffix. Of the first kind, it has exactly N elements.
+_WHOLE_DIMENSIONS = {"scales": 1, "weight": 0, "weight_packed": 0, "compressed": 0}
+_ROW_DIMENSIONS = _WHOLE_DIMENSIONS | {
+    **dict.fromkeys(("qweight", "qzeros"), 1),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_zero_point", "bitmask"), 0),
+}
+_SCALE_SUFFIXES = ("scales", "weight_scale", "weight_scale_inv")  # Each format has one of them.
+
+
+class Inbox:
+    """Holds each source's tensors until the last of them has come."""
+
+    def __init__(self, reader: Reader, *, keeps_group_index: bool = False) -> None:
+        """Decoding drops an act-order that is no reordering, but experts must all be cut alike."""
+        self._reader = reader
+        self._keeps_group_index = keeps_group_index
+        self._waiting: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
+
+    def receive(
+        self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
+    ) -> QuantizedWeight | None:
+        """Returns the [n, k] weight once it is whole. With no `n`, the tensors say what it is."""
+        # A loader may reuse its buffer.
+        self._waiting[key][suffix] = tensor.to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
+        if source.headers.keys() - self._waiting[key].keys():
+            return None
+        return self._decode(source, self._waiting.pop(key), n, k)
+
+    def _decode(
+        self, source: Source, tensors: Mapping[str, Tensor], n: int | None, k: int
+    ) -> QuantizedWeight:
+        path = source.path
+        # Not the file's headers, since a model may have split or transposed what the file holds.
+        named = {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        joined = join_bitmasks({name: _header(name, source, t) for name, t in named.items()})
+        headers = {name.rpartition(".")[2]: header for name, header in joined.items()}
+        read = partial(read_expanded, lambda header: named[header.name])
+        shape = (n or _stored_rows(source, headers), k)
+        layer = LayerTensors(path, path, ["Linear"], shape, headers)
+
+        is_float = Source(path, headers).is_float
+        stored = None if is_float else self._reader.read_layer(layer)
+        if is_float:
+            layer.take("weight", FLOAT_TYPES, shape)
+        if layer.untaken:
+            stray = next(iter(layer.untaken.values()))
+            raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
+        if stored is None:
+            with located(source):
+                return quantize(read(headers["weight"]), UNQUANTIZED)
+        if stored.suffix.endswith("-relu2"):
+            raise ValueError(f"{source}: is saved as -relu2, which vLLM's model would apply twice")
+        weight, disagreement = decode(stored, read)
+        for note in filter(None, [*stored.notes, disagreement]):
+            logger.warning_once("needlefish: in some layers %s", note)
+        was_dropped = stored.outline.has_group_index and weight.group_index is None
+        if was_dropped and self._keeps_group_index:
+            return replace(weight, group_index=plain_group_index(weight.scheme, k))
+        return weight
+
+
+def add_placeholders(
+    layer: nn.Module, prefix: str, sources: Iterable[Source], load: Callable[..., object]
+) -> None:
+    """Gives each suffix of `sources` an empty parameter, which passes it and more to `load`."""
+    # A reload then calls `load` again. vLLM's own way counts the elements of parameters.
+    vars(layer)["_skip_layerwise_reload"] = True
+    headers = {suffix: h for source in sources for suffix, h in source.headers.items()}
+    for suffix, header in headers.items():
+        parameter = _placeholder(partial(load, suffix), _TYPES.get(header.dtype))
+        if suffix in _ROW_DIMENSIONS and max(header.shape, default=1) > 1:
+            # Falcon reorders the rows of each tensor that has this.
+            vars(parameter)["output_dim"] = _ROW_DIMENSIONS[suffix]
+        layer.register_parameter(prefix + suffix, parameter)
+
+
+def refuse_scales(layer: nn.Module, name: str, prefixes: Iterable[str]) -> None:
+    """For a layer that is taken to be float because the checkpoint has nothing by its name.
+
+    Were it quantised under another name, some models would skip its scales without a word.
+    """
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"{name}: is quantised, but needlefish found no layer by this name in the checkpoint"
+        )
+
+    for prefix in prefixes:
+        for suffix in _SCALE_SUFFIXES:
+            layer.register_parameter(prefix + suffix, _placeholder(refuse, None))
+
+
+def _placeholder(load: Callable[..., object], dtype: torch.dtype | None) -> nn.Parameter:
+    parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+    vars(parameter)["weight_loader"] = load
+    return parameter
+
+
+def _header(name: str, source: Source, tensor: Tensor) -> Header:
+    dtype = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+    return Header(name, "", source.place, dtype, tuple(tensor.shape))
+
+
+def _stored_rows(source: Source, headers: Mapping[str, Header]) -> int:
+    for suffix, dimension in _WHOLE_DIMENSIONS.items():
+        if suffix in headers and len(headers[suffix].shape) == 2:
+            return headers[suffix].shape[dimension]
+    raise ValueError(
+        f"{source}: must have a matrix named {' or '.join(_WHOLE_DIMENSIONS)}, got {list(headers)}"
+    )

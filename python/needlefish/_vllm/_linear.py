@@ -1,0 +1,167 @@
+"""vLLM's linear layers and output head: replicated, parallel or fused."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+
+from needlefish import _blas, _operators
+from needlefish._packed_weight import pack
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._slicing import concatenate, difference
+from needlefish._vllm._checkpoint import Checkpoint, Source
+from needlefish._vllm._inbox import Inbox, add_placeholders, logger, refuse_scales
+from needlefish._vllm._packed import PackedStore
+from needlefish.checkpoints._errors import located
+
+ShardId = str | int | tuple[int, ...] | None
+
+# Not every model declares these.
+_USUAL_FUSIONS = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
+
+
+def linear_method(
+    checkpoint: Checkpoint, layer: Any, name: str, fusions: Mapping[str, list[str]]
+) -> "NeedlefishLinearMethod | None":
+    """None for a float layer."""
+    leaf = name.rpartition(".")[2]
+    found = [checkpoint.find(name)]
+    if found == [None]:
+        parts = {**_USUAL_FUSIONS, **fusions}.get(leaf, [])
+        found = [checkpoint.find(name.removesuffix(leaf) + part) for part in parts]
+    sources = [source for source in found if source]
+    if not sources and isinstance(layer, LinearBase):
+        refuse_scales(layer, name, [""])
+    if all(source.is_float for source in sources):
+        return None
+    # A part that is not stored is a copy of another, as when keys serve as values.
+    return NeedlefishLinearMethod(checkpoint, [source or sources[-1] for source in found])
+
+
+class NeedlefishLinearMethod(LinearMethodBase):
+    requires_device_loading = False
+
+    def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._inbox = Inbox(checkpoint.reader)
+        self._pieces: dict[int, QuantizedWeight] = {}  # Until all have come, by first output.
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        weight_loader: Callable[..., None],
+    ) -> None:
+        self._outputs = sum(output_partition_sizes)
+        first = layer.tp_rank * input_size_per_partition % input_size  # 0 unless K is split.
+        self._columns = slice(first, first + input_size_per_partition)
+        self._load_as_vllm = weight_loader
+        self.store = PackedStore(layer.prefix)
+        add_placeholders(layer, "", self._sources, partial(self._load, layer))
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        """A quantised head is no longer the embedding, whatever the config says."""
+        return layer
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.store.require_loaded()
+        if hasattr(layer, "weight"):  # MLA would convert x to its type, unless that is bytes.
+            layer.weight.data = layer.weight.data.to(torch.uint8)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        outputs, first = [], 0
+        for packed, layout, n in self._operands:
+            part = None if bias is None else bias[first : first + n]
+            if layout in _blas.TYPES:
+                outputs.append(_blas.linear(x, packed, layout, n, part, None))
+            else:
+                outputs.append(_operators.linear_forward(x, packed, layout, n, part, None, False))
+            first += n
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def _load(
+        self, layer: Any, suffix: str, param: Tensor, loaded_weight: Tensor, shard: ShardId = None
+    ) -> None:
+        source = self._source_of(layer, shard)
+        weight = self._inbox.receive(shard, source, suffix, loaded_weight, None, layer.input_size)
+        if weight is None:
+            return
+        with located(source):
+            if getattr(layer, "is_mla_kv_b_proj", False):
+                weight = _without_static_scale(weight)
+            for first, rows in _runs(self._rows_taken(layer, weight.shape[0], shard)):
+                self._pieces[first] = weight[rows, self._columns]
+            if sum(piece.shape[0] for piece in self._pieces.values()) == self._outputs:
+                self._pack()
+
+    def _source_of(self, layer: Any, shard: ShardId) -> Source:
+        if shard is None or len(self._sources) == 1:
+            return self._sources[0]
+        index = layer.shard_ids.index(shard[0] if isinstance(shard, tuple) else shard)
+        # Where shards outnumber sources, the first source holds several.
+        return self._sources[max(index - max(len(layer.shard_ids) - len(self._sources), 0), 0)]
+
+    def _rows_taken(self, layer: Any, n: int, shard: ShardId) -> list[int]:
+        """For each of this rank's outputs, which of a source's n rows it is, or -1.
+
+        The layer's own loader tells us, by loading the rows' numbers. So we need not know how it
+        repeats key and value heads, or pads a vocabulary.
+        """
+        taken = torch.full((self._outputs,), -1, device="cpu")
+        vars(taken)["output_dim"] = 0
+        shards = () if shard is None else (shard,)
+        misfit = ValueError(f"must have the rows that the config gives {layer.prefix}, got {n}")
+        try:
+            self._load_as_vllm(taken, torch.arange(n, device="cpu"), *shards)
+        except (AssertionError, RuntimeError) as error:
+            raise misfit from error
+        if n > (taken >= 0).sum() * layer.tp_size:
+            raise misfit
+        return taken.tolist()
+
+    def _pack(self) -> None:
+        """Neighbours share a call if they can."""
+        groups: list[list[QuantizedWeight]] = []
+        for first in sorted(self._pieces):
+            piece = self._pieces.pop(first)
+            if groups and not (reason := difference([groups[-1][0], piece])):
+                groups[-1].append(piece)
+                continue
+            if groups:
+                logger.warning_once(
+                    "needlefish: some fused layers take several calls. To share one, parts %s",
+                    reason,
+                )
+            groups.append([piece])
+        self.store.fill([pack(concatenate(group), self.store.device) for group in groups])
+        # Plain tensors, since vLLM's compiler splits and caches the graph that they enter.
+        self._operands = [(w._bytes, w._layout, w._n) for w in self.store.weights]
+
+
+def _runs(rows: Sequence[int]) -> list[tuple[int, slice]]:
+    """Each run of consecutive rows, after the position of its first. -1 is no row."""
+    runs: list[tuple[int, slice]] = []
+    for position, row in enumerate(rows):
+        if position and row > 0 and row == rows[position - 1] + 1:
+            first, run = runs[-1]
+            runs[-1] = first, slice(run.start, row + 1)
+        elif row >= 0:
+            runs.append((position, slice(row, row + 1)))
+    return runs
+
+
+def _without_static_scale(weight: QuantizedWeight) -> QuantizedWeight:
+    """MLA recovers W by multiplying the identity, whose ones a static scale would round or clip."""
+    scheme = weight.scheme.replace("-as", "")
+    return replace(weight, scheme=scheme, input_scale=None, input_zero_point=None)

@@ -1,0 +1,167 @@
+"""What tests do inside vLLM's processes. `load` leaves a model there for the other functions."""
+
+import os
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+from vllm import LLM, EngineArgs, SamplingParams, distributed
+from vllm.compilation.caching import compute_env_and_config_hashes
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import get_model, get_model_loader, reload
+
+import needlefish as nf
+
+OPTIONS = {
+    "quantization": "needlefish",
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 32,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 2**22,
+    "worker_cls": "interpreted_worker.InterpretedWorker",
+    "kernel_config": {"enable_jit_warmup": False},
+}
+
+loaded = SimpleNamespace()
+
+
+def join(rank, count, rendezvous):
+    with set_current_vllm_config(None):
+        distributed.init_distributed_environment(
+            count, rank, f"file://{rendezvous}", rank, "gloo", timeout=timedelta(minutes=3)
+        )
+
+
+def configure(folder, **options):
+    count = torch.distributed.get_world_size()
+    arguments = EngineArgs(str(folder), tensor_parallel_size=count, **_options(options))
+    try:
+        return arguments.create_engine_config()
+    except ValueError as error:  # Pydantic's cannot be sent to the test's process.
+        raise ValueError(str(error)) from error
+
+
+def load(folder, environment=(), **options):
+    """Returns the name of each module's method."""
+    nf.set_batch_invariant(False)
+    with patch.dict(os.environ, environment):
+        loaded.config = configure(folder, **options)
+        with set_current_vllm_config(loaded.config):
+            distributed.destroy_model_parallel()  # Its groups depend on the model.
+            distributed.initialize_model_parallel(torch.distributed.get_world_size())
+            loaded.model = get_model(vllm_config=loaded.config)
+    return {
+        name: type(module.quant_method).__name__
+        for name, module in loaded.model.named_modules()
+        if hasattr(module, "quant_method")
+    }
+
+
+def load_experts(folder, name, **arguments):
+    """One layer, with options that no small model has. It becomes the model."""
+    load(folder)
+    stored = load_file(folder / "model.safetensors")
+    loaded.config = config = configure(folder)
+    with set_current_vllm_config(config):
+        loaded.model = FusedMoEFactory(quant_config=config.quant_config, prefix=name, **arguments)
+        experts = loaded.model.routed_experts
+        ours = [key for key in stored if key.startswith(name)]
+        list(experts.load_weights((key.removeprefix(f"{name}."), stored[key]) for key in ours))
+        experts.quant_method.process_weights_after_loading(experts)
+
+
+def load_again(folder):
+    """As a worker's reload_weights does."""
+    config, model = loaded.config, loaded.model
+    weights = get_model_loader(config.load_config).get_all_weights(
+        configure(folder).model_config, model
+    )
+    with set_current_vllm_config(config):
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(weights)
+        reload.finalize_layerwise_reload(model, config.model_config)
+
+
+def load_more(folder, name):
+    loaded.model.load_weights([(name, load_file(folder / "model.safetensors")[name])])
+
+
+@torch.no_grad()
+def multiply(name, x):
+    """The outputs of each part of a layer. x is whole, and so is a row-parallel layer's output."""
+    layer = loaded.model.get_submodule(name)
+    if isinstance(layer, ParallelLMHead):
+        return [loaded.model.compute_logits(x)]
+    if isinstance(layer, RowParallelLinear) and layer.input_is_parallel:
+        x = x.chunk(layer.tp_size, dim=-1)[layer.tp_rank]
+    y = layer(x)[0] if layer.return_bias else layer(x)
+    is_gathered = getattr(layer, "gather_output", False)
+    return [y] if is_gathered else list(y.split(layer.output_partition_sizes, dim=-1))
+
+
+@torch.no_grad()
+def forward(name, x):
+    with set_forward_context(None, loaded.config, num_tokens=x.shape[-2]):
+        return loaded.model.get_submodule(name)(x.clone())
+
+
+@torch.no_grad()
+def run_experts(name, x, weights, indices):
+    """This rank's share, with the routing given."""
+    return loaded.model.get_submodule(name).forward_modular(x, weights, indices)
+
+
+def recovered_weight(name):
+    return get_and_maybe_dequant_weights(loaded.model.get_submodule(name))
+
+
+def attribute(name, key):
+    return getattr(loaded.model.get_submodule(name), key)
+
+
+def addresses(name):
+    return [w._bytes.data_ptr() for w in attribute(name, "quant_method").store.weights]
+
+
+def compile_key():
+    return compute_env_and_config_hashes(loaded.config)[1]
+
+
+def is_batch_invariant():
+    return nf.is_batch_invariant()
+
+
+def chosen_method(folder, **options):
+    return type(configure(folder, dtype="float16", **options).quant_config).__name__
+
+
+def generate(folder, prompts, tokens, **options):
+    """For each prompt, the greedy tokens and each one's log-probabilities, [tokens, vocabulary]."""
+    with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        llm = LLM(str(folder), max_logprobs=-1, **_options(options))
+    sampling = SamplingParams(
+        temperature=0, max_tokens=tokens, logprobs=-1, detokenize=False, ignore_eos=True
+    )
+    results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+    llm.llm_engine.engine_core.shutdown()
+    return [
+        (
+            list(output.token_ids),
+            torch.tensor([[step[i].logprob for i in sorted(step)] for step in output.logprobs]),
+        )
+        for output in (result.outputs[0] for result in results)
+    ]
+
+
+def _options(changes):
+    # vLLM's own compiled operators are for CUDA. This gives their PyTorch forms.
+    return OPTIONS | {"compilation_config": {"custom_ops": ["none"]}} | changes

@@ -1,0 +1,171 @@
+"""vLLM's routed experts, against one `nf.linear` for each projection of each expert."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import gelu, silu
+
+from models import EXPERTS, FORMATS, HIDDEN, INTERMEDIATE, MIXTURES, TOP_K, linear, mixture, put
+
+ROUTED = "model.layers.0.mlp.experts.routed_experts"
+
+
+def swiglu(gate, up):
+    return silu(gate) * up
+
+
+def expert(checkpoint, paths, x, cuts, function=swiglu):
+    """Summed over `cuts` of its inner dimension, since each rounds its activations for itself."""
+    gate, up, down = (checkpoint.weights[path] for path in paths)
+    inner = function(linear(x, gate), linear(x, up))
+    step = inner.shape[1] // cuts
+    shares = [slice(start, start + step) for start in range(0, inner.shape[1], step)]
+    return sum(linear(inner[:, share], down[:, share]) for share in shares)
+
+
+def routed(checkpoint, x, weights, indices, cuts, model_type="qwen3_moe", function=swiglu):
+    _, block, projections = MIXTURES[model_type]
+    y = torch.zeros_like(x)
+    for number in range(EXPERTS):
+        paths = [f"model.layers.0.{block}.experts.{number}.{each}" for each in projections]
+        share = (weights * (indices == number)).sum(1, keepdim=True)
+        y += share * expert(checkpoint, paths, x, cuts, function)
+    return y
+
+
+def check_block(ranks, checkpoint, folder, model_type="qwen3_moe", expert_parallel=False):
+    methods, *_ = ranks("load", checkpoint.write(folder), enable_expert_parallel=expert_parallel)
+    (name,) = (name for name in methods if name.endswith(".routed_experts"))
+    assert methods[name] == "NeedlefishMoEMethod"
+    block = f"model.layers.0.{MIXTURES[model_type][1]}"
+    x = torch.randn(9, HIDDEN)
+    scores = (x @ checkpoint.tensors[f"{block}.gate.weight"].float().T).softmax(1)
+    weights, indices = scores.topk(TOP_K)
+    weights /= weights.sum(1, keepdim=True)
+    cuts = 1 if expert_parallel else ranks.count
+    expected = routed(checkpoint, x, weights, indices, cuts, model_type)
+    if model_type == "qwen2_moe":
+        paths = [f"{block}.shared_expert.{each}" for each in MIXTURES[model_type][2]]
+        gate = checkpoint.tensors[f"{block}.shared_expert_gate.weight"].float()
+        expected += (x @ gate.T).sigmoid() * expert(checkpoint, paths, x, ranks.count)
+        x, expected = x[None], expected[None]  # vLLM runs this model through Transformers' own.
+    for y in ranks("forward", name.removesuffix(".experts.routed_experts"), x):
+        torch.testing.assert_close(y, expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format(ranks, name, tmp_path):
+    check_block(ranks, mixture(name), tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe"])
+def test_other_names_and_shared_experts(ranks, model_type, tmp_path):
+    check_block(ranks, mixture("compressed-tensors", model_type), tmp_path, model_type)
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "fp8-static"])
+def test_expert_parallelism(two_ranks, name, tmp_path):
+    checkpoint = mixture(name)
+    check_block(two_ranks, checkpoint, tmp_path, expert_parallel=True)
+
+    # vLLM gives padding the expert -1, which as an index would be the last one.
+    x, weights = torch.randn(3, HIDDEN), torch.rand(3, TOP_K)
+    indices = torch.tensor([[-1, -1], [0, 3], [2, -1]])
+    shares = two_ranks("run_experts", ROUTED, x, weights, indices)
+    torch.testing.assert_close(sum(shares), routed(checkpoint, x, weights, indices, cuts=1))
+
+
+def test_experts_that_are_stored_as_stacks(ranks, tmp_path):
+    checkpoint = mixture("fp8-blocks", moe_intermediate_size=256)
+    experts = "model.layers.0.mlp.experts"
+    stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    for stack, parts in stacks.items():
+        for suffix in ("", "_scale_inv"):
+            checkpoint.tensors[f"{experts}.{stack}{suffix}"] = torch.stack(
+                [
+                    torch.cat(
+                        [checkpoint.tensors.pop(f"{experts}.{e}.{p}.weight{suffix}") for p in parts]
+                    )
+                    for e in range(EXPERTS)
+                ]
+            )
+    check_block(ranks, checkpoint, tmp_path)
+
+
+def test_an_expert_that_calibration_never_reached(ranks, tmp_path):
+    """Its columns keep their order, or its zero points are all the middle code."""
+    for name in ("gptq-act-order", "awq"):
+        checkpoint = mixture(name)
+        for projection in ("gate_proj", "up_proj", "down_proj"):
+            weight = checkpoint.weights[path := f"model.layers.0.mlp.experts.1.{projection}"]
+            put(checkpoint, path, name, replace(weight, group_index=None, zero_points=None))
+        check_block(ranks, checkpoint, tmp_path)
+
+
+def test_a_missing_expert_is_named(one_rank, tmp_path):
+    checkpoint = mixture("awq")
+    checkpoint.put_tensors("model.layers.0.mlp.experts.2.up_proj", {})
+    with pytest.raises(ValueError, match=r"mlp\.experts\.2\.up_proj: is missing"):
+        one_rank("load", checkpoint.write(tmp_path))
+
+
+def test_experts_of_another_size_are_refused(one_rank, tmp_path):
+    checkpoint = mixture("awq")
+    checkpoint.config["moe_intermediate_size"] = INTERMEDIATE - 32
+    with pytest.raises(ValueError, match=r"experts\.0\.\w+\.qweight: the config makes its shape"):
+        one_rank("load", checkpoint.write(tmp_path))
+
+
+def load_experts(ranks, folder, activation, top_k=TOP_K, **options):
+    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
+    options |= {"activation": activation, "top_k": top_k}
+    ranks("load_experts", folder, "model.layers.0.mlp.experts", **sizes, **options)
+
+
+def clamped(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "options", "function"),
+    [
+        ("gelu", {}, lambda gate, up: gelu(gate) * up),
+        ("gelu_tanh", {}, lambda gate, up: gelu(gate, approximate="tanh") * up),
+        (
+            "swigluoai_uninterleave",
+            {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
+            clamped,
+        ),
+    ],
+)
+def test_activations(one_rank, activation, options, function, tmp_path):
+    checkpoint = mixture("awq")
+    load_experts(one_rank, checkpoint.write(tmp_path), activation, **options)
+    x, weights = 10 * torch.randn(6, HIDDEN), torch.rand(6, TOP_K)
+    indices = torch.rand(6, EXPERTS).topk(TOP_K).indices
+    (y,) = one_rank("run_experts", "routed_experts", x, weights, indices)
+    torch.testing.assert_close(y, routed(checkpoint, x, weights, indices, 1, function=function))
+
+
+def test_routing_weights_may_scale_the_input(one_rank, tmp_path):
+    checkpoint = mixture("awq")
+    load_experts(one_rank, checkpoint.write(tmp_path), "silu", 1, apply_router_weight_on_input=True)
+    x, weights, indices = torch.randn(6, HIDDEN), torch.rand(6, 1), torch.randint(EXPERTS, (6, 1))
+    (y,) = one_rank("run_experts", "routed_experts", x, weights, indices)
+    torch.testing.assert_close(y, routed(checkpoint, x * weights, torch.ones(6, 1), indices, 1))
+
+
+@pytest.mark.parametrize(
+    ("activation", "options", "message"),
+    [
+        ("swiglustep", {}, r"the experts' activation.*got \('swiglustep'"),
+        ("silu", {"swiglu_limit": 10.0}, r"the experts' activation.*got \('silu', 10"),
+        ("silu", {"has_bias": True}, "experts must have no biases"),
+        ("silu", {"apply_router_weight_on_input": True}, "one expert a token, got 2"),
+    ],
+)
+def test_what_the_block_cannot_compute_is_refused(one_rank, activation, options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load_experts(one_rank, mixture("awq").write(tmp_path), activation, **options)

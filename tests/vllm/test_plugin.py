@@ -1,0 +1,129 @@
+"""Registration, and what is refused."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import needlefish as nf
+from checkpoint_files import DOWN, UP, float_model, random_weight
+from models import AS_MISTRAL, dense
+
+
+def test_the_entry_point_only_registers():
+    code = """
+import sys, torch
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+from vllm.plugins import load_general_plugins
+
+methods, modules = list(QUANTIZATION_METHODS), set(sys.modules)
+from needlefish._vllm import register
+register()
+added = {name.partition(".")[0] for name in set(sys.modules) - modules}
+assert added - sys.stdlib_module_names == {"needlefish"}, added
+assert "needlefish._vllm._checkpoint" not in sys.modules
+assert not torch.cuda.is_initialized()
+load_general_plugins()
+assert QUANTIZATION_METHODS == [*methods, "needlefish"], QUANTIZATION_METHODS
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("awq", "AutoAWQConfig"),
+        ("compressed-tensors", "CompressedTensorsConfig"),
+        ("fp8-blocks", "Fp8Config"),
+    ],
+)
+def test_only_the_flag_chooses_us(one_rank, name, theirs, tmp_path):
+    folder = dense(name).write(tmp_path)
+    assert one_rank("chosen_method", folder, quantization=None) == [theirs]
+    assert one_rank("chosen_method", folder) == ["NeedlefishConfig"]
+
+
+def test_a_float_checkpoint_is_refused(one_rank, tmp_path):
+    float_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="got a float one"):
+        one_rank("load", tmp_path)
+
+
+def drop_scales(checkpoint):
+    del checkpoint.tensors[f"{DOWN}.scales"]
+
+
+def drop_part(checkpoint):
+    checkpoint.put_tensors(UP, {})
+
+
+def shorten_scales(checkpoint):
+    checkpoint.tensors[f"{DOWN}.scales"] = checkpoint.tensors[f"{DOWN}.scales"][:2]
+
+
+def spoil_group_index(checkpoint):
+    checkpoint.tensors[f"{DOWN}.g_idx"][5] = 3
+
+
+def add_stray(checkpoint):
+    checkpoint.tensors[f"{DOWN}.weight_scale"] = torch.ones(1)
+
+
+def add_rows(checkpoint):
+    checkpoint.put(UP, "gptq", random_weight("w4a16-g32-zp", 128, 64, True))
+
+
+def remove_rows(checkpoint):
+    checkpoint.put(UP, "gptq", random_weight("w4a16-g32-zp", 64, 64, True))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (drop_scales, f"{DOWN}: must have a matrix named scales"),
+        (drop_part, "layers.1.mlp.gate_up_proj: vLLM did not pass all of its tensors"),
+        (shorten_scales, rf"{DOWN}.scales: the config makes its shape \[3, 64\], got \[2, 64\]"),
+        (spoil_group_index, f"{DOWN}.g_idx: "),
+        (add_stray, f"{DOWN}.weight_scale: is no part of this gptq layer"),
+        (add_rows, f"{UP}: must have the rows that the config gives .*, got 128"),
+        (remove_rows, f"{UP}: must have the rows that the config gives .*, got 64"),
+    ],
+)
+def test_damage_is_named(one_rank, damage, message, tmp_path):
+    checkpoint = dense("gptq-act-order")
+    damage(checkpoint)
+    with pytest.raises(ValueError, match=message):
+        one_rank("load", checkpoint.write(tmp_path))
+
+
+def test_dummy_weights_are_refused(one_rank, tmp_path):
+    with pytest.raises(ValueError, match="--load-format does not use its layers' loaders"):
+        one_rank("load", dense("awq").write(tmp_path), load_format="dummy")
+
+
+def test_a_layer_that_was_taken_for_float_refuses_scales(one_rank, tmp_path):
+    """Its FP8 codes would otherwise be converted to floats, and used unscaled."""
+    checkpoint = dense("fp8-static")
+    whole = checkpoint.write(tmp_path / "whole")
+    checkpoint.put_tensors(DOWN, {})
+    one_rank("load", checkpoint.write(tmp_path / "partial"), **AS_MISTRAL)
+    with pytest.raises(ValueError, match=f"{DOWN}: is quantised, but needlefish found no layer"):
+        one_rank("load_more", whole, f"{DOWN}.weight_scale")
+
+
+def test_a_reload_must_keep_layouts(one_rank, tmp_path):
+    one_rank("load", dense("gptq-act-order").write(tmp_path / "first"))
+    other = dense("gptq-act-order")
+    other.tensors[f"{DOWN}.scales"] = other.tensors[f"{DOWN}.scales"].float()
+    with pytest.raises(ValueError, match=f"{DOWN}: a reload must keep the layouts"):
+        one_rank("load_again", other.write(tmp_path / "second"))
+
+
+def test_a_squared_relu_is_not_applied_twice(one_rank, tmp_path):
+    arcee = {"model_type": "arcee", "architectures": ["ArceeForCausalLM"], "hidden_act": "relu2"}
+    model = float_model(**arcee)
+    nf.quantize_(model, "wfp8afp8-a2of4-relu2")
+    nf.save_pretrained(model, tmp_path)
+    with pytest.raises(ValueError, match="down_proj: is saved as -relu2"):
+        one_rank("load", tmp_path)
