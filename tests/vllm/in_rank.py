@@ -12,10 +12,11 @@ from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model, get_model_loader, reload
+from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 import needlefish as nf
 
@@ -55,9 +56,8 @@ def load(folder, environment=(), **options):
     nf.set_batch_invariant(False)
     with patch.dict(os.environ, environment):
         loaded.config = configure(folder, **options)
+        _make_groups()
         with set_current_vllm_config(loaded.config):
-            distributed.destroy_model_parallel()  # Its groups depend on the model.
-            distributed.initialize_model_parallel(torch.distributed.get_world_size())
             loaded.model = get_model(vllm_config=loaded.config)
     return {
         name: type(module.quant_method).__name__
@@ -68,15 +68,34 @@ def load(folder, environment=(), **options):
 
 def load_experts(folder, name, **arguments):
     """One layer, with options that no small model has. It becomes the model."""
-    load(folder)
-    stored = load_file(folder / "model.safetensors")
     loaded.config = config = configure(folder)
+    _make_groups()
+    stored = load_file(folder / "model.safetensors")
     with set_current_vllm_config(config):
         loaded.model = FusedMoEFactory(quant_config=config.quant_config, prefix=name, **arguments)
         experts = loaded.model.routed_experts
         ours = [key for key in stored if key.startswith(name)]
         list(experts.load_weights((key.removeprefix(f"{name}."), stored[key]) for key in ours))
         experts.quant_method.process_weights_after_loading(experts)
+
+
+def load_merged(folder, name, sizes, shards):
+    """One layer, from the paths that `shards` gives ids to. It becomes the model's only one."""
+    loaded.config = configure(folder)
+    _make_groups()
+    quantization = loaded.config.quant_config
+    quantization.packed_modules_mapping = {name: list(shards)}
+    stored = load_file(folder / "model.safetensors")
+    with set_current_vllm_config(loaded.config):
+        layer = MergedColumnParallelLinear(64, sizes, False, quant_config=quantization, prefix=name)
+    loaded.model = torch.nn.ModuleDict({name: layer})
+    stacked = {
+        f"{path}.": (f"{name}.", shard) for path, shard in shards.items() if shard is not None
+    }
+    weights = [(key, tensor) for key, tensor in stored.items() if key.startswith(tuple(stacked))]
+    mapper = WeightsMapper(orig_to_new_stacked=stacked)
+    AutoWeightsLoader(loaded.model).load_weights(weights, mapper=mapper)
+    layer.quant_method.process_weights_after_loading(layer)
 
 
 def load_again(folder):
@@ -144,15 +163,16 @@ def chosen_method(folder, **options):
     return type(configure(folder, dtype="float16", **options).quant_config).__name__
 
 
-def generate(folder, prompts, tokens, **options):
+def generate(folder, prompts, tokens, environment=(), **options):
     """For each prompt, the greedy tokens and each one's log-probabilities, [tokens, vocabulary]."""
-    with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    distributed.destroy_model_parallel()  # The last engine may have had other groups.
+    with patch.dict(os.environ, environment, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
         llm = LLM(str(folder), max_logprobs=-1, **_options(options))
-    sampling = SamplingParams(
-        temperature=0, max_tokens=tokens, logprobs=-1, detokenize=False, ignore_eos=True
-    )
-    results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
-    llm.llm_engine.engine_core.shutdown()
+        sampling = SamplingParams(
+            temperature=0, max_tokens=tokens, logprobs=-1, detokenize=False, ignore_eos=True
+        )
+        results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+        llm.llm_engine.engine_core.shutdown()
     return [
         (
             list(output.token_ids),
@@ -160,6 +180,13 @@ def generate(folder, prompts, tokens, **options):
         )
         for output in (result.outputs[0] for result in results)
     ]
+
+
+def _make_groups():
+    """They depend on the model."""
+    with set_current_vllm_config(loaded.config):
+        distributed.destroy_model_parallel()
+        distributed.initialize_model_parallel(torch.distributed.get_world_size())
 
 
 def _options(changes):

@@ -16,8 +16,8 @@ import requests
 import torch
 
 import needlefish as nf
-from checkpoint_files import quantized_layers, vectors
-from models import AS_MISTRAL, GOLDEN, mixture
+from checkpoint_files import float_model, quantized_layers, vectors
+from models import GOLDEN, MIXTURES, TOP_K, dense, mixture
 
 PROMPTS = [[1, 5, 9, 33, 63, 7], [1, 40, 2]]
 TOKENS = 3
@@ -59,9 +59,24 @@ def test_fp8_activations_generate(engine_process):
         assert (found - expected).norm() < (exact - expected).norm() / 2
 
 
-def test_a_compiled_model_generates(engine_process):
-    folder = vectors() / "checkpoints" / "gptq_v2_dynamic"
-    check_generation(engine_process, folder, enforce_eager=False, **AS_MISTRAL)
+@pytest.mark.parametrize("worker", ["InterpretedWorker", "PiecewiseWorker"])
+def test_a_compiled_model_generates(engine_process, worker, tmp_path):
+    checkpoint = dense("gptq-act-order")
+    checkpoint.make_float("model.layers.0.self_attn.v_proj")
+    cache = tmp_path / "cache"
+    options = {"enforce_eager": False, "worker_cls": f"interpreted_worker.{worker}"}
+    options["environment"] = {"VLLM_CACHE_ROOT": str(cache)}
+    check_generation(engine_process, checkpoint.write(tmp_path / "model"), **options)
+    if worker == "PiecewiseWorker":
+        (graph,) = cache.rglob("computation_graph.py")
+        assert "needlefish._linear_forward" in graph.read_text()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+def test_experts_that_the_library_saved_generate(engine_process, model_type, tmp_path):
+    config = MIXTURES[model_type][0] | {"model_type": model_type, "num_experts_per_tok": TOP_K}
+    nf.save_pretrained(nf.quantize_(float_model(**config), "w4a16-g32"), tmp_path)
+    check_generation(engine_process, tmp_path)
 
 
 @contextmanager

@@ -93,6 +93,15 @@ def test_experts_that_are_stored_as_stacks(ranks, tmp_path):
     check_block(ranks, checkpoint, tmp_path)
 
 
+def test_experts_that_vllm_renames(one_rank, tmp_path):
+    checkpoint = mixture("awq", "mixtral")
+    for ours, theirs in zip(MIXTURES["qwen3_moe"][2], MIXTURES["mixtral"][2], strict=True):
+        checkpoint.tensors = {
+            key.replace(f".{theirs}.", f".{ours}."): t for key, t in checkpoint.tensors.items()
+        }
+    check_block(one_rank, checkpoint, tmp_path, "mixtral")
+
+
 def test_an_expert_that_calibration_never_reached(ranks, tmp_path):
     """Its columns keep their order, or its zero points are all the middle code."""
     for name in ("gptq-act-order", "awq"):

@@ -1,5 +1,7 @@
 """vLLM's own models, layers and loaders, against `nf.linear` on the weights of the checkpoint."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,6 +9,7 @@ from safetensors.torch import load_file
 import needlefish as nf
 from checkpoint_files import Checkpoint, float_model, quantized_layers, random_weight, vectors
 from models import AS_MISTRAL, FORMATS, GOLDEN, dense, linear
+from test_sparse_models import with_bitmasks
 
 OURS = "NeedlefishLinearMethod"
 QKV = "model.layers.0.self_attn.qkv_proj"
@@ -116,6 +119,43 @@ def test_a_model_may_reorder_rows(ranks, tmp_path):
     for rank, ys in enumerate(ranks("multiply", path, x)):
         for y, whole in zip(ys, by_kind, strict=True):
             assert torch.equal(y, whole.flatten(1).chunk(ranks.count, dim=1)[rank])
+
+
+def test_a_stored_layer_may_fill_several_shards(ranks, tmp_path):
+    """Qwen3.5 stores q, k and v as one, beside z. Gemma 4 uses its keys as values too."""
+    checkpoint = dense("gptq-act-order")
+    checkpoint.settings["dynamic"] = {"z": {"bits": 8}}
+    first, z = (
+        random_weight("w4a16-g32-zp", 96, 64, True),
+        random_weight("w8a16-g32-zp", 32, 64, True),
+    )
+    checkpoint.put("first", "gptq", first)
+    checkpoint.put("z", "gptq", z)
+    folder = checkpoint.write(tmp_path)
+    ranks("load_merged", folder, "merged", [64, 16, 16, 32], {"first": (0, 1, 2), "z": 3})
+    check_layer(ranks, "merged", [first[:64], first[64:80], first[80:], z], [None] * 4)
+    ranks("load_merged", folder, "merged", [96, 32, 32], {"first": 0, "z": [1, 2], "absent": None})
+    check_layer(ranks, "merged", [first, z, z], [None] * 3)
+
+
+def test_a_model_that_was_saved_without_its_head(one_rank, tmp_path):
+    checkpoint = dense("awq")
+    del checkpoint.tensors["lm_head.weight"]
+    checkpoint.tensors = {key.removeprefix("model."): t for key, t in checkpoint.tensors.items()}
+    check_model(
+        one_rank, checkpoint.write(tmp_path), checkpoint.weights, runner="pooling", **AS_MISTRAL
+    )
+
+
+def test_bitmasks(ranks, tmp_path):
+    model = nf.quantize_(float_model(), "w8a8-2of4")
+    nf.save_pretrained(model, tmp_path / "dense")
+    settings = json.loads((tmp_path / "dense/config.json").read_text())["quantization_config"]
+    del settings["needlefish_scheme_suffixes"]
+    tensors = load_file(tmp_path / "dense/model.safetensors")
+    check_model(
+        ranks, with_bitmasks(tmp_path / "sparse", tensors, settings), quantized_layers(model)
+    )
 
 
 def test_parts_share_a_call_when_they_can(one_rank, tmp_path):

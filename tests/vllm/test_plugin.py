@@ -50,6 +50,16 @@ def test_a_float_checkpoint_is_refused(one_rank, tmp_path):
         one_rank("load", tmp_path)
 
 
+def test_tiled_formats_are_refused(one_rank, tmp_path):
+    checkpoint = dense("compressed-tensors")
+    checkpoint.tensors[f"{UP}.scale_packed"] = checkpoint.tensors.pop(f"{UP}.weight_scale")
+    with pytest.raises(ValueError, match=f"{UP}.scale_packed: marlin-24 is not served"):
+        one_rank("load", checkpoint.write(tmp_path))
+    checkpoint.config["quantization_config"] = {"quant_method": "qqq", "wbits": 4, "group_size": -1}
+    with pytest.raises(ValueError, match=r"needlefish serves checkpoints of .*, got qqq"):
+        one_rank("load", checkpoint.write(tmp_path))
+
+
 def drop_scales(checkpoint):
     del checkpoint.tensors[f"{DOWN}.scales"]
 
