@@ -1,6 +1,7 @@
 """vLLM's routed experts, against one `nf.linear` for each projection of each expert."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.nn.functional import gelu, silu
 
 from models import EXPERTS, FORMATS, HIDDEN, INTERMEDIATE, MIXTURES, TOP_K, linear, mixture, put
 
-ROUTED = "model.layers.0.mlp.experts.routed_experts"
+BLOCK = "model.layers.0.mlp.experts"
 
 
 def swiglu(gate, up):
@@ -72,25 +73,33 @@ def test_expert_parallelism(two_ranks, name, tmp_path):
     # vLLM gives padding the expert -1, which as an index would be the last one.
     x, weights = torch.randn(3, HIDDEN), torch.rand(3, TOP_K)
     indices = torch.tensor([[-1, -1], [0, 3], [2, -1]])
-    shares = two_ranks("run_experts", ROUTED, x, weights, indices)
+    shares = two_ranks("run_experts", f"{BLOCK}.routed_experts", x, weights, indices)
     torch.testing.assert_close(sum(shares), routed(checkpoint, x, weights, indices, cuts=1))
 
 
-def test_experts_that_are_stored_as_stacks(ranks, tmp_path):
+def stacked():
     checkpoint = mixture("fp8-blocks", moe_intermediate_size=256)
-    experts = "model.layers.0.mlp.experts"
     stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-    for stack, parts in stacks.items():
-        for suffix in ("", "_scale_inv"):
-            checkpoint.tensors[f"{experts}.{stack}{suffix}"] = torch.stack(
-                [
-                    torch.cat(
-                        [checkpoint.tensors.pop(f"{experts}.{e}.{p}.weight{suffix}") for p in parts]
-                    )
-                    for e in range(EXPERTS)
-                ]
-            )
-    check_block(ranks, checkpoint, tmp_path)
+    for (stack, parts), suffix in product(stacks.items(), ("", "_scale_inv")):
+        names = [f"{BLOCK}.{e}.{part}.weight{suffix}" for e in range(EXPERTS) for part in parts]
+        rows = torch.cat([checkpoint.tensors.pop(name) for name in names])
+        checkpoint.tensors[f"{BLOCK}.{stack}{suffix}"] = rows.unflatten(0, (EXPERTS, -1))
+    return checkpoint
+
+
+def test_experts_that_are_stored_as_stacks(ranks, tmp_path):
+    check_block(ranks, stacked(), tmp_path)
+
+
+def test_stacks_that_are_stored_transposed(one_rank, tmp_path):
+    checkpoint = stacked()
+    checkpoint.tensors |= {k: t.mT for k, t in checkpoint.tensors.items() if k.startswith(BLOCK)}
+    options = {"intermediate_size": 256, "is_fused_checkpoint_transposed": True}
+    load_experts(one_rank, checkpoint.write(tmp_path), "silu", **options)
+    x, weights = torch.randn(6, HIDDEN), torch.rand(6, TOP_K)
+    indices = torch.rand(6, EXPERTS).topk(TOP_K).indices
+    (y,) = one_rank("run_experts", "routed_experts", x, weights, indices)
+    torch.testing.assert_close(y, routed(checkpoint, x, weights, indices, 1))
 
 
 def test_experts_that_vllm_renames(one_rank, tmp_path):
@@ -129,7 +138,7 @@ def test_experts_of_another_size_are_refused(one_rank, tmp_path):
 def load_experts(ranks, folder, activation, top_k=TOP_K, **options):
     sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
     options |= {"activation": activation, "top_k": top_k}
-    ranks("load_experts", folder, "model.layers.0.mlp.experts", **sizes, **options)
+    ranks("load_experts", folder, BLOCK, **(sizes | options))
 
 
 def clamped(gate, up):

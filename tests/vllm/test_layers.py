@@ -147,6 +147,12 @@ def test_a_model_that_was_saved_without_its_head(one_rank, tmp_path):
     )
 
 
+def test_a_tied_float_head_stays_vllms(one_rank, tmp_path):
+    checkpoint = dense("awq", tie_word_embeddings=True)
+    del checkpoint.tensors["lm_head.weight"]
+    check_model(one_rank, checkpoint.write(tmp_path), checkpoint.weights)
+
+
 def test_bitmasks(ranks, tmp_path):
     model = nf.quantize_(float_model(), "w8a8-2of4")
     nf.save_pretrained(model, tmp_path / "dense")

@@ -9,6 +9,7 @@ import torch
 import needlefish as nf
 from checkpoint_files import DOWN, UP, float_model, random_weight
 from models import AS_MISTRAL, dense
+from needlefish._vllm._checkpoint import Checkpoint
 
 
 def test_the_entry_point_only_registers():
@@ -58,6 +59,17 @@ def test_tiled_formats_are_refused(one_rank, tmp_path):
     checkpoint.config["quantization_config"] = {"quant_method": "qqq", "wbits": 4, "group_size": -1}
     with pytest.raises(ValueError, match=r"needlefish serves checkpoints of .*, got qqq"):
         one_rank("load", checkpoint.write(tmp_path))
+
+
+def test_other_tensors_do_not_make_a_layer_quantised(tmp_path):
+    checkpoint = dense("awq")
+    del checkpoint.tensors["lm_head.weight"]
+    for name in ("logit_scale", "gate.weight", "gate.e_score_correction_bias", "gate.tid2eid"):
+        checkpoint.tensors[name] = torch.ones(4, 64)
+    found = Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
+    assert found.find("lm_head") is None
+    assert found.find("gate").is_float
+    assert not found.find(UP).is_float
 
 
 def drop_scales(checkpoint):

@@ -12,7 +12,7 @@ from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
 _METHODS = ("gptq", "awq", "compressed-tensors", "fp8")
 
 # vLLM loads these itself: biases, and the scales of its attention cache.
-_LEFT_TO_VLLM = re.compile(r"bias|(q|k|v|kv|prob)_(scale|zero_point)")
+_LEFT_TO_VLLM = re.compile(r".*bias|(q|k|v|kv|prob)_(scale|zero_point)")
 
 
 class Source(NamedTuple):
@@ -23,7 +23,10 @@ class Source(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.headers.keys() == {"weight"} and self.headers["weight"].dtype in FLOAT_TYPES
+        """Whether vLLM can load it alone. A float weight may have scales that were measured."""
+        weight = self.headers.get("weight")
+        has_scales = any("scale" in suffix for suffix in self.headers)
+        return weight is not None and weight.dtype in FLOAT_TYPES and not has_scales
 
     @property
     def place(self) -> str:
@@ -54,7 +57,7 @@ class Checkpoint:
             if suffix == "scale_packed":  # Its rows are tiled, and vLLM's models may reorder rows.
                 raise ValueError(f"{header}: marlin-24 is not served; load it and save it again")
             is_cache_scale = self.method == "fp8" and suffix == "output_scale"
-            if not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
+            if path and not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
                 by_path[path][suffix] = header
         self._sources = {path: Source(path, headers) for path, headers in by_path.items()}
 

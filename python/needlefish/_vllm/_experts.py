@@ -147,7 +147,7 @@ def _in_stack(stacks: Source | None, projection: str) -> Source | None:
     headers = {
         suffix.replace(projection, "weight"): header
         for suffix, header in stacks.headers.items()
-        if suffix.startswith(projection) and not suffix.endswith("bias")
+        if suffix.startswith(projection)
     }
     return Source(f"{stacks.path}.{projection}", headers)
 
