@@ -141,7 +141,7 @@ class FloatKernelsOf {
         const std::byte* const pair = codes + panel * panels.stride;
 #pragma GCC unroll 4
         for (int line = 0; line < 2 * Decoder::kPositionBytes; line += kCacheLine) {
-          __builtin_prefetch(pair + kStreamAhead + line);
+          __builtin_prefetch(pair + kStreamAhead + line, 0, /*locality=*/2);
         }
 #pragma GCC unroll 16
         for (int i = 0; i < 2 * kPanelVectors; ++i) {

@@ -52,7 +52,7 @@ struct TileStream {
 #pragma GCC unroll 8
       for (std::int64_t line = 0; line < kStepBytes; line += kCacheLine) {
         __builtin_prefetch(ahead + panel * panel_stride + line, 0,
-                           /*locality=*/kPanels == 1 ? 2 : 3);
+                           /*locality=*/2);
       }
     }
     ahead += ahead_stride;
