@@ -1,7 +1,9 @@
 // x as bfloat16, times bfloat16 weights or codes of up to 4 bits, where the processor multiplies
 // pairs of those.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -29,22 +31,16 @@ void load_row(const MatrixView& x, std::int64_t row, Bits* values) {
 
 // The instruction takes subnormal inputs and sums for zero. No sum is subnormal if the product of
 // the least bits of x and the weights is normal, and a bfloat16's is over 2^-8 of its magnitude.
-bool may_meet_subnormals(const MatrixView& x, const PackedView& weight) {
+double least_safe_input(const PackedView& weight) {
   constexpr float kLeastNormal = 0x1p-126F;
   float least_step = 0.5F;  // FP4's.
   if (has_bfloat16_codes(weight.layout.info)) {
     float least = 0;
     std::memcpy(&least, &weight.bytes[Sections(weight.layout).least_weight], sizeof least);
-    if (least < kLeastNormal) return true;
+    if (least < kLeastNormal) return std::numeric_limits<double>::infinity();
     least_step = least * 0x1p-8F;
   }
-  const double least_safe = kLeastNormal * std::max(0x1p8 / least_step, 1.0);
-  std::vector<Bits> values(x.columns);
-  for (std::int64_t row = 0; row < x.rows; ++row) {
-    load_row(x, row, values.data());
-    if (least_bfloat16(values.data(), x.columns) < least_safe) return true;
-  }
-  return false;
+  return kLeastNormal * std::max(0x1p8 / least_step, 1.0);
 }
 
 class Bfloat16Product final : public TiledProduct<Bits> {
@@ -86,13 +82,25 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 
 }  // namespace
 
-bool suits_bfloat16_product(const LinearCall& call) {
+AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
+  const MatrixView& x = call.x;
   const WeightInfo& info = call.weight.layout.info;
   const bool has_exact_nibbles =
       takes_nibbles(info.scheme.weight) && info.scheme.zero_points != ZeroPoints::kFloat;
-  return call.x.type == FloatType::kBFloat16 && !quantizes_activations(info.scheme) &&
-         (has_exact_nibbles || has_bfloat16_codes(info)) &&
-         !may_meet_subnormals(call.x, call.weight);
+  if (x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
+      !(has_exact_nibbles || has_bfloat16_codes(info))) {
+    return {{first, x.rows - first}, false};
+  }
+  const double least_safe = least_safe_input(call.weight);
+  std::vector<Bits> values(x.columns);
+  const auto suits = [&](std::int64_t row) {
+    load_row(x, row, values.data());
+    return std::isfinite(least_safe) && least_bfloat16(values.data(), x.columns) >= least_safe;
+  };
+  const bool suited = suits(first);
+  std::int64_t end = first + 1;
+  while (end < x.rows && suits(end) == suited) ++end;
+  return {{first, end - first}, suited};
 }
 
 std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set) {

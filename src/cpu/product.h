@@ -63,7 +63,14 @@ inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernel
 std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels,
                                             bool batch_invariant);
 
-bool suits_bfloat16_product(const LinearCall& call);
+// Rows of x that all suit the bfloat16 product, or of which none does.
+struct AlikeRows {
+  Range rows;
+  bool suit_bfloat16;
+};
+
+// As many as there are, from `first` on.
+AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first);
 std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set);
 
 // For schemes that multiplies_integers() accepts.

@@ -30,28 +30,27 @@ Range parts_of(std::int64_t count, std::int64_t size, std::int64_t begin, std::i
 }
 
 std::unique_ptr<Product> make_product(const LinearCall& call, const InstructionSet& set,
-                                      bool batch_invariant) {
+                                      bool in_bfloat16, bool batch_invariant) {
   if (multiplies_integers(call.weight.layout.info.scheme)) return make_integer_product(call, set);
-  // Whether it suits depends on every row of x.
-  if (!batch_invariant && set.bfloat16 != nullptr && suits_bfloat16_product(call))
-    return make_bfloat16_product(call, set);
+  if (in_bfloat16) return make_bfloat16_product(call, set);
   return make_float_product(call, *set.floats, batch_invariant);
 }
 
-// One call, at one of its passes. Threads may work on it at once.
+// Some rows of a call, at one of their passes. Threads may work on it at once.
 class Job {
  public:
-  Job(const LinearCall& call, std::unique_ptr<Product> product)
+  Job(const LinearCall& call, Range rows, std::unique_ptr<Product> product)
       : call_(&call),
+        end_(rows.first + rows.count),
         product_(std::move(product)),
         blocking_(product_->blocking()),
         sections_(call.weight.layout),
-        pass_(part_of({0, call.x.rows}, blocking_.pass, 0)),
+        pass_(part_of(rows, blocking_.pass, 0)),
         token_scales_(pass_.count, 1) {}
 
   void go_to_next_pass() {
     pass_.first += pass_.count;
-    pass_.count = std::min(blocking_.pass, call_->x.rows - pass_.first);
+    pass_.count = std::min(blocking_.pass, end_ - pass_.first);
   }
   [[nodiscard]] bool is_done() const { return pass_.count == 0; }
 
@@ -102,6 +101,7 @@ class Job {
   }
 
   const LinearCall* call_;
+  std::int64_t end_;  // Of its rows.
   std::unique_ptr<Product> product_;
   RowBlocking blocking_;
   Sections sections_;
@@ -157,11 +157,17 @@ void run_together(std::span<const LinearCall> calls, const InstructionSet& set,
   const ParallelFor this_thread;
   const ParallelFor& threads = context.parallel_for;
   std::vector<Job> jobs;
+  std::int64_t next_row = 0;  // Of the first call.
   while (!calls.empty() || !jobs.empty()) {
     std::int64_t inputs = total(jobs, &Job::inputs);
-    for (; !calls.empty() && inputs < kRoundInputs; calls = calls.subspan(1)) {
+    while (!calls.empty() && inputs < kRoundInputs) {
       const LinearCall& call = calls.front();
-      inputs += jobs.emplace_back(call, make_product(call, set, context.batch_invariant)).inputs();
+      const auto [rows, in_bfloat16] = set.bfloat16 == nullptr ? AlikeRows{{0, call.x.rows}, false}
+                                                               : find_alike_rows(call, next_row);
+      jobs.emplace_back(call, rows, make_product(call, set, in_bfloat16, context.batch_invariant));
+      inputs += jobs.back().inputs();
+      next_row = (rows.first + rows.count) % call.x.rows;
+      if (next_row == 0) calls = calls.subspan(1);
     }
     prepare(jobs, inputs < kLeastParallelInputs ? this_thread : threads);
     const std::int64_t products = total(jobs, &Job::products);

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.usefixtures("_batch_invariant")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_row_has_the_same_bits_in_any_batch(scheme, dtype):
     p = problem("cpu", dtype, 250, 290, 648, scheme, activation="silu")
-    p.x[-1] *= 2.0**-120  # A row like this changes which kernels could be used.
+    p.x[[5, 6, 12]] *= 2.0**-120  # Rows like these need other kernels.
     y = p.linear()
-    p.expected[:-1].check(y[:-1])
+    p.expected[13:].check(y[13:])
     for first, count in [(0, 1), (249, 1), (5, 2), (3, 4), (11, 8), (100, 13), (1, 64)]:
         rows = slice(first, first + count)
         assert torch.equal(nf.linear(p.x[rows], p.weight, p.bias, "silu"), y[rows]), rows

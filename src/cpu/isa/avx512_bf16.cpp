@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cpu/isa/avx512.h"
+#include "cpu/isa/dots.h"
 #include "cpu/isa/groups.h"
 #include "cpu/isa/tile_kernels.h"
 
@@ -49,13 +50,11 @@ class Bfloat16Runs {
   template <int kRows, int kVectors, typename Stream>
   [[gnu::always_inline]] void sum(Floats (&sums)[kRows][kVectors], Stream& stream, std::int64_t run,
                                   std::int64_t /*channel*/) const {
-    // Few rows need several chains of sums to hide the instruction's latency. Their number must
-    // not depend on the panels, or the bits would depend on how threads share those out.
-    constexpr int kChains = kRows < 5 ? 2 : 1;
     Words zero_points[kVectors];
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) zero_points[i] = zero_points_of(run, i);
-    Floats chains[kChains][kRows][kVectors] = {};
+    // One chain of sums, however few the rows, so that each has the same bits in any batch.
+    clear(sums);
     std::int64_t steps = steps_in_slot<Isa>(weights_.panel);
     do {
 #pragma GCC unroll 4
@@ -67,21 +66,12 @@ class Bfloat16Runs {
         for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
           for (int i = 0; i < kVectors; ++i) {
-            Floats& chain = chains[pair % kChains][row][i];
-            chain = add_products(chain, weights[i], stream.inputs(pair, row));
+            sums[row][i] = add_products(sums[row][i], weights[i], stream.inputs(pair, row));
           }
         }
       }
       stream.advance();
     } while (--steps > 0);
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) {
-        sums[row][i] =
-            kChains == 1 ? chains[0][row][i] : chains[0][row][i] + chains[kChains - 1][row][i];
-      }
-    }
   }
 
  private:
