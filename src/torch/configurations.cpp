@@ -4,15 +4,13 @@
 #include <vector>
 
 #include "api/checks.h"
-#include "core/checks.h"
 #include "core/errors.h"
-#include "core/integers.h"
-#include "core/scales.h"
 #include "cuda/backend.h"
 #include "cuda/possible_kernels.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "torch/arguments.h"
 #include "torch/linear.h"
+#include "torch/weights.h"
 
 namespace needlefish::binding {
 namespace {
@@ -54,14 +52,8 @@ std::tuple<Texts, Texts, Texts> possible_kernels(const Text& scheme, std::int64_
                                                  const std::optional<Text>& architecture) {
   require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
           "warm: x must be float16 or bfloat16, got ", TypeName{x_type});
-  WeightInfo info{
-      .scheme = Scheme::parse(scheme), .n = n, .k = k, .has_group_index = has_group_index};
-  info.scale_type = info.scheme.weight == WeightElement::kFp4
-                        ? fp4_scale_type(info.scheme)
-                        : scale_type_of(float_type("warm", "scales", scale_type));
-  check_dimension("warm", "K", k);
-  info.groups = divide_up(k, columns_per_group(info));
-  check_info("warm", info);
+  const WeightInfo info =
+      info_of("warm", scheme, n, k, scale_type, has_group_index, /*has_channel_scales=*/false);
 
   std::tuple<Texts, Texts, Texts> fields;
   auto& [entries, texts, targets] = fields;

@@ -6,8 +6,6 @@
 
 #include "core/checks.h"
 #include "core/errors.h"
-#include "core/integers.h"
-#include "core/scales.h"
 #include "needlefish/packed_weight.h"
 #include "torch/weights.h"
 
@@ -25,23 +23,6 @@ Format format_named(std::string_view name) {
   require(name == "bytes", "the format must be gptq, gptq_v2, awq, words, bytes or qqq, got ",
           Quoted{name});
   return Format::kBytes;
-}
-
-// From Python's Outline. FP4 implies the type of its scales, and that channel scales divide.
-WeightInfo info_of(std::string_view operation, const Text& scheme, int64_t n, int64_t k,
-                   ScalarType scale_type, bool has_group_index, bool has_channel_scales) {
-  WeightInfo info{
-      .scheme = Scheme::parse(scheme), .n = n, .k = k, .has_group_index = has_group_index};
-  if (has_channel_scales) {
-    info.channel_scales = info.scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kMultiply;
-  }
-  info.scale_type = info.scheme.weight == WeightElement::kFp4
-                        ? fp4_scale_type(info.scheme)
-                        : scale_type_of(float_type(operation, "scales", scale_type));
-  check_dimension(operation, "K", k);
-  info.groups = divide_up(k, columns_per_group(info));
-  check_info(operation, info);
-  return info;
 }
 
 // Python's SchemeParts.

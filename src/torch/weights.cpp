@@ -11,6 +11,7 @@
 #include "core/checks.h"
 #include "core/codes.h"
 #include "core/errors.h"
+#include "core/integers.h"
 #include "core/scales.h"
 #include "core/token_code.h"
 #include "needlefish/bit_packing.h"
@@ -227,6 +228,22 @@ MatrixView matrix_of(std::string_view operation, std::string_view name, const Te
           .columns = tensor.size(1),
           .row_stride = tensor.stride(0),
           .column_stride = tensor.stride(1)};
+}
+
+WeightInfo info_of(std::string_view operation, const Text& scheme, std::int64_t n, std::int64_t k,
+                   ScalarType scale_type, bool has_group_index, bool has_channel_scales) {
+  WeightInfo info{
+      .scheme = Scheme::parse(scheme), .n = n, .k = k, .has_group_index = has_group_index};
+  if (has_channel_scales) {
+    info.channel_scales = info.scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kMultiply;
+  }
+  info.scale_type = info.scheme.weight == WeightElement::kFp4
+                        ? fp4_scale_type(info.scheme)
+                        : scale_type_of(float_type(operation, "scales", scale_type));
+  check_dimension(operation, "K", k);
+  info.groups = divide_up(k, columns_per_group(info));
+  check_info(operation, info);
+  return info;
 }
 
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,

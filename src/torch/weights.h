@@ -21,6 +21,10 @@ inline constexpr std::string_view kFieldArguments =
 inline constexpr std::string_view kFieldResults =
     "(str, Tensor, Tensor, Tensor?, Tensor?, Tensor?, bool, Tensor?, Tensor?)";
 
+// From Python's Outline. FP4 implies the type of its scales, and that channel scales divide.
+WeightInfo info_of(std::string_view operation, const Text& scheme, std::int64_t n, std::int64_t k,
+                   ScalarType scale_type, bool has_group_index, bool has_channel_scales);
+
 // Checks types and shapes, which the library's flat arrays no longer have.
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index,
