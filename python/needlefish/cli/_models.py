@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from needlefish._experts import Experts
 from needlefish._module import Linear
 from needlefish.checkpoints import describe, from_pretrained
 from needlefish.checkpoints._errors import located
@@ -111,4 +112,6 @@ def name_layers(model: torch.nn.Module) -> str:
     """Such as "12 layers in w4a16 and 2 layers in w8a16"."""
     counts = Counter(layer.weight.scheme for layer in model.modules() if isinstance(layer, Linear))
     names = [f"{n} layer{'s' if n > 1 else ''} in {scheme}" for scheme, n in counts.items()]
+    if mixtures := sum(isinstance(layer, Experts) for layer in model.modules()):
+        names.append(f"{mixtures} layer{'s' if mixtures > 1 else ''} of experts")
     return " and ".join(names)

@@ -8,7 +8,6 @@ import torch
 import typer
 
 from needlefish import _quantized_weight
-from needlefish._experts import Experts
 from needlefish._float_experts import GATE_UP
 from needlefish.checkpoints import save_pretrained
 from needlefish.checkpoints._description import Description
@@ -49,10 +48,8 @@ def quantize(
     network = checkpoint.load()
     written = save_pretrained(network, out, asked, tokenizer=tokenizer, overwrite=overwrite)
     nbytes = sum(path.stat().st_size for path in out.glob("*.safetensors"))
-    mixtures = sum(isinstance(module, Experts) for module in network.modules())
-    experts = f" and {mixtures} layer{'s' * (mixtures > 1)} of experts" if mixtures else ""
     print(
-        f"Saved {name_layers(network)}{experts} to {out} as {written}, "
+        f"Saved {name_layers(network)} to {out} as {written}, "
         f"{'without a' if tokenizer is None else 'with the'} tokenizer. "
         f"The weights take {_layer_table.size(nbytes)}."
     )
