@@ -37,6 +37,7 @@ def main(
     models = {"bfloat16": AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)}
     for name in scheme or ["w4a16-g32-zp", "w4a8-g32"]:
         models[name] = nf.from_pretrained(model, dtype=torch.float32, scheme=name)
+        nf.fuse(models[name])
         pack_output_head(models[name])
     print(
         f"{model}, {torch.get_num_threads()} threads, "
