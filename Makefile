@@ -20,7 +20,7 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 # that use every core give way to them, with nice.
 .PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
-	emulators test-vllm test-vllm-here
+	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz
 
 demo: build
 	$(BIN)/needlefish bench
@@ -51,6 +51,27 @@ test-vllm:
 test-vllm-here: build
 	$(INSTALL) pytest vllm
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -o pythonpath=tests/python tests/vllm
+
+test-wheel: wheel
+	tests/install.sh borrow $(BUILD)/dist/*.whl $(BIN)/python
+
+test-install: wheel
+	tests/install.sh all $(BUILD)/dist/*.whl $(BIN)/python
+
+wheel: build-tests
+	rm -rf $(BUILD)/dist
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+		--wheel-dir $(BUILD)/dist --config-settings build-dir=$(BUILD) .
+
+FUZZ_CXX ?= clang++-19
+FUZZ_SECONDS ?= 600
+fuzz: | $(VENV)/.build-tools
+	$(BIN)/cmake -B $(BUILD)/fuzz -G Ninja -DCMAKE_BUILD_TYPE=None -DNEEDLEFISH_BUILD_FUZZER=ON \
+		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_CXX_FLAGS='-O1 -gline-tables-only \
+		-D_GLIBCXX_ASSERTIONS -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build $(BUILD)/fuzz
+	mkdir -p $(BUILD)/fuzz/corpus
+	cd $(BUILD)/fuzz && ./needlefish_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=512 corpus
 
 # The C++ tests without the GPU back end, in a folder of their own. More optimisation would take
 # longer to compile than it saves. None of this waits for PyTorch.
