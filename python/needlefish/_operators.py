@@ -152,13 +152,21 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) 
     ctx.save_for_backward(packed, *((x, bias, scales, zero_points) if ctx.activation else ()))
 
 
-def _before_activation(ctx: Any) -> torch.Tensor:
+def _before_activation(ctx: Any, saved: tuple[Any, ...]) -> torch.Tensor:
     """Computes again what fusion never stored."""
-    packed, x, bias, scales, zero_points = ctx.saved_tensors
+    packed, x, bias, scales, zero_points = saved
     shared = (x, packed, ctx.layout, ctx.n, bias, None, ctx.fast_accum)
     if scales is None:
         return linear(*shared)
     return linear_codes(*shared, scales, zero_points, ctx.dtype, None)
+
+
+def _through_activation(activation: str, y: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """Not by torch.func.vjp, which refuses to run under hooks on saved tensors."""
+    is_recorded = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        y = y if y.requires_grad else y.clone().requires_grad_()
+        return torch.autograd.grad(FUNCTIONS[activation](y), y, grad, create_graph=is_recorded)[0]
 
 
 def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -167,14 +175,14 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
     needed = {index for index, need in enumerate(ctx.needs_input_grad) if need}
     if needed - {x_index, bias_index}:
         raise NotImplementedError("linear: the codes and scales of x have no gradient; detach them")
+    saved = ctx.saved_tensors  # Under gradient checkpointing, they can be read only once.
     if ctx.activation:
-        (grad,) = torch.func.vjp(FUNCTIONS[ctx.activation], _before_activation(ctx))[1](grad)
+        grad = _through_activation(ctx.activation, _before_activation(ctx, saved), grad)
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
         if "-a2of4" in ctx.layout or "-relu2" in ctx.layout:
             raise NotImplementedError(f"linear: x has no gradient through {ctx.layout}; detach it")
-        packed = ctx.saved_tensors[0]
-        grads[x_index] = grad @ _dense_weight(packed, ctx.layout, ctx.n, ctx.k, grad.dtype)
+        grads[x_index] = grad @ _dense_weight(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
     if bias_index in needed:
         grads[bias_index] = grad.sum_to_size(ctx.n)
     return tuple(grads)

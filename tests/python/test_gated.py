@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.autograd.functional import hessian
+from torch.utils.checkpoint import checkpoint
 
 import needlefish as nf
 from problems import problem
@@ -67,3 +69,30 @@ def test_n_must_be_even():
     p = problem("cpu", torch.float32, 1, 7, 32)
     with pytest.raises(ValueError, match="needs an even N, got 7"):
         nf.linear(p.x, p.weight, activation="swiglu")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_the_gradient_is_the_same_in_any_mode_of_autograd(activation):
+    p = problem("cpu", torch.float32, 3, 10, 32)
+    x = p.x.clone().requires_grad_()
+
+    def loss(x):
+        return nf.linear(x, p.weight, p.bias, activation).sum()
+
+    (expected,) = torch.autograd.grad(loss(x), x)
+    assert torch.equal(
+        torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x)[0], expected
+    )
+    value = loss(x)
+    with torch.inference_mode():
+        assert torch.equal(torch.autograd.grad(value, x)[0], expected)
+    with torch.autograd.graph.save_on_cpu():
+        assert torch.equal(torch.autograd.grad(loss(x), x)[0], expected)
+
+
+def test_it_has_a_second_derivative():
+    p = problem("cpu", torch.float32, 1, 10, 32)
+    ours = hessian(lambda x: nf.linear(x, p.weight, p.bias, "swiglu").sum(), p.x)
+    torch.testing.assert_close(
+        ours, hessian(lambda x: defined("swiglu", x, p.q, p.bias).sum(), p.x)
+    )
