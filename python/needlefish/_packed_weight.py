@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -155,11 +155,18 @@ class PackedExperts(PackedWeight):
     def unpack(self) -> list[QuantizedWeight]:  # type: ignore[override]
         return list(unpack_parts(self))
 
-    def __getitem__(self, expert: int) -> PackedWeight:  # type: ignore[override]
+    def __getitem__(self, expert: SupportsIndex) -> PackedWeight:  # type: ignore[override]
         """Shares its memory."""
-        require_type("PackedWeight", "the index of an expert", expert, int)
-        packed = self._bytes[expert, : ops._packed_bytes(self._layout)]
+        if not hasattr(expert, "__index__"):
+            raise TypeError(f"PackedWeight: an index must be one integer, got {expert!r}")
+        count, index = self.shape[0], expert.__index__()
+        if not -count <= index < count:
+            raise IndexError(f"PackedWeight: there are {count} experts, got the index {index}")
+        packed = self._bytes[index, : ops._packed_bytes(self._layout)]
         return _wrap(packed, self.shape[1:], self._layout, self._scheme, self.dtype)
+
+    def __iter__(self) -> Iterator[PackedWeight]:
+        return (self[expert] for expert in range(self.shape[0]))
 
 
 def pack(
@@ -196,7 +203,7 @@ def pack(
 def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
     """One expert at a time, or the weight itself."""
     if isinstance(weight, PackedExperts):
-        return (weight[expert].unpack() for expert in range(weight.shape[0]))
+        return (expert.unpack() for expert in weight)
     return iter([weight.unpack()])
 
 

@@ -54,6 +54,8 @@ class QuantizedWeight:
             tensor = getattr(self, name)
             if tensor is not None or name in ("codes", "scales"):
                 tensor = host_tensor("QuantizedWeight", name, tensor).contiguous()
+                if tensor.numel() == 1:  # It is contiguous with any stride, but a view needs 1.
+                    tensor = tensor.clone(memory_format=torch.contiguous_format)
                 object.__setattr__(
                     self, name, tensor.flatten() if name in _STATIC_NAMES else tensor
                 )

@@ -27,8 +27,9 @@ def sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
             "QuantizedWeight: slices must run forwards and not be empty, and that of columns must "
             f"have no step, got {index!r} for the shape {list(weight.shape)}"
         )
-    fields = {name: t[parts[0]] for name in _ROW_FIELDS if (t := getattr(weight, name)) is not None}
-    fields["codes"] = fields["codes"][:, parts[1]]
+    kept = slice(rows.start, rows.stop, min(rows.step, weight.shape[0]))  # A stride could overflow.
+    fields = {name: t[kept] for name in _ROW_FIELDS if (t := getattr(weight, name)) is not None}
+    fields["codes"] = fields["codes"][:, columns.start : columns.stop]
     fields["scheme"], groups, fields["group_index"] = _groups_of(weight, columns)
     for name in fields.keys() & {"scales", "zero_points"}:
         fields[name] = fields[name][:, groups]

@@ -105,6 +105,19 @@ def test_an_expert_is_a_view_that_linear_takes():
     assert weight.unpack() == [experts[2], *experts[1:]]
 
 
+def test_experts_are_indexed_like_a_list():
+    experts = random_experts()
+    weight = nf.pack(experts)
+    assert [each.unpack() for each in weight] == experts
+    for index in (True, torch.tensor(2), -4):
+        assert weight[index].unpack() == experts[index]
+    for index in (4, -5, 10**30):
+        with pytest.raises(IndexError, match=f"4 experts, got the index {index}"):
+            weight[index]
+    with pytest.raises(TypeError, match="one integer, got slice"):
+        weight[:2]
+
+
 @pytest.mark.parametrize("ends", [[3, 2, 4, 5], [-1, 2, 4, 5], [1, 2, 3, 6], [0, 0, 0, 2**31 - 1]])
 def test_offsets_must_rise_and_stay_within_x(ends):
     with pytest.raises(ValueError, match=r"offsets must not decrease.* 5 rows"):

@@ -53,6 +53,7 @@ def test_rows_come_apart_and_join_again(scheme):
     assert torch.equal(q[7:-3].dequantize(), q.dequantize()[7:-3])
     assert concatenate([q[:7], q[7:]]) == q
     assert interleave(q[::2], q[1::2]) == q
+    assert q[3 :: 2**62, -(10**30) :] == q[3:4]
 
 
 def test_a_cut_between_groups_keeps_them_regular():
