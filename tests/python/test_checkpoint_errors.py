@@ -256,9 +256,33 @@ def test_damaged_and_missing_files(tmp_path):
     refused(tmp_path / "absent", "must be a folder or a Hub name", "absent")
 
 
+@pytest.mark.parametrize("trust_remote_code", [False, True])
 @pytest.mark.parametrize(
-    "changes", [{"model_type": "unheard"}, {"hidden_size": "big"}, {"num_hidden_layers": 10**9}]
+    "changes",
+    [
+        {"num_hidden_layers": 10**9},
+        {"model_type": "gpt2", "n_layer": 10**9},
+        {"model_type": "t5", "num_decoder_layers": 10**9},
+        {"model_type": "bart", "encoder_layers": 10**9},
+        {"vision_config": {"depths": [2, 10**9]}},
+        {"num_labels": 10**9},
+    ],
 )
+def test_absurd_counts_are_refused_before_they_are_built(changes, trust_remote_code, tmp_path):
+    checkpoint = Checkpoint.make()
+    checkpoint.config |= changes
+    parts = ("config.json: ", "must be at most", str(10**9))
+    refused(checkpoint.write(tmp_path), *parts, trust_remote_code=trust_remote_code)
+
+
+@pytest.mark.parametrize("key", ["hidden_size", "intermediate_size", "vocab_size"])
+def test_absurd_sizes_are_refused_before_they_are_allocated(key, tmp_path):
+    checkpoint = Checkpoint.make()
+    checkpoint.config[key] = 2**30
+    refused(checkpoint.write(tmp_path), "model.safetensors: ", str(2**30))
+
+
+@pytest.mark.parametrize("changes", [{"model_type": "unheard"}, {"hidden_size": "big"}])
 def test_models_that_cannot_be_built(changes, tmp_path):
     checkpoint = Checkpoint.make()
     checkpoint.config |= changes

@@ -18,10 +18,16 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from needlefish._convert import _is_conv1d, _is_plain
 from needlefish._float_experts import holds_float_experts, read_form
 from needlefish.checkpoints import _config
-from needlefish.checkpoints._errors import show
+from needlefish.checkpoints._errors import located, show
 from needlefish.checkpoints._source import CONFIG, Folder
 
-_MOST_BLOCKS = 4096
+# Transformers makes a Python object for each of these, even on the meta device.
+_MOST = {
+    re.compile(
+        r"(\w+_)?(n|num)_(\w+_)?(layers?|blocks)|(\w+_)?((en|de)coder_layers|depths?)"
+    ): 1024,
+    re.compile("num_labels"): 2**20,
+}
 
 # Transformers would choose another quantiser by the first, and may fetch and run code by the rest.
 _UNHEEDED = re.compile(
@@ -37,14 +43,17 @@ class Skeleton:
         dtype: torch.dtype,
         trust_remote_code: bool,
     ) -> None:
+        with located(source.place(CONFIG)):
+            _check_counts(values)
         try:
             self.config = _make_config(source, values, trust_remote_code)
             with torch.device("meta"):
                 self.model = _make_model(copy.deepcopy(self.config), dtype, trust_remote_code)
         except Exception as error:  # A wrong value fails wherever the model's code meets it.
+            cause = str(error).partition("\nException raised from")[0]  # Then comes a C++ stack.
             raise ValueError(
                 f"{source.place(CONFIG)}: Transformers cannot build this model: "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {cause}"
             ) from error
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
         self.ties: dict[str, str] = dict(self.model.all_tied_weights_keys)  # To their sources.
@@ -121,10 +130,17 @@ def _matches(patterns: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
 
 
+def _check_counts(values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            _check_counts(value)
+        counts = value if isinstance(value, list) else [value]
+        for names, most in _MOST.items():
+            if names.fullmatch(key) and any(isinstance(n, int) and n > most for n in counts):
+                raise ValueError(f"{key} must be at most {most}, got {show(value)}")
+
+
 def _heeded(values: dict[str, Any]) -> dict[str, Any]:
-    blocks = values.get("num_hidden_layers")
-    if isinstance(blocks, int) and blocks > _MOST_BLOCKS:
-        raise ValueError(f"num_hidden_layers must be at most {_MOST_BLOCKS}, got {show(blocks)}")
     return {
         key: _heeded(value) if isinstance(value, dict) else value
         for key, value in values.items()
