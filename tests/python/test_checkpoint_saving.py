@@ -202,6 +202,28 @@ def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
     assert (contents(occupied), target.exists()) == (before, exists)
 
 
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_save_that_is_stopped_leaves_nothing(fault, exists, occupied, monkeypatch):
+    model = nf.fuse(nf.quantize_(float_model(), "w8a16"))
+    expected, before, save_file = (
+        logits(model),
+        sorted(occupied.parent.rglob("*")),
+        _folder.save_file,
+    )
+
+    def stop_after(*arguments, **options):
+        save_file(*arguments, **options)
+        raise fault
+
+    monkeypatch.setattr(_folder, "save_file", stop_after)
+    target = occupied if exists else occupied.parent / "new"
+    with pytest.raises(fault):
+        nf.save_pretrained(model, target, overwrite=True, max_shard_bytes=20_000)
+    assert sorted(occupied.parent.rglob("*")) == before
+    assert torch.equal(logits(model), expected)
+
+
 def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(occupied, monkeypatch):
     model, before, rename = nf.from_pretrained(occupied), contents(occupied.parent), Path.rename
 
