@@ -460,7 +460,10 @@ def test_the_commands(model_type, tmp_path):
     assert re.search(r"down_proj +2 +float +4 of 64 x 96", run("check", tmp_path / "float").out)
     arguments = (tmp_path / "float", tmp_path / "out", "--scheme", "w4a16-g32", "--format", "gptq")
     assert "2 layers of experts" in run("quantize", *arguments).out
-    table = run("check", tmp_path / "out").out
+    on_gpu = run("check", tmp_path / "out", "--device", "cuda", status=1)
+    assert re.search(r"4 of 192 x 64 +NO", on_gpu.out)
+    assert "experts run on the CPU alone: give --device cpu" in on_gpu.err
+    table = run("check", tmp_path / "out", "--device", "cpu").out
     assert re.search(
         r"\{0-1\}\.\w+\.experts\.gate_up_proj +2 +gptq +w4a16-g32 +4 of 192 x 64", table
     )
