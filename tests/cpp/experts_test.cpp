@@ -29,8 +29,8 @@ std::vector<QuantizedWeight> three_experts(std::string_view scheme) {
 }
 
 PackedLayout layout_of(const std::vector<QuantizedWeight>& experts) {
-  std::vector<QuantizedView> views;
-  for (const QuantizedWeight& expert : experts) views.push_back(expert.view());
+  std::vector<QuantizedView> views(experts.size());
+  std::ranges::transform(experts, views.begin(), &QuantizedWeight::view);
   return plan_layout(views, DeviceFamily::kCpu);
 }
 

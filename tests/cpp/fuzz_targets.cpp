@@ -59,7 +59,10 @@ class Source {
 
   // The rest of the input, or `valid` with at most one byte changed.
   std::string text(std::string valid) {
-    if (one_in(2)) return {bytes_.begin() + std::min(next_, bytes_.size()), bytes_.end()};
+    if (one_in(2)) {
+      const auto rest = bytes_.subspan(std::min(next_, bytes_.size()));
+      return {rest.begin(), rest.end()};
+    }
     if (one_in(2)) valid[byte() % valid.size()] = static_cast<char>(byte());
     return valid;
   }
