@@ -112,9 +112,9 @@ def describe(
     It downloads no weights, and `device` need not be present. A fault in a layer or a tensor is
     part of the result. An unreadable file, config or method raises `ValueError`.
     """
-    from needlefish.checkpoints import _plan, _source
+    from needlefish.checkpoints import _request, _source
 
     source = _source.open_source(path_or_hub_id, revision)
-    gpu = _plan.checked_device(device).type == "cuda"
-    plan = _plan.make_plan(source, gpu, dtype, scheme, trust_remote_code, download=False)
+    gpu = _request.checked_device(device).type == "cuda"
+    plan = _request.make_plan(source, gpu, dtype, scheme, trust_remote_code, download=False)
     return plan.describe()

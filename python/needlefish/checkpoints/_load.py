@@ -18,8 +18,9 @@ from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints._bitmask import read_expanded
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._parallel import Cut, Sharding, join_group
-from needlefish.checkpoints._plan import Plan, PlannedLayer, checked_device, make_plan
+from needlefish.checkpoints._plan import Plan, PlannedLayer
 from needlefish.checkpoints._quantizer import LoadingConfig
+from needlefish.checkpoints._request import checked_device, make_plan
 from needlefish.checkpoints._source import Folder, open_source
 from needlefish.checkpoints._stacks import StoredStack
 from needlefish.checkpoints._stored import StoredLayer, decode, read_unapplied

@@ -4,26 +4,19 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 
-from needlefish._checks import require_type
 from needlefish._convert import _default_filter, _is_conv1d
 from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
-from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
 from needlefish._squared_relu import SquaredRelus
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._bitmask import join_bitmasks
-from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._skeleton import Skeleton, weight_shape
-from needlefish.checkpoints._source import CONFIG, Folder
 from needlefish.checkpoints._stacks import FoundStack, StoredStack, find_stacks
 from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
 # Of every method, read or not. A model that dropped such a tensor would be wrong.
 _QUANTIZED_SUFFIX = re.compile(
@@ -417,65 +410,6 @@ class Plan:
 
     def _stored_path(self, key: str) -> str:
         return (self.stored_name(key) or key).removesuffix(".weight")
-
-
-def make_plan(
-    source: Folder,
-    gpu: bool,
-    dtype: torch.dtype | None,
-    scheme: str | None,
-    trust_remote_code: bool,
-    download: bool,
-) -> Plan:
-    require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
-    if scheme is not None and describe_scheme("from_pretrained", scheme).has_input_scale:
-        raise ValueError(
-            f"a scheme must not have a static scale, which comes from calibration, got {scheme}"
-        )
-    if scheme == UNQUANTIZED:
-        raise ValueError(f"a scheme must quantise, got {scheme}; use quantize_ on the loaded model")
-    types = [t for t in FLOAT_TYPES.values() if not (gpu and t == torch.float32)]
-    if dtype is not None and dtype not in types:
-        raise ValueError(f"dtype must be one of {types} on this device, got {dtype!r}")
-
-    config = source.read_json(CONFIG)
-    if config is None:
-        raise ValueError(f"{source.place(CONFIG)}: the file is missing")
-    settings = _config.find_settings(source, config)
-    reader = _config.make_reader(settings) if settings else None
-    is_compressed = isinstance(reader, CompressedTensorsReader) and reader.has_bitmasks
-    if isinstance(reader, CompressedTensorsReader) and scheme is not None and not reader.quantizes:
-        reader = None  # It is only sparse.
-    if reader and scheme is not None:
-        raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
-    base_name = settings.values.get("model_file_base_name") if settings else None
-    headers = read_headers(source, base_name, download)
-    if is_compressed:
-        headers = join_bitmasks(headers)
-    if dtype is None:
-        dtype = _stored_dtype(config, headers)
-        dtype = dtype if dtype in types else torch.bfloat16
-    skeleton = Skeleton(source, config, dtype, trust_remote_code)
-    return Plan(skeleton, reader, headers, gpu, dtype, scheme)
-
-
-def checked_device(device: Any) -> torch.device:
-    rule = f"a device must be cpu or cuda, got {device!r}"
-    try:
-        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(rule) from error
-    if parsed.type not in ("cpu", "cuda"):
-        raise ValueError(rule)
-    return parsed
-
-
-def _stored_dtype(config: dict[str, Any], headers: dict[str, Header]) -> torch.dtype:
-    name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    named = [dtype for dtype in FLOAT_TYPES.values() if str(dtype) == f"torch.{name}"]
-    weights = [header for name, header in headers.items() if name.endswith(".weight")]
-    stored = [FLOAT_TYPES[header.dtype] for header in weights if header.dtype in FLOAT_TYPES]
-    return next(iter(named or stored), torch.float32)
 
 
 def _outline(scheme: str, shape: tuple[int, int], is_half: bool) -> Outline:

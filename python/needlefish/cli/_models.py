@@ -112,7 +112,7 @@ class Checkpoint:
         )
 
     def plan(self) -> "Plan":
-        from needlefish.checkpoints._plan import make_plan
+        from needlefish.checkpoints._request import make_plan
 
         gpu, dtype = self._device.type == "cuda", self.description.dtype
         return make_plan(self._source, gpu, dtype, self.scheme, False, download=False)
