@@ -72,7 +72,7 @@ class Bfloat16Product final : public TiledProduct<Bits> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    std::unique_ptr<std::byte[]> expanded;
+    Expanded expanded;
     kernel.multiply(run_panel(panels, expanded), band_of(rows), sums);
   }
 

@@ -52,6 +52,7 @@ struct FloatKernels {
 struct RunPanel {
   PanelBlock panel;
   Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
+  const std::byte* next_panel;  // To prefetch. Expanded codes do not lie beside it.
   bool is_fp4;
   // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
   const std::uint32_t* code_sums = nullptr;

@@ -42,7 +42,7 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
   void multiply(Range rows, Range panels, float* sums) const override {
-    std::unique_ptr<std::byte[]> expanded;
+    Expanded expanded;
     RunPanel weights = run_panel(panels, expanded);
     const std::vector<std::uint32_t> code_sums = find_code_sums(rows, panels, weights.panel);
     weights.code_sums = code_sums.empty() ? nullptr : code_sums.data();

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstring>
 #include <memory>
 
+#include "core/integers.h"
 #include "cpu/packed_layout.h"
 #include "cpu/product.h"
 
@@ -43,6 +45,10 @@ class TiledProduct : public Product {
   }
 
  protected:
+  // Aligned, because a vector that straddles two lines costs two loads.
+  struct alignas(kCacheLine) Line : std::array<std::byte, kCacheLine> {};
+  using Expanded = std::unique_ptr<Line[]>;
+
   // The tile that holds `row`, among rows that are prepared together.
   [[nodiscard]] Range tile_of(Range rows, std::int64_t row) const {
     return part_of(rows, kernel.tile_rows, (row - rows.first) / kernel.tile_rows);
@@ -59,18 +65,21 @@ class TiledProduct : public Product {
   }
 
   // `expanded` comes to hold the codes of a 2:4 weight, and must outlive the result.
-  [[nodiscard]] RunPanel run_panel(Range panels, std::unique_ptr<std::byte[]>& expanded) const {
+  [[nodiscard]] RunPanel run_panel(Range panels, Expanded& expanded) const {
     PanelBlock block =
         slots_of(weight, sections, tables, panels.first, 0, runs, sections.positions / runs);
+    const std::int64_t stride = panels.first + 1 < sections.panels ? sections.panel_size : 0;
+    const std::byte* const next_panel = block.codes + stride;
     if (expand_ != nullptr) {
-      expanded = std::make_unique_for_overwrite<std::byte[]>(sections.positions *
-                                                             sections.dense_position_size);
-      expand_(block, expanded.get());
-      block.codes = expanded.get();
+      expanded = std::make_unique_for_overwrite<Line[]>(
+          divide_up(sections.positions * sections.dense_position_size, kCacheLine));
+      auto* const dense = reinterpret_cast<std::byte*>(expanded.get());
+      expand_(block, dense);
+      block.codes = dense;
     }
-    const bool has_next = !expanded && panels.first + 1 < sections.panels;
     return {.panel = block,
-            .panels = {panels.count, has_next ? sections.panel_size : 0},
+            .panels = {panels.count, stride},
+            .next_panel = next_panel,
             .is_fp4 = weight.layout.info.scheme.weight == WeightElement::kFp4};
   }
 

@@ -104,7 +104,7 @@ class TileKernelsOf {
     // Each tile fetches its share of the next panel, so that memory is busy throughout.
     const std::int64_t tiles = (band.rows + Runs::kTileRows - 1) / Runs::kTileRows;
     const std::int64_t ahead_stride = Stream<1>::kStepBytes / tiles;
-    const std::byte* ahead = panel.codes + weights.panels.stride;
+    const std::byte* ahead = weights.next_panel;
     for (std::int64_t row = 0; row < band.rows; row += Runs::kTileRows) {
       const Tile tile{band.inputs + row * positions * Runs::kInputBytes, row, band.rows - row,
                       ahead, ahead_stride};
