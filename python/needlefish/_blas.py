@@ -25,8 +25,10 @@ def linear(
 ) -> Tensor:
     rows = _rows(packed, layout, n)
     output_columns("linear", n, activation)
-    if is_batch_invariant():
-        raise ValueError(f"linear: batch invariance needs the CPU, got {rows.device.type}")
+    if is_batch_invariant():  # BLAS chooses the order of its sums by M.
+        raise ValueError(
+            f"linear: batch invariance on a GPU needs a quantised weight, got {UNQUANTIZED}"
+        )
     if x.device != rows.device:
         raise ValueError(f"linear: weight must be on x's device, {x.device}, got {rows.device}")
     if not x.is_floating_point() or x.shape[-1:] != rows.shape[1:]:

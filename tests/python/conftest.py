@@ -3,7 +3,9 @@ import torch
 
 import needlefish as nf
 
-pytest.register_assert_rewrite("checkpoint_files", "edge_models", "problems", "reference")
+pytest.register_assert_rewrite(
+    "checkpoint_files", "edge_models", "expert_problems", "problems", "raw_gemms", "reference"
+)
 
 CPU_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 GPU_TYPES = [torch.float16, torch.bfloat16]

@@ -2,14 +2,17 @@
 
 import math
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import pytest
 import torch
 
 import needlefish as nf
 from reference import (
+    GATE_FACTORS,
     LARGEST_FOLDED_INT8,
     TOKEN_CODES,
     activation_element,
@@ -31,6 +34,7 @@ ops = torch.ops.needlefish
 
 GUARD = 4096  # Elements on each side of an operand.
 GUARD_VALUE = 12288.0
+SHARES = 4  # Long tests are cut up, so that pytest-xdist can spread them.
 
 FP4_SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 # One scheme for each way of decoding. The hard cases run on these, and so share their GPU kernels.
@@ -276,6 +280,18 @@ def among_nans(tensor):
     return view if tensor.dim() == 2 else view[0]
 
 
+def run_guarded(write, like, shape):
+    """Has `write` fill a poisoned y. Returns y, and the guard bands that lay round it."""
+    memory = like.new_full((math.prod(shape) + 2 * GUARD,), GUARD_VALUE)
+    y = memory[GUARD:-GUARD].view(shape).fill_(math.nan)
+    write(y)
+    return y, torch.cat((memory[:GUARD], memory[-GUARD:]))
+
+
+def output_columns(n, activation):
+    return n // 2 if activation in GATE_FACTORS else n
+
+
 @dataclass
 class Problem:
     """One call of linear.
@@ -354,15 +370,24 @@ class Problem:
 
     def run(self, configuration=None):
         """Returns y, and the guard bands that lay round it."""
-        shape = (*self.x.shape[:-1], self.q.shape[0])
-        memory = self.x.new_full((math.prod(shape) + 2 * GUARD,), GUARD_VALUE)
-        y = memory[GUARD:-GUARD].view(shape).fill_(math.nan)
+        shape = (*self.x.shape[:-1], output_columns(self.q.shape[0], self.activation))
         x, tokens = self.operand, ()
         if self.prequantized:
             x, *tokens = x.codes, x.scales, x.zero_points
         options = (self.bias, self.activation, configuration, self.fast_accum)
-        ops._linear_into(y, x, self.weight._bytes, self.weight._layout, *options, *tokens)
-        return y, torch.cat((memory[:GUARD], memory[-GUARD:]))
+        operands = (x, self.weight._bytes, self.weight._layout, *options, *tokens)
+        return run_guarded(lambda y: ops._linear_into(y, *operands), self.x, shape)
+
+    @property
+    def kernel_key(self):
+        """Problems that agree on it share their kernels."""
+        return self.weight._layout, self.x.dtype, self.activation, self.fast_accum
+
+    def compile(self, configuration):
+        if self.activation is None:
+            ops._precompile(self.weight._layout, self.x.dtype, configuration, 0, self.fast_accum)
+        else:  # Only a call names an activation.
+            self.run(configuration)
 
     def check(self, configuration=None):
         y, guards = self.run(configuration)
@@ -400,18 +425,72 @@ def both_kinds(*args, **kwargs):
 
 
 def precompile(cases):
-    """Compiles for (problem, configuration) pairs side by side: each takes most of a second."""
-    jobs = {(p.weight._layout, p.x.dtype, p.activation, p.fast_accum, name): p for p, name in cases}
+    """Compiles for (problem, configuration) pairs side by side: each takes most of a second.
+
+    Returns the errors by configuration, earliest first, since a fault fails all later calls too.
+    """
+    jobs = {(p.kernel_key, name): p for p, name in cases}
+    errors = {}
 
     def compile_one(key):
-        layout, dtype, activation, fast_accum, name = key
-        if activation is None:
-            ops._precompile(layout, dtype, name, 0, fast_accum)
-        else:  # Only a call names an activation.
-            jobs[key].run(name)
+        p, name = jobs[key], key[1]
+        try:
+            p.compile(name)
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            errors.setdefault(name, f"{name}: {p}: {error}")
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(compile_one, jobs))
+    return errors
+
+
+def each_kind(names):
+    """The first and last of each kind. Names of one kind differ only in numbers above 1."""
+    kinds = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"\d{2,}|[2-9]", "#", name), []).append(name)
+    return list(dict.fromkeys(name for kind in kinds.values() for name in (kind[0], kind[-1])))
+
+
+def share_of(share, shares=SHARES):
+    return lambda names: names[share::shares]
+
+
+def sample_of(index, step=29):
+    """Both ends, and a few between them that differ with `index`."""
+    return lambda names: dict.fromkeys([names[0], *names[index % step :: step], names[-1]])
+
+
+def forced(problems, choose=list):
+    names = [p.configurations() for p in problems]
+    assert all(names)
+    return [(p, name) for p, own in zip(problems, names, strict=True) for name in choose(own)]
+
+
+def check_forced(cases):
+    """Runs (problem, configuration) pairs, and reports every configuration that fails."""
+    assert cases
+    failures = precompile(cases)
+    for p, name in cases:
+        try:
+            p.check(name)
+        except AssertionError as error:
+            failures.setdefault(name, str(error).splitlines()[0])
+        except RuntimeError as error:
+            failures.setdefault(name, f"{name}: {p}: {error}")
+            if has_faulted():  # That spoils the context: nothing more can be learnt.
+                break
+    if failures:
+        pytest.fail("\n".join(failures.values()), pytrace=False)
+
+
+def has_faulted():
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def check_all(problems):

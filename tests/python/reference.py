@@ -10,6 +10,13 @@ import torch.nn.functional as F
 import needlefish as nf
 
 ACTIVATIONS = {None: lambda v: v, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+# A gated activation gives gate * factor(gate) * up.
+GATE_FACTORS = {
+    "swiglu": torch.sigmoid,
+    "geglu": lambda g: torch.special.erfc(-g / 2**0.5) / 2,
+    "geglu_tanh": lambda g: ((8 / math.pi) ** 0.5 * (g + 0.044715 * g**3)).sigmoid(),
+    "swiglu_clamped": lambda g: (1.702 * g).sigmoid(),
+}
 FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
 STEEPEST_SLOPE = 1.13  # GELU's, which is above SiLU's.
 SINGLE = 2.0**-24  # The unit roundoff of float32.
@@ -308,6 +315,10 @@ class Expected:
         is_tensor = isinstance(self.bound, torch.Tensor)
         return Expected(self.value[index], self.bound[index] if is_tensor else self.bound)
 
+    def to(self, device):
+        is_tensor = isinstance(self.bound, torch.Tensor)
+        return Expected(self.value.to(device), self.bound.to(device) if is_tensor else self.bound)
+
     def check(self, y, label=""):
         assert y.shape == self.value.shape, label
         wrong = ~((y.double() - self.value).abs() <= self.bound)  # A NaN is wrong too.
@@ -322,6 +333,43 @@ class Expected:
             )
 
 
+def gate_and_up(activation, sums):
+    gate, up = sums[..., ::2], sums[..., 1::2]
+    return (gate.clamp(max=7), up.clamp(-7, 7) + 1) if "clamped" in activation else (gate, up)
+
+
+def activated(activation, sums):
+    if activation not in GATE_FACTORS:
+        return ACTIVATIONS[activation](sums)
+    gate, up = gate_and_up(activation, sums)
+    return gate * GATE_FACTORS[activation](gate) * up
+
+
+def activated_error(activation, sums, error):
+    def smooth(inputs, error):  # Their factor, from 0 to 1, is good to 4 units of float32.
+        return STEEPEST_SLOPE * error + 2.0**-21 * (inputs.abs() + error)
+
+    if activation not in GATE_FACTORS:
+        return smooth(sums, error) if activation in ("silu", "gelu") else error
+    gate, up = gate_and_up(activation, sums)
+    gate_error, up_error = smooth(gate, error[..., ::2]), error[..., 1::2]
+    largest_gate = (gate * GATE_FACTORS[activation](gate)).abs() + gate_error
+    # The product rounds, and so may up + 1.
+    up_error = up_error + 2 * SINGLE * (up.abs() + up_error)
+    return gate_error * up.abs() + largest_gate * up_error
+
+
+def rounded(value, error, dtype):
+    """What is within `error` of `value`, and is then rounded to `dtype`."""
+    least = torch.finfo(dtype).smallest_normal
+    return Expected(value, error + unit_roundoff(dtype) * (value.abs() + error + least))
+
+
+def device_for_product(x, n):
+    """Small problems stay off cuBLAS, which is slow to load under a sanitizer."""
+    return "cpu" if x.numel() * n < 2**25 else x.device
+
+
 def expect(
     x, q, bias=None, activation=None, exact=False, *, fast_accum=False, folds=False, floats=False
 ):
@@ -334,8 +382,7 @@ def expect(
     is_given = isinstance(x, nf.QuantizedActivations)
     tokens = quantize_tokens(x, q) if is_quantized and not is_given else x
     like = tokens.codes if is_quantized else x
-    # Small problems stay off cuBLAS, which is slow to load under a sanitizer.
-    device = "cpu" if like.numel() * q.shape[0] < 2**25 else like.device
+    device = device_for_product(like, q.shape[0])
     x64 = exact_tokens(tokens, q.scheme, device) if is_quantized else x.detach().to(device).double()
     bias64 = 0.0 if bias is None else bias.detach().to(device).double()
     w64 = exact_weight(q, device)
@@ -364,8 +411,5 @@ def expect(
         )
         bound = ((high - low) / 2).to(like.device) if folds else 0.0
         return Expected(((low + high) / 2).to(like.device), bound)
-    value = ACTIVATIONS[activation](sums)
-    if activation in ("silu", "gelu"):  # Their factor, from 0 to 1, is good to 4 units of float32.
-        error = STEEPEST_SLOPE * error + 2.0**-21 * (sums.abs() + error)
-    error += unit_roundoff(x.dtype) * (value.abs() + error + torch.finfo(x.dtype).smallest_normal)
-    return Expected(value.to(like.device), error.to(like.device))
+    error = activated_error(activation, sums, error)
+    return rounded(activated(activation, sums), error, x.dtype).to(like.device)

@@ -9,10 +9,8 @@ from safetensors import safe_open
 from checkpoint_files import vectors
 from needlefish.compat import marlin
 from needlefish.compat import torchao as ao
-from reference import unit_roundoff
-
-E4M3 = torch.float8_e4m3fn
-NONE = marlin.marlin_make_empty_g_idx("cpu")
+from raw_gemms import E4M3, NONE, on_device
+from reference import FP8_SUM_ERROR, unit_roundoff
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -20,10 +18,10 @@ pytestmark = pytest.mark.usefixtures("_one_thread")
 class Case:
     """One case's parameters and tensors, and those that its file's cases share."""
 
-    def __init__(self, name, parameters, tensors):
+    def __init__(self, name, parameters, tensors, device):
         prefix = f"{name}."
         own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-        vars(self).update(tensors | own | parameters, name=name)
+        vars(self).update(tensors | own | parameters, name=name, none=NONE.to(device))
         if "type" in parameters:
             self.type = getattr(marlin.scalar_types, self.type)
         self.dtype = getattr(torch, parameters.get("dtype", "float16"))
@@ -33,35 +31,35 @@ class Case:
             wanted = getattr(self, name)
             # The files hold codes as bytes.
             assert result.dtype == wanted.dtype or name in ("q", "q_unpacked"), (self.name, name)
-            assert torch.equal(result.double(), wanted.double()), (self.name, name)
+            assert torch.equal(result.cpu().double(), wanted.cpu().double()), (self.name, name)
 
     def expect_product(self, y, a, w):
         """`out` has each weight rounded to a's type, and y is rounded to that type too."""
         assert (y.dtype, y.shape) == (a.dtype, self.out.shape)
-        magnitudes = a.double().abs() @ w.double().abs()
+        magnitudes = a.double().abs() @ w.to(a.device).double().abs()
         roundoff = unit_roundoff(y.dtype)
         bound = (roundoff + len(w) * 2.0**-24) * magnitudes + roundoff * self.out.abs()
         assert ((y.double() - self.out).abs() <= bound).all(), self.name
 
 
-def cases(file, prefix=""):
+def cases(device, file, prefix=""):
     with safe_open(vectors() / f"{file}.safetensors", "pt") as opened:
-        tensors = opened.get_tensors()
+        tensors = on_device(opened.get_tensors(), device)
         described = json.loads(opened.metadata()["cases"])
-    found = [Case(name, each, tensors) for name, each in described.items()]
+    found = [Case(name, each, tensors, device) for name, each in described.items()]
     found = [case for case in found if case.name.startswith(prefix)]
     assert found
     return found
 
 
 def dense_gemm(case, a, zeros=NONE, g_idx=NONE, perm=NONE, is_k_full=True):
-    weight = (case.marlin_q, case.marlin_s, zeros, g_idx, perm)
+    weight = (t.to(a.device) for t in (case.marlin_q, case.marlin_s, zeros, g_idx, perm, NONE))
     sizes = (len(a), case.out.shape[1], a.shape[1])
-    return marlin.gptq_marlin_gemm(a, *weight, NONE, case.type, *sizes, is_k_full, len(zeros) > 0)
+    return marlin.gptq_marlin_gemm(a, *weight, case.type, *sizes, is_k_full, len(zeros) > 0)
 
 
-def test_gptq_quantizers_and_packers(monkeypatch):
-    for case in cases("marlin_gptq"):
+def test_gptq_quantizers_and_packers(monkeypatch, device):
+    for case in cases(device, "marlin_gptq"):
         if case.name.endswith("shard"):
             continue
         monkeypatch.setattr(torch, "randperm", lambda *_, case=case, **__: case.rand_perm)
@@ -84,8 +82,8 @@ def test_gptq_quantizers_and_packers(monkeypatch):
         assert marlin_q.equal(marlin.gptq_marlin_repack(case.gptq_packed, indices, k, n, bits))
 
 
-def test_gptq_gemm():
-    for case in cases("marlin_gptq"):
+def test_gptq_gemm(device):
+    for case in cases(device, "marlin_gptq"):
         a = case.a.to(case.dtype)[:, : getattr(case, "size_k", None)]
         order = {"g_idx": case.g_idx_sorted, "perm": case.sort_indices}
         weight = marlin.from_gptq_marlin(case.marlin_q, case.marlin_s, case.type, **order)
@@ -96,8 +94,8 @@ def test_gptq_gemm():
         case.expect_product(dense_gemm(case, a, **order, is_k_full=is_k_full), a, w)
 
 
-def test_awq():
-    for case in cases("marlin_awq"):
+def test_awq(device):
+    for case in cases(device, "marlin_awq"):
         (k, n), bits = case.w.shape, case.bits
         _, q, s, zp = marlin.quantize_weights(case.w, case.type, case.group_size, zero_points=True)
         case.expect(s=s, zp=zp, awq_packed=marlin.awq_pack(q, bits, k, n))
@@ -110,44 +108,44 @@ def test_awq():
         case.expect_product(dense_gemm(case, case.a, zp), case.a, w_ref)
 
 
-def test_marlin_24():
-    for case in cases("marlin_24"):
+def test_marlin_24(device):
+    for case in cases(device, "marlin_24"):
         w_ref, q, meta, s = marlin.marlin_24_quantize(case.w, case.type, case.group_size)
         case.expect(w_ref=w_ref, marlin_q=q, meta=meta, marlin_s=s)
         case.expect(w_ref=marlin.from_marlin_24(q, meta, s, case.type).dequantize(case.dtype).T)
         sizes = (*case.out.shape, len(w_ref))
-        y = marlin.gptq_marlin_24_gemm(case.a, q, meta, s, NONE, case.type, *sizes)
+        y = marlin.gptq_marlin_24_gemm(case.a, q, meta, s, case.none, case.type, *sizes)
         case.expect_product(y, case.a, w_ref)
 
 
-def test_fp8():
-    for case in cases("marlin_fp8"):
+def test_fp8(device):
+    for case in cases(device, "marlin_fp8"):
         k, n = case.w.shape
         fp8, scale = marlin.scaled_fp8_quant(case.w)
         case.expect(fp8=fp8, scale=scale, gptq_packed=marlin.pack_fp8_to_int32(fp8))
         case.expect(fp8=marlin.scaled_fp8_quant(case.w, case.scale)[0])
-        q = marlin.gptq_marlin_repack(case.gptq_packed, NONE, k, n, 8)
+        q = marlin.gptq_marlin_repack(case.gptq_packed, case.none, k, n, 8)
         s = marlin.marlin_permute_scales(scale.repeat(1, n).to(case.dtype), k, n, -1)
         case.expect(marlin_q=q, marlin_s=s)
-        y = marlin.fp8_marlin_gemm(case.a, q, s, NONE, 8, len(case.a), n, k)
+        y = marlin.fp8_marlin_gemm(case.a, q, s, case.none, 8, len(case.a), n, k)
         case.expect_product(y, case.a, fp8.float() * scale)
         for name, bound in (("x_token", None), ("x_ub", case.scale_ub)):
             codes, scales = marlin.scaled_fp8_quant(case.x, None, None, bound, True)
             case.expect(**{f"{name}_fp8": codes, f"{name}_scale": scales})
 
 
-def test_qqq():
-    for case in cases("marlin_qqq"):
+def test_qqq(device):
+    for case in cases(device, "marlin_qqq"):
         w_ref, q, s_group, s_channel = marlin.marlin_qqq_quantize(case.w, 4, case.group_size)
         case.expect(w_ref=w_ref, B=q, s_group=s_group, s_channel=s_channel)
         sizes = (*case.out.shape, len(w_ref))
-        y = marlin.marlin_qqq_gemm(case.q_a, q, case.s_a, s_channel, s_group, NONE, *sizes)
+        y = marlin.marlin_qqq_gemm(case.q_a, q, case.s_a, s_channel, s_group, case.none, *sizes)
         # Upstream's kernel and its quantiser round about one grouped weight in 100 differently.
         assert ((y - case.out).abs() <= 0.004 * case.out.abs().max()).all()
 
 
-def test_affine():
-    for case in cases("affine"):
+def test_affine(device):
+    for case in cases(device, "affine"):
         if case.name == "int4_dense":
             continue
         target, limits = getattr(torch, case.target_dtype), (case.quant_min, case.quant_max)
@@ -163,8 +161,8 @@ def test_affine():
         case.expect(scale=scale, zero_point=zero, q=q)
 
 
-def test_sparse_marlin_round_trip():
-    (case,) = cases("sparse_marlin_layout", "roundtrip")
+def test_sparse_marlin_round_trip(device):
+    (case,) = cases(device, "sparse_marlin_layout", "roundtrip")
     case.expect(mask=ao.inject_24(case.w, *case.w.shape)[1])
     q, s, meta = ao.pack_to_marlin_24(case.q.int(), case.scales, 4, 128)
     case.expect(marlin_q=q, marlin_s=s, meta=meta)
@@ -172,16 +170,16 @@ def test_sparse_marlin_round_trip():
     case.expect(q=q, scales=scales)
 
 
-def test_sparse_marlin_with_every_pattern():
-    (case,) = cases("sparse_marlin_layout", "all_patterns")
+def test_sparse_marlin_with_every_pattern(device):
+    (case,) = cases(device, "sparse_marlin_layout", "all_patterns")
     with pytest.warns(UserWarning, match="not 2:4, so non-zero weights were dropped"):
         q, s, meta = ao.pack_to_marlin_24(case.q.int(), case.scales, 4, -1)
     case.expect(marlin_q=q, marlin_s=s, meta=meta)
     case.expect(q_unpacked=ao.unpack_from_marlin_24(q, s, meta, case.q.shape, -1, 4)[0])
 
 
-def test_rowwise_integers():
-    for case in cases("rowwise_int"):
+def test_rowwise_integers(device):
+    for case in cases(device, "rowwise_int"):
         w = ao._int4_symm_cutlass_quant(case.w).tensor_impl
         case.expect(w_packed=w.int_data, w_scale=w.scale, w_plain=w.get_plain()[0])
         for bits in (8, 4):
@@ -198,13 +196,13 @@ def expect_compressed(case, packed, meta):
     assert packed.view(torch.uint8).equal(case.packed.view(torch.uint8)), case.name
 
 
-def test_sm90_compressor():
-    for case in cases("sm90_sparse", "compress"):
+def test_sm90_compressor(device):
+    for case in cases(device, "sm90_sparse", "compress"):
         expect_compressed(case, *ao.to_sparse_semi_structured_cutlass_sm9x_f8(case.dense))
 
 
-def test_sm90_sparsifier():
-    for case in cases("sm90_sparse", "sparsify"):
+def test_sm90_sparsifier(device):
+    for case in cases(device, "sm90_sparse", "sparsify"):
         x, scale = (getattr(case, f"sparsify.{name}") for name in ("x", "scale"))
         packed, meta = ao.sparse24_sm90_sparsify(
             x,
@@ -217,8 +215,8 @@ def test_sm90_sparsifier():
         case.expect(packed=packed, meta=meta)
 
 
-def test_sm90_gemm():
-    (case,) = cases("sm90_sparse", "gemm")
+def test_sm90_gemm(device):
+    (case,) = cases(device, "sm90_sparse", "gemm")
     rows = ao._float8_cutlass_quant(case.a, E4M3).tensor_impl
     case.expect(a_fp8=rows.float8_data, a_scale=rows.scale)
     expect_compressed(case, *ao.to_sparse_semi_structured_cutlass_sm9x_f8(case.a_fp8))
@@ -227,7 +225,8 @@ def test_sm90_gemm():
         case.packed, case.meta, b, a_scale=case.a_scale, b_scale=case.b_scale
     )
     magnitudes = (case.a_fp8.float() * case.a_scale).abs() @ (b.float() * case.b_scale).abs()
-    bound = unit_roundoff(torch.bfloat16) * case.out.abs() + len(b) * 2.0**-24 * magnitudes
+    share = len(b) * 2.0**-24 + (FP8_SUM_ERROR if y.is_cuda else 0)
+    bound = unit_roundoff(torch.bfloat16) * case.out.abs() + share * magnitudes
     assert y.dtype == torch.bfloat16
     assert ((y - case.out).abs() <= bound).all()
 
@@ -238,8 +237,8 @@ def layer_of(weight):
     return layer
 
 
-def test_dense_int4_layer():
-    (case,) = cases("affine", "int4_dense")
+def test_dense_int4_layer(device):
+    (case,) = cases(device, "affine", "int4_dense")
     layer = layer_of(case.x)
     ao.quantize_(layer, ao.int4_weight_only())
     weight = layer.weight.unpack()
@@ -247,12 +246,12 @@ def test_dense_int4_layer():
     # Upstream rounds the product and the sum, and we round the zero point.
     scales, middles = (t.double().repeat_interleave(128, 1) for t in (case.scale, case.zero_point))
     rounded = ((case.q - 8.0) * scales).abs() + case.dequant.abs() + (8 * scales - middles).abs()
-    error = (weight.dequantize(torch.float64) - case.dequant).abs()
+    error = (weight.dequantize(torch.float64).to(device) - case.dequant).abs()
     assert (error <= unit_roundoff(torch.bfloat16) * rounded).all()
 
 
-def test_sparse_int4_layer():
-    (case,) = cases("sparse_marlin_layout", "linear")
+def test_sparse_int4_layer(device):
+    (case,) = cases(device, "sparse_marlin_layout", "linear")
     layer = layer_of(case.weight)
     ao.apply_fake_sparsity(layer)
     case.expect(kept=layer.weight != 0)

@@ -1,16 +1,35 @@
 """needlefish.compat's operators: element by element, under PyTorch's checks, and misused."""
 
+import os
+
 import pytest
 import torch
 
 import needlefish as nf
 from needlefish.compat import marlin
 from needlefish.compat import torchao as ao
-from reference import unit_roundoff
+from raw_gemms import (
+    DENSE,
+    E4M3,
+    FP8,
+    GEMMS,
+    NONE,
+    QQQ,
+    S4S4,
+    S8S4,
+    SM90,
+    SPARSE,
+    expect_product,
+    function,
+    in_tiles,
+    marlin_values,
+    marlin_zeros,
+    on_device,
+    signed_scales,
+    tensors_of,
+)
 
-E4M3 = torch.float8_e4m3fn
 TYPES = marlin.scalar_types
-NONE = marlin.marlin_make_empty_g_idx("cpu")
 M, N, K = 3, 192, 96  # Upstream takes no such K.
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
@@ -20,32 +39,26 @@ def codes(limit, *shape):
     return torch.randint(limit, shape, dtype=torch.int32)
 
 
-def signed_scales(*shape):
-    return (torch.rand(shape) + 0.5) * (2 * codes(2, *shape) - 1)
-
-
 def sparse_fp8(m, k):
     """Has quads with two non-zeros, one and none, and both zeros."""
     kept = torch.rand(m, k // 4, 4).argsort().flatten(1) < 2
     return (torch.randn(m, k) * (kept & (torch.rand(m, k) < 0.7))).to(E4M3)
 
 
-def assert_product(y, a, w):
-    """The only errors are those of float32 sums, and one rounding."""
-    a, w = a.double(), w.double()
-    exact = a @ w
-    least = torch.finfo(y.dtype).smallest_normal
-    bound = (len(w) + 4) * 2.0**-24 * (a.abs() @ w.abs())
-    bound += unit_roundoff(y.dtype) * (exact.abs() + bound).clamp(min=least)
-    assert y.shape == exact.shape
-    assert ((y - exact).abs() <= bound).all()
+def assert_product(y, a, w, is_fp8=False):
+    expect_product(a.to(y.device), w, y.dtype, is_fp8=is_fp8).check(y)
 
 
-def in_tiles(q, bits):
-    return marlin.marlin_weights(q, *q.shape, bits, marlin.get_weight_perm(bits))
+def call_on(device, gemm, *arguments, **options):
+    moved = (each.to(device) if isinstance(each, torch.Tensor) else each for each in arguments)
+    return gemm(*moved, **on_device(options, device))
 
 
-def good_call(name):
+def good_call(name, device="cpu"):
+    return on_device(good_arguments(name), device)
+
+
+def good_arguments(name):
     """Keyword arguments, in the order of the schema."""
     a, w = torch.randn(M, K).half(), torch.randn(K, N).half()
     sizes = {"size_m": M, "size_n": N, "size_k": K}
@@ -88,15 +101,6 @@ def good_call(name):
     return {"a": packed, "a_mdata": meta, "b": w.to(E4M3), "a_scale": torch.rand(M, 1)}
 
 
-DENSE, SPARSE, FP8, QQQ, S8S4, S4S4, SM90 = GEMMS = (
-    "gptq_marlin_gemm",
-    "gptq_marlin_24_gemm",
-    "fp8_marlin_gemm",
-    "marlin_qqq_gemm",
-    "rowwise_scaled_linear_cutlass_s8s4",
-    "rowwise_scaled_linear_cutlass_s4s4",
-    "sparse24_fp8_sm90_cutlass_gemm",
-)
 REPACK, AWQ_REPACK, FP8_QUANT, COMPRESS, SPARSIFY = MOVERS = (
     "gptq_marlin_repack",
     "awq_marlin_repack",
@@ -106,69 +110,61 @@ REPACK, AWQ_REPACK, FP8_QUANT, COMPRESS, SPARSIFY = MOVERS = (
 )
 
 
-def function(name):
-    return getattr(marlin, name, None) or getattr(ao, name)
-
-
-def tensors_of(call):
-    return {name: value for name, value in call.items() if isinstance(value, torch.Tensor)}
-
-
 def bytes_of(results):
     tensors = [results] if isinstance(results, torch.Tensor) else results
     return [(t.dtype, t.shape, t.cpu().contiguous().view(torch.uint8).tolist()) for t in tensors]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("zeros", ["none", "integer", "float"])
 @pytest.mark.parametrize(("groups", "is_shard"), [(1, False), (6, False), (7, True)])
-def test_dense_gemm(dtype, bits, zeros, groups, is_shard):
-    a = torch.randn(K, M).to(dtype).T
-    q, s = codes(2**bits, K, N), signed_scales(groups, N).half()
+def test_dense_gemm(bits, zeros, groups, is_shard, device, dtype):
+    a = torch.randn(K, M).to(device, dtype).T
+    q, s = codes(2**bits, K, N), signed_scales((groups, N)).to(dtype if a.is_cuda else torch.half)
     g_idx = codes(groups - 2, K).sort().values + 1 if is_shard else torch.arange(K) * groups // K
     perm = torch.randperm(K).int() if is_shard else torch.arange(K)
     group_size = 16 if groups > 1 else -1
     z, b_zeros = torch.full((groups, N), 2 ** (bits - 1)), NONE
     if zeros == "integer":
         z = codes(2**bits, groups, N)
-        transposed = z.view(groups, -1, 8, 8).transpose(2, 3).reshape(groups, N)
-        b_zeros = marlin.awq_pack(transposed, bits, groups, N)
+        b_zeros = marlin_zeros(z, bits)
     elif zeros == "float":
-        z = (torch.rand(groups, N) * 2**bits).half()
+        z = (torch.rand(groups, N) * 2**bits).to(s.dtype)
         b_zeros = marlin.marlin_permute_scales(z, K, N, group_size)
     quant_type = marlin.query_marlin_supported_quant_types(zeros != "none")[bits // 8]
     weight = (in_tiles(q, bits), marlin.marlin_permute_scales(s, K, N, group_size), b_zeros)
     order = (g_idx, perm) if is_shard else (NONE, NONE)
     flags = (not is_shard, zeros != "none", False, zeros == "float")
-    y = marlin.gptq_marlin_gemm(a, *weight, *order, NONE, quant_type, M, N, K, *flags)
+    y = call_on(device, function(DENSE), a, *weight, *order, NONE, quant_type, M, N, K, *flags)
     assert y.dtype == dtype
-    assert_product(y, a[:, perm], (q - z[g_idx].double()) * s[g_idx])
+    assert_product(y, a[:, perm], marlin_values(q - z[g_idx].double(), s[g_idx], a, groups))
 
 
 @pytest.mark.parametrize("quant_type", marlin.GPTQ_MARLIN_24_SUPPORTED_QUANT_TYPES, ids=str)
 @pytest.mark.parametrize("group_size", [K, K // 2, 4])
-def test_sparse_gemm(quant_type, group_size):
+def test_sparse_gemm(quant_type, group_size, device):
     bits, bias = quant_type.size_bits, quant_type.bias
-    a, s = torch.randn(M, K).bfloat16(), signed_scales(K // group_size, N).half()
+    a = torch.randn(M, K).to(device, torch.bfloat16)
+    s = signed_scales((K // group_size, N)).to(a.dtype if a.is_cuda else torch.half)
     q = codes(2**bits, K, N).where(sparse_fp8(N, K).float().T != 0, bias)
     packed, scales, meta = ao.pack_to_marlin_24(q, s, bits, group_size)
-    y = marlin.gptq_marlin_24_gemm(a, packed, meta, scales, NONE, quant_type, M, N, K)
-    assert_product(y, a, (q - bias) * s.double().repeat_interleave(group_size, 0))
+    y = call_on(device, function(SPARSE), a, packed, meta, scales, NONE, quant_type, M, N, K)
+    assert_product(y, a, marlin_values(q - bias, s.repeat_interleave(group_size, 0), a, len(s)))
     unpacked = ao.unpack_from_marlin_24(packed, scales, meta, (K, N), group_size, bits)
     assert bytes_of(unpacked) == bytes_of((q, s))
 
 
-def test_fp8_gemm_has_a_scale_for_each_channel():
-    a, w, s = torch.randn(M, K).half(), torch.randn(K, N).to(E4M3), signed_scales(1, N).half()
+def test_fp8_gemm_has_a_scale_for_each_channel(device):
+    a, w, s = torch.randn(M, K).half(), torch.randn(K, N).to(E4M3), signed_scales((1, N)).half()
     q = marlin.gptq_marlin_repack(marlin.pack_fp8_to_int32(w), NONE, K, N, 8)
     scales = marlin.marlin_permute_scales(s, K, N, -1)
-    assert_product(marlin.fp8_marlin_gemm(a, q, scales, NONE, 8, M, N, K), a, w.double() * s)
+    y = call_on(device, function(FP8), a, q, scales, NONE, 8, M, N, K)
+    assert_product(y, a, w.double() * s)
     assert marlin.from_fp8_marlin(q, scales).dequantize().T.equal(w.float() * s)
 
 
 @pytest.mark.parametrize("group_size", [-1, 32])
-def test_qqq_gemm_rounds_as_upstream(group_size):
+def test_qqq_gemm_rounds_as_upstream(group_size, device):
     w_ref, q, s_group, s_ch = marlin.marlin_qqq_quantize(torch.randn(K, N).half(), 4, group_size)
     weight = marlin.from_marlin_qqq(q, s_ch, s_group)
     if group_size == -1:
@@ -178,40 +174,48 @@ def test_qqq_gemm_rounds_as_upstream(group_size):
         w8 = ((weight.codes - 8.0) * weight.scales.double().repeat_interleave(32, 1)).round()
         channels = weight.channel_scales
         assert (w8 - (w_ref.float() / channels).round().T).abs().max() <= 1
-    a, s_tok = (codes(256, M, K) - 128).char(), signed_scales(M, 1) / 64
-    y = marlin.marlin_qqq_gemm(a, q, s_tok, s_ch, s_group, NONE, M, N, K)
+    a, s_tok = (codes(256, M, K) - 128).char(), signed_scales((M, 1)) / 64
+    y = call_on(device, function(QQQ), a, q, s_tok, s_ch, s_group, NONE, M, N, K).cpu()
     assert y.equal(((a.double() @ w8.double().T).float() * channels * s_tok).half())
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_rowwise_gemm_is_exact(bits):
+def test_rowwise_gemm_is_exact(bits, device, dtype):
     x = getattr(ao, f"_int{bits}_symm_cutlass_quant")(torch.randn(2, M, 34)).tensor_impl
-    w, bias = ao._int4_symm_cutlass_quant(torch.randn(17, 34)).tensor_impl, torch.randn(17)
+    w, bias = (
+        ao._int4_symm_cutlass_quant(torch.randn(17, 34)).tensor_impl,
+        torch.randn(17).to(dtype),
+    )
     gemm = function(f"rowwise_scaled_linear_cutlass_s{bits}s4")
     sums = x.get_plain()[0].float() @ w.get_plain()[0].float().T
-    y = gemm(x.int_data, x.scale, w.int_data, w.scale, bias)
-    assert y.equal(sums * x.scale[..., None] * w.scale + bias)
+    out_dtype = None if dtype == x.scale.dtype else dtype
+    y = call_on(device, gemm, x.int_data, x.scale, w.int_data, w.scale, bias, out_dtype)
+    assert y.cpu().equal((sums * x.scale[..., None] * w.scale + bias).to(dtype))
     weight = ao.from_rowwise_scaled(w.int_data, w.scale, bits)
     assert weight.scheme == f"w4a{bits}"
     assert weight.dequantize().equal(w.get_plain()[0] * w.scale[:, None])
 
 
 @pytest.mark.parametrize(("m", "k"), [(1, 4), (70, 172)])
-def test_sm90_gemm_with_padding_and_empty_quads(m, k):
+def test_sm90_gemm_with_padding_and_empty_quads(m, k, device):
     a, b = sparse_fp8(m, k), torch.randn(k, 5).to(E4M3)
-    a_scale, b_scale = signed_scales(m, 1), signed_scales(1, 5)
+    a_scale, b_scale = signed_scales((m, 1)), signed_scales((1, 5))
     stored = ao.to_sparse_semi_structured_cutlass_sm9x_f8(a)
-    y = ao.sparse24_fp8_sm90_cutlass_gemm(*stored, b, a_scale=a_scale, b_scale=b_scale)
-    assert_product(y, a.double() * a_scale, b.double() * b_scale)
+    y = call_on(device, function(SM90), *stored, b, a_scale=a_scale, b_scale=b_scale)
+    assert_product(y, a.double() * a_scale, b.double() * b_scale, is_fp8=True)
     weight = ao.from_sparse24_fp8(*stored, a_scale, k)
     assert nf.pack(weight).unpack().dequantize().equal(a.float() * a_scale)
 
 
-def test_a_nan_stays_in_its_row():
+def test_a_nan_stays_in_its_row(device):
+    if device == "cuda" and (
+        "NEEDLEFISH_CUDA_ARCH" in os.environ or torch.cuda.get_device_capability() != (9, 0)
+    ):
+        pytest.skip("needs sparse FP8 tensor cores: a NaN that is widened reads as 480")
     call = good_call(SPARSIFY) | {"activation": "identity", "input": torch.ones(M, K)}
     call["input"][1, :4] = torch.nan
     b = torch.ones(K, 2).to(E4M3)
-    y = ao.sparse24_fp8_sm90_cutlass_gemm(*ao.sparse24_sm90_sparsify(**call), b)
+    y = call_on(device, function(SM90), *ao.sparse24_sm90_sparsify(**on_device(call, device)), b)
     assert y.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
 
 
@@ -234,8 +238,8 @@ def test_pruning_ties_keep_the_higher_rows():
 
 
 @pytest.mark.parametrize("name", GEMMS + MOVERS)
-def test_opcheck(name):
-    call = good_call(name)
+def test_opcheck(name, device):
+    call = good_call(name, device)
     before = bytes_of(tensors_of(call).values())
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     if name not in (COMPRESS, SM90):  # That check cannot compare FP8 inputs.
@@ -246,13 +250,13 @@ def test_opcheck(name):
 
 
 @pytest.mark.parametrize("name", GEMMS + MOVERS)
-def test_compiled_and_autocast_calls_give_the_same_bits(name):
-    call, run = good_call(name), function(name)
+def test_compiled_and_autocast_calls_give_the_same_bits(name, device):
+    call, run = good_call(name, device), function(name)
     expected = bytes_of(run(**call))
     torch.compiler.reset()
     compiled = torch.compile(lambda: run(**call), fullgraph=True, backend="aot_eager")
     assert bytes_of(compiled()) == expected
-    with torch.autocast("cpu"):
+    with torch.autocast(device, torch.bfloat16):
         assert bytes_of(run(**call)) == expected
 
 
@@ -268,18 +272,28 @@ def test_movers_take_views_on_any_device(name, device):
     assert bytes_of(function(name)(**call | views)) == bytes_of(function(name)(**call))
 
 
-@pytest.mark.parametrize("name", GEMMS)
-def test_the_gpu_kernel_points_to_the_converter(name):
-    operator, call = getattr(torch.ops.needlefish, name).default, good_call(name)
-    with pytest.raises(NotImplementedError, match=f"{name}: no GPU kernel") as error:
-        operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *call.values())
-    module, converter = str(error.value).split("needlefish.compat.")[1].split(",")[0].split(".")
-    assert converter in {"marlin": marlin, "torchao": ao}[module].__all__
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [DENSE, SPARSE, FP8])
+def test_a_gpu_takes_scales_of_the_16_bit_type_of_a(name):
+    call, run = good_call(name, "cuda"), function(name)
+    with pytest.raises(TypeError, match=f"^{name}: a must be"):
+        run(**call | {"a": call["a"].float(), "b_scales": call["b_scales"].float()})
+    for dtype in (torch.bfloat16, torch.float32):
+        with pytest.raises(TypeError, match=f"^{name}: b_scales must"):
+            run(**call | {"b_scales": call["b_scales"].to(dtype)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [S8S4, S4S4])
+@pytest.mark.parametrize("out_dtype", [torch.float32, None], ids=str)
+def test_a_gpu_gives_no_float32(name, out_dtype):
+    with pytest.raises((TypeError, ValueError), match=f"^{name}: out_dtype"):
+        function(name)(**good_call(name, "cuda") | {"bias": None, "out_dtype": out_dtype})
 
 
 @pytest.mark.parametrize("name", GEMMS)
-def test_no_rows(name):
-    call = good_call(name)
+def test_no_rows(name, device):
+    call = good_call(name, device)
     for key in call.keys() & {"a", "s_tok", "input", "input_scale", "a_mdata", "a_scale"}:
         call[key] = call[key][:0]
     call |= {"size_m": 0} if "size_m" in call else {}
@@ -287,29 +301,30 @@ def test_no_rows(name):
     assert (y.shape[0], y.shape[-1]) == (0, N)
 
 
-def test_an_overwritten_weight_is_seen():
-    call, other = good_call(SPARSE), good_call(SPARSE)
+def test_an_overwritten_weight_is_seen(device):
+    call, other = good_call(SPARSE, device), good_call(SPARSE, device)
     marlin.gptq_marlin_24_gemm(**call)
     for name, tensor in tensors_of(call).items():
         tensor.data.copy_(other[name])
     assert marlin.gptq_marlin_24_gemm(**call).equal(marlin.gptq_marlin_24_gemm(**other))
 
 
-def test_a_gradient_is_refused():
-    call = good_call(DENSE)
+def test_a_gradient_is_refused(device):
+    call = good_call(DENSE, device)
     call["a"].requires_grad_()
     with pytest.raises(RuntimeError, match="no autograd formula"):
         marlin.gptq_marlin_gemm(**call).sum().backward()
 
 
 @pytest.mark.parametrize("name", GEMMS + MOVERS)
-def test_each_tensor_and_size_is_checked_by_name(name):
-    call, run = good_call(name), function(name)
+def test_each_tensor_and_size_is_checked_by_name(name, device):
+    call, run = good_call(name, device), function(name)
     tensors = tensors_of(call)
     for key, tensor in tensors.items():
         if len(tensors) > 1:  # It must not reach the fake implementation, and get empty memory.
-            with pytest.raises(ValueError, match=rf"^{name}: .*\b{key}\b.* (meta|cpu)"):
-                run(**call | {key: tensor.to("meta")})
+            for other in sorted({"meta", "cpu"} - {device}):
+                with pytest.raises(ValueError, match=rf"^{name}: .*\b{key}\b.* (meta|cpu)"):
+                    run(**call | {key: tensor.to(other)})
         if tensor.numel() and key != "workspace":
             with pytest.raises(TypeError, match=f"^{name}: {key} must be torch"):
                 run(**call | {key: tensor.double()})

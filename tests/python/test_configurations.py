@@ -1,13 +1,22 @@
 """Every kernel configuration, forced. This file runs early, and so compiles for the others."""
 
-import re
-
 import pytest
 import torch
 
 import needlefish as nf
-from problems import both_kinds, ops, precompile, problem
-from reference import Expected, group_size
+from problems import (
+    SHARES,
+    both_kinds,
+    check_forced,
+    each_kind,
+    forced,
+    ops,
+    precompile,
+    problem,
+    sample_of,
+    share_of,
+)
+from reference import GATE_FACTORS, Expected, group_size
 
 pytestmark = pytest.mark.gpu
 
@@ -68,13 +77,21 @@ OTHER_QUANTIZED = [
     ("w8a8-g32-zp-azp", torch.bfloat16),  # These two widen x.
     ("w4afp8-g32", torch.float16),
 ]
+# Each term of the epilogue, and each kind of consumer.
+GATED_SCHEMES = [
+    "nvfp4",
+    "w4a16-g128-2of4",
+    "w4a8-g128",
+    "w8a8-azp",
+    "wfp8afp8-b128x128-ag128",
+    "wfp8afp8-a2of4",
+]
 SPARSE = [
     ("w4a16-g128-2of4", torch.bfloat16),
     ("w8a16-2of4", torch.float16),
     ("wfp8afp8-2of4", torch.bfloat16),
     ("w8a8-2of4", torch.float16),
 ]
-SHARES = 4  # Long tests are cut up, so that pytest-xdist can spread them.
 
 
 def configurations(p):
@@ -83,36 +100,9 @@ def configurations(p):
     return names
 
 
-def each_kind(names):
-    """The first and last of each kind. Names of one kind differ only in numbers above 1."""
-    kinds = {}
-    for name in names:
-        kinds.setdefault(re.sub(r"\d{2,}|[2-9]", "#", name), []).append(name)
-    return list(dict.fromkeys(name for kind in kinds.values() for name in (kind[0], kind[-1])))
-
-
 def crossed(shapes, x_type, choose=list, **options):
     problems = [p for shape in shapes for p in both_kinds("cuda", x_type, *shape, **options)]
-    return [(p, name) for p in problems for name in choose(configurations(p))]
-
-
-def check_forced(cases):
-    """Runs (problem, configuration) pairs, and reports every configuration that fails."""
-    assert cases
-    precompile(cases)
-    failures = {}
-    for p, name in cases:
-        try:
-            p.check(name)
-        except AssertionError as error:
-            failures.setdefault(name, str(error).splitlines()[0])
-        except RuntimeError as error:  # A fault spoils the context: nothing more can be learnt.
-            pytest.fail("\n".join([*failures.values(), f"{name}: {p}: {error}"]))
-    assert not failures, "\n".join(failures.values())
-
-
-def share_of(share, shares=SHARES):
-    return lambda names: names[share::shares]
+    return forced(problems, choose)
 
 
 @pytest.mark.parametrize("share", range(SHARES))
@@ -186,6 +176,43 @@ def test_every_configuration_that_compresses_x(scheme):
     names = configurations(problems[0])
     names = [names[0], names[-1], *(name for name in names if "-swap" in name)]
     check_forced([(p, name) for p in problems for name in names] * 3)
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_configuration_gates(share):
+    shapes = [(1, 16, 129), (257, 336, 576), (9, 80, 7392), (1300, 8272, 384)]
+    check_forced(crossed(shapes, torch.bfloat16, share_of(share), activation="swiglu"))
+
+
+@pytest.mark.parametrize("activation", GATE_FACTORS)
+@pytest.mark.parametrize("n", [330, 332])
+def test_gating_into_unaligned_rows_of_y(activation, n):
+    """N / 2 is odd, or a multiple of 2 alone."""
+    index = list(GATE_FACTORS).index(activation)
+
+    def share(names):
+        return [*each_kind(names)[index::4], names[-1]]
+
+    shapes = [(1, n % 8, 232), (257, n, 576)]
+    check_forced(crossed(shapes, X_TYPES[index % 2], share, activation=activation))
+
+
+@pytest.mark.parametrize("n", [330, 336])
+@pytest.mark.parametrize("scheme", GATED_SCHEMES)
+def test_gating_follows_the_scales_of_both_channels(scheme, n):
+    def share(names):
+        special = [name for name in names if "-swap" in name or "-pair" in name]
+        return dict.fromkeys([*sample_of(n)(names), *each_kind(special)])
+
+    shapes = [(9, n % 64, 1160), (300, n, 576)]
+    check_forced(crossed(shapes, torch.bfloat16, share, scheme=scheme, activation="swiglu"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("n", [2, 134, 144])
+def test_gating_in_each_loop(n):
+    problems = [problem("cuda", torch.bfloat16, m, n, 232, activation="swiglu") for m in (3, 130)]
+    check_forced(forced(problems, sample_of(0)))
 
 
 def test_the_activation_follows_the_whole_sum():

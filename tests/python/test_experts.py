@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import re
 from dataclasses import replace
 
@@ -10,30 +9,16 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import DECODERS, ROADS, among_nans, random_values, random_weight, random_x
-from reference import expect
+from expert_problems import grouped_problem, offsets_of, random_experts
+from problems import DECODERS, ROADS, random_weight
 
 COUNTS = [3, 0, 1, 29, 0, 9]
 DENSE = [*DECODERS, *ROADS]
 
 
-def offsets_of(counts):
-    return torch.tensor(counts).cumsum(0, dtype=torch.int32)
-
-
-def random_experts(scheme="w4a16-g32", count=4, n=48, k=64, **options):
-    return [random_weight(scheme, n, k, torch.float16, **options) for _ in range(count)]
-
-
 def check_grouped(experts, counts, dtype=torch.float32, activation=None, exact=False, spare=0):
-    (n, k), offsets = experts[0].shape, offsets_of(counts)
-    x = among_nans(random_x(experts[0].scheme, sum(counts) + spare, k, dtype, "cpu", exact))
-    bias = random_values((len(experts), n), dtype, "cpu", exact)
-    y = nf.grouped_linear(x, nf.pack(experts), offsets, bias, activation)
-    for e, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-        expect(x[begin:end], experts[e], bias[e], activation, exact).check(y[begin:end], f"{e}")
-    assert y.shape == (len(x), n)
-    assert not y[sum(counts) :].any()
+    p = grouped_problem("cpu", dtype, experts, counts, activation, exact, spare)
+    p.expected.check(p.grouped_linear())
 
 
 def block(activation="swiglu", dtype=torch.float32, scheme="w4a16-g32", count=4):
@@ -45,6 +30,12 @@ def block(activation="swiglu", dtype=torch.float32, scheme="w4a16-g32", count=4)
         torch.randn(count, 40, dtype=dtype),
         activation=activation,
     )
+
+
+def block_and_operands(device, *batches):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    operands = ([t.to(device) for t in routed(tokens, dtype)] for tokens in batches)
+    return block(dtype=dtype).to(device), *operands
 
 
 def routed(tokens, dtype=torch.float32, choices=3):
@@ -198,16 +189,16 @@ def test_a_state_dict_must_have_as_many_experts(count, message):
         block().load_state_dict(block(count=count).state_dict())
 
 
-def test_a_block_compiles_for_any_number_of_tokens():
-    experts = block()
+def test_a_block_compiles_for_any_number_of_tokens(device):
+    experts, *batches = block_and_operands(device, 5, 9)
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
-    for operands in (routed(5), routed(9)):
+    for operands in batches:
         assert torch.equal(compiled(*operands), experts(*operands))
 
 
-def test_autocast_casts_x_and_the_biases():
-    experts, (x, indices, weights) = block(), routed(5)
-    with torch.autocast("cpu", torch.bfloat16):
+def test_autocast_casts_x_and_the_biases(device):
+    experts, (x, indices, weights) = block_and_operands(device, 5)
+    with torch.autocast(device, torch.bfloat16):
         y = experts(x, indices, weights)
     assert torch.equal(y, experts.bfloat16()(x.bfloat16(), indices, weights))
 
@@ -219,21 +210,13 @@ def test_a_backward_pass_raises():
         y.sum().backward()
 
 
-def test_the_operators_pass_opcheck():
-    experts, (x, indices, weights) = block(), routed(5)
+def test_the_operators_pass_opcheck(device):
+    experts, (x, indices, weights) = block_and_operands(device, 5)
+    offsets = offsets_of([1, 0, 2, 2]).to(device)
     first, second = ((w._bytes, w._layout) for w in (experts.gate_up, experts.down))
     ops = torch.ops.needlefish
-    torch.library.opcheck(
-        ops.grouped_linear.default, (x, *first, offsets_of([1, 0, 2, 2]), None, "geglu", False)
-    )
+    torch.library.opcheck(ops.grouped_linear.default, (x, *first, offsets, None, "geglu", False))
     torch.library.opcheck(
         ops.expert_block.default,
         (x, indices, weights, *first, None, *second, None, "swiglu", False),
     )
-
-
-@pytest.mark.gpu
-def test_a_gpu_says_that_it_cannot():
-    operands = [t.cuda() for t in routed(2, torch.float16)]
-    with pytest.raises(ValueError, match="experts run on the CPU alone"):
-        block(dtype=torch.float16).cuda()(*operands)

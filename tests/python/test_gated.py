@@ -6,32 +6,16 @@ from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
 import needlefish as nf
+from needlefish._activation_functions import GATED
 from problems import problem
-from reference import unit_roundoff
-
-
-def sigmoid_gate(argument):
-    return lambda gate, up: gate * argument(gate).sigmoid() * up
-
-
-def clamped(gate, up):
-    return sigmoid_gate(lambda g: 1.702 * g)(gate.clamp(max=7), up.clamp(-7, 7) + 1)
-
-
-DEFINITIONS = {
-    "swiglu": sigmoid_gate(lambda g: g),
-    "geglu": lambda gate, up: gate * torch.special.erfc(-gate / 2**0.5) / 2 * up,
-    "geglu_tanh": sigmoid_gate(lambda g: (8 / torch.pi) ** 0.5 * (g + 0.044715 * g**3)),
-    "swiglu_clamped": clamped,
-}
+from reference import GATE_FACTORS, activated, unit_roundoff
 
 
 def defined(activation, x, q, bias):
-    sums = x.double() @ q.dequantize(torch.float64).T + bias
-    return DEFINITIONS[activation](sums[:, ::2], sums[:, 1::2])
+    return activated(activation, x.double() @ q.dequantize(torch.float64).T + bias)
 
 
-@pytest.mark.parametrize("activation", DEFINITIONS)
+@pytest.mark.parametrize("activation", GATE_FACTORS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("m", "n"), [(1, 2), (3, 290), (40, 70)])
 def test_it_gates_the_unrounded_sums(activation, dtype, m, n):
@@ -43,16 +27,24 @@ def test_it_gates_the_unrounded_sums(activation, dtype, m, n):
     torch.testing.assert_close(y.double(), expected, **tolerance)
 
 
-@pytest.mark.parametrize("activation", DEFINITIONS)
+@pytest.mark.parametrize("activation", GATE_FACTORS)
+def test_gates_far_into_both_tails(activation, device):
+    """Their exponentials overflow float32, which must not make a NaN."""
+    p = problem(device, torch.bfloat16, 3, 64, 256, activation=activation, exact=True)
+    p.bias[::2] = torch.cat([sign * 2.0 ** torch.arange(16) for sign in (-1, 1)])
+    p.expected.check(p.linear())
+
+
+@pytest.mark.parametrize("activation", GATE_FACTORS)
 @pytest.mark.parametrize("channel", [4, 5])
-def test_a_nan_in_either_half_comes_through(activation, channel):
-    p = problem("cpu", torch.float32, 1, 8, 32)
+def test_a_nan_in_either_half_comes_through(activation, channel, device):
+    p = problem(device, torch.bfloat16, 1, 8, 256)
     p.bias[channel] = torch.nan
     y = nf.linear(p.x, p.weight, p.bias, activation)
     assert y.isnan().tolist() == [[False, False, True, False]]
 
 
-@pytest.mark.parametrize("activation", DEFINITIONS)
+@pytest.mark.parametrize("activation", GATE_FACTORS)
 def test_it_compiles_and_has_a_gradient(activation):
     p = problem("cpu", torch.float32, 3, 10, 32)
     operands = (p.x.clone().requires_grad_(), p.bias.clone().requires_grad_())
@@ -65,8 +57,20 @@ def test_it_compiles_and_has_a_gradient(activation):
     )
 
 
-def test_n_must_be_even():
-    p = problem("cpu", torch.float32, 1, 7, 32)
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", GATE_FACTORS)
+def test_the_gradient_on_a_gpu_is_that_of_gating_in_pytorch(activation):
+    p = problem("cuda", torch.bfloat16, 3, 8, 256, exact=True)
+    operands = (p.x.clone().requires_grad_(), p.bias.clone().requires_grad_())
+    fused = nf.linear(operands[0], p.weight, operands[1], activation)
+    apart = GATED[activation](nf.linear(operands[0], p.weight, operands[1]))
+    grad = torch.randn_like(fused)
+    found, expected = (torch.autograd.grad(y, operands, grad) for y in (fused, apart))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_n_must_be_even(device):
+    p = problem(device, torch.bfloat16, 1, 7, 32)
     with pytest.raises(ValueError, match="needs an even N, got 7"):
         nf.linear(p.x, p.weight, activation="swiglu")
 
