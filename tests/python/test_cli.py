@@ -102,6 +102,20 @@ def test_bench_times_the_quantiser_unless_told_not_to(quantized_input, device, m
     assert ("quantised input" in output, "fast accum" in output) == (quantized_input, fast_accum)
 
 
+def test_bench_is_invariant_only_while_it_times(device, monkeypatch):
+    modes = set()
+
+    def spy(x, weight, fast_accum):
+        modes.add(nf.is_batch_invariant())
+        return nf.linear(x, weight)
+
+    monkeypatch.setattr(_measure, "linear", spy)
+    layer = ("-n", "33", "-k", "232", "-m", "3,300", "--device", device)
+    assert ", batch invariant, " in run("bench", *layer, "--batch-invariant").out
+    assert modes == {True}
+    assert not nf.is_batch_invariant()
+
+
 def test_bench_times_small_m_first_and_sums_each_model(tmp_path, monkeypatch):
     monkeypatch.setitem(MODELS, "one", {"up": Shape(64, 32), "down": Shape(32, 64)})
     monkeypatch.setitem(MODELS, "two", {"up": Shape(8, 256)})

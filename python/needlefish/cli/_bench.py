@@ -1,6 +1,8 @@
 """`needlefish bench`."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
+from needlefish._invariance import is_batch_invariant, set_batch_invariant
 from needlefish.cli import _options, _results
 from needlefish.cli._machine import device_name
 from needlefish.cli._measure import Models, Shape, measure
@@ -54,6 +57,9 @@ def bench(
     fast_accum: Annotated[
         bool, typer.Option("--fast-accum", help="On a GPU, leave FP8 sums in the tensor cores.")
     ] = False,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Make a row's bits independent of its batch.")
+    ] = False,
     model: Annotated[
         list[str] | None,
         typer.Option(help=f"The layers of one block of {', '.join(MODELS)}. May be repeated."),
@@ -87,8 +93,8 @@ def bench(
         check_can_plot(plot_path)
 
     if load:
-        kinds = (scheme, scale_dtype, act_order, quantized_input, fast_accum, dtype)
-        if any((*kinds, model, n, k, m, device, back_to_back, json_path)):
+        kinds = (scheme, scale_dtype, act_order, quantized_input, fast_accum, batch_invariant)
+        if any((*kinds, dtype, model, n, k, m, device, back_to_back, json_path)):
             raise ValueError("--load times nothing, so it goes only with --plot")
         reports = [report for path in load for report in _results.load(path)]
         for report in reports:
@@ -108,7 +114,8 @@ def bench(
         batches = _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m)
         reports = []
         for variant in variants:
-            reports.append(_run(models, batches, variant, target, x_type, back_to_back))
+            with _invariance(batch_invariant):
+                reports.append(_run(models, batches, variant, target, x_type, back_to_back))
             _print(reports[-1])
             if json_path is not None:  # Each time, so that a later failure loses nothing.
                 _results.save(reports, json_path)
@@ -138,6 +145,16 @@ def _parse_batches(text: str) -> list[int]:
     return sorted({int(part) for part in text.split(",")})
 
 
+@contextmanager
+def _invariance(mode: bool) -> Iterator[None]:
+    previous = is_batch_invariant()
+    set_batch_invariant(mode)
+    try:
+        yield
+    finally:
+        set_batch_invariant(previous)
+
+
 def _run(
     models: Models,
     batches: list[int],
@@ -162,6 +179,7 @@ def _run(
         results=list(results),
         quantized_input=variant.quantized_input,
         fast_accum=variant.fast_accum,
+        batch_invariant=is_batch_invariant(),
     )
 
 

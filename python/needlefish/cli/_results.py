@@ -54,6 +54,7 @@ class Report:
     results: list[Result]
     quantized_input: bool = False
     fast_accum: bool = False
+    batch_invariant: bool = False
 
     @property
     def label(self) -> str:
@@ -62,6 +63,7 @@ class Report:
             "act-order": self.act_order,
             "quantised input": self.quantized_input,
             "fast accum": self.fast_accum,
+            "batch invariant": self.batch_invariant,
         }
         return ", ".join([self.scheme, *(name for name, is_on in options.items() if is_on)])
 
