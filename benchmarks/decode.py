@@ -4,11 +4,12 @@ Run it as `python benchmarks/decode.py`. Weights are random, so nothing is downl
 are compiled whole, with a static cache and, on a GPU, CUDA graphs. They take turns.
 """
 
+import copy
 import statistics
 import time
 from collections.abc import Callable
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 import torch
@@ -46,7 +47,7 @@ WARM_UP_TURNS = 3  # One each to compile, to warm and to record a CUDA graph.
 
 
 def make_models(config: LlamaConfig, scheme: str, device: torch.device) -> dict[str, Any]:
-    """Their linear layers hold the same values. Each shape is quantised once, and then copied."""
+    """They hold the same values. Quantising and fusing are slow, so blocks are copies."""
 
     @cache
     def weights_of(n: int, k: int) -> tuple[torch.Tensor, nf.PackedWeight]:
@@ -58,14 +59,19 @@ def make_models(config: LlamaConfig, scheme: str, device: torch.device) -> dict[
         torch.manual_seed(0)
         with device:
             models[name] = model = AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
-        for path, layer in list(model.model.named_modules()):
+        blocks = model.model.layers
+        for path, layer in list(blocks[0].named_modules()):
             if isinstance(layer, nn.Linear):
                 dense, packed = weights_of(*layer.weight.shape)
                 if name == scheme:
-                    model.model.set_submodule(path, nf.Linear(packed.clone()))
+                    blocks[0].set_submodule(path, nf.Linear(packed.clone()))
                 else:
                     layer.weight.copy_(dense)
-    nf.fuse(models[scheme])
+        if name == scheme:
+            nf.fuse(blocks[0])
+        for index in range(1, len(blocks)):
+            blocks[index] = copy.deepcopy(blocks[0], {id(model.config): model.config})
+            blocks[index].self_attn.layer_idx = index
     return models
 
 
@@ -108,37 +114,51 @@ def take_turns(calls: list[Callable[[], object]], rounds: int) -> list[float]:
     return [statistics.median(times) for times in zip(*turns[WARM_UP_TURNS:], strict=True)]
 
 
+def difference(runners: list[Runner], tokens: torch.Tensor) -> float:
+    expected, found = (runner.run(tokens, 1) for runner in runners)
+    return float((found - expected).norm() / expected.norm())
+
+
 @torch.no_grad()
 def main(
     shape: Shape = "llama-3-8b",
     scheme: str = "w4a16-g128",
     device: str | None = None,
-    cache_length: Annotated[int, typer.Option(min=1, help="Decoding fills the cache.")] = 512,
-    prefill: Annotated[int, typer.Option(min=1)] = 2048,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Fewer compile sooner, but the head counts for more.")
+    ] = None,
+    cache_length: Annotated[int, typer.Option(min=0, help="Decoding fills it; 0 skips.")] = 512,
+    prefill: Annotated[int, typer.Option(min=0, help="0 skips it.")] = 2048,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     target = choose_device(device)
     config = SHAPES[shape.value]
+    config.num_hidden_layers = layers or config.num_hidden_layers
     models = make_models(config, scheme, target).values()
-    prompt = torch.randint(config.vocab_size, (1, prefill), device=target)
-    first = prompt[:, :1].clone(memory_format=torch.contiguous_format)
-    print(f"{shape.value}, {device_name(target)}, PyTorch {torch.__version__}")
-
-    runners = [Runner(model, cache_length) for model in models]
-    dense, ours = take_turns([lambda r=r: r.run(first, cache_length) for r in runners], rounds)
-    print(
-        f"Decoding: {cache_length / ours:.1f} tokens a second in {scheme}, and "
-        f"{cache_length / dense:.1f} in bfloat16. Speed-up {dense / ours:.2f}"
+    prompt = torch.randint(config.vocab_size, (1, max(prefill, 1)), device=target)
+    report = partial(print, flush=True)
+    report(
+        f"{shape.value} with {config.num_hidden_layers} blocks, {device_name(target)}, "
+        f"PyTorch {torch.__version__}"
     )
 
-    runners = [Runner(model, prefill) for model in models]
-    dense, ours = take_turns([lambda r=r: r.run(prompt, 1) for r in runners], rounds)
-    print(
-        f"Prefill of {prefill}: {1e3 * ours:.2f} ms in {scheme}, and {1e3 * dense:.2f} in "
-        f"bfloat16. Time {ours / dense - 1:+.1%}"
-    )
-    expected, found = (runner.run(prompt, 1) for runner in runners)
-    print(f"The logits after it differ by {(found - expected).norm() / expected.norm():.1%}")
+    if cache_length:
+        first = prompt[:, :1].clone(memory_format=torch.contiguous_format)
+        runners = [Runner(model, cache_length) for model in models]
+        dense, ours = take_turns([partial(r.run, first, cache_length) for r in runners], rounds)
+        report(
+            f"Decoding: {cache_length / ours:.1f} tokens a second in {scheme}, and "
+            f"{cache_length / dense:.1f} in bfloat16. Speed-up {dense / ours:.2f}"
+        )
+        report(f"The logits of one token differ by {difference(runners, first):.1%}")
+    if prefill:
+        runners = [Runner(model, prefill) for model in models]
+        dense, ours = take_turns([partial(r.run, prompt, 1) for r in runners], rounds)
+        report(
+            f"Prefill of {prefill}: {1e3 * ours:.2f} ms in {scheme}, and {1e3 * dense:.2f} in "
+            f"bfloat16. Time {ours / dense - 1:+.1%}"
+        )
+        report(f"The logits after it differ by {difference(runners, prompt):.1%}")
 
 
 if __name__ == "__main__":
