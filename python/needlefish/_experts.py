@@ -33,6 +33,7 @@ def grouped_linear(
         x: [M, K].
         weight: [E, N, K], packed from a list.
         offsets: int32 [E], on x's device. Expert e takes the rows `offsets[e - 1]:offsets[e]`.
+            The CPU refuses offsets that decrease or pass M, and a GPU clamps them.
         bias: [E, N], of x's type.
         activation: As in `linear`.
         fast_accum: As in `linear`.

@@ -44,7 +44,7 @@ def float_model(model_type, **changes):
 
 def logits(model):
     with torch.no_grad():
-        return model(TOKENS).logits
+        return model(TOKENS.to(model.device)).logits
 
 
 def assert_same_logits(model, reference):

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -160,6 +161,38 @@ def test_mxfp4_experts(model_type, tmp_path):
     assert tensors.keys() == checkpoint.tensors.keys()
     for name, tensor in tensors.items():
         assert torch.equal(tensor, checkpoint.tensors[name]), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_a_mixture_on_a_gpu_matches_its_dequantised_weights(model_type, tmp_path):
+    checkpoint = {
+        "mixtral": lambda: Mixture.integers("mixtral", "gptq_v2", "w4a16-g32-zp", act_order=True),
+        "qwen3_moe": lambda: Mixture.integers("qwen3_moe", CT, "w4a16-g32"),
+        "gpt_oss": Mixture.mxfp4,
+    }[model_type]()
+    folder, reference = checkpoint.write(tmp_path), checkpoint.reference
+    model = nf.from_pretrained(folder, "cuda", torch.float16)
+    assert packed_weights(model) == packed_weights(nf.from_pretrained(folder, dtype=torch.float16))
+
+    routes = {}
+
+    def route_as_at_first(number, _, inputs):
+        """Rounding may tip a router towards another expert."""
+        x, *chosen = inputs
+        indices, weights = routes.setdefault(number, chosen)
+        return x, indices.to(x.device), weights.to(x)
+
+    for each in (reference, model):
+        for number, layer in enumerate(each.model.layers):
+            layer.mlp.experts.register_forward_pre_hook(partial(route_as_at_first, number))
+    exact = logits(reference)
+    rounded = logits(reference.to("cuda", torch.float16)).cpu()
+    # Each token may differ by as much as rounding to this type makes the worst one do.
+    allowed = 3 * (rounded - exact).norm(dim=-1).max()
+    assert allowed < 0.05 * exact.norm(dim=-1).min()
+    for found in (logits(model), logits(nf.fuse(model))):
+        assert (found.cpu() - exact).norm(dim=-1).max() <= allowed
 
 
 def test_transformers_reads_the_mxfp4_that_is_saved(tmp_path):
@@ -460,9 +493,7 @@ def test_the_commands(model_type, tmp_path):
     assert re.search(r"down_proj +2 +float +4 of 64 x 96", run("check", tmp_path / "float").out)
     arguments = (tmp_path / "float", tmp_path / "out", "--scheme", "w4a16-g32", "--format", "gptq")
     assert "2 layers of experts" in run("quantize", *arguments).out
-    on_gpu = run("check", tmp_path / "out", "--device", "cuda", status=1)
-    assert re.search(r"4 of 192 x 64 +NO", on_gpu.out)
-    assert "experts run on the CPU alone: give --device cpu" in on_gpu.err
+    assert "will run on cuda:0" in run("check", tmp_path / "out", "--device", "cuda").out
     table = run("check", tmp_path / "out", "--device", "cpu").out
     assert re.search(
         r"\{0-1\}\.\w+\.experts\.gate_up_proj +2 +gptq +w4a16-g32 +4 of 192 x 64", table

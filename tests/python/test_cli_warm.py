@@ -3,13 +3,16 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+import expert_files
 import needlefish as nf
 from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight, vectors
 from command_line import run
+from expert_files import Mixture
 from needlefish._library import ops
 from needlefish.cli import _models, _warm
 
@@ -47,13 +50,18 @@ def listed(monkeypatch):
 
 def needed(model, dtype, fast_accum=False):
     """By the layers that a model really has."""
-    kernels = set()
+    calls = []
     for layer in model.modules():
         if isinstance(layer, nf.Linear):
-            q = layer.weight.unpack()
-            weight = (q.scheme, *q.shape, q.scales.dtype, q.group_index is not None)
-            fields = ops._possible_kernels(*weight, dtype, None, fast_accum, 0, ARCH[1])
-            kernels.update(zip(*fields, strict=True))
+            calls.append((layer.weight, getattr(layer, "activation", None), False))
+        elif isinstance(layer, nf.Experts):
+            calls += [(layer.gate_up[0], layer.activation, True), (layer.down[0], None, True)]
+    kernels = set()
+    for packed, activation, is_experts in calls:
+        q = packed.unpack()
+        weight = (q.scheme, *q.shape, q.scales.dtype, q.group_index is not None)
+        settings = (dtype, activation, fast_accum, 0, ARCH[1], is_experts)
+        kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
     assert kernels
     return kernels
 
@@ -85,7 +93,8 @@ def test_options_choose_the_kernels(tmp_path, listed):
     float_model().save_pretrained(tmp_path)
     model = nf.from_pretrained(tmp_path, scheme="wfp8afp8")
     kernels = listed(tmp_path, "--scheme", "wfp8afp8", "--dtype", "float16", "--fast-accum")
-    assert kernels == needed(model, torch.float16, fast_accum=True)
+    apart = needed(model, torch.float16, fast_accum=True)
+    assert kernels == apart | needed(nf.fuse(model), torch.float16, fast_accum=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*the config says")
@@ -102,6 +111,21 @@ def test_it_covers_what_only_the_values_settle(tmp_path, listed, format):
     assert listed(tmp_path, "--dtype", "float16") >= needed(model, torch.float16)
 
 
+@pytest.mark.parametrize("kind", ["gptq", "mxfp4", "float"])
+def test_it_covers_experts(tmp_path, listed, kind):
+    scheme = "w4a8-g32" if kind == "float" else None
+    if kind == "float":
+        expert_files.float_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path)
+    elif kind == "gptq":
+        Mixture.integers("mixtral", kind, "w4a16-g32", True, num_hidden_layers=1).write(tmp_path)
+    else:
+        Mixture.mxfp4().write(tmp_path)
+    model = nf.from_pretrained(tmp_path, dtype=torch.bfloat16, scheme=scheme)
+    assert expert_files.experts_of(model)
+    kernels = listed(tmp_path, "--dtype", "bfloat16", *(("--scheme", scheme) if scheme else ()))
+    assert kernels >= needed(model, torch.bfloat16)
+
+
 def test_it_covers_the_golden_checkpoints(listed):
     folders = [path.parent for path in vectors().glob("checkpoints/*/config.json")]
     assert folders
@@ -112,9 +136,13 @@ def test_it_covers_the_golden_checkpoints(listed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "w4a8-g32"])
-def test_generating_compiles_nothing_afterwards(tmp_path, cache, scheme):
-    float_model(dtype="bfloat16").save_pretrained(folder := tmp_path / "model")
+@pytest.mark.parametrize(
+    ("model_type", "scheme"),
+    [("llama", "w4a16-g32-zp"), ("llama", "w4a8-g32"), ("qwen3_moe", "w4a16-g32")],
+)
+def test_generating_compiles_nothing_afterwards(tmp_path, cache, model_type, scheme):
+    make = float_model if model_type == "llama" else partial(expert_files.float_model, model_type)
+    make(dtype="bfloat16").save_pretrained(folder := tmp_path / "model")
     run("warm", folder, "--scheme", scheme)
     entries = set(cache.iterdir())
     # In a process of its own, since this one keeps the kernels that other tests loaded.

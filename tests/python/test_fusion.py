@@ -11,8 +11,10 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import needlefish as nf
-from needlefish._fusion import _layers, unfused
+from needlefish._fusion import unfused
 from needlefish._fusion._layers import FusedLinear
+from problems import capture
+from reference import expect
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -158,12 +160,17 @@ def test_not_fused_says_why():
     ]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma", "phi3", "modernbert"])
-def test_gating_in_pytorch_agrees(kind, monkeypatch):
-    model = make(kind)
-    expected = run(model)
-    monkeypatch.setattr(_layers, "epilogue_of", lambda *_: None)
-    assert_same(run(nf.fuse(model)), expected)
+def test_a_gpu_gates_in_the_epilogue(kind):
+    model = nf.fuse(make(kind)).to("cuda", torch.bfloat16)
+    (layer,) = (m for m in model.modules() if isinstance(m, FusedLinear) and m.activation)
+    x = torch.randn(5, 64, dtype=torch.bfloat16, device="cuda")
+    with torch.no_grad():
+        graph, y = capture(lambda: layer(x))
+        graph.replay()
+        expect(x, layer.weight.unpack(), layer.bias, layer.activation).check(y)
+        assert torch.equal(y, nf.linear(x, layer.weight, layer.bias, layer.activation))
 
 
 def test_it_moves(device, dtype):

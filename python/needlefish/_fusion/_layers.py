@@ -7,18 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from needlefish import _portable
-from needlefish._activation_functions import GATED
 from needlefish._module import Linear
 from needlefish._packed_weight import as_parameter, linear, pack
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish._slicing import concatenate, interleave
 
 _EVEN, _ODD = slice(0, None, 2), slice(1, None, 2)
-
-
-def epilogue_of(activation: str | None, device_type: str) -> str | None:
-    """The GPU's kernels cannot gate yet, so PyTorch does it there. Nothing else knows that."""
-    return None if device_type == "cuda" else activation
 
 
 class FusedLinear(Linear):
@@ -49,10 +43,7 @@ class FusedLinear(Linear):
             y = super().forward(input)
             # A forward may rely on a layer's strides. One token's outputs need no copy.
             return {name: y[..., rows].contiguous() for name, (rows,) in self.rows.items()}
-        weight = self.weight
-        epilogue = epilogue_of(self.activation, weight._bytes.device.type)
-        y = linear(input, weight, self.bias, epilogue, fast_accum=self.fast_accum)
-        return y if epilogue else GATED[self.activation](y)
+        return linear(input, self.weight, self.bias, self.activation, fast_accum=self.fast_accum)
 
     def extra_repr(self) -> str:
         gating = f", activation={self.activation!r}" if self.activation else ""

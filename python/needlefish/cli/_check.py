@@ -54,7 +54,6 @@ def check(
     schemes: Sequence[str | None] = scheme or [None]
     candidates = [Checkpoint("check", model, target, float_type, each) for each in schemes]
     for candidate in candidates:
-        candidate.mark_experts_on_gpu()
         _layer_table.print_description(model, candidate.description, target)
         candidate.require_loadable()
     if content is None:

@@ -34,8 +34,6 @@ def generate(
     import transformers  # Takes seconds, which other commands are spared.
 
     checkpoint = Checkpoint.quantized("generate", model, target, float_type, scheme)
-    checkpoint.mark_experts_on_gpu()
-    checkpoint.require_loadable()
     checkpoint.require_causal()
     tokenizer = checkpoint.tokenizer()
     inputs = _encode(tokenizer, prompt)

@@ -5,7 +5,6 @@ Methods import their work when called: Transformers takes seconds, which other c
 
 import sys
 from collections import Counter
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,18 +70,6 @@ class Checkpoint:
     @property
     def vocabulary_size(self) -> int:
         return int(self._skeleton.config.get_text_config().vocab_size)
-
-    def mark_experts_on_gpu(self) -> None:
-        """Makes a problem of them, for a command that calls the model and does not only load it."""
-        layers = self.description.layers
-        stacks = {layer for layer in layers if layer.experts and layer.scheme}
-        if self._device.type == "cuda" and stacks:
-            problem = "its quantised experts run on the CPU alone: give --device cpu"
-            self.description = replace(
-                self.description,
-                layers=[replace(x, problem=problem) if x in stacks else x for x in layers],
-                problems=[*self.description.problems, problem],
-            )
 
     def require_loadable(self) -> None:
         if problems := self.description.problems:

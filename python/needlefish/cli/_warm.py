@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from needlefish._fusion._layers import epilogue_of
+from needlefish._float_experts import GATE_UP, Form
 from needlefish._fusion._plan import possible_fusions
 from needlefish._library import ops
 from needlefish._quantized_weight import describe_scheme
@@ -19,10 +18,11 @@ from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
 
 if TYPE_CHECKING:
-    from needlefish.checkpoints._plan import Plan, PlannedLayer
-    from needlefish.checkpoints._stored import Outline
+    from needlefish.checkpoints._plan import Plan, PlannedLayer, PlannedStack
+    from needlefish.checkpoints._stored import Outline, StoredLayer
 
 _Kernel = tuple[str, str, str]  # Its entry, text and target.
+_Call = tuple["Outline", str | None, bool]  # A weight, its activation, and whether it is an expert.
 
 
 def warm(
@@ -65,14 +65,12 @@ def warm(
         if float_type not in plans:
             plan = Checkpoint.quantized("warm", model, gpu, float_type, scheme).plan()
             plans[plan.dtype] = plan
-    if plan.stacks:
-        warnings.warn("warm: the experts have no GPU kernels, and run on the CPU", stacklevel=1)
 
     kernels: set[_Kernel] = set()
     for float_type, plan in plans.items():
-        for each, activation in set(_calls(plan)):
+        for each, activation, is_experts in {*_layer_calls(plan), *_expert_calls(plan)}:
             weight = (each.scheme, each.n, each.k, each.scale_type, each.has_group_index)
-            settings = (float_type, activation, fast_accum, gpu.index, arch)
+            settings = (float_type, activation, fast_accum, gpu.index, arch, is_experts)
             kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
     start = time.perf_counter()
     compiled = _compile(kernels, jobs or len(os.sched_getaffinity(0)))
@@ -84,24 +82,47 @@ def warm(
     )
 
 
-def _calls(plan: "Plan") -> Iterator[tuple["Outline", str | None]]:
-    """Each weight that the model may multiply by, fused or not, with its epilogue's activation."""
+def _layer_calls(plan: "Plan") -> Iterator[_Call]:
+    """Each weight that the model's linear layers may multiply by, fused or not."""
     families: dict[str, dict[str, set[Outline]]] = defaultdict(dict)
     for layer in plan.layers.values():
         parent, _, name = layer.module_path.rpartition(".")
         families[parent][name] = _outlines(layer, plan.dtype)
-        yield from ((outline, None) for outline in families[parent][name])
+        yield from ((outline, None, False) for outline in families[parent][name])
     for parent, children in families.items():
         sizes = {name: each.n for name in children for each in children[name]}
         for fusion in possible_fusions(plan.skeleton.model.get_submodule(parent), sizes):
             n = sum(sizes[name] for name in fusion.layers)
-            activation = epilogue_of(fusion.activation, "cuda")
             # They are joined only if they are alike, so the first speaks for all.
-            yield from ((each._replace(n=n), activation) for each in children[fusion.layers[0]])
+            for each in children[fusion.layers[0]]:
+                yield each._replace(n=n), fusion.activation, False
+
+
+def _expert_calls(plan: "Plan") -> Iterator[_Call]:
+    for key, stack in plan.stacks.items():
+        path, _, name = key.rpartition(".")
+        form = plan.skeleton.experts[path]
+        assert isinstance(form, Form)
+        activation = form.activation if name == GATE_UP else None
+        yield from ((each, activation, True) for each in _stack_outlines(stack, plan.dtype))
+
+
+def _stack_outlines(stack: "PlannedStack", dtype: torch.dtype) -> set["Outline"]:
+    """What one of its experts may be once loaded."""
+    from needlefish.checkpoints._plan import _outline
+
+    if stack.weight is None:
+        scheme, shape = stack.description.scheme, stack.description.shape
+        assert scheme is not None
+        assert shape is not None
+        return {_outline(scheme, shape, dtype == torch.float16)}
+    outline = stack.weight.outline
+    schemes = {each for layer in stack.weight.quantized_layers for each in _schemes(layer)}
+    return {outline._replace(scheme=each) for each in schemes or [outline.scheme]}
 
 
 def _outlines(layer: "PlannedLayer", dtype: torch.dtype) -> set["Outline"]:
-    """What it may be once loaded, since only its values settle zero points and sparsity."""
+    """What it may be once loaded."""
     from needlefish.checkpoints._plan import _outline
     from needlefish.checkpoints._stored import StoredLayer
 
@@ -110,13 +131,18 @@ def _outlines(layer: "PlannedLayer", dtype: torch.dtype) -> set["Outline"]:
         assert layer.description.shape is not None
         is_half = stored.dtype == "F16" if stored else dtype == torch.float16
         return {_outline(layer.scheme, layer.description.shape, is_half)}
+    return {stored.outline._replace(scheme=each) for each in _schemes(stored)}
+
+
+def _schemes(stored: "StoredLayer") -> set[str]:
+    """Only its values settle zero points and sparsity."""
     schemes = {stored.outline.scheme}
     if "zero_points" in stored.arrays and "-zp" not in stored.outline.scheme:
         schemes.add(f"{stored.outline.scheme}-zp")
     if stored.layout.format == "awq":
         schemes.add(stored.outline.scheme.removesuffix("-zp"))
     suffixes = {stored.suffix, ""} if stored.is_guess else {stored.suffix}
-    return {stored.outline._replace(scheme=a + b) for a in schemes for b in suffixes}
+    return {a + b for a in schemes for b in suffixes}
 
 
 def _compile(kernels: set[_Kernel], jobs: int) -> int:
