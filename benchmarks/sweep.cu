@@ -27,7 +27,6 @@
 #include "cuda/cost_model.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launch.h"
-#include "cuda/runtime/device.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/tilings.h"
 #include "needlefish/quantize.h"
@@ -221,9 +220,10 @@ std::vector<Point> read_points(const Format& format) {
   std::vector<Point> points;
   std::string loop;
   for (std::int64_t n, k, m; std::cin >> n >> k >> m >> loop;) {
-    const cuda::Problem problem =
-        cuda::problem_of(format.layout_for(n, k), m, format.fast_accum,
-                         cuda::device_info(0).multiprocessors, cuda::architecture_of(0));
+    const LinearCall outline{.x = {nullptr, FloatType::kBFloat16, m, k, k},
+                             .weight = {.layout = format.layout_for(n, k)},
+                             .fast_accum = format.fast_accum};
+    const cuda::Problem problem = cuda::problem_of(cuda::product_of(outline), Context{});
     if (loop == "all") {  // That the model does not rule out.
       const double limit = 1.3 * cuda::expected_microseconds(cuda::choose_plan(problem), problem);
       for (const layout::Tiling& tiling :
@@ -285,9 +285,7 @@ void sweep(const Format& format, const std::vector<Point>& points) {
   if (format.scheme.activation != ActivationElement::kFloat) {
     input.quantized = {quantized.codes, quantized.scales, quantized.zero_points};
   }
-  const Context context{.family = DeviceFamily::kCuda,
-                        .stream = stream,
-                        .allocate_scratch = [&](std::size_t) { return scratch; }};
+  const Context context{.family = DeviceFamily::kCuda, .stream = stream};
   const double tiny_time = time_calls(stream, 256, 21, [](int) {});
   std::fprintf(stderr, "tiny kernel: %.2f us\n", tiny_time);
 
@@ -296,7 +294,6 @@ void sweep(const Format& format, const std::vector<Point>& points) {
     const std::int64_t m = problem.m, n = problem.n;
     const layout::Tiling& tiling = plan.tiling;
     const Layer& layer = layers.try_emplace({n, k}, format, n, k).first->second;
-    const cuda::Sections sections(layer.layout);
     check(cudaMemsetAsync(y, 0xFF, m * n * sizeof *y, stream));
     check(cudaMemsetAsync(worst, 0, sizeof *worst, stream));
     const MatrixView x_view{x, FloatType::kBFloat16, m, k, k, 1};
@@ -311,7 +308,8 @@ void sweep(const Format& format, const std::vector<Point>& points) {
                             .y = y,
                             .quantized_x = format.is_given ? input.quantized : ActivationView{},
                             .fast_accum = format.fast_accum};
-      cuda::launch_linear(call, sections, plan, problem.architecture, context);
+      cuda::launch_product(cuda::product_of(call), plan, static_cast<std::byte*>(scratch),
+                           problem.architecture, context);
     });
     compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(input, layer.rows,
                                                                                 y, m, n, k, worst);

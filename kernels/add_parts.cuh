@@ -36,7 +36,7 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
     total = {total.even + next.even, total.odd + next.odd};
   }
   terms.arrive();
-  store_pair<kOperands>(args.y + token * args.n + channel,
+  store_pair<kOperands>(output_at<kOperands>(args, token, channel),
                         finished_pair<kOperands>(terms.apply(total.even, 0, scale, zero_point),
                                                  terms.apply(total.odd, 1, scale, zero_point)),
                         /*has_odd=*/channel + 1 < args.n);

@@ -1,6 +1,6 @@
 // All that a main loop knows of a weight format. A decoder has
 //
-//   start(args, channel)            before a lane's two channels are first decoded
+//   start(args, channel, expert)    before a lane's two channels are first decoded
 //   load(place, step, slab)         to call for each step of a record in turn,
 //   decode(step)                    and then the A fragment
 //   sum_scales()                    with Scaling::kOnSums, the two channels' scales of this slot
@@ -9,6 +9,8 @@
 
 #include "kernels/decoder_16.cuh"
 #include "kernels/decoder_8.cuh"
+#include "kernels/foreign/marlin_decoder.cuh"
+#include "kernels/foreign/rows.cuh"
 
 namespace needlefish::kernels {
 
@@ -16,7 +18,11 @@ template <Operands kOperands, Scaling kScaling>
 constexpr auto choose_decoder() {
   static_assert(kOperands.token_terms != TokenTerms::kScaleForEachRecord ||
                 kScaling == Scaling::kOnSums);
-  if constexpr (bytes_of(kOperands.x) == 1) {
+  if constexpr (kOperands.format.order == Order::kMarlin) {
+    return MarlinDecoder<kOperands>{};
+  } else if constexpr (kOperands.format.order == Order::kRows) {
+    return RowsDecoder<kOperands>{};
+  } else if constexpr (bytes_of(kOperands.x) == 1) {
     return Decoder8<kOperands, kScaling>{};
   } else {
     return Decoder16<kOperands, kScaling>{};
@@ -25,6 +31,11 @@ constexpr auto choose_decoder() {
 
 template <Operands kOperands, Scaling kScaling>
 using Decoder = decltype(choose_decoder<kOperands, kScaling>());
+
+template <RecordFormat kFormat>
+using RecordPlace =
+    Choose<kFormat.order == Order::kNative, NativePlace<kFormat>,
+           Choose<kFormat.order == Order::kMarlin, MarlinPlace<kFormat>, RowsPlace<kFormat>>>;
 
 // What the tensor cores give, and what a main loop ends with.
 template <Operands kOperands>

@@ -51,9 +51,9 @@ class Decoder16 {
     return channel == 0 ? kEven : kOdd;
   }
 
-  NEEDLEFISH_DEVICE void start(const LinearArguments& /*args*/, int /*channel*/) {}
+  NEEDLEFISH_DEVICE void start(const LinearArguments& /*args*/, int /*channel*/, int /*expert*/) {}
 
-  NEEDLEFISH_DEVICE void load(const RecordPlace<kOperands.format>& place, int step, int slab = 0) {
+  NEEDLEFISH_DEVICE void load(const NativePlace<kOperands.format>& place, int step, int slab = 0) {
     if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -108,22 +108,23 @@ class Decoder8 {
     return kUnit;
   }
 
-  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel) {
+  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel, int expert) {
     opaque_zero_ = static_cast<u32>(channel) >> 31;
     if constexpr (kFolds) {
       constexpr float kTop = kLargestCode * power_of_two(-top_scale_exponent(kFormat.scale));
-      const auto largest = *reinterpret_cast<const float2*>(args.channel_extras + channel);
+      const auto largest = *reinterpret_cast<const float2*>(
+          args.experts.array(args.channel_extras, expert) + channel);
       fold_factors_ = {kTop * __fdividef(1, largest.x), kTop * __fdividef(1, largest.y)};
     }
   }
 
-  NEEDLEFISH_DEVICE void load(const RecordPlace<kFormat>& place, int step, int slab = 0) {
+  NEEDLEFISH_DEVICE void load(const NativePlace<kFormat>& place, int step, int slab = 0) {
     if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
     load_scales(place, step, slab);
   }
 
   // All that wgmma needs loaded of a tile.
-  NEEDLEFISH_DEVICE void load_scales(const RecordPlace<kFormat>& place, int step, int slab = 0) {
+  NEEDLEFISH_DEVICE void load_scales(const NativePlace<kFormat>& place, int step, int slab = 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if ((2 * step + half) % kSlotHalves != 0) {

@@ -1,38 +1,12 @@
-// From values to output: activation, rounding and stores.
+// Stores values, or the sums of a part of K, straight from registers.
 #pragma once
 
+#include "kernels/activation.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/pair.cuh"
 #include "layout/arguments.h"
 #include "layout/kernel_config.h"
 
 namespace needlefish::kernels {
-
-// The normal distribution function, to about 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
-// erff() takes twice the instructions, and more registers than a large tile can spare.
-NEEDLEFISH_DEVICE float normal_distribution(float value) {
-  const float t = __fdividef(1, fmaf(0.2316419f, fabsf(value), 1));
-  const float series =
-      0.319381530f +
-      t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-  const float tail = 0.39894228f * __expf(-0.5f * value * value) * series * t;
-  return value < 0 ? tail : 1 - tail;
-}
-
-template <Activation kActivation>
-NEEDLEFISH_DEVICE float activate(float value) {
-  if constexpr (kActivation == Activation::kRelu) return value < 0 ? 0 : value;  // Keeps a NaN.
-  if constexpr (kActivation == Activation::kSilu) return __fdividef(value, 1 + __expf(-value));
-  if constexpr (kActivation == Activation::kGelu) return value * normal_distribution(value);
-  return value;
-}
-
-// Two adjacent channels, as y stores them.
-template <Operands kOperands>
-NEEDLEFISH_DEVICE u32 finished_pair(float even, float odd) {
-  constexpr Activation kActivation = kOperands.activation;
-  return Pair<kOperands.y>::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
-}
 
 template <class T>
 struct alignas(8) ChannelPair {
@@ -46,8 +20,16 @@ NEEDLEFISH_DEVICE ChannelPair<T> token_of(ChunkOf<T> chunk, int token) {
 }
 
 template <Operands kOperands>
+NEEDLEFISH_DEVICE u16* output_at(const LinearArguments& args, int token, int channel) {
+  return args.y + static_cast<i64>(token) * output_column(kOperands, args.n) +
+         output_column(kOperands, channel);
+}
+
+template <Operands kOperands>
 NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool has_odd) {
-  if constexpr (kOperands.y_alignment >= 4) {
+  if constexpr (is_gated(kOperands)) {
+    *output = pair;
+  } else if constexpr (kOperands.y_alignment >= 4) {
     *reinterpret_cast<u32*>(output) = pair;
   } else {
     output[0] = pair;
@@ -60,6 +42,7 @@ struct Corner {
   int token;
   int token_end;
   int channel;
+  int token_begin = 0;  // An expert's rows may begin after the corner.
 };
 
 // Calls store(row, pair) for each of a lane's rows that is in the output, counting from its first.
@@ -76,15 +59,53 @@ NEEDLEFISH_DEVICE void for_each_row(int rows, GetChunk chunk, Store store) {
   }
 }
 
-// Stores a warp's values straight from registers: 32 contiguous bytes of y for each token.
+// y is [n][m]. A channel's tokens in a chunk are half of a sector, so where it can, a pair of lanes
+// trades halves of two chunks and stores whole ones.
+template <Operands kOperands, int kChunks, class GetChunk>
+NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, Corner corner,
+                                        GetChunk chunk) {
+  constexpr bool kTrades = kChunks % 2 == 0 && kOperands.y_alignment == 16;
+  const int lane = lane_index();
+  const bool is_odd = lane % 2 == 1;
+  const int token = corner.token + lane_column(lane) + (kTrades && is_odd ? kChunkTokens - 2 : 0);
+#pragma unroll
+  for (int i = 0; i < kChunks; i += kTrades ? 2 : 1) {
+    const Chunk first = chunk(i);
+    const Chunk second = kTrades ? chunk(i + 1) : first;
+    const int column = token + i * kChunkTokens;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const auto pair = [&](Chunk values) {
+        return j == 0 ? finished_pair<kOperands>(values.x, values.y)
+                      : finished_pair<kOperands>(values.z, values.w);
+      };
+      const int channel = corner.channel + transposed_channel(lane_channel(lane) + j);
+      const bool is_inside = channel < args.n && column < corner.token_end;
+      u16* const output = args.y + static_cast<i64>(channel) * args.m + column;
+      if constexpr (kTrades) {
+        const u32 other = __shfl_xor_sync(~0u, is_odd ? pair(first) : pair(second), 1);
+        const uint2 four = is_odd ? uint2{other, pair(second)} : uint2{pair(first), other};
+        if (is_inside) *reinterpret_cast<uint2*>(output) = four;
+      } else if (is_inside) {
+        store_pair<kOperands>(output, pair(first), column + 1 < corner.token_end);
+      }
+    }
+  }
+}
+
+// A warp stores 32 contiguous bytes of y for each token, or 16 if they are gated.
 template <Operands kOperands, int kChunks, class GetChunk>
 NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, Corner corner, GetChunk chunk) {
+  if constexpr (transposes_output(kOperands.format)) {
+    return store_transposed<kOperands, kChunks>(args, corner, chunk);
+  }
   const int token = corner.token + lane_column(lane_index());
   const int channel = corner.channel + lane_channel(lane_index());
   if (channel >= args.n) return;
-  u16* const first = args.y + static_cast<i64>(token) * args.n + channel;
+  u16* const first = output_at<kOperands>(args, token, channel);
   for_each_row<kChunks>(corner.token_end - token, chunk, [&](int row, ChannelPair<float> pair) {
-    store_pair<kOperands>(first + static_cast<i64>(row) * args.n,
+    if (kOperands.is_grouped && row < corner.token_begin - token) return;
+    store_pair<kOperands>(first + static_cast<i64>(row) * output_column(kOperands, args.n),
                           finished_pair<kOperands>(pair.even, pair.odd), channel + 1 < args.n);
   });
 }

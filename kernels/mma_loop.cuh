@@ -6,6 +6,8 @@
 #pragma once
 
 #include "kernels/epilogue.cuh"
+#include "kernels/foreign/planes.cuh"
+#include "kernels/placement.cuh"
 #include "kernels/split_sum.cuh"
 #include "kernels/warp_product.cuh"
 #include "kernels/x_reader.cuh"
@@ -21,8 +23,10 @@ class MmaLoop {
   static constexpr int kChunks = kWarpTokens / kChunkTokens;
   static constexpr int kSliceThreads = math_warps(kTiling) / kSlices * kLanes;
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
+  static constexpr bool kIsForeign = is_foreign(kOperands.format);
   static_assert(kTiling.cluster == 1 && kWarpTokens % kChunkTokens == 0);
 
+  using Place = Placement<kOperands, kTiling>;
   using Split = SplitSum<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
   using X = XReader<kOperands, kTiling, kSliceThreads, Through::kL2>;
@@ -38,29 +42,37 @@ class MmaLoop {
   // A thread's place in the two operands. A slice's threads share x, and a strip's its record.
   class Reader {
    public:
-    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Tile& tile, int record, int strip,
+    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Place& tile, int record, int strip,
                              u32 strip_thread)
-        : x_(args, tile.token_tile * kTiling.tokens, record, threadIdx.x % kSliceThreads),
-          weights_(args.records + strip_thread * 16 +
-                   (static_cast<i64>(tile.first_band + strip) * args.strip_records + record) *
-                       kRecordBytes),
-          offset_(strip * kRecordPitch + strip_thread * 16),
+        : x_(args, tile.token, record, threadIdx.x % kSliceThreads),
+          weights_(tile.record(args, strip, record) + strip_thread * 16),
+          strip_(tile.first_band + strip),
+          record_(record),
+          offset_(strip * kRecordPitch + (kIsForeign ? 0 : strip_thread * 16)),
           strip_thread_(strip_thread),
           has_strip_(strip < tile.width) {}
 
     // Moves on to the slice's next record.
-    NEEDLEFISH_DEVICE void fetch(SharedAddress stage) {
+    NEEDLEFISH_DEVICE void fetch(const LinearArguments& args, SharedAddress stage) {
+      constexpr int kThreads = kSliceThreads / kStrips;
       if (has_strip_) {
-        stream_together<kRecordBytes, kSliceThreads / kStrips>(stage + offset_, weights_,
-                                                               strip_thread_);
+        if constexpr (kIsForeign) {
+          Planes<kOperands.format>::template copy_together<kThreads>(
+              stage + offset_, args.foreign, strip_, record_, strip_thread_);
+        } else {
+          stream_together<kRecordBytes, kThreads>(stage + offset_, weights_, strip_thread_);
+        }
       }
       x_.fetch(stage + kXOffset);
       weights_ += kSlices * kRecordBytes;
+      record_ += kSlices;
     }
 
    private:
     X x_;
     const u8* weights_;
+    int strip_;  // With the next, what a foreign weight has in place of that.
+    int record_;
     u32 offset_;
     u32 strip_thread_;
     bool has_strip_;
@@ -68,20 +80,35 @@ class MmaLoop {
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args) {
+    allow_next_kernel();
+    if constexpr (kOperands.is_grouped) {
+      // There are blocks for the most tiles that any offsets can make, and one more.
+      static_assert(kSlices == 1);
+      wait_for_previous_kernel();
+      ExpertSchedule<kOperands, kTiling> schedule;
+      const Place tile(args, schedule.tile_at(args, blockIdx.x));
+      if (tile.width > 0) return multiply(args, tile);
+      const u32 tiles = schedule.tiles(args);
+      zero_rows_from<kOperands, kSliceThreads>(args, tile.begin, blockIdx.x - tiles,
+                                               gridDim.x - tiles);
+    } else {
+      multiply(args, {args, tile_at(args.grid, blockIdx.x)});
+    }
+  }
+
+ private:
+  NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Place& tile) {
     const u32 warp = warp_index();
     const int strip = warp % kStrips;
     const int token_warp = warp / kStrips % kTiling.token_warps;
     const int first_row = token_warp * kWarpTokens;
     const int slice = warp / (kSliceThreads / kLanes);
-    const Tile tile = tile_at(args.grid, blockIdx.x);
-    const int token = tile.token_tile * kTiling.tokens + first_row;
     const int channel = (tile.first_band + strip) * kStripChannels;
     const bool has_work = strip < tile.width;
     const auto [begin, end] = share_of_k(args.strip_records, blockIdx.y, args.parts);
     const int records = ceil_div<u32>(end - begin - slice, kSlices);
     const SharedAddress ring = uniform(shared_base()) + slice * kSliceBytes;
     Reader reader(args, tile, begin + slice, strip, token_warp * kLanes + lane_index());
-    allow_next_kernel();
     wait_for_previous_kernel();
 
     // Of two warps that share a scheduler, one issues its copies before the barrier and one after,
@@ -93,7 +120,7 @@ class MmaLoop {
     SharedAddress to_fill = ring;
     int unfetched = records;
     const auto fetch = [&] {
-      if (unfetched-- > 0) reader.fetch(to_fill);
+      if (unfetched-- > 0) reader.fetch(args, to_fill);
       commit_copies();
       to_fill = next(to_fill);
     };
@@ -101,7 +128,7 @@ class MmaLoop {
     for (int stage = fetches_early ? 2 : 1; stage < kStages; ++stage) fetch();
 
     Product product;
-    if (has_work) product.start(args, channel);
+    if (has_work) product.start(args, channel, tile.expert);
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left, stage = next(stage)) {
@@ -115,31 +142,36 @@ class MmaLoop {
                          stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
     }
 
+#pragma unroll
+    for (auto& sums : product.sums) trade_channels<kOperands.format>(sums);
+
     // Only now: beside this many sums, there are no registers to hold the terms in.
     if constexpr (kSlices > 1) {
       Split split;
-      split.load_terms(args, tile);
+      const Tile whole{tile.token / kTiling.tokens, tile.first_band, tile.width};
+      split.load_terms(args, whole);
       Split::wait_for_inboxes();
 #pragma unroll
       for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
         Split::send(product.sums[slab], strip * kStripSlabs + slab, slice, token_warp * kChunks);
       }
-      split.add_and_store(args, tile, warp);
+      split.add_and_store(args, whole, warp);
     } else {
-      Tokens().template fetch<kSliceThreads>(args, tile.token_tile * kTiling.tokens, threadIdx.x);
+      Tokens().template fetch<kSliceThreads>(args, tile.token, threadIdx.x);
       Tokens::finish_fetch();
       if constexpr (!Tokens::kIsEmpty) __syncthreads();
-      if (has_work) store(args, product, {token, args.m, channel}, token_warp * kChunks);
+      const Corner corner{tile.token + first_row, tile.end, channel, tile.begin};
+      if (has_work) store(args, product, corner, token_warp * kChunks, tile.expert);
     }
   }
 
- private:
   NEEDLEFISH_DEVICE static void store(const LinearArguments& args, const Product& product,
-                                      Corner corner, int first_chunk) {
+                                      Corner corner, int first_chunk, int expert) {
     ChannelTerms<kOperands, scaling_of(kTiling, kOperands)> terms[kStripSlabs];
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab) {
-      terms[slab].load(args, corner.channel + slab * kSlabChannels + lane_channel(lane_index()));
+      terms[slab].load(args, corner.channel + slab * kSlabChannels + lane_channel(lane_index()),
+                       expert);
     }
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab, corner.channel += kSlabChannels) {

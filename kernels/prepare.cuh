@@ -25,16 +25,16 @@ NEEDLEFISH_DEVICE void prepare_directly(const PrepareArguments& args) {
   wait_for_previous_kernel();
   if (row >= rows.m || vector >= rows.vectors) return;
   const u16* const x = row_of<u16>(rows, row);
-  prepared_row(args, row)[vector] =
-      gather_vector(rows, vector, [&](int column) { return x[column * rows.column_stride]; });
+  prepared_row(args, row)[vector] = gather_vector(
+      for_row(rows, row), vector, [&](int column) { return x[column * rows.column_stride]; });
 }
 
 // A block for each row. Shared memory serves scattered reads several times as fast as L1.
 NEEDLEFISH_DEVICE void prepare_through_shared(const PrepareArguments& args) {
   extern __shared__ uint4 row_vectors[];
-  const SourceRows& rows = args.rows;
-  const auto* const x = reinterpret_cast<const uint4*>(row_of<u16>(rows, blockIdx.x));
   wait_for_previous_kernel();
+  const SourceRows rows = for_row(args.rows, blockIdx.x);
+  const auto* const x = reinterpret_cast<const uint4*>(row_of<u16>(rows, blockIdx.x));
 #pragma unroll 4
   for (int i = threadIdx.x; i < rows.k / kPrepareVector; i += kHelperThreads) row_vectors[i] = x[i];
   __syncthreads();

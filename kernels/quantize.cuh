@@ -25,10 +25,12 @@ class RowQuantizer {
     // In this order, so that the main loop may read its weights as soon as it starts.
     wait_for_previous_kernel();
     allow_next_kernel();
+    QuantizeArguments own = args;
+    if constexpr (!kQuantizer.is_regular) own.rows = for_row(args.rows, blockIdx.x);
     if constexpr (kQuantizer.source == Element::kNone) {
-      rearrange(args);
+      rearrange(own);
     } else {
-      quantize(args);
+      quantize(own);
     }
   }
 
@@ -57,7 +59,8 @@ class RowQuantizer {
 
     TokenScale scale{};
     if constexpr (!kHasGroups) {
-      if constexpr (kQuantizer.is_static) scale = *args.static_scale;
+      if constexpr (kQuantizer.is_static)
+        scale = *rows.experts.array(args.static_scale, expert_of(rows.experts, blockIdx.x));
       scale = scale_of(over_block(extremes_of<kQuantizerVectors>(values)), scale);
       if (threadIdx.x == 0) store_scale(args, 0, scale);
     }
@@ -102,10 +105,12 @@ class RowQuantizer {
       store_scale(args, group, {args.given_scales[i64{blockIdx.x} * groups + group], zero_point});
     }
     const u8* const x = row_of<u8>(rows, blockIdx.x);
-#pragma unroll 2
+#pragma unroll 4
     for (int vector = threadIdx.x; vector < rows.vectors; vector += blockDim.x) {
       Codes codes;
-      if constexpr (kQuantizer.is_regular) {
+      if constexpr (kQuantizer.unpacks) {
+        codes = unpack(__ldg(reinterpret_cast<const u32*>(x) + vector));
+      } else if constexpr (kQuantizer.is_regular) {
         codes = bit_cast<Codes>(reinterpret_cast<const uint2*>(x)[vector]);
       } else {
         codes = low_bytes(gather_vector(rows, vector, [&](int column) { return x[column]; }));
@@ -203,6 +208,15 @@ class RowQuantizer {
                               permute_bytes(integer(i + 2), integer(i + 3), 0x40), 0x5410);
     }
     return codes;
+  }
+
+  // Signs are extended with 128 added, so that no byte borrows from the next.
+  NEEDLEFISH_DEVICE static Codes unpack(u32 nibbles) {
+    const auto extended = [&](u32 selector) {
+      const u32 bytes = permute_bytes(nibbles, nibbles >> 4, selector) & 0x0f0f0f0f;
+      return ((bytes ^ 0x08080808) + 0x78787878) ^ 0x80808080;
+    };
+    return {extended(0x5140), extended(0x7362)};
   }
 
   NEEDLEFISH_DEVICE static Codes low_bytes(uint4 vector) {

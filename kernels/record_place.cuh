@@ -43,11 +43,11 @@ struct RecordPatterns {
 
 // In each function, `slab` counts from the one that the place is in.
 template <RecordFormat kFormat>
-class RecordPlace {
+class NativePlace {
  public:
   // `record` is what the offsets of scales and zero points count from. It is apart from the slab's
   // codes when a stage holds only some slabs. `channel` is the slab's first, within the strip.
-  NEEDLEFISH_DEVICE RecordPlace(SharedAddress slab_codes, SharedAddress record, u32 channel)
+  NEEDLEFISH_DEVICE NativePlace(SharedAddress slab_codes, SharedAddress record, u32 channel)
       : codes_{slab_codes + lane_offset(lane_index())},
         patterns_{slab_codes + patterns_offset(kFormat, 0, lane_index())},
         record_{record},

@@ -24,6 +24,28 @@ NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read e
   return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
 }
 
+// Any offsets give one of the experts. Where they are in order, it is the one that takes the row.
+NEEDLEFISH_DEVICE int expert_of(const Experts& experts, int row) {
+  int low = 0;
+  for (int high = experts.count - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (experts.offsets[middle] > row) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+// With the source columns of this row's expert.
+NEEDLEFISH_DEVICE SourceRows for_row(SourceRows rows, int row) {
+  if (rows.source_column != nullptr) {
+    rows.source_column = rows.experts.array(rows.source_column, expert_of(rows.experts, row));
+  }
+  return rows;
+}
+
 template <class T>
 NEEDLEFISH_DEVICE const T* row_of(const SourceRows& rows, i64 row) {
   return static_cast<const T*>(rows.x) + row * rows.row_stride;

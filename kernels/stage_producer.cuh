@@ -2,6 +2,8 @@
 // tensor map.
 #pragma once
 
+#include "kernels/foreign/planes.cuh"
+#include "kernels/placement.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/stage_ring.cuh"
 
@@ -26,33 +28,52 @@ struct BlockWork {
   }
 };
 
+template <Operands kOperands>
+using MapsOf = Choose<is_foreign(kOperands.format), ForeignMaps, TensorMaps>;
+
 template <Operands kOperands, Tiling kTiling>
 class StageProducer {
+  static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kSharers = kTiling.sharers;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
+  static constexpr int kWeightBytes =
+      is_foreign(kFormat) ? boxes_bytes(kFormat) : record_bytes(kFormat);
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
+  using Place = Placement<kOperands, kTiling>;
+  using Maps = MapsOf<kOperands>;
 
  public:
-  NEEDLEFISH_DEVICE static void prefetch(const LinearArguments& args, const TensorMaps& maps) {
-    const int rows = rows_of(args, Work::tile(args, Work::first_tile()));
+  NEEDLEFISH_DEVICE static void prefetch(const LinearArguments& args, const Maps& maps) {
+    if constexpr (is_foreign(kFormat)) Planes<kFormat>::prefetch(maps);
+    const int rows = rows_of(args, {args, Work::tile(args, Work::first_tile())});
     if (kSharers == 1 || rows > 0) prefetch_map(x_map(maps, rows));
   }
 
-  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMaps& maps) {
+  // A whole warp calls this.
+  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const Maps& maps) {
+    if constexpr (kOperands.is_grouped) {
+      produce_for_experts(args, maps);
+    } else if (elect_one()) {
+      produce(args, maps);
+    }
+  }
+
+ private:
+  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps) {
     const auto [begin, end] = Work::records(args);
     Ring ring(shared_base());
     int early = 0;  // Stages that have their weights already.
     if (weights_are_ready(kOperands, args)) {
-      const Tile tile = Work::tile(args, Work::first_tile());
+      const Place tile(args, Work::tile(args, Work::first_tile()));
       Ring ahead = ring;
 #pragma unroll 1
       for (int record = begin; record < end && early < kTiling.stages; record += kSlices) {
-        fetch_weights(args, tile, record, slices_from(record, end), ahead);
+        fetch_weights(args, maps, tile, record, slices_from(record, end), ahead);
         ahead.advance();
         ++early;
       }
@@ -60,7 +81,7 @@ class StageProducer {
     wait_for_previous_kernel();
 
     for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Tile tile = Work::tile(args, index);
+      const Place tile(args, Work::tile(args, index));
 #pragma unroll 1
       for (int record = begin; record < end; record += kSlices) {
         const int slices = slices_from(record, end);
@@ -68,7 +89,7 @@ class StageProducer {
           --early;
         } else {
           ring.wait_until_empty();
-          fetch_weights(args, tile, record, slices, ring);
+          fetch_weights(args, maps, tile, record, slices, ring);
         }
         fetch_x(args, maps, tile, record, slices, ring);
         ring.advance();
@@ -81,14 +102,40 @@ class StageProducer {
     }
   }
 
- private:
+  // The warp finds each tile, and its first stage tells the consumers. An empty one ends them.
+  NEEDLEFISH_DEVICE static void produce_for_experts(const LinearArguments& args, const Maps& maps) {
+    static_assert(is_persistent(kTiling) && kSharers == 1 && !kTiling.swaps);
+    ExpertSchedule<kOperands, kTiling> schedule;
+    Ring ring(shared_base());  // Only the elected lane's moves on.
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int index = Work::first_tile();; index += Work::tile_step()) {
+      const ExpertTile found = schedule.tile_at(args, index);
+      if (elect_one()) {
+        ring.wait_until_empty();
+        store_shared(ring.expert_tile(), found);
+        if (found.width == 0) ring.full().arrive();
+        const Place tile(args, found);
+#pragma unroll 1
+        for (int record = 0; found.width > 0 && record < args.strip_records; ++record) {
+          ring.wait_until_empty();
+          fetch_weights(args, maps, tile, record, 1, ring);
+          fetch_x(args, maps, tile, record, 1, ring);
+          ring.advance();
+        }
+      }
+      __syncwarp();
+      if (found.width == 0) return;
+    }
+  }
+
   NEEDLEFISH_DEVICE static int slices_from(int record, int end) {
     return kSlices == 1 ? 1 : min(kSlices, end - record);
   }
 
-  // A sharer's last tile may have none.
-  NEEDLEFISH_DEVICE static int rows_of(const LinearArguments& args, const Tile& tile) {
-    const int rows = min(kTokens, args.m - tile.token_tile * kTokens);
+  // A sharer's last tile may have none. An expert's takes its neighbours' rows as well.
+  NEEDLEFISH_DEVICE static int rows_of(const LinearArguments& args, const Place& tile) {
+    const int rows = min(kTokens, args.m - (kOperands.is_grouped ? 0 : tile.token));
     return kSharers == 1 ? rows : max(rows, 0);
   }
 
@@ -100,21 +147,31 @@ class StageProducer {
   NEEDLEFISH_DEVICE static int x_tails_bytes(int rows) { return x_tails_pitch(rows) * kXTailBytes; }
 
   // Also announces all that the stage will receive.
-  NEEDLEFISH_DEVICE static void fetch_weights(const LinearArguments& args, const Tile& tile,
-                                              int record, int slices, const Ring& ring) {
-    // For the warps that have no strip. Any later, a sharer's warps could be a round ahead of it.
+  NEEDLEFISH_DEVICE static void fetch_weights(const LinearArguments& args, const Maps& maps,
+                                              const Place& tile, int record, int slices,
+                                              const Ring& ring) {
+    // For the warps that have no strip, and have left. Any later, a sharer's warps could be a round
+    // ahead of it.
+    constexpr bool kWarpsLeave = !kTiling.swaps && !kOperands.is_grouped;
     const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs * kSharers;
-    if (!kTiling.swaps && absent_warps > 0) ring.empty().arrive(absent_warps);
+    if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(absent_warps);
     const int rows = rows_of(args, tile);
     ring.full().arrive_expecting(
-        slices * (tile.width * Ring::kRecordBytes + rows * kXRowBytes + x_tails_bytes(rows)));
-#pragma unroll
+        slices * (tile.width * kWeightBytes + rows * kXRowBytes + x_tails_bytes(rows)));
+#pragma unroll(is_foreign(kFormat) ? 1 : kTiling.width)  // Or the boxes' corners would spill.
     for (int first = 0; first < kTiling.width; first += kSharers) {
       const int strip = first + Work::sharer();
       if (strip > 0 && strip >= tile.width) break;
-      const i64 index = static_cast<i64>(tile.first_band + strip) * args.strip_records + record;
-      const u8* const from = args.records + index * Ring::kRecordBytes;
-      if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
+      const u8* const from = tile.record(args, strip, record);
+      if constexpr (is_foreign(kFormat)) {
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice) {
+          if (slice > 0 && slice >= slices) break;
+          Planes<kFormat>::template stream<kSharers>(ring.record(strip, slice), args.foreign, maps,
+                                                     tile.first_band + strip, record + slice,
+                                                     ring.full());
+        }
+      } else if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
         stream_bytes<kSharers>(ring.codes(strip), from, Ring::kCodesBytes, ring.full());
         stream_bytes<kSharers>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
                                ring.full());
@@ -126,10 +183,10 @@ class StageProducer {
   }
 
   NEEDLEFISH_DEVICE static void fetch_x(const LinearArguments& args, const TensorMaps& maps,
-                                        const Tile& tile, int record, int slices,
+                                        const Place& tile, int record, int slices,
                                         const Ring& ring) {
     const int rows = rows_of(args, tile);
-    const int token = tile.token_tile * kTokens;
+    const int token = tile.token;
     if (kSharers > 1 && rows == 0) return;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {

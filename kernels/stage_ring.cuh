@@ -14,6 +14,7 @@ class StageRing {
   static constexpr int kWeightBytes = weight_slice_bytes(kTiling, kOperands.format);
   static constexpr int kXTailsOffset = plan_shared(kTiling, kOperands).x_tails;
   static constexpr int kWeightsOffset = plan_shared(kTiling, kOperands).weights;
+  static constexpr int kExpertTilesOffset = plan_shared(kTiling, kOperands).expert_tiles;
   static constexpr int kBarriersOffset = plan_shared(kTiling, kOperands).barriers + 8;
 
  public:
@@ -51,6 +52,11 @@ class StageRing {
 
   NEEDLEFISH_DEVICE SharedAddress x_tails(int slice) const {
     return base_ + kXTailsOffset + (stage_ * kSlices + slice) * kXTailsBytes;
+  }
+
+  // The tile that begins with this stage, if one does.
+  NEEDLEFISH_DEVICE SharedAddress expert_tile() const {
+    return base_ + kExpertTilesOffset + stage_ * kExpertTileBytes;
   }
 
   NEEDLEFISH_DEVICE Barrier full() const { return {base_ + kBarriersOffset + stage_ * 16}; }

@@ -10,6 +10,8 @@ namespace needlefish::kernels {
 template <Operands kOperands, Tiling kTiling>
 class StagedOutput {
  public:
+  static constexpr int kRowBytes = staged_row_bytes(kOperands);
+
   NEEDLEFISH_DEVICE StagedOutput(int warpgroup, int warp)
       : box_(shared_base() + kOffset + warpgroup * kTiling.staged_tokens * kSwizzledRowBytes),
         warpgroup_(warpgroup),
@@ -24,7 +26,12 @@ class StagedOutput {
     fill(box_);
     fence_for_copy_engine();
     sync_warpgroup(warpgroup_);
-    if (warp_ == 0 && elect_one()) store_box(map, token, channel, box_);
+    if (warp_ == 0 && elect_one()) store_box(map, token, output_column(kOperands, channel), box_);
+  }
+
+  // Of a token and a channel, from the box's corner.
+  NEEDLEFISH_DEVICE static u32 offset_of(int token, int channel) {
+    return swizzled_offset<kRowBytes>(token, 2 * output_column(kOperands, channel));
   }
 
   // The box must have been read before it is filled again, or the block ends.

@@ -21,12 +21,15 @@ class StripConsumer {
   static constexpr int kXStepBytes = step_x_bytes(kFormat);
   static constexpr int kBoxSteps = kSwizzledRowBytes / kXStepBytes;
   static constexpr bool kSplitsK = k_splits(kTiling) > 1;
+  static constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
   static_assert(kScaling != Scaling::kOnSums || kFormat.slots == 1);
 
   // Steps to a commit group. Beside the sums there must be room for three groups' fragments, or
   // ptxas serialises the wgmmas. A sparse record, or one of 8-bit x that must drain anyway, is one
   // group.
-  static constexpr int kSpareRegisters = spare_registers(kTiling, kOperands);
+  static constexpr int kLookUpRegisters = 40;
+  static constexpr int kSpareRegisters =
+      spare_registers(kTiling, kOperands) - (looks_up_groups(kFormat) ? kLookUpRegisters : 0);
   static constexpr int kBatchSteps =
       kFormat.is_sparse || is_tile(kFormat.code) ||
               (kScaling == Scaling::kOnSums && bytes_of(kOperands.x) == 1)
@@ -37,6 +40,8 @@ class StripConsumer {
   using Sum = Sums<kOperands, kScaling>;
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
+  using Place = Placement<kOperands, kTiling>;
+  using Staged = StagedOutput<kOperands, kTiling>;
   using Split = SplitSum<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
 
@@ -52,57 +57,90 @@ class StripConsumer {
     const Seat seat{warp / kStripSlabs / kSlices, warp / kStripSlabs % kSlices, warp % kStripSlabs};
     if constexpr (kSplitsK) {
       consume_part_of_k(args, seat, warp);
+    } else if constexpr (kOperands.is_grouped) {
+      consume_for_experts(args, y_map, seat);
     } else {
       consume_tiles(args, y_map, seat);
     }
   }
 
  private:
-  NEEDLEFISH_DEVICE static int slab_channel(const Tile& tile, Seat seat) {
-    return (tile.first_band + seat.strip) * kStripChannels + seat.slab * kSlabChannels;
+  NEEDLEFISH_DEVICE static int slab_channel(int first_band, Seat seat) {
+    return (first_band + seat.strip) * kStripChannels + seat.slab * kSlabChannels;
   }
 
   NEEDLEFISH_DEVICE static void consume_tiles(const LinearArguments& args, const TensorMap& y_map,
                                               Seat seat) {
-    constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
-    const StagedOutput<kOperands, kTiling> staged(seat.strip, seat.slab);
-    const Tokens tokens(seat.strip);
+    const Staged staged(seat.strip, seat.slab);
     Ring ring(uniform(shared_base()));
     for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Tile tile = Work::tile(args, index);
+      const Place tile(args, Work::tile(args, index));
       if (seat.strip >= tile.width) break;  // Later tiles are no wider.
-      const int token = tile.token_tile * kTiling.tokens;
-      const int channel = slab_channel(tile, seat);
-      ChannelTerms<kOperands, kScaling> terms;
-      terms.load(args, channel + lane_channel(lane_index()));
-      tokens.template fetch<kWarpgroupThreads>(args, token, threadIdx.x % kWarpgroupThreads);
-      Weights weights;
-      weights.start(args, channel + lane_channel(lane_index()));
-
-      Sum sums[kChunks] = {};
-      multiply(sums, weights, ring, args.strip_records, seat);
-
-      terms.arrive();
-      Tokens::finish_fetch();
-      const auto values = [&](int i) { return terms.apply(sums[i], tokens.of_chunk(i)); };
-      if constexpr (kStagesOutput) {  // Which begins and ends with a barrier.
-        store_staged(staged, y_map, {token, args.m, channel}, seat, values);
-      } else {
-        if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
-        store_values<kOperands, kChunks>(args, {token, args.m, channel}, values);
-        if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
-      }
+      consume_tile(args, y_map, tile, staged, ring, seat);
     }
     if constexpr (kStagesOutput) staged.finish();
   }
 
+  NEEDLEFISH_DEVICE static void consume_for_experts(const LinearArguments& args,
+                                                    const TensorMap& y_map, Seat seat) {
+    static_assert(!kStagesOutput, "the copy engine cannot stop at the end of an expert's rows");
+    Ring ring(uniform(shared_base()));
+    for (;;) {
+      ring.wait_until_full();
+      auto words = load_shared<Words<kExpertTileBytes>>(ring.expert_tile());
+#pragma unroll
+      for (u32& word : words.word) word = uniform(word);
+      const Place tile(args, bit_cast<ExpertTile>(words));
+      if (tile.width == 0) {
+        return zero_rows_from<kOperands, math_warps(kTiling) * kLanes>(args, tile.begin, blockIdx.x,
+                                                                       gridDim.x);
+      }
+      if (seat.strip < tile.width) {
+        consume_tile(args, y_map, tile, Staged(seat.strip, seat.slab), ring, seat);
+        continue;
+      }
+#pragma unroll 1
+      for (int stage = 0; stage < args.strip_records; ++stage, ring.advance()) {
+        ring.wait_until_full();
+        __syncwarp();
+        Ring::release(ring.empty());
+      }
+    }
+  }
+
+  NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
+                                             const Place& tile, const Staged& staged, Ring& ring,
+                                             Seat seat) {
+    const Corner corner{tile.token, tile.end, slab_channel(tile.first_band, seat), tile.begin};
+    const int channel = corner.channel + lane_channel(lane_index());
+    ChannelTerms<kOperands, kScaling> terms;
+    terms.load(args, channel, tile.expert);
+    const Tokens tokens(seat.strip);
+    tokens.template fetch<kWarpgroupThreads>(args, tile.token, threadIdx.x % kWarpgroupThreads);
+    Weights weights;
+    weights.start(args, channel, tile.expert);
+
+    Sum sums[kChunks] = {};
+    multiply(sums, weights, ring, args.strip_records, seat);
+
+    terms.arrive();
+    Tokens::finish_fetch();
+    const auto values = [&](int i) { return terms.apply(sums[i], tokens.of_chunk(i)); };
+    if constexpr (kStagesOutput) {  // Which begins and ends with a barrier.
+      store_staged(staged, y_map, corner, seat, values);
+    } else {
+      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
+      store_values<kOperands, kChunks>(args, corner, values);
+      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
+    }
+  }
+
   template <class GetChunk>
-  NEEDLEFISH_DEVICE static void store_staged(const StagedOutput<kOperands, kTiling>& staged,
-                                             const TensorMap& y_map, Corner corner, Seat seat,
-                                             GetChunk chunk) {
+  NEEDLEFISH_DEVICE static void store_staged(const Staged& staged, const TensorMap& y_map,
+                                             Corner corner, Seat seat, GetChunk chunk) {
     constexpr int kBoxChunks = kTiling.staged_tokens / kChunkTokens;
     static_assert(kChunks % kBoxChunks == 0);
-    const int byte = (seat.slab * kSlabChannels + lane_channel(lane_index())) * 2;
+    const int channel = seat.slab * kSlabChannels + lane_channel(lane_index());
 #pragma unroll
     for (int first = 0; first < kChunks; first += kBoxChunks) {
       staged.store(y_map, corner.token + first * kChunkTokens,
@@ -113,9 +151,9 @@ class StripConsumer {
 #pragma unroll
                        for (int j = 0; j < 2; ++j) {
                          const auto [even, odd] = token_of(values, j);
-                         const int within_chunk =
-                             swizzled_offset(lane_column(lane_index()) + j, byte);
-                         store_shared(box + i * kChunkTokens * kSwizzledRowBytes + within_chunk,
+                         const u32 within_chunk =
+                             Staged::offset_of(lane_column(lane_index()) + j, channel);
+                         store_shared(box + i * kChunkTokens * Staged::kRowBytes + within_chunk,
                                       finished_pair<kOperands>(even, odd));
                        }
                      }
@@ -131,7 +169,8 @@ class StripConsumer {
     if (seat.strip < tile.width) {
       const auto [begin, end] = Work::records(args);
       Weights weights;
-      weights.start(args, slab_channel(tile, seat) + lane_channel(lane_index()));
+      weights.start(args, slab_channel(tile.first_band, seat) + lane_channel(lane_index()),
+                    /*expert=*/0);
       Sum sums[kChunks] = {};
       Ring ring(uniform(shared_base()));
       multiply(sums, weights, ring, ceil_div(end - begin - seat.slice, kSlices), seat);
@@ -148,10 +187,12 @@ class StripConsumer {
                                          int stages, Seat seat) {
     constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
     if constexpr (has_sparse_tiles(kTiling, kOperands)) {
-      using Tiles =
-          SparseTiles<kOperands, kTiling, tile_offset(kFormat, 0, kStepBytes), kXStepBytes>;
+      constexpr int kAStep = is_foreign(kFormat) ? kStepBytes : tile_offset(kFormat, 0, kStepBytes);
+      using Tiles = SparseTiles<kOperands, kTiling, kAStep, kXStepBytes>;
       Tiles::template multiply<kChunks>(sums, ring, stages, [&](const Ring& stage) -> SparseRecord {
-        return {MatrixDescriptor::of_tile(stage.record(seat.strip, seat.slice), kFormat),
+        const SharedAddress record = stage.record(seat.strip, seat.slice);
+        return {is_foreign(kFormat) ? MatrixDescriptor::of_box(record, kRowsBoxBytes)
+                                    : MatrixDescriptor::of_tile(record, kFormat),
                 x_of(stage, seat), place_of(stage, seat).patterns(0).bits};
       });
     } else if constexpr (kScaling == Scaling::kOnSums) {
@@ -194,6 +235,7 @@ class StripConsumer {
       pin(sums);
       if constexpr (!kSplitsK) Ring::release(previous);  // Only a next tile needs it.
     }
+    trade_channels<kFormat>(sums);
   }
 
   NEEDLEFISH_DEVICE static RecordPlace<kFormat> place_of(const Ring& ring, Seat seat) {

@@ -66,24 +66,37 @@ class TokenTable {
 // arrive() after it.
 template <Operands kOperands, Scaling kScaling>
 class ChannelTerms {
-  static constexpr bool kFolds = bytes_of(kOperands.x) == 1 && kScaling == Scaling::kInWeights;
+  static constexpr RecordFormat kFormat = kOperands.format;
+  static constexpr bool kHasNarrowScales = is_foreign(kFormat) && bytes_of(kOperands.x) == 2;
+  static constexpr bool kFolds = can_fold(kFormat) && kScaling == Scaling::kInWeights;
   static constexpr bool kHasWeightSums = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
 
  public:
-  NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel) {
-    scales_ = *reinterpret_cast<const float2*>(args.channel_scales + channel);
-    if constexpr (kFolds || kHasWeightSums) {
-      extras_ = *reinterpret_cast<const uint2*>(args.channel_extras + channel);
+  NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel, int expert = 0) {
+    const auto* const scales = static_cast<const float*>(args.channel_scales);
+    if constexpr (is_foreign(kFormat)) {
+      scales_ = {foreign_scale(args, channel), foreign_scale(args, channel + 1)};
+    } else {
+      scales_ = *reinterpret_cast<const float2*>(args.experts.array(scales, expert) + channel);
     }
+    if constexpr (kFolds || kHasWeightSums) {
+      extras_ = *reinterpret_cast<const uint2*>(args.experts.array(args.channel_extras, expert) +
+                                                channel);
+    }
+    const i64 first = static_cast<i64>(expert) * args.n + channel;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (args.bias != nullptr && channel + i < args.n) bias_[i] = args.bias[channel + i];
+      if (args.bias != nullptr && channel + i < args.n) bias_[i] = args.bias[first + i];
     }
   }
 
   NEEDLEFISH_DEVICE void arrive() {
     // Or the compiler moves their first use up to the loads, and waits for them there.
     asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
+    if constexpr (kHasNarrowScales) {
+      const auto widen = [](float bits) { return Pair<kOperands.x>{__float_as_uint(bits)}.get(0); };
+      scales_ = {widen(scales_.x), widen(scales_.y)};
+    }
     scales_.x *= Decoder<kOperands, kScaling>::unit(0);
     scales_.y *= Decoder<kOperands, kScaling>::unit(1);
     if constexpr (kFolds) {
@@ -117,6 +130,9 @@ class ChannelTerms {
     if constexpr (kTerms == TokenTerms::kNone || kTerms == TokenTerms::kScaleForEachRecord) {
       return fmaf(sum, scale, bias);
     }
+    if constexpr (kFormat.order == Order::kRows && !kFormat.is_sparse) {  // In CUTLASS's order.
+      return __fadd_rn(__fmul_rn(sum * token_scale, scale), bias);
+    }
     return fmaf(sum * scale, token_scale, bias);
   }
 
@@ -127,6 +143,20 @@ class ChannelTerms {
   }
 
  private:
+  // A 16-bit one is left as its bits, so that nothing waits for it yet.
+  NEEDLEFISH_DEVICE static float foreign_scale(const LinearArguments& args, int channel) {
+    const int column = transposes_output(kFormat)
+                           ? transposed_channel(channel)
+                           : stored_column(channel_scale_order(kFormat), channel);
+    if constexpr (!kHasNarrowScales) {
+      return column < args.n ? static_cast<const float*>(args.channel_scales)[column] : 0;
+    } else if constexpr (kFormat.scale == Element::kNone) {
+      return __uint_as_float(static_cast<const u16*>(args.channel_scales)[column]);
+    } else {
+      return __uint_as_float(Pair<kOperands.x>::two_to_the(0).bits);
+    }
+  }
+
   float2 scales_{};
   u32 bias_[2] = {};
   uint2 extras_{};

@@ -71,7 +71,12 @@ class TokenConsumer {
         if constexpr (stages_output(kTiling, kOperands)) {
           staged.store(y_map, token, corner, [&](SharedAddress box) {
             finish_strip(sums, strip, tokens, [&](int row, int column, uint2 four) {
-              store_shared(box + swizzled_offset(row, 2 * column), four);
+              const SharedAddress place = box + staged.offset_of(row, column);
+              if constexpr (is_gated(kOperands)) {
+                store_shared(place, four.x | four.y << 16);
+              } else {
+                store_shared(place, four);
+              }
             });
           });
         } else {
@@ -209,7 +214,8 @@ class TokenConsumer {
     }
   }
 
-  // Calls store(token, channel, four outputs), counting from the corner of the warpgroup's strip.
+  // Calls store(token, channel, two finished pairs), counting from the corner of the warpgroup's
+  // strip.
   template <class Store>
   NEEDLEFISH_DEVICE static void finish_strip(const TileSums& sums, int strip, TokenPair tokens,
                                              Store store) {
@@ -235,9 +241,10 @@ class TokenConsumer {
   NEEDLEFISH_DEVICE static void store_four(const LinearArguments& args, int token, int channel,
                                            uint2 four) {
     if (token >= args.m) return;
-    u16* const output = args.y + static_cast<i64>(token) * args.n + channel;
+    u16* const output = output_at<kOperands>(args, token, channel);
     if (channel < args.n) store_pair<kOperands>(output, four.x, channel + 1 < args.n);
-    if (channel + 2 < args.n) store_pair<kOperands>(output + 2, four.y, channel + 3 < args.n);
+    if (channel + 2 < args.n)
+      store_pair<kOperands>(output + output_column(kOperands, 2), four.y, channel + 3 < args.n);
   }
 };
 

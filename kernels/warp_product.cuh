@@ -14,15 +14,16 @@ class WarpProduct {
   static constexpr bool kScalesSums = kScaling == Scaling::kOnSums;
   static constexpr int kSteps = record_steps(kOperands.format);
   static constexpr bool kIsSparse = kOperands.format.is_sparse;
-  static constexpr int kSlotSteps = kScalesSums ? kSteps / kOperands.format.slots : kSteps;
+  static constexpr int kSlotSteps = kSteps / (kScalesSums ? kOperands.format.slots : 1);
   static constexpr int kRowBytes = padded_row_bytes(kOperands);
 
  public:
   // `channel` is the first slab's first.
-  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel) {
+  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel, int expert = 0) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      weights_[slab].start(args, channel + slab * kSlabChannels + lane_channel(lane_index()));
+      weights_[slab].start(args, channel + slab * kSlabChannels + lane_channel(lane_index()),
+                           expert);
     }
   }
 

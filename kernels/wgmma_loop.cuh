@@ -24,7 +24,7 @@ class WgmmaLoop {
   using Split = SplitSum<kOperands, kTiling>;
 
  public:
-  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMaps& maps) {
+  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const MapsOf<kOperands>& maps) {
     const int warp = warp_index();
     if (warp == kConsumerWarps) {
       if (elect_one()) Producer::prefetch(args, maps);
@@ -53,7 +53,7 @@ class WgmmaLoop {
 
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<producer_registers(kTiling, kOperands)>();
-      if (warp == kConsumerWarps && elect_one()) Producer::run(args, maps);
+      if (warp == kConsumerWarps) Producer::run(args, maps);
       __syncwarp();
       Split::wait_for_inboxes(/*is_math_warp=*/false);
     } else {

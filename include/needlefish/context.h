@@ -28,7 +28,7 @@ struct Context {
   int device = 0;            // CUDA only, as are the next two.
   void* stream = nullptr;    // A cudaStream_t.
   ScratchAllocator allocate_scratch;
-  // Makes the bits of a row of y depend on no other row of x, nor on their number. CPU only.
+  // Makes the bits of a row of y depend on no other row of x, nor on their number.
   bool batch_invariant = false;
 };
 

@@ -38,7 +38,8 @@ struct GroupedCall {
   bool fast_accum = false;
 };
 
-// On the CPU only. Throws if the offsets decrease or pass the end of x.
+// Offsets that decrease or pass the end of x throw on the CPU. A GPU holds each between the one
+// before it and the end of x, and never waits for them: a graph may be replayed with others.
 void grouped_linear(const GroupedCall& call, const Context& context);
 
 }  // namespace needlefish

@@ -17,7 +17,7 @@ enum class Activation : std::uint8_t {
   kRelu,
   kSilu,
   kGelu,  // The erf form.
-  // The rest are gated, and on the CPU only: y[j] = f(gate) * up, of channels 2j and 2j + 1.
+  // The rest are gated: y[j] = f(gate) * up, of channels 2j and 2j + 1.
   kSwiglu,
   kGeglu,
   kGegluTanh,

@@ -47,6 +47,18 @@ NEEDLEFISH_DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 NEEDLEFISH_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
+// Combines the values of all lanes before this one. Lane 0 gets `first`.
+template <class Combine>
+NEEDLEFISH_DEVICE int over_earlier_lanes(int value, int first, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0u, value, distance);
+    if (lane_index() >= distance) value = combine(value, earlier);
+  }
+  value = __shfl_up_sync(~0u, value, 1);
+  return lane_index() == 0 ? first : value;
+}
+
 // True in one lane of a converged warp, the same one each time.
 NEEDLEFISH_DEVICE bool elect_one() {
   u32 elected;

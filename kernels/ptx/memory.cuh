@@ -81,6 +81,14 @@ NEEDLEFISH_DEVICE void store_shared(SharedAddress address, T value) {
   }
 }
 
+NEEDLEFISH_DEVICE void store_shared(SharedAddress address, u16 value) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
+
+NEEDLEFISH_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Stores into block `rank`, and counts the 16 bytes on that block's barrier.
 template <class T>
 NEEDLEFISH_DEVICE void send_to_block(int rank, SharedAddress address, T value, Barrier barrier) {

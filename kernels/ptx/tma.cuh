@@ -49,6 +49,26 @@ NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row,
       : "memory");
 }
 
+// The same for weights, into each of the cluster's kBlocks as in stream_bytes().
+template <int kBlocks>
+NEEDLEFISH_DEVICE void stream_box(SharedAddress to, const TensorMap& map, int row, int column,
+                                  Barrier barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "l"(streaming_policy())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+        "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "h"(u16{(1 << kBlocks) - 1}),
+        "l"(streaming_policy())
+        : "memory");
+  }
+}
+
 // What lies outside the tensor is dropped.
 NEEDLEFISH_DEVICE void store_box(const TensorMap& map, int row, int column, SharedAddress from) {
   asm volatile(
@@ -63,9 +83,11 @@ NEEDLEFISH_DEVICE void wait_for_box_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Where the 128-byte swizzle puts a byte of a box: 16-byte units are permuted by the row.
-NEEDLEFISH_DEVICE int swizzled_offset(int row, int byte) {
-  return row * 128 + (byte ^ row % 8 * 16);
+// Where the swizzle puts a byte of a box with rows of 64 or 128 bytes: each line of 128 permutes
+// its 16-byte units in another way.
+template <int kRowBytes>
+NEEDLEFISH_DEVICE u32 swizzled_offset(u32 row, u32 byte) {
+  return row * kRowBytes + (byte ^ row % 8 / (kLineBytes / kRowBytes) * 16);
 }
 
 }  // namespace needlefish::kernels

@@ -27,7 +27,9 @@ const Backend& backend_of(DeviceFamily family) {
       cuda::pack,
       cuda::unpack,
       [](const LinearCall& call, const Context& context) { cuda::linear(call, context); },
-      cuda::quantize_activations};
+      cuda::quantize_activations,
+      [](const GroupedCall& call, const Context& context) { cuda::grouped_linear(call, context); },
+      cuda::expert_block};
   return kCuda;
 #else
   refuse("the device must be cpu in a build without NEEDLEFISH_BUILD_CUDA, got ", family);

@@ -18,9 +18,8 @@ struct Backend {
   void (*linear)(const LinearCall&, const Context&);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
                                const Context&);
-  // Null where there are no kernels for experts.
-  void (*grouped_linear)(const GroupedCall&, const Context&) = nullptr;
-  void (*expert_block)(const ExpertBlockCall&, const Context&) = nullptr;
+  void (*grouped_linear)(const GroupedCall&, const Context&);
+  void (*expert_block)(const ExpertBlockCall&, const Context&);
 };
 
 const Backend& backend_of(DeviceFamily family);

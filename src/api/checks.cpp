@@ -59,28 +59,21 @@ void check_output_scale(OutputScale output, DeviceFamily family) {
           "linear: the zero point of y must be from -128 to 127, got ", output.zero_point);
 }
 
-void check_options(std::string_view operation, std::int64_t n, Activation activation,
-                   const Context& context) {
-  const bool is_cpu = context.family == DeviceFamily::kCpu;
-  require(is_cpu || !context.batch_invariant, operation, ": batch invariance needs the CPU, got ",
-          context.family);
-  if (!is_gated(activation)) return;
-  require(is_cpu, operation, ": a gated activation needs the CPU, got ", context.family);
-  require(n % 2 == 0, operation, ": a gated activation needs an even N, got ", n);
+void check_activation(std::string_view operation, std::int64_t n, Activation activation) {
+  require(!is_gated(activation) || n % 2 == 0, operation,
+          ": a gated activation needs an even N, got ", n);
 }
 
 // All but x's data.
 void check_experts(std::string_view operation, const MatrixView& x, const ExpertLayer& layer,
                    Activation activation, const Context& context) {
   const ExpertsView& experts = layer.experts;
-  require(backend_of(context.family).grouped_linear != nullptr, operation,
-          ": experts run on the CPU alone, got x on ", context.family);
   const std::size_t stride = expert_stride(experts.layout);
   require(experts.bytes.size() % stride == 0, operation, ": there must be ", stride,
           " bytes for each expert, got ", experts.bytes.size(), " in all");
   check_expert_count(operation, experts.size());
   check_operands(operation, x, experts[0], context);
-  check_options(operation, experts.layout.info.n, activation, context);
+  check_activation(operation, experts.layout.info.n, activation);
   if (layer.bias != nullptr) check_pointer(operation, "the bias", layer.bias, size_of(x.type));
 }
 
@@ -126,7 +119,7 @@ void check_packed(std::string_view operation, const PackedView& packed) {
 void check_linear(const LinearCall& call, const Context& context) {
   const MatrixView& x = call.x;
   check_operands("linear", x, call.weight, context);
-  check_options("linear", call.weight.layout.info.n, call.activation, context);
+  check_activation("linear", call.weight.layout.info.n, call.activation);
   if (call.output_scale) check_output_scale(*call.output_scale, context.family);
   if (x.rows == 0) return;  // An empty array need have no address.
   if (call.quantized_x.codes == nullptr) {

@@ -26,7 +26,7 @@ struct ExpertBlockCall {
   ExpertLayer gate_up;
   ExpertLayer down;
   Activation activation = Activation::kSwiglu;
-  void* y = nullptr;  // [T, N of down] of x's type.
+  void* y = nullptr;  // [T, N of down] of x's type, and aligned to 16 bytes.
   bool fast_accum = false;
 };
 

@@ -2,6 +2,8 @@ target_sources(needlefish PRIVATE
   architecture.cpp
   chooser.cpp
   cost_model.cpp
+  expert_block.cpp
+  foreign.cpp
   kernel_text.cpp
   launch.cpp
   launcher.cpp
@@ -10,8 +12,10 @@ target_sources(needlefish PRIVATE
   pack_codes.cpp
   pack_scales.cpp
   possible_kernels.cpp
+  product.cpp
   readable_x.cpp
   sections.cpp
+  tensor_maps.cpp
   tilings.cpp
 )
 add_subdirectory(runtime)

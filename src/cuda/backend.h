@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/expert_block.h"
+#include "needlefish/experts.h"
 #include "needlefish/linear.h"
 
 namespace needlefish::cuda {
@@ -24,16 +26,21 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 
 // `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
 void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});
+void grouped_linear(const GroupedCall& call, const Context& context,
+                    std::string_view configuration = {});
+
+void expert_block(const ExpertBlockCall& call, const Context& context);
 
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);
 
 // The names of all that the chooser can return for this layout and device. Each runs any M, N and
 // K.
-std::vector<std::string> configurations(const PackedLayout& layout, int device, bool fast_accum);
+std::vector<std::string> configurations(const PackedLayout& layout, int device, bool fast_accum,
+                                        bool is_grouped = false);
 
-// The one that runs M rows on this device.
-std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, int device,
+// The one that runs M rows in this context.
+std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, const Context& context,
                                  bool fast_accum);
 
 // Compiles a configuration into the disk cache. Threads may call it side by side.

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
+#include <tuple>
 
 #include "core/errors.h"
 #include "cuda/cost_model.h"
-#include "cuda/sections.h"
 #include "cuda/tilings.h"
 #include "layout/arguments.h"
 
@@ -25,9 +26,16 @@ std::int64_t bands_of(const layout::Tiling& tiling, const Problem& problem) {
   return ceil_div<std::int64_t>(problem.n, band_channels);
 }
 
+// Whatever their offsets, experts cannot have more. Each may start a run up to 3 rows early.
+std::int64_t most_token_tiles(const layout::Tiling& tiling, const Problem& problem) {
+  const auto busy_experts = std::min<std::int64_t>(problem.experts, problem.m);
+  return busy_experts +
+         ceil_div(problem.m + 3 * busy_experts, std::int64_t{tiling.tokens} * tiling.sharers);
+}
+
 bool can_count(const layout::Tiling& tiling, const Problem& problem) {
-  return bands_of(tiling, problem) * ceil_div<std::int64_t>(problem.m, tiling.tokens) <=
-         kMostBlocks / tiling.cluster;
+  return bands_of(tiling, problem) * most_token_tiles(tiling, problem) <=
+         kMostBlocks / cluster_blocks(tiling);
 }
 
 Plan with_quickest_parts(Plan plan, const Problem& problem) {
@@ -40,10 +48,9 @@ Plan with_quickest_parts(Plan plan, const Problem& problem) {
   return best;
 }
 
-Plan quickest_plan(const Problem& problem) {
+Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
-  const auto tilings = tilings_for(problem.operands, problem.architecture);
   // Past the first count of tokens that holds M, a tile only gets emptier. But Hopper has FP8 in
   // wgmma alone, so its mma.sync would widen what the decoder has just narrowed.
   const bool widens =
@@ -64,28 +71,51 @@ Plan quickest_plan(const Problem& problem) {
   return best;
 }
 
-}  // namespace
-
-Problem problem_of(const PackedLayout& layout, std::int64_t m, bool fast_accum, int multiprocessors,
-                   const Architecture& architecture) {
-  const Sections sections(layout);
-  // Any other x is copied, to aligned rows.
-  const bool rows_split_sectors = sections.token_terms == layout::TokenTerms::kNone &&
-                                  !layout.gathers && layout.info.k % 16 == 8;
-  return {sections.operands(FloatType::kBFloat16, fast_accum),
-          m,
-          layout.info.n,
-          sections.strip_records,
-          multiprocessors,
-          architecture,
-          rows_split_sectors};
+// Tilings that agree on this add the same numbers in the same order.
+auto order_of_sums(const layout::Tiling& tiling, const layout::Operands& operands) {
+  const layout::Scaling scaling = scaling_of(tiling, operands);
+  if (operands.x == layout::Element::kInt8 && scaling != layout::Scaling::kOnSums) {
+    return std::tuple(scaling, 0, 0, false, false, false);  // Integers have no order.
+  }
+  const bool promotes_pairs =
+      scaling == layout::Scaling::kOnSums && takes_stage_pairs(tiling, operands);
+  return std::tuple(scaling, tiling.slices, tiling.cluster, tiling.loop == layout::MainLoop::kWgmma,
+                    tiling.swaps, promotes_pairs);
 }
+
+// Those of the one order that loses least at its worst M. The problem's own M plays no part.
+std::vector<layout::Tiling> invariant_tilings(const std::vector<layout::Tiling>& all,
+                                              Problem problem) {
+  std::map<decltype(order_of_sums(all[0], problem.operands)), std::vector<layout::Tiling>> orders;
+  for (const layout::Tiling& tiling : all) {
+    orders[order_of_sums(tiling, problem.operands)].push_back(tiling);
+  }
+  problem.rows_split_sectors = false;  // It depends on the strides of x, and so on M too.
+  std::vector<double> losses(orders.size());
+  for (const int m : {1, 16, 64, 256, 1024, 4096}) {
+    problem.m = std::int64_t{m} * std::max(problem.experts / 8, 1);
+    const auto time = [&](const std::vector<layout::Tiling>& tilings) {
+      return expected_microseconds(quickest_plan(tilings, problem), problem);
+    };
+    const double least = time(all);
+    for (auto loss = losses.begin(); const auto& [order, tilings] : orders) {
+      *loss = std::max(*loss, time(tilings) / least);
+      ++loss;
+    }
+  }
+  return std::next(orders.begin(), std::ranges::min_element(losses) - losses.begin())->second;
+}
+
+}  // namespace
 
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),
           ", got ", problem.m, " x ", problem.n);
   const std::int64_t bands = bands_of(tiling, problem);
-  const auto token_tiles = ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.sharers);
+  const bool is_grouped = problem.operands.is_grouped;
+  const auto token_tiles = is_grouped
+                               ? likely_runs(problem, tiling.tokens)
+                               : ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.sharers);
   auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
   if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster) {
     // Rather than leave SMs idle in the last wave, make more and narrower columns.
@@ -95,9 +125,14 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
   const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.sharers);
-  const std::int64_t clusters = is_persistent(tiling) ? std::min(grid.tiles, resident) : grid.tiles;
+  // With experts, a block beyond the last tile clears the rows that none of them takes.
+  const std::int64_t tiles =
+      is_grouped ? most_token_tiles(tiling, problem) * columns + 1 : grid.tiles;
+  const auto clusters = is_persistent(tiling) ? std::min<std::int64_t>(tiles, resident) : tiles;
   const Plan whole{tiling, grid, clusters * cluster_blocks(tiling)};
-  return can_have_parts(tiling) ? with_quickest_parts(whole, problem) : whole;
+  return can_have_parts(tiling, problem.operands) && !problem.is_invariant
+             ? with_quickest_parts(whole, problem)
+             : whole;
 }
 
 Plan choose_plan(const Problem& problem) {
@@ -110,9 +145,27 @@ Plan choose_plan(const Problem& problem) {
   thread_local std::size_t oldest = 0;
   const auto found = std::ranges::find(recent, problem, &Answer::problem);
   if (found != recent.end()) return found->plan;
-  const Plan plan = quickest_plan(problem);
+  const auto all = tilings_for(problem.operands, problem.architecture);
+  const Plan plan =
+      quickest_plan(problem.is_invariant ? invariant_tilings(all, problem) : all, problem);
   recent[oldest++ % recent.size()] = {problem, plan};
   return plan;
+}
+
+std::vector<std::string> configurations(const Problem& problem) {
+  std::vector<std::string> names;
+  for (const layout::Tiling& tiling : tilings_for(problem.operands, problem.architecture)) {
+    names.push_back(name_of(tiling));
+  }
+  return names;
+}
+
+Plan plan_named(std::string_view configuration, const Problem& problem) {
+  if (configuration.empty()) return choose_plan(problem);
+  for (const layout::Tiling& tiling : tilings_for(problem.operands, problem.architecture)) {
+    if (name_of(tiling) == configuration) return plan_with(tiling, problem);
+  }
+  refuse("linear: the configuration must be one of this weight's, got ", Quoted{configuration});
 }
 
 }  // namespace needlefish::cuda

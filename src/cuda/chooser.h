@@ -1,19 +1,24 @@
 // Chooses how to run a call. Pure functions: nothing is timed, and no GPU is needed.
 #pragma once
 
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "cuda/plan.h"
-#include "needlefish/packed_weight.h"
 
 namespace needlefish::cuda {
-
-// For a contiguous x. Its type plays no part, so a weight has the same tilings for each.
-Problem problem_of(const PackedLayout& layout, std::int64_t m, bool fast_accum, int multiprocessors,
-                   const Architecture& architecture);
 
 // Cuts the problem into tiles of this tiling.
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem);
 
 // The plan that the cost model expects to be quickest.
 Plan choose_plan(const Problem& problem);
+
+// A configuration is a tiling, by name. Each runs any M, N and K.
+std::vector<std::string> configurations(const Problem& problem);
+
+// With that configuration or, if it is empty, the chosen one.
+Plan plan_named(std::string_view configuration, const Problem& problem);
 
 }  // namespace needlefish::cuda

@@ -45,8 +45,12 @@ bool is_sparse(const Tiling& tiling, const layout::Operands& operands) {
 // Instructions that a warp runs for its slab of a record, whatever the count of tokens.
 double decoding_instructions(const Tiling& tiling, const layout::Operands& operands) {
   const bool in_weights = scaling_of(tiling, operands) == Scaling::kInWeights;
+  if (operands.format.order == layout::Order::kMarlin && in_weights) {
+    return looks_up_groups(operands.format) ? 400 : 135;
+  }
   if (bytes_of(operands.x) == 2) return 100;
   if (is_tile(operands.format.code)) return 40;
+  if (operands.format.order == layout::Order::kRows) return 90;
   if (operands.x == Element::kInt8) return in_weights ? 125 : 50;
   return in_weights ? 190 : 150;
 }
@@ -145,7 +149,26 @@ double soft_maximum(std::initializer_list<double> times) {
   return std::cbrt(cubes);
 }
 
+// Those that are likely to have a row, and so to be read.
+double busy_experts(const Problem& problem) {
+  if (!problem.operands.is_grouped) return 1;
+  const double idle = std::pow(1 - 1.0 / problem.experts, static_cast<double>(problem.m));
+  return problem.experts * (1 - idle);
+}
+
 }  // namespace
+
+std::int64_t likely_runs(const Problem& problem, int tokens) {
+  // An expert's count of rows is about normal. Far below the mean, every run exists.
+  const double mean = static_cast<double>(problem.m) / problem.experts;
+  const double spread = std::sqrt(2 * mean);
+  const double certain = std::floor(std::max(mean - 3 * spread, 0.0) / tokens);
+  double further = certain;
+  for (double run = certain + 1; run * tokens < mean + 3 * spread; ++run) {
+    further += std::erfc((run * tokens + 0.5 - mean) / spread) / 2;
+  }
+  return static_cast<std::int64_t>(std::ceil(busy_experts(problem) + problem.experts * further));
+}
 
 double expected_microseconds(const Plan& plan, const Problem& problem) {
   const Tiling& tiling = plan.tiling;
@@ -166,9 +189,10 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
   const double stage_time = std::max(lone, (kMemoryLatency + lone) / tiling.stages);
   const bool slow_rows = tiling.loop == MainLoop::kWgmma && problem.rows_split_sectors;
   const double copying = slow_rows ? sm.tiles * sm.records * rows * kSplitSectorRow : 0;
-  double time = soft_maximum({copying, weight_bytes / kDramRate, l2_bytes / l2_rate,
-                              sm.strips * sm.records * record_time(tiling, problem.operands),
-                              sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
+  double time =
+      soft_maximum({copying, busy_experts(problem) * weight_bytes / kDramRate, l2_bytes / l2_rate,
+                    sm.strips * sm.records * record_time(tiling, problem.operands),
+                    sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
 
   // Room for strips that no tile has could have been more stages.
   const bool is_hungry = bytes_of(problem.operands.x) == 1 || problem.operands.format.is_sparse;

@@ -20,7 +20,8 @@ const char* spelling(layout::Element element) {
 }
 
 const char* spelling(layout::Activation activation) {
-  constexpr std::array kNames{"kNone", "kRelu", "kSilu", "kGelu"};
+  constexpr std::array kNames{"kNone",   "kRelu",  "kSilu",      "kGelu",
+                              "kSwiglu", "kGeglu", "kGegluTanh", "kSwigluClamped"};
   return kNames.at(static_cast<std::size_t>(activation));
 }
 
@@ -44,6 +45,11 @@ const char* spelling(layout::Pruning pruning) {
   return kNames.at(static_cast<std::size_t>(pruning));
 }
 
+const char* spelling(layout::Order order) {
+  constexpr std::array kNames{"kNative", "kMarlin", "kRows"};
+  return kNames.at(static_cast<std::size_t>(order));
+}
+
 const char* spelling(bool value) { return value ? "true" : "false"; }
 
 std::string operands_text(const layout::Operands& operands) {
@@ -54,12 +60,13 @@ std::string operands_text(const layout::Operands& operands) {
       ", .format = {.code = Code::", spelling(format.code),
       ", .scale = Element::", spelling(format.scale),
       ", .zero_point = Element::", spelling(format.zero_point), ", .slots = ", format.slots,
-      ", .is_sparse = ", spelling(format.is_sparse),
+      ", .is_sparse = ", spelling(format.is_sparse), ", .order = Order::", spelling(format.order),
       "}, .token_terms = TokenTerms::", spelling(operands.token_terms),
       ", .fast_accum = ", spelling(operands.fast_accum), ", .y = Element::", spelling(operands.y),
       ", .activation = Activation::", spelling(operands.activation),
       ", .y_alignment = ", operands.y_alignment,
-      ", .x_is_pruned = ", spelling(operands.x_is_pruned), "};\n");
+      ", .x_is_pruned = ", spelling(operands.x_is_pruned),
+      ", .is_grouped = ", spelling(operands.is_grouped), "};\n");
   // clang-format on
 }
 
@@ -73,10 +80,24 @@ struct LoopText {
 
 constexpr std::array kLoops{
     LoopText{"SmallM", "small_m_loop", "needlefish_small_m", "", ""},
-    LoopText{"Wgmma", "wgmma_loop", "needlefish_wgmma", ", const __grid_constant__ TensorMaps maps",
-             ", maps"},
+    LoopText{"Wgmma", "wgmma_loop", "needlefish_wgmma",
+             ", const __grid_constant__ MapsOf<kOperands> maps", ", maps"},
     LoopText{"Mma", "mma_loop", "needlefish_mma", "", ""},
 };
+
+KernelSource routing_source(const char* name, const std::string& template_arguments, int threads,
+                            const Architecture& architecture) {
+  const std::string entry = concatenate("needlefish_", name);
+  // clang-format off
+  return {entry, concatenate(
+      "#include \"kernels/routing.cuh\"\n"
+      "using namespace needlefish::kernels;\n"
+      "extern \"C\" __global__ void __launch_bounds__(", threads, ")\n",
+      entry, "(const __grid_constant__ RoutingArguments args) {\n"
+      "  ", name, template_arguments, "(args);\n"
+      "}\n"), compiler_target(architecture)};
+  // clang-format on
+}
 
 }  // namespace
 
@@ -130,7 +151,8 @@ KernelSource quantize_source(const layout::Quantizer& quantizer, const Architect
           ", .is_static = ", spelling(quantizer.is_static), ", .widens = ", spelling(quantizer.widens),
           ", .is_regular = ", spelling(quantizer.is_regular),
           ", .squared_relu = ", spelling(quantizer.squared_relu),
-          ", .pruning = Pruning::", spelling(quantizer.pruning), "};\n"
+          ", .pruning = Pruning::", spelling(quantizer.pruning),
+          ", .unpacks = ", spelling(quantizer.unpacks), "};\n"
       "extern \"C\" __global__ void __launch_bounds__(kMostQuantizerThreads)\n"
       "needlefish_quantize(const __grid_constant__ QuantizeArguments args) {\n"
       "  RowQuantizer<kQuantizer>::run(args);\n"
@@ -145,6 +167,22 @@ KernelSource prepare_source(const Architecture& architecture) {
           "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
           "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",
           compiler_target(architecture)};
+}
+
+KernelSource route_source(const Architecture& architecture) {
+  return routing_source("route", "", layout::kRouterThreads, architecture);
+}
+
+KernelSource gather_source(bool is_regular, const Architecture& architecture) {
+  return routing_source("gather", concatenate("<", spelling(is_regular), ">"),
+                        layout::kHelperThreads, architecture);
+}
+
+KernelSource combine_source(const layout::Operands& last_layer, const Architecture& architecture) {
+  const int columns = last_layer.y_alignment == 16 ? layout::kPrepareVector : 1;
+  return routing_source("combine",
+                        concatenate("<Element::", spelling(last_layer.y), ", ", columns, ">"),
+                        layout::kHelperThreads, architecture);
 }
 
 }  // namespace needlefish::cuda

@@ -14,4 +14,8 @@ KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling 
 KernelSource quantize_source(const layout::Quantizer& quantizer, const Architecture& architecture);
 KernelSource prepare_source(const Architecture& architecture);
 
+KernelSource route_source(const Architecture& architecture);
+KernelSource gather_source(bool is_regular, const Architecture& architecture);
+KernelSource combine_source(const layout::Operands& last_layer, const Architecture& architecture);
+
 }  // namespace needlefish::cuda

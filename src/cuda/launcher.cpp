@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/errors.h"
+
 namespace needlefish::cuda {
 
 void launch(CUfunction function, const LaunchShape& shape, void** parameters,
@@ -27,6 +29,13 @@ void launch(CUfunction function, const LaunchShape& shape, void** parameters,
                               .attrs = attributes.data(),
                               .numAttrs = count};
   check(driver().launch_kernel(&config, function, parameters, nullptr), "launching linear");
+}
+
+std::byte* allocate_scratch(std::int64_t bytes, const Context& context) {
+  if (bytes == 0) return nullptr;
+  require(static_cast<bool>(context.allocate_scratch), "linear: this call needs ", bytes,
+          " bytes of scratch memory, so the context needs allocate_scratch, got none");
+  return static_cast<std::byte*>(context.allocate_scratch(bytes));
 }
 
 }  // namespace needlefish::cuda

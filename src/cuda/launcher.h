@@ -1,6 +1,7 @@
 // Keeps loaded kernels, and queues them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -42,6 +43,9 @@ struct LaunchShape {
 
 void launch(CUfunction function, const LaunchShape& shape, void** parameters,
             const Architecture& architecture, const Context& context);
+
+// The context's scratch memory, which it gives once in a call.
+std::byte* allocate_scratch(std::int64_t bytes, const Context& context);
 
 // Whether every row of a matrix starts at a multiple of `bytes`.
 inline bool rows_are_aligned(const void* data, std::int64_t pitch_bytes, int bytes) {

@@ -17,19 +17,22 @@ struct Problem {
   int multiprocessors = 0;
   Architecture architecture;
   bool rows_split_sectors = false;  // Whether rows of x start in the middle of 32 bytes.
+  int experts = 0;                  // That share the M rows, if the operands are grouped.
+  bool is_invariant = false;        // Whether a row must get the same bits at every M.
 
   friend bool operator==(const Problem&, const Problem&) = default;
 };
 
 struct Plan {
   layout::Tiling tiling;
-  layout::TileGrid grid{};
+  layout::TileGrid grid{};  // With experts, its runs of tokens are as many as are likely.
   std::int64_t blocks = 0;  // For each part.
   int parts = 1;            // Of K, which meet in scratch memory.
 };
 
-constexpr bool can_have_parts(const layout::Tiling& tiling) {
-  return tiling.loop == layout::MainLoop::kMma;
+constexpr bool can_have_parts(const layout::Tiling& tiling, const layout::Operands& operands) {
+  return tiling.loop == layout::MainLoop::kMma && !operands.is_grouped &&
+         !transposes_output(operands.format);
 }
 
 // The scratch memory that one part takes.

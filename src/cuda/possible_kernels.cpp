@@ -4,9 +4,7 @@
 
 #include "core/column_plan.h"
 #include "cuda/backend.h"
-#include "cuda/chooser.h"
 #include "cuda/kernel_text.h"
-#include "cuda/launch.h"
 #include "cuda/readable_x.h"
 #include "cuda/tilings.h"
 
@@ -26,37 +24,41 @@ std::vector<SlotShape> possible_slots(const WeightInfo& info) {
   return shapes;
 }
 
-// Follows launch_linear.
-void add_kernels(const LinearCall& call, const Architecture& architecture,
+// Follows launch_product().
+void add_kernels(const Product& product, const Architecture& architecture,
                  std::vector<KernelSource>& kernels) {
-  const Sections sections(call.weight.layout);
-  const layout::Operands operands = operands_of(call, sections);
-  const Problem problem =
-      problem_of(call.weight.layout, /*m=*/1, call.fast_accum, /*multiprocessors=*/1, architecture);
-  for (const layout::Tiling& tiling : tilings_for(problem.operands, architecture)) {
+  const layout::Operands& operands = product.operands;
+  for (const layout::Tiling& tiling : tilings_for(operands, architecture)) {
     kernels.push_back(linear_source(operands, tiling, architecture));
-    if (can_have_parts(tiling)) {
+    if (can_have_parts(tiling, operands)) {
       kernels.push_back(add_parts_source(operands, scaling_of(tiling, operands), architecture));
     }
     const auto for_x =
-        ReadableX::possible_kernels(call, sections, compresses_x(tiling, operands), architecture);
+        ReadableX::possible_kernels(product, compresses_x(tiling, operands), architecture);
     kernels.insert(kernels.end(), for_x.begin(), for_x.end());
   }
+  if (!operands.is_grouped) return;
+  // Either layer of a block may be this one.
+  kernels.insert(
+      kernels.end(),
+      {route_source(architecture), gather_source(/*is_regular=*/true, architecture),
+       gather_source(/*is_regular=*/false, architecture), combine_source(operands, architecture)});
 }
 
 }  // namespace
 
 std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_type,
                                            Activation activation, bool fast_accum,
-                                           const Architecture& architecture) {
+                                           const Architecture& architecture, bool is_grouped) {
   std::vector<KernelSource> kernels;
   for (const auto& [slot_size, slots, gathers] : possible_slots(info)) {
     const PackedLayout packed{DeviceFamily::kCuda, kLayoutVersion, info, slot_size, slots, gathers};
-    add_kernels({.x = {.type = x_type},
-                 .weight = {.layout = packed},
-                 .activation = activation,
-                 .fast_accum = fast_accum},
-                architecture, kernels);
+    Product product = product_of(LinearCall{.x = {.type = x_type},
+                                            .weight = {.layout = packed},
+                                            .activation = activation,
+                                            .fast_accum = fast_accum});
+    product.operands.is_grouped = is_grouped;
+    add_kernels(product, architecture, kernels);
   }
   return kernels;
 }

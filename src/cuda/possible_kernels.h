@@ -11,9 +11,11 @@ namespace needlefish::cuda {
 
 // All that linear() can launch for such a weight: at any M, with or without a bias, for a float x
 // of any strides, a y that starts at a multiple of 16 bytes, and any count of multiprocessors.
-// Some are listed more than once.
+// If it is grouped, all that grouped_linear() and expert_block() can. Some are listed more than
+// once.
 std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_type,
                                            Activation activation, bool fast_accum,
-                                           const Architecture& architecture);
+                                           const Architecture& architecture,
+                                           bool is_grouped = false);
 
 }  // namespace needlefish::cuda

@@ -8,21 +8,25 @@
 
 #include "cuda/architecture.h"
 #include "cuda/kernel_source.h"
-#include "cuda/sections.h"
-#include "needlefish/linear.h"
+#include "cuda/product.h"
 
 namespace needlefish::cuda {
 
+// Whether loads of `bytes` take rows whole, and so never reach past the end of x.
+bool has_whole_loads(const layout::SourceRows& rows, int element_bytes, int bytes);
+
+// Of a copy. The copy engine is several times as quick on rows that start at a line.
+std::int64_t pitch_for(std::int64_t row_bytes);
+
 struct ReadableX {
   // Only plans. If scratch_bytes is not zero, make() must follow.
-  ReadableX(const LinearCall& call, const Sections& sections, bool compresses);
+  ReadableX(const Product& product, bool compresses);
 
-  void make(const LinearCall& call, const Sections& sections, std::byte* scratch,
-            const Architecture& architecture, const Context& context);
+  void make(const Product& product, std::byte* scratch, const Architecture& architecture,
+            const Context& context);
 
-  // All that make() can launch for this call, whatever the address and strides of x.
-  static std::vector<KernelSource> possible_kernels(const LinearCall& call,
-                                                    const Sections& sections, bool compresses,
+  // All that make() can launch for this product, whatever the address and strides of x.
+  static std::vector<KernelSource> possible_kernels(const Product& product, bool compresses,
                                                     const Architecture& architecture);
 
   bool is_compressed;

@@ -136,7 +136,8 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
   if (takes_pairs) tiling.stages = 8;  // One more is then worth more than staging strips.
   if (tiling.swaps) {
     tiling.staged_tokens = layout::kWarpgroupRows;
-  } else if (is_persistent(tiling) && is_large && tokens > 64 && !takes_pairs) {
+  } else if (is_persistent(tiling) && is_large && tokens > 64 && !takes_pairs &&
+             !operands.is_grouped) {
     tiling.staged_tokens = tokens / (tokens > 128 ? 4 : 2);
   }
   return tiling;
@@ -153,7 +154,17 @@ bool is_worth_sharing(const Tiling& tiling, layout::RecordFormat format) {
          (tiling.tokens == 64 || tiling.tokens == 96 || tiling.tokens == 128);
 }
 
+bool suits_weight(const Tiling& tiling, const layout::Operands& operands) {
+  // A slab of a foreign record does not lie apart from the others.
+  if (tiling.loop == MainLoop::kSmallM && is_foreign(operands.format)) return false;
+  // Experts have tiles enough without a split of K, and each has only a few runs of tokens.
+  return !operands.is_grouped || (k_splits(tiling) == 1 && !tiling.swaps && tiling.sharers == 1);
+}
+
 bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
+  if (looks_up_groups(operands.format) && tiling.loop != MainLoop::kWgmma) {
+    return tiling.tokens / tiling.token_warps <= 32;
+  }
   if (bytes_of(operands.x) == 2) return true;
   if (tiling.loop != MainLoop::kWgmma) {
     return scaling_of(tiling, operands) != layout::Scaling::kOnSums ||
@@ -168,7 +179,7 @@ bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
 
 std::optional<Tiling> fit(Tiling tiling, const layout::Operands& operands,
                           const Architecture& architecture) {
-  if (!has_registers(tiling, operands)) return std::nullopt;
+  if (!suits_weight(tiling, operands) || !has_registers(tiling, operands)) return std::nullopt;
   // Hopper has FP8 in wgmma alone. What ptxas makes of a sparse mma.sync is long, and spills.
   if (architecture.is_hopper() && tiling.loop != MainLoop::kWgmma && operands.format.is_sparse &&
       operands.x == layout::Element::kFloat8E4M3) {
@@ -196,7 +207,8 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
       if (!tiling) continue;
       tilings.push_back(*tiling);
       tiling->sharers = 2;
-      if (is_worth_sharing(*tiling, operands.format)) tilings.push_back(*tiling);
+      if (is_worth_sharing(*tiling, operands.format) && suits_weight(*tiling, operands))
+        tilings.push_back(*tiling);
     }
   };
   for (const int tokens : catalogue.token_counts) {

@@ -10,15 +10,30 @@ namespace needlefish::layout {
 
 inline constexpr int kMostParts = 8;
 
+// The arrays of a weight are those of expert 0, and the others' follow at a stride.
+struct Experts {
+  const int* offsets;  // Where each one's rows end. Null if there is only a weight.
+  int count;
+  i64 stride;  // In bytes.
+
+  template <class T>
+  constexpr const T* array(const T* first, int expert) const {
+    return static_cast<const T*>(static_cast<const void*>(
+        static_cast<const u8*>(static_cast<const void*>(first)) + expert * stride));
+  }
+};
+
 struct LinearArguments {
   const u8* records;
-  const float* channel_scales;  // One for each channel of each strip, padding included.
-  const u32* channel_extras;    // Likewise; see Sections.
-  const u8* x;                  // Rows are contiguous and aligned to 16 bytes.
-  const float* x_scales;        // [m]
-  const int* x_zero_points;     // [m]
-  const u8* x_tails;            // [record][x_tails_pitch(m)] of x_tail_bytes().
-  const u16* bias;              // May be null.
+  // fp32, for each channel of each strip, padding included. A foreign weight has no padding, and
+  // its scales have x's type if that has 16 bits.
+  const void* channel_scales;
+  const u32* channel_extras;  // Likewise; see Sections.
+  const u8* x;                // Rows are contiguous and aligned to 16 bytes.
+  const float* x_scales;      // [m]
+  const int* x_zero_points;   // [m]
+  const u8* x_tails;          // [record][x_tails_pitch(m)] of x_tail_bytes().
+  const u16* bias;            // [expert][n]. May be null.
   u16* y;
   i64 x_stride;  // In bytes.
   int m;
@@ -33,6 +48,8 @@ struct LinearArguments {
   // Set if the previous kernel is ours and began only after all before it had ended. The weights
   // can then be fetched while it is still making x.
   bool weights_are_ready;
+  Experts experts;
+  ForeignWeight foreign;  // Stands in for the records.
 };
 
 // Only a quantised x has such a kernel before it, so the others need no code for it.
@@ -47,7 +64,7 @@ struct alignas(64) TensorMap {
   u8 bytes[128];  // NOLINT(modernize-avoid-c-arrays): device code has no std::array.
 };
 
-// All have swizzled boxes, 128 bytes wide or, for a compressed x, 64.
+// All have swizzled boxes, 128 bytes wide or, for a compressed x or a gated y, 64.
 struct TensorMaps {
   TensorMap x;
   // Boxes of only as many rows as a last, partial tile has: the copy engine is slow to fill zeros.
@@ -55,7 +72,12 @@ struct TensorMaps {
   TensorMap y;  // Only if the output is staged and its rows are aligned to 16 bytes.
 };
 
-inline constexpr int kHelperThreads = 256;  // In a block of prepare() or add_parts().
+// Only kernels that need these declare them, since parameters cost time to launch.
+struct ForeignMaps : TensorMaps {
+  TensorMap planes[kPlanes];  // NOLINT(modernize-avoid-c-arrays): device code has no std::array.
+};
+
+inline constexpr int kHelperThreads = 256;  // In a block of prepare(), add_parts() and the like.
 inline constexpr int kPrepareVector = 8;    // The elements that a thread writes at once.
 
 // Rows of x, with their columns in the packed order: position p has column source_column[p], or
@@ -67,7 +89,8 @@ struct SourceRows {
   i64 column_stride;
   int m;
   int k;
-  int vectors;  // Of positions, in a row.
+  int vectors;      // Of positions, in a row.
+  Experts experts;  // Each has its own source columns and static scale.
 };
 
 struct PrepareArguments {
@@ -90,6 +113,7 @@ struct Quantizer {
   bool is_regular = true;  // Rows, in and out, are whole, aligned vectors in the same order.
   bool squared_relu = false;
   Pruning pruning = Pruning::kNone;
+  bool unpacks = false;  // The codes that x is are two to a byte, the first in the low half.
 };
 
 inline constexpr int kMostQuantizerThreads = 1024;
@@ -107,6 +131,28 @@ struct QuantizeArguments {
   int group_step;
   int* zero_points;
   u8* patterns;  // As x_tails has them.
+};
+
+inline constexpr int kRouterThreads = 1024;
+inline constexpr int kMostExperts = 4096;
+
+// A choice is one token at one expert, and becomes a row of both layers.
+struct RoutingArguments {
+  SourceRows x;
+  const i64* indices;  // [token][choice]
+  const void* weights;
+  i64 weights_row_stride;
+  i64 weights_column_stride;
+  Element weights_type;
+  int choices;  // Of a token.
+  int experts;
+  int* offsets;        // [expert]
+  int* rows;           // [token][choice]: first the place among its expert's, and then among all.
+  u8* gathered;        // x, by those rows.
+  i64 gathered_pitch;  // In bytes.
+  const u16* outputs;  // [row][n]
+  u16* y;
+  int n;
 };
 
 }  // namespace needlefish::layout

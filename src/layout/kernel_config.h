@@ -2,11 +2,22 @@
 #pragma once
 
 #include "layout/base.h"
+#include "layout/foreign.h"
 #include "layout/record.h"
 
 namespace needlefish::layout {
 
-enum class Activation : u8 { kNone, kRelu, kSilu, kGelu };
+// As in needlefish/linear.h.
+enum class Activation : u8 {
+  kNone,
+  kRelu,
+  kSilu,
+  kGelu,
+  kSwiglu,
+  kGeglu,
+  kGegluTanh,
+  kSwigluClamped
+};
 
 // What comes with a quantised x.
 enum class TokenTerms : u8 { kNone, kScale, kScaleAndZeroPoint, kScaleForEachRecord };
@@ -21,9 +32,17 @@ struct Operands {
   Activation activation = Activation::kNone;
   int y_alignment = 16;      // In bytes, of every row: 2, 4 or 16.
   bool x_is_pruned = false;  // To 2:4, by the quantiser, which can therefore compress it.
+  bool is_grouped = false;   // Whether each of several experts takes its own rows of x.
 
   constexpr bool operator==(const Operands&) const = default;
 };
+
+// A lane's two channels are then a gate and its value, and make one output.
+constexpr bool is_gated(Operands operands) { return operands.activation >= Activation::kSwiglu; }
+
+constexpr int output_column(Operands operands, int channel) {
+  return is_gated(operands) ? channel >> 1 : channel;
+}
 
 enum class MainLoop : u8 { kSmallM, kWgmma, kMma };
 
@@ -53,7 +72,6 @@ struct Tiling {
 
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;  // Of A.
-inline constexpr int kLineBytes = 128;     // cp.async is fastest between aligned lines.
 inline constexpr int kSwizzledRowBytes = 128;
 inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for 8 tokens:
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
@@ -72,6 +90,11 @@ constexpr int most_bands(Tiling tiling) {
 
 constexpr bool stages_output(Tiling tiling, Operands operands) {
   return tiling.staged_tokens > 0 && operands.y_alignment == 16;
+}
+
+// Of a strip's outputs for one token.
+constexpr int staged_row_bytes(Operands operands) {
+  return output_column(operands, kStripChannels) * bytes_of(operands.y);
 }
 
 // Only the A operand can be sparse. Other tilings take a pruned x with its zeros.
@@ -131,6 +154,7 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
     return promotes || operands.token_terms == TokenTerms::kScaleForEachRecord ? Scaling::kOnSums
                                                                                : Scaling::kNone;
   }
+  if (is_foreign(format)) return Scaling::kInWeights;  // As the kernels that it was stored for do.
   if (bytes_of(operands.x) == 1) return tiling.folds ? Scaling::kInWeights : Scaling::kOnSums;
   // A split scale takes 64 more instructions a record, so with few tokens it is cheaper on the
   // sums. wgmma must drain for that, so once a record is the limit.

@@ -30,6 +30,7 @@ inline constexpr int kStripChannels = kStripSlabs * kSlabChannels;
 inline constexpr int kStepBytes = 32;
 inline constexpr int kRecordInputs = 128;
 inline constexpr int kLoadBytes = 16;
+inline constexpr int kLineBytes = 128;  // cp.async is fastest between these, and TMA needs them.
 inline constexpr int kLanePatternBytes = 8;
 inline constexpr int kTokenPatternBytes = kRecordInputs / kQuadInputs / 2;  // Of a compressed x.
 
@@ -46,15 +47,24 @@ enum class Code : u8 {
   kFp8Tile,
 };
 
+// Other libraries' weights are read where they lie: see foreign.h.
+enum class Order : u8 { kNative, kMarlin, kRows };
+
 struct RecordFormat {
   Code code = Code::kInt4;
   Element scale = Element::kNone;
   Element zero_point = Element::kNone;  // Otherwise kUInt8, or the scales' type.
   int slots = 1;                        // A slot is a run of inputs with one scale and zero point.
   bool is_sparse = false;
+  Order order = Order::kNative;
 
   constexpr bool operator==(const RecordFormat&) const = default;
 };
+
+constexpr bool is_foreign(RecordFormat format) { return format.order != Order::kNative; }
+
+// A foreign record whose groups fit no slots has none, and the group of each input instead.
+constexpr bool looks_up_groups(RecordFormat format) { return format.slots == 0; }
 
 constexpr bool is_tile(Code code) { return code == Code::kInt8Tile || code == Code::kFp8Tile; }
 constexpr int x_bytes(Code code) { return code >= Code::kInt4ToInt8 ? 1 : 2; }
@@ -150,7 +160,9 @@ constexpr int zero_point_offset(RecordFormat format, int slot, int channel) {
 }
 
 constexpr int record_bytes(RecordFormat format) {
-  return zero_point_offset(format, format.slots, 0);
+  const int bytes = zero_point_offset(format, format.slots, 0);
+  if (!is_foreign(format)) return bytes;
+  return round_up(bytes + (looks_up_groups(format) ? kRecordInputs * 4 : 0), kLineBytes);
 }
 
 // All that follows the codes.
@@ -169,7 +181,8 @@ constexpr int top_scale_exponent(Element scale) {
 // Folding multiplies a channel's 4-bit codes by their scales, and rounds them to 8 bits. Its
 // largest weight then becomes the largest code.
 constexpr bool can_fold(RecordFormat format) {
-  return x_bytes(format.code) == 1 && !is_tile(format.code) && format.scale != Element::kNone;
+  return x_bytes(format.code) == 1 && !is_tile(format.code) && format.scale != Element::kNone &&
+         !is_foreign(format);
 }
 
 // Symmetric 4-bit codes are widened to the high half of a byte, which keeps their sign.

@@ -60,6 +60,9 @@ constexpr int channel_pairs(Tiling tiling) {
   return most_bands(tiling) * band_slabs(tiling) * kSlabChannels / 2;
 }
 
+// What the producer tells the consumers of a tile, where only it knows the experts' rows.
+inline constexpr int kExpertTileBytes = 16;
+
 // Byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The cp.async loops
 // interleave x, weights and x's tails within the same bytes.
 struct SharedPlan {
@@ -69,6 +72,7 @@ struct SharedPlan {
   int inbox;
   int channel_table;
   int token_tables;  // One for the block or, if it is persistent, for each warpgroup.
+  int expert_tiles;  // One for each stage.
   int barriers;      // The inbox's, then a full and an empty one for each stage.
   int bytes;
   bool inbox_reuses_stages;  // A large one does, at the price of waiting for all to leave them.
@@ -88,8 +92,9 @@ constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
       tiling.swaps ? math_warpgroups(tiling) : (k_splits(tiling) > 1 ? 1 : 0);
   const int channel_bytes = channel_tables * channel_pairs(tiling) * kChannelPairBytes;
   plan.token_tables = larger(stages_end, plan.channel_table + channel_bytes);
-  plan.barriers = plan.token_tables +
-                  (is_persistent(tiling) ? tiling.width : 1) * token_table_bytes(tiling, operands);
+  plan.expert_tiles = plan.token_tables + (is_persistent(tiling) ? tiling.width : 1) *
+                                              token_table_bytes(tiling, operands);
+  plan.barriers = plan.expert_tiles + (operands.is_grouped ? tiling.stages * kExpertTileBytes : 0);
   plan.bytes = plan.barriers + 8 * (1 + 2 * tiling.stages);
   return plan;
 }

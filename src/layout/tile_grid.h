@@ -29,6 +29,11 @@ constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
           token_tiles * columns, token_tiles * (bands % columns)};
 }
 
+constexpr Tile tile_in(const TileGrid& grid, int token_tile, int column) {
+  return {token_tile, column * grid.narrow_width + smaller(column, grid.wide_columns),
+          grid.narrow_width + (column < grid.wide_columns ? 1 : 0)};
+}
+
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
 inline constexpr int kTokenTilesTogether = 8;
 
@@ -47,8 +52,7 @@ constexpr Tile tile_at(const TileGrid& grid, int index) {
     token_tile = static_cast<int>(first_row + within % rows);
     column = static_cast<int>(within / rows) + (wide ? 0 : grid.wide_columns);
   }
-  return {token_tile, column * grid.narrow_width + smaller(column, grid.wide_columns),
-          grid.narrow_width + (column < grid.wide_columns ? 1 : 0)};
+  return tile_in(grid, token_tile, column);
 }
 
 struct RecordRange {

@@ -14,6 +14,7 @@ add_library(needlefish_torch MODULE
   edge_linear.cpp
   edge_tokens.cpp
   experts.cpp
+  foreign.cpp
   formats.cpp
   linear.cpp
   marlin_orders.cpp

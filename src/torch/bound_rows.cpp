@@ -47,6 +47,8 @@ std::optional<std::int64_t> common_row_stride(Sizes sizes, Sizes strides) {
 
 }  // namespace
 
+bool is_batch_invariant() { return batch_invariant; }
+
 BoundRows::BoundRows(std::string_view operation, Tensor x)
     : operation_(operation), x_(std::move(x)) {
   context_.batch_invariant = batch_invariant;

@@ -10,6 +10,9 @@
 
 namespace needlefish::binding {
 
+// As `set_batch_invariant` left it.
+bool is_batch_invariant();
+
 // Checks each operand, which must outlive it, and owns any copies and scratch. Those may be freed
 // as soon as the work is queued: PyTorch's allocator reuses them only for later work on its stream.
 class BoundRows {

@@ -1,5 +1,5 @@
 // The operators on experts, whose packed bytes are a matrix with a row for each.
-#include "needlefish/experts.h"
+#include "torch/experts.h"
 
 #include <optional>
 #include <vector>
@@ -8,7 +8,6 @@
 #include "api/checks.h"
 #include "core/errors.h"
 #include "core/expert_block.h"
-#include "torch/bound_rows.h"
 
 namespace needlefish::binding {
 namespace {
@@ -16,16 +15,10 @@ namespace {
 Tensor grouped_linear_operator(const Tensor& x, const Tensor& packed, const Text& layout,
                                const Tensor& offsets, const OptionalTensor& bias,
                                const std::optional<Text>& activation, bool fast_accum) {
-  constexpr std::string_view kOperation = "grouped_linear";
-  BoundRows rows(kOperation, x);
-  GroupedCall call{.experts = rows.experts("weight", packed, layout), .fast_accum = fast_accum};
-  const WeightInfo& info = call.experts.layout.info;
-  const std::int64_t experts = packed.size(0);
-  call.x = rows.floats(info.k);
-  call.offsets = rows.array<std::int32_t>("offsets", offsets, ScalarType::Int, "[E]", {experts});
-  call.bias = rows.bias("bias", bias, x.scalar_type(), "[E, N]", {experts, info.n});
-  if (activation) call.activation = parse_activation(*activation);
-  Tensor y = rows.allocate(output_columns(info.n, call.activation), x.scalar_type());
+  BoundRows rows("grouped_linear", x);
+  GroupedCall call = bind_grouped(rows, x, packed, layout, offsets, bias, activation, fast_accum);
+  Tensor y =
+      rows.allocate(output_columns(call.experts.layout.info.n, call.activation), x.scalar_type());
   call.y = y.mutable_data_ptr();
   grouped_linear(call, rows.context());
   return y;
@@ -79,6 +72,19 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }
 
 }  // namespace
+
+GroupedCall bind_grouped(BoundRows& rows, const Tensor& x, const Tensor& packed, const Text& layout,
+                         const Tensor& offsets, const OptionalTensor& bias,
+                         const std::optional<Text>& activation, bool fast_accum) {
+  GroupedCall call{.experts = rows.experts("weight", packed, layout), .fast_accum = fast_accum};
+  const WeightInfo& info = call.experts.layout.info;
+  const std::int64_t experts = packed.size(0);
+  call.x = rows.floats(info.k);
+  call.offsets = rows.array<std::int32_t>("offsets", offsets, ScalarType::Int, "[E]", {experts});
+  call.bias = rows.bias("bias", bias, x.scalar_type(), "[E, N]", {experts, info.n});
+  if (activation) call.activation = parse_activation(*activation);
+  return call;
+}
 
 // In pairs, as linear is.
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {

@@ -1,8 +1,9 @@
 // Compiles kernels as a user's process would, and reads what ptxas has to say.
 //
-// For each architecture, every tiling is compiled for the usual operands. The other formats share
-// out the tilings: all of them on sm_80 and sm_90, and elsewhere the first few, which have every
-// codec. NEEDLEFISH_COMPILE_DEPTH=n compiles each format n times, on every architecture.
+// On sm_80 and sm_90, every tiling is compiled for the usual operands, and the other formats share
+// out the tilings. The other architectures have the kernels of sm_80, so they get a quarter of the
+// tilings and the first few formats, which have every codec. NEEDLEFISH_COMPILE_DEPTH=n compiles
+// each format n times, on every architecture.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -153,6 +154,25 @@ std::vector<Operands> sparse_operands() {
   };
 }
 
+// Other libraries' layouts. Their x and y are bf16 unless they say otherwise.
+std::vector<Operands> foreign_operands() {
+  using enum Element;
+  using enum layout::Order;
+  constexpr TokenTerms kScale = TokenTerms::kScale;
+  return {
+      {.format = {Code::kInt4, kBFloat16, kNone, 1, false, kMarlin}},
+      {.x = kFloat16, .format = {Code::kInt4, kFloat16, kNone, 1, true, kMarlin}, .y = kFloat16},
+      {kInt8, {Code::kInt4ToInt8, kFloat16, kNone, 1, false, kMarlin}, kScale, false, kFloat16},
+      {kInt8, {Code::kInt4ToInt8, kNone, kNone, 1, false, kRows}, kScale},
+      {kFloat8E4M3, {Code::kFp8Tile, kNone, kNone, 1, true, kRows}, kScale},
+      {.format = {Code::kInt8, kBFloat16, kUInt8, 0, false, kMarlin}},
+      {.x = kFloat16, .format = {Code::kInt4, kFloat16, kUInt8, 4, false, kMarlin}, .y = kFloat16},
+      {.format = {Code::kInt8, kNone, kBFloat16, 1, false, kMarlin}},
+      {.format = {Code::kFp8, kNone, kNone, 1, false, kMarlin}},
+      {kInt8, {Code::kInt4ToInt8, kNone, kNone, 1, false, kMarlin}, kScale, false, kFloat16},
+  };
+}
+
 std::vector<Operands> float_operands() {
   std::vector<Operands> all;
   for (const layout::RecordFormat& format : all_formats()) all.push_back({.format = format});
@@ -165,9 +185,12 @@ void add_sample(std::span<const Operands> all, const Architecture& architecture,
   std::mt19937 random(architecture.capability);
   for (std::size_t turn = 0; turn < count; ++turn) {
     Operands operands = all[turn % all.size()];
-    operands.y = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
-    if (operands.token_terms == TokenTerms::kNone) operands.x = operands.y;
-    operands.activation = static_cast<layout::Activation>(random() % 4);
+    if (!is_foreign(operands.format)) {
+      operands.y = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
+      if (operands.token_terms == TokenTerms::kNone) operands.x = operands.y;
+      operands.activation = static_cast<layout::Activation>(random() % 8);
+      operands.is_grouped = random() % 4 == 0;
+    }
     operands.y_alignment = std::array{16, 16, 4, 2}.at(random() % 4);
     const auto tilings = tilings_for(operands, architecture);
     // From the largest down, since those are the shortest of registers.
@@ -177,10 +200,11 @@ void add_sample(std::span<const Operands> all, const Architecture& architecture,
   }
 }
 
-void add_quantizers(const Architecture& architecture, std::vector<KernelSource>& sources) {
+void add_helpers(const Architecture& architecture, std::vector<KernelSource>& sources) {
   using layout::TokenCode;
   for (const layout::Quantizer& quantizer : std::initializer_list<layout::Quantizer>{
            {},
+           {.source = Element::kNone, .unpacks = true},
            {.code = TokenCode::kFp8, .squared_relu = true, .pruning = layout::Pruning::kCompresses},
            {.code = TokenCode::kFp8, .pruning = layout::Pruning::kZeroes},
            {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord},
@@ -195,6 +219,11 @@ void add_quantizers(const Architecture& architecture, std::vector<KernelSource>&
             .is_regular = false}}) {
     sources.push_back(quantize_source(quantizer, architecture));
   }
+  sources.insert(
+      sources.end(),
+      {route_source(architecture), gather_source(/*is_regular=*/true, architecture),
+       gather_source(/*is_regular=*/false, architecture), combine_source({}, architecture),
+       combine_source({.y_alignment = 2}, architecture)});
 }
 
 std::vector<KernelSource> sources_to_compile() {
@@ -204,21 +233,26 @@ std::vector<KernelSource> sources_to_compile() {
   const std::vector<Operands> floats = float_operands();
   const std::vector<Operands> quantized = quantized_operands();
   const std::vector<Operands> sparse = sparse_operands();
+  const std::vector<Operands> foreign = foreign_operands();
   std::vector<KernelSource> sources;
   for (const std::string_view name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
     const Architecture architecture = architecture_named(name);
     sources.push_back(prepare_source(architecture));
     sources.push_back(add_parts_source(usual, layout::Scaling::kInWeights, architecture));
-    for (const auto& tiling : tilings_for(usual, architecture)) {
-      sources.push_back(linear_source(usual, tiling, architecture));
-    }
     const bool in_full = depth > 0 || name == "sm_80" || name == "sm_90";
+    const auto tilings = tilings_for(usual, architecture);
+    for (std::size_t i = 0; i < tilings.size(); ++i) {
+      if (in_full || (tilings.size() - i + architecture.capability / 3) % 4 == 0) {
+        sources.push_back(linear_source(usual, tilings[i], architecture));
+      }
+    }
     const std::size_t rounds = std::max<std::size_t>(depth, 1);
     add_sample(floats, architecture, in_full ? rounds * floats.size() : 8, sources);
     add_sample(quantized, architecture, in_full ? rounds * quantized.size() : kUsualQuantized,
                sources);
     add_sample(sparse, architecture, in_full ? 2 * rounds * sparse.size() : kUsualSparse, sources);
-    if (in_full) add_quantizers(architecture, sources);
+    add_sample(foreign, architecture, in_full ? rounds * foreign.size() : 1, sources);
+    if (in_full) add_helpers(architecture, sources);
   }
   // The samples seldom meet these.
   const Architecture hopper = architecture_named("sm_90");

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish.compat import _in_place
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._marlin_weights import (
     StoredWeight,
@@ -12,11 +13,13 @@ from needlefish.compat._marlin_weights import (
     qqq_weight,
     sparse_weight,
 )
+from needlefish.compat._in_place import HALVES, Product
 from needlefish.compat._native import multiply, sum_products
-from needlefish.compat._registration import Plan, raw_gemm
+from needlefish.compat._registration import Plan, operator
+from needlefish.compat._scalar_types import ScalarType
 
 
-@raw_gemm("marlin.from_gptq_marlin")
+@operator
 def gptq_marlin_gemm(
     a: Tensor,
     b_q_weight: Tensor,
@@ -49,10 +52,19 @@ def gptq_marlin_gemm(
         rule = "divide K if is_k_full"
         count = b_scales.shape[0]
         check.require(weight.k % count == 0, "the rows of b_scales", rule, count)
-    return _plan_product(a, weight)
+    product = Product(
+        _integer_form(b_q_type),
+        a,
+        weight.n,
+        b_q_weight,
+        zero_points=b_zeros if has_zp else None,
+        source_columns=perm if perm.numel() else None,
+    )
+    groups = None if is_k_full or not g_idx.numel() else g_idx
+    return _plan_product(check, weight, product, b_scales, groups)
 
 
-@raw_gemm("marlin.from_marlin_24")
+@operator
 def gptq_marlin_24_gemm(
     a: Tensor,
     b_q_weight: Tensor,
@@ -69,10 +81,11 @@ def gptq_marlin_24_gemm(
     check.tensor("a", a, FLOATS, ("size_m", "size_k"))
     weight = sparse_weight(check, b_q_weight, b_meta, b_scales, b_q_type)
     _check_sizes(check, a, weight, workspace, size_m, size_n, size_k)
-    return _plan_product(a, weight)
+    product = Product(_integer_form(b_q_type), a, weight.n, b_q_weight, patterns=b_meta)
+    return _plan_product(check, weight, product, b_scales)
 
 
-@raw_gemm("marlin.from_fp8_marlin")
+@operator
 def fp8_marlin_gemm(
     a: Tensor,
     b_q_weight: Tensor,
@@ -89,10 +102,10 @@ def fp8_marlin_gemm(
     check.one_of("num_bits", num_bits, (8,))
     weight = fp8_weight(check, b_q_weight, b_scales)
     _check_sizes(check, a, weight, workspace, size_m, size_n, size_k)
-    return _plan_product(a, weight)
+    return _plan_product(check, weight, Product("marlin_fp8", a, weight.n, b_q_weight), b_scales)
 
 
-@raw_gemm("marlin.from_marlin_qqq")
+@operator
 def marlin_qqq_gemm(
     a: Tensor,
     b_q_weight: Tensor,
@@ -111,8 +124,14 @@ def marlin_qqq_gemm(
     _check_sizes(check, a, stored, workspace, size_m, size_n, size_k)
     check.tensor("s_tok", s_tok, (torch.float32,))
     check.size("the size of s_tok", s_tok.numel(), size_m, "the rows of a")
+    y = a.new_empty((a.shape[0], stored.n), dtype=torch.float16)
 
     def run() -> Tensor:
+        if a.is_cuda:
+            product = Product("qqq", a, stored.n, b_q_weight, channel_scales=s_ch, x_scales=s_tok)
+            if s_group.numel():
+                product = _in_place.with_scales(product, s_group)
+            return _in_place.multiply(y, product)
         weight = stored.decode()
         if weight.channel_scales is None:
             sums = sum_products("w4a8", a, weight.codes) * weight.scales.T
@@ -120,7 +139,7 @@ def marlin_qqq_gemm(
             sums = sum_products("w8a8", a, _folded_codes(check, weight)) * weight.channel_scales
         return (sums * s_tok.reshape(size_m, 1)).half()
 
-    return Plan(a.new_empty((a.shape[0], stored.n), dtype=torch.float16), run)
+    return Plan(y, run)
 
 
 def _folded_codes(check: Checks, weight: QuantizedWeight) -> Tensor:
@@ -148,5 +167,21 @@ def _check_sizes(
     check.tensor("workspace", workspace)  # Its device has a say in which kernel runs.
 
 
-def _plan_product(a: Tensor, weight: StoredWeight) -> Plan[Tensor]:
-    return Plan(a.new_empty((a.shape[0], weight.n)), lambda: multiply(a, weight.decode()))
+def _integer_form(b_q_type: int) -> str:
+    return f"marlin_int{ScalarType(b_q_type).size_bits}"
+
+
+def _plan_product(
+    check: Checks,
+    weight: StoredWeight,
+    product: Product,
+    b_scales: Tensor,
+    groups: Tensor | None = None,
+) -> Plan[Tensor]:
+    a = product.x
+    y = a.new_empty((a.shape[0], weight.n))
+    if not a.is_cuda:
+        return Plan(y, lambda: multiply(a, weight.decode()))
+    check.tensor("a", a, HALVES)
+    check.tensor("b_scales", b_scales, (a.dtype,))
+    return Plan(y, lambda: _in_place.multiply(y, _in_place.with_scales(product, b_scales, groups)))

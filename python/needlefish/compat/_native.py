@@ -1,4 +1,4 @@
-"""The raw GEMMs' way to the native kernels. It packs on each call, so no copy can go stale."""
+"""The raw GEMMs on the CPU. They pack on each call, so no copy can go stale."""
 
 import torch
 from torch import Tensor

@@ -21,20 +21,6 @@ class Plan(Generic[Result]):
 
 
 def operator(plan: Callable[Arguments, Plan[Result]]) -> Callable[Arguments, Result]:
-    """For an operator that runs on any device."""
-    return _register(plan, None)
-
-
-def raw_gemm(
-    converter: str,
-) -> Callable[[Callable[Arguments, Plan[Result]]], Callable[Arguments, Result]]:
-    """For a product that has no GPU kernel. `converter` is the way to the native ones."""
-    return lambda plan: _register(plan, converter)
-
-
-def _register(
-    plan: Callable[Arguments, Plan[Result]], converter: str | None
-) -> Callable[Arguments, Result]:
     signature = inspect.signature(plan)
     (result,) = get_args(signature.return_annotation)
 
@@ -48,23 +34,10 @@ def _register(
         with torch.autocast("cpu", enabled=False):
             return plan(*args, **kwargs).run()
 
-    def refuse(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        plan(*args, **kwargs)  # A stray GPU tensor among others is reported as that.
-        raise NotImplementedError(
-            f"{plan.__name__}: no GPU kernel reads this layout in place, so it runs on the CPU "
-            f"only. Convert the weight once with needlefish.compat.{converter}, and then use "
-            "needlefish.pack and needlefish.linear"
-        )
-
     definition = torch.library.custom_op(
-        f"needlefish::{plan.__name__}",
-        like_plan(run),
-        mutates_args=(),
-        device_types="cpu" if converter else None,
+        f"needlefish::{plan.__name__}", like_plan(run), mutates_args=()
     )
     definition.register_fake(lambda *args, **kwargs: plan(*args, **kwargs).empty)
-    if converter:
-        definition.register_kernel("cuda", refuse)
     overload = getattr(torch.ops.needlefish, plan.__name__).default
     call: Callable[Arguments, Result] = like_plan(lambda *args, **kwargs: overload(*args, **kwargs))
     return call

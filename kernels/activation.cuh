@@ -1,0 +1,60 @@
+// The activations, in fp32. A NaN passes through each.
+#pragma once
+
+#include "kernels/ptx/pair.cuh"
+#include "layout/kernel_config.h"
+
+namespace needlefish::kernels {
+
+// The normal distribution function, to about 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+// erff() takes twice the instructions, and more registers than a large tile can spare.
+NEEDLEFISH_DEVICE float normal_distribution(float value) {
+  const float t = __fdividef(1, fmaf(0.2316419f, fabsf(value), 1));
+  const float series =
+      0.319381530f +
+      t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  const float tail = 0.39894228f * __expf(-0.5f * value * value) * series * t;
+  return value < 0 ? tail : 1 - tail;
+}
+
+NEEDLEFISH_DEVICE float times_sigmoid(float value, float argument) {
+  return __fdividef(value, 1 + __expf(-argument));
+}
+
+// Of a gated one, what its gate goes through.
+template <Activation kActivation>
+NEEDLEFISH_DEVICE float activate(float value) {
+  using enum Activation;
+  if constexpr (kActivation == kRelu) return value < 0 ? 0 : value;
+  if constexpr (kActivation == kSilu || kActivation == kSwiglu) return times_sigmoid(value, value);
+  if constexpr (kActivation == kGelu || kActivation == kGeglu) {
+    return value * normal_distribution(value);
+  }
+  if constexpr (kActivation == kGegluTanh) {  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    return times_sigmoid(value, 1.5957691216f * value * fmaf(0.044715f * value, value, 1));
+  }
+  return value;
+}
+
+template <Activation kActivation>
+NEEDLEFISH_DEVICE float gated(float gate, float up) {
+  if constexpr (kActivation != Activation::kSwigluClamped) return activate<kActivation>(gate) * up;
+  constexpr float kLimit = 7;
+  gate = gate > kLimit ? kLimit : gate;
+  up = fabsf(up) > kLimit ? copysignf(kLimit, up) : up;
+  return times_sigmoid(gate, 1.702f * gate) * (up + 1);
+}
+
+// What y stores for two adjacent channels: two values or, if they are gated, one.
+template <Operands kOperands>
+NEEDLEFISH_DEVICE auto finished_pair(float even, float odd) {
+  constexpr Activation kActivation = kOperands.activation;
+  using Y = Pair<kOperands.y>;
+  if constexpr (is_gated(kOperands)) {
+    return static_cast<u16>(Y::round(gated<kActivation>(even, odd), 0).bits);
+  } else {
+    return Y::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
+  }
+}
+
+}  // namespace needlefish::kernels

@@ -1,0 +1,38 @@
+// A tile of either schedule, as the producer, the consumers and the mma loop take it.
+#pragma once
+
+#include "kernels/expert_schedule.cuh"
+
+namespace needlefish::kernels {
+
+template <Operands kOperands, Tiling kTiling>
+struct Placement {
+  NEEDLEFISH_DEVICE Placement(const LinearArguments& args, const Tile& tile)
+      : first_band(tile.first_band),
+        width(tile.width),
+        token(tile.token_tile * kTiling.tokens),
+        end(args.m) {}
+
+  NEEDLEFISH_DEVICE Placement(const LinearArguments& args, const ExpertTile& tile)
+      : first_band(tile.first_band),
+        width(tile.width),
+        token(ExpertSchedule<kOperands, kTiling>::first_token(args, tile)),
+        begin(tile.begin),
+        end(tile.end),
+        expert(tile.expert) {}
+
+  NEEDLEFISH_DEVICE const u8* record(const LinearArguments& args, int strip, int index) const {
+    constexpr int kRecordBytes = record_bytes(kOperands.format);
+    const i64 records = static_cast<i64>(first_band + strip) * args.strip_records + index;
+    return args.experts.array(args.records, expert) + records * kRecordBytes;
+  }
+
+  int first_band;
+  int width;
+  int token;      // The first row that is multiplied.
+  int begin = 0;  // Of the rows, those from here up to `end` are stored.
+  int end;
+  int expert = 0;
+};
+
+}  // namespace needlefish::kernels

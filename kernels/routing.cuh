@@ -1,0 +1,143 @@
+// What comes before and after the two layers of a block of experts: route(), gather() and
+// combine().
+#pragma once
+
+#include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/pair.cuh"
+#include "kernels/source_rows.cuh"
+
+namespace needlefish::kernels {
+
+inline constexpr int kElsewhere = -1;  // The row of a choice whose expert is not here.
+
+// One block counts each expert's choices. The order among them is left to the atomics: a row's
+// result does not depend on its place.
+NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
+  constexpr int kThreadExperts = kMostExperts / kRouterThreads;
+  constexpr int kBatch = 8;  // Of loads, which the atomics would otherwise take one by one.
+  __shared__ int counts[kMostExperts];
+  __shared__ int of_warp[kRouterThreads / kLanes];
+  int* const own = counts + threadIdx.x * kThreadExperts;
+  allow_next_kernel();
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) own[i] = 0;
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int choices = args.x.m * args.choices;
+  for (int first = threadIdx.x; first < choices; first += kBatch * kRouterThreads) {
+    u64 experts[kBatch];
+#pragma unroll
+    for (int i = 0, choice = first; i < kBatch; ++i, choice += kRouterThreads) {
+      experts[i] = choice < choices ? args.indices[choice] : kElsewhere;
+    }
+#pragma unroll
+    for (int i = 0, choice = first; i < kBatch; ++i, choice += kRouterThreads) {
+      if (experts[i] < args.experts) args.rows[choice] = atomicAdd(counts + experts[i], 1);
+    }
+  }
+  __syncthreads();
+
+  int total = 0;
+#pragma unroll
+  for (int i = 0; i < kThreadExperts; ++i) total += own[i];
+  int offset = over_earlier_lanes(total, 0, [](int a, int b) { return a + b; });
+  const int warp = threadIdx.x / kLanes;
+  if (lane_index() == kLanes - 1) of_warp[warp] = offset + total;
+  __syncthreads();
+  offset += __reduce_add_sync(~0u, lane_index() < warp ? of_warp[lane_index()] : 0);
+#pragma unroll
+  for (int i = 0, expert = threadIdx.x * kThreadExperts; i < kThreadExperts; ++i, ++expert) {
+    offset += own[i];
+    if (expert < args.experts) args.offsets[expert] = offset;
+  }
+}
+
+// A warp copies a token to the row of one of its choices. kIsRegular is as in Quantizer.
+template <bool kIsRegular>
+NEEDLEFISH_DEVICE void gather(const RoutingArguments& args) {
+  const int choice = blockIdx.x * (kHelperThreads / kLanes) + threadIdx.x / kLanes;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  if (choice >= args.x.m * args.choices) return;
+  const u64 expert = args.indices[choice];
+  int row = kElsewhere;
+  if (expert < args.experts) row = args.rows[choice] + (expert > 0 ? args.offsets[expert - 1] : 0);
+  __syncwarp();
+  if (lane_index() == 0) args.rows[choice] = row;
+  if (row == kElsewhere) return;
+
+  constexpr int kBatch = kIsRegular ? 8 : 1;
+  const u16* const x = row_of<u16>(args.x, choice / args.choices);
+  auto* const gathered = reinterpret_cast<uint4*>(args.gathered + row * args.gathered_pitch);
+  for (int first = lane_index(); first < args.x.vectors; first += kBatch * kLanes) {
+    uint4 vectors[kBatch];
+#pragma unroll
+    for (int i = 0, vector = first; i < kBatch; ++i, vector += kLanes) {
+      if (vector >= args.x.vectors) continue;
+      vectors[i] = kIsRegular ? reinterpret_cast<const uint4*>(x)[vector]
+                              : gather_vector(args.x, vector, [&](int column) {
+                                  return x[column * args.x.column_stride];
+                                });
+    }
+#pragma unroll
+    for (int i = 0, vector = first; i < kBatch; ++i, vector += kLanes) {
+      if (vector < args.x.vectors) gathered[vector] = vectors[i];
+    }
+  }
+}
+
+NEEDLEFISH_DEVICE float weight_of(const RoutingArguments& args, i64 token, int choice) {
+  const i64 index = token * args.weights_row_stride + choice * args.weights_column_stride;
+  if (args.weights_type == Element::kFloat32) return static_cast<const float*>(args.weights)[index];
+  const u32 bits = static_cast<const u16*>(args.weights)[index];
+  return args.weights_type == Element::kFloat16 ? Pair<Element::kFloat16>{bits}.get(0)
+                                                : Pair<Element::kBFloat16>{bits}.get(0);
+}
+
+// A block adds up a token's rows, in the order of its choices, for kColumns columns a thread.
+template <Element kType, int kColumns>
+NEEDLEFISH_DEVICE void combine(const RoutingArguments& args) {
+  static_assert(kColumns == 1 || kColumns == kPrepareVector);
+  constexpr int kBatch = 8;
+  const i64 token = blockIdx.x;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  for (int first_column = 0; first_column < args.n; first_column += kHelperThreads * kColumns) {
+    const int column = first_column + threadIdx.x * kColumns;
+    float sums[larger(kColumns, 2)] = {};
+    for (int first = 0; first < args.choices; first += kBatch) {
+      // Each of the first lanes reads one choice for all.
+      const int choice = first + lane_index();
+      const bool has_choice = lane_index() < kBatch && choice < args.choices;
+      const int own_row = has_choice ? args.rows[token * args.choices + choice] : kElsewhere;
+      const float own_weight = has_choice ? weight_of(args, token, choice) : 0;
+      Words<16> values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const i64 row = __shfl_sync(~0u, own_row, i);
+        const u16* const from = args.outputs + row * args.n + column;
+        const bool exists = row != kElsewhere && column < args.n;
+        values[i] = kColumns > 1 ? load_once(from, exists) : Words<16>{exists ? *from : 0u};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = __shfl_sync(~0u, own_row == kElsewhere ? 0 : own_weight, i);
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) {
+          sums[j] = fmaf(weight, Pair<kType>{values[i].word[j / 2]}.get(j % 2), sums[j]);
+        }
+      }
+    }
+    if (column >= args.n) continue;
+    const auto pair = [&](int i) { return Pair<kType>::round(sums[2 * i], sums[2 * i + 1]).bits; };
+    u16* const y = args.y + token * args.n + column;
+    if constexpr (kColumns > 1) {
+      *reinterpret_cast<uint4*>(y) = {pair(0), pair(1), pair(2), pair(3)};
+    } else {
+      *y = pair(0);
+    }
+  }
+}
+
+}  // namespace needlefish::kernels

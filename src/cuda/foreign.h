@@ -1,0 +1,43 @@
+// Products with a weight in another library's layout, for `needlefish.compat`. layout/foreign.h has
+// the layouts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "cuda/product.h"
+
+namespace needlefish::cuda {
+
+// Arrays are on the device, contiguous and aligned to 16 bytes. Those that the format has no use
+// for are empty.
+struct ForeignCall {
+  using Bytes = std::span<const std::byte>;
+
+  layout::Order order;
+  layout::Code code;
+  std::int64_t n;
+  Bytes codes;
+  Bytes patterns;
+  Bytes scales;  // [G, N], if there are several groups.
+  Bytes zero_points;
+  bool zero_points_are_floats;
+  Bytes channel_scales;
+  Bytes groups;          // [K] int32. Without it, groups are equal, and fit slots.
+  Bytes source_columns;  // [K] int32.
+  // x's type is y's. With 8-bit codes for x, it has `x_scales`, and its strides count bytes.
+  MatrixView x;
+  bool x_is_packed;  // Two codes to a byte.
+  Bytes x_scales;
+  Bytes bias;
+  void* y;  // [M, N] or, for CUTLASS's sparse product, [N, M].
+};
+
+// Whether equal groups of this size can do without `groups`.
+bool fits_slots(std::int64_t group_size, bool is_sparse);
+
+// Throws if an array has another size than the format gives it.
+Product product_of(const ForeignCall& call);
+
+}  // namespace needlefish::cuda

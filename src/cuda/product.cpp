@@ -1,0 +1,133 @@
+#include "cuda/product.h"
+
+#include "core/errors.h"
+#include "core/scales.h"
+#include "core/token_code.h"
+#include "cuda/launcher.h"
+#include "cuda/readable_x.h"
+#include "cuda/runtime/device.h"
+#include "cuda/sections.h"
+
+namespace needlefish::cuda {
+namespace {
+
+using layout::TokenTerms;
+
+// Leaves room for a last tile, in the 32-bit coordinates of the kernels and the copy engine.
+constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
+
+static_assert(kMaxExperts == layout::kMostExperts);
+static_assert(static_cast<int>(layout::Activation::kGelu) == static_cast<int>(Activation::kGelu));
+static_assert(static_cast<int>(layout::Activation::kSwigluClamped) ==
+              static_cast<int>(Activation::kSwigluClamped));
+
+layout::Quantizer quantizer_of(const LinearCall& call, const Sections& sections) {
+  const Scheme& scheme = call.weight.layout.info.scheme;
+  const bool is_given = call.quantized_x.codes != nullptr;
+  TokenTerms terms =
+      scheme.activation_zero_points ? TokenTerms::kScaleAndZeroPoint : TokenTerms::kScale;
+  if (scheme.activation_group_size != 0) terms = TokenTerms::kScaleForEachRecord;
+  return {.source = is_given ? layout::Element::kNone : element_of(scale_type_of(call.x.type)),
+          .code = token_code(scheme.activation),
+          .terms = terms,
+          .is_static = scheme.static_activations && !is_given,
+          .widens = x_bytes(sections.format.code) == 2,
+          .squared_relu = scheme.squared_relu,
+          .pruning = sections.prunes_x ? layout::Pruning::kZeroes : layout::Pruning::kNone};
+}
+
+template <class T>
+const T* section(const PackedView& weight, std::size_t offset) {
+  if (weight.bytes.empty()) return nullptr;
+  return reinterpret_cast<const T*>(weight.bytes.data() + offset);
+}
+
+}  // namespace
+
+layout::SourceRows rows_in_order(const MatrixView& x) {
+  require(x.rows <= kMostRows, "linear: on a GPU, x may have at most ", kMostRows, " rows, got ",
+          x.rows);
+  return {.x = x.data,
+          .source_column = nullptr,
+          .row_stride = x.rows == 1 ? 0 : x.row_stride,  // Whatever it was, nothing steps by it.
+          .column_stride = x.column_stride,
+          .m = static_cast<int>(x.rows),
+          .k = static_cast<int>(x.columns),
+          .vectors =
+              static_cast<int>(layout::ceil_div<std::int64_t>(x.columns, layout::kPrepareVector))};
+}
+
+int alignment_of_rows(const void* y, std::int64_t columns) {
+  if (rows_are_aligned(y, 2 * columns, 16)) return 16;
+  return rows_are_aligned(y, 2 * columns, 4) ? 4 : 2;
+}
+
+Product product_of(const LinearCall& call) {
+  const PackedView& weight = call.weight;
+  const Sections sections(weight.layout);
+  const std::int64_t n = weight.layout.info.n;
+  MatrixView x = call.x;
+  if (call.quantized_x.codes != nullptr) {
+    x = {call.quantized_x.codes, x.type, x.rows, x.columns, x.columns, 1};
+  }
+  Product product{
+      .operands = sections.operands(x.type, call.fast_accum),
+      .arguments = {.records = section<layout::u8>(weight, 0),
+                    .channel_scales = section<float>(weight, sections.channel_scales),
+                    .channel_extras = section<layout::u32>(weight, sections.channel_extras),
+                    .bias = static_cast<const layout::u16*>(call.bias),
+                    .y = static_cast<layout::u16*>(call.y),
+                    .m = static_cast<int>(x.rows),
+                    .n = static_cast<int>(n),
+                    .k = static_cast<int>(sections.positions),
+                    .strip_records = static_cast<int>(sections.strip_records)},
+      .rows = rows_in_order(x),
+      .given = call.quantized_x,
+      .quantizer = quantizer_of(call, sections),
+      .static_scale = section<layout::TokenScale>(weight, sections.static_scale)};
+  product.operands.activation = static_cast<layout::Activation>(call.activation);
+  product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, call.activation));
+  // Nothing says that the caller's own codes are 2:4.
+  if (call.quantized_x.codes != nullptr) product.operands.x_is_pruned = false;
+  if (weight.layout.gathers) {
+    product.rows.source_column = section<int>(weight, sections.source_columns);
+    product.rows.vectors = static_cast<int>(sections.positions / layout::kPrepareVector);
+  }
+  return product;
+}
+
+Product product_of(const GroupedCall& call) {
+  const auto& [layout, bytes] = call.experts;
+  Product product = product_of(LinearCall{.x = call.x,
+                                          .weight = {layout, bytes},
+                                          .bias = call.bias,
+                                          .activation = call.activation,
+                                          .y = call.y,
+                                          .fast_accum = call.fast_accum});
+  product.operands.is_grouped = true;
+  product.arguments.experts = {call.offsets, static_cast<int>(call.experts.size()),
+                               static_cast<std::int64_t>(expert_stride(layout))};
+  product.rows.experts = product.arguments.experts;
+  return product;
+}
+
+Problem problem_of(const Product& product, int multiprocessors, const Architecture& architecture) {
+  const layout::LinearArguments& arguments = product.arguments;
+  return {.operands = product.operands,
+          .m = arguments.m,
+          .n = arguments.n,
+          .strip_records = arguments.strip_records,
+          .multiprocessors = multiprocessors,
+          .architecture = architecture,
+          .rows_split_sectors = ReadableX(product, /*compresses=*/false).pitch % 32 != 0,
+          .experts = arguments.experts.count};
+}
+
+Problem problem_of(const Product& product, const Context& context) {
+  Problem problem = problem_of(product, device_info(context.device).multiprocessors,
+                               architecture_of(context.device));
+  problem.is_invariant = context.batch_invariant;
+  return problem;
+}
+
+}  // namespace needlefish::cuda
