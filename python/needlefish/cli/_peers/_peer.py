@@ -1,0 +1,134 @@
+"""What the benchmark asks of a peer."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from needlefish._activations import QuantizedActivations
+from needlefish._quantized_weight import QuantizedWeight, SchemeFacts, describe_scheme
+from needlefish.checkpoints._schemes import SchemeParts
+
+Product = Callable[..., Tensor]
+BLOCK = 128  # The side of the only blocks of scales that any peer takes.
+
+
+def compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+
+@dataclass(frozen=True)
+class Task:
+    scheme: str
+    device: torch.device
+    dtype: torch.dtype
+    quantized_input: bool = False
+    fast_accum: bool = False
+
+    @property
+    def parts(self) -> SchemeParts:
+        return SchemeParts.of(self.scheme)
+
+    @property
+    def facts(self) -> SchemeFacts:
+        return describe_scheme("bench", self.scheme)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether x is float or has symmetric 8-bit codes, with no sparsity and no squared ReLU."""
+        return self.has_plain_tokens and not self.facts.is_sparse
+
+    @property
+    def has_plain_tokens(self) -> bool:
+        parts = self.parts
+        is_special = parts.prunes_activations or parts.has_squared_relu
+        return parts.activation_bits >= 8 and not (is_special or parts.has_activation_zero_points)
+
+    @property
+    def has_byte_rows(self) -> bool:
+        """Whether the weight is symmetric int8 or FP8, with one scale a row."""
+        return self.parts.bits == 8 and not self.facts.group_size and not self.has_zero_points
+
+    @property
+    def has_fp8_blocks(self) -> bool:
+        return self.scheme == f"wfp8afp8-b{BLOCK}x{BLOCK}-ag{BLOCK}"
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.facts.zero_points != "none"
+
+
+class Peer(ABC):
+    """One kernel, with one weight. Any method but `runs` may raise, to refuse a shape or a type."""
+
+    name: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ("torch",)  # As pip names them, its own first.
+    devices: ClassVar[tuple[str, ...]] = ("cuda",)
+    applies_scales: ClassVar[bool] = True
+    most_copies: ClassVar[int | None] = None
+    # Beyond what any kernel may err by, as a share of each weight.
+    slack: ClassVar[float] = 0
+
+    tensors: Sequence[Tensor]  # The weight, as the kernel reads it.
+
+    def __init__(self, weight: QuantizedWeight, task: Task) -> None:
+        self.task = task
+        self.n, self.k = weight.shape
+        self.tensors = self._pack(weight)
+
+    @staticmethod
+    @abstractmethod
+    def runs(task: Task) -> bool:
+        """Whether the kernel is for this scheme."""
+
+    @staticmethod
+    def quantizes(task: Task) -> bool:
+        """Whether its time includes quantising x, for a scheme that does so."""
+        return False
+
+    @classmethod  # noqa: B027
+    def precompile(cls, peers: Sequence[Any], batches: Sequence[int]) -> None:
+        """Compiles what those instances need, on all cores."""
+
+    def copy(self) -> Sequence[Any]:
+        """The arguments of a product, in memory of their own."""
+        return [tensor.clone() for tensor in self.tensors]
+
+    @abstractmethod
+    def product(self, x: Tensor, tokens: QuantizedActivations | None) -> Product:
+        """Does what is not timed, and returns what is: a function of `*copy()`."""
+
+    def finish(self, output: Tensor, tokens: QuantizedActivations | None) -> Tensor:
+        """Makes y of a product's output, to be checked."""
+        return output
+
+    @abstractmethod
+    def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]: ...
+
+    def _require_multiples(self, n: int, k: int) -> None:
+        """Some kernels do not check, and would read out of bounds."""
+        if self.n % n or self.k % k:
+            raise ValueError(f"N must be a multiple of {n}, and K of {k}")
+
+    def _require_type(self, *dtypes: torch.dtype) -> None:
+        if self.task.dtype not in dtypes:
+            names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            raise ValueError(f"it needs --dtype {names}")
+
+    def _byte_codes(self, weight: QuantizedWeight) -> Tensor:
+        """8-bit codes in the type of their values."""
+        codes = weight.codes.to(self.task.device)
+        if self.task.parts.is_integer:
+            return (codes ^ 0x80).view(torch.int8)  # Subtracts 128.
+        return codes.view(torch.float8_e4m3fn)
+
+    def _zero_points(self, weight: QuantizedWeight) -> Tensor:
+        """In float32, and for symmetric codes too."""
+        if weight.zero_points is None:
+            return torch.full(weight.scales.shape, float(self.task.facts.zero_code))
+        return weight.zero_points.float()
