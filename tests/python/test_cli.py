@@ -128,6 +128,12 @@ def test_named_models_have_their_published_shapes():
         (57344, 8192),
         (8192, 28672),
     ]
+    assert list(MODELS["llama-3-70b-tp8"].values()) == [
+        (1280, 8192),
+        (8192, 1024),
+        (7168, 8192),
+        (8192, 3584),
+    ]
 
 
 def test_bench_plots_saved_reports_and_keeps_their_text(tmp_path):
@@ -165,6 +171,8 @@ def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil
         (("bench", "--scheme", "w8a16", "--act-order"), "with groups, got w8a16"),
         (("bench", "--load", __file__, "--scheme", "w8a16"), "only with --plot"),
         (("bench", "--model", "gpt-9"), "llama-3-70b, got 'gpt-9'"),
+        (("bench", "--peer", "marlin"), "onnxruntime, got 'marlin'"),
+        (("bench", "--load", __file__, "--peers"), "only with --plot"),
         (("bench", "--n", "8"), "both --n and --k"),
         (("bench", "--model", "llama-3-8b", "--n", "8", "--k", "8"), "both --n and --k"),
         (("bench", "--m", "1,0"), "got '1,0'"),

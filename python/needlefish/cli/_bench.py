@@ -12,23 +12,30 @@ from rich.table import Column, Table
 from needlefish.cli import _options, _results
 from needlefish.cli._machine import device_name
 from needlefish.cli._measure import Models, Shape, measure
+from needlefish.cli._peer_table import print_peers
+from needlefish.cli._peers import LIBRARIES, Task
 from needlefish.cli._plot import check_can_plot, plot
 from needlefish.cli._results import Report, Result
+from needlefish.cli._rivals import Rivals
 from needlefish.cli._variant import Variant
 
 
-def _llama_block(hidden: int, key_value: int, intermediate: int) -> dict[str, Shape]:
+def _llama_block(
+    hidden: int, key_value: int, intermediate: int, ranks: int = 1
+) -> dict[str, Shape]:
+    """One rank's share under tensor parallelism, which splits N and then K."""
     return {
-        "qkv": Shape(hidden + 2 * key_value, hidden),
-        "o": Shape(hidden, hidden),
-        "gate_up": Shape(2 * intermediate, hidden),
-        "down": Shape(hidden, intermediate),
+        "qkv": Shape((hidden + 2 * key_value) // ranks, hidden),
+        "o": Shape(hidden, hidden // ranks),
+        "gate_up": Shape(2 * intermediate // ranks, hidden),
+        "down": Shape(hidden, intermediate // ranks),
     }
 
 
 MODELS = {
     "llama-3.2-1b": _llama_block(2048, 512, 8192),
     "llama-3-8b": _llama_block(4096, 1024, 14336),
+    "llama-3-70b-tp8": _llama_block(8192, 1024, 28672, ranks=8),
     "llama-3-70b": _llama_block(8192, 1024, 28672),
 }
 _DEFAULT_SCHEME = "w4a16-g128"
@@ -68,6 +75,13 @@ def bench(
     back_to_back: Annotated[
         bool, typer.Option("--back-to-back", help="On a GPU, put no other kernel between calls.")
     ] = False,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time the other libraries that are installed.")
+    ] = False,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(help=f"As --peers, for one of {', '.join(LIBRARIES)}. May be repeated."),
+    ] = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")
     ] = None,
@@ -88,7 +102,7 @@ def bench(
 
     if load:
         kinds = (scheme, scale_dtype, act_order, quantized_input, fast_accum, dtype)
-        if any((*kinds, model, n, k, m, device, back_to_back, json_path)):
+        if any((*kinds, model, n, k, m, device, back_to_back, peers, peer, json_path)):
             raise ValueError("--load times nothing, so it goes only with --plot")
         reports = [report for path in load for report in _results.load(path)]
         for report in reports:
@@ -106,9 +120,10 @@ def bench(
         ]
         models = _choose_models(model, n, k, target)
         batches = _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m)
+        libraries = _choose_libraries(peers, peer)
         reports = []
         for variant in variants:
-            reports.append(_run(models, batches, variant, target, x_type, back_to_back))
+            reports.append(_run(models, batches, variant, target, x_type, back_to_back, libraries))
             _print(reports[-1])
             if json_path is not None:  # Each time, so that a later failure loses nothing.
                 _results.save(reports, json_path)
@@ -132,6 +147,13 @@ def _choose_models(
     return {f"N = {n}, K = {k}": {"linear": Shape(n, k)}}
 
 
+def _choose_libraries(everyone: bool, names: list[str] | None) -> list[str]:
+    for name in names or ():
+        if name not in LIBRARIES:
+            raise ValueError(f"--peer must be one of {', '.join(LIBRARIES)}, got {name!r}")
+    return names or (list(LIBRARIES) if everyone else [])
+
+
 def _parse_batches(text: str) -> list[int]:
     if not re.fullmatch(r"[1-9][0-9]{0,17}(, ?[1-9][0-9]{0,17})*", text):
         raise ValueError(f"--m must be positive integers between commas, got {text!r}")
@@ -145,9 +167,12 @@ def _run(
     device: torch.device,
     dtype: torch.dtype,
     back_to_back: bool,
+    libraries: list[str],
 ) -> Report:
+    task = Task(variant.scheme, device, dtype, variant.quantized_input, variant.fast_accum)
+    rivals = Rivals(libraries, task, variant.act_order)
     results = _options.progress(
-        measure(models, batches, variant, device, dtype, back_to_back=back_to_back),
+        measure(models, batches, variant, device, dtype, back_to_back=back_to_back, rivals=rivals),
         f"Timing {variant.scheme}",
         total=len(batches) * sum(map(len, models.values())),
     )
@@ -162,6 +187,7 @@ def _run(
         results=list(results),
         quantized_input=variant.quantized_input,
         fast_accum=variant.fast_accum,
+        peer_notes=rivals.notes,
     )
 
 
@@ -180,7 +206,11 @@ def _print(report: Report) -> None:
             if len(layers) > 1:
                 table.add_row(*_cells(_results.total(layers)), style="bold", end_section=True)
         console.print(table)
-    if not all(result.cold for result in report.results):
+        if report.peer_notes:
+            print_peers(console, report, model)
+    for note in report.peer_notes:
+        console.print(note, soft_wrap=True)
+    if not all(r.cold and all(peer.cold for peer in r.peers) for r in report.results):
         console.print("Weights this small may have stayed in a cache.")
 
 

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 
+from needlefish._activations import QuantizedActivations
 from needlefish._packed_weight import linear, pack, quantize_activations
 from needlefish._quantized_weight import UNQUANTIZED
 from needlefish.checkpoints._schemes import SchemeParts
 from needlefish.cli import _machine, _timing
 from needlefish.cli._reference import Reference
 from needlefish.cli._results import Result
+from needlefish.cli._rivals import Entry, Rivals
 from needlefish.cli._variant import Variant
 
 
@@ -32,6 +34,7 @@ def measure(
     dtype: torch.dtype,
     *,
     back_to_back: bool,
+    rivals: Rivals,
 ) -> Iterator[Result]:
     """Yields every layer at the smallest M first: large M draws so much power that clocks fall."""
     if variant.scheme == UNQUANTIZED and device.type == "cuda":
@@ -39,13 +42,14 @@ def measure(
     _check_memory(models, max(batches), variant, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     layers = [
-        _Layer(model, name, shape, variant, dtype, generator)
+        _Layer(model, name, shape, variant, dtype, generator, rivals)
         for model, shapes in models.items()
         for name, shape in shapes.items()
     ]
     if device.type == "cuda":
         calls = ((layer.packed, m) for layer in layers for m in batches)
         _machine.precompile(calls, dtype, variant.fast_accum)
+    rivals.precompile(batches)
     for m in sorted(batches):
         for layer in layers:
             yield layer.measure(m, back_to_back)
@@ -60,6 +64,7 @@ class _Layer:
         variant: Variant,
         dtype: torch.dtype,
         generator: torch.Generator,
+        rivals: Rivals,
     ) -> None:
         self._model, self._name, self._shape, self._variant = model, name, shape, variant
         self._random = partial(
@@ -70,6 +75,8 @@ class _Layer:
         self._reference = Reference(quantized, generator.device)
         self._packed_copies = _timing.cold_copies(self.packed)
         self._dense_copies = _timing.cold_copies(self._reference.dense(dtype))
+        self._rivals = rivals
+        self._entries = rivals.load(f"{model} {name}", quantized)
 
     def measure(self, m: int, back_to_back: bool) -> Result:
         n, k = self._shape
@@ -83,10 +90,9 @@ class _Layer:
             [partial(linear, given, each, fast_accum=fast_accum) for each in self._packed_copies],
             [partial(torch.nn.functional.linear, x, weight) for weight in self._dense_copies],
         ]
-        if x.is_cuda:
-            ours, dense = _timing.time_on_gpu(contenders, x.device, back_to_back=back_to_back)
-        else:
-            ours, dense = _timing.time_on_cpu(contenders)
+        (ours, dense), theirs = self._time(contenders, x, tokens, back_to_back)
+        slowest = max(ours.microseconds, dense.microseconds)
+        peers = self._rivals.judge(theirs, x, tokens, self._reference, slowest)
         configuration = _machine.configuration(self.packed, m, fast_accum)
         if tokens is None:
             accuracy, dense_accuracy = self._reference.check(x, ours.outputs, dense.outputs)
@@ -111,7 +117,29 @@ class _Layer:
             correct=accuracy.correct,
             dense_correct=dense_accuracy.correct,
             cold=len(self._packed_copies) * self.packed.nbytes > _timing.ROTATED_BYTES,
+            peers=peers,
         )
+
+    def _time(
+        self,
+        contenders: Sequence[Sequence[_timing.Call]],
+        x: torch.Tensor,
+        tokens: QuantizedActivations | None,
+        back_to_back: bool,
+    ) -> tuple[list[_timing.Timing], list[tuple[Entry, _timing.Timing]]]:
+        """Returns the timings of the contenders, and of the peers that took turns with them."""
+        on_gpu = partial(_timing.time_on_gpu, device=x.device, back_to_back=back_to_back)
+        if ready := self._rivals.rehearse(self._entries, x, tokens):
+            entries = [entry for entry, _ in ready]
+            everyone = [*contenders, *(calls for _, calls in ready)]
+            try:
+                timings = on_gpu(everyone) if x.is_cuda else _timing.time_in_bursts(everyone)
+            except Exception as error:  # If it is ours, it comes again below.
+                self._rivals.withdraw(entries, len(x), error)
+            else:
+                count = len(contenders)
+                return timings[:count], list(zip(entries, timings[count:], strict=True))
+        return on_gpu(contenders) if x.is_cuda else _timing.time_on_cpu(contenders), []
 
 
 def _check_memory(

@@ -42,6 +42,8 @@ def _draw(axes: "Axes", report: Report, model: str) -> None:
     ours = [result.microseconds for result in totals]
     axes.loglog(batches, dense, "s--", color="0.45", label=f"dense {report.dtype}")
     axes.loglog(batches, ours, "o-", color="tab:blue", label=f"needlefish {report.label}")
+    if peers := [(r.m, r.best_peer.microseconds) for r in totals if r.best_peer]:
+        axes.loglog(*zip(*peers, strict=True), "^:", color="tab:orange", label="best peer")
     for result in totals:
         axes.annotate(
             f"{result.speed_up:.2f}\N{MULTIPLICATION SIGN}" if result.correct else "wrong",

@@ -86,6 +86,20 @@ class Reference:
         (accuracy,) = self._judge(values, replace(allowance, pools_tokens=True), [outputs])
         return replace(accuracy, correct=accuracy.correct and are_nearest)
 
+    def check_peer(
+        self, x: torch.Tensor, outputs: Sequence[torch.Tensor], slack: float = 0
+    ) -> Accuracy:
+        """Judges another library's `x Wᵀ`, whose codes of x and order of sums are not known."""
+        allowance = self._decoding_to(x.dtype)
+        # It may round its scales, its zero points and the parts of K to the type of x.
+        slack += 3 * torch.finfo(x.dtype).eps / 2
+        if self._parts.quantizes_activations:
+            # Rounding a normal x costs about 1% of its norm in int8, and 2.7% in FP8.
+            slack += 2.0**-6 if self._parts.has_integer_activations else 2.0**-5
+        allowance = replace(allowance, relative=allowance.relative + slack)
+        (accuracy,) = self._judge(x.double(), allowance, [outputs])
+        return accuracy
+
     def _summing(self) -> float:
         return (self._codes.shape[1] + 16) * 2.0**-24  # In float32.
 

@@ -3,11 +3,21 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 _VERSION = 2
+
+
+@dataclass(frozen=True)
+class PeerResult:
+    name: str
+    microseconds: float
+    includes_quantizing: bool | None  # Of x. None for a scheme that leaves x as it is.
+    error: float  # Against the product of x itself, and not of its codes.
+    correct: bool
+    cold: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,12 @@ class Result:
     n: int | None = None
     k: int | None = None
     configuration: str | None = None
+    peers: list[PeerResult] = field(default_factory=list)
+
+    @property
+    def best_peer(self) -> PeerResult | None:
+        right = (peer for peer in self.peers if peer.correct)
+        return min(right, key=lambda peer: peer.microseconds, default=None)
 
     @property
     def speed_up(self) -> float:
@@ -54,6 +70,7 @@ class Report:
     results: list[Result]
     quantized_input: bool = False
     fast_accum: bool = False
+    peer_notes: list[str] = field(default_factory=list)  # Empty unless peers were asked for.
 
     @property
     def label(self) -> str:
@@ -93,7 +110,27 @@ def total(layers: Sequence[Result]) -> Result:
         correct=all(layer.correct for layer in layers),
         dense_correct=all(layer.dense_correct for layer in layers),
         cold=all(layer.cold for layer in layers),
+        peers=_peer_totals(layers),
     )
+
+
+def _peer_totals(layers: Sequence[Result]) -> list[PeerResult]:
+    """Of those that ran every layer."""
+    by_name: dict[str, list[PeerResult]] = {}
+    for layer in layers:
+        for peer in layer.peers:
+            by_name.setdefault(peer.name, []).append(peer)
+    return [
+        replace(
+            parts[0],
+            microseconds=sum(part.microseconds for part in parts),
+            error=max(part.error for part in parts),
+            correct=all(part.correct for part in parts),
+            cold=all(part.cold for part in parts),
+        )
+        for parts in by_name.values()
+        if len(parts) == len(layers)
+    ]
 
 
 def save(reports: Sequence[Report], path: Path) -> None:
@@ -128,14 +165,28 @@ def _decode_report(fields: dict[str, Any]) -> Report:
 
 
 def _encode(result: Result) -> dict[str, Any]:
+    best = result.best_peer
+    return _encode_fields(result) | {
+        "peers": [_encode_fields(peer) for peer in result.peers],
+        "best_peer": _encode_fields(best) if best else None,
+    }
+
+
+def _encode_fields(result: Result | PeerResult) -> dict[str, Any]:
     # JSON has no infinity.
     return asdict(result) | {"error": result.error if math.isfinite(result.error) else None}
 
 
+def _decode_fields(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"error": math.inf if row["error"] is None else float(row["error"])}
+
+
 def _decode(row: dict[str, Any]) -> Result:
-    row["error"] = math.inf if row["error"] is None else float(row["error"])
-    result = Result(**row)
+    row.pop("best_peer", None)
+    row["peers"] = [PeerResult(**_decode_fields(peer)) for peer in row.get("peers", [])]
+    result = Result(**_decode_fields(row))
     counts = (result.m, result.bytes, result.operations)
-    if not all(value > 0 for value in (*counts, result.microseconds, result.dense_microseconds)):
+    times = (result.microseconds, result.dense_microseconds)
+    if not all(value > 0 for value in (*counts, *times, *(p.microseconds for p in result.peers))):
         raise ValueError(f"sizes and times must be positive, got {row}")
     return result

@@ -4,10 +4,10 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import TypeVar, cast
 
 import torch
@@ -20,6 +20,7 @@ KEPT_OUTPUTS = 32
 _CALLS_IN_A_GRAPH = 16
 _GPU_MICROSECONDS, _MIN_REPLAYS, _MAX_REPLAYS = 50e3, 5, 31
 _CPU_MICROSECONDS, _MIN_CPU_CALLS = 300e3, 5
+_BURSTS, _BURST_MICROSECONDS, _PAUSE_SECONDS = 7, 30e3, 0.02
 
 Call = Callable[[], torch.Tensor]
 Weight = TypeVar("Weight", bound=torch.Tensor)
@@ -31,8 +32,12 @@ class Timing:
     outputs: Sequence[torch.Tensor]
 
 
+def copies_for(nbytes: int) -> int:
+    return min(ROTATED_BYTES // nbytes + 1, MAX_COPIES)
+
+
 def cold_copies(weight: Weight) -> list[Weight]:
-    count = min(ROTATED_BYTES // weight.nbytes + 1, MAX_COPIES)
+    count = copies_for(weight.nbytes)
     return [weight, *(cast(Weight, weight.clone()) for _ in range(count - 1))]
 
 
@@ -53,6 +58,45 @@ def time_on_cpu(contenders: Sequence[Sequence[Call]]) -> list[Timing]:
             spent += times[-1]
         turn += 1
     return [Timing(statistics.median(t), kept) for t, kept in zip(samples, outputs, strict=True)]
+
+
+def time_in_bursts(contenders: Sequence[Sequence[Call]]) -> list[Timing]:
+    """As `time_on_cpu`, for contenders that do not share one pool of threads."""
+    cycles = [cycle(calls) for calls in contenders]
+    for calls in contenders:
+        calls[-1]()
+    medians: list[list[float]] = [[] for _ in contenders]
+    outputs: list[deque[torch.Tensor]] = [deque(maxlen=KEPT_OUTPUTS) for _ in contenders]
+    for _ in range(_BURSTS):
+        for turns, times, kept in zip(cycles, medians, outputs, strict=True):
+            timing = burst(turns)
+            times.append(timing.microseconds)
+            kept.extend(timing.outputs)
+    return [Timing(statistics.median(t), kept) for t, kept in zip(medians, outputs, strict=True)]
+
+
+def burst(calls: Iterator[Call]) -> Timing:
+    """Returns the median of some calls, after a pause in which others' threads stop spinning."""
+    time.sleep(_PAUSE_SECONDS)
+    times: list[float] = []
+    spent = 0.0
+    while not times or spent < _BURST_MICROSECONDS:
+        call = next(calls)
+        start = time.perf_counter()
+        y = call()
+        times.append((time.perf_counter() - start) * 1e6)
+        spent += times[-1]
+    return Timing(statistics.median(times), [y])
+
+
+def rehearse(calls: Sequence[Call], device: torch.device) -> None:
+    """Lets them compile and tune themselves, and raises what timing them would."""
+    if device.type == "cuda":
+        with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture leaves its own.
+            _Graph(calls[:1], None, least_calls=1)
+    else:
+        for call in calls:  # Some lay out a weight in its first call.
+            call()
 
 
 def time_on_gpu(
@@ -95,8 +139,10 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 class _Graph:
     """Whole rounds of `calls`, each call followed by `spacer`."""
 
-    def __init__(self, calls: Sequence[Call], spacer: Call | None) -> None:
-        sequence = list(calls) * math.ceil(_CALLS_IN_A_GRAPH / len(calls))
+    def __init__(
+        self, calls: Sequence[Call], spacer: Call | None, least_calls: int = _CALLS_IN_A_GRAPH
+    ) -> None:
+        sequence = list(calls) * math.ceil(least_calls / len(calls))
         self.calls = len(sequence)
         self.outputs: deque[torch.Tensor] = deque(maxlen=KEPT_OUTPUTS)
         self.graph = torch.cuda.CUDAGraph()
