@@ -240,8 +240,7 @@ class Contender:
         self._multiply = product.multiply
         self._tokens = tokens(product.x_kind, product.dtype, most_tokens, k, device)
         self._reference = Reference(nf.quantize(product.values.float(), "w16a16"), device)
-        count = _timing.ROTATED_BYTES // sum(t.nbytes for t in product.weight) + 1
-        count = min(count, _timing.MAX_COPIES)
+        count = _timing.copies_for(sum(t.nbytes for t in product.weight))
         self._copies = [[t.clone() for t in product.weight] for _ in range(count)]
 
     def calls(self, m: int) -> list[_timing.Call]:

@@ -78,8 +78,8 @@ class Routing:
         return Routing(*(t.to(device) for t in tensors), counts.count_nonzero().item() / count)
 
     def copies(self, *weights: Tensor) -> Iterator[list[Tensor]]:
-        count = int(_timing.ROTATED_BYTES / (self.share * sum(w.nbytes for w in weights))) + 1
-        return ([w.clone() for w in weights] for _ in range(min(count, _timing.MAX_COPIES)))
+        count = _timing.copies_for(int(self.share * sum(w.nbytes for w in weights)))
+        return ([w.clone() for w in weights] for _ in range(count))
 
 
 @dataclass
