@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from needlefish.compat._checks import FLOATS, INTEGERS, Checks
-from needlefish.compat._rounding import divide, times_reciprocal
+from needlefish.compat._rounding import divide, over, times_reciprocal
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -43,13 +43,13 @@ def choose_qparams_affine(
     low, high = blocks.amin(within).clamp(max=0), blocks.amax(within).clamp(min=0)
 
     if mapping_type is MappingType.SYMMETRIC:
-        scale = torch.maximum(-low, high) / ((most - least) / 2)
+        scale = over(torch.maximum(-low, high), (most - least) / 2)
     elif mapping_type is MappingType.SYMMETRIC_NO_CLIPPING_ERR:
         rule = "be negative, and quant_max positive, for SYMMETRIC_NO_CLIPPING_ERR"
         check.require(least < 0 < most, "quant_min", rule, (least, most))
-        scale = torch.maximum(low / least, high / most)
+        scale = torch.maximum(over(low, least), over(high, most))
     else:
-        scale = (high - low) / (most - least)
+        scale = over(high - low, most - least)
     scale = scale.clamp(min=torch.finfo(input.dtype).eps if eps is None else eps)
 
     if mapping_type is MappingType.ASYMMETRIC:

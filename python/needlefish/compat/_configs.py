@@ -9,7 +9,7 @@ from needlefish._quantized_weight import QuantizedWeight
 from needlefish.compat._affine import MappingType, choose_qparams_affine, quantize_affine
 from needlefish.compat._checks import Checks
 from needlefish.compat._quads import QUAD, two_largest_magnitudes
-from needlefish.compat._rounding import E4M3
+from needlefish.compat._rounding import E4M3, over
 from needlefish.compat._row_quantizers import _float8_cutlass_quant
 
 _LEAST_INT4_SCALE = 1e-6
@@ -139,7 +139,7 @@ def _dense_int4(weight: Tensor, group_size: int) -> QuantizedWeight:
     """Upstream's weight is `(code - 8) * scale + middle`."""
     groups = weight.unflatten(1, (-1, group_size))
     low, high = groups.aminmax(dim=2, keepdim=True)
-    scales = ((high - low) / 15).clamp(min=_LEAST_INT4_SCALE)
+    scales = over(high - low, 15).clamp(min=_LEAST_INT4_SCALE)
     middles = low + 8 * scales
     codes = ((groups - (middles - 8 * scales)) / scales).round().clamp(0, 15)
     zero_points = 8 - middles.float() / scales.float()

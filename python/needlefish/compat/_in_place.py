@@ -47,7 +47,7 @@ def run(y: Tensor, product: Product) -> None:
 
 
 def with_scales(product: Product, scales: Tensor, groups: Tensor | None = None) -> Product:
-    """`scales` is [G, N]. `groups` has the group of each input, unless they are equal and in order."""
+    """`scales` is [G, N]. `groups` has each input's group, unless they are equal and in order."""
     count, k = len(scales), product.x.shape[1]
     if count == 1 and product.channel_scales is None:
         return product._replace(channel_scales=scales)

@@ -6,6 +6,7 @@ from torch import Tensor
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish.compat import _in_place
 from needlefish.compat._checks import FLOATS, Checks
+from needlefish.compat._in_place import HALVES, Product
 from needlefish.compat._marlin_weights import (
     StoredWeight,
     dense_weight,
@@ -13,7 +14,6 @@ from needlefish.compat._marlin_weights import (
     qqq_weight,
     sparse_weight,
 )
-from needlefish.compat._in_place import HALVES, Product
 from needlefish.compat._native import multiply, sum_products
 from needlefish.compat._registration import Plan, operator
 from needlefish.compat._scalar_types import ScalarType

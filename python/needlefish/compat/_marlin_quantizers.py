@@ -18,7 +18,7 @@ from needlefish.compat._orders import (
     WORD,
     scale_order,
 )
-from needlefish.compat._rounding import divide
+from needlefish.compat._rounding import divide, over
 from needlefish.compat._scalar_types import BIASED_TYPES, ScalarType
 
 _LEAST_RANGE = 1e-5
@@ -36,11 +36,11 @@ def quantize_weights(
     low, high = groups.aminmax(dim=1, keepdim=True)
     least, most = quant_type.min(), quant_type.max()
     if zero_points:
-        scales = (high - low).clamp(min=_LEAST_RANGE) / most
+        scales = over((high - low).clamp(min=_LEAST_RANGE), most)
         # The abs is wrong for a group that is all positive, but upstream's results have it.
         zeros = divide(low, scales).abs().round().clamp(least, most)
     else:
-        scales = torch.maximum((high / most).abs(), (low / least).abs())
+        scales = torch.maximum(over(high, most).abs(), over(low, least).abs())
         zeros = torch.zeros_like(scales)
     check.finite("the scales of w", scales[:, 0])  # A range can overflow float16.
     values = (divide(groups, scales).round().float() + zeros).clamp(least, most)
@@ -126,7 +126,7 @@ def marlin_qqq_quantize(
 
 
 def _qqq_by_channel(w: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scales = w.abs().amax(dim=0, keepdim=True) / 7
+    scales = over(w.abs().amax(dim=0, keepdim=True), 7)
     values = divide(w, scales).round().clamp(-7, 7)
     # The kernel reads a two's complement nibble as the top of a byte: 16 times its value.
     marlin_q = pack_in_order(values.int() & 0xF, QQQ_CHANNEL, 4)
@@ -137,7 +137,7 @@ def _qqq_by_group(groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     scales = (groups.abs().amax(dim=1, keepdim=True).float() * (2 / 15)).half()
     values = divide(groups, scales).round().clamp(-8, 7)
     in_4_bits = (values * scales).flatten(0, 1)
-    channels = in_4_bits.abs().amax(dim=0, keepdim=True) / 127
+    channels = over(in_4_bits.abs().amax(dim=0, keepdim=True), 127)
     in_8_bits = divide(in_4_bits, channels).round().clamp(-128, 127) * channels
     return (
         in_8_bits,

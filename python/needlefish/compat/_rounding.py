@@ -11,6 +11,11 @@ def divide(values: Tensor, scales: Tensor) -> Tensor:
     return torch.where(values == 0, values, values / scales)
 
 
+def over(values: Tensor, divisor: float) -> Tensor:
+    """A GPU divides by a Python number through its reciprocal, which can change the last bit."""
+    return (values.float() / values.new_full((), divisor, dtype=torch.float32)).to(values.dtype)
+
+
 def times_reciprocal(values: Tensor, scales: Tensor) -> Tensor:
     return torch.where(values == 0, values, values * scales.reciprocal())
 

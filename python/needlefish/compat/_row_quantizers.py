@@ -8,7 +8,7 @@ from torch import Tensor
 
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._fields import pack_fields, unpack_fields
-from needlefish.compat._rounding import FP8_TYPES, divide, times_reciprocal, to_fp8
+from needlefish.compat._rounding import FP8_TYPES, divide, over, times_reciprocal, to_fp8
 
 Storage = TypeVar("Storage")
 
@@ -56,7 +56,7 @@ def _float8_cutlass_quant(x: Tensor, target_dtype: torch.dtype) -> QuantizedRows
     """Rounds each row to FP8."""
     check = Checks("_float8_cutlass_quant")
     check.one_of("target_dtype", target_dtype, FP8_TYPES)
-    scale = (_largest_magnitudes(check, x) / torch.finfo(target_dtype).max).float()
+    scale = over(_largest_magnitudes(check, x), torch.finfo(target_dtype).max).float()
     return QuantizedRows(Float8Rows(to_fp8(divide(x.detach().float(), scale), target_dtype), scale))
 
 
@@ -73,6 +73,6 @@ def _largest_magnitudes(check: Checks, x: Tensor, k_step: int = 1) -> Tensor:
 
 def _round_rows(x: Tensor, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     limit = 1 << bits - 1
-    scale = (largest / (limit - 0.5)).float().clamp(min=_LEAST_SCALE)
+    scale = over(largest, limit - 0.5).float().clamp(min=_LEAST_SCALE)
     values = times_reciprocal(x.detach().float(), scale).round().clamp(-limit, limit - 1)
     return values.to(torch.int8), scale[..., 0]

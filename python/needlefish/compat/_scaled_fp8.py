@@ -6,7 +6,7 @@ from torch import Tensor
 
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._registration import Plan, operator
-from needlefish.compat._rounding import E4M3, times_reciprocal, to_fp8
+from needlefish.compat._rounding import E4M3, over, times_reciprocal, to_fp8
 
 _LARGEST = torch.finfo(E4M3).max
 _LEAST_TOKEN_SCALE = 1 / (_LARGEST * 512)
@@ -43,11 +43,11 @@ def scaled_fp8_quant(
             largest = x.abs().amax(dim=1, keepdim=True)
             if scale_ub is not None:
                 largest = largest.minimum(scale_ub.reshape(()))
-            scales = (largest / _LARGEST).clamp(min=_LEAST_TOKEN_SCALE)
+            scales = over(largest, _LARGEST).clamp(min=_LEAST_TOKEN_SCALE)
             return to_fp8(x / scales), scales
         if scale is not None:
             return to_fp8(times_reciprocal(x, scale.reshape(()))), scale.clone()
-        scales = x.abs().amax().reshape(1) / _LARGEST if rows else x.new_zeros(1)
+        scales = over(x.abs().amax().reshape(1), _LARGEST) if rows else x.new_zeros(1)
         return to_fp8(times_reciprocal(x, scales)), scales
 
     dynamic_shape = (rows, 1) if per_token else (1,)
