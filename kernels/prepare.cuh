@@ -26,7 +26,7 @@ NEEDLEFISH_DEVICE void prepare_directly(const PrepareArguments& args) {
   if (row >= rows.m || vector >= rows.vectors) return;
   const u16* const x = row_of<u16>(rows, row);
   prepared_row(args, row)[vector] = gather_vector(
-      for_row(rows, row), vector, [&](int column) { return x[column * rows.column_stride]; });
+      for_row<1>(rows, row), vector, [&](int column) { return x[column * rows.column_stride]; });
 }
 
 // A block for each row. Shared memory serves scattered reads several times as fast as L1.

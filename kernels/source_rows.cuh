@@ -24,24 +24,26 @@ NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read e
   return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
 }
 
-// Any offsets give one of the experts. Where they are in order, it is the one that takes the row.
+// The first expert whose offset is past the row, as in ExpertSchedule, or else the last. The search
+// is shared by kSharers lanes, which have the same row.
+template <int kSharers = kLanes>
 NEEDLEFISH_DEVICE int expert_of(const Experts& experts, int row) {
-  int low = 0;
-  for (int high = experts.count - 1; low < high;) {
-    const int middle = (low + high) / 2;
-    if (experts.offsets[middle] > row) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
+  static_assert(kSharers == 1 || kSharers == kLanes);
+  const int last = max(experts.count - 1, 0);
+  int found = last;
+#pragma unroll 4
+  for (int expert = lane_index() % kSharers; expert < last; expert += kSharers) {
+    if (experts.offsets[expert] > row) found = min(found, expert);
   }
-  return low;
+  return kSharers == 1 ? found : __reduce_min_sync(~0u, found);
 }
 
 // With the source columns of this row's expert.
+template <int kSharers = kLanes>
 NEEDLEFISH_DEVICE SourceRows for_row(SourceRows rows, int row) {
   if (rows.source_column != nullptr) {
-    rows.source_column = rows.experts.array(rows.source_column, expert_of(rows.experts, row));
+    const int expert = expert_of<kSharers>(rows.experts, row);
+    rows.source_column = rows.experts.array(rows.source_column, expert);
   }
   return rows;
 }

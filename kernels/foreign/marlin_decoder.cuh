@@ -112,15 +112,16 @@ class MarlinDecoder {
     return terms;
   }
 
-  // Reads the terms of each input's group from global memory. An index is held to the last group.
+  // Reads the terms of each input's group from global memory. An index is clamped.
   NEEDLEFISH_DEVICE void look_up(Row& row, const MarlinPlace<kFormat>& place, int tile_row,
                                  int slab) const {
-    const auto address = [&](Plane plane, u32 group) {
+    const auto address = [&](Plane plane, int group) {
       const PlaneView& view = (*weight_)[plane];
-      return view.data + u64{min(group, view.rows - 1)} * static_cast<u32>(view.row_bytes) +
+      const u32 row = max(min(group, static_cast<int>(view.rows) - 1), 0);
+      return view.data + u64{row} * static_cast<u32>(view.row_bytes) +
              strip_ * box_of(kFormat, plane).row_bytes;
     };
-    const auto reader = [&](Plane plane, u32 group) {
+    const auto reader = [&](Plane plane, int group) {
       return [first = address(plane, group)](u32 byte) {
         return *reinterpret_cast<const u32*>(first + byte);
       };
