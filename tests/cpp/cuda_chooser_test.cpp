@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -142,6 +143,47 @@ TEST(Chooser, OneMoreRowNeverCostsMuchMore) {
         EXPECT_LT(time, 1.25 * previous) << m << " x " << n;
       }
       previous = time;
+    }
+  }
+}
+
+TEST(Chooser, AnInvariantCallSharesOutKAlikeAtEveryM) {
+  for (const char* architecture : {"sm_80", "sm_90"}) {
+    for (const std::int64_t n : {512, 4096, 28672}) {
+      const auto ways_to_add = [&](bool is_invariant) {
+        std::set<std::array<int, 4>> ways;
+        for (std::int64_t m = 1; m < 10'000; m += 1 + m / 2) {
+          Problem problem = problem_of(m, n, 14336, kUsual, 132, architecture);
+          problem.is_invariant = is_invariant;
+          problem.rows_split_sectors = m % 2 == 0;
+          const Plan plan = choose_plan(problem);
+          expect_covers(plan, problem);
+          ways.insert({plan.tiling.slices, plan.tiling.cluster, plan.parts,
+                       plan.tiling.loop == layout::MainLoop::kWgmma});
+        }
+        return ways.size();
+      };
+      EXPECT_EQ(ways_to_add(true), 1) << architecture << ", " << n;
+      EXPECT_GT(ways_to_add(false), 1) << architecture << ", " << n;
+    }
+  }
+}
+
+// A block of the mma loop has one tile, and one more must be left to clear the spare rows.
+TEST(Chooser, ExpertsHaveBlocksForTheirWorstOffsets) {
+  Operands grouped = kUsual;
+  grouped.is_grouped = true;
+  for (const int experts : {1, 8, 4096}) {
+    for (const std::int64_t m : {1, 9, 257, 32768}) {
+      Problem problem = problem_of(m, 1536, 2048, grouped, 108, "sm_80");
+      problem.experts = experts;
+      for (const auto& tiling : tilings_for(grouped, problem.architecture)) {
+        const std::int64_t lone_rows = std::min<std::int64_t>(experts, m) - 1;
+        const auto runs = lone_rows + layout::ceil_div<std::int64_t>(m - lone_rows, tiling.tokens);
+        const Plan plan = plan_with(tiling, problem);
+        EXPECT_GT(plan.blocks, runs * plan.grid.columns) << name_of(tiling) << ", " << m;
+        EXPECT_EQ(k_splits(tiling) * plan.parts, 1) << name_of(tiling);
+      }
     }
   }
 }

@@ -27,6 +27,7 @@ struct Case {
   int first_group = 0;  // If not 0, the columns in the first group of a group_index.
   Activation activation = Activation::kNone;
   bool fast_accum = false;
+  bool is_grouped = false;
 };
 
 constexpr std::int64_t kInputs = 4096;
@@ -46,6 +47,9 @@ const std::array kCases{
     Case{.scheme = "wfp8afp8", .scale_type = ScaleType::kFloat32, .fast_accum = true},
     Case{"wfp8afp8-b128x128-ag128", ScaleType::kFloat32},
     Case{"wfp8afp8-a2of4-relu2", ScaleType::kFloat32},
+    Case{.scheme = "w4a16-g128", .activation = Activation::kSwiglu},
+    Case{.scheme = "w4a16-g32", .n = kInputs, .is_grouped = true},
+    Case{.scheme = "w8a8", .activation = Activation::kSwiglu, .is_grouped = true},
 };
 
 PackedLayout layout_of(const Case& given) {
@@ -88,6 +92,35 @@ void launch_everything(const Case& given) {
   for (const std::string& name : configurations(layout, 0, given.fast_accum)) launch(16, name);
 }
 
+// Without an activation, both layers of a block have this case's kernels.
+void launch_experts(const Case& given) {
+  const PackedLayout layout = layout_of(given);
+  const std::vector<std::byte> memory(2 * expert_stride(layout));
+  void* const anywhere = const_cast<std::byte*>(memory.data());
+  const Context context{.family = DeviceFamily::kCuda,
+                        .allocate_scratch = [&](std::size_t) { return anywhere; }};
+  const ExpertsView experts{layout, memory};
+  for (const std::int64_t step : {1, 2}) {
+    const MatrixView x{anywhere, given.x_type, 16, kInputs, step * kInputs, step};
+    for (const std::string& name : configurations(layout, 0, false, /*is_grouped=*/true)) {
+      cuda::grouped_linear({.x = x,
+                            .experts = experts,
+                            .offsets = static_cast<const std::int32_t*>(anywhere),
+                            .activation = given.activation,
+                            .y = anywhere},
+                           context, name);
+    }
+    if (given.activation != Activation::kNone) continue;
+    cuda::expert_block({.x = x,
+                        .weights = {anywhere, FloatType::kFloat32, x.rows, 2, 2},
+                        .gate_up = {experts},
+                        .down = {experts},
+                        .activation = given.activation,
+                        .y = anywhere},
+                       context);
+  }
+}
+
 // Each with the source in it.
 std::set<std::string> entries_in(const fs::path& folder) {
   std::set<std::string> entries;
@@ -115,20 +148,20 @@ class Warming : public test::RuntimeTest {
     test::with_mock_driver([&](test::MockDriver& mock) {
       mock.capability = architecture.capability;
       mock.shared_bytes_per_sm = architecture.shared_bytes_per_sm;
-      launch_everything(given);
+      (given.is_grouped ? launch_experts : launch_everything)(given);
     });
     std::set<std::string> launched = entries_in(cache());
     fs::remove_all(cache());
     test::in_fresh_process([&] {  // With no driver.
       for (const KernelSource& source :
            possible_kernels(layout_of(given).info, given.x_type, given.activation, given.fast_accum,
-                            architecture)) {
+                            architecture, given.is_grouped)) {
         compile_into_cache(source);
       }
     });
     const std::set<std::string> warmed = entries_in(cache());
     for (const std::string& entry : launched) EXPECT_TRUE(warmed.contains(entry)) << entry;
-    if (given.first_group == 0) {
+    if (given.first_group == 0 && (!given.is_grouped || given.activation == Activation::kNone)) {
       EXPECT_EQ(warmed.size(), launched.size());
     }
     return launched;
@@ -146,9 +179,10 @@ TEST_F(Warming, CompilesAllThatCallsWould) {
       launched.merge(compare(given, architecture_named(name)));
     }
   }
-  for (const char* kind : {"needlefish_small_m", "needlefish_wgmma", "needlefish_mma",
-                           "needlefish_add_parts", "needlefish_prepare", ".is_regular = false",
-                           ".widens = true", "Pruning::kCompresses", ".y_alignment = 2"}) {
+  for (const char* kind :
+       {"needlefish_small_m", "needlefish_wgmma", "needlefish_mma", "needlefish_add_parts",
+        "needlefish_prepare", ".is_regular = false", ".widens = true", "Pruning::kCompresses",
+        ".y_alignment = 2", "needlefish_route"}) {
     EXPECT_TRUE(testing::Value(launched, testing::Contains(testing::HasSubstr(kind)))) << kind;
   }
 }
