@@ -109,7 +109,7 @@ class RowQuantizer {
     for (int vector = threadIdx.x; vector < rows.vectors; vector += blockDim.x) {
       Codes codes;
       if constexpr (kQuantizer.unpacks) {
-        codes = unpack(__ldg(reinterpret_cast<const u32*>(x) + vector));
+        codes = unpack(reinterpret_cast<const u32*>(x)[vector]);
       } else if constexpr (kQuantizer.is_regular) {
         codes = bit_cast<Codes>(reinterpret_cast<const uint2*>(x)[vector]);
       } else {

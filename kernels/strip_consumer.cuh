@@ -97,14 +97,19 @@ class StripConsumer {
       }
       if (seat.strip < tile.width) {
         consume_tile(args, y_map, tile, Staged(seat.strip, seat.slab), ring, seat);
-        continue;
+      } else {
+        pass_over(ring, args.strip_records);
       }
+      __syncwarp();  // Or ptxas takes the ring to differ by lane, and copies it for each wgmma.
+    }
+  }
+
+  NEEDLEFISH_DEVICE static void pass_over(Ring& ring, int stages) {
 #pragma unroll 1
-      for (int stage = 0; stage < args.strip_records; ++stage, ring.advance()) {
-        ring.wait_until_full();
-        __syncwarp();
-        Ring::release(ring.empty());
-      }
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      ring.wait_until_full();
+      __syncwarp();
+      Ring::release(ring.empty());
     }
   }
 
@@ -209,6 +214,7 @@ class StripConsumer {
                       token_scales<kOperands>(ring.x_tails(seat.slice), i));
         }
         if constexpr (kHasXScales) {
+          fence_for_copy_engine();  // No wgmma has waited for these loads.
           __syncwarp();
           Ring::release(ring.empty());
         }

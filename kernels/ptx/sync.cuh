@@ -61,7 +61,7 @@ NEEDLEFISH_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Orders this thread's stores to shared memory before later reads by the copy engine.
+// Orders this thread's loads and stores of shared memory before the copy engine's later ones.
 NEEDLEFISH_DEVICE void fence_for_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
