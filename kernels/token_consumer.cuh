@@ -179,9 +179,8 @@ class TokenConsumer {
     bool are_common = true;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const float2 own = weight_scales(ring, strip, 2 * lane_index());
-      strip_scales[strip] = __shfl_sync(~0u, own.x, 0);
-      are_common &= own.x == strip_scales[strip] && own.y == strip_scales[strip];
+      strip_scales[strip] = __shfl_sync(~0u, weight_scales(ring, strip, 2 * lane_index()).x, 0);
+      are_common &= has_only(ring, strip, strip_scales[strip]);
     }
     are_common = __all_sync(~0u, are_common);
     const float2 tokens{load_shared<float>(x_tail(ring, warpgroup, 0)),
@@ -189,23 +188,35 @@ class TokenConsumer {
 
     wgmma_wait<0>();
     pin(products);
-    if (!are_common) scale_columns(products, ring);
+    if (!are_common) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        // Strip by strip, since which of them share a tile depends on M, and bits must not.
+        if (__all_sync(~0u, has_only(ring, strip, strip_scales[strip]))) continue;
+        scale_columns(products + strip * kStripChunks, ring, strip);
+        strip_scales[strip] = 1;
+      }
+    }
     __syncwarp();
     Ring::release(ring.empty());
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const float scale = are_common ? strip_scales[i / kStripChunks] : 1;
+      const float scale = strip_scales[i / kStripChunks];
       add_product(sums[i], products[i], tokens, {scale, scale});
     }
   }
 
-  template <int kChunks>
-  NEEDLEFISH_DEVICE static void scale_columns(Chunk (&products)[kChunks], const Ring& ring) {
+  // Of this lane's two channels.
+  NEEDLEFISH_DEVICE static bool has_only(const Ring& ring, int strip, float scale) {
+    const float2 own = weight_scales(ring, strip, 2 * lane_index());
+    return own.x == scale && own.y == scale;
+  }
+
+  NEEDLEFISH_DEVICE static void scale_columns(Chunk* products, const Ring& ring, int strip) {
 #pragma unroll
-    for (int i = 0; i < kChunks; i += 2) {
-      const int channel = lane_channels(i % kStripChunks / 2);
-      const float2 first = weight_scales(ring, i / kStripChunks, channel);
-      const float2 second = weight_scales(ring, i / kStripChunks, channel + 2);
+    for (int i = 0; i < kStripChunks; i += 2) {
+      const float2 first = weight_scales(ring, strip, lane_channels(i / 2));
+      const float2 second = weight_scales(ring, strip, lane_channels(i / 2) + 2);
       const auto scale = [](Chunk& chunk, float left, float right) {
         chunk = {chunk.x * left, chunk.y * right, chunk.z * left, chunk.w * right};
       };

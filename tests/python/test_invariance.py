@@ -79,6 +79,13 @@ def test_each_option_on_a_gpu(options):
 
 
 @pytest.mark.gpu
+def test_blocks_of_scales_beside_a_ragged_one_on_a_gpu():
+    """The last strip has several scales, and at some M it shares a tile with one that has one."""
+    p = problem("cuda", torch.float16, 2100, 7184, 2304, "wfp8afp8-b128x128-ag128")
+    check_on_gpu(p, BATCHES)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)])
 def test_the_layers_of_a_llama_on_a_gpu(n, k):
     counts = [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 300, 512, 1024]
