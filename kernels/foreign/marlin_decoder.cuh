@@ -20,10 +20,11 @@ class MarlinDecoder {
   static constexpr int kBits = bits_of(kFormat.code);
   static constexpr int kStepRows = kIsQqq ? 2 : 1;  // Of tiles, as is the next.
   static constexpr int kSlotRows = box_of(kFormat, Plane::kCodes).rows / larger(kFormat.slots, 1);
-  static constexpr Element kType = kIsQqq ? Element::kFloat16 : kOperands.x;
+  // NVRTC 12.6 needs the braces, here and below.
+  static constexpr Element kType = kIsQqq ? Element::kFloat16 : Element{kOperands.x};
   using X = Pair<kType>;
   // A native word has its channels where Marlin's has its pairs of inputs, and the reverse.
-  using Codes = Codec<kIsQqq ? Code::kInt4 : kFormat.code, kType>;
+  using Codes = Codec<kIsQqq ? Code::kInt4 : Code{kFormat.code}, kType>;
 
   // fp16 has no power of two that lifts a subnormal far enough, so integers are added to 1024.
   static constexpr u32 kBase = X::kIsHalf && Codes::kIsInteger ? 0x64006400 : 0;

@@ -4,8 +4,10 @@
 // out the tilings. The other architectures have the kernels of sm_80, so they get a quarter of the
 // tilings and the first few formats, which have every codec. NEEDLEFISH_COMPILE_DEPTH=n compiles
 // each format n times, on every architecture.
+#include <elf.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -26,13 +28,24 @@ using layout::TokenTerms;
 
 constexpr int kShards = 4;  // So that ctest can use several cores.
 
-// Whether any 16 bytes of sm_90 machine code, with all that follow them, pass the test.
-using Instruction = std::array<std::uint32_t, 4>;
+using Instruction = std::array<std::uint32_t, 4>;  // Of sm_90.
 
+std::vector<Instruction> code_of(const std::string& cubin) {
+  Elf64_Ehdr file{};
+  std::memcpy(&file, cubin.data(), sizeof file);
+  std::vector<Elf64_Shdr> sections(file.e_shnum);
+  std::memcpy(sections.data(), &cubin.at(file.e_shoff), sections.size() * sizeof(Elf64_Shdr));
+  const auto is_code = [](const Elf64_Shdr& each) { return (each.sh_flags & SHF_EXECINSTR) != 0; };
+  const Elf64_Shdr& text = sections.at(std::ranges::find_if(sections, is_code) - sections.begin());
+  std::vector<Instruction> code(text.sh_size / sizeof(Instruction));
+  std::memcpy(code.data(), &cubin.at(text.sh_offset), text.sh_size);
+  return code;
+}
+
+// Whether any instruction, with all that follow it, passes the test.
 template <class Test>
 bool any_instruction(const std::string& cubin, Test test) {
-  std::vector<Instruction> code(cubin.size() / sizeof(Instruction));
-  std::memcpy(code.data(), cubin.data(), code.size() * sizeof(Instruction));
+  const std::vector<Instruction> code = code_of(cubin);
   for (auto rest = std::span(code); !rest.empty(); rest = rest.subspan(1)) {
     if (test(rest.front(), rest.subspan(1))) return true;
   }

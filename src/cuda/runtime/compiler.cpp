@@ -70,15 +70,13 @@ std::vector<std::string> compiler_options(const KernelSource& source) {
       "--std=c++20",
       "--device-as-default-execution-space",  // So that layout/ is plain C++.
       "--no-source-include",                  // Never a file of the working directory.
+      "--minimal",  // Saves parsing the declarations of textures and the like.
       "--ptxas-options=--verbose",
   };
 }
 
 CompiledKernel compile(const KernelSource& source) {
   std::vector<std::string> options = compiler_options(source);
-  if (nvrtc().version >= 12040) {
-    options.emplace_back("--minimal");  // Saves parsing the declarations of textures and the like.
-  }
   if (nvrtc().version >= 12090) {
     options.emplace_back("--no-cache");  // NVRTC's own cache starts the driver and keeps no log.
   }

@@ -100,8 +100,8 @@ Nvrtc open_nvrtc() {
   int minor = 0;
   get_version(&major, &minor);
   api.version = (major * 1000) + (minor * 10);
-  if (major < 12) {
-    throw std::runtime_error("NVRTC is too old: it must be 12.0 or later, but " + path.string() +
+  if (api.version < 12060) {
+    throw std::runtime_error("NVRTC is too old: it must be 12.6 or later, but " + path.string() +
                              " is " + cuda_version_name(api.version));
   }
 
