@@ -71,11 +71,11 @@ template <class Variant, class Source>
 void launch_step(Variant variant, Source source, LaunchShape shape,
                  layout::RoutingArguments arguments, const Architecture& architecture,
                  const Context& context) {
-  static FunctionTable<std::pair<int, Variant>> functions;
-  CUfunction function =
-      functions.find_or_load({context.device, variant}, [&] { return load_kernel(source(), 0); });
+  static KernelTable<std::pair<int, Variant>> kernels;
+  CUkernel kernel =
+      kernels.find_or_load({context.device, variant}, [&] { return load_kernel(source(), 0); });
   std::array<void*, 1> parameters{&arguments};
-  launch(function, shape, parameters.data(), architecture, context);
+  launch(kernel, shape, parameters.data(), architecture, context);
 }
 
 }  // namespace

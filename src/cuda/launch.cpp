@@ -33,12 +33,12 @@ void launch_add_parts(layout::LinearArguments arguments, const layout::Operands&
                       layout::Scaling scaling, const Architecture& architecture,
                       const Context& context) {
   auto key = std::tuple(key_of(operands), scaling, context.device);
-  static FunctionTable<decltype(key)> functions;
-  CUfunction function = functions.find_or_load(
+  static KernelTable<decltype(key)> kernels;
+  CUkernel kernel = kernels.find_or_load(
       key, [&] { return load_kernel(add_parts_source(operands, scaling, architecture), 0); });
   const int pairs = arguments.m * layout::ceil_div(arguments.n, 2);
   std::array<void*, 1> parameters{&arguments};
-  launch(function, {layout::ceil_div(pairs, layout::kHelperThreads), layout::kHelperThreads},
+  launch(kernel, {layout::ceil_div(pairs, layout::kHelperThreads), layout::kHelperThreads},
          parameters.data(), architecture, context);
 }
 
@@ -56,8 +56,8 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
   const layout::Operands& operands = product.operands;
   const int shared_bytes = plan_shared(tiling, operands).bytes;
   auto key = std::tuple(key_of(tiling), key_of(operands), context.device);
-  static FunctionTable<decltype(key)> functions;
-  CUfunction function = functions.find_or_load(key, [&] {
+  static KernelTable<decltype(key)> kernels;
+  CUkernel kernel = kernels.find_or_load(key, [&] {
     return load_kernel(linear_source(operands, tiling, architecture), shared_bytes);
   });
 
@@ -78,7 +78,7 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
                                  ? encode_maps(arguments, x.columns, operands, tiling)
                                  : layout::ForeignMaps{};
   std::array<void*, 2> parameters{&arguments, &maps};  // A kernel takes as much as it declares.
-  launch(function,
+  launch(kernel,
          {plan.blocks, block_threads(tiling, operands), cluster_blocks(tiling), shared_bytes,
           plan.parts},
          parameters.data(), architecture, context);

@@ -6,7 +6,7 @@
 
 namespace needlefish::cuda {
 
-void launch(CUfunction function, const LaunchShape& shape, void** parameters,
+void launch(CUkernel kernel, const LaunchShape& shape, void** parameters,
             const Architecture& architecture, const Context& context) {
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
@@ -28,6 +28,8 @@ void launch(CUfunction function, const LaunchShape& shape, void** parameters,
                               .hStream = static_cast<CUstream>(context.stream),
                               .attrs = attributes.data(),
                               .numAttrs = count};
+  // The driver takes either. A CUkernel runs in the context of the stream.
+  auto* const function = reinterpret_cast<CUfunction>(kernel);
   check(driver().launch_kernel(&config, function, parameters, nullptr), "launching linear");
 }
 

@@ -15,22 +15,22 @@ namespace needlefish::cuda {
 
 // Loaded kernels, by device and whatever else tells them apart.
 template <class Key>
-class FunctionTable {
+class KernelTable {
  public:
   template <class Load>
-  CUfunction find_or_load(const Key& key, Load load) {
+  CUkernel find_or_load(const Key& key, Load load) {
     {
       const std::shared_lock lock(mutex_);
-      if (const auto found = functions_.find(key); found != functions_.end()) return found->second;
+      if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
     }
-    CUfunction function = load();  // Unlocked: compiling must not hold up other threads' calls.
+    CUkernel kernel = load();  // Unlocked: compiling must not hold up other threads' calls.
     const std::unique_lock lock(mutex_);
-    return functions_.try_emplace(key, function).first->second;
+    return kernels_.try_emplace(key, kernel).first->second;
   }
 
  private:
   std::shared_mutex mutex_;
-  std::map<Key, CUfunction> functions_;
+  std::map<Key, CUkernel> kernels_;
 };
 
 struct LaunchShape {
@@ -41,7 +41,7 @@ struct LaunchShape {
   int parts = 1;
 };
 
-void launch(CUfunction function, const LaunchShape& shape, void** parameters,
+void launch(CUkernel kernel, const LaunchShape& shape, void** parameters,
             const Architecture& architecture, const Context& context);
 
 // The context's scratch memory, which it gives once in a call.

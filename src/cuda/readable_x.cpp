@@ -42,13 +42,13 @@ void launch_prepare(const layout::SourceRows& rows, std::byte* prepared, std::in
                               row_bytes <= kMostRowBytes && has_whole_loads(rows, 2, 16);
   layout::PrepareArguments arguments{rows, reinterpret_cast<layout::u8*>(prepared), pitch,
                                      through_shared};
-  static FunctionTable<int> functions;
-  CUfunction function = functions.find_or_load(
+  static KernelTable<int> kernels;
+  CUkernel kernel = kernels.find_or_load(
       context.device, [&] { return load_kernel(prepare_source(architecture), kMostRowBytes); });
   const auto blocks =
       ceil_div<std::int64_t>(std::int64_t{rows.m} * rows.vectors, layout::kHelperThreads);
   std::array<void*, 1> parameters{&arguments};
-  launch(function,
+  launch(kernel,
          {.blocks = through_shared ? rows.m : blocks,
           .threads = layout::kHelperThreads,
           .shared_bytes = through_shared ? row_bytes : 0},
@@ -79,11 +79,11 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
       quantizer;
   auto key = std::tuple(context.device, source, code, terms, is_static, widens, regular,
                         squared_relu, pruning, unpacks);
-  static FunctionTable<decltype(key)> functions;
-  CUfunction function = functions.find_or_load(
+  static KernelTable<decltype(key)> kernels;
+  CUkernel kernel = kernels.find_or_load(
       key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });
   std::array<void*, 1> parameters{&arguments};
-  launch(function, {rows.m, quantizer_threads(rows)}, parameters.data(), architecture, context);
+  launch(kernel, {rows.m, quantizer_threads(rows)}, parameters.data(), architecture, context);
 }
 
 }  // namespace

@@ -124,6 +124,19 @@ TEST_F(Machine, GuardSwitchesContextOnlyWhenItMust) {
   });
 }
 
+TEST_F(Machine, GuardKeepsTheCallersOwnContextOnThatGpu) {
+  with_mock_driver([](MockDriver& mock) {
+    CUdevice device = 1;
+    auto* const own = reinterpret_cast<CUcontext>(&device);
+    driver().set_current_context(own);
+    const ContextGuard same(1);
+    EXPECT_EQ(current_context(), own);
+    EXPECT_EQ(mock.context_retains, 0);
+    const ContextGuard other(0);
+    EXPECT_EQ(current_device(), 0);
+  });
+}
+
 TEST_F(Machine, LoadsAKernelDuringACaptureAndRestoresItsMode) {
   with_mock_driver([](MockDriver& mock) {
     mock.capturing = true;

@@ -14,7 +14,7 @@ needlefish::test::MockDriver mock_driver;
 
 namespace {
 
-std::array<char, 8> handles;  // A context is the address of its device's element.
+std::array<CUdevice, 2> handles{0, 1};  // A context is the address of its device's number.
 thread_local CUcontext current_context = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -65,6 +65,11 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current_context); }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return current_context != nullptr ? give(device, *reinterpret_cast<CUdevice*>(current_context))
+                                    : CUDA_ERROR_INVALID_CONTEXT;
+}
+
 CUresult cuCtxSetCurrent(CUcontext context) {
   ++mock_driver.context_switches;
   return give(&current_context, context);
@@ -75,25 +80,29 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned,
+                           CUlibraryOption*, void**, unsigned) {
+  return std::string_view(static_cast<const char*>(image), 4) == "\177ELF"
+             ? give(library, reinterpret_cast<CUlibrary>(handles.data()))
+             : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char*) {
+  return give(kernel, reinterpret_cast<CUkernel>(library));
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   if (current_context == nullptr) {
     return CUDA_ERROR_INVALID_CONTEXT;
   }
   if (mock_driver.capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   }
-  if (std::string_view(static_cast<const char*>(image), 4) != "\177ELF") {
-    return CUDA_ERROR_INVALID_IMAGE;
-  }
-  *module = reinterpret_cast<CUmodule>(handles.data());
+  *function = reinterpret_cast<CUfunction>(kernel);
   return mock_driver.load_result;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
-  return give(function, reinterpret_cast<CUfunction>(module));
-}
-
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int value) {
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel, CUdevice) {
   return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
              ? give(&mock_driver.shared_bytes, value)
              : CUDA_SUCCESS;

@@ -26,14 +26,35 @@ def first_call_inside_a_capture():
     p.expected.check(y)
 
 
-def test_a_process_makes_its_first_call_inside_a_capture(tmp_path):
-    code = (
-        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); "
-        "import test_gpu; test_gpu.first_call_inside_a_capture()"
+def run_alone(function, **variables):
+    folder = str(Path(__file__).parent)
+    code = f"import sys; sys.path.insert(0, {folder!r}); import test_gpu; "
+    code += f"test_gpu.{function.__name__}()"
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | variables, check=True, timeout=120
     )
-    environment = {**os.environ, "NEEDLEFISH_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=120)
+
+
+def test_a_process_makes_its_first_call_inside_a_capture(tmp_path):
+    run_alone(first_call_inside_a_capture, NEEDLEFISH_CACHE_DIR=str(tmp_path))
     assert any(tmp_path.iterdir())
+
+
+def calls_inside_a_green_context():
+    problems = [problem("cuda", torch.bfloat16, m, 1408, 1024, exact=True) for m in BATCHES]
+    for p in problems:
+        p.check()  # Loads the kernel in the primary context.
+    green = torch.cuda.green_contexts.GreenContext.create(32, 0)
+    green.set_context()
+    for p in problems:
+        x = torch.zeros_like(p.x)
+        torch.cuda._sleep(20_000_000)
+        p.expected.check(nf.linear(x.copy_(p.x), p.weight, p.bias))
+    green.pop_context()
+
+
+def test_work_is_queued_in_the_current_context():
+    run_alone(calls_inside_a_green_context)
 
 
 @pytest.mark.parametrize("m", BATCHES)

@@ -56,11 +56,13 @@ Driver open_driver() {
   bind_symbol(library, "cuDeviceGetAttribute", api.device_attribute);
   bind_symbol(library, "cuDevicePrimaryCtxRetain", api.retain_primary_context);
   bind_symbol(library, "cuCtxGetCurrent", api.current_context);
+  bind_symbol(library, "cuCtxGetDevice", api.current_device);
   bind_symbol(library, "cuCtxSetCurrent", api.set_current_context);
   bind_symbol(library, "cuThreadExchangeStreamCaptureMode", api.exchange_capture_mode);
-  bind_symbol(library, "cuModuleLoadData", api.load_module);
-  bind_symbol(library, "cuModuleGetFunction", api.module_function);
-  bind_symbol(library, "cuFuncSetAttribute", api.set_function_attribute);
+  bind_symbol(library, "cuLibraryLoadData", api.load_library);
+  bind_symbol(library, "cuLibraryGetKernel", api.library_kernel);
+  bind_symbol(library, "cuKernelGetFunction", api.kernel_function);
+  bind_symbol(library, "cuKernelSetAttribute", api.set_kernel_attribute);
 
   if (const CUresult started = initialize(0); started != CUDA_ERROR_NO_DEVICE) {
     check_with(api, started, "starting the NVIDIA driver");
@@ -105,13 +107,25 @@ void check_device(int device) {
   }
 }
 
+CUdevice device_handle(int device) {
+  check_device(device);
+  CUdevice handle = 0;
+  check(driver().get_device(&handle, device), "opening the GPU");
+  return handle;
+}
+
+CUdevice current_device() {
+  CUdevice device = 0;
+  check(driver().current_device(&device), "reading the current CUDA context's GPU");
+  return device;
+}
+
 ContextGuard::ContextGuard(int device) : driver_(driver()) {
-  CUcontext primary = per_device<CUcontext, retain_primary_context>(device);
   check(driver_.current_context(&previous_), "reading the current CUDA context");
-  if (previous_ != primary) {
-    check(driver_.set_current_context(primary), "switching the CUDA context");
-    switched_ = true;
-  }
+  if (previous_ != nullptr && current_device() == device_handle(device)) return;
+  CUcontext primary = per_device<CUcontext, retain_primary_context>(device);
+  check(driver_.set_current_context(primary), "switching the CUDA context");
+  switched_ = true;
 }
 
 ContextGuard::~ContextGuard() {

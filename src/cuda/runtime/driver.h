@@ -21,11 +21,13 @@ struct Driver {
   decltype(&cuDeviceGetAttribute) device_attribute = nullptr;
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context = nullptr;
   decltype(&cuCtxGetCurrent) current_context = nullptr;
+  decltype(&cuCtxGetDevice) current_device = nullptr;
   decltype(&cuCtxSetCurrent) set_current_context = nullptr;
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode = nullptr;
-  decltype(&cuModuleLoadData) load_module = nullptr;
-  decltype(&cuModuleGetFunction) module_function = nullptr;
-  decltype(&cuFuncSetAttribute) set_function_attribute = nullptr;
+  decltype(&cuLibraryLoadData) load_library = nullptr;
+  decltype(&cuLibraryGetKernel) library_kernel = nullptr;
+  decltype(&cuKernelGetFunction) kernel_function = nullptr;
+  decltype(&cuKernelSetAttribute) set_kernel_attribute = nullptr;
 };
 
 // Throws std::runtime_error that says what is missing: the driver, a recent one, or a GPU.
@@ -40,8 +42,11 @@ std::string cuda_version_name(int version);
 // Throws std::invalid_argument unless this machine has a GPU of that number.
 void check_device(int device);
 
-// Makes the device's primary context, which PyTorch and the CUDA runtime use too, current on this
-// thread for a scope. When it already is, this costs one query of the driver.
+CUdevice device_handle(int device);
+CUdevice current_device();
+
+// Gives this thread a context on the device, for a scope. One that it has is kept, since the null
+// stream is that context's. Otherwise it gets the primary one, as PyTorch and the CUDA runtime do.
 class ContextGuard {
  public:
   explicit ContextGuard(int device);

@@ -35,24 +35,26 @@ void check_driver_matches_compiler() {
 
 }  // namespace
 
-CUfunction load_kernel(const KernelSource& source, int shared_bytes) {
+CUkernel load_kernel(const KernelSource& source, int shared_bytes) {
   const Driver& api = driver();
   const CompiledKernel kernel = compile_cached(source);
   const std::string what = "loading " + source.entry + " for " + source.architecture;
 
   const RelaxedCapture relaxed;
-  CUmodule module = nullptr;
-  if (const CUresult loaded = api.load_module(&module, kernel.image.data());
-      loaded != CUDA_SUCCESS) {
-    check_driver_matches_compiler();  // Only now, because it opens NVRTC.
-    check(loaded, what.c_str());
-  }
-  CUfunction function = nullptr;
-  check(api.module_function(&function, module, source.entry.c_str()), what.c_str());
-  check(api.set_function_attribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                   shared_bytes),
-        what.c_str());
-  return function;
+  const auto check_loading = [&](CUresult result) {
+    if (result != CUDA_SUCCESS) check_driver_matches_compiler();  // Only now: it opens NVRTC.
+    check(result, what.c_str());
+  };
+  CUlibrary library = nullptr;
+  check_loading(
+      api.load_library(&library, kernel.image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+  CUkernel handle = nullptr;
+  check_loading(api.library_kernel(&handle, library, source.entry.c_str()));
+  CUfunction in_this_context = nullptr;  // Loaded now, and not by a launch that is being captured.
+  check_loading(api.kernel_function(&in_this_context, handle));
+  check_loading(api.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                         shared_bytes, handle, current_device()));
+  return handle;
 }
 
 }  // namespace needlefish::cuda

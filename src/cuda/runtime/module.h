@@ -1,4 +1,4 @@
-// From a kernel's source to a function that can be launched.
+// From a kernel's source to a handle that can be launched.
 #pragma once
 
 #include <cuda.h>
@@ -7,8 +7,8 @@
 
 namespace needlefish::cuda {
 
-// Loads the kernel into the current context for the life of the process, and lets it take
-// `shared_bytes` of dynamic shared memory. Safe while any stream is being captured into a graph.
-CUfunction load_kernel(const KernelSource& source, int shared_bytes);
+// Loads the kernel for the life of the process. It may take `shared_bytes` of dynamic shared memory
+// in any context of the current one's GPU. Safe while any stream is being captured into a graph.
+CUkernel load_kernel(const KernelSource& source, int shared_bytes);
 
 }  // namespace needlefish::cuda

@@ -23,9 +23,7 @@ const Value& per_device(int device) {
   if (!slot.ready.load(std::memory_order_acquire)) {
     const std::scoped_lock lock(slot.making);
     if (!slot.ready.load(std::memory_order_relaxed)) {
-      CUdevice handle = 0;
-      check(driver().get_device(&handle, device), "opening the GPU");
-      slot.value = make(handle);
+      slot.value = make(device_handle(device));
       slot.ready.store(true, std::memory_order_release);
     }
   }
