@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import needlefish as nf
 from needlefish._fusion._layers import FusedLinear
@@ -21,6 +22,11 @@ from torch.nn import functional as F
 def doubled(function):
     return functools.wraps(function)(lambda *arguments: 2 * function(*arguments))
 
+KEPT = []
+
+def bump_kept(value=None):
+    KEPT[-1].add_(1)
+
 class Base(nn.Module):
     def forward(self, x):
         return x + 1
@@ -30,6 +36,13 @@ class Block(Base):
         super().__init__()
         self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
         self.act, self.relu_ = nn.SiLU(), nn.ReLU(inplace=True)
+        self.h, self.norm = torch.zeros(3, 32), nn.LayerNorm(32)
+
+    def keep(self, x):
+        self.h = x
+
+    def bump(self, value=None):
+        self.h.add_(1)
 
     {decorator}
     def forward(self, x, other=None, *, scale=2):
@@ -96,6 +109,24 @@ def fuse(block):
         ("return self.a(x) if other is None else self.b(x)", ""),
         ("return self.a(x) - self.b(x) + F.linear(x, self.b.weight)", ""),
         ("return self.a(x) - self.b(x) + len(list(self.children()))", ""),
+        # The module or a global leads to the input.
+        ("self.h = x; p = self.a(x); r = self.relu_(self.h); return p - self.b(x)", ""),
+        ("self.h = x; p = self.a(x); r = self.h; r = F.relu_(r); return p - self.b(x)", ""),
+        ("self.h = x; p = self.a(x); r = self.h.neg_(); return p - self.b(x)", ""),
+        ("x = self.h.copy_(x); p = self.a(x); _ = self.bump(); return p - self.b(x)", ""),
+        ("self.keep(x); p = self.a(x); _ = self.bump(p); return p - self.b(x)", ""),
+        ("KEPT.append(x); p = self.a(x); _ = bump_kept(p); return p - self.b(x)", ""),
+        ("k = KEPT; k += [x]; p = self.a(x); _ = bump_kept(); return p - self.b(x)", ""),
+        ("global KEPT; p = self.a(x); KEPT = [x]; _ = bump_kept(); return p - self.b(x)", ""),
+        (
+            "for _ in (0, 1):;     p = self.a(x);     _ = self.bump();     p = p - self.b(x)"
+            ";     self.h = x; return p",
+            "",
+        ),
+        ("p = self.a(x); _ = self.bump(p); q = self.b(x); self.last = x; return p - q", "ab"),
+        ("self.h = x; p = torch.tanh(self.norm(self.a(x))); return p - self.b(x)", "ab"),
+        (f"x = self.norm(x); {GATED}", "ab:swiglu"),
+        ("x = self.norm(x); return F.gelu(self.a(x)) * self.b(x)", "ab:geglu"),
         # Gating.
         (GATED, "ab:swiglu"),
         ("return self.a(x) * F.silu(self.b(x))", "ba:swiglu"),
@@ -130,6 +161,43 @@ def test_a_forward_is_fused_only_as_far_as_is_safe(make, body, joined):
     left = set("abc") - set(joined.partition(":")[0])
     assert nf.not_fused(block).keys() == left
     assert not any("has not been given" in reason for reason in nf.not_fused(block).values())
+
+
+def test_a_hook_may_reach_an_input_that_the_module_holds(make):
+    block = make(f"self.h = x; {GATED}")
+    block.act.register_forward_hook(lambda *_: block.bump())
+    assert fuse(block) == ""
+
+
+def test_a_norm_of_transformers_reaches_only_its_input(make):
+    block = make("self.h = x; return self.norm(self.a(x)) - self.b(x)")
+    block.norm = LlamaRMSNorm(32)
+    assert fuse(block) == "ab"
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("trained", ["input", "later"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_write_to_one_output_leaves_the_gradient_of_another(make, tokens, trained, backend):
+    block = make("p = self.a(x); q = self.b(x); s = p * p * other; q += 1; return s + q")
+    fused = nf.fuse(copy.deepcopy(block.requires_grad_(False)))
+    assert hasattr(fused, "fused_a_b")
+    if backend:
+        torch.compiler.reset()
+        fused = torch.compile(fused, fullgraph=True, backend=backend)
+    x, other = torch.randn(tokens, 32), torch.randn(32)
+    leaf = (x if trained == "input" else other).requires_grad_()
+    outputs = [each(x, other) for each in (block, fused)]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in outputs))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_outputs_of_one_token_are_not_copied(make, mode):
+    block = nf.fuse(make("return self.a(x), self.b(x)"))
+    with mode():
+        p, q = block(torch.randn(1, 1, 32))
+    assert q.data_ptr() == p.data_ptr() + p.nbytes
 
 
 def repack(layer, scheme="w8a16-g16", static=None, **fields):

@@ -40,9 +40,11 @@ class FusedLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor | dict[str, Tensor]:  # type: ignore[override]
         if self.activation is None:
-            y = super().forward(input)
+            sizes = [rows.stop - rows.start for (rows,) in self.rows.values()]
+            # Not views, to autograd: it would take a write to one for a write to all.
+            parts = torch.unsafe_split_with_sizes(super().forward(input), sizes, -1)
             # A forward may rely on a layer's strides. One token's outputs need no copy.
-            return {name: y[..., rows].contiguous() for name, (rows,) in self.rows.items()}
+            return {name: y.contiguous() for name, y in zip(self.rows, parts, strict=True)}
         return linear(input, self.weight, self.bias, self.activation, fast_accum=self.fast_accum)
 
     def extra_repr(self) -> str:

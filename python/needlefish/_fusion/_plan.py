@@ -2,8 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import combinations
 from types import FunctionType
 from typing import NamedTuple
@@ -17,6 +17,12 @@ from needlefish._fusion._source import Unfusable, nested_code
 from needlefish._module import Linear
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish._slicing import difference
+
+# Where the layers and functions are defined that write to nothing but their arguments.
+_SEALED_MODULES = {
+    *("torch", "torch._C._nn", "torch.nn.functional", "transformers.activations"),
+    *(f"torch.nn.modules.{kind}" for kind in ("activation", "dropout", "normalization")),
+}
 
 
 class Fusion(NamedTuple):
@@ -85,7 +91,7 @@ def plan(
             reasons[group[0]] = "no other layer that can be fused is sure to get its input"
             continue
         weights = {name: layers[name].weight.unpack() for name in group}
-        for alike in _partition(forward, layers, weights, reasons):
+        for alike in _partition(parent, forward, layers, weights, reasons):
             fusion = _fusion_of(parent, forward, {n: layers[n].out_features for n in alike})
             if len(alike) == 1 and not fusion.activation:
                 reasons.setdefault(alike[0], "no epilogue can stand in for its gating")
@@ -104,7 +110,7 @@ def possible_fusions(parent: nn.Module, sizes: Mapping[str, int]) -> Iterator[Fu
     for group in forward.by_input(sizes):
         for count in range(1, len(group) + 1):
             for alike in combinations(group, count):
-                if not forward.hazard(alike):
+                if not _hazard(parent, forward, alike):
                     yield _fusion_of(parent, forward, {name: sizes[name] for name in alike})
 
 
@@ -128,19 +134,13 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
     """`sizes` has the outputs of each layer."""
     layers = tuple(sizes)
     ungated, gating = Fusion(layers), forward.gating(layers)
-    if gating is None or forward.hazard(layers):
+    if gating is None or _hazard(parent, forward, layers):
         return ungated
-    gate: tuple[str, object] | None
+    activation, gate = _look_up(parent, gating.activation), None
     match gating.activation:
         case ("self", name):
-            activation = getattr(parent, name, None)
             gate = (name, activation)
-        case (start, *attributes) if start != "self":
-            scope = type(parent).forward.__globals__
-            activation, gate = scope.get(start), None
-            for attribute in attributes:
-                activation = getattr(activation, attribute, None)
-        case _:
+        case ("self", *_):
             return ungated
     is_hidden = isinstance(activation, nn.Module) and (gate is None or is_observed(activation))
     has_halves = len(set(sizes.values())) == 1 and sum(sizes.values()) % 2 == 0
@@ -149,7 +149,30 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
     return Fusion(gating.layers, form, gate)
 
 
+def _hazard(parent: nn.Module, forward: Forward, layers: Sequence[str]) -> str | None:
+    return forward.hazard(layers, partial(_is_sealed, parent))
+
+
+def _is_sealed(parent: nn.Module, path: Sequence[str]) -> bool:
+    callee = _look_up(parent, path)
+    if isinstance(callee, nn.Module) and is_observed(callee):
+        return False
+    home = getattr(callee, "__module__", None) or ""
+    is_their_norm = home.startswith("transformers.") and type(callee).__name__.endswith("RMSNorm")
+    return is_their_norm or home in _SEALED_MODULES
+
+
+def _look_up(parent: nn.Module, path: Sequence[str]) -> object:
+    """What a dotted name that starts at `self` or a global means in its forward, or None."""
+    start, *attributes = path
+    found = parent if start == "self" else type(parent).forward.__globals__.get(start)
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
+    return found
+
+
 def _partition(
+    parent: nn.Module,
     forward: Forward,
     layers: Mapping[str, Linear],
     weights: Mapping[str, QuantizedWeight],
@@ -163,7 +186,7 @@ def _partition(
             conflict = _conflict(layers[first], layers[name])
             if conflict := conflict or difference([weights[first], weights[name]]):
                 reasons[first] = reasons[name] = f"{first} and {name} {conflict}"
-            elif hazard := forward.hazard([*alike, name]):
+            elif hazard := _hazard(parent, forward, [*alike, name]):
                 reasons[first] = reasons[name] = hazard
             else:
                 alike.append(name)

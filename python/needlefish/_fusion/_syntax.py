@@ -30,6 +30,18 @@ def always_evaluated(statement: ast.stmt) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
+def may_precede(body: list[ast.stmt], statement: ast.stmt) -> Iterator[ast.AST]:
+    """The nodes that are written before one of its statements, or in a loop around it."""
+    start = statement.lineno, statement.col_offset
+    for node in (node for each in body for node in ast.walk(each)):
+        if isinstance(node, ast.For | ast.While) and statement in ast.walk(node):
+            yield from ast.walk(node)
+        elif isinstance(node, ast.stmt | ast.expr | ast.pattern) and (
+            (node.lineno, node.col_offset) < start
+        ):
+            yield node
+
+
 def stored_names(*trees: ast.AST) -> set[str]:
     """The variables that they assign or delete."""
     names = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
