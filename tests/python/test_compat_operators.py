@@ -335,6 +335,45 @@ def test_each_tensor_and_size_is_checked_by_name(name, device):
             run(**call | {key: 2 * call[key]})
 
 
+@pytest.mark.parametrize("shape", [(N,), (N, 1), (1, N)], ids=str)
+@pytest.mark.parametrize("name", [QQQ, S8S4, S4S4])
+def test_the_scales_of_channels_are_only_counted(name, shape, device):
+    call, key = good_call(name, device), "s_ch" if name == QQQ else "weight_scale"
+    calls = call, call | {key: call[key].reshape(shape)}
+    assert torch.equal(*(function(name)(**each) for each in calls))
+    if name == QQQ:
+        first, second = (
+            marlin.from_marlin_qqq(c["b_q_weight"], c[key], c["s_group"]) for c in calls
+        )
+    else:
+        first, second = (ao.from_rowwise_scaled(c["weight"], c[key]) for c in calls)
+    assert first == second
+
+
+@pytest.mark.parametrize("name", [QQQ, S8S4, S4S4, SM90])
+def test_a_k_beyond_the_sums_is_refused_by_name(name, device):
+    def call_with(k):
+        def zeros(*shape, dtype=torch.int8):
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        if name == SM90:
+            stored = zeros(1, k // 2, dtype=E4M3), zeros(64, k // 8, dtype=torch.uint8)
+            return function(name)(*stored, zeros(k, 1, dtype=E4M3))
+        scales = zeros(1, dtype=torch.float32), zeros(64, dtype=torch.float32)
+        if name == QQQ:
+            weight, none = zeros(k // 16, 128, dtype=torch.int32), zeros(0)
+            return function(name)(zeros(1, k), weight, *scales, none, none, 1, 64, k)
+        x = zeros(1, k if name == S8S4 else k // 2)
+        return function(name)(x, scales[0], zeros(64, k // 2), scales[1], None, torch.float16)
+
+    assert not call_with(65536).any()
+    key = {QQQ: "b_q_weight", SM90: "b"}.get(name, "weight")
+    with pytest.raises(
+        ValueError, match=f"^{name}: the K of {key} must be at most 65536, got 65664"
+    ):
+        call_with(65664)
+
+
 def with_first(value):
     def change(tensor):
         changed = tensor.clone()

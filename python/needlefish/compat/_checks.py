@@ -10,6 +10,7 @@ from needlefish._checks import require_type
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 INT32 = (torch.int32,)
+_MAX_QUANTIZED_INPUTS = 65536  # As in quantized_weight.h.
 
 
 class Checks:
@@ -37,6 +38,17 @@ class Checks:
     def multiple(self, name: str, value: int, step: int) -> None:
         if value <= 0 or value % step != 0:
             self.require(False, name, f"be a positive multiple of {step}", value)
+
+    def quantized_inputs(self, name: str, k: int) -> None:
+        """`k` is the K of the tensor `name`, in a product with quantised activations."""
+        if k > _MAX_QUANTIZED_INPUTS:
+            self.require(False, f"the K of {name}", f"be at most {_MAX_QUANTIZED_INPUTS}", k)
+
+    def vector(self, name: str, value: Tensor, dtypes: Sequence[torch.dtype], size: int) -> None:
+        """For scales of which upstream only counts the elements."""
+        self.tensor(name, value, dtypes)
+        if value.numel() != size:
+            self.require(False, name, f"have {size} elements", list(value.shape))
 
     def tensor(
         self,

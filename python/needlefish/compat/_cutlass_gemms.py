@@ -64,6 +64,7 @@ def sparse24_fp8_sm90_cutlass_gemm(
     check.tensor("b", b, (E4M3,), ("K", "N"))
     m, (k, n) = a.shape[0], b.shape
     check.multiple("the K of b", k, QUAD)
+    check.quantized_inputs("b", k)
     check.multiple("the N of b", n, 1)
     check_stored(check, names, a, a_mdata, k)
     for name, scale, shape in (("a_scale", a_scale, (m, 1)), ("b_scale", b_scale, (1, n))):
@@ -126,7 +127,7 @@ def _plan_rowwise(
                 _padded(input.reshape(-1, input.shape[-1]), weight_bytes * input_bits // 4),
                 n,
                 _padded(weight, weight_bytes),
-                channel_scales=weight_scale.float(),
+                channel_scales=weight_scale.flatten().float(),
                 x_scales=input_scale.float(),
                 bias=bias,
             )
@@ -134,7 +135,7 @@ def _plan_rowwise(
         x = input if input_bits == 8 else unpack_int4(input)
         sums = sum_products(f"w4a{input_bits}", x, int4_codes(weight))
         sums *= input_scale[..., None]
-        sums *= weight_scale
+        sums *= weight_scale.flatten()
         return (sums if bias is None else sums + bias).to(dtype)
 
     return Plan(y, run)

@@ -18,7 +18,7 @@ def from_rowwise_scaled(
     check.one_of("activation_bits", activation_bits, (4, 8))
     check_int4_rows(check, weight, weight_scale)
     check.finite("weight_scale", weight_scale)
-    scales = weight_scale[:, None].clone()
+    scales = weight_scale.reshape(-1, 1).clone()
     return QuantizedWeight(f"w4a{activation_bits}", int4_codes(weight), scales)
 
 
@@ -33,6 +33,7 @@ def from_sparse24_fp8(
     check.tensor("packed", packed, shape=("N", "K / 2"))
     k = 2 * packed.shape[1] if size_k is None else size_k
     check.multiple("size_k", k, QUAD)
+    check.quantized_inputs("packed", k)
     check_stored(check, names, packed, meta, k)
     check.tensor("scale", scale, FLOATS, (len(packed), 1))
     check.finite("packed", packed)
@@ -44,7 +45,8 @@ def from_sparse24_fp8(
 def check_int4_rows(check: Checks, weight: Tensor, weight_scale: Tensor) -> None:
     check.tensor("weight", weight, (torch.int8,), ("N", "K / 2"))
     check.require(weight.numel() > 0, "weight", "have elements", list(weight.shape))
-    check.tensor("weight_scale", weight_scale, FLOATS, (weight.shape[0],))
+    check.quantized_inputs("weight", 2 * weight.shape[1])
+    check.vector("weight_scale", weight_scale, FLOATS, weight.shape[0])
 
 
 def int4_codes(weight: Tensor) -> Tensor:

@@ -122,13 +122,15 @@ def marlin_qqq_gemm(
     check.tensor("a", a, (torch.int8,), ("size_m", "size_k"))
     stored = qqq_weight(check, b_q_weight, s_ch, s_group)
     _check_sizes(check, a, stored, workspace, size_m, size_n, size_k)
-    check.tensor("s_tok", s_tok, (torch.float32,))
-    check.size("the size of s_tok", s_tok.numel(), size_m, "the rows of a")
+    check.vector("s_tok", s_tok, (torch.float32,), size_m)
     y = a.new_empty((a.shape[0], stored.n), dtype=torch.float16)
 
     def run() -> Tensor:
         if a.is_cuda:
-            product = Product("qqq", a, stored.n, b_q_weight, channel_scales=s_ch, x_scales=s_tok)
+            channels = s_ch.reshape(1, -1)
+            product = Product(
+                "qqq", a, stored.n, b_q_weight, channel_scales=channels, x_scales=s_tok
+            )
             if s_group.numel():
                 product = _in_place.with_scales(product, s_group)
             return _in_place.multiply(y, product)

@@ -139,7 +139,8 @@ def fp8_weight(check: Checks, b_q_weight: Tensor, b_scales: Tensor) -> StoredWei
 
 def qqq_weight(check: Checks, b_q_weight: Tensor, s_ch: Tensor, s_group: Tensor) -> StoredWeight:
     k, n = tiled_sizes(check, "b_q_weight", b_q_weight, 4)
-    check.tensor("s_ch", s_ch, (torch.float32,), (1, n))
+    check.quantized_inputs("b_q_weight", k)
+    check.vector("s_ch", s_ch, (torch.float32,), n)
     is_grouped = _unless_empty(check, "s_group", s_group) is not None
     if is_grouped:
         check.tensor("s_group", s_group, (torch.float16,))
@@ -147,7 +148,7 @@ def qqq_weight(check: Checks, b_q_weight: Tensor, s_ch: Tensor, s_group: Tensor)
 
     def decode() -> QuantizedWeight:
         check.finite("s_ch", s_ch)
-        channels = CHANNEL_SCALES.restore(s_ch)
+        channels = CHANNEL_SCALES.restore(s_ch.reshape(1, n))
         if not is_grouped:  # Two's complement nibbles, which stand for 16 times their value.
             codes = unpack_in_order(b_q_weight, QQQ_CHANNEL, 4) ^ 8
             return QuantizedWeight("w4a8", codes.T, 16 * channels.T)
