@@ -179,6 +179,18 @@ def test_qqq_gemm_rounds_as_upstream(group_size, device):
     assert y.equal(((a.double() @ w8.double().T).float() * channels * s_tok).half())
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-4, 1e-5, 1e-6, 1e-7])
+def test_qqq_quantises_small_weights_to_what_its_gemm_takes(size, device):
+    w = (size * torch.randn(K, N)).half()
+    w_ref, q, s_group, s_ch = marlin.marlin_qqq_quantize(w.to(device), 4, 32)
+    a, s_tok = torch.eye(K, dtype=torch.int8), torch.ones(K, 1)
+    y = call_on(device, function(QQQ), a, q, s_tok, s_ch, s_group, NONE, K, N, K)
+    # Half a step of 4 bits, two steps of 8, and the rounding of a subnormal scale.
+    allowed = w.float().abs().amax(dim=0) * (1 / 15 + 2 / 127) + 8 * 2.0**-24
+    for found in (y, w_ref):
+        assert ((found.cpu().float() - w).abs() <= allowed).all()
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_rowwise_gemm_is_exact(bits, device, dtype):
     x = getattr(ao, f"_int{bits}_symm_cutlass_quant")(torch.randn(2, M, 34)).tensor_impl
@@ -392,6 +404,8 @@ def with_first(value):
         (DENSE, "perm", torch.zeros_like, "perm must hold each index once"),
         (DENSE, "perm", NONE, "g_idx and perm must be both empty or both"),
         (DENSE, "g_idx", with_first(3), "g_idx must be from 0 to 2, got 3"),
+        (DENSE, "g_idx", with_first(1), r"g_idx must be arange\(K\) // 32 if is_k_full, got 1"),
+        (DENSE, "g_idx", lambda t: t.flip(0), "g_idx must be arange"),
         (DENSE, "b_q_type", TYPES.uint4, "b_q_type, without b_zeros, must be uint4b8 or uint8b128"),
         (DENSE, "b_q_type", 5, "b_q_type.* got 5"),
         (DENSE, "has_zp", True, "has_zp must say whether b_zeros has elements"),
@@ -431,6 +445,7 @@ def test_bad_values(name, key, change, message):
         (marlin.quantize_weights, (torch.ones(8, 1) / 0, TYPES.uint4b8, 4), "w must be finite"),
         (marlin.marlin_quantize, (torch.ones(K, N), TYPES.uint4b8, K, True), "with act_order"),
         (marlin.marlin_quantize, (torch.ones(K, 32), TYPES.uint4b8, K, False), "the N of w"),
+        (marlin.marlin_qqq_quantize, (torch.full((K, N), -65504).half(), 4, 32), "scales of w"),
         (marlin.MarlinWorkspace, (96, 64, 16), "out_features must be a positive multiple of 64"),
         (ao._int4_symm_cutlass_quant, (torch.ones(3),), "the K of x must be"),
         (

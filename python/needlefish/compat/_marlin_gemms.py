@@ -52,6 +52,8 @@ def gptq_marlin_gemm(
         rule = "divide K if is_k_full"
         count = b_scales.shape[0]
         check.require(weight.k % count == 0, "the rows of b_scales", rule, count)
+        if g_idx.numel():
+            weight = _with_equal_groups(check, weight, g_idx, weight.k // count)
     product = Product(
         _integer_form(b_q_type),
         a,
@@ -142,6 +144,20 @@ def marlin_qqq_gemm(
         return (sums * s_tok.reshape(size_m, 1)).half()
 
     return Plan(y, run)
+
+
+def _with_equal_groups(
+    check: Checks, stored: StoredWeight, g_idx: Tensor, size: int
+) -> StoredWeight:
+    """A GPU takes `is_k_full` at its word, so another `g_idx` would give it other results."""
+
+    def decode() -> QuantizedWeight:
+        weight = stored.decode()
+        equal = torch.arange(stored.k, device=g_idx.device) // size
+        check.elements(g_idx == equal, "g_idx", f"be arange(K) // {size} if is_k_full", g_idx)
+        return weight
+
+    return stored._replace(decode=decode)
 
 
 def _folded_codes(check: Checks, weight: QuantizedWeight) -> Tensor:

@@ -122,7 +122,7 @@ def marlin_qqq_quantize(
     check.tensor("w", w, (torch.float16,))
     _check_tiles(check, w)
     groups = _groups_of(check, w, group_size)
-    return _qqq_by_channel(w) if len(groups) == 1 else _qqq_by_group(groups)
+    return _qqq_by_channel(w) if len(groups) == 1 else _qqq_by_group(check, groups)
 
 
 def _qqq_by_channel(w: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -133,11 +133,16 @@ def _qqq_by_channel(w: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return values * scales, marlin_q, w.new_empty(0), CHANNEL_SCALES.arrange(scales / 16).float()
 
 
-def _qqq_by_group(groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _qqq_by_group(check: Checks, groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     scales = (groups.abs().amax(dim=1, keepdim=True).float() * (2 / 15)).half()
     values = divide(groups, scales).round().clamp(-8, 7)
     in_4_bits = (values * scales).flatten(0, 1)
     channels = over(in_4_bits.abs().amax(dim=0, keepdim=True), 127)
+    check.finite("the scales of w", channels)  # -8 times a scale can overflow float16.
+    # A subnormal scale may round down so far that the GEMM's int8 would wrap. Take the next one up.
+    folded = (values.float() * divide(scales, channels).float()).round().flatten(0, 1)
+    fits = ((folded >= -128) & (folded <= 127)).all(dim=0)
+    channels = (channels.view(torch.int16) + ~fits).view(torch.float16)
     in_8_bits = divide(in_4_bits, channels).round().clamp(-128, 127) * channels
     return (
         in_8_bits,
