@@ -279,8 +279,6 @@ def test_movers_take_views_on_any_device(name, device):
         key: t.to(device).t().contiguous().t() if t.dim() == 2 else t.to(device)
         for key, t in tensors_of(call).items()
     }
-    if name == FP8_QUANT:  # A GPU's dynamic scale may differ in its last bit.
-        call["scale"], views["scale"] = torch.ones(1), torch.ones(1, device=device)
     assert bytes_of(function(name)(**call | views)) == bytes_of(function(name)(**call))
 
 

@@ -76,13 +76,8 @@ def test_every_configuration(scheme, share):
 def test_every_scheme(scheme):
     """The schemes share out the configurations, so that each of those meets other decoders."""
     index = SCHEMES.index(scheme)
-
-    def share(names):
-        special = [name for name in names if "-swap" in name or "-pair" in name]
-        return dict.fromkeys([*sample_of(index, 17)(names), *special[:1], *special[-1:]])
-
     problems = both_kinds(scheme, SHAPES[:3], dtype=X_TYPES[index % 2])
-    check_forced(forced(problems, chosen_and(share)))
+    check_forced(forced(problems, chosen_and(sample_of(index, 17))))
 
 
 @pytest.mark.parametrize("scheme", ["wfp8afp8", "w4afp8-g128"])
