@@ -62,7 +62,7 @@ def good_arguments(name):
     """Keyword arguments, in the order of the schema."""
     a, w = torch.randn(M, K).half(), torch.randn(K, N).half()
     sizes = {"size_m": M, "size_n": N, "size_k": K}
-    workspace = marlin.MarlinWorkspace(N, 64, 16, "cpu").scratch
+    workspace = marlin.MarlinWorkspace(N, 64, 16).scratch.cpu()
     repack = {"size_k": K, "size_n": N, "num_bits": 4}
     match name:
         case "gptq_marlin_repack":
@@ -456,6 +456,12 @@ def test_bad_values(name, key, change, message):
 def test_bad_arguments_of_helpers(run, arguments, message):
     with pytest.raises(ValueError, match=message):
         run(*arguments)
+
+
+@pytest.mark.parametrize("name", [SM90, SPARSIFY])
+def test_upstreams_keywords_are_not_positional(name):
+    with pytest.raises(TypeError, match=f"^{name}: takes at most . positional arguments"):
+        function(name)(*good_call(name).values())
 
 
 def test_scalar_types():

@@ -19,7 +19,8 @@ LISTING = Path(__file__).parent / "data" / "public_names.txt"
 def signature(function):
     """Without annotations, whose spelling depends on Python's version."""
     given = inspect.signature(function).parameters.values()
-    return inspect.Signature([p.replace(annotation=p.empty) for p in given])
+    public = (p for p in given if not p.name.startswith("_"))
+    return inspect.Signature([p.replace(annotation=p.empty) for p in public])
 
 
 def describe(name, value):
@@ -36,6 +37,8 @@ def python_names():
     for module in (nf, marlin, torchao):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    # Not in __all__, or `import *` would need torchao itself.
+    yield from describe(f"{torchao.__name__}.NeedlefishConfig", torchao.NeedlefishConfig)
 
 
 def operators():

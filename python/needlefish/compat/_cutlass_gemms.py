@@ -49,6 +49,7 @@ def sparse24_fp8_sm90_cutlass_gemm(
     a: Tensor,
     a_mdata: Tensor,
     b: Tensor,
+    *,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     swizzle_size: int = 8,

@@ -12,21 +12,14 @@ _AMPERE = 80
 class MarlinWorkspace:
     """`scratch` is upstream's array of locks, which nothing here reads or writes.
 
-    By default it is on the GPU, or on the CPU if there is none.
+    It is on the GPU, or on the CPU if there is none.
     """
 
-    def __init__(
-        self,
-        out_features: int,
-        min_thread_n: int,
-        max_parallel: int,
-        device: torch.device | str | None = None,
-    ) -> None:
+    def __init__(self, out_features: int, min_thread_n: int, max_parallel: int) -> None:
         check = Checks("MarlinWorkspace")
         check.multiple("min_thread_n", min_thread_n, 1)
         check.multiple("out_features", out_features, min_thread_n)
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         length = out_features // min_thread_n * max_parallel
         self.scratch = torch.zeros(length, dtype=torch.int32, device=device)
 

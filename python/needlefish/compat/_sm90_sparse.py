@@ -54,6 +54,7 @@ def sparse24_sm90_sparsify(
     metadata_fmt: str,
     activation: str,
     sp_selection_algo: str,
+    *,
     dtype: torch.dtype | None = None,
     scale: Tensor | None = None,
 ) -> Plan[tuple[Tensor, Tensor]]:
