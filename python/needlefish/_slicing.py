@@ -36,6 +36,26 @@ def sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
     return replace(weight, **fields)
 
 
+def share_of_columns(weight: QuantizedWeight, rank: int, ranks: int) -> QuantizedWeight:
+    """If any rank's share cannot be cut, every rank fails alike, and none waits for another."""
+    if ranks == 1:
+        return weight
+    k = weight.shape[1]
+    share_forms(weight.scheme, k, weight.group_index is not None, ranks)
+    return weight[:, k // ranks * rank : k // ranks * (rank + 1)]
+
+
+def share_forms(scheme: str, k: int, has_group_index: bool, ranks: int) -> set[tuple[str, bool]]:
+    """Of the ranks' equal shares of the columns: each scheme, and whether it has a group_index."""
+    each = k // ranks
+    shares = (range(each * rank, each * (rank + 1)) for rank in range(ranks))
+    try:
+        return {_cut_form(scheme, has_group_index, columns) for columns in shares}
+    except ValueError as error:
+        rule = str(error).removeprefix("QuantizedWeight: ")
+        raise ValueError(f"{ranks} ranks cannot share K = {k}: {rule}") from None
+
+
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     return _join(weights, torch.cat)
 
@@ -76,31 +96,43 @@ def _first_difference(ours: dict[str, object], theirs: dict[str, object]) -> str
     return name and f"must agree on {name}, got {ours[name]} and {theirs[name]}"
 
 
-def _groups_of(
-    weight: QuantizedWeight, columns: range
-) -> tuple[str, slice | Tensor, Tensor | None]:
-    """The scheme of these columns, the groups that they keep, and their group_index."""
-    scheme, (start, stop) = weight.scheme, (columns.start, columns.stop)
+def _cut_form(scheme: str, has_group_index: bool, columns: range) -> tuple[str, bool]:
+    """The scheme of these columns of a weight, and whether they have a group_index."""
+    start, stop = columns.start, columns.stop
     facts = describe_scheme("QuantizedWeight", scheme)
     if facts.is_sparse and (start % _QUAD or stop % _QUAD):
         raise ValueError(
             f"QuantizedWeight: {scheme} must be cut at multiples of {_QUAD}, got {start}:{stop}"
         )
-    if weight.group_index is not None:  # Absent groups stay, so that all shards have one G.
-        return scheme, slice(None), weight.group_index[start:stop]
-    size = facts.group_size or weight.shape[1]
-    first, last = start // size, (stop - 1) // size
-    if start % size == 0 or first == last:
-        return scheme, slice(first, last + 1), None
-    groups = torch.arange(start, stop, dtype=torch.int32, device="cpu") // size
+    size = facts.group_size or stop
+    if has_group_index or start % size == 0 or start // size == (stop - 1) // size:
+        return scheme, has_group_index
     if facts.takes_group_index:
-        return scheme, slice(first, last + 1), groups - first
+        return scheme, True
     if "-ag" in scheme:
         raise ValueError(
             f"QuantizedWeight: {scheme} must be cut between groups of {size}, got {start}:{stop}"
         )
     smaller = math.gcd(size, start)  # Groups this size are whole again, and repeat their scales.
-    return _WEIGHT_GROUP_SIZE.sub(rf"\g<1>{smaller}", scheme), groups[::smaller], None
+    return _WEIGHT_GROUP_SIZE.sub(rf"\g<1>{smaller}", scheme), False
+
+
+def _groups_of(
+    weight: QuantizedWeight, columns: range
+) -> tuple[str, slice | Tensor, Tensor | None]:
+    """The scheme of these columns, the groups that they keep, and their group_index."""
+    start, stop = columns.start, columns.stop
+    scheme, is_indexed = _cut_form(weight.scheme, weight.group_index is not None, columns)
+    if weight.group_index is not None:  # Absent groups stay, so that all shards have one G.
+        return scheme, slice(None), weight.group_index[start:stop]
+    size = describe_scheme("QuantizedWeight", weight.scheme).group_size or weight.shape[1]
+    kept = slice(start // size, (stop - 1) // size + 1)
+    if scheme == weight.scheme and not is_indexed:
+        return scheme, kept, None
+    groups = torch.arange(start, stop, dtype=torch.int32, device="cpu") // size
+    if is_indexed:
+        return scheme, kept, groups - kept.start
+    return scheme, groups[:: math.gcd(size, start)], None
 
 
 def _form(weight: QuantizedWeight) -> dict[str, object]:

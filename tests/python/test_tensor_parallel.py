@@ -19,6 +19,8 @@ pytestmark = pytest.mark.usefixtures("_one_thread")
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "dtype": "float32"}
 BIASES = {"attention_bias": True, "mlp_bias": True}
+BLOCK_FP8 = "wfp8afp8-b128x128-ag128"
+IN_A_GROUP = f"2 ranks cannot share K = 384: {BLOCK_FP8} must be cut between groups of 128"
 BLOCK = "model.layers.1"
 
 
@@ -48,6 +50,8 @@ LOADED = {
 REFUSED = {
     "one key head": (saved("llama", num_key_value_heads=1), "num_key_value_heads must be a mul"),
     "odd layer": (saved("llama", intermediate_size=97), "gate_proj: N must be a multiple of the 2"),
+    "block FP8": (saved("llama", intermediate_size=384), f"down_proj.weight: {IN_A_GROUP}"),
+    "block FP8 experts": (saved("mixtral", intermediate_size=384), IN_A_GROUP),
     "no plan": (saved("gpt2"), "needs a model that has a plan, got GPT2LMHeadModel"),
 }
 
@@ -63,7 +67,8 @@ def ranks(root):
     torch.manual_seed(0)
     for name, (write, _) in (LOADED | REFUSED).items():
         write(root / name)
-    options = {name: each for name, (_, each) in LOADED.items()} | {name: {} for name in REFUSED}
+    options = {name: each for name, (_, each) in LOADED.items()}
+    options |= {name: {"scheme": BLOCK_FP8} if "FP8" in name else {} for name in REFUSED}
     (root / "cases.json").write_text(json.dumps(options))
 
     # As torchrun's agent does, this process keeps the store, so no port has to be guessed.
@@ -117,7 +122,9 @@ def test_each_rank_holds_half(ranks):
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_models_that_do_not_split(case, ranks):
-    assert all(REFUSED[case][1] in rank[case]["error"] for rank in ranks)
+    first, second = (rank[case]["error"] for rank in ranks)
+    assert first == second
+    assert REFUSED[case][1] in first
 
 
 @pytest.mark.parametrize(

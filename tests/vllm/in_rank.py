@@ -66,6 +66,15 @@ def load(folder, environment=(), **options):
     }
 
 
+def refusal(folder, *args, **options):
+    """As a result, so that a test sees that of every rank."""
+    try:
+        load(folder, *args, **options)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
 def load_experts(folder, name, **arguments):
     """One layer, with options that no small model has. It becomes the model."""
     loaded.config = config = configure(folder)

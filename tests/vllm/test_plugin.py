@@ -8,7 +8,7 @@ import torch
 
 import needlefish as nf
 from checkpoint_files import DOWN, UP, float_model, random_weight
-from models import AS_MISTRAL, dense
+from models import AS_MISTRAL, dense, mixture
 from needlefish._vllm._checkpoint import Checkpoint
 
 
@@ -117,6 +117,19 @@ def test_damage_is_named(one_rank, damage, message, tmp_path):
     damage(checkpoint)
     with pytest.raises(ValueError, match=message):
         one_rank("load", checkpoint.write(tmp_path))
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_every_rank_refuses_to_cut_a_block_of_fp8(two_ranks, has_experts, tmp_path):
+    if has_experts:
+        checkpoint = mixture("fp8-blocks", moe_intermediate_size=384)
+    else:
+        checkpoint = dense("fp8-blocks", intermediate_size=384)
+    first, second = two_ranks("refusal", checkpoint.write(tmp_path))
+    assert first == second
+    assert "down_proj: 2 ranks cannot share K = 384: " in first
+    if has_experts:
+        assert two_ranks("refusal", tmp_path, enable_expert_parallel=True) == [None, None]
 
 
 def test_dummy_weights_are_refused(one_rank, tmp_path):

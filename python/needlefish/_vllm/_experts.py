@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from needlefish._experts import expert_block
 from needlefish._packed_weight import pack
 from needlefish._quantized_weight import QuantizedWeight
-from needlefish._slicing import interleave
+from needlefish._slicing import interleave, share_of_columns
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, add_placeholders, refuse_scales
 from needlefish._vllm._packed import PackedStore
@@ -118,13 +118,16 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         moe, source, key = self.moe, self._sources[expert_id, shard_id], (local, shard_id)
         share = moe.intermediate_size_per_partition
         ours = slice(moe.tp_rank * share, (moe.tp_rank + 1) * share)
-        n, k, index = moe.intermediate_size, moe.hidden_dim, (ours, slice(None))
+        n, k = moe.intermediate_size, moe.hidden_dim
         if shard_id == _DOWN:
-            n, k, index = k, n, index[::-1]
+            n, k = k, n
         weight = self._inbox.receive(key, source, suffix, loaded_weight, n, k)
         if weight is not None:
             with located(source):
-                self._pieces[key] = weight[index]
+                if shard_id == _DOWN:
+                    self._pieces[key] = share_of_columns(weight, moe.tp_rank, moe.tp_size)
+                else:
+                    self._pieces[key] = weight[ours]
             if len(self._pieces) == 3 * moe.num_local_experts:
                 with located(layer.layer_name):
                     self._pack()

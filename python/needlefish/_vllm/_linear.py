@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from needlefish import _blas, _operators
 from needlefish._packed_weight import pack
 from needlefish._quantized_weight import QuantizedWeight
-from needlefish._slicing import concatenate, difference
+from needlefish._slicing import concatenate, difference, share_of_columns
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, add_placeholders, logger, refuse_scales
 from needlefish._vllm._packed import PackedStore
@@ -64,8 +64,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         weight_loader: Callable[..., None],
     ) -> None:
         self._outputs = sum(output_partition_sizes)
-        first = layer.tp_rank * input_size_per_partition % input_size  # 0 unless K is split.
-        self._columns = slice(first, first + input_size_per_partition)
+        self._shares = input_size // input_size_per_partition  # 1 unless K is split.
         self._load_as_vllm = weight_loader
         self.store = PackedStore(layer.prefix)
         add_placeholders(layer, "", self._sources, partial(self._load, layer))
@@ -100,8 +99,9 @@ class NeedlefishLinearMethod(LinearMethodBase):
         with located(source):
             if getattr(layer, "is_mla_kv_b_proj", False):
                 weight = _without_static_scale(weight)
+            weight = share_of_columns(weight, layer.tp_rank % self._shares, self._shares)
             for first, rows in _runs(self._rows_taken(layer, weight.shape[0], shard)):
-                self._pieces[first] = weight[rows, self._columns]
+                self._pieces[first] = weight[rows]
             if sum(piece.shape[0] for piece in self._pieces.values()) == self._outputs:
                 self._pack()
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from needlefish._float_experts import DOWN, GATE_UP, STACKS, Rows
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._slicing import concatenate
+from needlefish._slicing import concatenate, share_of_columns
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._plan import Plan
 from needlefish.checkpoints._skeleton import weight_shape
@@ -42,6 +42,8 @@ class Cut:
     pieces: int = 1  # Each of which is shared out: 2 for a gate above an up.
 
     def __call__(self, whole: Rows) -> Rows:
+        if self.dim and not isinstance(whole, Tensor):
+            return share_of_columns(whole, dist.get_rank(), dist.get_world_size())
         size = whole.shape[self.dim] // self.pieces
         shares = [_share(size, piece * size) for piece in range(self.pieces)]
         parts = [whole[:, share] if self.dim else whole[share] for share in shares]
