@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader import get_model, get_model_loader, reload
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 import needlefish as nf
+from needlefish._vllm._packed import PackedStore
 
 OPTIONS = {
     "quantization": "needlefish",
@@ -73,6 +74,20 @@ def refusal(folder, *args, **options):
     except ValueError as error:
         return str(error)
     return None
+
+
+def refusal_on_a_gpu(folder, *args):
+    """Our linear layers are told of a GPU, but their weights stay on the CPU."""
+
+    def store(name):
+        made = PackedStore(name)
+        made.device = torch.device("cuda")
+        return made
+
+    with patch.multiple(
+        "needlefish._vllm._linear", PackedStore=store, pack=lambda q, _: nf.pack(q)
+    ):
+        return refusal(folder, *args)
 
 
 def load_experts(folder, name, **arguments):

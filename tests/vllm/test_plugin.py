@@ -132,6 +132,17 @@ def test_every_rank_refuses_to_cut_a_block_of_fp8(two_ranks, has_experts, tmp_pa
         assert two_ranks("refusal", tmp_path, enable_expert_parallel=True) == [None, None]
 
 
+def test_a_gpu_refuses_a_float_part_under_batch_invariance(one_rank, tmp_path):
+    checkpoint, invariant = dense("awq"), {"VLLM_BATCH_INVARIANT": "1"}
+    checkpoint.make_float(DOWN)  # A whole layer is vLLM's.
+    assert one_rank("refusal_on_a_gpu", checkpoint.write(tmp_path), invariant) == [None]
+    checkpoint.make_float(UP)
+    (error,) = one_rank("refusal_on_a_gpu", checkpoint.write(tmp_path), invariant)
+    assert f"{UP}: VLLM_BATCH_INVARIANT on a GPU needs every part of " in error
+    assert one_rank("refusal", tmp_path, invariant) == [None]
+    assert one_rank("refusal_on_a_gpu", tmp_path) == [None]
+
+
 def test_dummy_weights_are_refused(one_rank, tmp_path):
     with pytest.raises(ValueError, match="--load-format does not use its layers' loaders"):
         one_rank("load", dense("awq").write(tmp_path), load_format="dummy")

@@ -10,8 +10,9 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
 from needlefish import _blas, _operators
+from needlefish._invariance import is_batch_invariant
 from needlefish._packed_weight import pack
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._slicing import concatenate, difference, share_of_columns
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, add_placeholders, logger, refuse_scales
@@ -97,6 +98,12 @@ class NeedlefishLinearMethod(LinearMethodBase):
         if weight is None:
             return
         with located(source):
+            is_blas = weight.scheme == UNQUANTIZED and self.store.device.type == "cuda"
+            if is_blas and is_batch_invariant():
+                raise ValueError(
+                    f"VLLM_BATCH_INVARIANT on a GPU needs every part of {layer.prefix} to be "
+                    "quantised, got this float one"
+                )
             if getattr(layer, "is_mla_kv_b_proj", False):
                 weight = _without_static_scale(weight)
             weight = share_of_columns(weight, layer.tp_rank % self._shares, self._shares)
