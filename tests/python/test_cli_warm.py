@@ -14,7 +14,9 @@ from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight, v
 from command_line import run
 from expert_files import Mixture
 from needlefish._library import ops
+from needlefish._slicing import concatenate, interleave
 from needlefish.cli import _models, _warm
+from reference import group_size
 
 ARCH = ("--arch", "sm_86")
 GENERATE = """
@@ -58,12 +60,18 @@ def needed(model, dtype, fast_accum=False):
             calls += [(layer.gate_up[0], layer.activation, True), (layer.down[0], None, True)]
     kernels = set()
     for packed, activation, is_experts in calls:
-        q = packed.unpack()
-        weight = (q.scheme, *q.shape, q.scales.dtype, q.group_index is not None)
-        settings = (dtype, activation, fast_accum, 0, ARCH[1], is_experts)
-        kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
+        kernels |= kernels_of(packed.unpack(), dtype, activation, is_experts, fast_accum)
     assert kernels
     return kernels
+
+
+def kernels_of(q, dtype=torch.bfloat16, activation=None, is_experts=False, fast_accum=False):
+    n, k = q.shape
+    if q.group_index is not None:  # The operator counts groups from K: give it the least for G.
+        k = max(k, (q.scales.shape[1] - 1) * group_size(q.scheme, k) + 1)
+    weight = (q.scheme, n, k, q.scales.dtype, q.group_index is not None)
+    settings = (dtype, activation, fast_accum, 0, ARCH[1], is_experts)
+    return set(zip(*ops._possible_kernels(*weight, *settings), strict=True))
 
 
 def test_it_compiles_each_kernel_once(tmp_path, cache):
@@ -124,6 +132,65 @@ def test_it_covers_experts(tmp_path, listed, kind):
     assert expert_files.experts_of(model)
     kernels = listed(tmp_path, "--dtype", "bfloat16", *(("--scheme", scheme) if scheme else ()))
     assert kernels >= needed(model, torch.bfloat16)
+
+
+def shares(size, ranks):
+    return [slice(size // ranks * rank, size // ranks * (rank + 1)) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "inner", "ranks"),
+    [
+        ("w4a16-g128", 768, 4),
+        ("w4a16-g128", 768, 8),  # Some shares lie in one group, and some in two.
+        ("w4a16-g128-2of4", 768, 8),
+        ("w4a8-g32", 200, 8),  # Odd outputs.
+        ("wfp8afp8", 200, 4),
+    ],
+)
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_it_covers_the_shards_of_each_rank(tmp_path, listed, model_type, scheme, inner, ranks):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": inner}
+    expert_files.float_model(model_type, **sizes).save_pretrained(tmp_path)
+    mlp = nf.from_pretrained(tmp_path, dtype=torch.bfloat16, scheme=scheme).model.layers[0].mlp
+    if is_experts := model_type == "mixtral":
+        gate_up, down = (stack[0].unpack() for stack in (mlp.experts.gate_up, mlp.experts.down))
+        calls = [(gate_up, "swiglu")]
+    else:
+        gate, up, down = (m.weight.unpack() for m in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        calls = [(up, None), (interleave(gate, up), "swiglu"), (concatenate([gate, up]), None)]
+    shards = [(q[rows], gating) for q, gating in calls for rows in shares(q.shape[0], ranks)]
+    shards += [(down[:, columns], None) for columns in shares(inner, ranks)]
+    kernels = set().union(*(kernels_of(q, torch.bfloat16, a, is_experts) for q, a in shards))
+    options = (tmp_path, "--scheme", scheme, "--dtype", "bfloat16")
+    assert kernels - listed(*options)
+    assert kernels <= listed(*options, "--tensor-parallel", ranks)
+
+
+def test_it_passes_over_cuts_that_cannot_be_made(tmp_path, listed):
+    float_model(intermediate_size=384).save_pretrained(tmp_path)
+    options = (tmp_path, "--scheme", "wfp8afp8-b128x128-ag128")
+    for ranks in (2, 7):
+        assert listed(*options, "--tensor-parallel", ranks) >= listed(*options)
+
+
+@pytest.mark.parametrize("scheme", ["wfp8afp8-t-as", "w8a8-as-azp"])
+def test_it_covers_latent_attention_as_vllm_runs_it(tmp_path, listed, scheme):
+    latent = {"model_type": "deepseek_v3", "num_key_value_heads": 2, "q_lora_rank": 64}
+    model = float_model(num_hidden_layers=1, **latent)
+    nf.quantize_(model, "w8a8")
+    static = {"input_scale": 0.1} | ({"input_zero_point": 3} if "-azp" in scheme else {})
+    for each in model.modules():
+        if isinstance(each, nf.Linear):
+            weight = nf.quantize(each.weight.unpack().dequantize(), scheme, **static)
+            each.weight = torch.nn.Parameter(nf.pack(weight), False)
+    nf.save_pretrained(model, tmp_path)
+    model = nf.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    layer = model.model.layers[0].self_attn.kv_b_proj
+    dynamic = {"scheme": scheme.replace("-as", ""), **dict.fromkeys(static)}
+    kernels = kernels_of(replace(layer.weight.unpack(), **dynamic))
+    assert kernels - needed(model, torch.bfloat16)
+    assert kernels <= listed(tmp_path, "--dtype", "bfloat16")
 
 
 def test_it_covers_the_golden_checkpoints(listed):

@@ -72,3 +72,8 @@ class Checkpoint:
     def find(self, name: str) -> Source | None:
         # A model saved without its head lacks the first part of each name.
         return self._sources.get(name) or self._sources.get(name.partition(".")[2])
+
+
+def latent_scheme(scheme: str) -> str:
+    """Of `kv_b_proj`. MLA multiplies it by the identity, which a static scale would round."""
+    return scheme.replace("-as", "")

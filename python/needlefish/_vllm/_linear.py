@@ -14,7 +14,7 @@ from needlefish._invariance import is_batch_invariant
 from needlefish._packed_weight import pack
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._slicing import concatenate, difference, share_of_columns
-from needlefish._vllm._checkpoint import Checkpoint, Source
+from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._inbox import Inbox, add_placeholders, logger, refuse_scales
 from needlefish._vllm._packed import PackedStore
 from needlefish.checkpoints._errors import located
@@ -169,6 +169,5 @@ def _runs(rows: Sequence[int]) -> list[tuple[int, slice]]:
 
 
 def _without_static_scale(weight: QuantizedWeight) -> QuantizedWeight:
-    """MLA recovers W by multiplying the identity, whose ones a static scale would round or clip."""
-    scheme = weight.scheme.replace("-as", "")
+    scheme = latent_scheme(weight.scheme)
     return replace(weight, scheme=scheme, input_scale=None, input_zero_point=None)

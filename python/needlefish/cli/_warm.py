@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import torch
@@ -14,6 +15,7 @@ from needlefish._float_experts import GATE_UP, Form
 from needlefish._fusion._plan import possible_fusions
 from needlefish._library import ops
 from needlefish._quantized_weight import describe_scheme
+from needlefish._slicing import share_forms
 from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
 
@@ -41,6 +43,9 @@ def warm(
     fast_accum: Annotated[
         bool, typer.Option("--fast-accum", help="For FP8 layers that will have fast_accum set.")
     ] = False,
+    tensor_parallel: Annotated[
+        int, typer.Option(min=1, help="The number of ranks that will share each layer.")
+    ] = 1,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Kernels at a time. By default, one for each core.")
     ] = None,
@@ -68,7 +73,9 @@ def warm(
 
     kernels: set[_Kernel] = set()
     for float_type, plan in plans.items():
-        for each, activation, is_experts in {*_layer_calls(plan), *_expert_calls(plan)}:
+        calls = {*_layer_calls(plan), *_expert_calls(plan)}
+        calls |= {shard for call in calls for shard in _shards(call, tensor_parallel)}
+        for each, activation, is_experts in calls:
             weight = (each.scheme, each.n, each.k, each.scale_type, each.has_group_index)
             settings = (float_type, activation, fast_accum, gpu.index, arch, is_experts)
             kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
@@ -84,11 +91,16 @@ def warm(
 
 def _layer_calls(plan: "Plan") -> Iterator[_Call]:
     """Each weight that the model's linear layers may multiply by, fused or not."""
+    from needlefish._vllm._checkpoint import latent_scheme
+
     families: dict[str, dict[str, set[Outline]]] = defaultdict(dict)
     for layer in plan.layers.values():
         parent, _, name = layer.module_path.rpartition(".")
         families[parent][name] = _outlines(layer, plan.dtype)
         yield from ((outline, None, False) for outline in families[parent][name])
+        if name == "kv_b_proj":
+            for each in families[parent][name]:
+                yield each._replace(scheme=latent_scheme(each.scheme)), None, False
     for parent, children in families.items():
         sizes = {name: each.n for name in children for each in children[name]}
         for fusion in possible_fusions(plan.skeleton.model.get_submodule(parent), sizes):
@@ -96,6 +108,7 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
             # They are joined only if they are alike, so the first speaks for all.
             for each in children[fusion.layers[0]]:
                 yield each._replace(n=n), fusion.activation, False
+                yield each._replace(n=n), None, False  # vLLM gates for itself.
 
 
 def _expert_calls(plan: "Plan") -> Iterator[_Call]:
@@ -105,6 +118,22 @@ def _expert_calls(plan: "Plan") -> Iterator[_Call]:
         assert isinstance(form, Form)
         activation = form.activation if name == GATE_UP else None
         yield from ((each, activation, True) for each in _stack_outlines(stack, plan.dtype))
+
+
+def _shards(call: _Call, ranks: int) -> Iterator[_Call]:
+    """By rows and by columns, since which it will be is the server's choice."""
+    whole, activation, is_experts = call
+    if whole.n % (2 * ranks if activation else ranks) == 0:
+        yield whole._replace(n=whole.n // ranks), activation, is_experts
+    if activation or whole.k % ranks:
+        return
+    forms = set()
+    with suppress(ValueError):  # Then no server can cut it this way.
+        forms = share_forms(whole.scheme, whole.k, whole.has_group_index, ranks)
+    for scheme, is_indexed in forms:
+        # An outline counts its groups from K, and such a share has more than its own K gives.
+        k = whole.k if is_indexed else whole.k // ranks
+        yield whole._replace(scheme=scheme, k=k, has_group_index=is_indexed), None, is_experts
 
 
 def _stack_outlines(stack: "PlannedStack", dtype: torch.dtype) -> set["Outline"]:
