@@ -18,7 +18,7 @@ NEEDLEFISH_DEVICE float normal_distribution(float value) {
 }
 
 NEEDLEFISH_DEVICE float times_sigmoid(float value, float argument) {
-  return __fdividef(value, 1 + __expf(-argument));
+  return __fdividef(value, 1 + exp_or_zero(-argument));
 }
 
 // Of a gated one, what its gate goes through.

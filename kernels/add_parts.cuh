@@ -39,7 +39,7 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
   store_pair<kOperands>(output_at<kOperands>(args, token, channel),
                         finished_pair<kOperands>(terms.apply(total.even, 0, scale, zero_point),
                                                  terms.apply(total.odd, 1, scale, zero_point)),
-                        /*has_odd=*/channel + 1 < args.n);
+                        /*is_inside=*/true, /*has_odd=*/channel + 1 < args.n);
 }
 
 }  // namespace needlefish::kernels

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/activation.cuh"
+#include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "layout/arguments.h"
 #include "layout/kernel_config.h"
@@ -26,14 +27,14 @@ NEEDLEFISH_DEVICE u16* output_at(const LinearArguments& args, int token, int cha
 }
 
 template <Operands kOperands>
-NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool has_odd) {
+NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool is_inside, bool has_odd) {
   if constexpr (is_gated(kOperands)) {
-    *output = pair;
+    store_if(is_inside, output, pair);
   } else if constexpr (kOperands.y_alignment >= 4) {
-    *reinterpret_cast<u32*>(output) = pair;
+    store_if(is_inside, reinterpret_cast<u32*>(output), pair);
   } else {
-    output[0] = pair;
-    if (has_odd) output[1] = pair >> 16;
+    store_if(is_inside, output, pair);
+    store_if(is_inside && has_odd, output + 1, pair >> 16);
   }
 }
 
@@ -45,17 +46,17 @@ struct Corner {
   int token_begin = 0;  // An expert's rows may begin after the corner.
 };
 
-// Calls store(row, pair) for each of a lane's rows that is in the output, counting from its first.
-// `chunk(i)` gives each chunk as it is needed, since there are no registers for a copy of them all.
+// Calls store(row, pair) for each of a lane's rows, counting from its first, and for a few beyond
+// `rows`. `chunk(i)` gives each chunk as it is needed: there are no registers for a copy of all.
 template <int kChunks, class GetChunk, class Store>
 NEEDLEFISH_DEVICE void for_each_row(int rows, GetChunk chunk, Store store) {
+  constexpr int kInterleavedChunks = 4;
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
+    if (i > 0 && i % kInterleavedChunks == 0 && i * kChunkTokens >= rows) return;
     const auto values = chunk(i);
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      if (i * kChunkTokens + j < rows) store(i * kChunkTokens + j, token_of(values, j));
-    }
+    for (int j = 0; j < 2; ++j) store(i * kChunkTokens + j, token_of(values, j));
   }
 }
 
@@ -86,8 +87,8 @@ NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, Corner corn
         const u32 other = __shfl_xor_sync(~0u, is_odd ? pair(first) : pair(second), 1);
         const uint2 four = is_odd ? uint2{other, pair(second)} : uint2{pair(first), other};
         if (is_inside) *reinterpret_cast<uint2*>(output) = four;
-      } else if (is_inside) {
-        store_pair<kOperands>(output, pair(first), column + 1 < corner.token_end);
+      } else {
+        store_pair<kOperands>(output, pair(first), is_inside, column + 1 < corner.token_end);
       }
     }
   }
@@ -101,13 +102,16 @@ NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, Corner corner, 
   }
   const int token = corner.token + lane_column(lane_index());
   const int channel = corner.channel + lane_channel(lane_index());
-  if (channel >= args.n) return;
-  u16* const first = output_at<kOperands>(args, token, channel);
-  for_each_row<kChunks>(corner.token_end - token, chunk, [&](int row, ChannelPair<float> pair) {
-    if (kOperands.is_grouped && row < corner.token_begin - token) return;
-    store_pair<kOperands>(first + static_cast<i64>(row) * output_column(kOperands, args.n),
-                          finished_pair<kOperands>(pair.even, pair.odd), channel + 1 < args.n);
-  });
+  const int first_row = kOperands.is_grouped ? corner.token_begin - token : 0;
+  const int rows = channel < args.n ? corner.token_end - token : 0;
+  auto* const first = reinterpret_cast<u8*>(output_at<kOperands>(args, token, channel));
+  const u32 pitch = output_column(kOperands, args.n) * sizeof(u16);
+  for_each_row<kChunks>(
+      corner.token_end - corner.token, chunk, [&](int row, ChannelPair<float> pair) {
+        store_pair<kOperands>(reinterpret_cast<u16*>(first + u64{pitch} * row),
+                              finished_pair<kOperands>(pair.even, pair.odd),
+                              row >= first_row && row < rows, channel + 1 < args.n);
+      });
 }
 
 // Stores the sums of part blockIdx.y of K, for add_parts().
@@ -120,8 +124,10 @@ NEEDLEFISH_DEVICE void store_part(const LinearArguments& args, Corner corner, Ge
   const int pitch = ceil_div(args.n, 2);
   Sum* const first =
       static_cast<Sum*>(args.part_sums) + (blockIdx.y * args.m + token) * pitch + channel / 2;
-  for_each_row<kChunks>(corner.token_end - token, chunk,
-                        [&](int row, Sum pair) { first[row * pitch] = pair; });
+  const int rows = corner.token_end - token;
+  for_each_row<kChunks>(rows, chunk, [&](int row, Sum pair) {
+    if (row < rows) first[row * pitch] = pair;
+  });
 }
 
 }  // namespace needlefish::kernels

@@ -253,9 +253,9 @@ class TokenConsumer {
                                            uint2 four) {
     if (token >= args.m) return;
     u16* const output = output_at<kOperands>(args, token, channel);
-    if (channel < args.n) store_pair<kOperands>(output, four.x, channel + 1 < args.n);
-    if (channel + 2 < args.n)
-      store_pair<kOperands>(output + output_column(kOperands, 2), four.y, channel + 3 < args.n);
+    store_pair<kOperands>(output, four.x, channel < args.n, channel + 1 < args.n);
+    store_pair<kOperands>(output + output_column(kOperands, 2), four.y, channel + 2 < args.n,
+                          channel + 3 < args.n);
   }
 };
 

@@ -78,6 +78,14 @@ NEEDLEFISH_DEVICE u32 permute_bytes(u32 word, u32 selector) {
   return permute_bytes(word, 0, selector);
 }
 
+// As __expf(), less the three instructions that keep a subnormal result from being flushed.
+NEEDLEFISH_DEVICE float exp_or_zero(float value) {
+  constexpr float kLog2OfE = 1.442695041f;
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * kLog2OfE));
+  return power;
+}
+
 NEEDLEFISH_DEVICE constexpr float power_of_two(int exponent) {
   float value = 1;
   for (; exponent > 0; --exponent) value *= 2;

@@ -32,6 +32,20 @@ NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
   return result;
 }
 
+// The condition is a predicate. Given a branch, the compiler would work out each value inside its
+// own, one after another.
+NEEDLEFISH_DEVICE void store_if(bool enabled, u16* to, u16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(to),
+               "h"(value), "r"(u32{enabled})
+               : "memory");
+}
+
+NEEDLEFISH_DEVICE void store_if(bool enabled, u32* to, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),
+               "r"(value), "r"(u32{enabled})
+               : "memory");
+}
+
 // Add what differs between lanes, and give load() what is known at compile time, which then costs
 // no instruction.
 struct SharedBytes {
