@@ -204,7 +204,7 @@ def sm90(layer: Layer) -> Product:
     s = layer.scales(1, 4e-4, torch.float32)
 
     def multiply(x: Tensor, x_scale: Tensor, a: Tensor, meta: Tensor, a_scale: Tensor) -> Tensor:
-        return ao.sparse24_fp8_sm90_cutlass_gemm(a, meta, x.T, a_scale, x_scale.T).T
+        return ao.sparse24_fp8_sm90_cutlass_gemm(a, meta, x.T, a_scale=a_scale, b_scale=x_scale.T).T
 
     weight = (*ao.to_sparse_semi_structured_cutlass_sm9x_f8(q), s)
     values = q.view(torch.uint8)[layer.rows].view(E4M3).float() * layer.spread(s)
