@@ -288,7 +288,7 @@ def _pack_experts(experts: Sequence[QuantizedWeight], family: str) -> tuple[Tens
         *experts[0]._operands(), len(experts), torch.stack(indices) if indices else None, family
     )
     for row, expert in zip(packed, experts, strict=True):
-        ops._pack_expert(row, layout, *expert._operands())
+        ops._pack_expert(*expert._operands(), row, layout)
     return packed, layout
 
 

@@ -14,11 +14,12 @@ add_library(needlefish_torch MODULE
   edge_linear.cpp
   edge_tokens.cpp
   experts.cpp
+  fields.cpp
   foreign.cpp
   formats.cpp
   linear.cpp
   marlin_orders.cpp
-  sparsity.cpp
+  pack.cpp
   weights.cpp)
 # PyTorch rounds the product before it adds a zero point.
 set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")

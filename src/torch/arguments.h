@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/errors.h"
 #include "needlefish/context.h"
 #include "needlefish/tensor.h"
 
@@ -51,6 +52,12 @@ Tensor allocate(Sizes sizes, ScalarType type, Device device = Device(torch::head
 
 // The threads that torch.set_num_threads controls.
 void torch_threads(std::int64_t count, const RangeTask& task);
+
+// Declares an operator whose schema is put together from parts.
+template <typename... Parts>
+void define(auto& library, const Parts&... parts) {
+  library.def(concatenate(parts...).c_str());
+}
 
 // All of a contiguous tensor's memory.
 template <typename Element>

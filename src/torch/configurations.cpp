@@ -10,8 +10,8 @@
 #include "cuda/runtime/kernel_cache.h"
 #include "torch/arguments.h"
 #include "torch/experts.h"
+#include "torch/fields.h"
 #include "torch/linear.h"
-#include "torch/weights.h"
 
 namespace needlefish::binding {
 namespace {

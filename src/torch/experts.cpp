@@ -64,7 +64,7 @@ std::int64_t describe_output(const Text& layout, const std::optional<Text>& acti
                         activation ? parse_activation(*activation) : Activation::kNone);
 }
 
-void implement(torch::stable::detail::StableLibrary& library) {
+void implement(auto& library) {
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear_operator));
   library.impl("_grouped_linear_forward", TORCH_BOX(&grouped_linear_operator));
   library.impl("expert_block", TORCH_BOX(&expert_block_operator));
@@ -95,10 +95,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "(Tensor x, Tensor indices, Tensor weights, Tensor gate_up, str gate_up_layout, "
       "Tensor? gate_up_bias, Tensor down, str down_layout, Tensor? down_bias, str activation, "
       "bool fast_accum) -> Tensor";
-  library.def(concatenate("grouped_linear", kGrouped).c_str());
-  library.def(concatenate("_grouped_linear_forward", kGrouped).c_str());
-  library.def(concatenate("expert_block", kBlock).c_str());
-  library.def(concatenate("_expert_block_forward", kBlock).c_str());
+  define(library, "grouped_linear", kGrouped);
+  define(library, "_grouped_linear_forward", kGrouped);
+  define(library, "expert_block", kBlock);
+  define(library, "_expert_block_forward", kBlock);
   library.def("_output_columns(str layout, str? activation) -> int");
 }
 

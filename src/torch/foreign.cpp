@@ -87,10 +87,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "str form, Tensor x, int n, Tensor codes, Tensor? patterns, Tensor? scales, "
       "Tensor? zero_points, Tensor? channel_scales, Tensor? groups, Tensor? source_columns, "
       "Tensor? x_scales, Tensor? bias";
-  library.def(concatenate("_foreign_linear_into(Tensor(a!) y, ", kProduct,
-                          ", str? configuration=None) -> ()")
-                  .c_str());
-  library.def(concatenate("_foreign_configurations(Tensor y, ", kProduct, ") -> str[]").c_str());
+  define(library, "_foreign_linear_into(Tensor(a!) y, ", kProduct,
+         ", str? configuration=None) -> ()");
+  define(library, "_foreign_configurations(Tensor y, ", kProduct, ") -> str[]");
   library.def("_fits_slots(int group_size, bool is_sparse) -> bool");
 }
 

@@ -7,7 +7,8 @@
 #include "core/checks.h"
 #include "core/errors.h"
 #include "needlefish/packed_weight.h"
-#include "torch/weights.h"
+#include "needlefish/sparse_formats.h"
+#include "torch/fields.h"
 
 namespace needlefish::binding {
 namespace {
@@ -93,15 +94,28 @@ Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_p
   return fields;
 }
 
+Fields decode_marlin(const Text& scheme, int64_t n, int64_t k, const Tensor& codes,
+                     const Tensor& meta, const Tensor& scales) {
+  const WeightInfo info = info_of("decode", scheme, n, k, scales.scalar_type(),
+                                  /*has_group_index=*/false, /*has_channel_scales=*/false);
+  Fields fields = allocate_fields(info);
+  decode_marlin_24(info, {stored_bytes(codes), stored_bytes(meta), stored_bytes(scales)},
+                   buffers_of(fields), torch_threads);
+  return fields;
+}
+
+Tensor expand(const Tensor& kept, const Tensor& bitmask) {
+  require(kept.dim() == 2, "decode: the kept values must be [N, K / 2], got ", ShapeOf{kept});
+  Tensor out = allocate({kept.size(0), 2 * kept.size(1)}, kept.scalar_type());
+  expand_bitmask(out.size(0), out.size(1), stored_bytes(kept), stored_bytes(bitmask),
+                 elements<std::byte>(out), torch_threads);
+  return out;
+}
+
 // The stored arrays, as matrices. Those that are not stored are empty.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight(
-    const Text& format, const Text& scheme, const Tensor& codes, const Tensor& scales,
-    const OptionalTensor& zero_points, const OptionalTensor& group_index,
-    const OptionalTensor& channel_scales, bool divide, const OptionalTensor& input_scale,
-    const OptionalTensor& input_zero_point) {
+    const QuantizedView& weight, const Text& format) {
   const StoredLayout layout{format_named(format)};
-  const QuantizedView weight = view_of(scheme, codes, scales, zero_points, group_index,
-                                       channel_scales, divide, input_scale, input_zero_point);
   const auto shapes = stored_shapes(layout, weight.info);
   const auto floats = [](const StoredShape& shape, ScalarType type) {
     return allocate({shape.rows, shape.columns}, type);
@@ -111,7 +125,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight
                     shape.element_bytes == 4 ? ScalarType::Int : ScalarType::Char);
   };
   const Stored<Tensor> out{integers(shapes.codes),
-                           floats(shapes.scales, scales.scalar_type()),
+                           floats(shapes.scales, scalar_type_of(weight.info.scale_type)),
                            integers(shapes.zero_points),
                            integers(shapes.group_index),
                            floats(shapes.channel_scales, ScalarType::Float),
@@ -137,13 +151,20 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kStored =
       "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
       "Tensor? channel_scales, Tensor? input_scale, Tensor? input_zero_point";
-  const auto define = [&](const auto&... parts) { library.def(concatenate(parts...).c_str()); };
-  define("_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool, bool, bool)");
-  define("_stored_shapes(", kLayout, ", ", kOutline, ") -> (int, int, int, int, int, int)");
-  define("_planned_bytes(", kOutline, ", bool gpu) -> int");
-  define("_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ", kFieldResults);
-  define("_encode(str format, ", kFieldArguments,
-         ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool, bool, bool)");
+  define(library, "_stored_shapes(", kLayout, ", ", kOutline,
+         ") -> (int, int, int, int, int, int)");
+  define(library, "_planned_bytes(", kOutline, ", bool gpu) -> int");
+  define(library, "_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ",
+         kFieldResults);
+  define(
+      library,
+      "_decode_marlin_24(str scheme, int n, int k, Tensor codes, Tensor meta, Tensor scales) -> ",
+      kFieldResults);
+  library.def("_expand_bitmask(Tensor kept, Tensor bitmask) -> Tensor");
+  define(library, "_encode(", kFieldArguments,
+         ", str format) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
@@ -154,7 +175,9 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
   library.impl("_decode", TORCH_BOX(&decode_weight));
-  library.impl("_encode", TORCH_BOX(&encode_weight));
+  library.impl("_decode_marlin_24", TORCH_BOX(&decode_marlin));
+  library.impl("_expand_bitmask", TORCH_BOX(&expand));
+  library.impl("_encode", TORCH_BOX(kWithFields<encode_weight>));
 }
 
 }  // namespace needlefish::binding

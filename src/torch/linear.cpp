@@ -110,7 +110,7 @@ Tensor BoundCall::allocate_y(ScalarType type) {
 
 namespace {
 
-void implement(torch::stable::detail::StableLibrary& library) {
+void implement(auto& library) {
   library.impl("linear", TORCH_BOX(&linear_operator));
   library.impl("_linear_forward", TORCH_BOX(&linear_operator));
   library.impl("linear_codes", TORCH_BOX(&linear_codes_operator));
@@ -126,10 +126,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "(Tensor x, Tensor packed, str layout, int n, Tensor? bias, str? activation, bool fast_accum";
   constexpr std::string_view kTokens =
       ", Tensor scales, Tensor? zero_points, ScalarType dtype, Tensor? source";
-  library.def(concatenate("linear", kShared, ") -> Tensor").c_str());
-  library.def(concatenate("_linear_forward", kShared, ") -> Tensor").c_str());
-  library.def(concatenate("linear_codes", kShared, kTokens, ") -> Tensor").c_str());
-  library.def(concatenate("_linear_codes_forward", kShared, kTokens, ") -> Tensor").c_str());
+  define(library, "linear", kShared, ") -> Tensor");
+  define(library, "_linear_forward", kShared, ") -> Tensor");
+  define(library, "linear_codes", kShared, kTokens, ") -> Tensor");
+  define(library, "_linear_codes_forward", kShared, kTokens, ") -> Tensor");
   library.def(
       "quantize_activations(Tensor x, Tensor packed, str layout) -> (Tensor, Tensor, Tensor?)");
   library.def("_describe_activations(str layout) -> (bool, int, bool)");

@@ -200,7 +200,7 @@ def read_unapplied(layer: StoredLayer, read: Read) -> dict[str, Unapplied]:
 
 def encode(weight: QuantizedWeight, format: str) -> dict[str, torch.Tensor]:
     """The stored arrays, by role, as matrices. Those of bytes are int8."""
-    arrays = ops._encode(format, *weight._operands())
+    arrays = ops._encode(*weight._operands(), format)
     return {role: array for role, array in zip(ROLES, arrays, strict=True) if array.numel()}
 
 

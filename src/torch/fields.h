@@ -21,6 +21,12 @@ inline constexpr std::string_view kFieldArguments =
 inline constexpr std::string_view kFieldResults =
     "(str, Tensor, Tensor, Tensor?, Tensor?, Tensor?, bool, Tensor?, Tensor?)";
 
+ScalarType scalar_type_of(ScaleType type);
+
+// That it is a contiguous vector or matrix of `type`, in host memory.
+void check_array(std::string_view operation, std::string_view name, const Tensor& tensor,
+                 ScalarType type, std::int64_t dimensions);
+
 // From Python's Outline. FP4 implies the type of its scales, and that channel scales divide.
 WeightInfo info_of(std::string_view operation, const Text& scheme, std::int64_t n, std::int64_t k,
                    ScalarType scale_type, bool has_group_index, bool has_channel_scales);
@@ -31,10 +37,28 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
                       const OptionalTensor& channel_scales, bool channel_scales_divide,
                       const OptionalTensor& input_scale, const OptionalTensor& input_zero_point);
 
+template <auto kFunction>
+struct WithFields;
+
+template <typename Result, typename... More, Result (*kFunction)(const QuantizedView&, More...)>
+struct WithFields<kFunction> {
+  static Result call(const Text& scheme, const Tensor& codes, const Tensor& scales,
+                     const OptionalTensor& zero_points, const OptionalTensor& group_index,
+                     const OptionalTensor& channel_scales, bool channel_scales_divide,
+                     const OptionalTensor& input_scale, const OptionalTensor& input_zero_point,
+                     More... more) {
+    return kFunction(view_of(scheme, codes, scales, zero_points, group_index, channel_scales,
+                             channel_scales_divide, input_scale, input_zero_point),
+                     more...);
+  }
+};
+
+// Makes an operator that starts with kFieldArguments of a function that starts with their view.
+template <auto kFunction>
+inline constexpr auto kWithFields = &WithFields<kFunction>::call;
+
 // Uninitialised.
 Fields allocate_fields(const WeightInfo& info);
 QuantizedBuffers buffers_of(const Fields& fields);
-
-MatrixView matrix_of(std::string_view operation, std::string_view name, const Tensor& tensor);
 
 }  // namespace needlefish::binding

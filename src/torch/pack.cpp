@@ -1,0 +1,115 @@
+// Private operators that pack weights and unpack them. Every tensor here is in host memory.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "api/checks.h"
+#include "core/errors.h"
+#include "needlefish/experts.h"
+#include "needlefish/packed_weight.h"
+#include "torch/fields.h"
+
+namespace needlefish::binding {
+namespace {
+
+// Reading a weight for one row misses the TLB at every small page. This is only advice, so failure
+// changes nothing.
+void ask_for_huge_pages([[maybe_unused]] std::span<std::byte> bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{1} << 21;
+  void* first = bytes.data();
+  std::size_t size = bytes.size();
+  if (std::align(kHugePage, kHugePage, first, size) != nullptr) {
+    madvise(first, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
+DeviceFamily family_named(const Text& name) {
+  require(name == "cpu" || name == "cuda", "pack: device must be cpu or cuda, got ", Quoted{name});
+  return name == "cpu" ? DeviceFamily::kCpu : DeviceFamily::kCuda;
+}
+
+Tensor allocate_packed(Sizes sizes, DeviceFamily family) {
+  Tensor packed = allocate(sizes, ScalarType::Byte);
+  if (family == DeviceFamily::kCpu) ask_for_huge_pages(elements<std::byte>(packed));
+  return packed;
+}
+
+std::int64_t size_of_layout(const Text& layout) {
+  return static_cast<std::int64_t>(packed_bytes(PackedLayout::parse(layout)));
+}
+
+// The bytes, still on the host, and their layout.
+std::tuple<Tensor, std::string> pack_weight(const QuantizedView& weight, const Text& family) {
+  const PackedLayout layout = plan_layout(weight.info, weight.group_index, family_named(family));
+  const Tensor packed =
+      allocate_packed({static_cast<std::int64_t>(packed_bytes(layout))}, layout.family);
+  pack(weight, layout, elements<std::byte>(packed), torch_threads);
+  return {packed, to_string(layout)};
+}
+
+// Room for `count` experts like the first, and their layout. `group_indices` is [count, K].
+std::tuple<Tensor, std::string> plan_experts(const QuantizedView& first, std::int64_t count,
+                                             const OptionalTensor& group_indices,
+                                             const Text& family) {
+  check_expert_count("pack", count);
+  std::vector experts(count, first);
+  if (group_indices) {
+    check_array("pack", "group_indices", *group_indices, ScalarType::Int, 2);
+    require(group_indices->size(0) == count, "pack: group_indices must have ", count, " rows, got ",
+            ShapeOf{*group_indices});
+    const std::int64_t k = group_indices->size(1);
+    for (std::int64_t index = 0; index < count; ++index) {
+      experts[index].group_index =
+          elements<const std::int32_t>(*group_indices).subspan(index * k, k);
+    }
+  }
+  const PackedLayout layout = plan_layout(experts, family_named(family));
+  return {allocate_packed({count, static_cast<std::int64_t>(expert_stride(layout))}, layout.family),
+          to_string(layout)};
+}
+
+void pack_expert(const QuantizedView& weight, const Tensor& packed, const Text& layout_text) {
+  check_array("pack", "the packed bytes", packed, ScalarType::Byte, 1);
+  const PackedLayout layout = PackedLayout::parse(layout_text);
+  const std::span bytes = elements<std::byte>(packed);
+  const std::size_t size = std::min(packed_bytes(layout), bytes.size());
+  pack(weight, layout, bytes.first(size), torch_threads);
+  std::ranges::fill(bytes.subspan(size), std::byte{0});
+}
+
+Fields unpack_weight(const Tensor& packed, const Text& layout) {
+  check_array("unpack", "the packed bytes", packed, ScalarType::Byte, 1);
+  const PackedView view{PackedLayout::parse(layout), elements<const std::byte>(packed)};
+  check_packed("unpack", view);  // Before the layout decides how much to allocate.
+  Fields fields = allocate_fields(view.layout.info);
+  unpack(view, buffers_of(fields), torch_threads);
+  return fields;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
+  define(library, "_pack(", kFieldArguments, ", str family) -> (Tensor, str)");
+  define(library, "_plan_experts(", kFieldArguments,
+         ", int count, Tensor? group_indices, str family) -> (Tensor, str)");
+  define(library, "_pack_expert(", kFieldArguments, ", Tensor(a!) packed, str layout) -> ()");
+  define(library, "_unpack(Tensor packed, str layout) -> ", kFieldResults);
+  library.def("_packed_bytes(str layout) -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
+  library.impl("_packed_bytes", TORCH_BOX(&size_of_layout));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
+  library.impl("_pack", TORCH_BOX(kWithFields<pack_weight>));
+  library.impl("_plan_experts", TORCH_BOX(kWithFields<plan_experts>));
+  library.impl("_pack_expert", TORCH_BOX(kWithFields<pack_expert>));
+  library.impl("_unpack", TORCH_BOX(&unpack_weight));
+}
+
+}  // namespace needlefish::binding
