@@ -18,7 +18,9 @@ inline float bfloat16_to_float(std::uint16_t bits) {
 inline std::uint16_t float_to_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+  // Just under half a step, and the last kept bit, so that a tie carries only into an odd number.
   const std::uint32_t rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  // A NaN is made quiet, or one whose fraction is all in the dropped bits would become infinite.
   return static_cast<std::uint16_t>((is_nan ? bits | 0x00400000 : rounded) >> 16);
 }
 
@@ -46,6 +48,7 @@ inline std::uint16_t float_to_float16(float value) {
     narrow = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
              std::bit_cast<std::uint32_t>(0.5F);
   } else {
+    // Changes the bias, and rounds as for bfloat16. A carry may go on to infinity, as it should.
     narrow = (magnitude - ((127 - 15) << 23) + 0x0FFF + ((magnitude >> 13) & 1)) >> 13;
   }
   return static_cast<std::uint16_t>(((bits >> 16) & 0x8000) | narrow);
@@ -124,10 +127,20 @@ inline void store_float(void* data, FloatType type, std::int64_t index, float va
   std::memcpy(target, &bits, sizeof bits);
 }
 
+inline float round_to(FloatType type, float value) {
+  float stored = 0;
+  store_float(&stored, type, 0, value);
+  return load_float(&stored, type, 0);
+}
+
 // Elements first, first + stride, and so on. Vectorised when the stride is 1.
 void load_floats(const void* data, FloatType type, std::int64_t first, std::int64_t stride,
                  std::span<float> values);
 void store_floats(void* data, FloatType type, std::int64_t first, std::span<const float> values);
+
+inline void load_row(const MatrixView& matrix, std::int64_t row, std::span<float> values) {
+  load_floats(matrix.data, matrix.type, row * matrix.row_stride, matrix.column_stride, values);
+}
 
 // The least magnitude but zero, or infinity if there is none.
 float least_bfloat16(const void* data, std::int64_t count);

@@ -23,14 +23,8 @@ double below(Extent extent) { return std::max(0.0F, -extent.lowest); }
 double above(Extent extent) { return std::max(0.0F, extent.highest); }
 double magnitude(Extent extent) { return std::max(below(extent), above(extent)); }
 
-// `type` has 16 bits, here and below.
-float round_to_nearest(double value, ScaleType type) {
-  const auto single = static_cast<float>(value);
-  return type == ScaleType::kFloat16 ? float16_to_float(float_to_float16(single))
-                                     : bfloat16_to_float(float_to_bfloat16(single));
-}
-
 // Upward, so that the grid still covers the group, and so that a scale cannot underflow to zero.
+// `type` has 16 bits.
 float round_up(double scale, ScaleType type) {
   const auto with = [=](auto narrow, auto widen) {
     const std::uint16_t bits = narrow(static_cast<float>(scale));
@@ -73,7 +67,8 @@ Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
   const float step = round_up(std::max({width / steps, allowing_slide, keeping_zero_point_finite}),
                               info.scale_type);
   if (step == 0) return grid_of(0, static_cast<float>(middle_code(info.scheme.weight)));
-  return grid_of(step, round_to_nearest(steps / 2 - centre / step, info.scale_type));
+  return grid_of(step, round_to(float_type_of(info.scale_type),
+                                static_cast<float>(steps / 2 - centre / step)));
 }
 
 Grid nvfp4_grid(Extent extent, float divisor) {
@@ -86,6 +81,7 @@ Grid nvfp4_grid(Extent extent, float divisor) {
 // The least power of two that reaches the group.
 Grid mxfp4_grid(Extent extent) {
   const double least = std::max(magnitude(extent) / kFp4Reach, 0x1p-127);
+  // Any bit of the fraction carries into the exponent.
   constexpr std::uint64_t kFraction = (std::uint64_t{1} << 52) - 1;
   const std::uint64_t bits = (std::bit_cast<std::uint64_t>(least) + kFraction) & ~kFraction;
   return grid_of(static_cast<float>(std::bit_cast<double>(bits)));

@@ -15,10 +15,6 @@ namespace {
 
 using layout::kQuadInputs;
 
-void load_row(const MatrixView& matrix, std::int64_t row, std::span<float> values) {
-  load_floats(matrix.data, matrix.type, row * matrix.row_stride, matrix.column_stride, values);
-}
-
 // Calls prune_row(row, its values as floats), on any of the threads.
 template <typename PruneRow>
 void prune_rows(const MatrixView& weight, std::span<std::byte> out, const ParallelFor& parallel_for,

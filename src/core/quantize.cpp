@@ -29,7 +29,7 @@ void for_each_row(const MatrixView& weight, const ParallelFor& parallel_for, con
   run_parallel(parallel_for, weight.rows, [&](std::int64_t begin, std::int64_t end) {
     std::vector<float> values(weight.columns);
     for (std::int64_t row = begin; row < end; ++row) {
-      load_floats(weight.data, weight.type, row * weight.row_stride, weight.column_stride, values);
+      load_row(weight, row, values);
       check_finite("quantize", "the weight", row, values);
       visit(row, std::span(values));
     }

@@ -67,7 +67,7 @@ class Block {
     for_tokens([&](std::int64_t begin, std::int64_t end) {
       std::vector<float> values(x.columns);
       for (std::int64_t token = begin; token < end; ++token) {
-        load_floats(x.data, x.type, token * x.row_stride, x.column_stride, values);
+        load_row(x, token, values);
         for (const std::int32_t row : rows_of(token)) {
           if (row != kElsewhere) store_floats(rows.bytes.get(), x.type, row * x.columns, values);
         }
@@ -93,7 +93,7 @@ class Block {
       std::vector<float> values(rows.columns);
       std::vector<float> sums;
       for (std::int64_t token = begin; token < end; ++token) {
-        load_floats(given.data, given.type, token * given.row_stride, given.column_stride, weights);
+        load_row(given, token, weights);
         sums.assign(rows.columns, 0);
         for (std::int64_t choice = 0; choice < choices_; ++choice) {
           const std::int32_t row = rows_of(token)[choice];

@@ -95,8 +95,7 @@ class FloatProduct final : public Product {
       if (tokens) {
         token_scales[row] = widen(tokens->read(pass_first + row), scheme, values);
       } else {
-        load_floats(x.data, x.type, (pass_first + row) * x.row_stride, x.column_stride,
-                    std::span(values, x.columns));
+        load_row(x, pass_first + row, std::span(values, x.columns));
       }
       for (std::int64_t block = 0; block < blocks_; ++block) {
         const auto [first, count] = positions_of(block);

@@ -106,6 +106,8 @@ void restore_codes(std::span<const std::uint8_t> ordered,
   }
 }
 
+// Eight codes lie one to a byte. A shift of 32 - 4 lays the last four on the empty high nibbles of
+// the first four, and the opposite shift takes them back.
 void write_words(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
   for (std::int64_t position = 0; position < std::ssize(ordered); position += kWordPositions) {
     std::uint64_t codes = 0;

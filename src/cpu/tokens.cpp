@@ -33,15 +33,6 @@ std::optional<TokenScale> read_static_scale(const PackedView& weight) {
   return stored;
 }
 
-// Rounds each square to `type`.
-void square(std::span<float> values, FloatType type) {
-  for (float& value : values) {
-    float stored = 0;
-    store_float(&stored, type, 0, value * value);
-    value = load_float(&stored, type, 0);
-  }
-}
-
 }  // namespace
 
 // Compares bits, which vectorises and ranks NaN beyond infinity.
@@ -91,12 +82,14 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Ac
 
 Token TokenReader::read(std::int64_t row) {
   if (given_.codes != nullptr) return read_given(row);
-  load_floats(x_.data, x_.type, row * x_.row_stride, x_.column_stride, values_);
+  load_row(x_, row, values_);
   if (squared_relu_) {
     for (float& value : values_) value = value < 0 ? 0 : value;  // Keeps a NaN.
   }
   if (prunes_) prune_by_magnitude(values_);
-  if (squared_relu_) square(values_, x_.type);
+  if (squared_relu_) {
+    for (float& value : values_) value = round_to(x_.type, value * value);
+  }
   TokenScale scale{};
   for (std::int64_t group = 0; group < groups_; ++group) {
     const std::int64_t first = group * group_size_;

@@ -21,11 +21,7 @@ EdgeScale mark_as_nan(std::span<std::uint8_t> codes) {
 
 // Neither extreme is NaN.
 EdgeScale choose_scale(cpu::Extremes extremes, FloatType type) {
-  const auto rounded = [type](float value) {
-    float narrow = 0;
-    store_float(&narrow, type, 0, value);
-    return load_float(&narrow, type, 0);
-  };
+  const auto rounded = [type](float value) { return round_to(type, value); };
   const float scale =
       std::max(rounded(rounded(extremes.high - extremes.low) / (kHighest - kLowest)), 0x1p-23F);
   if (std::isinf(scale)) return {scale, 0};

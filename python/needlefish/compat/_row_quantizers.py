@@ -61,7 +61,7 @@ def _float8_cutlass_quant(x: Tensor, target_dtype: torch.dtype) -> QuantizedRows
 
 
 def unpack_int4(packed: Tensor) -> Tensor:
-    return (unpack_fields(packed, 4) ^ 8).to(torch.int8) - 8
+    return (unpack_fields(packed, 4) ^ 8).to(torch.int8) - 8  # Extends the nibble's sign.
 
 
 def _largest_magnitudes(check: Checks, x: Tensor, k_step: int = 1) -> Tensor:

@@ -30,7 +30,8 @@ class ExpansionOf {
     return vector;
   }
 
-  // A quad is a word's four bytes, or their low or high nibbles.
+  // A quad is a word's four bytes, or their low or high nibbles. The word starts with the zero code
+  // in every field, so an exclusive-or with (code ^ zero) puts a code in its place without a mask.
   template <int kBits>
   static void to_words(const PanelBlock& block, std::byte* dense) {
     constexpr int kWordQuads = 8 / kBits;
