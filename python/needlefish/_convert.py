@@ -1,32 +1,36 @@
 """Turns a model's linear layers into `Linear`, and its experts into `Experts`, in place."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from needlefish._checks import require_type
 from needlefish._float_experts import (
     STACKS,
     Form,
     become_experts,
-    find_routers,
     holds_float_experts,
     joined,
     read_form,
     scheme_for_experts,
 )
-from needlefish._module import Linear
+from needlefish._float_layers import (
+    Filter,
+    become_linear,
+    default_filter,
+    finds_output_heads,
+    is_conv1d,
+    select_layers,
+)
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import UNQUANTIZED, describe_scheme, narrowest, quantize
 from needlefish._squared_relu import SquaredRelus
 
 Model = TypeVar("Model", bound=nn.Module)
-Filter = Callable[[str, nn.Module], bool]
 
 
 def quantize_(
@@ -56,8 +60,8 @@ def quantize_(
     require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
-    wanted = filter or _default_filter(model)
-    layers = _select_layers(model, wanted)
+    wanted = filter or default_filter(model)
+    layers = select_layers(model, wanted)
     experts = _select_experts(model, wanted, scheme)
 
     if keep is not None:
@@ -66,11 +70,12 @@ def quantize_(
     if unknown := keep.keys() - layers.keys():
         raise ValueError(f"quantize_: keep must name layers to quantise, got {unknown.pop()!r}")
     schemes = dict.fromkeys(layers, scheme)
-    if squared_relus := SquaredRelus(model) if scheme.endswith("-relu2") else None:
+    squared_relus = SquaredRelus(model) if scheme.endswith("-relu2") else None
+    if squared_relus:
         schemes = squared_relus.schemes("quantize_", layers, scheme)
 
     keys = {
-        name: (id(layer.weight), _is_conv1d(layer), schemes[name], id(keep.get(name)))
+        name: (id(layer.weight), is_conv1d(layer), schemes[name], id(keep.get(name)))
         for name, layer in layers.items()
     }
     packed: dict[object, PackedWeight] = {}  # Layers that share a weight still do after.
@@ -91,41 +96,14 @@ def quantize_(
     return model
 
 
-def become_linear(layer: nn.Module, weight: PackedWeight, fast_accum: bool) -> None:
-    """In place, so that hooks and references to the layer survive."""
-    layer.__class__ = Linear
-    layer.weight = weight
-    layer.fast_accum = fast_accum  # type: ignore[assignment]
-    layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
-
-
 def pack_output_head(model: nn.Module) -> None:
     """Prepacks a float head on the CPU, where it can be half of the bytes read for a token."""
-    is_head = _finds_output_heads(model)
+    is_head = finds_output_heads(model)
 
     def is_head_on_cpu(name: str, layer: nn.Module) -> bool:
         return is_head(name, layer) and layer.weight.device == torch.device("cpu")
 
     quantize_(model, UNQUANTIZED, is_head_on_cpu)
-
-
-def _select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or _is_conv1d(module))
-        # nn.MultiheadAttention never calls this layer: it takes the weight apart itself.
-        and not isinstance(module, NonDynamicallyQuantizableLinear)
-        and wanted(name, module)
-    }
-    custom = [name for name, layer in layers.items() if not _is_plain(layer)]
-    if custom:
-        warnings.warn(
-            "quantize_: left these layers alone, because they have a forward of their own or a "
-            f"computed weight: {', '.join(map(repr, custom))}",
-            stacklevel=3,
-        )
-    return {name: layer for name, layer in layers.items() if name not in custom}
 
 
 def _select_experts(
@@ -148,50 +126,15 @@ def _select_experts(
     return selected
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
-    return any(_is_conv1d_class(cls) for cls in type(module).__mro__)
-
-
-def _is_conv1d_class(cls: type) -> bool:
-    # By name, because importing Transformers takes seconds.
-    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether it computes x Wᵀ + b from its own two parameters."""
-    defines_forward = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if defines_forward is not nn.Linear and not _is_conv1d_class(defines_forward):
-        return False
-    return {"weight", "bias"} <= layer._parameters.keys()
-
-
-def _default_filter(model: nn.Module) -> Filter:
-    is_head, routers = _finds_output_heads(model), find_routers(model)
-    return lambda name, layer: not (is_head(name, layer) or layer in routers)
-
-
-def _finds_output_heads(model: nn.Module) -> Filter:
-    modules = list(model.modules())
-    heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]  # type: ignore[operator]
-    embeddings = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
-
-    def is_head(name: str, layer: nn.Module) -> bool:
-        is_named_head = name.rpartition(".")[2] == "lm_head"
-        return is_named_head or layer in heads or id(getattr(layer, "weight", None)) in embeddings
-
-    return is_head
-
-
 def _pack_layer(
     name: str, layer: nn.Module, scheme: str, keep: torch.Tensor | None
 ) -> PackedWeight:
     weight = layer.get_parameter("weight")
     with _errors_of(name):
-        values = weight.t() if _is_conv1d(layer) else weight
+        values = weight.t() if is_conv1d(layer) else weight
         if scheme == UNQUANTIZED and weight.is_cpu:
             values = narrowest(values.detach())
-        if isinstance(keep, torch.Tensor) and _is_conv1d(layer):
+        if isinstance(keep, torch.Tensor) and is_conv1d(layer):
             keep = keep.t()
         quantized = quantize(values, scheme, keep=keep)
         return as_parameter(pack(quantized, weight.device, weight.dtype))

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from needlefish._float_experts import DOWN, GATE_UP, STACKS, Rows
+from needlefish._float_layers import weight_shape
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._slicing import concatenate, share_of_columns
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._plan import Plan
-from needlefish.checkpoints._skeleton import weight_shape
 
 _GATHERED = ("colwise_gather_output", "colwise_rep")
 _SPLIT_INPUT = ("rowwise_split_input", "rowwise_rep")

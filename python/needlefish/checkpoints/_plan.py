@@ -8,12 +8,12 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from needlefish._convert import _default_filter, _is_conv1d
 from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
+from needlefish._float_layers import default_filter, is_conv1d, weight_shape
 from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
-from needlefish.checkpoints._skeleton import Skeleton, weight_shape
+from needlefish.checkpoints._skeleton import Skeleton
 from needlefish.checkpoints._stacks import FoundStack, StoredStack, find_stacks
 from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
@@ -341,7 +341,7 @@ class Plan:
 
     def _add_scheme(self, scheme: str) -> None:
         skeleton = self.skeleton
-        wanted = _default_filter(skeleton.model)
+        wanted = default_filter(skeleton.model)
         shared = {*skeleton.ties, *skeleton.ties.values()}
         left = []
         schemes: dict[str, str] = {}
@@ -363,7 +363,7 @@ class Plan:
                 outline = _outline(schemes.get(module_path, scheme), weight_shape(layer), is_half)
                 with located(module_path):
                     description = self._describe_layer(self._stored_path(key), "float", outline)
-                self.layers[key] = PlannedLayer(description, module_path, header, _is_conv1d(layer))
+                self.layers[key] = PlannedLayer(description, module_path, header, is_conv1d(layer))
         if left:
             self.notes.append(
                 f"{first_of(left)} stays float: the model keeps it in float32, or uses it "

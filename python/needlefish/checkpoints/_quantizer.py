@@ -9,8 +9,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from needlefish._float_experts import STACKS
+from needlefish._float_layers import weight_shape
 from needlefish._module import Linear
-from needlefish.checkpoints._skeleton import weight_shape
 
 _METHOD = "needlefish"  # Never written to a file.
 

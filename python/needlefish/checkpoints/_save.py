@@ -16,8 +16,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from needlefish._checks import host_tensor, require_type
-from needlefish._convert import _is_conv1d
 from needlefish._float_experts import holds_float_experts
+from needlefish._float_layers import is_conv1d
 from needlefish._fusion import unfused
 from needlefish._packed_weight import PackedWeight
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
@@ -182,7 +182,7 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
     names = {key: name for name, key in keys.items()}
     paths: dict[str, None] = {}
     for path, module in model.named_modules():
-        is_linear = isinstance(module, nn.Linear) or _is_conv1d(module)
+        is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
         is_linear |= _is_prepacked(getattr(module, "weight", None))
         # To other loaders, a router of experts is a linear layer too.
         if is_linear or type(module).__name__.endswith("Router"):

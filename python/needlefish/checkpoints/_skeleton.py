@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from needlefish._convert import _is_conv1d, _is_plain
 from needlefish._float_experts import holds_float_experts, read_form
+from needlefish._float_layers import is_called_linear, is_plain
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._errors import located, show
 from needlefish.checkpoints._source import CONFIG, Folder
@@ -95,12 +94,10 @@ class Skeleton:
         """The layer whose weight this is, if a `Linear` can stand in for it."""
         path, _, name = key.rpartition(".")
         layer: nn.Module = self.model.get_submodule(path)
-        if name != "weight" or not (isinstance(layer, nn.Linear) or _is_conv1d(layer)):
-            return None
-        if isinstance(layer, NonDynamicallyQuantizableLinear):  # Its parent reads the weight.
+        if name != "weight" or not is_called_linear(layer):
             return None
         # Falcon's own forward only adds the bias as a separate step.
-        return layer if _is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
+        return layer if is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
 
     def router(self, key: str) -> nn.Module | None:
         """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
@@ -118,12 +115,6 @@ class Skeleton:
 
     def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
         return _matches(self.model._get_dtype_plan(dtype), key)
-
-
-def weight_shape(layer: nn.Module) -> tuple[int, int]:
-    """[N, K]."""
-    rows, columns = layer.get_parameter("weight").shape
-    return (columns, rows) if _is_conv1d(layer) else (rows, columns)
 
 
 def _matches(patterns: Any, name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from needlefish._convert import _select_layers, become_linear
+from needlefish._float_layers import become_linear, select_layers
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._configs import Config
@@ -85,7 +85,7 @@ def _layers(check: Checks, model: nn.Module, filter_fn: FilterFn | None) -> dict
     def wanted(name: str, layer: nn.Module) -> bool:
         return isinstance(layer, nn.Linear) and (filter_fn is None or filter_fn(layer, name))
 
-    return _select_layers(model, wanted)
+    return select_layers(model, wanted)
 
 
 def _weight(layer: nn.Module) -> Tensor:
