@@ -1,21 +1,14 @@
 """Layers of experts: one grouped product, and a whole block of two."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from needlefish import _expert_operators as operators
 from needlefish._activation_functions import output_columns
 from needlefish._checks import require_type
-from needlefish._library import ops
-from needlefish._operators import autocast, require_device
+from needlefish._operators import may_need_grad
 from needlefish._packed_module import PackedModule
-from needlefish._packed_weight import PackedExperts, PackedWeight, as_parameter, refuse_tangents
-
-_Operator = Callable[..., Tensor]
+from needlefish._packed_weight import PackedExperts, PackedWeight, as_parameter
 
 
 def grouped_linear(
@@ -45,11 +38,9 @@ def grouped_linear(
     if activation is not None:
         require_type("grouped_linear", "activation", activation, str)
     require_type("grouped_linear", "fast_accum", fast_accum, bool)
-    operator = ops.grouped_linear if _may_need_grad(x, bias) else ops._grouped_linear_forward
-    y: Tensor = operator.default(
-        x, weight._bytes, weight._layout, offsets, bias, activation, fast_accum
-    )
-    return y
+    needs_grad = may_need_grad(x, bias)
+    operator = operators.grouped_linear if needs_grad else operators.grouped_linear_forward
+    return operator(x, weight._bytes, weight._layout, offsets, bias, activation, fast_accum)
 
 
 def expert_block(
@@ -64,12 +55,11 @@ def expert_block(
     fast_accum: bool,
 ) -> Tensor:
     _require_tensors("Experts", hidden_states=x, top_k_index=indices, top_k_weights=weights)
-    may_need_grad = _may_need_grad(x, weights, gate_up_bias, down_bias)
-    operator = ops.expert_block if may_need_grad else ops._expert_block_forward
+    needs_grad = may_need_grad(x, weights, gate_up_bias, down_bias)
+    operator = operators.expert_block if needs_grad else operators.expert_block_forward
     first = (gate_up._bytes, gate_up._layout, gate_up_bias)
     second = (down._bytes, down._layout, down_bias)
-    y: Tensor = operator.default(x, indices, weights, *first, *second, activation, fast_accum)
-    return y
+    return operator(x, indices, weights, *first, *second, activation, fast_accum)
 
 
 class Experts(PackedModule):
@@ -144,80 +134,4 @@ def _require_tensors(operation: str, **tensors: Tensor) -> None:
         require_type(operation, name, tensor, Tensor)
 
 
-def _may_need_grad(*tensors: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0:
-        refuse_tangents(*tensors)
-    return torch.compiler.is_exporting() or (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    )
-
-
-def _fake_grouped_linear(
-    x: Tensor,
-    packed: Tensor,
-    layout: str,
-    offsets: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    fast_accum: bool,
-) -> Tensor:
-    require_device("grouped_linear", x, weight=packed, offsets=offsets, bias=bias)
-    return x.new_empty((*x.shape[:-1], ops._output_columns(layout, activation)))
-
-
-def _fake_expert_block(x: Tensor, *operands: Any) -> Tensor:
-    indices, weights, gate_up, _, gate_up_bias, down, down_layout, down_bias, _, _ = operands
-    require_device("Experts", x, top_k_index=indices, top_k_weights=weights, gate_up=gate_up)
-    require_device("Experts", x, gate_up_bias=gate_up_bias, down=down, down_bias=down_bias)
-    return x.new_empty((*x.shape[:-1], ops._output_columns(down_layout, None)))
-
-
-def _autocast_operator(
-    operator: _Operator, positions: tuple[int, ...], device_type: str, *operands: Any
-) -> Tensor:
-    dtype = torch.get_autocast_dtype(device_type)
-    cast = [
-        autocast(operand, dtype) if index in positions and operand is not None else operand
-        for index, operand in enumerate(operands)
-    ]
-    with torch.autocast(device_type, enabled=False):
-        return operator(*cast)
-
-
-# An operator, so that a forward pass compiles with gradients on, and only a backward pass raises.
-@torch.library.custom_op("needlefish::_no_gradient_through_experts", mutates_args=())
-def _no_gradient(grad: Tensor, shape: list[int]) -> Tensor:
-    raise NotImplementedError("experts have no gradient; detach their inputs")
-
-
-@_no_gradient.register_fake
-def _(grad: Tensor, shape: list[int]) -> Tensor:
-    return grad.new_empty(shape)
-
-
-def _save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [list(t.shape) if isinstance(t, Tensor) else None for t in inputs]
-
-
-def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-    return tuple(_no_gradient(grad, shape) if need else None for need, shape in needs)
-
-
-def _register(name: str, fake: _Operator, floats: tuple[int, ...]) -> None:
-    """In pairs, as `linear` is. `floats` are the positions of x and the biases."""
-    with_gradient = getattr(ops, name).default
-    for operator in (with_gradient, getattr(ops, f"_{name}_forward").default):
-        torch.library.register_fake(operator, fake, lib=_library)
-        for device_type in ("cpu", "cuda"):
-            cast = partial(_autocast_operator, operator, floats, device_type)
-            _library.impl(operator, cast, f"Autocast{device_type.upper()}")
-    torch.library.register_autograd(
-        with_gradient, _refuse_backward, setup_context=_save_shapes, lib=_library
-    )
-
-
-_library = torch.library.Library("needlefish", "FRAGMENT")
-_register("grouped_linear", _fake_grouped_linear, floats=(0, 4))
-_register("expert_block", _fake_expert_block, floats=(0, 5, 8))
 torch.serialization.add_safe_globals([Experts])

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from needlefish._activation_functions import FUNCTIONS, output_columns
 from needlefish._library import ops
@@ -49,6 +50,20 @@ def _(packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype) -> 
 def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if eligible else tensor
+
+
+def may_need_grad(*tensors: torch.Tensor | None) -> bool:
+    """Whether to call the first of a pair. An exported program may later meet any input."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(*tensors)
+    return torch.compiler.is_exporting() or (
+        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    )
+
+
+def refuse_tangents(*tensors: torch.Tensor | None) -> None:
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("linear: gradients are reverse-mode only, got a dual tensor")
 
 
 def require_device(operation: str, x: torch.Tensor, **operands: torch.Tensor | None) -> None:

@@ -28,7 +28,7 @@ class PackedWeight(Tensor):
     """
 
     _bytes: Tensor  # uint8 [nbytes]
-    _layout: str  # Opaque: only C++ reads it, unless it is one of _blas.TYPES.
+    _layout: str  # One of _blas.TYPES, or else for C++ to parse.
     _scheme: str
     _n: int  # shape[-2], without the cost of __torch_function__.
     _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
@@ -247,12 +247,12 @@ def linear(
         return _linear_codes(x, weight, bias, activation, fast_accum)
     if weight._layout in _blas.TYPES:
         return _blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
+    # As `may_need_grad`, without the call.
     if forward_ad._current_level >= 0:
-        refuse_tangents(x, bias)
+        _operators.refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
-    # An exported program may later meet an input that needs a gradient.
     operator = _operators.linear if needs_grad or is_exporting() else _operators.linear_forward
     return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
 
@@ -263,7 +263,7 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     require_type("quantize_activations", "weight", weight, PackedWeight)
     _refuse_rows("quantize_activations", weight)
     if forward_ad._current_level >= 0:
-        refuse_tangents(x)
+        _operators.refuse_tangents(x)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         x = _operators.autocast(x, torch.get_autocast_dtype(device_type))
@@ -305,13 +305,8 @@ def _linear_codes(
             "linear: shared codes must be made for a scheme that agrees on -relu2, got others "
             f"for {weight.scheme}"
         )
-    floats = (x._source, bias, x.scales, x.codes)
-    if forward_ad._current_level >= 0:
-        refuse_tangents(*floats)
-    needs_grad = is_grad_enabled() and any(t is not None and t.requires_grad for t in floats)
-    operator = (
-        _operators.linear_codes if needs_grad or is_exporting() else _operators.linear_codes_forward
-    )
+    needs_grad = _operators.may_need_grad(x._source, bias, x.scales, x.codes)
+    operator = _operators.linear_codes if needs_grad else _operators.linear_codes_forward
     shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
     return operator(*shared, x.scales, x.zero_points, x.dtype, x._source)
 
@@ -325,11 +320,6 @@ def _refuse_rows(operation: str, weight: PackedWeight) -> None:
         raise ValueError(
             f"{operation}: the weight's scheme must have quantised activations, got {UNQUANTIZED}"
         )
-
-
-def refuse_tangents(*tensors: Tensor | None) -> None:
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-        raise NotImplementedError("linear: gradients are reverse-mode only, got a dual tensor")
 
 
 def _wrap(

@@ -1,0 +1,90 @@
+"""What PyTorch must know of the operators on experts: output shapes, autocast, and no gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from needlefish._library import ops
+from needlefish._operators import autocast, require_device
+
+_Operator = Callable[..., Tensor]
+
+grouped_linear: _Operator = ops.grouped_linear.default
+grouped_linear_forward: _Operator = ops._grouped_linear_forward.default
+expert_block: _Operator = ops.expert_block.default
+expert_block_forward: _Operator = ops._expert_block_forward.default
+
+
+def _fake_grouped_linear(
+    x: Tensor,
+    packed: Tensor,
+    layout: str,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+) -> Tensor:
+    require_device("grouped_linear", x, weight=packed, offsets=offsets, bias=bias)
+    return x.new_empty((*x.shape[:-1], ops._output_columns(layout, activation)))
+
+
+def _fake_expert_block(x: Tensor, *operands: Any) -> Tensor:
+    indices, weights, gate_up, _, gate_up_bias, down, down_layout, down_bias, _, _ = operands
+    require_device("Experts", x, top_k_index=indices, top_k_weights=weights, gate_up=gate_up)
+    require_device("Experts", x, gate_up_bias=gate_up_bias, down=down, down_bias=down_bias)
+    return x.new_empty((*x.shape[:-1], ops._output_columns(down_layout, None)))
+
+
+def _autocast_operator(
+    operator: _Operator, positions: tuple[int, ...], device_type: str, *operands: Any
+) -> Tensor:
+    dtype = torch.get_autocast_dtype(device_type)
+    cast = [
+        autocast(operand, dtype) if index in positions and operand is not None else operand
+        for index, operand in enumerate(operands)
+    ]
+    with torch.autocast(device_type, enabled=False):
+        return operator(*cast)
+
+
+# An operator, so that a forward pass compiles with gradients on, and only a backward pass raises.
+@torch.library.custom_op("needlefish::_no_gradient_through_experts", mutates_args=())
+def _no_gradient(grad: Tensor, shape: list[int]) -> Tensor:
+    raise NotImplementedError("experts have no gradient; detach their inputs")
+
+
+@_no_gradient.register_fake
+def _(grad: Tensor, shape: list[int]) -> Tensor:
+    return grad.new_empty(shape)
+
+
+def _save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shapes = [list(t.shape) if isinstance(t, Tensor) else None for t in inputs]
+
+
+def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    needs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
+    return tuple(_no_gradient(grad, shape) if need else None for need, shape in needs)
+
+
+def _register(
+    with_gradient: Any, forward: _Operator, fake: _Operator, floats: tuple[int, ...]
+) -> None:
+    """In pairs, as `linear` is. `floats` are the positions of x and the biases."""
+    operator: Any
+    for operator in (with_gradient, forward):
+        torch.library.register_fake(operator, fake, lib=_library)
+        for device_type in ("cpu", "cuda"):
+            cast = partial(_autocast_operator, operator, floats, device_type)
+            _library.impl(operator, cast, f"Autocast{device_type.upper()}")
+    torch.library.register_autograd(
+        with_gradient, _refuse_backward, setup_context=_save_shapes, lib=_library
+    )
+
+
+_library = torch.library.Library("needlefish", "FRAGMENT")
+_register(grouped_linear, grouped_linear_forward, _fake_grouped_linear, floats=(0, 4))
+_register(expert_block, expert_block_forward, _fake_expert_block, floats=(0, 5, 8))
