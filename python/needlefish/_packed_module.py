@@ -46,10 +46,7 @@ class PackedModule(torch.nn.Module):
             weight = getattr(self, name)
             stems = _stems(prefix + name, weight)
             for stem, part in zip(stems, unpack_parts(weight), strict=True):
-                tensors = _portable.encode(part)
-                # Only this small one goes to the device, to tell `assign=True` where that was.
-                tensors["format"] = tensors["format"].to(weight.device)
-                destination.update({f"{stem}.{field}": t for field, t in tensors.items()})
+                destination.update(_portable.to_state(stem, part, weight.device))
         with self._weights_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -66,7 +63,8 @@ class PackedModule(torch.nn.Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         for name in self._weight_names:
             key = prefix + name
-            parts = {stem: _take(state_dict, stem) for stem in _stems(key, getattr(self, name))}
+            stems = _stems(key, getattr(self, name))
+            parts = {stem: _portable.take_from_state(state_dict, stem) for stem in stems}
             if state_dict.pop(key, None) is not None:
                 error_msgs.append(
                     f"{key}: a quantised layer loads the portable form, got a plain weight. "
@@ -78,7 +76,7 @@ class PackedModule(torch.nn.Module):
                 except (ValueError, TypeError) as error:
                     error_msgs.append(str(error))
             else:
-                missing_keys.extend(f"{s}.{f}" for s in parts for f in _portable.REQUIRED_NAMES)
+                missing_keys.extend(each for s in stems for each in _portable.required_keys(s))
         with self._weights_hidden():
             super()._load_from_state_dict(
                 state_dict,
@@ -122,11 +120,6 @@ class PackedModule(torch.nn.Module):
 
 def _stems(key: str, weight: PackedWeight) -> list[str]:
     return [key] if weight.dim() == 2 else [f"{key}.{e}" for e in range(weight.shape[0])]
-
-
-def _take(state_dict: dict[str, Any], stem: str) -> dict[str, Tensor]:
-    keys = {field: f"{stem}.{field}" for field in _portable.NAMES}
-    return {field: state_dict.pop(key) for field, key in keys.items() if key in state_dict}
 
 
 def _require_fit(scheme: str, shape: torch.Size, current: PackedWeight) -> None:

@@ -17,8 +17,7 @@ from needlefish._library import ops
 from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight, describe_scheme
 
 VERSION = 1
-REQUIRED_NAMES = ("format", "codes", "scales")
-NAMES = ("format", *TENSOR_NAMES)
+_REQUIRED_NAMES = ("format", "codes", "scales")
 
 _OPERATION = "loading a quantised weight"
 _LONGEST_HEADER = 1024
@@ -45,7 +44,7 @@ def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
 
 def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     host = {name: host_tensor(_OPERATION, name, tensor) for name, tensor in tensors.items()}
-    if missing := [name for name in REQUIRED_NAMES if name not in host]:
+    if missing := [name for name in _REQUIRED_NAMES if name not in host]:
         raise ValueError(f"{_OPERATION}: {missing} must be present, got only {sorted(host)}")
     scheme, (n, k), names, divide = _read_header(host.pop("format"))
     facts = describe_scheme(_OPERATION, scheme)
@@ -69,6 +68,24 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
         raise ValueError(f"{_OPERATION}: codes must have N = {n} rows, got {len(codes)}")
     arrays: dict[str, Any] = {**host, "codes": codes, "scales": scales, "zero_points": zero_points}
     return QuantizedWeight(scheme, **arrays, channel_scales_divide=divide)
+
+
+def to_state(stem: str, weight: QuantizedWeight, device: torch.device) -> dict[str, torch.Tensor]:
+    """The entries of a state dict, for a weight that is packed on `device`."""
+    tensors = encode(weight)
+    # Only this small one goes to the device, to tell `assign=True` where that was.
+    tensors["format"] = tensors["format"].to(device)
+    return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def take_from_state(state: dict[str, Any], stem: str) -> dict[str, torch.Tensor]:
+    """Removes those that it has, and returns them for `decode`."""
+    keys = {name: f"{stem}.{name}" for name in ("format", *TENSOR_NAMES)}
+    return {name: state.pop(key) for name, key in keys.items() if key in state}
+
+
+def required_keys(stem: str) -> list[str]:
+    return [f"{stem}.{name}" for name in _REQUIRED_NAMES]
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> int:

@@ -63,14 +63,13 @@ class FusedLinear(Linear):
         self, state: dict[str, Any], prefixes: Mapping[str, str], missing: list[str]
     ) -> dict[str, Tensor]:
         """Takes the parts' entries out of `state`, and returns them as one `Linear`'s."""
-        weights, biases, device = {}, {}, None
+        weights, biases, device = {}, {}, self.weight.device
         for name, prefix in prefixes.items():
-            keys = {field: f"{prefix}weight.{field}" for field in _portable.NAMES}
-            if tensors := {field: state.pop(key) for field, key in keys.items() if key in state}:
+            if tensors := _portable.take_from_state(state, f"{prefix}weight"):
                 weights[name], device = _portable.decode(tensors), tensors["format"].device
                 self._require_shape(name, "weight", weights[name].shape, self.in_features)
             else:
-                missing += [keys[field] for field in _portable.REQUIRED_NAMES]
+                missing += _portable.required_keys(f"{prefix}weight")
             if self.bias is not None and f"{prefix}bias" in state:
                 biases[name] = state.pop(f"{prefix}bias")
                 self._require_shape(name, "bias", biases[name].shape)
@@ -80,9 +79,7 @@ class FusedLinear(Linear):
         joined: dict[str, Tensor] = {}
         if weights:
             parts = [weights.get(name) or self.weight_of(name) for name in self.rows]
-            tensors = _portable.encode(_join_weights(parts, self.activation))
-            tensors["format"] = tensors["format"].to(device)  # Where `assign=True` puts it.
-            joined |= {f"weight.{field}": tensor for field, tensor in tensors.items()}
+            joined |= _portable.to_state("weight", _join_weights(parts, self.activation), device)
         if biases and self.bias is not None:
             like = next(iter(biases.values()))
             for name in self.rows.keys() - biases.keys():
@@ -164,9 +161,8 @@ class FusedPart(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        tensors = _portable.encode(self._whole.weight_of(self._name))
-        tensors["format"] = tensors["format"].to(self._whole.weight.device)
-        destination |= {f"{prefix}weight.{field}": tensor for field, tensor in tensors.items()}
+        weight, device = self._whole.weight_of(self._name), self._whole.weight.device
+        destination |= _portable.to_state(f"{prefix}weight", weight, device)
         if (bias := self.bias) is not None:
             destination[f"{prefix}bias"] = bias.detach().clone()  # Files share no memory.
 
