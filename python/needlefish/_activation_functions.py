@@ -20,7 +20,7 @@ def _clamped_swiglu(y: Tensor) -> Tensor:
     return gate * (_CLAMPED_SLOPE * gate).sigmoid() * (up + 1)
 
 
-GATED: dict[str | None, Callable[[Tensor], Tensor]] = {
+GATED: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": partial(_gated, functional.silu),
     "geglu": partial(_gated, functional.gelu),
     "geglu_tanh": partial(_gated, partial(functional.gelu, approximate="tanh")),

@@ -1,4 +1,7 @@
-"""Checks of Python types. The rules about shapes and values live in C++."""
+"""Checks of Python types, and the wording of errors. Rules about shapes and values live in C++."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -30,3 +33,23 @@ def host_tensor(
         # PyTorch keeps pinned memory for the next call, so the copy meets no page faults.
         return torch.empty_like(value, device="cpu", pin_memory=True).copy_(value.detach())
     return value.detach().cpu()
+
+
+@contextmanager
+def errors_of(place: str) -> Iterator[None]:
+    """Puts `place` before the message of a bad argument's error."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{place}: {error}") from error
+
+
+def either(choices: Iterable[object]) -> str:
+    *others, last = map(repr, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    name = next((name for name in ours if ours[name] != theirs[name]), None)
+    return name and f"must agree on {name}, got {ours[name]} and {theirs[name]}"

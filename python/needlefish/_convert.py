@@ -1,14 +1,13 @@
 """Turns a model's linear layers into `Linear`, and its experts into `Experts`, in place."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from needlefish._checks import require_type
+from needlefish._checks import errors_of, require_type
 from needlefish._float_experts import (
     STACKS,
     Form,
@@ -130,7 +129,7 @@ def _pack_layer(
     name: str, layer: nn.Module, scheme: str, keep: torch.Tensor | None
 ) -> PackedWeight:
     weight = layer.get_parameter("weight")
-    with _errors_of(name):
+    with errors_of(f"quantize_: layer {name!r}"):
         values = weight.t() if is_conv1d(layer) else weight
         if scheme == UNQUANTIZED and weight.is_cpu:
             values = narrowest(values.detach())
@@ -152,14 +151,6 @@ def _pack_stacks(
         ]
         return pack(experts, stack.device, stack.dtype)
 
-    with _errors_of(name):
+    with errors_of(f"quantize_: layer {name!r}"):
         gate_up, down = map(packed, STACKS)
     return gate_up, down
-
-
-@contextmanager
-def _errors_of(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise type(error)(f"quantize_: layer {name!r}: {error}") from error

@@ -1,13 +1,13 @@
 """Recognises Transformers' modules of float experts, and turns them into `Experts`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from needlefish._activation_functions import GATED
 from needlefish._experts import Experts
 from needlefish._packed_weight import PackedWeight
 from needlefish._quantized_weight import QuantizedWeight
@@ -17,15 +17,6 @@ Rows = TypeVar("Rows", Tensor, QuantizedWeight)
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 STACKS = {GATE_UP: "gate_up", DOWN: "down"}  # Each [E, N, K] parameter, and its name in Experts.
-
-_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "swiglu": lambda gate, up: functional.silu(gate) * up,
-    "geglu": lambda gate, up: functional.gelu(gate) * up,
-    "geglu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
-    "swiglu_clamped": lambda gate, up: (
-        functional.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1)
-    ),
-}
 
 
 class Form(NamedTuple):
@@ -80,13 +71,13 @@ def read_form(module: Any) -> Form | str:
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values).view(len(values), -1)
     found = module._apply_gate(pairs.clone())
-    for activation, gated in _GATES.items():
+    for activation, gated in GATED.items():
         for is_interleaved in (False, True):
             form = Form(activation, is_interleaved, module.is_transposed)
-            ours = gated(*form.parts(GATE_UP, pairs.T)).T
+            ours = gated(pairs[:, form.row_order(pairs.shape[1])])
             if found.shape == ours.shape and torch.allclose(found.double(), ours, 1e-6, 1e-6):
                 return form
-    return f"the gate of {name} is none of {', '.join(_GATES)}"
+    return f"the gate of {name} is none of {', '.join(GATED)}"
 
 
 def scheme_for_experts(scheme: str) -> str:

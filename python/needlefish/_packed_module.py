@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from needlefish import _portable
-from needlefish._checks import require_type
+from needlefish._checks import errors_of, require_type
 from needlefish._packed_weight import PackedWeight, as_parameter, pack, unpack_parts
 
 _Self = TypeVar("_Self", bound="PackedModule")
@@ -92,10 +92,10 @@ class PackedModule(torch.nn.Module):
         current = getattr(self, name)
         weights = []
         for stem, tensors in parts.items():
-            with _errors_of(stem):
+            with errors_of(stem):
                 weights.append(_portable.decode(tensors))
                 _require_fit(weights[-1].scheme, weights[-1].shape, current)
-        with _errors_of(stem):
+        with errors_of(stem):
             device = tensors["format"].device if assign else current.device
             if device.type == "meta":
                 raise ValueError(
@@ -130,11 +130,3 @@ def _require_fit(scheme: str, shape: torch.Size, current: PackedWeight) -> None:
             f"the squared ReLU would be lost or applied twice: convert the model as it was "
             f"saved, got {scheme} for a layer of {current.scheme}"
         )
-
-
-@contextmanager
-def _errors_of(stem: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{stem}: {error}") from error

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from needlefish._checks import host_tensor
+from needlefish._checks import errors_of, host_tensor
 from needlefish._library import ops
 from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight, describe_scheme
 
@@ -121,8 +121,6 @@ def _read_header(tensor: torch.Tensor) -> tuple[str, tuple[int, int], list[str],
 
 
 def _unpack_bits(scheme: str, name: str, bits: torch.Tensor, columns: int) -> torch.Tensor:
-    try:
+    with errors_of(f"{_OPERATION}: {name}"):
         codes: torch.Tensor = ops._unpack_bits(scheme, bits.contiguous(), columns)
-    except ValueError as error:
-        raise ValueError(f"{_OPERATION}: {name}: {error}") from error
     return codes

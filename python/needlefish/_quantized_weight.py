@@ -95,7 +95,7 @@ class QuantizedWeight:
         return (
             self.scheme == other.scheme
             and self.channel_scales_divide == other.channel_scales_divide
-            and all(_same_bits(getattr(self, name), getattr(other, name)) for name in TENSOR_NAMES)
+            and all(same_bits(getattr(self, name), getattr(other, name)) for name in TENSOR_NAMES)
         )
 
     def __repr__(self) -> str:
@@ -234,7 +234,7 @@ def _static_value(
     return torch.tensor([value], dtype=dtype, device="cpu")
 
 
-def _same_bits(a: Tensor | None, b: Tensor | None) -> bool:
+def same_bits(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(

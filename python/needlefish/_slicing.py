@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._quantized_weight import QuantizedWeight, _same_bits, describe_scheme
+from needlefish._checks import first_difference
+from needlefish._quantized_weight import QuantizedWeight, describe_scheme, same_bits
 
 _ROW_FIELDS = ("codes", "scales", "zero_points", "channel_scales")
 _SHARED_FIELDS = ("group_index", "input_scale", "input_zero_point")
@@ -73,10 +74,10 @@ def difference(weights: Sequence[QuantizedWeight]) -> str | None:
     """Why their rows cannot be joined, if they cannot."""
     first, *others = weights
     for other in others:
-        if reason := _first_difference(_form(first), _form(other)):
+        if reason := first_difference(_form(first), _form(other)):
             return reason
         for name in _SHARED_FIELDS:
-            if not _same_bits(getattr(first, name), getattr(other, name)):
+            if not same_bits(getattr(first, name), getattr(other, name)):
                 return f"must agree on {name}, got different ones"
     return None
 
@@ -87,13 +88,8 @@ def require_alike(experts: Sequence[QuantizedWeight]) -> None:
         for q in experts
     ]
     for index, form in enumerate(forms):
-        if reason := _first_difference(forms[0], form):
+        if reason := first_difference(forms[0], form):
             raise ValueError(f"pack: experts 0 and {index} {reason}")
-
-
-def _first_difference(ours: dict[str, object], theirs: dict[str, object]) -> str | None:
-    name = next((name for name in ours if ours[name] != theirs[name]), None)
-    return name and f"must agree on {name}, got {ours[name]} and {theirs[name]}"
 
 
 def _cut_form(scheme: str, has_group_index: bool, columns: range) -> tuple[str, bool]:

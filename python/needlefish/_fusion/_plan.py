@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from needlefish._checks import first_difference
 from needlefish._fusion._forward import Forward, Join
 from needlefish._fusion._gating import gated_form
 from needlefish._fusion._parent import is_observed
@@ -183,7 +184,7 @@ def _partition(
     for name in weights:
         for alike in sets:
             first = alike[0]
-            conflict = _conflict(layers[first], layers[name])
+            conflict = first_difference(_settings(layers[first]), _settings(layers[name]))
             if conflict := conflict or difference([weights[first], weights[name]]):
                 reasons[first] = reasons[name] = f"{first} and {name} {conflict}"
             elif hazard := _hazard(parent, forward, [*alike, name]):
@@ -194,14 +195,6 @@ def _partition(
         else:
             sets.append([name])
     return sets
-
-
-def _conflict(first: Linear, second: Linear) -> str | None:
-    ours, theirs = _settings(first), _settings(second)
-    for setting in ours:
-        if ours[setting] != theirs[setting]:
-            return f"must agree on {setting}, got {ours[setting]} and {theirs[setting]}"
-    return None
 
 
 def _settings(layer: Linear) -> dict[str, object]:

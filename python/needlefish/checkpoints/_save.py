@@ -97,7 +97,7 @@ def _write(
         format = "mxfp4"  # Other loaders know no other for it.
     float_paths = _float_paths(model, keys)
     float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
-    format, writer = _make_writer(format, layers, float_paths)
+    format, writer = make_writer(format, layers, float_paths)
 
     with _folder.staged(target, overwrite) as new:
         _write_configs(model, config, writer, new)
@@ -199,7 +199,7 @@ def _float_expert_paths(model: PreTrainedModel, float_names: list[str]) -> list[
     return [each for path in dict.fromkeys(paths) for each in (path, f"{path}.{ANY}.{ANY}")]
 
 
-def _make_writer(
+def make_writer(
     format: str | None, layers: list[SavedLayer], float_paths: list[str]
 ) -> tuple[str, Writer]:
     if noted := next((layer for layer in layers if layer.suffix), None):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import regex
 
+from needlefish._checks import either
 from needlefish.checkpoints._errors import show
 
 Default = TypeVar("Default")
@@ -55,7 +56,7 @@ class Settings:
         value = self.get(*keys)
         value = default if value is None else value
         if not isinstance(value, int | float) or value not in allowed:
-            self.refuse(keys, _one_of(allowed))
+            self.refuse(keys, either(allowed))
         return int(value)
 
     def group_size(self, *keys: str) -> int | None:
@@ -81,7 +82,7 @@ class Settings:
         if value is None:
             return default
         if not isinstance(value, str) or value.lower() not in allowed:
-            self.refuse(keys, _one_of(allowed))
+            self.refuse(keys, either(allowed))
         return value.lower()
 
     def texts(self, key: str) -> list[str]:
@@ -125,8 +126,3 @@ def _caseless(value: object) -> object:
 def _is_size(value: object) -> bool:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return is_number and 1 <= value <= _LARGEST_SIZE and value % 1 == 0  # type: ignore[operator]
-
-
-def _one_of(allowed: Collection[object]) -> str:
-    *others, last = map(repr, allowed)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -69,7 +69,7 @@ def _check_folder(model: str, out: Path, overwrite: bool) -> None:
 
 def _check_format(format: str | None, description: Description) -> None:
     """Offers the writer a blank layer of each shape, so that it refuses before the download."""
-    from needlefish.checkpoints._save import _make_writer
+    from needlefish.checkpoints._save import make_writer
     from needlefish.checkpoints._writer import SavedLayer
 
     blanks: dict[object, SavedLayer] = {}
@@ -83,4 +83,4 @@ def _check_format(format: str | None, description: Description) -> None:
             weight = _quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme)
             blanks[layer.scheme, n, k] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
-        _make_writer(format, list(blanks.values()), [])
+        make_writer(format, list(blanks.values()), [])

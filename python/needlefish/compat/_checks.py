@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from needlefish._checks import require_type
+from needlefish._checks import either, require_type
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -29,7 +29,7 @@ class Checks:
 
     def one_of(self, name: str, value: object, allowed: Sequence[object]) -> None:
         if value not in allowed:
-            self.require(False, name, f"be {_either(allowed)}", repr(value))
+            self.require(False, name, f"be {either(allowed)}", repr(value))
 
     def size(self, name: str, value: int, actual: int, source: str) -> None:
         if value != actual:
@@ -60,9 +60,7 @@ class Checks:
         """A string in `shape` names a size that is free."""
         self.instance(name, value, Tensor)
         if dtypes is not None and value.dtype not in dtypes:
-            raise TypeError(
-                f"{self.operation}: {name} must be {_either(dtypes)}, got {value.dtype}"
-            )
+            raise TypeError(f"{self.operation}: {name} must be {either(dtypes)}, got {value.dtype}")
         if shape is not None and not _fits(value.shape, shape):
             self.require(False, name, f"be [{', '.join(map(str, shape))}]", list(value.shape))
         first, device = self._first = self._first or (name, value.device)
@@ -95,8 +93,3 @@ def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     return len(actual) == len(wanted) and all(
         isinstance(want, str) or size == want for size, want in zip(actual, wanted, strict=True)
     )
-
-
-def _either(choices: Sequence[object]) -> str:
-    *others, last = map(repr, choices)
-    return f"{', '.join(others)} or {last}" if others else last

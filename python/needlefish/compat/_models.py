@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from needlefish._checks import errors_of
 from needlefish._float_layers import become_linear, select_layers
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish.compat._checks import FLOATS, Checks
@@ -98,7 +99,5 @@ def _pack(place: str, layer: nn.Module, config: Config, device: Device | None) -
     check.require(not weight.is_meta, "weight", "hold data", "a tensor on the meta device")
     weight = weight.to(device)
     check.finite("weight", weight)
-    try:
+    with errors_of(place):
         return as_parameter(pack(config._quantize(weight), weight.device, weight.dtype))
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
