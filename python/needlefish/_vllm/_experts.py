@@ -16,7 +16,7 @@ from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, add_placeholders, refuse_scales
 from needlefish._vllm._packed import PackedStore
 from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stacks import _in_common_form
+from needlefish.checkpoints._stored_stack import in_common_form
 
 Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
 
@@ -140,7 +140,7 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
 
     def _take(self, *shards: str) -> list[QuantizedWeight]:
         keys = product(range(self.moe.num_local_experts), shards)
-        return _in_common_form([self._pieces.pop(key) for key in keys])
+        return in_common_form([self._pieces.pop(key) for key in keys])
 
 
 def _in_stack(stacks: Source | None, projection: str) -> Source | None:

@@ -21,12 +21,10 @@ from needlefish.checkpoints._parallel import Cut, Sharding, join_group
 from needlefish.checkpoints._plan import Plan, PlannedLayer
 from needlefish.checkpoints._quantizer import LoadingConfig
 from needlefish.checkpoints._request import checked_device, make_plan
-from needlefish.checkpoints._source import Folder, open_source
-from needlefish.checkpoints._stacks import StoredStack
+from needlefish.checkpoints._source import GENERATION_CONFIG, Folder, open_source
 from needlefish.checkpoints._stored import StoredLayer, decode, read_unapplied
+from needlefish.checkpoints._stored_stack import StoredStack
 from needlefish.checkpoints._tensors import Header, Read, tensor_reader
-
-GENERATION_CONFIG = "generation_config.json"
 
 _C_LIBRARY = ctypes.CDLL(None)
 _INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")

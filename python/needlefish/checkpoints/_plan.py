@@ -14,8 +14,9 @@ from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._skeleton import Skeleton
-from needlefish.checkpoints._stacks import FoundStack, StoredStack, find_stacks
+from needlefish.checkpoints._stacks import FoundStack, find_stacks
 from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
+from needlefish.checkpoints._stored_stack import StoredStack
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
 # Of every method, read or not. A model that dropped such a tensor would be wrong.
@@ -127,7 +128,7 @@ class Plan:
                 layers.append(self.stacks[key].description)
             elif key in refused:
                 layers.append(refused.pop(key))
-            elif isinstance(form := self._form_of(key), Form):
+            elif isinstance(form := skeleton.form_of(key), Form):
                 count, n, k = form.shape(tensor)
                 path = self._stored_path(key)
                 layers.append(LayerDescription(path, "float", None, (n, k), nbytes, experts=count))
@@ -193,11 +194,6 @@ class Plan:
         skeleton = self.skeleton
         kept = any(skeleton.stays_float32(f"{path}.{name}", self.dtype) for name in STACKS)
         return isinstance(skeleton.experts[path], Form) and not kept
-
-    def _form_of(self, key: str) -> Form | str | None:
-        """None unless `key` is that of a stack of experts."""
-        path, _, name = key.rpartition(".")
-        return self.skeleton.experts.get(path) if name in STACKS else None
 
     def _describe_stack(
         self, key: str, path: str, format: str, outline: Outline
@@ -348,13 +344,13 @@ class Plan:
         if scheme.endswith("-relu2"):
             paths = [path for path, _ in skeleton.model.named_modules()]
             schemes = self._squared_relus.schemes("the model", paths, scheme)
-        for key, tensor in skeleton.tensors.items():
+        for key in skeleton.tensors:
             module_path = key.removesuffix(".weight")
             layer = skeleton.linear_layer(key)
             if key.rpartition(".")[0] in skeleton.experts:
                 continue
             if layer is None or skeleton.stays_float32(key, self.dtype):
-                is_unusual = layer or _is_unusual_linear(skeleton.model, key, tensor)
+                is_unusual = layer or skeleton.is_unusual_linear(key)
                 if is_unusual and not skeleton.router(key):
                     left.append(key)
             elif key not in self._refused and wanted(module_path, layer):
@@ -430,10 +426,3 @@ def _no_layer(header: Header, keys: list[str], converted: bool) -> str:
     else:
         cause = "the model has no linear layer at this path"
     return f"{header}: is a quantised tensor ({header.dtype}), but {cause}"
-
-
-def _is_unusual_linear(model: nn.Module, key: str, tensor: torch.Tensor) -> bool:
-    """Whether it is a stack of experts, or the weight of a layer with a forward of its own."""
-    module = model.get_submodule(key.rpartition(".")[0])
-    is_stack = tensor.dim() == 3 and "experts" in key
-    return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))

@@ -27,10 +27,9 @@ from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsW
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._fp8 import Fp8Writer
 from needlefish.checkpoints._gptq import GptqWriter
-from needlefish.checkpoints._load import GENERATION_CONFIG
 from needlefish.checkpoints._qqq import GROUPED_SCHEME, QqqWriter
 from needlefish.checkpoints._saved_experts import SavedStack, take_experts
-from needlefish.checkpoints._source import CONFIG
+from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG
 from needlefish.checkpoints._writer import ANY, SavedLayer, Writer
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrained
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from needlefish._float_experts import holds_float_experts, read_form
+from needlefish._float_experts import STACKS, Form, holds_float_experts, read_form
 from needlefish._float_layers import is_called_linear, is_plain
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._errors import located, show
@@ -105,6 +105,17 @@ class Skeleton:
         module: nn.Module = self.model.get_submodule(path)
         is_matrix = name == "weight" and self.tensors[key].dim() == 2
         return module if is_matrix and type(module).__name__.endswith("Router") else None
+
+    def form_of(self, key: str) -> Form | str | None:
+        """None unless `key` is that of a stack of experts."""
+        path, _, name = key.rpartition(".")
+        return self.experts.get(path) if name in STACKS else None
+
+    def is_unusual_linear(self, key: str) -> bool:
+        """Whether it is a stack of experts, or the weight of a layer with a forward of its own."""
+        module, tensor = self.model.get_submodule(key.rpartition(".")[0]), self.tensors[key]
+        is_stack = tensor.dim() == 3 and "experts" in key
+        return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))
 
     def is_optional(self, key: str) -> bool:
         return _matches(self.model._keys_to_ignore_on_load_missing, key)

@@ -11,6 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from needlefish.checkpoints._errors import show
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class Folder:

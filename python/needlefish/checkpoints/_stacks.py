@@ -1,4 +1,4 @@
-"""Finds the stored tensors of a model's experts, and reads them a stack at a time.
+"""Finds the stored tensors of a model's experts, and checks that they make whole stacks.
 
 A stack is one projection of all of a module's experts. Files hold it fused, with the experts along
 the first dimension of each tensor, or as a linear layer for each expert's gate, up and down.
@@ -6,28 +6,21 @@ the first dimension of each tensor, or as a linear layer for each expert's gate,
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-import torch
 from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
 
-from needlefish._float_experts import DOWN, GATE_UP, Form, joined
-from needlefish._quantized_weight import QuantizedWeight, quantize
-from needlefish.checkpoints._errors import located
+from needlefish._float_experts import DOWN, GATE_UP, Form
 from needlefish.checkpoints._skeleton import Skeleton
 from needlefish.checkpoints._stored import (
     LayerTensors,
-    Outline,
     Reader,
     StoredLayer,
-    Unapplied,
-    plain_group_index,
-    read_unapplied,
 )
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
+from needlefish.checkpoints._stored_stack import ExpertSlice, StoredStack
+from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
 # The names of an expert's linear layers, by stack.
 LAYER_NAMES = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
@@ -36,20 +29,6 @@ NUMBERED_NAMES = {GATE_UP: ("w1", "w3"), DOWN: ("w2",)}
 _EXPERT_LAYER = re.compile(r"(.+)\.([0-9]{1,9})\.(\w+)")
 _BESIDE_STACK = re.compile(rf"(.+\.(?:{GATE_UP}|{DOWN}))_(\w+)")
 _LAYER_SUFFIXES = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
-
-Decode = Callable[[StoredLayer, Read], QuantizedWeight]
-
-
-@dataclass(frozen=True)
-class _Slice(Header):
-    """One expert's share of a fused tensor."""
-
-    whole: Header
-    expert: int
-    is_transposed: bool
-
-    def __str__(self) -> str:
-        return f"{self.whole}[{self.expert}]"
 
 
 class _Spot(NamedTuple):
@@ -70,52 +49,6 @@ class _Layer:
     @property
     def first(self) -> Header:
         return next(iter(self.headers.values()))
-
-
-@dataclass(frozen=True)
-class StoredStack:
-    """Each expert's layers: quantised ones, or float [N, K] weights to give `outline`'s scheme."""
-
-    name: str  # GATE_UP or DOWN.
-    form: Form
-    outline: Outline  # Of one expert.
-    experts: list[list[StoredLayer]] | list[list[Header]]
-
-    @property
-    def quantized_layers(self) -> list[StoredLayer]:
-        return [each for parts in self.experts for each in parts if isinstance(each, StoredLayer)]
-
-    def read(self, read: Read, decode: Decode) -> list[QuantizedWeight]:
-        """Each expert's weight, as `Experts` takes it."""
-        read_slice = _slice_reader(read)
-        weights = []
-        for layers in self.experts:
-            parts = []
-            for layer in layers:
-                if isinstance(layer, StoredLayer):
-                    place, weight = layer.arrays["codes"], decode(layer, read_slice)
-                    parts += self.form.parts(self.name, weight) if len(layers) == 1 else [weight]
-                else:
-                    place, values = layer, read_slice(layer)
-                    rows = self.form.parts(self.name, values) if len(layers) == 1 else [values]
-                    with located(place):
-                        parts += [quantize(each, self.outline.scheme) for each in rows]
-            with located(f"{place}: an expert's gate and up become one weight"):
-                weights.append(joined(_in_common_form(parts)))
-        indexed = next((each for each in weights if each.group_index is not None), None)
-        if indexed is not None:
-            plain = plain_group_index(indexed.scheme, indexed.shape[1])
-            weights = [
-                w if w.group_index is not None else replace(w, group_index=plain) for w in weights
-            ]
-        return _in_common_form(weights)
-
-    def read_unapplied(self, read: Read) -> list[list[dict[str, Unapplied]]]:
-        read_slice = _slice_reader(read)
-        return [
-            [read_unapplied(each, read_slice) for each in layers if isinstance(each, StoredLayer)]
-            for layers in self.experts
-        ]
 
 
 class FoundStack:
@@ -213,7 +146,7 @@ class FoundStack:
             turned = is_transposed and len(whole.shape) == 3
             shape = whole.shape[:0:-1] if turned else whole.shape[1:]
             fields = (whole.name, whole.file, whole.place, whole.dtype, shape)
-            return _Slice(*fields, whole, expert, turned)
+            return ExpertSlice(*fields, whole, expert, turned)
 
         return [{s: sliced(h, e) for s, h in layer.headers.items()} for e in range(count)]
 
@@ -244,30 +177,6 @@ def find_stacks(skeleton: Skeleton, headers: dict[str, Header]) -> dict[str, Fou
     return {key: FoundStack(skeleton, key, each) for key, each in by_key.items()}
 
 
-def _slice_reader(read: Read) -> Read:
-    read_once = cache(read)  # The library reads all of a tensor for any slice of it.
-
-    def read_slice(header: Header) -> torch.Tensor:
-        if not isinstance(header, _Slice):
-            return read(header)
-        tensor = read_once(header.whole)[header.expert]
-        return tensor.T.contiguous() if header.is_transposed else tensor
-
-    return read_slice
-
-
-def _in_common_form(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer."""
-    if not all("-2of4" in each.scheme for each in weights):
-        weights = [_with_scheme(each, each.scheme.replace("-2of4", "")) for each in weights]
-    asymmetric = next((each.scheme for each in weights if each.zero_points is not None), None)
-    return [_with_scheme(each, asymmetric or each.scheme) for each in weights]
-
-
-def _with_scheme(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
-    return weight if weight.scheme == scheme else replace(weight, scheme=scheme)
-
-
 def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
     if not (match := _EXPERT_LAYER.fullmatch(path)):
         return None
@@ -282,21 +191,16 @@ def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
         *([(Concatenate, 1)] if key.endswith(GATE_UP) else []),
     ]:
         return None
-    return _Spot(key, expert, part) if key is not None and _is_stack(skeleton, key) else None
+    return _Spot(key, expert, part) if key is not None and skeleton.form_of(key) else None
 
 
 def _fused(skeleton: Skeleton, path: str) -> _Spot | None:
     for name in (path, f"{path}.weight"):
         key, operations, _ = skeleton.conversion(name)
         is_plain = all(isinstance(each, Transpose) and each.check_dims for each in operations)
-        if key is not None and _is_stack(skeleton, key) and is_plain:
+        if key is not None and skeleton.form_of(key) and is_plain:
             return _Spot(key, may_be_transposed=bool(operations))
     return None
-
-
-def _is_stack(skeleton: Skeleton, key: str) -> bool:
-    path, _, name = key.rpartition(".")
-    return name in LAYER_NAMES and path in skeleton.experts
 
 
 def _read_layer(reader: Reader, tensors: LayerTensors) -> StoredLayer:

@@ -156,10 +156,10 @@ def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]
         with located(layer.arrays["codes"]):
             return QuantizedWeight(*ops._decode_marlin_24(scheme, n, k, *arrays)), None
     weight, note = _decode_dense(layer, read)
+    if not layer.suffix:
+        return weight, note
     try:
-        return replace(
-            weight, scheme=weight.scheme + layer.suffix
-        ) if layer.suffix else weight, note
+        return replace(weight, scheme=weight.scheme + layer.suffix), note
     except ValueError as error:
         if layer.is_guess:
             return weight, "the config says 2:4, but the weight is not, so it stays dense"
