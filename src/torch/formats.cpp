@@ -6,6 +6,7 @@
 
 #include "core/checks.h"
 #include "core/errors.h"
+#include "needlefish/experts.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/sparse_formats.h"
 #include "torch/fields.h"
@@ -57,7 +58,7 @@ std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
 
 // What pack would allocate, if act-order keeps the groups' sizes, as its writers do.
 int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale_type,
-                      bool has_group_index, bool has_channel_scales, bool gpu) {
+                      bool has_group_index, bool has_channel_scales, bool gpu, int64_t experts) {
   const WeightInfo info =
       info_of("pack", scheme, n, k, scale_type, has_group_index, has_channel_scales);
   std::vector<std::int32_t> group_index(has_group_index ? k : 0);
@@ -65,7 +66,9 @@ int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale
     group_index[i] = static_cast<std::int32_t>((k - 1 - i) / columns_per_group(info));
   }
   const DeviceFamily family = gpu ? DeviceFamily::kCuda : DeviceFamily::kCpu;
-  return static_cast<int64_t>(packed_bytes(plan_layout(info, group_index, family)));
+  const PackedLayout layout = plan_layout(info, group_index, family);
+  return static_cast<int64_t>(experts == 0 ? packed_bytes(layout)
+                                           : experts * expert_stride(layout));
 }
 
 std::span<const std::byte> stored_bytes(const OptionalTensor& tensor) {
@@ -155,7 +158,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool, bool, bool)");
   define(library, "_stored_shapes(", kLayout, ", ", kOutline,
          ") -> (int, int, int, int, int, int)");
-  define(library, "_planned_bytes(", kOutline, ", bool gpu) -> int");
+  define(library, "_planned_bytes(", kOutline, ", bool gpu, int experts) -> int");
   define(library, "_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ",
          kFieldResults);
   define(

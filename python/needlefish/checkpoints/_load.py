@@ -94,7 +94,7 @@ class _Stream:
         else:
             values, place = self._read(stored), stored
             with located(place):
-                weight = quantize(values.t() if layer.transposed else values, layer.scheme)
+                weight = quantize(values.t() if layer.transposed else values, layer.outline.scheme)
             del values
         with located(place):
             return as_parameter(pack(cut(weight), device, self._dtype))
@@ -176,8 +176,8 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
     squaring = []
     for layer in plan.layers.values():
         if layer.weight is None:
-            late[layer.scheme].add(layer.module_path)
-        elif layer.scheme.endswith("-relu2"):
+            late[layer.outline.scheme].add(layer.module_path)
+        elif layer.outline.scheme.endswith("-relu2"):
             squaring.append(layer.module_path)
     for path in plan.skeleton.experts:
         stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)
@@ -185,7 +185,7 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
             gate_up, down = (getattr(experts, name) for name in STACKS.values())
             become_experts(experts, stack.weight.form, gate_up, down)
         elif stack:
-            late[str(stack.description.scheme)].add(path)
+            late[stack.outline.scheme].add(path)
     for scheme, paths in late.items():
         quantize_(model, scheme, lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
     if squaring:
@@ -237,7 +237,7 @@ def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
             module = model.get_submodule(layer.module_path)
             vars(module)["_unapplied"] = read_unapplied(layer.weight, read)
     for key, stack in plan.stacks.items():
-        if stack.weight and any(each.unapplied for each in stack.weight.quantized_layers):
+        if stack.weight and any(each.unapplied for each in stack.quantized_layers):
             module = model.get_submodule(key.rpartition(".")[0])
             kept = vars(module).setdefault("_unapplied", {})
             kept[stack.weight.name] = stack.weight.read_unapplied(read)

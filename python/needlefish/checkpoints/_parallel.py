@@ -104,10 +104,8 @@ class Sharding:
     def _cut_experts(self, path: str) -> None:
         """Every rank has a part of every expert. Gate and up alternate, so they are cut as one."""
         down = self._plan.stacks[f"{path}.{DOWN}"]
-        shape = down.description.shape
-        assert shape is not None
         with located(path):
-            _require_divisible("the experts' intermediate size", shape[1])
+            _require_divisible("the experts' intermediate size", down.outline.k)
         self.cuts |= {f"{path}.{GATE_UP}": Cut(), f"{path}.{DOWN}": Cut(dim=1)}
         if (bias := f"{path}.{GATE_UP}_bias") in self._plan.skeleton.tensors:
             if down.weight is None:  # It is cut once it is that of an Experts.

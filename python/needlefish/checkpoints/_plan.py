@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -27,7 +28,6 @@ _QUANTIZED_SUFFIX = re.compile(
 )
 _CACHE_SUFFIX = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
-_EXPERT_ALIGNMENT = 256  # Of expert_stride in experts.h.
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class PlannedLayer:
     """A layer that will be quantised."""
 
     description: LayerDescription
+    outline: Outline
     module_path: str
     weight: StoredLayer | Header | None  # None if it is float, and exists only once loaded.
     transposed: bool = False  # A float weight that is stored as [K, N].
 
     @property
-    def scheme(self) -> str:
-        assert self.description.scheme is not None
-        return self.description.scheme
+    def quantized_layers(self) -> list[StoredLayer]:
+        return [self.weight] if isinstance(self.weight, StoredLayer) else []
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,12 @@ class PlannedStack:
     """One projection of a module's experts, that will be quantised."""
 
     description: LayerDescription
+    outline: Outline  # Of one expert.
     weight: StoredStack | None  # None if it is float, and exists only once loaded.
+
+    @property
+    def quantized_layers(self) -> list[StoredLayer]:
+        return self.weight.quantized_layers if self.weight else []
 
 
 class Plan:
@@ -186,21 +191,14 @@ class Plan:
             stack = found.quantized(form, self._reader)
             format = stack.quantized_layers[0].format
         with located(found):
-            description = self._describe_stack(key, found.path, format, stack.outline)
-        is_faithful = not any(layer.notes for layer in stack.quantized_layers)
-        self.stacks[key] = PlannedStack(replace(description, as_calibrated=is_faithful), stack)
+            count, stored = len(stack.experts), stack.quantized_layers
+            description = self._describe(found.path, format, stack.outline, stored, count)
+        self.stacks[key] = PlannedStack(description, stack.outline, stack)
 
     def _may_quantize(self, path: str) -> bool:
         skeleton = self.skeleton
         kept = any(skeleton.stays_float32(f"{path}.{name}", self.dtype) for name in STACKS)
         return isinstance(skeleton.experts[path], Form) and not kept
-
-    def _describe_stack(
-        self, key: str, path: str, format: str, outline: Outline
-    ) -> LayerDescription:
-        each, count = self._describe_layer(path, format, outline), len(self.skeleton.tensors[key])
-        stride = -(-each.nbytes // _EXPERT_ALIGNMENT) * _EXPERT_ALIGNMENT
-        return replace(each, nbytes=count * stride, experts=count)
 
     def _add_path(self, path: str, tensors: dict[str, Header]) -> None:
         skeleton = self.skeleton
@@ -308,14 +306,26 @@ class Plan:
             self.routers[key] = stored
             return
         with located(tensors):
-            description = self._describe_layer(path, stored.format, stored.loaded_outline)
-        description = replace(description, as_calibrated=not stored.notes)
-        self.layers[key] = PlannedLayer(description, module_path, stored)
+            description = self._describe(path, stored.format, stored.loaded_outline, [stored])
+        self.layers[key] = PlannedLayer(description, stored.loaded_outline, module_path, stored)
 
-    def _describe_layer(self, path: str, format: str, outline: Outline) -> LayerDescription:
-        shape, nbytes = (outline.n, outline.k), outline.packed_bytes(self._gpu)
+    def _describe(
+        self,
+        path: str,
+        format: str,
+        outline: Outline,
+        stored: Sequence[StoredLayer] = (),
+        experts: int = 0,
+    ) -> LayerDescription:
         return LayerDescription(
-            path, format, outline.scheme, shape, nbytes, outline.has_group_index
+            path,
+            format,
+            outline.scheme,
+            (outline.n, outline.k),
+            outline.packed_bytes(self._gpu, experts),
+            act_order=outline.has_group_index,
+            as_calibrated=not any(layer.notes for layer in stored),
+            experts=experts,
         )
 
     def _find_missing(self, places: list[str]) -> None:
@@ -358,8 +368,10 @@ class Plan:
                 is_half = header.dtype == "F16" if header else self.dtype == torch.float16
                 outline = _outline(schemes.get(module_path, scheme), weight_shape(layer), is_half)
                 with located(module_path):
-                    description = self._describe_layer(self._stored_path(key), "float", outline)
-                self.layers[key] = PlannedLayer(description, module_path, header, is_conv1d(layer))
+                    description = self._describe(self._stored_path(key), "float", outline)
+                self.layers[key] = PlannedLayer(
+                    description, outline, module_path, header, is_conv1d(layer)
+                )
         if left:
             self.notes.append(
                 f"{first_of(left)} stays float: the model keeps it in float32, or uses it "
@@ -379,22 +391,19 @@ class Plan:
                 continue
             for key in (f"{path}.{name}" for name in STACKS):
                 if key not in self.stacks and key not in self._refused:
-                    _, n, k = form.shape(self.skeleton.tensors[key])
+                    count, n, k = form.shape(self.skeleton.tensors[key])
                     outline = _outline(scheme, (n, k), self.dtype == torch.float16)
                     with located(key):
-                        description = self._describe_stack(key, key, "float", outline)
-                    self.stacks[key] = PlannedStack(description, None)
+                        description = self._describe(key, "float", outline, experts=count)
+                    self.stacks[key] = PlannedStack(description, outline, None)
         self.notes += [f"{first_of(paths)} stays float: {why}" for why, paths in left.items()]
 
     def _add_notes(self) -> None:
         paths: dict[str, list[str]] = defaultdict(list)
-        for layer in self.layers.values():
-            for note in layer.weight.notes if isinstance(layer.weight, StoredLayer) else ():
-                paths[note].append(layer.description.path)
-        for stack in self.stacks.values():
-            layers = stack.weight.quantized_layers if stack.weight else []
-            for note in dict.fromkeys(note for each in layers for note in each.notes):
-                paths[note].append(stack.description.path)
+        planned: list[PlannedLayer | PlannedStack] = [*self.layers.values(), *self.stacks.values()]
+        for each in planned:
+            for note in dict.fromkeys(n for layer in each.quantized_layers for n in layer.notes):
+                paths[note].append(each.description.path)
         for key in self.routers:
             paths["a router runs as floats, so it is dequantised, and will be saved so"].append(key)
         self.notes += [f"{first_of(each)}: {note}" for note, each in paths.items()]

@@ -49,8 +49,9 @@ class Outline(NamedTuple):
         sizes = tuple(ops._stored_shapes(*layout, *self))
         return sizes[0:2], sizes[2:4], sizes[4:6]
 
-    def packed_bytes(self, gpu: bool) -> int:
-        return int(ops._planned_bytes(*self, gpu))
+    def packed_bytes(self, gpu: bool, experts: int = 0) -> int:
+        """Of one such weight, or of a stack of so many."""
+        return int(ops._planned_bytes(*self, gpu, experts))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
 from needlefish._float_experts import GATE_UP, Form
@@ -96,7 +95,7 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
     families: dict[str, dict[str, set[Outline]]] = defaultdict(dict)
     for layer in plan.layers.values():
         parent, _, name = layer.module_path.rpartition(".")
-        families[parent][name] = _outlines(layer, plan.dtype)
+        families[parent][name] = _outlines(layer)
         yield from ((outline, None, False) for outline in families[parent][name])
         if name == "kv_b_proj":
             for each in families[parent][name]:
@@ -117,7 +116,7 @@ def _expert_calls(plan: "Plan") -> Iterator[_Call]:
         form = plan.skeleton.experts[path]
         assert isinstance(form, Form)
         activation = form.activation if name == GATE_UP else None
-        yield from ((each, activation, True) for each in _stack_outlines(stack, plan.dtype))
+        yield from ((each, activation, True) for each in _outlines(stack))
 
 
 def _shards(call: _Call, ranks: int) -> Iterator[_Call]:
@@ -136,31 +135,10 @@ def _shards(call: _Call, ranks: int) -> Iterator[_Call]:
         yield whole._replace(scheme=scheme, k=k, has_group_index=is_indexed), None, is_experts
 
 
-def _stack_outlines(stack: "PlannedStack", dtype: torch.dtype) -> set["Outline"]:
-    """What one of its experts may be once loaded."""
-    from needlefish.checkpoints._plan import _outline
-
-    if stack.weight is None:
-        scheme, shape = stack.description.scheme, stack.description.shape
-        assert scheme is not None
-        assert shape is not None
-        return {_outline(scheme, shape, dtype == torch.float16)}
-    outline = stack.weight.outline
-    schemes = {each for layer in stack.weight.quantized_layers for each in _schemes(layer)}
-    return {outline._replace(scheme=each) for each in schemes or [outline.scheme]}
-
-
-def _outlines(layer: "PlannedLayer", dtype: torch.dtype) -> set["Outline"]:
-    """What it may be once loaded."""
-    from needlefish.checkpoints._plan import _outline
-    from needlefish.checkpoints._stored import StoredLayer
-
-    stored = layer.weight
-    if not isinstance(stored, StoredLayer):
-        assert layer.description.shape is not None
-        is_half = stored.dtype == "F16" if stored else dtype == torch.float16
-        return {_outline(layer.scheme, layer.description.shape, is_half)}
-    return {stored.outline._replace(scheme=each) for each in _schemes(stored)}
+def _outlines(planned: "PlannedLayer | PlannedStack") -> set["Outline"]:
+    """What it, or one of its experts, may be once loaded."""
+    schemes = {each for layer in planned.quantized_layers for each in _schemes(layer)}
+    return {planned.outline._replace(scheme=each) for each in schemes} or {planned.outline}
 
 
 def _schemes(stored: "StoredLayer") -> set[str]:
