@@ -13,6 +13,8 @@ import transformers
 from safetensors.torch import save_file
 
 import needlefish as nf
+from needlefish.checkpoints._request import make_plan
+from needlefish.checkpoints._source import open_source
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 LLAMA = {
@@ -207,3 +209,9 @@ class Checkpoint:
             if not isinstance(parameter, nf.PackedWeight):
                 assert torch.equal(parameter.cpu(), self.tensors[name].to(parameter.dtype)), name
                 assert parameter.data_ptr() % 64 == 0, name  # Or results differ between loads.
+
+
+def describe(name, device="cpu", scheme=None):
+    """What `needlefish check` would say of it."""
+    gpu = torch.device(device).type == "cuda"
+    return make_plan(open_source(name, None), gpu, None, scheme, False, download=False).describe()

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import needlefish as nf
-from checkpoint_files import awq_tensors, gptq_tensors, random_weight
+from checkpoint_files import awq_tensors, describe, gptq_tensors, random_weight
 from command_line import run
 from expert_files import (
     CONFIGS,
@@ -28,7 +28,6 @@ from expert_files import (
     logits,
     packed_weights,
 )
-from needlefish.checkpoints import describe
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),

@@ -9,8 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 import needlefish as nf
-from checkpoint_files import UP, float_model, quantized_layers
-from needlefish.checkpoints import describe
+from checkpoint_files import UP, describe, float_model, quantized_layers
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 

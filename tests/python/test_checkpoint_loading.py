@@ -14,6 +14,7 @@ from checkpoint_files import (
     TOKENS,
     UP,
     Checkpoint,
+    describe,
     float_model,
     gptq_tensors,
     logits,
@@ -21,7 +22,6 @@ from checkpoint_files import (
     random_weight,
     words,
 )
-from needlefish.checkpoints import describe
 
 pytestmark = [
     pytest.mark.filterwarnings("error:from_pretrained"),

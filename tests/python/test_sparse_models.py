@@ -16,12 +16,13 @@ from checkpoint_files import (
     TOKENS,
     UP,
     Checkpoint,
+    describe,
     float_model,
     logits,
     quantized_layers,
     vectors,
 )
-from needlefish.checkpoints import _bitmask, _config, _stored, describe
+from needlefish.checkpoints import _bitmask, _config, _stored
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._tensors import Header
 from reference import kept

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from needlefish.checkpoints._description import Description
 from needlefish.checkpoints._errors import located
 
 if TYPE_CHECKING:
@@ -96,25 +95,3 @@ def save_pretrained(
     for note in notes:
         warnings.warn(f"save_pretrained: {note}", stacklevel=2)
     return written
-
-
-def describe(
-    path_or_hub_id: str | os.PathLike[str],
-    device: Device = "cpu",
-    dtype: torch.dtype | None = None,
-    *,
-    scheme: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-) -> Description:
-    """Says what `from_pretrained` would load, from configs and tensor headers alone. Internal.
-
-    It downloads no weights, and `device` need not be present. A fault in a layer or a tensor is
-    part of the result. An unreadable file, config or method raises `ValueError`.
-    """
-    from needlefish.checkpoints import _request, _source
-
-    source = _source.open_source(path_or_hub_id, revision)
-    gpu = _request.checked_device(device).type == "cuda"
-    plan = _request.make_plan(source, gpu, dtype, scheme, trust_remote_code, download=False)
-    return plan.describe()

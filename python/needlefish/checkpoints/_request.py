@@ -23,6 +23,11 @@ def make_plan(
     trust_remote_code: bool,
     download: bool,
 ) -> Plan:
+    """Without `download` it fetches no weights. The device need not be present.
+
+    A fault in a layer or a tensor is one of the plan's problems. An unreadable file, config or
+    method raises `ValueError`.
+    """
     require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
     if scheme is not None and describe_scheme("from_pretrained", scheme).has_input_scale:
         raise ValueError(

@@ -5,18 +5,15 @@ Methods import their work when called: Transformers takes seconds, which other c
 
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from needlefish._experts import Experts
 from needlefish._module import Linear
-from needlefish.checkpoints import describe, from_pretrained
+from needlefish.checkpoints import from_pretrained
 from needlefish.checkpoints._errors import located
 from needlefish.cli._options import DEFAULT_SCHEME
-
-if TYPE_CHECKING:
-    from needlefish.checkpoints._plan import Plan
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -34,18 +31,20 @@ class Checkpoint:
     ) -> None:
         import transformers
 
-        from needlefish.checkpoints._skeleton import Skeleton
-        from needlefish.checkpoints._source import CONFIG, open_source
+        from needlefish.checkpoints._request import make_plan
+        from needlefish.checkpoints._source import open_source
 
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self.name, self.scheme = name, scheme
-        with located(operation):
-            self.description = describe(name, device, dtype, scheme=scheme)
         self._operation, self._device = operation, device
-        self._source = open_source(name, None)
-        values = self._source.read_json(CONFIG) or {}
-        self._skeleton = Skeleton(self._source, values, self.description.dtype, False).model
+        with located(operation):
+            self._source, gpu = open_source(name, None), device.type == "cuda"
+            self.plan = make_plan(
+                self._source, gpu, dtype, scheme, trust_remote_code=False, download=False
+            )
+        self.description = self.plan.describe()
+        self._skeleton = self.plan.skeleton.model
 
     @staticmethod
     def quantized(
@@ -97,12 +96,6 @@ class Checkpoint:
         return AutoTokenizer.from_pretrained(
             self.name, config=self._skeleton.config, trust_remote_code=False
         )
-
-    def plan(self) -> "Plan":
-        from needlefish.checkpoints._request import make_plan
-
-        gpu, dtype = self._device.type == "cuda", self.description.dtype
-        return make_plan(self._source, gpu, dtype, self.scheme, False, download=False)
 
     def load(self) -> Any:
         return from_pretrained(self.name, self._device, self.description.dtype, scheme=self.scheme)

@@ -67,7 +67,7 @@ def warm(
     plans = {}
     for float_type in wanted:
         if float_type not in plans:
-            plan = Checkpoint.quantized("warm", model, gpu, float_type, scheme).plan()
+            plan = Checkpoint.quantized("warm", model, gpu, float_type, scheme).plan
             plans[plan.dtype] = plan
 
     kernels: set[_Kernel] = set()
