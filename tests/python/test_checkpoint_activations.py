@@ -89,6 +89,8 @@ def test_other_activations_stay_float_and_are_saved_again(side, settings, tensor
     checkpoint = with_activations(settings, tensors, side)
     with pytest.warns(UserWarning, match=f"{named}.* they stay float"):
         model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
+    torch.save(model.get_submodule(DOWN), tmp_path / "layer.pt")
+    model.set_submodule(DOWN, torch.load(tmp_path / "layer.pt", weights_only=True))
     checkpoint.check(model)
     saved = check_saves_as_it_came(checkpoint, model, tmp_path / "out")
     assert saved["config_groups"]["group_0"][f"{side}_activations"] == settings

@@ -65,7 +65,7 @@ def _take_unapplied(
             tensors[suffix] = layer.take(suffix, STATIC_TYPES)
         elif suffix in layer.untaken:
             stored.zeros.append(layer.take(suffix, STATIC_TYPES))
-    stored.unapplied[side] = Unapplied(dict(settings.values), tensors)
+    stored.unapplied[side] = Unapplied(settings=dict(settings.values), tensors=tensors)
 
 
 def input_settings(layer: SavedLayer) -> dict[str, Any]:

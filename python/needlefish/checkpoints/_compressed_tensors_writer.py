@@ -72,7 +72,7 @@ class CompressedTensorsWriter:
         if weight.scheme == "mxfp4":
             tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
         for kept in layer.unapplied.values():
-            tensors |= {suffix: tensor.clone() for suffix, tensor in kept.tensors.items()}
+            tensors |= {suffix: tensor.clone() for suffix, tensor in kept["tensors"].items()}
         return tensors | input_tensors(arrays)
 
 
@@ -129,7 +129,7 @@ def _group(layer: SavedLayer) -> dict[str, Any]:
 
 
 def _activations(layer: SavedLayer) -> dict[str, Any]:
-    settings = {f"{side}_activations": kept.settings for side, kept in layer.unapplied.items()}
+    settings = {f"{side}_activations": kept["settings"] for side, kept in layer.unapplied.items()}
     if layer.parts.quantizes_activations:
         settings["input_activations"] = input_settings(layer)
     return settings

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
 
@@ -54,9 +54,11 @@ class Outline(NamedTuple):
         return int(ops._planned_bytes(*self, gpu, experts))
 
 
-@dataclass(frozen=True)
-class Unapplied:
-    """How a checkpoint quantises activations that we leave float. A layer keeps it, for saving."""
+class Unapplied(TypedDict):
+    """How a checkpoint quantises activations that we leave float.
+
+    A layer keeps it for saving, so it is a plain dict, which `weights_only` can unpickle.
+    """
 
     settings: Mapping[str, Any]  # input_activations or output_activations of compressed-tensors.
     tensors: Mapping[str, Any]  # Static scales, by suffix: headers, and tensors once loaded.
@@ -194,7 +196,10 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
 
 def read_unapplied(layer: StoredLayer, read: Read) -> dict[str, Unapplied]:
     return {
-        side: Unapplied(kept.settings, {name: read(h) for name, h in kept.tensors.items()})
+        side: Unapplied(
+            settings=kept["settings"],
+            tensors={name: read(h) for name, h in kept["tensors"].items()},
+        )
         for side, kept in layer.unapplied.items()
     }
 
