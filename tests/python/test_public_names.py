@@ -4,6 +4,9 @@ After a deliberate addition, run this file to write the list again.
 """
 
 import inspect
+import io
+import pickle
+import re
 from pathlib import Path
 
 import torch
@@ -14,6 +17,7 @@ from needlefish import cli
 from needlefish.compat import marlin, torchao
 
 LISTING = Path(__file__).parent / "data" / "public_names.txt"
+HEADERS = Path(__file__).parents[2] / "include" / "needlefish"
 
 
 def signature(function):
@@ -52,8 +56,48 @@ def commands():
         yield " ".join(["needlefish", name, *("/".join(option.opts) for option in command.params)])
 
 
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)
+
+    def forward(self, x):
+        return torch.nn.functional.silu(self.gate(x)) * self.up(x)
+
+
+def pickled_names():
+    """Saved models name these, so they cannot move, though their modules are private."""
+    names = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"pickle {module}.{name}")
+            return super().find_class(module, name)
+
+    weight = nf.quantize(torch.ones(16, 16), "w8a8")
+    values = (
+        weight,
+        nf.quantize_activations(torch.ones(16), nf.pack(weight)),
+        nf.Linear(nf.pack(weight)),
+        nf.Experts(nf.pack([weight]), nf.pack([weight]), activation="relu"),
+        nf.fuse(nf.quantize_(Gated(), "w8a8")),
+    )
+    Recorder(io.BytesIO(pickle.dumps(values))).load()
+    return sorted(name for name in names if name.startswith("pickle needlefish."))
+
+
+def cpp_declarations():
+    """Each on one line, without comments or the bodies of functions."""
+    for header in sorted(HEADERS.glob("*.h")):
+        text = re.sub(r"(?m)^(#|namespace |}  // namespace).*|//.*", "", header.read_text("utf-8"))
+        text = re.sub(r"(\)(?: const)?) {[^{}]*}", r"\1;", " ".join(text.split()))
+        # Up to a semicolon outside braces, which nest two deep.
+        for declaration in re.findall(r"(?:[^;{}]|{(?:[^{}]|{[^{}]*})*})+;", text):
+            yield f"{header.name}: {declaration.strip()}"
+
+
 def public_names():
-    return [*python_names(), *operators(), *commands()]
+    return [*python_names(), *operators(), *commands(), *pickled_names(), *cpp_declarations()]
 
 
 def test_the_public_names_are_those_listed():
