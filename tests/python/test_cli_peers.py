@@ -21,6 +21,10 @@ from needlefish.cli._reference import Reference
 from needlefish.cli._variant import Variant
 
 CPU = torch.device("cpu")
+NEEDS_VNNI = pytest.mark.skipif(
+    "vnni" not in torch.ops.needlefish._instruction_sets(),
+    reason="without VNNI, oneDNN's 16-bit sums saturate",
+)
 ON_A_GPU = {
     "w4a16-g128": {"PyTorch int4", "Humming", "GemLite"},
     "w8a16-g128": {"Humming", "GemLite"},
@@ -82,7 +86,7 @@ def names(result):
         ("w4a16-g32", "bfloat16", {"PyTorch int4": None}),
         ("w4a8-g32", "float32", {"ONNX Runtime": True}),
         ("w8a16", "bfloat16", {"PyTorch w8a16": None}),
-        ("w8a8", "float32", {"oneDNN int8": False}),
+        pytest.param("w8a8", "float32", {"oneDNN int8": False}, marks=NEEDS_VNNI),
     ],
 )
 def test_cpu_peers_are_right_and_the_fastest_is_shown(bench, scheme, dtype, expected):
