@@ -454,7 +454,8 @@ def each_kind(names):
 
 
 def share_of(share, shares=SHARES):
-    return lambda names: names[share::shares]
+    """Never empty, though an architecture may have fewer configurations than there are shares."""
+    return lambda names: names[share % len(names) :: shares]
 
 
 def sample_of(index, step=29):
