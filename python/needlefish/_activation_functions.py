@@ -30,10 +30,10 @@ FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
     "gelu": functional.gelu,
-    **GATED,
     "none": lambda y: y,
     None: lambda y: y,
 }
+FUNCTIONS.update(GATED.items())
 
 
 def output_columns(operation: str, n: int, activation: str | None) -> int:

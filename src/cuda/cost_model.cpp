@@ -164,8 +164,9 @@ std::int64_t likely_runs(const Problem& problem, int tokens) {
   const double spread = std::sqrt(2 * mean);
   const double certain = std::floor(std::max(mean - 3 * spread, 0.0) / tokens);
   double further = certain;
-  for (double run = certain + 1; run * tokens < mean + 3 * spread; ++run) {
-    further += std::erfc((run * tokens + 0.5 - mean) / spread) / 2;
+  const auto possible = static_cast<std::int64_t>(std::ceil((mean + 3 * spread) / tokens));
+  for (auto run = static_cast<std::int64_t>(certain) + 1; run < possible; ++run) {
+    further += std::erfc((static_cast<double>(run * tokens) + 0.5 - mean) / spread) / 2;
   }
   return static_cast<std::int64_t>(std::ceil(busy_experts(problem) + problem.experts * further));
 }

@@ -18,8 +18,10 @@ struct Experts {
 
   template <class T>
   constexpr const T* array(const T* first, int expert) const {
+    // NOLINTBEGIN(bugprone-casting-through-void): constexpr rules out reinterpret_cast.
     return static_cast<const T*>(static_cast<const void*>(
         static_cast<const u8*>(static_cast<const void*>(first)) + expert * stride));
+    // NOLINTEND(bugprone-casting-through-void)
   }
 };
 
