@@ -201,6 +201,9 @@ def test_batch_invariance_follows_vllms_switch(one_rank, tmp_path):
     assert torch.equal(torch.cat(together, dim=1)[7:8], torch.cat(alone, dim=1))
 
 
+@pytest.mark.skipif(
+    not torch.cpu._is_avx512_supported(), reason="vLLM refuses an FP8 cache without AVX-512"
+)
 @pytest.mark.parametrize("name", ["fp8-static", "compressed-tensors"])
 def test_scales_of_the_attention_cache_reach_vllm(one_rank, name, tmp_path):
     checkpoint, attention = dense(name), "model.layers.0.self_attn"
