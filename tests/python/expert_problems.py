@@ -8,17 +8,8 @@ from itertools import pairwise
 import torch
 
 import needlefish as nf
-from problems import (
-    GUARD_VALUE,
-    among_nans,
-    between_bands,
-    ops,
-    output_columns,
-    random_values,
-    random_weight,
-    random_x,
-    run_guarded,
-)
+from operands import random_values, random_weight, random_x
+from problems import GUARD_VALUE, among_nans, between_bands, ops, output_columns, run_guarded
 from reference import (
     GATE_FACTORS,
     SINGLE,

@@ -12,18 +12,8 @@ import torch
 
 from needlefish.compat import marlin
 from needlefish.compat import torchao as ao
-from problems import (
-    GUARD_VALUE,
-    among_nans,
-    between_bands,
-    ops,
-    random_signs,
-    random_sizes,
-    random_values,
-    random_weight,
-    random_x,
-    run_guarded,
-)
+from operands import random_signs, random_sizes, random_values, random_weight, random_x
+from problems import GUARD_VALUE, among_nans, between_bands, ops, run_guarded
 from reference import (
     FP8_SUM_ERROR,
     SINGLE,

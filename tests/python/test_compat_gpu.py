@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from problems import SHARES, capture, check_forced, forced, sample_of, share_of
+from forcing import SHARES, check_forced, forced, sample_of, share_of
+from problems import capture
 from raw_gemms import (
     guarded,
     marlin_16,

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import needlefish as nf
-from problems import ops, problem, random_values, random_weight
+from operands import random_values, random_weight
+from problems import ops, problem
 
 DTYPE = torch.bfloat16
 

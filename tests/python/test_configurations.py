@@ -4,18 +4,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import (
-    SHARES,
-    both_kinds,
-    check_forced,
-    each_kind,
-    forced,
-    ops,
-    precompile,
-    problem,
-    sample_of,
-    share_of,
-)
+from forcing import SHARES, check_forced, each_kind, forced, precompile, sample_of, share_of
+from problems import both_kinds, ops, problem
 from reference import GATE_FACTORS, Expected, group_size
 
 pytestmark = pytest.mark.gpu

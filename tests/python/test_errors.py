@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import ops, random_weight
+from operands import random_weight
+from problems import ops
 
 
 def raises(kind, *parts):

@@ -10,7 +10,7 @@ import torch
 
 import needlefish as nf
 from expert_problems import grouped_problem, offsets_of, random_experts
-from problems import DECODERS, ROADS, random_weight
+from operands import DECODERS, ROADS, random_weight
 
 COUNTS = [3, 0, 1, 29, 0, 9]
 DENSE = [*DECODERS, *ROADS]

@@ -7,20 +7,9 @@ import torch
 
 import needlefish as nf
 from expert_problems import BlockProblem, grouped_problem, offsets_of, random_experts
-from problems import (
-    DECODERS,
-    ROADS,
-    SHARES,
-    VIEWS,
-    capture,
-    check_forced,
-    each_kind,
-    forced,
-    random_values,
-    random_weight,
-    sample_of,
-    share_of,
-)
+from forcing import SHARES, check_forced, each_kind, forced, sample_of, share_of
+from operands import DECODERS, ROADS, random_values, random_weight
+from problems import VIEWS, capture
 from reference import GATE_FACTORS, SINGLE, rounded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_one_thread")]

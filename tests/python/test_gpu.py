@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import Problem, capture, problem, random_values, random_weight
+from operands import random_values, random_weight
+from problems import Problem, capture, problem
 from reference import Expected
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,8 @@ import torch
 
 import needlefish as nf
 from expert_problems import grouped_problem, random_experts
-from problems import DECODERS, ROADS, problem
+from operands import DECODERS, ROADS
+from problems import problem
 
 pytestmark = pytest.mark.usefixtures("_batch_invariant")
 

@@ -10,17 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import needlefish as nf
-from problems import (
-    DECODERS,
-    SCHEMES,
-    VIEWS,
-    Problem,
-    both_kinds,
-    check_all,
-    problem,
-    random_values,
-    random_weight,
-)
+from forcing import check_all
+from operands import DECODERS, SCHEMES, random_values, random_weight
+from problems import VIEWS, Problem, both_kinds, problem
 from reference import (
     Expected,
     code_bits,

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import needlefish as nf
-from problems import problem, random_values
+from operands import random_values
+from problems import problem
 from reference import ACTIVATIONS, Expected, exact_weight, expect, unit_roundoff
 
 

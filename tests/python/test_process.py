@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import problem, random_weight
+from operands import random_weight
+from problems import problem
 
 DTYPE = torch.bfloat16
 

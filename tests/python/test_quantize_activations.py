@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import VIEWS, among_nans, random_weight, random_x
+from operands import random_weight, random_x
+from problems import VIEWS, among_nans
 from reference import (
     TOKEN_CODES,
     activation_element,

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import Problem, capture, problem, random_values
+from operands import random_values
+from problems import Problem, capture, problem
 from reference import Expected
 
 pytestmark = pytest.mark.gpu

@@ -10,18 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import needlefish as nf
-from problems import (
-    ROADS,
-    VIEWS,
-    Problem,
-    both_kinds,
-    check_all,
-    guarded_tokens,
-    problem,
-    random_values,
-    random_weight,
-    random_x,
-)
+from forcing import check_all
+from operands import ROADS, random_values, random_weight, random_x
+from problems import VIEWS, Problem, both_kinds, guarded_tokens, problem
 from reference import (
     Expected,
     activation_element,

@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 
 import needlefish as nf
-from problems import DECODERS, ROADS, SCHEMES, problem, random_weight
+from operands import DECODERS, ROADS, SCHEMES, random_weight
+from problems import problem
 
 GOLDEN = Path(__file__).parent / "data" / "portable_v1.safetensors"
 

@@ -7,7 +7,8 @@ import torch
 
 import needlefish as nf
 from needlefish._slicing import concatenate, interleave
-from problems import ROADS, SCHEMES, Problem, random_weight, random_x
+from operands import ROADS, SCHEMES, random_weight, random_x
+from problems import Problem
 from reference import activation_element
 
 pytestmark = pytest.mark.usefixtures("_one_thread")

@@ -7,16 +7,9 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import (
-    VIEWS,
-    Problem,
-    both_kinds,
-    check_all,
-    problem,
-    random_values,
-    random_weight,
-    random_x,
-)
+from forcing import check_all
+from operands import random_values, random_weight, random_x
+from problems import VIEWS, Problem, both_kinds, problem
 from reference import Expected, check_tokens, exact_tokens, exact_weight, kept, quantize_tokens
 
 USUAL = ["w4a16-g128-2of4", "w8a16-2of4", "wfp8afp8-2of4", "w8a8-2of4", "wfp8afp8-a2of4"]

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import needlefish as nf
-from problems import DECODERS, SCHEMES, ops, random_weight
+from operands import DECODERS, SCHEMES, random_weight
+from problems import ops
 from reference import (
     code_values,
     column_groups,
