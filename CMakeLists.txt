@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(needlefish VERSION 0.1.0 LANGUAGES CXX)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version_line}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+project(needlefish VERSION ${version} LANGUAGES CXX)
 
 option(NEEDLEFISH_BUILD_CUDA "Build the GPU back end, which needs cuda.h and nvrtc.h" ${LINUX})
 option(NEEDLEFISH_BUILD_TORCH "Build the PyTorch binding" OFF)
