@@ -17,7 +17,9 @@ struct PackedLayout {
   DeviceFamily family = DeviceFamily::kCpu;
   int version = 0;  // Of the family's private layout.
   WeightInfo info;
-  // Packing cuts K into slots of equal size, each within one group.
+
+  // The next three are private, and may change or go in any release: copy them, but do not read or
+  // set them. Packing cuts K into slots of equal size, each within one group.
   std::int32_t slot_size = 0;
   std::int64_t slots = 0;
   bool gathers = false;  // Whether columns were reordered or spaced out to fill the slots.

@@ -26,7 +26,8 @@ from needlefish._float_layers import (
     select_layers,
 )
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._quantized_weight import UNQUANTIZED, describe_scheme, narrowest, quantize
+from needlefish._quantized_weight import UNQUANTIZED, narrowest, quantize
+from needlefish._scheme_facts import SchemeFacts, describe_scheme
 from needlefish._squared_relu import SquaredRelus
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,7 +56,7 @@ def quantize_(
         keep: By layer name, `quantize`'s mask or scores, shaped like that layer's weight.
     """
     require_type("quantize_", "model", model, nn.Module)
-    describe_scheme("quantize_", scheme)
+    facts = describe_scheme("quantize_", scheme)
     require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
@@ -69,7 +70,7 @@ def quantize_(
     if unknown := keep.keys() - layers.keys():
         raise ValueError(f"quantize_: keep must name layers to quantise, got {unknown.pop()!r}")
     schemes = dict.fromkeys(layers, scheme)
-    squared_relus = SquaredRelus(model) if scheme.endswith("-relu2") else None
+    squared_relus = SquaredRelus(model) if facts.has_squared_relu else None
     if squared_relus:
         schemes = squared_relus.schemes("quantize_", layers, scheme)
 
@@ -90,7 +91,7 @@ def quantize_(
         become_experts(module, form, *stacks[name], fast_accum)
     for name, layer in layers.items():
         become_linear(layer, packed[keys[name]], fast_accum)
-        if squared_relus and schemes[name].endswith("-relu2"):
+        if squared_relus and SchemeFacts.of(schemes[name]).has_squared_relu:
             squared_relus.remove(name)
     return model
 

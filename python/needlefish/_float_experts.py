@@ -11,6 +11,7 @@ from needlefish._activation_functions import GATED
 from needlefish._experts import Experts
 from needlefish._packed_weight import PackedWeight
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish._scheme_facts import SchemeFacts
 from needlefish._slicing import interleave
 
 Rows = TypeVar("Rows", Tensor, QuantizedWeight)
@@ -82,7 +83,9 @@ def read_form(module: Any) -> Form | str:
 
 def scheme_for_experts(scheme: str) -> str:
     """No squared ReLU feeds them, so they get what any such layer of a model does."""
-    return scheme.removesuffix("-relu2").removesuffix("-a2of4") if "-relu2" in scheme else scheme
+    if not SchemeFacts.of(scheme).has_squared_relu:
+        return scheme
+    return scheme.removesuffix("-relu2").removesuffix("-a2of4")
 
 
 def joined(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:

@@ -10,6 +10,7 @@ from torch import Tensor
 from needlefish import _portable
 from needlefish._checks import errors_of, require_type
 from needlefish._packed_weight import PackedWeight, as_parameter, pack, unpack_parts
+from needlefish._scheme_facts import SchemeFacts
 
 _Self = TypeVar("_Self", bound="PackedModule")
 
@@ -125,7 +126,7 @@ def _stems(key: str, weight: PackedWeight) -> list[str]:
 def _require_fit(scheme: str, shape: torch.Size, current: PackedWeight) -> None:
     if shape != current.shape[-2:]:
         raise ValueError(f"the shape must be {list(current.shape[-2:])}, got {list(shape)}")
-    if scheme.endswith("-relu2") != current.scheme.endswith("-relu2"):
+    if SchemeFacts.of(scheme).has_squared_relu != SchemeFacts.of(current.scheme).has_squared_relu:
         raise ValueError(
             f"the squared ReLU would be lost or applied twice: convert the model as it was "
             f"saved, got {scheme} for a layer of {current.scheme}"

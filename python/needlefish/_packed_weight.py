@@ -13,7 +13,8 @@ from needlefish import _blas, _operators, _portable
 from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._library import ops
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, describe_scheme, quantize
+from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._scheme_facts import describe_scheme
 from needlefish._slicing import require_alike
 
 aten = torch.ops.aten

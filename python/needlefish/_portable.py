@@ -14,7 +14,8 @@ import torch
 
 from needlefish._checks import errors_of, host_tensor
 from needlefish._library import ops
-from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight, describe_scheme
+from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight
+from needlefish._scheme_facts import describe_scheme
 
 VERSION = 1
 _REQUIRED_NAMES = ("format", "codes", "scales")

@@ -1,13 +1,14 @@
 """The plain form of a quantised weight, where quantisers, files and devices meet."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from needlefish._checks import host_tensor, require_type
 from needlefish._library import ops
+from needlefish._scheme_facts import describe_scheme
 
 UNQUANTIZED = "w16a16"
 
@@ -148,19 +149,6 @@ class QuantizedWeight:
         )
 
 
-class SchemeFacts(NamedTuple):
-    """What Python needs to know of a scheme, which only C++ parses."""
-
-    group_size: int  # 0 for one scale a row.
-    zero_code: int  # The code of zero, unless a zero point says otherwise.
-    zero_points: Literal["none", "integer", "float"]
-    scale_type: torch.dtype | None  # None unless the scheme allows only one.
-    has_input_scale: bool
-    has_input_zero_point: bool
-    is_sparse: bool  # Whether the weight or x is 2:4.
-    takes_group_index: bool
-
-
 def quantize(
     weight: Tensor,
     scheme: str,
@@ -184,7 +172,7 @@ def quantize(
     )
     on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
     if keep is not None:
-        if "-2of4" not in scheme:
+        if not facts.prunes_weights:
             raise ValueError(f"quantize: keep needs a scheme with -2of4, got {scheme}")
         keep = host_tensor("quantize", "keep", keep).contiguous()
         if ((keep == 0) | (keep == 1)).all():  # As torch.nn.utils.prune writes a mask.
@@ -200,15 +188,6 @@ def narrowest(values: Tensor) -> Tensor:
             if all(torch.equal(part.to(dtype), part) for part in values.split(_ROWS_AT_ONCE)):
                 return values.to(dtype)
     return values
-
-
-def describe_scheme(operation: str, scheme: str) -> SchemeFacts:
-    require_type(operation, "scheme", scheme, str)
-    group_size, zero_code, zero_points, name, *flags = ops._describe_scheme(
-        scheme.encode(errors="replace")
-    )
-    scale_type = getattr(torch, name) if name else None
-    return SchemeFacts(group_size, zero_code, zero_points, scale_type, *flags)
 
 
 def _static_value(

@@ -1,7 +1,6 @@
 """Cuts a QuantizedWeight by rows or columns, and joins several by rows. No value changes."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor
 
 from needlefish._checks import first_difference
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme, same_bits
+from needlefish._quantized_weight import QuantizedWeight, same_bits
+from needlefish._scheme_facts import describe_scheme
 
 _ROW_FIELDS = ("codes", "scales", "zero_points", "channel_scales")
 _SHARED_FIELDS = ("group_index", "input_scale", "input_zero_point")
 _QUAD = 4
-_WEIGHT_GROUP_SIZE = re.compile(r"(-g|-b\d+x)\d+")
 
 
 def sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
@@ -105,12 +104,13 @@ def _cut_form(scheme: str, has_group_index: bool, columns: range) -> tuple[str, 
         return scheme, has_group_index
     if facts.takes_group_index:
         return scheme, True
-    if "-ag" in scheme:
+    if facts.activation_group_size:
         raise ValueError(
             f"QuantizedWeight: {scheme} must be cut between groups of {size}, got {start}:{stop}"
         )
     smaller = math.gcd(size, start)  # Groups this size are whole again, and repeat their scales.
-    return _WEIGHT_GROUP_SIZE.sub(rf"\g<1>{smaller}", scheme), False
+    option = f"-b{facts.block_rows}x" if facts.block_rows else "-g"
+    return scheme.replace(f"{option}{size}", f"{option}{smaller}"), False
 
 
 def _groups_of(

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from needlefish._checks import require_type
 from needlefish._module import Linear
+from needlefish._scheme_facts import SchemeFacts
 
 
 class _ChildTracer(fx.Tracer):
@@ -93,19 +94,24 @@ def dropped_activations(model: nn.Module) -> Iterator[dict[str, float]]:
     require_type("dropped_activations", "model", model, nn.Module)
     counts: dict[str, torch.Tensor] = {}
 
-    def count(name: str, layer: Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def count(
+        name: str, is_squared: bool, _: Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         (x,) = (*args, *kwargs.values())
         if isinstance(x, torch.Tensor):  # Codes are used as they are.
-            is_nonzero = x > 0 if layer.weight.scheme.endswith("-relu2") else x != 0
+            is_nonzero = x > 0 if is_squared else x != 0
             quads = is_nonzero.unflatten(-1, (-1, 4)).sum(-1)
             counts[name] = torch.stack(((quads - 2).relu().sum(), quads.sum())) + counts.get(
                 name, 0
             )
 
     hooks = [
-        layer.register_forward_pre_hook(partial(count, name), with_kwargs=True)
+        layer.register_forward_pre_hook(
+            partial(count, name, facts.has_squared_relu), with_kwargs=True
+        )
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear) and "-a2of4" in layer.weight.scheme
+        if isinstance(layer, Linear)
+        and (facts := SchemeFacts.of(layer.weight.scheme)).prunes_activations
     ]
     if not hooks:
         raise ValueError('dropped_activations: the model must have "-a2of4" layers, got none')

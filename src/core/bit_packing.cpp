@@ -1,4 +1,4 @@
-#include "needlefish/bit_packing.h"
+#include "core/bit_packing.h"
 
 #include <algorithm>
 #include <bit>

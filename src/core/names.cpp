@@ -1,4 +1,6 @@
 // The spellings of the public enumerations.
+#include "core/names.h"
+
 #include <string_view>
 
 #include "core/errors.h"
@@ -38,6 +40,10 @@ std::string_view to_string(DeviceFamily family) {
 }
 
 Activation parse_activation(std::string_view text) {
+  return parse_activation("parse_activation", text);
+}
+
+Activation parse_activation(std::string_view operation, std::string_view text) {
   if (text == "none") return Activation::kNone;
   if (text == "relu") return Activation::kRelu;
   if (text == "silu") return Activation::kSilu;
@@ -46,10 +52,10 @@ Activation parse_activation(std::string_view text) {
   if (text == "geglu") return Activation::kGeglu;
   if (text == "geglu_tanh") return Activation::kGegluTanh;
   if (text == "swiglu_clamped") return Activation::kSwigluClamped;
-  refuse(
-      "linear: the activation must be relu, silu, gelu, swiglu, geglu, geglu_tanh, swiglu_clamped "
-      "or none, got ",
-      Quoted{text});
+  refuse(operation,
+         ": the activation must be relu, silu, gelu, swiglu, geglu, geglu_tanh, swiglu_clamped "
+         "or none, got ",
+         Quoted{text});
 }
 
 }  // namespace needlefish

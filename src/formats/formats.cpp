@@ -5,13 +5,13 @@
 #include <iterator>
 #include <vector>
 
+#include "core/bit_packing.h"
 #include "core/checks.h"
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "formats/storage.h"
-#include "needlefish/bit_packing.h"
 
 namespace needlefish {
 namespace {

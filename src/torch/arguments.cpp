@@ -18,6 +18,13 @@ std::int32_t shim_code(Enum value) {
   return torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(value));
 }
 
+// The C interface logs the cause and returns only a code.
+[[noreturn]] void fail_to_allocate(Sizes sizes, ScalarType type, Device device) {
+  throw std::runtime_error(concatenate("PyTorch could not allocate ", ListOf{sizes}, " of ",
+                                       TypeName{type}, ", and has logged why; most likely ",
+                                       device.is_cuda() ? "CUDA" : "CPU", " out of memory."));
+}
+
 }  // namespace
 
 std::string to_string(ListOf list) {
@@ -83,12 +90,24 @@ Tensor allocate(Sizes sizes, ScalarType type, Device device) {
   if (aoti_torch_empty_strided(static_cast<std::int64_t>(sizes.size()), sizes.data(),
                                strides.data(), shim_code(type), shim_code(device.type()),
                                device.index(), &handle) != AOTI_TORCH_SUCCESS) {
-    // The C interface logs the cause and returns only a code.
-    throw std::runtime_error(concatenate("PyTorch could not allocate ", ListOf{sizes}, " of ",
-                                         TypeName{type}, ", and has logged why; most likely ",
-                                         device.is_cuda() ? "CUDA" : "CPU", " out of memory."));
+    fail_to_allocate(sizes, type, device);
   }
   return Tensor(handle);
+}
+
+Tensor contiguous_copy(const Tensor& tensor) {
+  try {
+    return torch::stable::contiguous(tensor);
+  } catch (const std::runtime_error&) {
+    fail_to_allocate(tensor.sizes(), tensor.scalar_type(), tensor.device());
+  }
+}
+
+void require_storage(std::string_view operation, std::string_view name, const Tensor& tensor) {
+  std::int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  require(bytes > 0 || tensor.numel() == 0, operation, ": ", name,
+          " must have data, got a tensor whose storage was freed");
 }
 
 void torch_threads(std::int64_t count, const RangeTask& task) {

@@ -50,6 +50,12 @@ ScalarType scalar_type(FloatType type);
 // Contiguous and uninitialised, from PyTorch's allocator.
 Tensor allocate(Sizes sizes, ScalarType type, Device device = Device(torch::headeronly::kCPU));
 
+// Of a tensor that is not contiguous.
+Tensor contiguous_copy(const Tensor& tensor);
+
+// Sharding and offloading free a tensor's storage and keep its shape. A null bias would be no bias.
+void require_storage(std::string_view operation, std::string_view name, const Tensor& tensor);
+
 // The threads that torch.set_num_threads controls.
 void torch_threads(std::int64_t count, const RangeTask& task);
 

@@ -1,7 +1,6 @@
 #include "torch/bound_rows.h"
 
 #include <dlfcn.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <atomic>
 #include <optional>
@@ -51,6 +50,7 @@ bool is_batch_invariant() { return batch_invariant; }
 
 BoundRows::BoundRows(std::string_view operation, Tensor x)
     : operation_(operation), x_(std::move(x)) {
+  require_storage(operation_, "x", x_);
   context_.batch_invariant = batch_invariant;
   if (!x_.is_cuda()) {
     context_.parallel_for = torch_threads;
@@ -78,7 +78,7 @@ MatrixView BoundRows::sized(std::int64_t k, FloatType type) const {
 MatrixView BoundRows::floats(std::int64_t k) {
   MatrixView x = sized(k, float_type(operation_, "x", x_.scalar_type()));
   const std::optional<std::int64_t> row_stride = common_row_stride(x_.sizes(), x_.strides());
-  if (!row_stride) x_ = torch::stable::contiguous(x_);
+  if (!row_stride) x_ = contiguous_copy(x_);
   x.data = x_.const_data_ptr();
   x.row_stride = row_stride.value_or(k);
   x.column_stride = k == 1 ? 1 : x_.strides().back();
@@ -87,7 +87,7 @@ MatrixView BoundRows::floats(std::int64_t k) {
 
 PackedView BoundRows::weight(std::string_view name, const Tensor& packed,
                              const Text& layout) const {
-  check_device(name, packed);
+  check_operand(name, packed);
   require(packed.scalar_type() == ScalarType::Byte && packed.is_contiguous(), operation_,
           ": the packed bytes must be contiguous uint8, got ", TypeName{packed.scalar_type()});
   return {PackedLayout::parse(layout), elements<const std::byte>(packed)};
@@ -120,20 +120,21 @@ Tensor BoundRows::allocate(std::int64_t columns, ScalarType type) const {
   return binding::allocate(shape(columns), type, x_.device());
 }
 
-void BoundRows::check_device(std::string_view name, const Tensor& operand) const {
+void BoundRows::check_operand(std::string_view name, const Tensor& operand) const {
   require(operand.device() == x_.device(), operation_, ": ", name, " must be on x's device, ",
           DeviceOf{x_}, ", got ", DeviceOf{operand});
+  require_storage(operation_, name, operand);
 }
 
 const void* BoundRows::checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
                                     std::string_view axes, Sizes sizes) {
-  check_device(name, tensor);
+  check_operand(name, tensor);
   require(tensor.scalar_type() == type, operation_, ": ", name, " must be ", TypeName{type},
           ", got ", TypeName{tensor.scalar_type()});
   require(tensor.sizes().equals(sizes), operation_, ": ", name, " must be ", axes, " = ",
           ListOf{sizes}, ", got ", ShapeOf{tensor});
   if (tensor.is_contiguous()) return tensor.const_data_ptr();
-  return held_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
+  return held_.emplace_back(contiguous_copy(tensor)).const_data_ptr();
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {

@@ -21,6 +21,7 @@ class BoundRows {
   BoundRows(const BoundRows&) = delete;  // The context points back here.
   BoundRows& operator=(const BoundRows&) = delete;
 
+  [[nodiscard]] std::string_view operation() const { return operation_; }
   [[nodiscard]] const Context& context() const { return context_; }
 
   // x as a matrix: its size alone, or with its data.
@@ -46,7 +47,7 @@ class BoundRows {
   [[nodiscard]] Tensor allocate(std::int64_t columns, ScalarType type) const;
 
  private:
-  void check_device(std::string_view name, const Tensor& operand) const;
+  void check_operand(std::string_view name, const Tensor& operand) const;
   const void* checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
                            std::string_view axes, Sizes sizes);
 

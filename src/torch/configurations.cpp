@@ -5,6 +5,7 @@
 
 #include "api/checks.h"
 #include "core/errors.h"
+#include "core/names.h"
 #include "cuda/backend.h"
 #include "cuda/possible_kernels.h"
 #include "cuda/runtime/kernel_cache.h"
@@ -66,7 +67,7 @@ std::tuple<Texts, Texts, Texts> possible_kernels(
   auto& [entries, texts, targets] = fields;
   for (const auto& [entry, text, target] : cuda::possible_kernels(
            info, float_type("warm", "x", x_type),
-           activation ? parse_activation(*activation) : Activation::kNone, fast_accum,
+           activation ? parse_activation("warm", *activation) : Activation::kNone, fast_accum,
            architecture ? cuda::architecture_named(*architecture, "--arch")
                         : cuda::architecture_of(static_cast<int>(device)),
            is_experts)) {

@@ -1,6 +1,4 @@
 // The operator that `lower` makes of a linear layer between PyTorch's int8 quantisers.
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <optional>
 #include <vector>
@@ -16,7 +14,8 @@ namespace needlefish::binding {
 namespace {
 
 Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  require_storage("linear", "x and its scales", tensor);
+  return tensor.is_contiguous() ? tensor : contiguous_copy(tensor);
 }
 
 void for_each_range(std::int64_t rows, std::int64_t columns, const RangeTask& task) {

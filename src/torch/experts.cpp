@@ -8,6 +8,7 @@
 #include "api/checks.h"
 #include "core/errors.h"
 #include "core/expert_block.h"
+#include "core/names.h"
 
 namespace needlefish::binding {
 namespace {
@@ -40,7 +41,7 @@ Tensor expert_block_operator(const Tensor& x, const Tensor& indices, const Tenso
   ExpertBlockCall call{
       .gate_up = layer("gate_up", gate_up, gate_up_layout, "gate_up_bias", gate_up_bias),
       .down = layer("down", down, down_layout, "down_bias", down_bias),
-      .activation = parse_activation(activation),
+      .activation = parse_activation(kOperation, activation),
       .fast_accum = fast_accum};
   call.x = rows.floats(call.gate_up.experts.layout.info.k);
 
@@ -60,8 +61,9 @@ Tensor expert_block_operator(const Tensor& x, const Tensor& indices, const Tenso
 }
 
 std::int64_t describe_output(const Text& layout, const std::optional<Text>& activation) {
-  return output_columns(PackedLayout::parse(layout).info.n,
-                        activation ? parse_activation(*activation) : Activation::kNone);
+  return output_columns(
+      PackedLayout::parse(layout).info.n,
+      activation ? parse_activation("grouped_linear", *activation) : Activation::kNone);
 }
 
 void implement(auto& library) {
@@ -82,7 +84,7 @@ GroupedCall bind_grouped(BoundRows& rows, const Tensor& x, const Tensor& packed,
   call.x = rows.floats(info.k);
   call.offsets = rows.array<std::int32_t>("offsets", offsets, ScalarType::Int, "[E]", {experts});
   call.bias = rows.bias("bias", bias, x.scalar_type(), "[E, N]", {experts, info.n});
-  if (activation) call.activation = parse_activation(*activation);
+  if (activation) call.activation = parse_activation(rows.operation(), *activation);
   return call;
 }
 

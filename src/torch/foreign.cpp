@@ -39,6 +39,7 @@ auto with_product(const Tensor& y, const Text& form, const Tensor& x, std::int64
   const auto bytes = [&](const OptionalTensor& tensor) {
     require(!tensor || (tensor->device() == x.device() && tensor->is_contiguous()),
             "linear: the operands must be contiguous, and on x's device, ", DeviceOf{x});
+    if (tensor) require_storage("linear", "each operand", *tensor);
     return elements<const std::byte>(tensor);
   };
   const auto [order, code, x_is_packed] = parse_form(form);

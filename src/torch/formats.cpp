@@ -27,24 +27,6 @@ Format format_named(std::string_view name) {
   return Format::kBytes;
 }
 
-// Python's SchemeParts.
-std::tuple<int64_t, bool, bool, int64_t, int64_t, bool, int64_t, bool, bool, bool> scheme_parts(
-    const Text& text) {
-  const Scheme scheme = Scheme::parse(text);
-  int64_t activation_bits = scheme.activation == ActivationElement::kInt4 ? 4 : 8;
-  if (scheme.activation == ActivationElement::kFloat) activation_bits = 16;
-  return {code_bits(scheme.weight),
-          is_integer(scheme.weight),
-          scheme.per_tensor,
-          scheme.block_rows,
-          activation_bits,
-          is_integer(scheme.activation),
-          scheme.activation_group_size,
-          scheme.activation_zero_points,
-          scheme.sparsity == Sparsity::kActivations,
-          scheme.squared_relu};
-}
-
 // The rows and columns of the codes, the scales and the zero points.
 std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
     const Text& format, bool ten_codes_a_word, bool byte_zero_points, const Text& scheme, int64_t n,
@@ -154,8 +136,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kStored =
       "Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index, "
       "Tensor? channel_scales, Tensor? input_scale, Tensor? input_zero_point";
-  library.def(
-      "_scheme_parts(str scheme) -> (int, bool, bool, int, int, bool, int, bool, bool, bool)");
   define(library, "_stored_shapes(", kLayout, ", ", kOutline,
          ") -> (int, int, int, int, int, int)");
   define(library, "_planned_bytes(", kOutline, ", bool gpu, int experts) -> int");
@@ -171,7 +151,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
-  library.impl("_scheme_parts", TORCH_BOX(&scheme_parts));
   library.impl("_stored_shapes", TORCH_BOX(&shapes_of));
   library.impl("_planned_bytes", TORCH_BOX(&planned_bytes));
 }

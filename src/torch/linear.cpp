@@ -6,6 +6,7 @@
 
 #include "api/checks.h"
 #include "core/errors.h"
+#include "core/names.h"
 
 namespace needlefish::binding {
 namespace {
@@ -97,7 +98,7 @@ BoundCall::BoundCall(std::string_view operation, const Tensor& x, const Tensor& 
 
 void BoundCall::bind_options(const OptionalTensor& bias, const std::optional<Text>& activation,
                              bool fast_accum) {
-  if (activation) call.activation = parse_activation(*activation);
+  if (activation) call.activation = parse_activation(rows.operation(), *activation);
   call.fast_accum = fast_accum;
   call.bias = rows.bias("bias", bias, scalar_type(call.x.type), "[N]", {call.weight.layout.info.n});
 }

@@ -7,11 +7,11 @@
 #include <limits>
 #include <string>
 
+#include "core/bit_packing.h"
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
-#include "needlefish/bit_packing.h"
 #include "needlefish/linear.h"
 #include "needlefish/scheme.h"
 #include "tests/cpp/support.h"

@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "core/bit_packing.h"
 #include "core/checks.h"
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/scales.h"
-#include "needlefish/bit_packing.h"
 #include "needlefish/formats.h"
 #include "needlefish/linear.h"
 #include "needlefish/sparse_formats.h"

@@ -316,6 +316,39 @@ def test_an_output_too_large_to_allocate():
         nf.linear(torch.ones(1, 1).expand(2**30, 1), weight)
 
 
+def test_a_copy_of_x_too_large_to_allocate():
+    weight = nf.pack(random_weight("w4a16", 1, 2**17, torch.float16))
+    with raises(RuntimeError, "could not allocate [2, 536870912, 131072]", "out of memory"):
+        nf.linear(torch.ones(2, 1, 1).expand(2, 2**29, 2**17), weight)
+
+
+@pytest.mark.parametrize("name", ["x", "bias"])
+@pytest.mark.parametrize("view", [slice(8), slice(8, None), slice(None, None, 2)])
+def test_an_operand_whose_storage_was_freed(device, name, view):
+    weight = nf.pack(random_weight("w4a16", 8, 8, torch.float16), device)
+    operands = {key: torch.ones(16, device=device).half()[view] for key in ("x", "bias")}
+    operands[name].untyped_storage().resize_(0)
+    with raises(ValueError, f"linear: {name} must have data", "storage was freed"):
+        nf.linear(weight=weight, **operands)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_x_that_is_not_dense_raises_pytorchs_error():
+    weight, x = nf.pack(random_weight("w4a16", 8, 8, torch.float16)), torch.ones(2, 8)
+    nested = (torch.nested.nested_tensor([x], layout=way) for way in (torch.strided, torch.jagged))
+    for other in (x.to_sparse(), *nested):
+        with pytest.raises(NotImplementedError):
+            nf.linear(other, weight)
+
+
+def test_a_bad_activation_names_its_operation():
+    q, x = random_weight("w4a16", 8, 8, torch.float16), torch.ones(2, 8)
+    with pytest.raises(ValueError, match=r"^linear: the activation"):
+        nf.linear(x, nf.pack(q), activation="tanh")
+    with pytest.raises(ValueError, match=r"^grouped_linear: the activation"):
+        nf.grouped_linear(x, nf.pack([q]), torch.tensor([2]).int(), activation="tanh")
+
+
 def test_module_and_conversion():
     weight = nf.pack(random_weight("w4a16", 8, 64, torch.float16))
     with raises(TypeError, "Linear: weight must be a PackedWeight, got int"):

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,17 +15,20 @@ from problems import problem
 DTYPE = torch.bfloat16
 
 
-def test_calls_leak_no_memory():
+@pytest.mark.parametrize(
+    "call", [lambda p: p.linear(), lambda p: replace(p.q)], ids=["linear", "new"]
+)
+def test_calls_leak_no_memory(call):
     class HeapInfo(ctypes.Structure):
         _fields_ = (("before", ctypes.c_size_t * 7), ("used", ctypes.c_size_t * 3))
 
     heap_info = ctypes.CDLL(None).mallinfo2
     heap_info.restype = HeapInfo
     p = problem("cpu", DTYPE, 1, 8, 16, activation="relu")
-    p.linear()
+    call(p)
     before = heap_info().used[0]
     for _ in range(10_000):
-        p.linear()
+        call(p)
     assert heap_info().used[0] - before < 10_000 * 8
 
 

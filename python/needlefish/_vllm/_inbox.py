@@ -85,7 +85,7 @@ class Inbox:
         if stored is None:
             with located(source):
                 return quantize(read(headers["weight"]), UNQUANTIZED)
-        if stored.suffix.endswith("-relu2"):
+        if stored.loaded_outline.facts.has_squared_relu:
             raise ValueError(f"{source}: is saved as -relu2, which vLLM's model would apply twice")
         weight, disagreement = decode(stored, read)
         for note in filter(None, [*stored.notes, disagreement]):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from needlefish._quantized_weight import describe_scheme
+from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import LayerTensors, StoredLayer, Unapplied
 from needlefish.checkpoints._tensors import FLOAT_TYPES
@@ -70,16 +70,16 @@ def _take_unapplied(
 
 def input_settings(layer: SavedLayer) -> dict[str, Any]:
     """For a layer whose scheme quantises activations."""
-    parts = layer.parts
+    facts = layer.facts
     settings = {
-        "num_bits": parts.activation_bits,
-        "type": "int" if parts.has_integer_activations else "float",
-        "symmetric": not parts.has_activation_zero_points,
+        "num_bits": facts.activation_bits,
+        "type": "int" if facts.has_integer_activations else "float",
+        "symmetric": not facts.has_activation_zero_points,
         "dynamic": not layer.is_static,
         "strategy": "tensor" if layer.is_static else "token",
     }
-    if parts.activation_group_size:
-        settings |= {"strategy": "group", "group_size": parts.activation_group_size}
+    if facts.activation_group_size:
+        settings |= {"strategy": "group", "group_size": facts.activation_group_size}
     return settings
 
 

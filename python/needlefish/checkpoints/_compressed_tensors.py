@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from needlefish._quantized_weight import describe_scheme
+from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints import _bitmask
 from needlefish.checkpoints._activations import STATIC_TYPES, take_inputs, take_outputs
 from needlefish.checkpoints._errors import show
@@ -261,7 +261,7 @@ def _word_layout(layer: LayerTensors, outline: Outline, settings: Settings) -> L
     """The tensors tell older writers' layouts from today's, or failing that the version does."""
     zero_points = layer.untaken.get("weight_zero_point")
     stream = Layout("words", byte_zero_points=zero_points is not None and zero_points.dtype == "I8")
-    if not outline.scheme.startswith("w3"):
+    if outline.facts.bits != 3:
         return stream
     tens = stream._replace(ten_codes_a_word=True)
     codes = layer.peek("weight_packed")
@@ -294,15 +294,15 @@ def _take_arrays(layer: LayerTensors, layout: Layout, outline: Outline) -> dict[
     elif outline.scheme in FP4_FORMATS:
         suffix, dtype = "weight_packed", "U8"
     else:
-        suffix, dtype = "weight", "F8_E4M3" if outline.scheme.startswith("wfp8") else "I8"
+        suffix, dtype = "weight", "F8_E4M3" if outline.facts.has_fp8_weights else "I8"
     byte_scales = {torch.float8_e4m3fn: ["F8_E4M3"], torch.float8_e8m0fnu: ["U8", "F8_E8M0"]}
     scale_types = byte_scales.get(outline.scale_type, [*FLOAT_TYPES])
     arrays = {
         "codes": layer.take(suffix, [dtype], codes),
         "scales": layer.take("weight_scale", scale_types, *with_squeezed(scales)),
     }
-    if outline.scheme.endswith("-zp"):
-        shared = "-t" in outline.scheme or "-b" in outline.scheme
+    if outline.facts.zero_points == "integer":
+        shared = outline.facts.per_tensor or outline.facts.block_rows > 0
         in_words = layout.format == "words" and not layout.byte_zero_points and not shared
         arrays["zero_points"] = layer.take(
             "weight_zero_point", ["I32" if in_words else "I8"], *with_squeezed(zero_points)

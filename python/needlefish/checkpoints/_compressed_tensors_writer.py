@@ -56,7 +56,7 @@ class CompressedTensorsWriter:
         tensors = {"weight_scale": arrays["scales"]}
         if "zero_points" in arrays:
             tensors["weight_zero_point"] = arrays["zero_points"]
-        if layer.parts.per_tensor:
+        if layer.facts.per_tensor:
             tensors = {suffix: tensor.flatten() for suffix, tensor in tensors.items()}
 
         if layout == "words":
@@ -65,7 +65,7 @@ class CompressedTensorsWriter:
         elif weight.scheme in FP4_FORMATS:
             tensors["weight_packed"] = codes.view(torch.uint8)
         else:
-            tensors["weight"] = codes if layer.parts.is_integer else codes.view(torch.float8_e4m3fn)
+            tensors["weight"] = codes if layer.facts.is_integer else codes.view(torch.float8_e4m3fn)
         if weight.scheme == "nvfp4":
             one = torch.ones(1, dtype=torch.float32, device="cpu")
             tensors["weight_global_scale"] = arrays.get("channel_scales", one).flatten()
@@ -80,8 +80,8 @@ def irregularity(layer: SavedLayer) -> str | None:
     """What this layer has that the package refuses, and that another format may hold."""
     if layer.outline.has_group_index:
         return "act-order (a group_index)"
-    weight_group_size = 0 if layer.parts.block_rows else layer.group_size
-    for size in (weight_group_size, layer.parts.activation_group_size):
+    weight_group_size = 0 if layer.facts.block_rows else layer.group_size
+    for size in (weight_group_size, layer.facts.activation_group_size):
         if size and layer.outline.k % size:
             return f"a group size that does not divide K, got {size} and {layer.outline.k}"
     return None
@@ -101,23 +101,23 @@ def _format(layer: SavedLayer) -> str:
         return FP4_FORMATS[layer.outline.scheme]
     inputs = _activations(layer).get("input_activations")
     element = None if inputs is None else (inputs.get("type", "int"), inputs.get("num_bits", 8))
-    if not layer.parts.is_integer:
+    if not layer.facts.is_integer:
         return "float-quantized" if element == ("float", 8) else "naive-quantized"
-    return "int-quantized" if element == ("int", 8) and layer.parts.bits == 8 else "pack-quantized"
+    return "int-quantized" if element == ("int", 8) and layer.facts.bits == 8 else "pack-quantized"
 
 
 def _group(layer: SavedLayer) -> dict[str, Any]:
     weights: dict[str, Any] = {
-        "num_bits": layer.parts.bits,
-        "type": "int" if layer.parts.is_integer else "float",
+        "num_bits": layer.facts.bits,
+        "type": "int" if layer.facts.is_integer else "float",
         "symmetric": layer.symmetric,
         "dynamic": False,
-        "strategy": "tensor" if layer.parts.per_tensor else "channel",
+        "strategy": "tensor" if layer.facts.per_tensor else "channel",
     }
-    if layer.parts.block_rows:
+    if layer.facts.block_rows:
         weights |= {
             "strategy": "block",
-            "block_structure": [layer.parts.block_rows, layer.group_size],
+            "block_structure": [layer.facts.block_rows, layer.group_size],
         }
     elif layer.group_size:
         weights |= {"strategy": "group", "group_size": layer.group_size}
@@ -130,6 +130,6 @@ def _group(layer: SavedLayer) -> dict[str, Any]:
 
 def _activations(layer: SavedLayer) -> dict[str, Any]:
     settings = {f"{side}_activations": kept["settings"] for side, kept in layer.unapplied.items()}
-    if layer.parts.quantizes_activations:
+    if layer.facts.quantizes_activations:
         settings["input_activations"] = input_settings(layer)
     return settings

@@ -75,12 +75,12 @@ class Fp8Reader:
 class Fp8Writer:
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         first = layers[0]
-        parts = first.parts
-        by_tensor = parts.per_tensor and not parts.activation_group_size
-        by_block = parts.block_rows and (
-            first.is_static or parts.activation_group_size == first.group_size
+        facts = first.facts
+        by_tensor = facts.per_tensor and not facts.activation_group_size
+        by_block = facts.block_rows and (
+            first.is_static or facts.activation_group_size == first.group_size
         )
-        if parts.is_integer or not parts.has_fp8_activations or not (by_tensor or by_block):
+        if facts.is_integer or not facts.has_fp8_activations or not (by_tensor or by_block):
             raise ValueError(
                 f"{first.path}: fp8 holds wfp8afp8 with -t, -t-as, -b<rows>x128-ag128 or "
                 f"-b<rows>x<columns>-as, got {first.outline.scheme}"
@@ -95,7 +95,7 @@ class Fp8Writer:
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "static" if first.is_static else "dynamic",
-            "weight_block_size": [parts.block_rows, first.group_size] if by_block else None,
+            "weight_block_size": [facts.block_rows, first.group_size] if by_block else None,
             "ignored_layers": [path for path in float_paths if ANY not in path],
         }
 
@@ -103,6 +103,6 @@ class Fp8Writer:
         arrays = encode(weight, "bytes")
         tensors = {suffix: tensor.reshape(()) for suffix, tensor in input_tensors(arrays).items()}
         tensors["weight"] = arrays["codes"].view(torch.float8_e4m3fn)
-        if layer.parts.per_tensor:
+        if layer.facts.per_tensor:
             return tensors | {"weight_scale": arrays["scales"].reshape(())}
         return tensors | {"weight_scale_inv": arrays["scales"]}

@@ -119,7 +119,7 @@ class GptqWriter:
             with located(layer.path):
                 layer.outline.stored_shapes(Layout(self._format))
             rules[layer.path] = _Rule(
-                layer.parts.bits, layer.group_size, layer.symmetric, layer.outline.has_group_index
+                layer.facts.bits, layer.group_size, layer.symmetric, layer.outline.has_group_index
             )
         base = commonest(rules.values())
         dynamic: dict[str, Any] = {

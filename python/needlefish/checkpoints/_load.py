@@ -177,7 +177,7 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
     for layer in plan.layers.values():
         if layer.weight is None:
             late[layer.outline.scheme].add(layer.module_path)
-        elif layer.outline.scheme.endswith("-relu2"):
+        elif layer.outline.facts.has_squared_relu:
             squaring.append(layer.module_path)
     for path in plan.skeleton.experts:
         stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)

@@ -11,6 +11,7 @@ from torch import nn
 
 from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
 from needlefish._float_layers import default_filter, is_conv1d, weight_shape
+from needlefish._scheme_facts import SchemeFacts
 from needlefish._squared_relu import SquaredRelus
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
@@ -300,7 +301,9 @@ class Plan:
             raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
         if spare_bias:
             stored.zeros.append(spare_bias)
-        if stored.suffix.endswith("-relu2") and not self._squared_relus.feeds(module_path):
+        if stored.loaded_outline.facts.has_squared_relu and not self._squared_relus.feeds(
+            module_path
+        ):
             raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
         if self.skeleton.linear_layer(key) is None:
             self.routers[key] = stored
@@ -351,7 +354,7 @@ class Plan:
         shared = {*skeleton.ties, *skeleton.ties.values()}
         left = []
         schemes: dict[str, str] = {}
-        if scheme.endswith("-relu2"):
+        if SchemeFacts.of(scheme).has_squared_relu:
             paths = [path for path, _ in skeleton.model.named_modules()]
             schemes = self._squared_relus.schemes("the model", paths, scheme)
         for key in skeleton.tensors:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from needlefish._checks import require_type
-from needlefish._quantized_weight import UNQUANTIZED, describe_scheme
+from needlefish._quantized_weight import UNQUANTIZED
+from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._bitmask import join_bitmasks
 from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader

@@ -221,7 +221,7 @@ def _fallback(layers: list[SavedLayer]) -> tuple[str, str] | None:
         if layer.outline.scheme == GROUPED_SCHEME and layer.outline.has_channel_scales:
             return "qqq", "channel scales"
         if reason := irregularity(layer):
-            return "fp8" if layer.parts.activation_group_size else "gptq", reason
+            return "fp8" if layer.facts.activation_group_size else "gptq", reason
     return None
 
 

@@ -213,7 +213,7 @@ def _read_layer(reader: Reader, tensors: LayerTensors) -> StoredLayer:
         raise ValueError(f"{tensors}: is float, but other weights of its layer's experts are not")
     for stray in tensors.untaken.values():
         raise ValueError(f"{stray}: is no part of this {reader.method} layer")
-    if stored.suffix.endswith("-relu2"):
+    if stored.loaded_outline.facts.has_squared_relu:
         raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
     if spare_bias:
         stored.zeros.append(spare_bias)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 import torch
 
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._scheme_facts import SchemeFacts, describe_scheme
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
 
@@ -48,6 +49,10 @@ class Outline(NamedTuple):
         """Of the codes, scales and zero points. Refuses what the format cannot hold."""
         sizes = tuple(ops._stored_shapes(*layout, *self))
         return sizes[0:2], sizes[2:4], sizes[4:6]
+
+    @property
+    def facts(self) -> SchemeFacts:
+        return SchemeFacts.of(self.scheme)
 
     def packed_bytes(self, gpu: bool, experts: int = 0) -> int:
         """Of one such weight, or of a stack of so many."""
@@ -183,7 +188,7 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
         del arrays["group_index"]
 
     scheme = outline.scheme
-    if "zero_points" in arrays and "-zp" not in scheme:
+    if "zero_points" in arrays and outline.facts.zero_points == "none":
         scheme += "-zp"
     try:
         fields = ops._decode(*layer.layout, scheme, outline.n, outline.k, *map(arrays.get, ROLES))
@@ -234,7 +239,7 @@ def _settle_zero_points(
     weight: QuantizedWeight, layer: StoredLayer
 ) -> tuple[QuantizedWeight, str | None]:
     """GPTQ and AWQ store zero points even for a symmetric weight."""
-    symmetric = "-zp" not in layer.outline.scheme
+    symmetric = layer.outline.facts.zero_points == "none"
     if weight.zero_points is None or not (symmetric or layer.layout.format == "awq"):
         return weight, None
     low, high = (int(value) for value in weight.zero_points.aminmax())

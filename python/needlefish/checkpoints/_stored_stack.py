@@ -8,6 +8,7 @@ import torch
 
 from needlefish._float_experts import Form, joined
 from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish._scheme_facts import SchemeFacts
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import (
     Outline,
@@ -81,7 +82,7 @@ class StoredStack:
 
 def in_common_form(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
     """Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer."""
-    if not all("-2of4" in each.scheme for each in weights):
+    if not all(SchemeFacts.of(each.scheme).prunes_weights for each in weights):
         weights = [_with_scheme(each, each.scheme.replace("-2of4", "")) for each in weights]
     asymmetric = next((each.scheme for each in weights if each.zero_points is not None), None)
     return [_with_scheme(each, asymmetric or each.scheme) for each in weights]

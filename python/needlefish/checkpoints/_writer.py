@@ -8,8 +8,9 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme
-from needlefish.checkpoints._schemes import SchemeParts, split_suffix
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._scheme_facts import SchemeFacts
+from needlefish.checkpoints._schemes import split_suffix
 from needlefish.checkpoints._stored import Outline, Unapplied, plain_group_index
 
 Value = TypeVar("Value", bound=Hashable)
@@ -25,7 +26,7 @@ class SavedLayer:
     module_path: str
     outline: Outline  # Of the dense codes.
     suffix: str  # What the scheme has beyond that, such as "-2of4".
-    parts: SchemeParts
+    facts: SchemeFacts
     group_size: int
     symmetric: bool
     has_zero_point_0: bool
@@ -42,17 +43,17 @@ class SavedLayer:
             index, plain_group_index(weight.scheme, k)
         )
         has_channels = weight.channel_scales is not None
-        parts = SchemeParts.of(weight.scheme)
+        facts = SchemeFacts.of(weight.scheme)
         scheme, suffix = split_suffix(weight.scheme)
-        if parts.quantizes_activations:  # The layer may have had another weight when it was loaded.
+        if facts.quantizes_activations:  # The layer may have had another weight when it was loaded.
             unapplied = {side: kept for side, kept in unapplied.items() if side != "input"}
         return SavedLayer(
             path=path,
             module_path=module_path,
             outline=Outline(scheme, n, k, weight.scales.dtype, act_order, has_channels),
             suffix=suffix,
-            parts=parts,
-            group_size=describe_scheme("save", weight.scheme).group_size,
+            facts=facts,
+            group_size=facts.group_size,
             symmetric=weight.zero_points is None,
             has_zero_point_0=weight.zero_points is not None and not weight.zero_points.all(),
             is_static=weight.input_scale is not None,

@@ -13,7 +13,7 @@ import typer
 from needlefish._library import ops
 from needlefish._packed_weight import linear, pack, quantize_activations
 from needlefish._quantized_weight import quantize
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish._scheme_facts import SchemeFacts
 from needlefish.cli import _machine, _options
 from needlefish.cli._reference import Reference
 
@@ -97,7 +97,7 @@ def _run_scheme(scheme: str, device: torch.device) -> Iterator[str]:
     for m in _BATCHES[device.type]:
         x = torch.randn((m, _SHAPE[1]), generator=generator).to(device, dtype)
         outputs, configuration = [linear(x, weight)], _machine.configuration(weight, m)
-        if SchemeParts.of(scheme).quantizes_activations:
+        if SchemeFacts.of(scheme).quantizes_activations:
             tokens = quantize_activations(x, weight)
             accuracy = reference.check_quantized(x, tokens, outputs, configuration)
         else:

@@ -8,7 +8,7 @@ import typer
 
 from needlefish._convert import pack_output_head
 from needlefish._fusion import fuse
-from needlefish._quantized_weight import describe_scheme
+from needlefish._scheme_facts import describe_scheme
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._machine import device_name
 from needlefish.cli._models import Checkpoint, name_layers

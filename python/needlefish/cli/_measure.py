@@ -10,7 +10,7 @@ import torch
 from needlefish._activations import QuantizedActivations
 from needlefish._packed_weight import linear, pack, quantize_activations
 from needlefish._quantized_weight import UNQUANTIZED
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish._scheme_facts import SchemeFacts
 from needlefish.cli import _machine, _timing
 from needlefish.cli._reference import Reference
 from needlefish.cli._results import Result
@@ -83,7 +83,7 @@ class _Layer:
         x = self._random((m, k))
         fast_accum = self._variant.fast_accum
         tokens = None
-        if SchemeParts.of(self.packed.scheme).quantizes_activations:
+        if SchemeFacts.of(self.packed.scheme).quantizes_activations:
             tokens = quantize_activations(x, self.packed)
         given = tokens if tokens and self._variant.quantized_input else x
         contenders = [

@@ -9,6 +9,7 @@ import typer
 
 from needlefish import _quantized_weight
 from needlefish._float_experts import GATE_UP
+from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints import save_pretrained
 from needlefish.checkpoints._description import Description
 from needlefish.checkpoints._errors import located
@@ -37,7 +38,7 @@ def quantize(
     ] = False,
 ) -> None:
     """Quantise a float Hugging Face model, and save it as a checkpoint."""
-    _quantized_weight.describe_scheme("quantize", scheme)
+    describe_scheme("quantize", scheme)
     _check_folder(model, out, overwrite)
     checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme)
     checkpoint.require_loadable()

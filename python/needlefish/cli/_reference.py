@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._scheme_facts import SchemeFacts
 from needlefish.cli._token_reference import TokenReference
 
 # Rounding errors meet the random signs of x, so by Hoeffding's inequality their sum passes this
@@ -40,9 +40,8 @@ class Reference:
     """The exact weight, decoded by PyTorch alone."""
 
     def __init__(self, weight: QuantizedWeight, device: torch.device) -> None:
-        facts = describe_scheme("bench", weight.scheme)
+        facts = self._facts = SchemeFacts.of(weight.scheme)
         k = weight.shape[1]
-        self._parts = SchemeParts.of(weight.scheme)
         self._tokens = TokenReference(weight)
         self._is_on_gpu = device.type == "cuda"
         self._codes = weight.codes.to(device)
@@ -93,9 +92,9 @@ class Reference:
         allowance = self._decoding_to(x.dtype)
         # It may round its scales, its zero points and the parts of K to the type of x.
         slack += 3 * torch.finfo(x.dtype).eps / 2
-        if self._parts.quantizes_activations:
+        if self._facts.quantizes_activations:
             # Rounding a normal x costs about 1% of its norm in int8, and 2.7% in FP8.
-            slack += 2.0**-6 if self._parts.has_integer_activations else 2.0**-5
+            slack += 2.0**-6 if self._facts.has_integer_activations else 2.0**-5
         allowance = replace(allowance, relative=allowance.relative + slack)
         (accuracy,) = self._judge(x.double(), allowance, [outputs])
         return accuracy
@@ -113,7 +112,7 @@ class Reference:
     def _on_tensor_cores(self, folds: bool, fast_accum: bool) -> _Allowance:
         # What the 8-bit instructions cannot take is widened to float16.
         allowance = self._decoding_to(torch.float16)
-        if self._parts.has_integer_activations:
+        if self._facts.has_integer_activations:
             steps = 0.75 if self._zero_points is None else 1
             return replace(allowance, of_largest=steps / 126 if folds else 0)
         # They truncate each run of 256 products by up to 2⁻⁹ of its sum of magnitudes, which is at
@@ -182,7 +181,8 @@ def _code_values(scheme: str) -> torch.Tensor:
         magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float64)
         return torch.cat((magnitudes, -magnitudes))
     codes = torch.arange(256).to(torch.uint8)
-    return (codes.view(torch.float8_e4m3fn) if scheme.startswith("wfp8") else codes).double()
+    is_fp8 = SchemeFacts.of(scheme).has_fp8_weights
+    return (codes.view(torch.float8_e4m3fn) if is_fp8 else codes).double()
 
 
 def _exact_scales(weight: QuantizedWeight, device: torch.device) -> torch.Tensor:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight, describe_scheme, quantize
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish._quantized_weight import QuantizedWeight, quantize
+from needlefish._scheme_facts import describe_scheme
 from needlefish.cli._token_reference import highest_code
 
 _SPREAD = 0.02  # Of a language model's weights.
@@ -38,14 +38,13 @@ class Variant:
             raise ValueError(f"--scale-dtype needs a scheme with a choice of scales, got {scheme}")
         if act_order and not facts.group_size:
             raise ValueError(f"--act-order needs a scheme with groups, got {scheme}")
-        parts = SchemeParts.of(scheme)
-        if act_order and parts.activation_group_size:
+        if act_order and facts.activation_group_size:
             raise ValueError(f"--act-order excludes groups of activations, got {scheme}")
-        if quantized_input and not parts.quantizes_activations:
+        if quantized_input and not facts.quantizes_activations:
             raise ValueError(f"--quantized-input needs quantised activations, got {scheme}")
-        if quantized_input and parts.prunes_activations:
+        if quantized_input and facts.prunes_activations:
             raise ValueError(f"--quantized-input would time the dense kernel, got {scheme}")
-        if fast_accum and not parts.has_fp8_activations:
+        if fast_accum and not facts.has_fp8_activations:
             raise ValueError(f"--fast-accum needs FP8 activations, got {scheme}")
         scale_type = facts.scale_type or scale_type or _half_type(x_type)
         return Variant(scheme, scale_type, act_order, quantized_input, fast_accum)
@@ -58,7 +57,7 @@ class Variant:
         dtype = _half_type(self.scale_type)  # The quantiser's scales follow it.
         values = torch.randn((n, k), generator=generator, device=device, dtype=dtype)
         facts = describe_scheme("bench", self.scheme)
-        static_scale = _STATIC_RANGE / highest_code(SchemeParts.of(self.scheme))
+        static_scale = _STATIC_RANGE / highest_code(facts)
         weight = quantize(
             values.mul_(_SPREAD),
             self.scheme,

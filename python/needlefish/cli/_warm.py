@@ -13,7 +13,7 @@ import typer
 from needlefish._float_experts import GATE_UP, Form
 from needlefish._fusion._plan import possible_fusions
 from needlefish._library import ops
-from needlefish._quantized_weight import describe_scheme
+from needlefish._scheme_facts import describe_scheme
 from needlefish._slicing import share_forms
 from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
@@ -144,7 +144,7 @@ def _outlines(planned: "PlannedLayer | PlannedStack") -> set["Outline"]:
 def _schemes(stored: "StoredLayer") -> set[str]:
     """Only its values settle zero points and sparsity."""
     schemes = {stored.outline.scheme}
-    if "zero_points" in stored.arrays and "-zp" not in stored.outline.scheme:
+    if "zero_points" in stored.arrays and stored.outline.facts.zero_points == "none":
         schemes.add(f"{stored.outline.scheme}-zp")
     if stored.layout.format == "awq":
         schemes.add(stored.outline.scheme.removesuffix("-zp"))

@@ -10,7 +10,7 @@ from torchao.quantization.transform_module import (  # type: ignore[import-untyp
 
 from needlefish._checks import require_type
 from needlefish._convert import quantize_
-from needlefish._quantized_weight import describe_scheme
+from needlefish._scheme_facts import describe_scheme
 
 
 @dataclass

@@ -19,18 +19,18 @@ class GemLite(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        parts = task.parts
+        facts = task.facts
         if not task.is_plain or task.facts.has_input_scale:
             return False
-        if parts.activation_group_size:
+        if facts.activation_group_size:
             return task.has_fp8_blocks
         if task.has_byte_rows:
-            is_alike = parts.is_integer == parts.has_integer_activations
-            return is_alike or not parts.quantizes_activations
-        widths = (2, 4) if parts.has_fp8_activations else (2, 4, 8)
+            is_alike = facts.is_integer == facts.has_integer_activations
+            return is_alike or not facts.quantizes_activations
+        widths = (2, 4) if facts.has_fp8_activations else (2, 4, 8)
         takes_groups = task.facts.group_size in (0, 32, 64, 128, 256)
-        takes_codes = parts.is_integer and parts.bits in widths
-        return takes_codes and takes_groups and not parts.has_integer_activations
+        takes_codes = facts.is_integer and facts.bits in widths
+        return takes_codes and takes_groups and not facts.has_integer_activations
 
     @staticmethod
     def quantizes(task: Task) -> bool:
@@ -74,17 +74,17 @@ class GemLite(Peer):
     def _layer(self, weight: QuantizedWeight) -> Any:
         from gemlite import helper
 
-        task, parts = self.task, self.task.parts
+        task, facts = self.task, self.task.facts
         place: dict[str, Any] = {"device": task.device, "dtype": task.dtype}
         scales = weight.scales.to(**place)
         if task.has_byte_rows or task.has_fp8_blocks:
             codes = self._byte_codes(weight)
-            if not parts.quantizes_activations:
+            if not facts.quantizes_activations:
                 return helper.A16W8(**place).from_weights(codes, scales=scales)
-            fp8 = not parts.is_integer and codes.dtype
+            fp8 = not facts.is_integer and codes.dtype
             maker = helper.A8W8_dynamic(**place, fp8=fp8, block_quant=task.has_fp8_blocks)
             scales = weight.scales[:: BLOCK if task.has_fp8_blocks else 1]
             return maker.from_weights(codes, scales=scales)
-        kind = helper.A8Wn_HQQ_INT_dynamic if parts.has_fp8_activations else helper.A16Wn_HQQ_INT
-        maker = kind(**place, W_nbits=parts.bits)
+        kind = helper.A8Wn_HQQ_INT_dynamic if facts.has_fp8_activations else helper.A16Wn_HQQ_INT
+        maker = kind(**place, W_nbits=facts.bits)
         return maker.from_weights(weight.codes, scales, self._zero_points(weight))

@@ -22,17 +22,17 @@ class Humming(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        parts = task.parts
-        if not task.is_plain or task.facts.has_input_scale or parts.bits > 8:
+        facts = task.facts
+        if not task.is_plain or task.facts.has_input_scale or facts.bits > 8:
             return False
-        if not parts.quantizes_activations:
+        if not facts.quantizes_activations:
             return True
         if task.facts.zero_points == "float":
             return False
         # Each weight's code, less its zero point, must be exact in the type of x's codes.
-        if parts.has_fp8_activations:
-            return not parts.is_integer or parts.bits <= 4
-        return parts.is_integer and not (parts.bits == 8 and task.has_zero_points)
+        if facts.has_fp8_activations:
+            return not facts.is_integer or facts.bits <= 4
+        return facts.is_integer and not (facts.bits == 8 and task.has_zero_points)
 
     @staticmethod
     def quantizes(task: Task) -> bool:
@@ -45,7 +45,7 @@ class Humming(Peer):
         jobs: dict[object, Callable[[], object]] = {}
         for peer in peers:
             device = peer.task.device
-            if peer.task.parts.quantizes_activations:
+            if peer.task.facts.quantizes_activations:
                 x = torch.zeros(1, peer.k, dtype=peer.task.dtype, device=device)
                 jobs[peer.k] = partial(peer._quantize, x)
             for m in reversed(batches):  # Large tiles take the longest.
@@ -97,7 +97,7 @@ class Humming(Peer):
     @property
     def _options(self) -> dict[str, bool]:
         # In that order, the scales of x's groups can be loaded by TMA.
-        return {"use_m_major_input_scale": bool(self.task.parts.activation_group_size)}
+        return {"use_m_major_input_scale": bool(self.task.facts.activation_group_size)}
 
     def _tuning(self, m: int) -> str:
         """Left to itself it chooses the same, but first compiles its choices for every M."""
@@ -109,20 +109,20 @@ class Humming(Peer):
     def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         from humming.forward import may_process_input
 
-        has_groups = bool(self.task.parts.activation_group_size)
+        has_groups = bool(self.task.facts.activation_group_size)
         codes, of_groups, of_tokens = may_process_input(self._config, x, m_major_scale=has_groups)
         return codes, of_groups if has_groups else of_tokens
 
     @property
     def _has_blocks(self) -> bool:
-        parts = self.task.parts
-        return not parts.is_integer and parts.block_rows == self.task.facts.group_size == BLOCK
+        facts = self.task.facts
+        return not facts.is_integer and facts.block_rows == self.task.facts.group_size == BLOCK
 
     def _weight_format(self) -> dict[str, Any]:
-        scheme, parts, facts = self.task.scheme, self.task.parts, self.task.facts
-        floats = "float8e4m3" if parts.bits == 8 else "float4e2m1"
+        scheme, facts = self.task.scheme, self.task.facts
+        floats = "float8e4m3" if facts.bits == 8 else "float4e2m1"
         return {
-            "dtype": f"uint{parts.bits}" if parts.is_integer else floats,
+            "dtype": f"uint{facts.bits}" if facts.is_integer else floats,
             "group_size": facts.group_size,
             "group_size_n": BLOCK if self._has_blocks else 0,
             "scale_dtype": _FP4_SCALES.get(scheme),
@@ -132,15 +132,15 @@ class Humming(Peer):
         }
 
     def _input_format(self) -> dict[str, Any]:
-        parts = self.task.parts
-        if not parts.quantizes_activations:
+        facts = self.task.facts
+        if not facts.quantizes_activations:
             return {}
-        dtype = "int8" if parts.has_integer_activations else "float8e4m3"
-        return {"dtype": dtype, "group_size": parts.activation_group_size}
+        dtype = "int8" if facts.has_integer_activations else "float8e4m3"
+        return {"dtype": dtype, "group_size": facts.activation_group_size}
 
     def _plain_tensors(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         """As its checkpoints hold them."""
-        device, dtype, bits = self.task.device, self.task.dtype, self.task.parts.bits
+        device, dtype, bits = self.task.device, self.task.dtype, self.task.facts.bits
         scales = weight.scales.to(device)
         if self._has_blocks:
             scales = scales[::BLOCK].float()

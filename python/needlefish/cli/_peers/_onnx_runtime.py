@@ -22,9 +22,9 @@ class OnnxRuntime(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        parts, facts = task.parts, task.facts
-        is_int4 = parts.is_integer and parts.bits == 4 and facts.zero_points != "float"
-        takes_x = task.is_plain and not (parts.has_fp8_activations or facts.has_input_scale)
+        facts = task.facts
+        is_int4 = facts.is_integer and facts.bits == 4 and facts.zero_points != "float"
+        takes_x = task.is_plain and not (facts.has_fp8_activations or facts.has_input_scale)
         return is_int4 and takes_x and facts.group_size in (16, 32, 64, 128, 256)
 
     @staticmethod
@@ -59,7 +59,7 @@ class OnnxRuntime(Peer):
             numpy_helper.from_array(tensor.numpy(), name)
             for tensor, name in zip(self.tensors, ("codes", "scales", "zero_points"), strict=False)
         ]
-        quantizes = self.task.parts.quantizes_activations
+        quantizes = self.task.facts.quantizes_activations
         node = helper.make_node(
             "MatMulNBits",
             ["x", *(constant.name for constant in constants)],

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight, SchemeFacts, describe_scheme
-from needlefish.checkpoints._schemes import SchemeParts
+from needlefish._quantized_weight import QuantizedWeight
+from needlefish._scheme_facts import SchemeFacts
 
 Product = Callable[..., Tensor]
 BLOCK = 128  # The side of the only blocks of scales that any peer takes.
@@ -31,12 +31,8 @@ class Task:
     fast_accum: bool = False
 
     @property
-    def parts(self) -> SchemeParts:
-        return SchemeParts.of(self.scheme)
-
-    @property
     def facts(self) -> SchemeFacts:
-        return describe_scheme("bench", self.scheme)
+        return SchemeFacts.of(self.scheme)
 
     @property
     def is_plain(self) -> bool:
@@ -45,14 +41,14 @@ class Task:
 
     @property
     def has_plain_tokens(self) -> bool:
-        parts = self.parts
-        is_special = parts.prunes_activations or parts.has_squared_relu
-        return parts.activation_bits >= 8 and not (is_special or parts.has_activation_zero_points)
+        facts = self.facts
+        is_special = facts.prunes_activations or facts.has_squared_relu
+        return facts.activation_bits >= 8 and not (is_special or facts.has_activation_zero_points)
 
     @property
     def has_byte_rows(self) -> bool:
         """Whether the weight is symmetric int8 or FP8, with one scale a row."""
-        return self.parts.bits == 8 and not self.facts.group_size and not self.has_zero_points
+        return self.facts.bits == 8 and not self.facts.group_size and not self.has_zero_points
 
     @property
     def has_fp8_blocks(self) -> bool:
@@ -123,7 +119,7 @@ class Peer(ABC):
     def _byte_codes(self, weight: QuantizedWeight) -> Tensor:
         """8-bit codes in the type of their values."""
         codes = weight.codes.to(self.task.device)
-        if self.task.parts.is_integer:
+        if self.task.facts.is_integer:
             return (codes ^ 0x80).view(torch.int8)  # Subtracts 128.
         return codes.view(torch.float8_e4m3fn)
 

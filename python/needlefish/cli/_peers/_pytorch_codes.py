@@ -13,14 +13,14 @@ from needlefish.cli._peers._peer import BLOCK, Peer, Product, Task
 
 def _has_bytes_on_both_sides(task: Task) -> bool:
     """Whether the weight and x are both int8 or both FP8, with one scale a row."""
-    parts = task.parts
-    is_alike = parts.quantizes_activations and parts.is_integer == parts.has_integer_activations
-    has_rows = task.has_byte_rows and not parts.activation_group_size
+    facts = task.facts
+    is_alike = facts.quantizes_activations and facts.is_integer == facts.has_integer_activations
+    has_rows = task.has_byte_rows and not facts.activation_group_size
     return is_alike and has_rows and task.has_plain_tokens
 
 
 def _is_w8a8(task: Task) -> bool:
-    return _has_bytes_on_both_sides(task) and task.is_plain and task.parts.is_integer
+    return _has_bytes_on_both_sides(task) and task.is_plain and task.facts.is_integer
 
 
 def _with_rows(values: Tensor, rows: int) -> Tensor:
@@ -38,12 +38,12 @@ class TorchFp8(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        has_rows = _has_bytes_on_both_sides(task) and task.is_plain and not task.parts.is_integer
+        has_rows = _has_bytes_on_both_sides(task) and task.is_plain and not task.facts.is_integer
         return has_rows or task.has_fp8_blocks
 
     @property
     def _has_two_scales(self) -> bool:
-        return self.task.parts.per_tensor and self.task.facts.has_input_scale
+        return self.task.facts.per_tensor and self.task.facts.has_input_scale
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         scales = weight.scales.to(self.task.device, torch.float32)

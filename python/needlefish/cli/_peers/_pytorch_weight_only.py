@@ -21,8 +21,8 @@ class TorchInt4(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        parts = task.parts
-        is_int4 = parts.is_integer and parts.bits == 4 and not parts.quantizes_activations
+        facts = task.facts
+        is_int4 = facts.is_integer and facts.bits == 4 and not facts.quantizes_activations
         return is_int4 and task.is_plain and task.facts.group_size in (32, 64, 128, 256)
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
@@ -54,8 +54,8 @@ class TorchInt8Weights(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        is_int8 = task.has_byte_rows and task.parts.is_integer
-        return is_int8 and task.is_plain and not task.parts.quantizes_activations
+        is_int8 = task.has_byte_rows and task.facts.is_integer
+        return is_int8 and task.is_plain and not task.facts.quantizes_activations
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         self._require_multiples(4, 64)
