@@ -119,16 +119,18 @@ class QuantizedWeight:
         if groups is None:
             k = self.shape[1]
             groups = torch.arange(k, device="cpu") // (facts.group_size or k)
+        # An integer zero point stays: it marks the pruned weights, and subtracting it is exact.
+        float_zeros = self.zero_points if facts.zero_points == "float" else None
         unscaled = replace(
             self,
             scales=torch.ones_like(self.scales),
-            zero_points=None if self.zero_points is None else torch.zeros_like(self.zero_points),
+            zero_points=self.zero_points if float_zeros is None else torch.zeros_like(float_zeros),
             channel_scales=None,
             channel_scales_divide=False,
         )
         weight = unscaled.dequantize().double()
-        if self.zero_points is not None:
-            weight -= self.zero_points[:, groups]
+        if float_zeros is not None:
+            weight -= float_zeros[:, groups]
         scales = self.scales.float()
         if self.channel_scales is not None:
             channels = self.channel_scales[:, None]

@@ -105,6 +105,12 @@ def test_dequantize_gives_the_nearest_value(scale_type, dtype):
             assert ((w.double() - exact).abs() <= (neighbour.double() - exact).abs()).all()
 
 
+@pytest.mark.parametrize("scheme", ["w4a16-g32-zp-2of4", "w8a8-zp-2of4", "w2a16-g16-zp-2of4"])
+def test_float64_keeps_the_zero_points_that_mark_pruned_weights(scheme):
+    q = nf.quantize(torch.randn(4, 32), scheme)
+    assert torch.equal(q.dequantize(torch.float64), exact_weight(q))
+
+
 def test_dequantize_does_not_round_through_float32():
     # Three times this is just above halfway between two bfloat16s; in float32 it is halfway.
     halfway = 3 + 2.0**-7 + 2.0**-5
