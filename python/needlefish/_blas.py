@@ -36,7 +36,19 @@ def linear(
             f"linear: x must be float [..., K] with K = {rows.shape[1]}, "
             f"got {x.dtype} {list(x.shape)}"
         )
+    if bias is not None:
+        _check_bias(bias, x, n)
     return FUNCTIONS[activation](functional.linear(x, rows.to(x.dtype), bias))
+
+
+def _check_bias(bias: Tensor, x: Tensor, n: int) -> None:
+    """As our kernels do. PyTorch would broadcast it."""
+    if bias.shape != (n,):
+        raise ValueError(f"linear: bias must be [N] = [{n}], got {list(bias.shape)}")
+    if bias.device != x.device:
+        raise ValueError(f"linear: bias must be on x's device, {x.device}, got {bias.device}")
+    if bias.dtype != x.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        raise ValueError(f"linear: bias must have x's type, {x.dtype}, got {bias.dtype}")
 
 
 def _rows(packed: Tensor, layout: str, n: int) -> Tensor:

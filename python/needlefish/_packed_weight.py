@@ -6,6 +6,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
@@ -391,7 +392,10 @@ def _empty_like(
     if device.type == "meta":
         return weight._with_bytes(weight._bytes.to(device), dtype)
     # Packed bytes can hold column indices, so they are never left uninitialised.
-    zeros = torch.zeros((), device="cpu").expand(weight.shape[-2:])
+    if not weight.is_meta:  # A copy has the layout that copy_ needs, whatever the scales' type.
+        return _to_copy(weight, dtype=dtype, device=device)
+    float_type = weight.dtype if weight.dtype.itemsize == 2 else torch.float32
+    zeros = torch.zeros((), dtype=float_type, device="cpu").expand(weight.shape[-2:])
     facts = describe_scheme("empty_like", weight.scheme)
     quantized = quantize(
         zeros,
@@ -409,7 +413,9 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedW
             "copy_: both tensors must be PackedWeights, "
             f"got {type(target).__name__} and {type(source).__name__}"
         )
-    if source.shape[:-2] != target.shape[:-2]:
+    if is_fake(target._bytes):  # The traced graph would go on reading the old bytes.
+        raise NotImplementedError("copy_: a PackedWeight cannot be written in traced code")
+    if source.shape != target.shape:
         raise ValueError(
             f"copy_: the source must have the shape {list(target.shape)}, got {list(source.shape)}"
         )
@@ -420,6 +426,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedW
             f"copy_: the source must have the layout {target._layout!r}, got {source._layout!r}"
         )
     target._bytes.copy_(source._bytes, non_blocking)
+    # This runs below autograd, which must know that bytes saved for a backward pass have changed.
+    torch.autograd.graph.increment_version(target._bytes)
     return target
 
 

@@ -58,6 +58,24 @@ def test_a_compiled_model_still_moves_and_loads(device):
     assert torch.equal(compiled(x), other(x))
 
 
+@pytest.mark.parametrize("experts", [False, True])
+def test_compiled_code_never_reads_a_weight_that_it_has_overwritten(experts):
+    old, new = (random_weight("w4a16", 8, 16, torch.float16) for _ in range(2))
+    weight, source = (nf.pack([q] if experts else q) for q in (old, new))
+    x, offsets = torch.randn(2, 16), torch.tensor([2], dtype=torch.int32)
+
+    def product(weight):
+        return nf.grouped_linear(x, weight, offsets) if experts else nf.linear(x, weight)
+
+    def swap(weight, source):
+        before = product(weight)
+        weight.copy_(source)
+        return before, product(weight)
+
+    with pytest.raises(RuntimeError, match="cannot be written in traced code"):
+        torch.compile(swap, backend="aot_eager", fullgraph=True)(weight, source)
+
+
 def test_compiled_gradients_and_autocast(device):
     model = TwoLayers(device)
     x = random_values((3, 256), torch.float32, device).requires_grad_()

@@ -68,6 +68,30 @@ def test_the_gpu_form_runs_on_any_device():
         nf.quantize_activations(x, rows)
 
 
+def gpu_form(weight):
+    packed, layout = _blas.pack(nf.quantize(weight, "w16a16"))
+    return _wrap(packed, weight.shape, layout, "w16a16", weight.dtype)
+
+
+def test_the_gpu_form_checks_what_other_weights_do():
+    rows, x = gpu_form(torch.randn(4, 8)), torch.randn(3, 8)
+    with pytest.raises(ValueError, match=r"shape \[4, 8\], got \[8, 4\]"):
+        rows.copy_(gpu_form(torch.randn(8, 4)))
+    for bias in (torch.ones(1), torch.ones(()), torch.ones(3, 4)):
+        with pytest.raises(ValueError, match=r"bias must be \[N\] = \[4\]"):
+            nf.linear(x, rows, bias)
+    with pytest.raises(ValueError, match="bias must be on x's device"):
+        nf.linear(x, rows, torch.ones(4, device="meta"))
+    with pytest.raises(ValueError, match="bias must have x's type"):
+        nf.linear(x.bfloat16(), rows, torch.ones(4))
+    with torch.autocast("cpu"):
+        assert nf.linear(x.bfloat16(), rows, torch.ones(4)).dtype == torch.bfloat16
+    y = nf.linear(x.requires_grad_(), rows)
+    rows.copy_(gpu_form(torch.randn(4, 8)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_codes_must_be_finite_floats_of_the_scales_type():
     ones = torch.ones(2, 1)
     with pytest.raises(ValueError, match="codes must be float32, got float16"):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import needlefish as nf
-from operands import random_values
+from operands import random_values, random_weight
 from problems import problem
 from reference import ACTIVATIONS, Expected, exact_weight, expect, unit_roundoff
 
@@ -76,6 +76,58 @@ def test_copies_are_independent(device):
     assert clone.unpack() == p.q
     assert isinstance(twin.weight, torch.nn.Parameter)
     p.expected.check(twin(p.x))
+
+
+@pytest.mark.parametrize("default", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8-zp", "nvfp4", "w16a16"])
+def test_an_empty_weight_takes_a_copy_of_its_model(device, dtype, scheme, default):
+    q = nf.quantize(torch.randn(8, 64).to(dtype), scheme)
+    weight = nf.pack(q, device, dtype)
+    torch.set_default_dtype(default)
+    try:
+        empties = [torch.empty_like(each, device=device) for each in (weight, weight.to("meta"))]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [empty.copy_(weight).unpack() for empty in empties] == [q, q]
+
+
+def test_empty_experts_keep_their_order_of_columns(device):
+    index = torch.randint(3, (64,), dtype=torch.int32)
+    q = random_weight("w4a16-g16", 8, 64, torch.float32, group_index=index, channel_scales="divide")
+    weight = nf.pack([q, q], device)
+    assert torch.empty_like(weight).copy_(weight).unpack() == [q, q]
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w16a16"])
+@pytest.mark.parametrize("how", ["copy_", "load_state_dict"])
+def test_backward_refuses_a_weight_that_was_overwritten(device, scheme, how):
+    layer, other = (
+        nf.Linear(nf.pack(nf.quantize(torch.randn(8, 16).half(), scheme), device)) for _ in range(2)
+    )
+    y = layer(torch.ones(16, dtype=torch.float16, device=device, requires_grad=True))
+    if how == "copy_":
+        layer.weight.copy_(other.weight)
+    else:
+        layer.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("part", [lambda experts: experts, lambda experts: experts[1]])
+def test_backward_refuses_an_expert_that_was_overwritten(part):
+    experts = nf.pack([random_weight("w4a16", 8, 16, torch.float16)] * 2)
+    y = nf.linear(torch.ones(16, requires_grad=True), experts[1])
+    part(experts).copy_(part(experts.clone()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_weight_from_inference_mode_loads_in_it():
+    q = random_weight("w4a16", 8, 16, torch.float16)
+    with torch.inference_mode():
+        layer = nf.Linear(nf.pack(random_weight("w4a16", 8, 16, torch.float16)))
+        layer.load_state_dict(nf.Linear(nf.pack(q)).state_dict())
+    assert layer.weight.unpack() == q
 
 
 def test_detaching_in_inference_mode():
