@@ -1,5 +1,6 @@
 """Saving keeps every bit or refuses, and never harms what is already there."""
 
+import itertools
 import json
 import os
 import signal
@@ -199,7 +200,8 @@ def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert (contents(occupied), target.exists()) == (before, exists)
+    visible = {k: v for k, v in contents(occupied).items() if ".needlefish-" not in str(k)}
+    assert (visible, target.exists()) == (before, exists)
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, MemoryError])
@@ -224,18 +226,76 @@ def test_a_save_that_is_stopped_leaves_nothing(fault, exists, occupied, monkeypa
     assert torch.equal(logits(model), expected)
 
 
-def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(occupied, monkeypatch):
-    model, before, rename = nf.from_pretrained(occupied), contents(occupied.parent), Path.rename
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_a_stop_at_any_move_is_undone(after, is_empty, occupied, monkeypatch):
+    model, rename = nf.quantize_(float_model(), "w8a16"), Path.rename
+    folder = occupied.parent / "empty" if is_empty else occupied
+    folder.mkdir(exist_ok=True)
+    before, moves = (contents(folder), sorted(folder.rglob("*"))), []
 
     def interrupted(path, target):
-        if path.name == "new":
+        if folder not in (path.parent, target.parent) or path.name.endswith("-old"):
+            return rename(path, target)
+        moves.append(path.name)
+        stops = len(moves) == stop
+        if after or not stops:
+            rename(path, target)
+        if stops:
             raise KeyboardInterrupt
-        return rename(path, target)
 
     monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        nf.save_pretrained(model, occupied, overwrite=True)
-    assert contents(occupied.parent) == before
+    for stop in itertools.count(1):  # noqa: B007
+        moves.clear()
+        try:
+            nf.save_pretrained(model, folder, overwrite=True)
+            break
+        except KeyboardInterrupt:
+            assert (contents(folder), sorted(folder.rglob("*"))) == before
+    assert moves[-1] == "config.json"
+    assert is_empty or moves[0] == "config.json"
+    check_reloads(model, folder)
+
+
+def test_a_folder_that_exists_stays_the_same_directory(tmp_path, monkeypatch):
+    model, folder = nf.quantize_(float_model(), "w8a16"), tmp_path / "private"
+    folder.mkdir(0o700)
+    (folder / ".needlefish-left").mkdir()
+    monkeypatch.chdir(folder)
+    untouched = tmp_path.stat().st_mtime_ns
+    for overwrite in (False, True):
+        nf.save_pretrained(model, ".", overwrite=overwrite)
+        assert (Path.cwd(), stat.S_IMODE(folder.stat().st_mode)) == (folder, 0o700)
+        check_reloads(model, ".")
+    assert tmp_path.stat().st_mtime_ns == untouched  # So the parent may be read-only.
+
+
+def test_a_file_that_appears_during_the_save_is_not_overwritten(tmp_path, monkeypatch):
+    save_file = _folder.save_file
+
+    def intrude(*arguments, **options):
+        save_file(*arguments, **options)
+        (tmp_path / "config.json").write_text("theirs")
+
+    monkeypatch.setattr(_folder, "save_file", intrude)
+    with pytest.raises(FileExistsError):
+        nf.save_pretrained(nf.quantize_(float_model(), "w8a16"), tmp_path)
+    assert contents(tmp_path) == {tmp_path / "config.json": b"theirs"}
+
+
+def test_overwriting_removes_only_the_checkpoints_own_weights(occupied):
+    kept = ["adapter_model.safetensors", "head.safetensors", "head.safetensors.index.json"]
+    own = ["old-1.safetensors", "pytorch_model.bin", "gptq_model-4bit-128g.safetensors"]
+    for name in kept + own:
+        (occupied / name).write_text(name)
+    (occupied / "quantize_config.json").write_text('{"model_file_base_name": "old"}')
+    (occupied / "old.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": own[0]}}))
+    model = nf.quantize_(float_model(), "w8a16")
+    nf.save_pretrained(model, occupied, overwrite=True)
+    written = {"config.json", "generation_config.json", "model.safetensors"}
+    assert {path.name for path in occupied.iterdir()} == {*kept, *written, "notes"}
+    assert [(occupied / name).read_text() for name in kept] == kept
+    check_reloads(model, occupied)
 
 
 @pytest.mark.parametrize("tied", [False, True])

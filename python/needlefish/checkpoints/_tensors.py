@@ -41,7 +41,7 @@ class Read(Protocol):
 def read_headers(source: Folder, base_name: str | None, download: bool) -> dict[str, Header]:
     """Every tensor, by name. `base_name` is that of the weights' file, if a config gives one."""
     file = _find_weights(source, base_name)
-    index = _read_index(source, file) if file.endswith(INDEX_SUFFIX) else {}
+    index = read_index(source, file) if file.endswith(INDEX_SUFFIX) else {}
     headers: dict[str, Header] = {}
     for shard in sorted(set(index.values())) or [file]:
         path = source.fetch(shard) if download else source.local(shard)
@@ -108,7 +108,7 @@ def _find_weights(source: Folder, base_name: str | None) -> str:
     )
 
 
-def _read_index(source: Folder, file: str) -> dict[str, str]:
+def read_index(source: Folder, file: str) -> dict[str, str]:
     index = (source.read_json(file) or {}).get("weight_map")
     if not index or not isinstance(index, dict):
         raise ValueError(

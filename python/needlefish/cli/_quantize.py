@@ -48,7 +48,7 @@ def quantize(
 
     network = checkpoint.load()
     written = save_pretrained(network, out, asked, tokenizer=tokenizer, overwrite=overwrite)
-    nbytes = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    nbytes = _weight_bytes(out)
     print(
         f"Saved {name_layers(network)} to {out} as {written}, "
         f"{'without a' if tokenizer is None else 'with the'} tokenizer. "
@@ -56,14 +56,20 @@ def quantize(
     )
 
 
+def _weight_bytes(out: Path) -> int:
+    from needlefish.checkpoints._folder import weight_files
+
+    return sum((out / name).stat().st_size for name in weight_files(out))
+
+
 def _check_folder(model: str, out: Path, overwrite: bool) -> None:
-    from needlefish.checkpoints._folder import check_target
+    from needlefish.checkpoints._folder import check_target, is_empty
 
     if out.exists() and not out.is_dir():
         raise ValueError(f"quantize: OUT must be a folder, got the file {out}")
     if out.is_dir() and Path(model).is_dir() and out.samefile(model):
         raise ValueError(f"quantize: OUT must not be the float model's own folder, got {out}")
-    if out.is_dir() and any(out.iterdir()) and not overwrite:
+    if out.is_dir() and not is_empty(out) and not overwrite:
         raise ValueError(f"quantize: OUT must be new or empty without --overwrite, got {out}")
     check_target(out, overwrite)
 
