@@ -46,7 +46,7 @@ def weight_files(folder: Path) -> set[str]:
     whole = {path.name for pattern in _WEIGHTS for path in folder.glob(pattern)} | {*_WEIGHTS}
     with suppress(ValueError):  # A damaged checkpoint can be replaced too.
         if settings := _config.find_settings(source, source.read_json(CONFIG) or {}):
-            whole.add(f"{settings.values.get('model_file_base_name', 'model')}.safetensors")
+            whole.add(f"{settings.get('model_file_base_name') or 'model'}.safetensors")
     indices = {name + INDEX_SUFFIX for name in whole} & present
     shards = {path.name for pattern in _SHARDS for path in folder.glob(pattern)}
     for index in indices:
