@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from needlefish import _own_save
 from needlefish._checks import errors_of, require_type
 from needlefish._float_experts import (
     STACKS,
@@ -44,7 +45,7 @@ def quantize_(
     """Quantises the `nn.Linear` layers of `model`, and Transformers' `Conv1D` and experts.
 
     Each layer stays the same object, so its hooks and every reference to it survive. If any layer
-    fails, none is changed. Returns `model`.
+    fails, none is changed. If there is none to quantise, it warns. Returns `model`.
 
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
@@ -93,6 +94,13 @@ def quantize_(
         become_linear(layer, packed[keys[name]], fast_accum)
         if squared_relus and SchemeFacts.of(schemes[name]).has_squared_relu:
             squared_relus.remove(name)
+    _own_save.guard(model)
+    if not layers and not experts:
+        warnings.warn(
+            f"quantize_: changed nothing, because this {type(model).__name__} has no float layer "
+            f"that {'the' if filter else 'the default'} filter takes",
+            stacklevel=2,
+        )
     return model
 
 
@@ -103,7 +111,8 @@ def pack_output_head(model: nn.Module) -> None:
     def is_head_on_cpu(name: str, layer: nn.Module) -> bool:
         return is_head(name, layer) and layer.weight.device == torch.device("cpu")
 
-    quantize_(model, UNQUANTIZED, is_head_on_cpu)
+    if heads := select_layers(model, is_head_on_cpu):
+        quantize_(model, UNQUANTIZED, lambda name, _: name in heads)
 
 
 def _select_experts(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from needlefish import _portable
+from needlefish import _own_save, _portable
 from needlefish._checks import errors_of, require_type
 from needlefish._packed_weight import PackedWeight, as_parameter, pack, unpack_parts
 from needlefish._scheme_facts import SchemeFacts
@@ -43,6 +43,7 @@ class PackedModule(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        _own_save.refuse_if_saving()
         for name in self._weight_names:
             weight = getattr(self, name)
             stems = _stems(prefix + name, weight)

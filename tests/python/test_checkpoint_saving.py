@@ -1,8 +1,10 @@
 """Saving keeps every bit or refuses, and never harms what is already there."""
 
+import copy
 import itertools
 import json
 import os
+import pickle
 import signal
 import stat
 from dataclasses import replace
@@ -10,11 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import needlefish as nf
 from checkpoint_files import (
     DOWN,
+    TOKENS,
     UP,
     Checkpoint,
     float_model,
@@ -24,6 +27,7 @@ from checkpoint_files import (
 )
 from needlefish._convert import pack_output_head
 from needlefish.checkpoints import _folder
+from needlefish.compat import torchao
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -146,10 +150,53 @@ def test_bad_arguments(tmp_path):
         nf.save_pretrained(torch.nn.Linear(4, 4), tmp_path)
 
 
-def test_the_models_own_save_points_to_ours(tmp_path):
-    model = nf.from_pretrained(Checkpoint.make().write(tmp_path / "in"))
+CONVERSIONS = {
+    "quantize_": lambda model, _: nf.quantize_(model, "w8a16"),
+    "fused": lambda model, _: nf.fuse(nf.quantize_(model, "w8a16")),
+    "compat": lambda model, _: torchao.quantize_(model, torchao.int4_weight_only(32)) or model,
+    "loaded": lambda _, folder: nf.from_pretrained(Checkpoint.make().write(folder)),
+    "loaded float": lambda model, folder: (
+        model.save_pretrained(folder) or nf.quantize_(nf.from_pretrained(folder), "w8a16")
+    ),
+}
+
+
+@pytest.mark.parametrize("way", CONVERSIONS)
+def test_the_models_own_save_points_to_ours(way, tmp_path):
+    model = CONVERSIONS[way](float_model(), tmp_path / "in")
+    for each in (model, model.model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ValueError, match=r"needlefish\.save_pretrained"):
+            each.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_its_own_save_is_refused_if_only_a_part_was_converted(fused, tmp_path):
+    model = float_model()
+    nf.quantize_(model.model.layers[0].mlp, "w8a16", lambda name, _: name != "down_proj")
     with pytest.raises(ValueError, match=r"needlefish\.save_pretrained"):
-        model.save_pretrained(tmp_path / "out")
+        (nf.fuse(model) if fused else model).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_float_part_of_a_converted_model_still_saves_itself(tmp_path):
+    model = nf.quantize_(float_model(), "w8a16", lambda name, _: name == "lm_head")
+    model.model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_a_converted_model_compiles_and_exports():
+    model = nf.quantize_(float_model(num_hidden_layers=1, use_cache=False), "w8a16")
+    assert torch.equal(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(model))
+    assert torch.equal(torch.export.export(model, (TOKENS,)).module()(TOKENS).logits, logits(model))
+
+
+def test_a_state_dict_is_recognised_as_no_checkpoint(tmp_path):
+    model = nf.quantize_(float_model(), "w8a16")
+    model.config.save_pretrained(tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"weight\.format: is from a state dict.*load_state_dict"):
+        nf.from_pretrained(tmp_path)
 
 
 @pytest.fixture

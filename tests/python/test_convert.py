@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import needlefish as nf
+from needlefish._convert import pack_output_head
+from needlefish.compat import torchao
 from reference import expect
 
 SCHEME = "w4a16-g32-zp"
@@ -25,6 +27,20 @@ def dequantized_twin(original, quantized):
         weight = quantized.get_submodule(name).weight.unpack().dequantize()
         layer.weight.data.copy_(weight if isinstance(layer, nn.Linear) else weight.T)
     return twin
+
+
+@pytest.mark.filterwarnings("error")
+def test_converting_nothing_warns():
+    model = nn.Sequential(nn.Linear(32, 8))
+    with pytest.warns(UserWarning, match="changed nothing.*the filter") as caught:
+        nf.quantize_(model, SCHEME, lambda *_: False)
+    assert caught[0].filename == __file__
+    nf.quantize_(model, SCHEME)
+    with pytest.warns(UserWarning, match="changed nothing.*the default filter"):
+        nf.quantize_(model, SCHEME)
+    with pytest.warns(UserWarning, match="converted nothing"):
+        torchao.quantize_(model, torchao.int4_weight_only(32))
+    pack_output_head(model)
 
 
 def test_a_layer_converts_in_place_and_keeps_its_hooks(device, dtype):

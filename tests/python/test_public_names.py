@@ -7,13 +7,16 @@ import inspect
 import io
 import pickle
 import re
+import tempfile
 from pathlib import Path
 
 import torch
 import typer
 
 import needlefish as nf
+from checkpoint_files import Checkpoint
 from needlefish import cli
+from needlefish.checkpoints import _parallel
 from needlefish.compat import marlin, torchao
 
 LISTING = Path(__file__).parent / "data" / "public_names.txt"
@@ -75,7 +78,12 @@ def pickled_names():
             return super().find_class(module, name)
 
     weight = nf.quantize(torch.ones(16, 16), "w8a8")
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = nf.from_pretrained(Checkpoint.make().write(Path(folder, "model")))
     values = (
+        nf.fuse(loaded),
+        # The hooks of tp_plan, which needs several processes.
+        (_parallel._add_outputs, _parallel._gather_outputs, _parallel._take_inputs),
         weight,
         nf.quantize_activations(torch.ones(16), nf.pack(weight)),
         nf.Linear(nf.pack(weight)),

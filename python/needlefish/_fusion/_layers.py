@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from needlefish import _portable
+from needlefish import _own_save, _portable
 from needlefish._module import Linear
 from needlefish._packed_weight import as_parameter, linear, pack
 from needlefish._quantized_weight import QuantizedWeight
@@ -161,6 +161,7 @@ class FusedPart(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        _own_save.refuse_if_saving()
         weight, device = self._whole.weight_of(self._name), self._whole.weight.device
         destination |= _portable.to_state(f"{prefix}weight", weight, device)
         if (bias := self.bias) is not None:

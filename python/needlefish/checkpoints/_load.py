@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from needlefish import _own_save
 from needlefish._convert import quantize_
 from needlefish._float_experts import GATE_UP, STACKS, become_experts
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
@@ -162,6 +163,7 @@ def load(
 
     model.name_or_path = model.config.name_or_path = source.name
     _finish_layers(model, plan)
+    _own_save.guard(model)
     if sharding:
         sharding.apply(model, stream.cut_keys)
     elif not plan.layers and not plan.stacks:

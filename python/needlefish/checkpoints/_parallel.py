@@ -204,6 +204,7 @@ def _joined(partial: Tensor, joined: Tensor) -> Tensor:
     return joined
 
 
+# Pickles name these three hooks: keep them importable from here.
 def _add_outputs(module: nn.Module, arguments: object, y: Tensor) -> Tensor:
     total = y.detach().clone() if y.requires_grad else y
     dist.all_reduce(total)

@@ -8,6 +8,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from needlefish import _own_save
 from needlefish._float_experts import STACKS
 from needlefish._float_layers import weight_shape
 from needlefish._module import Linear
@@ -28,6 +29,7 @@ def _rename_stack(experts: nn.Module, name: str) -> None:
     vars(experts)[old_name] = stack  # The model's _init_weights looks for it.
 
 
+# Pickles name this class and the next: keep them importable from here.
 @register_quantization_config(_METHOD)
 class LoadingConfig(QuantizationConfigMixin):
     def __init__(self, packed_bytes: dict[str, int]) -> None:
@@ -86,7 +88,7 @@ class _Quantizer(HfQuantizer):
 
     def is_serializable(self) -> bool:
         """Only the model's own save_pretrained asks, which would write what nothing can load."""
-        raise ValueError("save this model with needlefish.save_pretrained(model, folder)")
+        _own_save.refuse()
 
     @property
     def is_trainable(self) -> bool:

@@ -52,6 +52,7 @@ def make_plan(
         raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
     base_name = settings.values.get("model_file_base_name") if settings else None
     headers = read_headers(source, base_name, download)
+    _refuse_state_dict(headers)
     if is_compressed:
         headers = join_bitmasks(headers)
     if dtype is None:
@@ -70,6 +71,16 @@ def checked_device(device: Any) -> torch.device:
     if parsed.type not in ("cpu", "cuda"):
         raise ValueError(rule)
     return parsed
+
+
+def _refuse_state_dict(headers: dict[str, Header]) -> None:
+    for name, header in headers.items():
+        if name.endswith(".format") and f"{name.removesuffix('.format')}.codes" in headers:
+            raise ValueError(
+                f"{header}: is from a state dict of needlefish's layers, which is no checkpoint. "
+                "Build the model, call quantize_ and load_state_dict, and then write it with "
+                "needlefish.save_pretrained"
+            )
 
 
 def _stored_dtype(config: dict[str, Any], headers: dict[str, Header]) -> torch.dtype:

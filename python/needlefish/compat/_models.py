@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from needlefish import _own_save
 from needlefish._checks import errors_of
 from needlefish._float_layers import become_linear, select_layers
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
@@ -58,6 +59,10 @@ def _convert(
             f"{type(config).__module__}.{type(config).__name__}"
         )
     layers = _layers(Checks(operation), model, filter_fn)
+    if not layers:
+        warnings.warn(
+            f"{operation}: converted nothing, because it found no layer to take", stacklevel=3
+        )
     if unfit := [name for name, each in layers.items() if not config._takes(*_weight(each).shape)]:
         warnings.warn(
             f"{operation}: left these layers alone, because their shapes do not suit {config}: "
@@ -74,6 +79,7 @@ def _convert(
 
     for name, layer in layers.items():
         become_linear(layer, packed[keys[name]], config._fast_accum)
+    _own_save.guard(model)
     if device is not None:
         model.to(device)
 
