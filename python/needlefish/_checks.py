@@ -10,8 +10,9 @@ _MOST_PINNED_BYTES = 2**29
 
 def require_type(operation: str, name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
+        article = "an" if expected.__name__[0] in "AEIOUaeiou" else "a"
         raise TypeError(
-            f"{operation}: {name} must be a {expected.__name__}, got {type(value).__name__}"
+            f"{operation}: {name} must be {article} {expected.__name__}, got {type(value).__name__}"
         )
 
 

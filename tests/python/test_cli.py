@@ -210,6 +210,18 @@ def test_bad_arguments_get_a_message(arguments, message):
     assert message in run(*arguments, status=1).err
 
 
+@pytest.mark.parametrize(
+    "content",
+    [b"\xff" * 10**5, b"[" * 10**5, b'{"version": "' + b"9" * 10**5 + b'"}'],
+    ids=["binary", "nested", "long value"],
+)
+def test_a_file_that_is_no_report_is_not_printed(content, tmp_path):
+    (tmp_path / "file").write_bytes(content)
+    message = run("bench", "--load", tmp_path / "file", status=1).err
+    assert "not a report" in message
+    assert len(message) < 500
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", [(), ("--back-to-back",)])
 def test_bench_on_a_gpu(tmp_path, method):

@@ -121,7 +121,7 @@ def test_a_weight_that_cannot_be_packed_is_left():
     model = nn.Linear(4, 3).requires_grad_(False)
     model.weight[1, 2] = torch.inf
     assert "finite, got inf at row 1" in nf.not_lowered(export(model, torch.ones(2, 4)))["linear"]
-    with pytest.raises(TypeError, match="program must be a ExportedProgram, got Linear"):
+    with pytest.raises(TypeError, match="program must be an ExportedProgram, got Linear"):
         nf.lower(model)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 _VERSION = 2
+_LONGEST_CAUSE = 200
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,18 @@ def load(path: Path) -> list[Report]:
         reports = [_decode_report(report) for report in document["reports"]]
         if not reports or not all(report.results for report in reports):
             raise ValueError("it must have at least one report, and a result in each")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} is not a report of needlefish bench: {error!r}") from error
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        if len(cause) > _LONGEST_CAUSE:  # It may quote any amount of the file.
+            cause = f"{cause[:_LONGEST_CAUSE]}..."
+        raise ValueError(f"{path} is not a report of needlefish bench: {cause}") from error
     return reports
 
 
