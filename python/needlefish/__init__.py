@@ -1,5 +1,7 @@
 """Low-bit linear layers for PyTorch, on NVIDIA GPUs and CPUs."""
 
+import typing as _typing
+
 from needlefish._activations import QuantizedActivations
 from needlefish._convert import quantize_
 from needlefish._experts import Experts, grouped_linear
@@ -34,3 +36,15 @@ __all__ = [
     "save_pretrained",
     "set_batch_invariant",
 ]
+
+if _typing.TYPE_CHECKING:
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> str:
+        """Reads the version only when asked, since that searches the installed packages."""
+        if name != "__version__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib.metadata import version
+
+        return version(__name__)

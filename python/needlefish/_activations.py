@@ -36,3 +36,6 @@ class QuantizedActivations:
         if self.zero_points is not None:
             require_type("QuantizedActivations", "zero_points", self.zero_points, Tensor)
         require_type("QuantizedActivations", "dtype", self.dtype, torch.dtype)
+
+
+torch.serialization.add_safe_globals([QuantizedActivations])

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from needlefish._activation_functions import FUNCTIONS, output_columns
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._quantized_weight import QuantizedWeight, from_operands
 
 _Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
@@ -29,7 +29,7 @@ quantize_activations: Callable[..., _Tokens] = ops.quantize_activations.default
 def unpack(packed: torch.Tensor, layout: str) -> QuantizedWeight:
     if packed.is_meta:
         raise ValueError("unpack: the weight must hold data, got one on the meta device")
-    return QuantizedWeight(*ops._unpack(packed.cpu(), layout))
+    return from_operands(ops._unpack(packed.cpu(), layout))
 
 
 @torch.library.custom_op(

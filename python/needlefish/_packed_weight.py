@@ -226,7 +226,7 @@ def linear(
         bias: [N], of x's type.
         activation: "relu", "silu" or "gelu" (the erf form). Or a gated one that gives
             [..., N / 2], from the gate in even rows of the weight and up in odd ones: "swiglu",
-            "geglu", "geglu_tanh" or "swiglu_clamped".
+            "geglu", "geglu_tanh" or "swiglu_clamped". "none" is the same as None.
         fast_accum: With FP8 activations on a GPU, gives up precision in long sums for speed.
     """
     # At small M this function takes longer than the kernel, so the checks make no Python call.

@@ -1,6 +1,7 @@
 """The plain form of a quantised weight, where quantisers, files and devices meet."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class QuantizedWeight:
     scales: Tensor
     zero_points: Tensor | None = None
     group_index: Tensor | None = None
+    _: KW_ONLY
     channel_scales: Tensor | None = None
     channel_scales_divide: bool = False
     input_scale: Tensor | None = None
@@ -138,17 +140,15 @@ class QuantizedWeight:
         return weight.mul_(scales[:, groups])
 
     def _operands(self) -> tuple[str | Tensor | bool | None, ...]:
-        return (
-            self.scheme,
-            self.codes,
-            self.scales,
-            self.zero_points,
-            self.group_index,
-            self.channel_scales,
-            self.channel_scales_divide,
-            self.input_scale,
-            self.input_zero_point,
-        )
+        return tuple(getattr(self, name) for name in _OPERAND_NAMES)
+
+
+_OPERAND_NAMES = [field.name for field in fields(QuantizedWeight)]
+
+
+def from_operands(operands: Sequence[Any]) -> QuantizedWeight:
+    """The inverse of `_operands`, for what an operator returns."""
+    return QuantizedWeight(**dict(zip(_OPERAND_NAMES, operands, strict=True)))
 
 
 def quantize(
@@ -163,7 +163,7 @@ def quantize(
 
     A scheme with "-as" needs `input_scale`, and one with "-as-azp" `input_zero_point` too.
     One with "-2of4" keeps the two largest magnitudes in every four, unless `keep` chooses: it is
-    [N, K], and a mask of zeros and ones, or float scores of which the highest stay.
+    [N, K], and a bool mask, or float scores of which the highest stay.
     """
     facts = describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
     static = (
@@ -177,10 +177,8 @@ def quantize(
         if not facts.prunes_weights:
             raise ValueError(f"quantize: keep needs a scheme with -2of4, got {scheme}")
         keep = host_tensor("quantize", "keep", keep).contiguous()
-        if ((keep == 0) | (keep == 1)).all():  # As torch.nn.utils.prune writes a mask.
-            keep = keep.bool()
         on_host = ops._prune(on_host, keep)
-    return QuantizedWeight(*ops._quantize(on_host, scheme)[: -len(static)] + static)
+    return from_operands(ops._quantize(on_host, scheme)[: -len(static)] + static)
 
 
 def narrowest(values: Tensor) -> Tensor:

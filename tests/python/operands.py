@@ -81,13 +81,13 @@ def random_zero_points(scheme, shape, scale_type, exact):
 def random_static(scheme, exact):
     """The input_scale and input_zero_point. They clip a few values, unless those are `exact`."""
     if "-as" not in scheme:
-        return None, None
+        return {}
     lowest, highest = TOKEN_CODES[activation_element(scheme)]
     scale = (2.5 + torch.rand(1)) / highest
     if exact:
         scale = torch.tensor([EXACT_STATIC_UNIT / (64 if highest == 448 else 1)])
     zero_point = torch.randint(lowest // 2, highest // 2, (1,), dtype=torch.int32)
-    return scale, zero_point if "-azp" in scheme else None
+    return {"input_scale": scale, "input_zero_point": zero_point if "-azp" in scheme else None}
 
 
 def can_fold(q):
@@ -175,9 +175,9 @@ def random_weight(
         scales[shared].to(scale_type),
         None if zero_points is None else zero_points[shared],
         group_index,
-        channels,
-        channel_scales == "divide",
-        *random_static(scheme, exact),
+        channel_scales=channels,
+        channel_scales_divide=channel_scales == "divide",
+        **random_static(scheme, exact),
     )
     if exact and can_fold(q):
         q = exact_when_folded(q, 2.0**-10 * (1 if channels is None else 2.0**12))

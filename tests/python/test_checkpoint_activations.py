@@ -39,7 +39,7 @@ def expect_scheme(checkpoint, scheme, tensors=()):
 
 
 def check_saves_as_it_came(checkpoint, model, folder, format=None):
-    nf.save_pretrained(copy.deepcopy(model), folder, format)
+    nf.save_pretrained(copy.deepcopy(model), folder, format=format)
     saved = load_file(folder / "model.safetensors")
     assert saved.keys() == checkpoint.tensors.keys()
     for name, tensor in checkpoint.tensors.items():
@@ -95,7 +95,7 @@ def test_other_activations_stay_float_and_are_saved_again(side, settings, tensor
     saved = check_saves_as_it_came(checkpoint, model, tmp_path / "out")
     assert saved["config_groups"]["group_0"][f"{side}_activations"] == settings
     with pytest.warns(UserWarning, match="gptq cannot say .* had quantised activations"):
-        nf.save_pretrained(model, tmp_path / "gptq", "gptq")
+        nf.save_pretrained(model, tmp_path / "gptq", format="gptq")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_fp8_that_runs_otherwise_says_so(scheme, block, warning, tmp_path):
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_transformers_reads_our_block_fp8(tmp_path):
     model = nf.quantize_(float_model(**QQQ_SIZES, num_key_value_heads=2), "wfp8afp8-b128x128-ag128")
-    nf.save_pretrained(model, tmp_path, "fp8")
+    nf.save_pretrained(model, tmp_path, format="fp8")
     config = transformers.FineGrainedFP8Config(dequantize=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=config, dtype=torch.float32
@@ -203,7 +203,7 @@ def test_transformers_reads_our_block_fp8(tmp_path):
 @pytest.mark.parametrize("dtype_name", ["float16", "bfloat16"])
 def test_qqq_keeps_every_value_and_then_every_bit(scheme, dtype_name, device, tmp_path):
     model = nf.quantize_(float_model(**QQQ_SIZES, dtype=dtype_name).to(device), scheme)
-    nf.save_pretrained(model, tmp_path / "first", "qqq")
+    nf.save_pretrained(model, tmp_path / "first", format="qqq")
     loaded = nf.from_pretrained(tmp_path / "first", device)
     weights = quantized_layers(loaded)
     for path, weight in quantized_layers(model).items():
@@ -228,7 +228,7 @@ def test_qqq_keeps_every_value_and_then_every_bit(scheme, dtype_name, device, tm
     ],
 )
 def test_qqq_that_disagrees_with_its_config_is_refused(changes, cause, tmp_path):
-    nf.save_pretrained(nf.quantize_(float_model(**QQQ_SIZES), "w4a8-g128"), tmp_path, "qqq")
+    nf.save_pretrained(nf.quantize_(float_model(**QQQ_SIZES), "w4a8-g128"), tmp_path, format="qqq")
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"] |= changes
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -256,5 +256,5 @@ def test_what_qqq_and_fp8_cannot_hold_is_refused(scheme, format, changes, cause,
     model = nf.quantize_(float_model(**QQQ_SIZES), scheme)
     model.set_submodule(DOWN, nf.Linear(nf.pack(replace(quantized_layers(model)[DOWN], **changes))))
     with pytest.raises(ValueError, match=f"model.layers.0.*{cause}"):
-        nf.save_pretrained(model, tmp_path / "out", format)
+        nf.save_pretrained(model, tmp_path / "out", format=format)
     assert list(tmp_path.iterdir()) == []

@@ -46,7 +46,7 @@ def refused(folder, *parts, **options):
 
 def saved_again(model, folder, format=None):
     """Checks that it loads with the same bits. Returns the format and the stored tensors."""
-    written = nf.save_pretrained(model, folder, format)
+    written = nf.save_pretrained(model, folder, format=format)
     again = nf.from_pretrained(folder)
     assert packed_weights(again) == packed_weights(model)
     assert torch.equal(logits(again), logits(model))
@@ -139,7 +139,7 @@ def test_fused_fp8_experts(model_type, tmp_path):
     model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
     if model_type == "gpt_oss":  # Its blocks span gate and up, so each has half-blocks.
         with pytest.raises(ValueError, match=r"experts\.0\.gate_proj: .*share their stored scales"):
-            nf.save_pretrained(model, tmp_path / "out", "fp8")
+            nf.save_pretrained(model, tmp_path / "out", format="fp8")
     else:
         saved_again(model, tmp_path / "out", "fp8")
     assert_same_logits(float_activations(model), checkpoint.reference)
@@ -207,7 +207,7 @@ def test_transformers_reads_the_mxfp4_that_is_saved(tmp_path):
 def test_mxfp4_holds_only_experts(tmp_path):
     model = nf.quantize_(float_model("gpt_oss"), "mxfp4")
     with pytest.raises(ValueError, match=r"self_attn\.q_proj: mxfp4 holds only experts"):
-        nf.save_pretrained(model, tmp_path, "mxfp4")
+        nf.save_pretrained(model, tmp_path, format="mxfp4")
     assert saved_again(model, tmp_path)[0] == CT
 
 

@@ -44,7 +44,7 @@ def test_every_zero_point_survives_load_pack_and_save(format, bits, device, tmp_
     model = load(checkpoint, tmp_path / "in", device)
     # All three load as the same model, so each is saved in just one format.
     saved = {"gptq": "compressed-tensors", "gptq_v2": "awq" if bits == 4 else "gptq"}
-    nf.save_pretrained(model, tmp_path / "out", saved.get(format, "gptq"))
+    nf.save_pretrained(model, tmp_path / "out", format=saved.get(format, "gptq"))
     checkpoint.check(nf.from_pretrained(tmp_path / "out", device))
 
 
@@ -258,7 +258,7 @@ def test_layers_that_transformers_renames(tmp_path):
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "float")
     model = nf.from_pretrained(tmp_path / "float", scheme="w4a16-g32")
-    nf.save_pretrained(model, tmp_path / "packed", "gptq")
+    nf.save_pretrained(model, tmp_path / "packed", format="gptq")
     paths = [layer.path for layer in describe(tmp_path / "packed").layers if layer.scheme]
     assert "language_model.model.layers.0.mlp.up_proj" in paths
 

@@ -66,7 +66,7 @@ def check_reloads(model, folder):
 def test_save_then_load_gives_the_same_bits(scheme, asked, written, device, tmp_path):
     model = float_model(dtype="bfloat16", attention_bias=True, tie_word_embeddings=True)
     nf.quantize_(model.to(device), scheme)
-    assert nf.save_pretrained(model, tmp_path, asked) == written
+    assert nf.save_pretrained(model, tmp_path, format=asked) == written
     assert saved_settings(tmp_path)["quant_method"] == written
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
     check_reloads(model, tmp_path)
@@ -79,7 +79,7 @@ def test_save_then_load_gives_the_same_bits(scheme, asked, written, device, tmp_
 def test_files_hold_what_the_format_defines(format, scheme, tmp_path):
     checkpoint = Checkpoint.make(format, scheme)
     model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
-    nf.save_pretrained(model, tmp_path / "out", format.removesuffix("_v2"))
+    nf.save_pretrained(model, tmp_path / "out", format=format.removesuffix("_v2"))
     saved = load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(saved, dict(checkpoint.tensors), rtol=0, atol=0)
     assert saved_settings(tmp_path / "out").get("checkpoint_format", format) == format
@@ -90,7 +90,7 @@ def test_mixed_schemes_float_layers_and_a_quantised_tied_head(format, tmp_path):
     model = float_model(tie_word_embeddings=True)
     nf.quantize_(model, "w8a16", lambda path, _: path in (UP, "lm_head"))
     nf.quantize_(model, "w4a16-g32-zp", lambda path, _: path != DOWN)
-    nf.save_pretrained(model, tmp_path, format, max_shard_bytes=20_000)
+    nf.save_pretrained(model, tmp_path, format=format, max_shard_bytes=20_000)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     assert not check_reloads(model, tmp_path).config.tie_word_embeddings
 
@@ -136,7 +136,7 @@ def test_what_a_format_cannot_hold_is_refused_by_name(kind, format, cause, tmp_p
     model = nf.quantize_(float_model(), "w4a16-g32")
     model.set_submodule(DOWN, nf.Linear(nf.pack(unusual_weight(kind))))
     with pytest.raises(ValueError, match=cause) as caught:
-        nf.save_pretrained(model, tmp_path / "out", format)
+        nf.save_pretrained(model, tmp_path / "out", format=format)
     assert DOWN in str(caught.value)
     assert list(tmp_path.iterdir()) == []
 
@@ -145,7 +145,7 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match="must have quantised layers"):
         nf.save_pretrained(float_model(), tmp_path)
     with pytest.raises(ValueError, match="got 'gguf'"):
-        nf.save_pretrained(float_model(), tmp_path, "gguf")
+        nf.save_pretrained(float_model(), tmp_path, format="gguf")
     with pytest.raises(TypeError, match="must be a PreTrainedModel"):
         nf.save_pretrained(torch.nn.Linear(4, 4), tmp_path)
 

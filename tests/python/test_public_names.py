@@ -34,16 +34,20 @@ def describe(name, value):
     if inspect.isclass(value):
         yield f"class {name}"
         for member, inner in sorted(vars(value).items()):
-            if member in ("__init__", "__getitem__") or not member.startswith("_"):
+            if member in ("__init__", "__getitem__", "__iter__") or not member.startswith("_"):
                 yield from describe(f"{name}.{member}", inner)
     else:
         yield f"{name}{signature(value)}" if inspect.isfunction(value) else name
 
 
 def python_names():
+    yield "needlefish.__version__"
     for module in (nf, marlin, torchao):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    # What `pack` makes of a list has members of its own, though its class has no public name.
+    experts = nf.pack([nf.quantize(torch.ones(1, 1), "w8a16")])
+    yield from describe("needlefish.PackedWeight[E, N, K]", type(experts))
     # Not in __all__, or `import *` would need torchao itself.
     yield from describe(f"{torchao.__name__}.NeedlefishConfig", torchao.NeedlefishConfig)
 
@@ -110,6 +114,12 @@ def public_names():
 
 def test_the_public_names_are_those_listed():
     assert public_names() == LISTING.read_text("utf-8").splitlines()
+
+
+def test_the_version_is_the_projects():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+    assert f'\nversion = "{nf.__version__}"' in project
+    assert not hasattr(nf, "__versions__")
 
 
 if __name__ == "__main__":

@@ -258,3 +258,11 @@ def test_a_pickle_whose_tensors_hold_other_bytes_is_refused():
     codes = bytes(nf.Linear(weight).state_dict()["weight.codes"].flatten().tolist())
     with pytest.raises(ValueError, match="checksum must be"):
         pickle.loads(pickle.dumps(weight).replace(codes, codes[::-1]))
+
+
+@pytest.mark.parametrize("scheme", ["w8a8-azp", "wfp8afp8"])
+def test_quantised_activations_load_with_weights_only(scheme):
+    weight = nf.pack(random_weight(scheme, 5, 64, torch.float16))
+    shared = nf.quantize_activations(torch.randn(3, 64), weight)
+    twin = torch.load(saved(shared), weights_only=True)
+    assert torch.equal(nf.linear(twin, weight), nf.linear(shared, weight))

@@ -49,7 +49,7 @@ def test_the_caller_s_choice_comes_through(as_mask):
     mask = kept(scores.float())
     if as_mask:
         mask[3, 8:] = False
-    found = nf.quantize(weight, "w8a16-g32-2of4", keep=mask.float() if as_mask else scores)
+    found = nf.quantize(weight, "w8a16-g32-2of4", keep=mask if as_mask else scores)
     assert found == replace(nf.quantize(weight * mask, "w8a16-g32"), scheme=found.scheme)
     assert torch.equal(found.dequantize() != 0, mask)
     assert nf.quantize(weight * mask, found.scheme) == found
@@ -61,7 +61,7 @@ def test_the_caller_s_choice_comes_through(as_mask):
         ("w4a16", torch.zeros(2, 8), "needs a scheme with -2of4"),
         ("w4a16-2of4", torch.zeros(8, 2), r"shape, \[2, 8\], got \[8, 2\]"),
         ("w4a16-2of4", torch.arange(16).view(2, 8), "int64"),
-        ("w4a16-2of4", torch.ones(2, 8), "got 4 at row 0, column 0"),
+        ("w4a16-2of4", torch.ones(2, 8).bool(), "got 4 at row 0, column 0"),
         ("w4a16-2of4", torch.arange(16).view(2, 8) > 12, "got 3 at row 1, column 4"),
         ("w4a16-2of4", torch.eye(8)[6:].log() * 0, "NaN, got one at row 0, column 0"),
     ],
@@ -69,6 +69,12 @@ def test_the_caller_s_choice_comes_through(as_mask):
 def test_a_bad_choice_is_refused(scheme, keep, message):
     with pytest.raises(ValueError, match=message):
         nf.quantize(torch.ones(2, 8), scheme, keep=keep)
+
+
+@pytest.mark.parametrize("score", [0.0, 1.0, 2.0])
+def test_floats_are_scores_whatever_their_values(score):
+    q = nf.quantize(torch.ones(2, 8), "w4a16-2of4", keep=torch.full((2, 8), score))
+    assert q.dequantize().count_nonzero() == 8
 
 
 def test_quantize_prunes_a_model_by_mask_or_magnitude():
@@ -154,7 +160,7 @@ def test_saving_and_loading_give_the_same_sparse_model(tmp_path, device, scheme)
     layers = describe(tmp_path / "sparse").layers
     assert {layer.path: layer.scheme for layer in layers if layer.scheme} == schemes_of(model)
     with pytest.raises(ValueError, match="only compressed-tensors holds"):
-        nf.save_pretrained(model, tmp_path / "other", "gptq")
+        nf.save_pretrained(model, tmp_path / "other", format="gptq")
 
 
 @pytest.mark.parametrize("scheme", ["w4a16-g32-2of4", RELU2])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import needlefish as nf
+from needlefish._quantized_weight import from_operands
 from operands import DECODERS, SCHEMES, random_weight
 from problems import ops
 from reference import (
@@ -172,7 +173,7 @@ def test_unpack_gives_back_every_bit(device, scale_type):
 @pytest.mark.parametrize("scale_type", FLOAT_TYPES, ids=str)
 def test_the_gpu_layout_loses_nothing_and_needs_no_gpu(scale_type):
     for q in awkward_weights(scale_type):
-        assert nf.QuantizedWeight(*ops._unpack(*ops._pack(*q._operands(), "cuda"))) == q
+        assert from_operands(ops._unpack(*ops._pack(*q._operands(), "cuda"))) == q
 
 
 @pytest.mark.parametrize("family", ["cpu", "cuda"])

@@ -69,8 +69,8 @@ def from_pretrained(
 def save_pretrained(
     model: "PreTrainedModel",
     folder: str | os.PathLike[str],
-    format: str | None = None,
     *,
+    format: str | None = None,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     overwrite: bool = False,
     max_shard_bytes: int = 4 * 2**30,

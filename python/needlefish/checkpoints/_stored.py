@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 import torch
 
 from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._quantized_weight import QuantizedWeight, from_operands
 from needlefish._scheme_facts import SchemeFacts, describe_scheme
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
@@ -162,7 +162,7 @@ def decode(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str | None]
         scheme, n, k, *_ = layer.loaded_outline
         arrays = [read(layer.arrays[role]) for role in ("codes", "meta", "scales")]
         with located(layer.arrays["codes"]):
-            return QuantizedWeight(*ops._decode_marlin_24(scheme, n, k, *arrays)), None
+            return from_operands(ops._decode_marlin_24(scheme, n, k, *arrays)), None
     weight, note = _decode_dense(layer, read)
     if not layer.suffix:
         return weight, note
@@ -196,7 +196,7 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
         cause = str(error).removeprefix("decode: ")
         role = next((role for role in reversed(ROLES) if role in cause and role in arrays), "codes")
         raise ValueError(f"{layer.arrays[role]}: {cause}") from error
-    return _settle_zero_points(QuantizedWeight(*fields), layer)
+    return _settle_zero_points(from_operands(fields), layer)
 
 
 def read_unapplied(layer: StoredLayer, read: Read) -> dict[str, Unapplied]:

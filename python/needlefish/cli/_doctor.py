@@ -4,12 +4,12 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import typer
 
+import needlefish
 from needlefish._library import ops
 from needlefish._packed_weight import linear, pack, quantize_activations
 from needlefish._quantized_weight import quantize
@@ -24,7 +24,7 @@ _BATCHES = {"cpu": (1, 16), "cuda": (1, 16, 128, 1024)}
 
 def doctor() -> None:
     """Say what this machine has, which kernels will run on it, and what is missing."""
-    _show("needlefish", version("needlefish"))
+    _show("needlefish", needlefish.__version__)
     _show("Python", platform.python_version())
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     _show("PyTorch", f"{torch.__version__}, built {build}")

@@ -47,7 +47,7 @@ def quantize(
     tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
 
     network = checkpoint.load()
-    written = save_pretrained(network, out, asked, tokenizer=tokenizer, overwrite=overwrite)
+    written = save_pretrained(network, out, format=asked, tokenizer=tokenizer, overwrite=overwrite)
     nbytes = _weight_bytes(out)
     print(
         f"Saved {name_layers(network)} to {out} as {written}, "
