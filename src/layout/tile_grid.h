@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layout/base.h"
+#include "layout/divisor.h"
 
 namespace needlefish::layout {
 
@@ -12,6 +13,9 @@ struct Tile {
   int width;  // In bands.
 };
 
+// Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
+inline constexpr int kTokenTilesTogether = 8;
+
 // The bands are dealt into columns of two widths, so that the host can ask for as many columns as
 // fill whole waves of blocks. A tile is one column of one run of tokens.
 struct TileGrid {
@@ -21,12 +25,22 @@ struct TileGrid {
   int wide_columns;  // The first ones, each a band wider.
   int tiles;         // Kept here, where reading it costs a kernel no register.
   int wide_tiles;
+  Divisor by_wide_columns;
+  Divisor by_narrow_columns;
+  Divisor by_last_rows;  // The token tiles that are together at the end.
 };
 
 constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
-  return {token_tiles,           columns,
-          bands / columns,       bands % columns,
-          token_tiles * columns, token_tiles * (bands % columns)};
+  const int wide_columns = bands % columns;
+  return {.token_tiles = token_tiles,
+          .columns = columns,
+          .narrow_width = bands / columns,
+          .wide_columns = wide_columns,
+          .tiles = token_tiles * columns,
+          .wide_tiles = token_tiles * wide_columns,
+          .by_wide_columns = divisor_of(larger(wide_columns, 1)),
+          .by_narrow_columns = divisor_of(columns - wide_columns),
+          .by_last_rows = divisor_of((token_tiles - 1) % kTokenTilesTogether + 1)};
 }
 
 constexpr Tile tile_in(const TileGrid& grid, int token_tile, int column) {
@@ -34,23 +48,23 @@ constexpr Tile tile_in(const TileGrid& grid, int token_tile, int column) {
           grid.narrow_width + (column < grid.wide_columns ? 1 : 0)};
 }
 
-// Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
-inline constexpr int kTokenTilesTogether = 8;
-
 // Wide tiles come first. Blocks that take tiles in turn therefore end within a band of each other,
 // and a block's tiles never get wider.
 constexpr Tile tile_at(const TileGrid& grid, int index) {
   int token_tile = 0;
   int column = index;
-  if (grid.token_tiles > 1) {  // Spares the divisions where a call is only microseconds long.
+  if (grid.token_tiles > 1) {  // Spares all this where a call is only microseconds long.
     const bool wide = index < grid.wide_tiles;
     const u32 position = wide ? index : index - grid.wide_tiles;
     const u32 columns = wide ? grid.wide_columns : grid.columns - grid.wide_columns;
-    const u32 first_row = position / columns / kTokenTilesTogether * kTokenTilesTogether;
+    const u32 row = wide ? position / grid.by_wide_columns : position / grid.by_narrow_columns;
+    const u32 first_row = row / kTokenTilesTogether * kTokenTilesTogether;
     const u32 rows = smaller<u32>(kTokenTilesTogether, grid.token_tiles - first_row);
     const u32 within = position - first_row * columns;
-    token_tile = static_cast<int>(first_row + within % rows);
-    column = static_cast<int>(within / rows) + (wide ? 0 : grid.wide_columns);
+    const u32 place =
+        rows == kTokenTilesTogether ? within / kTokenTilesTogether : within / grid.by_last_rows;
+    token_tile = static_cast<int>(first_row + within - place * rows);
+    column = static_cast<int>(place) + (wide ? 0 : grid.wide_columns);
   }
   return tile_in(grid, token_tile, column);
 }

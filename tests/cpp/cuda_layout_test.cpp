@@ -268,6 +268,22 @@ void expect_even_cover(int token_tiles, int bands, int columns) {
   }
 }
 
+// A quotient first goes wrong just below a multiple of the divisor, and near the top of the range.
+TEST(Divisor, IsExactBelowTwoToThe31) {
+  constexpr std::uint32_t kLargest = 0x7fffffff;
+  const auto expect_exact = [](std::uint32_t divisor) {
+    const std::uint32_t top = kLargest / divisor * divisor;
+    for (const std::uint32_t value : {0U, divisor - 1, divisor, top - 1, top, kLargest}) {
+      ASSERT_EQ(value / layout::divisor_of(static_cast<int>(divisor)), value / divisor)
+          << value << " / " << divisor;
+    }
+  };
+  for (std::uint32_t divisor = 1; divisor < 5000; ++divisor) expect_exact(divisor);
+  for (std::uint32_t power = 1 << 13; power <= 1 << 30; power *= 2) {
+    for (const std::uint32_t divisor : {power - 1, power, power + 1}) expect_exact(divisor);
+  }
+}
+
 TEST(TileGrid, CoversEachBandOnceAndEvenly) {
   for (const int token_tiles : {1, 2, 7, 8, 9, 21}) {
     for (int bands = 1; bands < 30; ++bands) {
