@@ -113,7 +113,7 @@ test-architectures: build-tests
 	NEEDLEFISH_CUDA_ARCH=sm_86 $(BIN)/python -m pytest -m gpu
 
 memcheck: build-tests
-	for tool in memcheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
+	for tool in memcheck racecheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
 		--tool $$tool --kernel-name kns=needlefish --error-exitcode 1 \
 		$(BIN)/python -m pytest -m sanitize || exit; done
 

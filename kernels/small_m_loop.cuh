@@ -85,7 +85,7 @@ class SmallMLoop {
 
     if constexpr (kTiling.cluster > 1) {
       if (warp == 0 && elect_one()) {
-        Split::init_barrier(tile);
+        Split::init_barrier();
         fence_barrier_init();
       }
       __syncwarp();

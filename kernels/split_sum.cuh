@@ -17,9 +17,15 @@ template <Operands kOperands, Tiling kTiling>
 class SplitSum {
   static constexpr int kCluster = kTiling.cluster;
   static constexpr int kParts = k_splits(kTiling);
+  static constexpr int kRemoteParts = kParts - kTiling.slices;
   static constexpr int kSlabChunks = ceil_div(kTiling.tokens, kChunkTokens);
   static constexpr int kBandSlabs = band_slabs(kTiling);
   static constexpr int kWarps = math_warps(kTiling);
+  static constexpr int kMostOwned =
+      ceil_div(most_bands(kTiling) * kBandSlabs * kSlabChunks, kCluster);
+  // Chunks that a warp finishes side by side, to hide their latency.
+  static constexpr int kTogether =
+      kTiling.loop == MainLoop::kWgmma ? smaller(ceil_div(kMostOwned, kWarps), 4) : 1;
   static constexpr int kInboxOffset = plan_shared(kTiling, kOperands).inbox;
   static constexpr int kBarrierOffset = plan_shared(kTiling, kOperands).barriers;
   static constexpr bool kReusesStages = plan_shared(kTiling, kOperands).inbox_reuses_stages;
@@ -36,11 +42,8 @@ class SplitSum {
   NEEDLEFISH_DEVICE static int rank() { return blockIdx.x % kCluster; }
 
   // One thread calls this, then fence_barrier_init().
-  NEEDLEFISH_DEVICE static void init_barrier(const Tile& tile) {
-    if constexpr (kCluster > 1) {
-      delivered().init(1);
-      delivered().arrive_expecting(owned_chunks(tile) * kParts * kChunkBytes);
-    }
+  NEEDLEFISH_DEVICE static void init_barrier() {
+    if constexpr (kCluster > 1) delivered().init(1);
   }
 
   // Every warp of the block calls these two: the first after init_barrier() and before its main
@@ -60,8 +63,10 @@ class SplitSum {
 
   // Every math warp calls this, once the previous kernel has ended.
   NEEDLEFISH_DEVICE void load_terms(const LinearArguments& args, const Tile& tile) {
+    if (kCluster > 1 && threadIdx.x == 0)
+      delivered().arrive_expecting(owned_chunks(tile) * kRemoteParts * kChunkBytes);
     if (has_pair(tile)) terms_.load(args, first_channel(tile) + 2 * threadIdx.x);
-    Tokens().template fetch<kWarps * kLanes>(args, tile.token_tile * kTiling.tokens, threadIdx.x);
+    Tokens().template fetch<kWarps * kLanes>(args, first_token(tile), threadIdx.x);
   }
 
   // `slab` and `first_chunk` count from the tile's corner.
@@ -72,47 +77,60 @@ class SplitSum {
     for (int i = 0; i < kChunks; ++i) {
       const u32 chunk = slab * kSlabChunks + first_chunk + i;
       const SharedAddress place = inbox(chunk / kCluster, rank() * kTiling.slices + slice);
-      if constexpr (kCluster > 1) {
-        send_to_block(chunk % kCluster, place, chunks[i], delivered());
-      } else {
+      if (chunk % kCluster == rank()) {
         store_shared(place, chunks[i]);
+      } else if constexpr (kCluster > 1) {
+        send_to_block(chunk % kCluster, place, chunks[i], delivered());
       }
     }
   }
 
   // Every math warp calls this, after its sends.
   NEEDLEFISH_DEVICE void add_and_store(const LinearArguments& args, const Tile& tile, int warp) {
-    const int first_token = tile.token_tile * kTiling.tokens;
-    const int token_end = first_token + min(kTiling.tokens, args.m - first_token);
+    const int token_end = first_token(tile) + min(kTiling.tokens, args.m - first_token(tile));
     terms_.arrive();
     if (has_pair(tile)) terms_.write(channel_table(threadIdx.x));
     Tokens::finish_fetch();
     sync_named(kNamedBarrier, kWarps * kLanes);
     if constexpr (kCluster > 1) delivered().wait_for_cluster(0);
 #pragma unroll 1
-    for (int owned = warp; owned < owned_chunks(tile); owned += kWarps) {
-      const u32 chunk = owned * kCluster + rank();
-      const u32 channel = chunk / kSlabChunks * kSlabChannels;
-      const Corner corner{
-          .token = first_token + static_cast<int>(chunk % kSlabChunks) * kChunkTokens,
-          .token_end = token_end,
-          .channel = first_channel(tile) + static_cast<int>(channel)};
-      Terms terms;
-      terms.read(channel_table((channel + lane_channel(lane_index())) / 2));
-      const TokenPair tokens = Tokens().of_chunk(chunk % kSlabChunks);
-      Sum total = load_shared<Sum>(inbox(owned, 0));
+    for (int first = warp; first < owned_chunks(tile); first += kTogether * kWarps) {
 #pragma unroll
-      for (int part = 1; part < kParts; ++part)
-        total = total + load_shared<Sum>(inbox(owned, part));
-      if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
-        store_part<1>(args, corner, [&](int) { return total; });
-      } else {
-        store_values<kOperands, 1>(args, corner, [&](int) { return terms.apply(total, tokens); });
+      for (int i = 0; i < kTogether; ++i) {
+        const bool exists = first + i * kWarps < owned_chunks(tile);
+        finish_chunk(args, tile, exists ? first + i * kWarps : first, exists ? token_end : 0);
       }
+      // Or the compiler prepares for another round, and may spill to do so.
+      if constexpr (kMostOwned <= kTogether * kWarps) break;
     }
   }
 
  private:
+  NEEDLEFISH_DEVICE static void finish_chunk(const LinearArguments& args, const Tile& tile,
+                                             int owned, int token_end) {
+    const u32 chunk = owned * kCluster + rank();
+    const u32 channel = chunk / kSlabChunks * kSlabChannels;
+    const Corner corner{
+        .token = first_token(tile) + static_cast<int>(chunk % kSlabChunks) * kChunkTokens,
+        .token_end = token_end,
+        .channel = first_channel(tile) + static_cast<int>(channel)};
+    Terms terms;
+    terms.read(channel_table((channel + lane_channel(lane_index())) / 2));
+    const TokenPair tokens = Tokens().of_chunk(chunk % kSlabChunks);
+    Sum total = load_shared<Sum>(inbox(owned, 0));
+#pragma unroll
+    for (int part = 1; part < kParts; ++part) total = total + load_shared<Sum>(inbox(owned, part));
+    if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
+      store_part<1>(args, corner, [&](int) { return total; });
+    } else {
+      store_values<kOperands, 1>(args, corner, [&](int) { return terms.apply(total, tokens); });
+    }
+  }
+
+  NEEDLEFISH_DEVICE static int first_token(const Tile& tile) {
+    return tile.token_tile * kTiling.tokens;
+  }
+
   NEEDLEFISH_DEVICE static int first_channel(const Tile& tile) {
     return tile.first_band * kBandSlabs * kSlabChannels;
   }

@@ -48,28 +48,34 @@ class StageProducer {
   using Maps = MapsOf<kOperands>;
 
  public:
-  NEEDLEFISH_DEVICE static void prefetch(const LinearArguments& args, const Maps& maps) {
-    if constexpr (is_foreign(kFormat)) Planes<kFormat>::prefetch(maps);
-    const int rows = rows_of(args, {args, Work::tile(args, Work::first_tile())});
-    if (kSharers == 1 || rows > 0) prefetch_map(x_map(maps, rows));
+  // What needs no barrier, to be done while others set those up. Returns the block's first tile.
+  NEEDLEFISH_DEVICE static Place look_ahead(const LinearArguments& args, const Maps& maps,
+                                            bool is_producer_warp) {
+    const Place tile(args, Work::tile(args, Work::first_tile()));
+    if (is_producer_warp && elect_one()) {
+      if constexpr (is_foreign(kFormat)) Planes<kFormat>::prefetch(maps);
+      const int rows = rows_of(args, tile);
+      if (kSharers == 1 || rows > 0) prefetch_map(x_map(maps, rows));
+    }
+    return tile;
   }
 
   // A whole warp calls this.
-  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const Maps& maps) {
+  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const Maps& maps,
+                                    const Place& first_tile) {
     if constexpr (kOperands.is_grouped) {
       produce_for_experts(args, maps);
     } else if (elect_one()) {
-      produce(args, maps);
+      produce(args, maps, first_tile);
     }
   }
 
  private:
-  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps) {
+  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps, Place tile) {
     const auto [begin, end] = Work::records(args);
     Ring ring(shared_base());
     int early = 0;  // Stages that have their weights already.
     if (weights_are_ready(kOperands, args)) {
-      const Place tile(args, Work::tile(args, Work::first_tile()));
       Ring ahead = ring;
 #pragma unroll 1
       for (int record = begin; record < end && early < kTiling.stages; record += kSlices) {
@@ -80,8 +86,7 @@ class StageProducer {
     }
     wait_for_previous_kernel();
 
-    for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Place tile(args, Work::tile(args, index));
+    for (int index = Work::first_tile();;) {
 #pragma unroll 1
       for (int record = begin; record < end; record += kSlices) {
         const int slices = slices_from(record, end);
@@ -94,7 +99,9 @@ class StageProducer {
         fetch_x(args, maps, tile, record, slices, ring);
         ring.advance();
       }
-      if constexpr (!is_persistent(kTiling)) break;
+      index += Work::tile_step();
+      if (!is_persistent(kTiling) || index >= args.grid.tiles) break;
+      tile = Place(args, Work::tile(args, index));
     }
 
     if constexpr (kSharers > 1) {  // The block must outlive the others' arrivals at its barriers.
@@ -153,8 +160,8 @@ class StageProducer {
     // For the warps that have no strip, and have left. Any later, a sharer's warps could be a round
     // ahead of it.
     constexpr bool kWarpsLeave = !kTiling.swaps && !kOperands.is_grouped;
-    const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs * kSharers;
-    if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(absent_warps);
+    const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs;
+    if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(Ring::arrivals(absent_warps));
     const int rows = rows_of(args, tile);
     ring.full().arrive_expecting(
         slices * (tile.width * kWeightBytes + rows * kXRowBytes + x_tails_bytes(rows)));

@@ -62,12 +62,28 @@ class StageRing {
   NEEDLEFISH_DEVICE Barrier full() const { return {base_ + kBarriersOffset + stage_ * 16}; }
   NEEDLEFISH_DEVICE Barrier empty() const { return {full().address + 8}; }
 
-  // One arrival for the warp, in each block that writes to the stage.
+  // What the empty barrier counts from that many warps of each sharer.
+  static constexpr int arrivals(int warps) { return warps * kLanes * kTiling.sharers; }
+
+  NEEDLEFISH_DEVICE static void init_full(SharedAddress base) {
+#pragma unroll
+    for (int stage = 0; stage < kTiling.stages; ++stage) StageRing(base, stage).full().init(1);
+  }
+
+  NEEDLEFISH_DEVICE static void init_empty(SharedAddress base, int warps) {
+#pragma unroll
+    for (int stage = 0; stage < kTiling.stages; ++stage)
+      StageRing(base, stage).empty().init(arrivals(warps));
+  }
+
+  // Each lane answers for its own loads, in each block that writes to the stage. That is as quick
+  // as one arrival for the warp, and racecheck can follow it.
   NEEDLEFISH_DEVICE static void release(Barrier empty) {
     if constexpr (kTiling.sharers == 1) {
-      if (lane_index() == 0) empty.arrive();
-    } else if (lane_index() < kTiling.sharers) {
-      empty.arrive_in_block(lane_index());
+      empty.arrive();
+    } else {
+#pragma unroll
+      for (int rank = 0; rank < kTiling.sharers; ++rank) empty.arrive_in_block(rank);
     }
   }
 

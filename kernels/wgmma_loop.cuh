@@ -14,6 +14,7 @@ namespace needlefish::kernels {
 template <Operands kOperands, Tiling kTiling>
 class WgmmaLoop {
   static constexpr int kConsumerWarps = math_warps(kTiling);
+  static constexpr int kThreads = block_threads(kTiling, kOperands);
   static constexpr bool kMovesRegisters = moves_registers(kTiling, kOperands);
   static_assert(kTiling.sharers == 1 || is_persistent(kTiling));
 
@@ -26,41 +27,46 @@ class WgmmaLoop {
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const MapsOf<kOperands>& maps) {
     const int warp = warp_index();
-    if (warp == kConsumerWarps) {
-      if (elect_one()) Producer::prefetch(args, maps);
-    } else if (warp == 1) {
-      if (elect_one()) {
-#pragma unroll
-        for (int stage = 0; stage < kTiling.stages; ++stage) {
-          Ring(shared_base(), stage).full().init(1);
-          Ring(shared_base(), stage).empty().init(kConsumerWarps * kTiling.sharers);
-        }
-        fence_barrier_init();
-      }
-    } else if (warp == 2) {
-      if (elect_one()) {
-        Split::init_barrier(tile_at(args.grid, BlockWork<kTiling>::first_tile()));
-        fence_barrier_init();
-      }
+    if (warp >= kConsumerWarps) {
+      const auto first_tile = Producer::look_ahead(args, maps, warp == kConsumerWarps);
+      meet();
+      if constexpr (kMovesRegisters) shrink_registers<producer_registers(kTiling, kOperands)>();
+      if (warp == kConsumerWarps) Producer::run(args, maps, first_tile);
+      __syncwarp();
+      Split::wait_for_inboxes(/*is_math_warp=*/false);
+    } else {
+      init_barriers(warp);
+      meet();
+      if constexpr (kMovesRegisters) grow_registers<consumer_registers(kTiling, kOperands)>();
+      wait_for_previous_kernel();
+      Consumer::run(args, maps.y, warp);
     }
-    __syncthreads();
+  }
+
+ private:
+  // The first copy waits for this, so three warps share it.
+  NEEDLEFISH_DEVICE static void init_barriers(int warp) {
+    const auto init_in_warp = [&](int chosen, auto init) {
+      if (warp == chosen && elect_one()) {
+        init();
+        fence_barrier_init();
+      }
+    };
+    init_in_warp(0, [] { Ring::init_full(shared_base()); });
+    init_in_warp(1, [] { Ring::init_empty(shared_base(), kConsumerWarps); });
+    init_in_warp(2, [] { Split::init_barrier(); });
+  }
+
+  // After this, all the barriers that a warp will use are ready.
+  NEEDLEFISH_DEVICE static void meet() {
+    __syncwarp();
+    sync_named(0, kThreads);
     if constexpr (kTiling.sharers > 1) {
       cluster_arrive();
       cluster_wait();
     }
     Split::start();
     allow_next_kernel();
-
-    if (warp >= kConsumerWarps) {
-      if constexpr (kMovesRegisters) shrink_registers<producer_registers(kTiling, kOperands)>();
-      if (warp == kConsumerWarps) Producer::run(args, maps);
-      __syncwarp();
-      Split::wait_for_inboxes(/*is_math_warp=*/false);
-    } else {
-      if constexpr (kMovesRegisters) grow_registers<consumer_registers(kTiling, kOperands)>();
-      wait_for_previous_kernel();
-      Consumer::run(args, maps.y, warp);
-    }
   }
 };
 

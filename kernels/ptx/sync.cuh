@@ -66,7 +66,7 @@ NEEDLEFISH_DEVICE void fence_for_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Barrier 0 belongs to __syncthreads().
+// Barrier 0 is for the whole block, as in __syncthreads(). Here, warps may come by different paths.
 NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
