@@ -18,6 +18,7 @@ class StripConsumer {
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kChunks = kTiling.tokens / kChunkTokens;
   static constexpr int kSteps = record_steps(kFormat);
+  static constexpr int kPasses = token_passes(kTiling, kOperands);
   static constexpr int kXStepBytes = step_x_bytes(kFormat);
   static constexpr int kBoxSteps = kSwizzledRowBytes / kXStepBytes;
   static constexpr bool kSplitsK = k_splits(kTiling) > 1;
@@ -108,7 +109,6 @@ class StripConsumer {
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
-      __syncwarp();
       Ring::release(ring.empty());
     }
   }
@@ -200,6 +200,10 @@ class StripConsumer {
                                     : MatrixDescriptor::of_tile(record, kFormat),
                 x_of(stage, seat), place_of(stage, seat).patterns(0).bits};
       });
+    } else if constexpr (kPasses > 1) {
+#pragma unroll 1
+      for (int stage = 0; stage < stages; ++stage, ring.advance())
+        add_record_in_passes(sums, weights, ring, seat);
     } else if constexpr (kScaling == Scaling::kOnSums) {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage, ring.advance()) {
@@ -215,7 +219,6 @@ class StripConsumer {
         }
         if constexpr (kHasXScales) {
           fence_for_copy_engine();  // No wgmma has waited for these loads.
-          __syncwarp();
           Ring::release(ring.empty());
         }
       }
@@ -252,6 +255,38 @@ class StripConsumer {
 
   NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, Seat seat) {
     return MatrixDescriptor::of_box(ring.x_box(seat.slice, 0), Ring::kBoxRowBytes);
+  }
+
+  NEEDLEFISH_DEVICE static void add_record_in_passes(Sum (&sums)[kChunks], Weights& weights,
+                                                     const Ring& ring, Seat seat) {
+    constexpr int kPassChunks = kChunks / kPasses;
+    const RecordPlace<kFormat> place = place_of(ring, seat);
+    Fragment a[kSteps];
+    ring.wait_until_full();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      weights.load(place, step);
+      a[step] = weights.decode(step);
+      pin(a[step]);
+    }
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kPassChunks) {
+      const MatrixDescriptor x = x_of(ring, seat) + first * kChunkTokens * Ring::kBoxRowBytes;
+      Chunk products[kPassChunks];
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        wgmma<kOperands.x>(products, a[step], Dense{}, x + step * kXStepBytes,
+                           /*accumulates=*/step > 0);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(products);
+      if (first + kPassChunks == kChunks) Ring::release(ring.empty());
+#pragma unroll
+      for (int i = 0; i < kPassChunks; ++i)
+        add_product(sums[first + i], products[i], weights.sum_scales(), {1, 1});
+      pin(sums);  // Or both passes' products would be held at once.
+    }
   }
 
   // Leaves the last batch of a dense record under way.

@@ -174,30 +174,25 @@ class TokenConsumer {
     wgmma_commit();
     wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
 
-    // In block formats a strip has one scale. But a weight is used as stored, so that is checked.
     float strip_scales[kStrips];
-    bool are_common = true;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      strip_scales[strip] = __shfl_sync(~0u, weight_scales(ring, strip, 2 * lane_index()).x, 0);
-      are_common &= has_only(ring, strip, strip_scales[strip]);
-    }
-    are_common = __all_sync(~0u, are_common);
+    for (int strip = 0; strip < kStrips; ++strip)
+      strip_scales[strip] = weight_scales(ring, strip, 0).x;
+    const u32 uneven = uneven_strips<kStrips>(ring);
     const float2 tokens{load_shared<float>(x_tail(ring, warpgroup, 0)),
                         load_shared<float>(x_tail(ring, warpgroup, 1))};
 
     wgmma_wait<0>();
     pin(products);
-    if (!are_common) {
+    if (uneven != 0) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         // Strip by strip, since which of them share a tile depends on M, and bits must not.
-        if (__all_sync(~0u, has_only(ring, strip, strip_scales[strip]))) continue;
+        if ((uneven >> 8 * strip & 0xff) == 0) continue;
         scale_columns(products + strip * kStripChunks, ring, strip);
         strip_scales[strip] = 1;
       }
     }
-    __syncwarp();
     Ring::release(ring.empty());
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
@@ -206,10 +201,27 @@ class TokenConsumer {
     }
   }
 
-  // Of this lane's two channels.
-  NEEDLEFISH_DEVICE static bool has_only(const Ring& ring, int strip, float scale) {
-    const float2 own = weight_scales(ring, strip, 2 * lane_index());
-    return own.x == scale && own.y == scale;
+  // In block formats a strip has one scale. But a weight is used as stored, so that is checked, by
+  // 8 lanes for each strip. A strip's byte of the result is zero if its scales are all the same.
+  template <int kStrips>
+  NEEDLEFISH_DEVICE static u32 uneven_strips(const Ring& ring) {
+    if constexpr (kScaleType == Element::kNone) {
+      return 0;
+    } else {
+      constexpr int kBytes = bytes_of(kScaleType);
+      constexpr int kLaneBytes = smaller(8 * kBytes, kLoadBytes);
+      constexpr u32 kRepeatFirst = kBytes == 4 ? 0x3210 : (kBytes == 2 ? 0x1010 : 0);
+      const SharedBytes scales{ring.tail(min(lane_index() / 8, kStrips - 1))};
+      const u32 first = permute_bytes(scales.load<4>(0).word[0], kRepeatFirst);
+      u32 differences = 0;
+#pragma unroll
+      for (int offset = 0; offset < kStripChannels * kBytes; offset += 8 * kLaneBytes) {
+        const auto own = (scales + lane_index() % 8 * kLaneBytes).load<kLaneBytes>(offset);
+#pragma unroll
+        for (const u32 word : own.word) differences |= word ^ first;
+      }
+      return __ballot_sync(~0u, differences != 0);
+    }
   }
 
   NEEDLEFISH_DEVICE static void scale_columns(Chunk* products, const Ring& ring, int strip) {

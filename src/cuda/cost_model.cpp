@@ -79,7 +79,10 @@ double record_time(const Tiling& tiling, const layout::Operands& operands) {
         is_tile(operands.format.code) && !tiling.swaps
             ? 2 * record_bytes(operands.format) + tiling.tokens * layout::kRecordInputs
             : 0;
-    return std::max({0.018 * wide_chunks, 0.083 * decoding + 0.0128 * wide_chunks + scaling,
+    // With int4 to decode as well, no warpgroup has time to hide the scaling of another's FP8 sums.
+    const bool is_exposed = operands.format.code == layout::Code::kInt4ToFp8 && scaling > 0;
+    return std::max({(is_exposed ? 0.03 : 0.018) * wide_chunks,
+                     0.083 * decoding + 0.0128 * wide_chunks + scaling,
                      shared_bytes / kSharedRate});
   }
   // The same warps copy x, which begins to show beyond two chunks.

@@ -73,6 +73,7 @@ constexpr std::array kHopperByteFamilies{
 constexpr std::array kHopperSwappedFamilies{
     Family{MainLoop::kWgmma,  128, 128,   3,    1,     1,      1,     6,     1,   true},
     Family{MainLoop::kWgmma,  128, 128,   2,    1,     1,      1,     8,     1,   true},
+    Family{MainLoop::kWgmma,  192, 192,   2,    1,     1,      1,     6,     1,   true},
 };
 
 constexpr std::array kPortableFamilies{

@@ -166,10 +166,21 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
              : Scaling::kInWeights;
 }
 
-// The registers that hold a wgmma consumer's sums.
+// Int4 is slow to decode to FP8, so the largest tile is worth having. But there are no registers
+// for both its sums and its products, so a decoded record multiplies half of the tokens at a time.
+constexpr int token_passes(Tiling tiling, Operands operands) {
+  const bool is_plain = !operands.format.is_sparse && !operands.is_grouped &&
+                        operands.token_terms == TokenTerms::kScale;
+  const bool scales_sums = scaling_of(tiling, operands) == Scaling::kOnSums;
+  const bool is_slow = operands.format.code == Code::kInt4ToFp8 && is_plain && scales_sums;
+  return is_slow && tiling.tokens == 256 ? 2 : 1;
+}
+
+// The registers that hold a wgmma consumer's sums, and any products that are added to them.
 constexpr int sum_registers(Tiling tiling, Operands operands) {
   const int columns = tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
-  return scaling_of(tiling, operands) == Scaling::kOnSums ? columns : columns / 2;
+  const bool has_products = scaling_of(tiling, operands) == Scaling::kOnSums;
+  return columns / 2 + (has_products ? columns / 2 / token_passes(tiling, operands) : 0);
 }
 
 // Registers a thread, if the wgmma loop's consumers get no more than the producer.

@@ -213,6 +213,13 @@ void add_sample(std::span<const Operands> all, const Architecture& architecture,
   }
 }
 
+void add_those(const Operands& operands, const Architecture& architecture,
+               std::vector<KernelSource>& sources, auto is_wanted) {
+  for (const layout::Tiling& tiling : tilings_for(operands, architecture)) {
+    if (is_wanted(tiling)) sources.push_back(linear_source(operands, tiling, architecture));
+  }
+}
+
 void add_helpers(const Architecture& architecture, std::vector<KernelSource>& sources) {
   using layout::TokenCode;
   for (const layout::Quantizer& quantizer : std::initializer_list<layout::Quantizer>{
@@ -269,11 +276,14 @@ std::vector<KernelSource> sources_to_compile() {
   }
   // The samples seldom meet these.
   const Architecture hopper = architecture_named("sm_90");
-  for (const Operands& operands : {quantized[kUsualQuantized - 1], sparse[kUsualSparse]}) {
-    for (const auto& tiling : tilings_for(operands, hopper)) {
-      if (tiling.swaps) sources.push_back(linear_source(operands, tiling, hopper));
-    }
+  for (const Operands& operands : std::span(quantized).first(kUsualQuantized)) {
+    add_those(operands, hopper, sources, [&](const layout::Tiling& tiling) {
+      return tiling.swaps || token_passes(tiling, operands) > 1;
+    });
   }
+  add_those(sparse[kUsualSparse], hopper, sources, [](const auto& tiling) { return tiling.swaps; });
+  add_those({.format = usual.format, .activation = layout::Activation::kSwiglu}, hopper, sources,
+            [](const auto& tiling) { return tiling.loop == layout::MainLoop::kSmallM; });
   return sources;
 }
 

@@ -1,5 +1,7 @@
 """Every kernel configuration, forced. This file runs early, and so compiles for the others."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -145,6 +147,19 @@ def test_every_format_with_quantized_x(index):
         return dict.fromkeys([*names[index % 13 :: 13], names[0], names[-1], *swapped])
 
     check_forced(crossed(shapes, X_TYPES[index % 2], share, scheme=scheme, scale_type=scale_type))
+
+
+@pytest.mark.parametrize("scale_type", [torch.bfloat16, torch.float32], ids=str)
+def test_one_channel_that_differs_from_its_block(scale_type):
+    """Of every second strip of 64 channels, one has another scale: each place has its turn."""
+    p = problem(
+        "cuda", torch.bfloat16, 200, 8192, 256, "wfp8afp8-g128-ag128", scale_type, exact=True
+    )
+    scales = p.q.scales[::64].repeat_interleave(64, 0)
+    places = torch.arange(64)
+    scales[places * 129, places % 2] *= -1
+    p.q = replace(p.q, scales=scales)
+    check_forced(forced([p], lambda names: [name for name in names if "-swap" in name]))
 
 
 @pytest.mark.parametrize("share", range(2))
