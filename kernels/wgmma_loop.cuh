@@ -14,7 +14,6 @@ namespace needlefish::kernels {
 template <Operands kOperands, Tiling kTiling>
 class WgmmaLoop {
   static constexpr int kConsumerWarps = math_warps(kTiling);
-  static constexpr int kThreads = block_threads(kTiling, kOperands);
   static constexpr bool kMovesRegisters = moves_registers(kTiling, kOperands);
   static_assert(kTiling.sharers == 1 || is_persistent(kTiling));
 
@@ -59,8 +58,8 @@ class WgmmaLoop {
 
   // After this, all the barriers that a warp will use are ready.
   NEEDLEFISH_DEVICE static void meet() {
+    sync_block_from_any_path();
     __syncwarp();
-    sync_named(0, kThreads);
     if constexpr (kTiling.sharers > 1) {
       cluster_arrive();
       cluster_wait();

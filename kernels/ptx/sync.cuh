@@ -66,7 +66,10 @@ NEEDLEFISH_DEVICE void fence_for_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Barrier 0 is for the whole block, as in __syncthreads(). Here, warps may come by different paths.
+// Unlike __syncthreads(), this lets warps come by different paths.
+NEEDLEFISH_DEVICE void sync_block_from_any_path() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// Barrier 0 belongs to the whole block.
 NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
