@@ -8,8 +8,8 @@
 //   N K M all
 //
 // and is written back with the tiling that ran, its parts of K, the time in microseconds, the
-// model's estimate, and the largest error as a share of its bound. The method is that of
-// `needlefish bench`.
+// model's estimate, and the largest error as a share of its bound. That leaves no room for
+// folding, so tilings that fold come out near 1. The method is that of `needlefish bench`.
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 #include <cuda_runtime.h>
