@@ -80,12 +80,9 @@ double record_time(const Tiling& tiling, const layout::Operands& operands) {
             ? 2 * record_bytes(operands.format) + tiling.tokens * layout::kRecordInputs
             : 0;
     // With int4 to decode as well, no warpgroup has time to hide the scaling of another's FP8 sums.
-    // The kernel for 128 tokens by two strips is then slower than that for three, on the same
-    // tiles.
     const bool is_exposed = operands.format.code == layout::Code::kInt4ToFp8 && scaling > 0;
-    const bool is_slower = tiling.tokens == 128 && tiling.width == 2 && is_persistent(tiling);
-    const double chunk_time = is_exposed ? (is_slower ? 0.037 : 0.03) : 0.018;
-    return std::max({chunk_time * wide_chunks, 0.083 * decoding + 0.0128 * wide_chunks + scaling,
+    return std::max({(is_exposed ? 0.03 : 0.018) * wide_chunks,
+                     0.083 * decoding + 0.0128 * wide_chunks + scaling,
                      shared_bytes / kSharedRate});
   }
   // The same warps copy x, which begins to show beyond two chunks.
