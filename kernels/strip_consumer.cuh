@@ -38,6 +38,7 @@ class StripConsumer {
           : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
 
   using Weights = Decoder<kOperands, kScaling>;
+  using Batch = Choose<is_tile(kFormat.code), MatrixDescriptor, Fragment>[kBatchSteps];
   using Sum = Sums<kOperands, kScaling>;
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
@@ -257,36 +258,36 @@ class StripConsumer {
     return MatrixDescriptor::of_box(ring.x_box(seat.slice, 0), Ring::kBoxRowBytes);
   }
 
-  NEEDLEFISH_DEVICE static void add_record_in_passes(Sum (&sums)[kChunks], Weights& weights,
-                                                     const Ring& ring, Seat seat) {
-    constexpr int kPassChunks = kChunks / kPasses;
-    const RecordPlace<kFormat> place = place_of(ring, seat);
-    Fragment a[kSteps];
-    ring.wait_until_full();
+  // The A operands of the steps from `first` on.
+  NEEDLEFISH_DEVICE static void decode_batch(Batch& a, int first, Weights& weights,
+                                             SharedAddress record,
+                                             const RecordPlace<kFormat>& place) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      weights.load(place, step);
-      a[step] = weights.decode(step);
-      pin(a[step]);
+    for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
+      if constexpr (is_tile(kFormat.code)) {
+        weights.load_scales(place, step);
+        a[i] =
+            MatrixDescriptor::of_tile(record, kFormat) + tile_offset(kFormat, 0, step * kStepBytes);
+      } else {
+        weights.load(place, step);
+        a[i] = weights.decode(step);
+        pin(a[i]);
+      }
     }
+  }
+
+  template <int kCount, class Patterns>
+  NEEDLEFISH_DEVICE static void start_batch(Products<kOperands> (&sums)[kCount], const Batch& a,
+                                            int first, const Patterns& patterns,
+                                            MatrixDescriptor x) {
+    wgmma_fence();
 #pragma unroll
-    for (int first = 0; first < kChunks; first += kPassChunks) {
-      const MatrixDescriptor x = x_of(ring, seat) + first * kChunkTokens * Ring::kBoxRowBytes;
-      Chunk products[kPassChunks];
-      wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        wgmma<kOperands.x>(products, a[step], Dense{}, x + step * kXStepBytes,
-                           /*accumulates=*/step > 0);
-      wgmma_commit();
-      wgmma_wait<0>();
-      pin(products);
-      if (first + kPassChunks == kChunks) Ring::release(ring.empty());
-#pragma unroll
-      for (int i = 0; i < kPassChunks; ++i)
-        add_product(sums[first + i], products[i], weights.sum_scales(), {1, 1});
-      pin(sums);  // Or both passes' products would be held at once.
+    for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
+      wgmma<kOperands.x>(sums, a[i], patterns.of_step(step),
+                         x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kXStepBytes),
+                         /*accumulates=*/kScaling != Scaling::kOnSums || step > 0);
     }
+    wgmma_commit();
   }
 
   // Leaves the last batch of a dense record under way.
@@ -301,34 +302,39 @@ class StripConsumer {
     const auto patterns = place.patterns(0);
 #pragma unroll
     for (int first = 0; first < kSteps; first += kBatchSteps) {
-      Choose<is_tile(kFormat.code), MatrixDescriptor, Fragment> a[kBatchSteps];
-#pragma unroll
-      for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-        if constexpr (is_tile(kFormat.code)) {
-          weights.load_scales(place, step);
-          a[i] = MatrixDescriptor::of_tile(record, kFormat) +
-                 tile_offset(kFormat, 0, step * kStepBytes);
-        } else {
-          weights.load(place, step);
-          a[i] = weights.decode(step);
-          pin(a[i]);
-        }
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-        wgmma<kOperands.x>(
-            sums, a[i], patterns.of_step(step),
-            x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kXStepBytes),
-            /*accumulates=*/kScaling != Scaling::kOnSums || step > 0);
-      }
-      wgmma_commit();
+      Batch a;
+      decode_batch(a, first, weights, record, place);
+      start_batch(sums, a, first, patterns, x);
       if constexpr (kFormat.is_sparse) {
         wgmma_wait<0>();
         return hold_until_here(patterns.bits, ring.base());
       }
       wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
       if (first == 0) previous_record_ended();
+    }
+  }
+
+  // Decodes a record once, and multiplies it by one part of the tokens after another.
+  NEEDLEFISH_DEVICE static void add_record_in_passes(Sum (&sums)[kChunks], Weights& weights,
+                                                     const Ring& ring, Seat seat) {
+    static_assert(kBatchSteps == kSteps);
+    constexpr int kPassChunks = kChunks / kPasses;
+    const RecordPlace<kFormat> place = place_of(ring, seat);
+    ring.wait_until_full();
+    Batch a;
+    decode_batch(a, 0, weights, ring.record(seat.strip, seat.slice), place);
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kPassChunks) {
+      Chunk products[kPassChunks];
+      start_batch(products, a, 0, place.patterns(0),
+                  x_of(ring, seat) + first * kChunkTokens * Ring::kBoxRowBytes);
+      wgmma_wait<0>();
+      pin(products);
+      if (first + kPassChunks == kChunks) Ring::release(ring.empty());
+#pragma unroll
+      for (int i = 0; i < kPassChunks; ++i)
+        add_product(sums[first + i], products[i], weights.sum_scales(), {1, 1});
+      pin(sums);  // Or both passes' products would be held at once.
     }
   }
 };
