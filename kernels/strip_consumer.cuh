@@ -188,7 +188,8 @@ class StripConsumer {
     split.add_and_store(args, tile, warp);
   }
 
-  // Takes `stages` stages from the ring, and gives each back when its last wgmma has ended.
+  // Takes `stages` stages from the ring, and gives each back when its last wgmma has ended. Loops
+  // count down: ptxas would load their bound again each time, and wait for it between two wgmmas.
   NEEDLEFISH_DEVICE static void multiply(Sum (&sums)[kChunks], Weights& weights, Ring& ring,
                                          int stages, Seat seat) {
     constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
@@ -203,11 +204,10 @@ class StripConsumer {
       });
     } else if constexpr (kPasses > 1) {
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage, ring.advance())
-        add_record_in_passes(sums, weights, ring, seat);
+      for (; stages > 0; --stages, ring.advance()) add_record_in_passes(sums, weights, ring, seat);
     } else if constexpr (kScaling == Scaling::kOnSums) {
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      for (; stages > 0; --stages, ring.advance()) {
         Products<kOperands> products[kChunks];
         start_record(products, weights, ring, seat, [] {});
         if constexpr (!kFormat.is_sparse) wgmma_wait<0>();
@@ -226,7 +226,7 @@ class StripConsumer {
     } else if constexpr (kFormat.is_sparse) {
       pin(sums);
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      for (; stages > 0; --stages, ring.advance()) {
         start_record(sums, weights, ring, seat, [] {});
         pin(sums);
         Ring::release(ring.empty());
@@ -235,9 +235,9 @@ class StripConsumer {
       pin(sums);
       Barrier previous{};
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      for (bool is_first = true; stages > 0; is_first = false, --stages, ring.advance()) {
         start_record(sums, weights, ring, seat, [&] {
-          if (stage > 0) Ring::release(previous);
+          if (!is_first) Ring::release(previous);
         });
         previous = ring.empty();
       }

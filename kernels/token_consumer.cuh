@@ -141,7 +141,7 @@ class TokenConsumer {
           });
     } else {
 #pragma unroll 1
-      for (int record = 0; record < records; ++record, ring.advance())
+      for (; records > 0; --records, ring.advance())
         add_scaled_record<kStrips>(sums, ring, warpgroup);
     }
   }
