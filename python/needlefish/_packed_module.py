@@ -1,13 +1,12 @@
 """What modules with packed weights share: they move whole, and are saved in the portable form."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from needlefish import _own_save, _portable
+from needlefish import _captures, _own_save, _portable
 from needlefish._checks import errors_of, require_type
 from needlefish._packed_weight import PackedWeight, as_parameter, pack, unpack_parts
 from needlefish._scheme_facts import SchemeFacts
@@ -36,8 +35,16 @@ class PackedModule(torch.nn.Module):
         # The base class would swap a weight's contents, which fails once it has been compiled.
         for name in self._weight_names:
             setattr(self, name, getattr(self, name)._converted(fn))
-        with self._weights_hidden():
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # A stand-in takes all else, since another thread may be calling this module.
+        others = torch.nn.Module()
+        vars(others).update(_buffers=self._buffers, _modules=self._modules)
+        others._parameters.update(
+            (name, each)
+            for name, each in self._parameters.items()
+            if name not in self._weight_names
+        )
+        others._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._parameters.update(others._parameters)
         return self
 
     def _save_to_state_dict(
@@ -49,8 +56,9 @@ class PackedModule(torch.nn.Module):
             stems = _stems(prefix + name, weight)
             for stem, part in zip(stems, unpack_parts(weight), strict=True):
                 destination.update(_portable.to_state(stem, part, weight.device))
-        with self._weights_hidden():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._weight_names:
+            del destination[prefix + name]
 
     def _load_from_state_dict(
         self,
@@ -63,9 +71,10 @@ class PackedModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         assign = local_metadata.get("assign_to_params_buffers", False)
+        loaded: dict[str, PackedWeight] = {}
         for name in self._weight_names:
-            key = prefix + name
-            stems = _stems(key, getattr(self, name))
+            key, current = prefix + name, getattr(self, name)
+            stems = _stems(key, current)
             parts = {stem: _portable.take_from_state(state_dict, stem) for stem in stems}
             if state_dict.pop(key, None) is not None:
                 error_msgs.append(
@@ -74,50 +83,59 @@ class PackedModule(torch.nn.Module):
                 )
             elif any(parts.values()):
                 try:
-                    self._load_weight(name, parts, assign)
+                    loaded[name] = _pack_like(current, parts, assign)
                 except (ValueError, TypeError) as error:
                     error_msgs.append(str(error))
             else:
                 missing_keys.extend(each for s in stems for each in _portable.required_keys(s))
-        with self._weights_hidden():
-            super()._load_from_state_dict(
-                state_dict,
-                prefix,
-                local_metadata,
-                strict,
-                missing_keys,
-                unexpected_keys,
-                error_msgs,
-            )
 
-    def _load_weight(self, name: str, parts: dict[str, dict[str, Tensor]], assign: bool) -> None:
-        current = getattr(self, name)
-        weights = []
-        for stem, tensors in parts.items():
-            with errors_of(stem):
-                weights.append(_portable.decode(tensors))
-                _require_fit(weights[-1].scheme, weights[-1].shape, current)
+        replaced = [n for n in loaded if assign or loaded[n]._layout != getattr(self, n)._layout]
+        biases = [name for name in self._parameters if assign and prefix + name in state_dict]
+        for name in replaced + biases:
+            self._refuse_if_captured(prefix, name, None if assign else loaded[name])
+        for name, weight in loaded.items():
+            if name in replaced:
+                setattr(self, name, as_parameter(weight))
+            else:
+                getattr(self, name).copy_(weight)  # Captured graphs keep reading this address.
+
+        missing: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
+        )
+        weight_keys = [prefix + name for name in self._weight_names]
+        missing_keys.extend(key for key in missing if key not in weight_keys)
+
+    def _refuse_if_captured(self, prefix: str, name: str, relaid: PackedWeight | None) -> None:
+        """Raises at once, so that this module and all after it keep their state.
+
+        `relaid` is the new weight if its layout is why the parameter `name` would be replaced.
+        """
+        weights = (getattr(self, each) for each in self._weight_names)
+        if not any(_captures.may_be_replayed(each._bytes, each._layout) for each in weights):
+            return
+        cause = "assign=True"
+        if relaid is not None:
+            cause = f"the layout {relaid._layout!r} in place of {getattr(self, name)._layout!r}"
+        raise RuntimeError(
+            f"load_state_dict: {prefix}{name} must be overwritten in place for a captured CUDA "
+            f"graph to see it, got {cause}. Delete every CUDA graph, load, and capture again"
+        )
+
+
+def _pack_like(
+    current: PackedWeight, parts: dict[str, dict[str, Tensor]], assign: bool
+) -> PackedWeight:
+    weights = []
+    for stem, tensors in parts.items():
         with errors_of(stem):
-            device = tensors["format"].device if assign else current.device
-            if device.type == "meta":
-                raise ValueError(
-                    "a layer on the meta device needs assign=True, or to_empty() first"
-                )
-            loaded = pack(weights[0] if current.dim() == 2 else weights, device, current.dtype)
-        if assign or loaded._layout != current._layout:
-            setattr(self, name, as_parameter(loaded))
-        else:
-            current.copy_(loaded)  # Captured graphs keep reading this address.
-
-    @contextmanager
-    def _weights_hidden(self) -> Iterator[None]:
-        """Lets a method of the base class deal with every other parameter."""
-        weights = {name: self._parameters[name] for name in self._weight_names}
-        self._parameters.update(dict.fromkeys(weights))
-        try:
-            yield
-        finally:
-            self._parameters.update(weights)
+            weights.append(_portable.decode(tensors))
+            _require_fit(weights[-1].scheme, weights[-1].shape, current)
+    with errors_of(stem):
+        device = tensors["format"].device if assign else current.device
+        if device.type == "meta":
+            raise ValueError("a layer on the meta device needs assign=True, or to_empty() first")
+        return pack(weights[0] if current.dim() == 2 else weights, device, current.dtype)
 
 
 def _stems(key: str, weight: PackedWeight) -> list[str]:

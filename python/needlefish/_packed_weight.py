@@ -12,6 +12,7 @@ from torch.compiler import is_exporting
 
 from needlefish import _blas, _operators, _portable
 from needlefish._activations import QuantizedActivations
+from needlefish._captures import newly_allocated
 from needlefish._checks import require_type
 from needlefish._library import ops
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
@@ -86,7 +87,7 @@ class PackedWeight(Tensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        copy = self._with_bytes(self._bytes.clone())
+        copy = self._with_bytes(newly_allocated(self._bytes.clone()))
         return as_parameter(copy) if isinstance(self, torch.nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -199,7 +200,7 @@ def pack(
         packed, layout = ops._pack(*first._operands(), device.type)
     shape = (len(parts), *first.shape) if is_list else first.shape
     default = first.scales.dtype if first.scales.element_size() > 1 else torch.bfloat16
-    return _wrap(packed.to(device), shape, layout, first.scheme, dtype or default)
+    return _wrap(newly_allocated(packed.to(device)), shape, layout, first.scheme, dtype or default)
 
 
 def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
@@ -377,7 +378,7 @@ def _to_copy(
 ) -> PackedWeight:
     device = device or weight.device
     if device.type in (weight.device.type, "meta"):
-        return weight._with_bytes(weight._bytes.to(device, copy=True), dtype)
+        return weight._with_bytes(newly_allocated(weight._bytes.to(device, copy=True)), dtype)
     return pack(weight.unpack(), device, dtype or weight.dtype)
 
 

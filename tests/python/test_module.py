@@ -1,6 +1,7 @@
 """nf.Linear and PackedWeight as PyTorch objects: moving, copying, autocast and gradients."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -50,6 +51,36 @@ def test_a_move_that_changes_nothing_keeps_the_weight(device):
     layer = layer_of(problem(device, torch.float16, 3, 72, 256))
     weight = layer.weight
     assert layer.to(device).half().weight is weight
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda module, state: module.state_dict(),
+        lambda module, state: module.load_state_dict(state),
+        lambda module, state: module.load_state_dict(state, assign=True),
+        lambda module, state: module.to("cpu"),
+    ],
+    ids=["state_dict", "load_state_dict", "assign", "to"],
+)
+def test_another_thread_finds_every_parameter_at_any_moment(action):
+    q = random_weight("w4a16", 16, 16, torch.float32)
+    layer = nf.Linear(nf.pack(q), torch.ones(16))
+    experts = nf.Experts(nf.pack([q]), nf.pack([q]), activation="relu")
+    modules = torch.nn.Sequential(layer, experts)
+    state, seen = modules.state_dict(), set()
+
+    def look(*_):  # At every call and return, which is more often than a thread could.
+        seen.add(tuple(map(type, (layer.weight, layer.bias, experts.gate_up, experts.down))))
+
+    look()
+    at_rest = set(seen)
+    sys.setprofile(look)
+    try:
+        action(modules, state)
+    finally:
+        sys.setprofile(None)
+    assert seen == at_rest
 
 
 def test_the_meta_device_and_back(device):
