@@ -1,12 +1,15 @@
 """AWQ checkpoints, in the GEMM layout."""
 
+import re
 from collections.abc import Sequence
 
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._dynamic import DynamicRules
 from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._gptq import SUFFIXES, take_layer
+from needlefish.checkpoints._gptq import SUFFIXES, require_int32_words, take_layer
+from needlefish.checkpoints._patterns import Patterns
 from needlefish.checkpoints._schemes import scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
@@ -23,22 +26,28 @@ class AwqReader:
     method = "awq"
 
     def __init__(self, settings: Settings) -> None:
-        for key in ("version", "format"):
-            settings.word(key, allowed=("gemm",), default=None)
         if str(settings.get("backend")).lower() == "llm-awq":
             settings.refuse("backend", "one that writes the 'gemm' layout")
-        if not settings.flag("zero_point", default=True):
-            settings.refuse("zero_point", "true")
-        bits = settings.bits("bits", "w_bit", allowed=(4,), default=4)
-        group_size = settings.group_size("group_size", "q_group_size")
-        self._scheme = scheme_name(bits, 128 if group_size is None else group_size, True)
-        self._float_parts = settings.texts("modules_to_not_convert")
+        self._schemes = DynamicRules(settings, _parse_scheme)
+        parts = settings.texts("modules_to_not_convert")
+        self._float_parts = Patterns((f".*{re.escape(part)}" for part in parts), settings.place)
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer:
-        if any(part in layer.path for part in self._float_parts):
+        if self._float_parts.first_match(layer.path) is not None:
             raise ValueError(f"{layer}: is quantised, though modules_to_not_convert names it")
-        outline = Outline(self._scheme, layer.n, layer.k, layer.scale_type("scales"))
+        scheme = self._schemes.rule_for(layer)
+        outline = Outline(scheme, layer.n, layer.k, layer.scale_type("scales"))
         return take_layer(layer, "awq", outline)
+
+
+def _parse_scheme(settings: Settings) -> str:
+    """A symmetric file stores zero points too, and they are what its readers use."""
+    for key in ("version", "format"):
+        settings.word(key, allowed=("gemm",), default=None)
+    require_int32_words(settings)
+    bits = settings.bits("bits", "w_bit", allowed=(4,), default=4)
+    group_size = settings.group_size("group_size", "q_group_size")
+    return scheme_name(bits, 128 if group_size is None else group_size, True)
 
 
 class AwqWriter:

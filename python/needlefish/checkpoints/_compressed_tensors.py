@@ -1,6 +1,7 @@
 """Reads compressed-tensors checkpoints."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints import _bitmask
 from needlefish.checkpoints._activations import STATIC_TYPES, take_inputs, take_outputs
 from needlefish.checkpoints._errors import show
+from needlefish.checkpoints._patterns import Patterns
 from needlefish.checkpoints._schemes import SUFFIXES, scheme_name
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
@@ -45,30 +47,34 @@ _MEASURED_SUFFIX = re.compile(r"(weight|input|output)_(scale|global_scale|zero_p
 _INT4 = {"num_bits": 4, "group_size": 128}
 _INT8_TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 _FP8 = {"num_bits": 8, "type": "float"}
+_FP8_GROUPS = _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
 
 # A group may be just one of these names, with its targets. Each has weights and input activations.
 PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
     "UNQUANTIZED": (None, None),
-    "W4A16": (_INT4, None),
+    **{
+        f"W{bits}A{input_bits}": (
+            _INT4 | {"num_bits": bits},
+            None if input_bits == 16 else _INT8_TOKENS | {"num_bits": input_bits},
+        )
+        for bits in (2, 3, 4)
+        for input_bits in (4, 8, 16)
+    },
     "W4A16_ASYM": (_INT4 | {"symmetric": False}, None),
     "W8A16": ({"group_size": 128}, None),
     "W8A8": ({"strategy": "channel"}, _INT8_TOKENS),
     "INT8": ({"strategy": "channel"}, _INT8_TOKENS),
-    "W4A8": (_INT4, _INT8_TOKENS),
-    "W4A4": (_INT4, _INT8_TOKENS | {"num_bits": 4}),
     "W4AFP8": (_INT4, _INT8_TOKENS | _FP8),
     "FP8": (_FP8, _FP8 | {"strategy": "tensor"}),
     "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _INT8_TOKENS | _FP8),
-    "FP8_BLOCK": (
-        _FP8 | {"strategy": "block", "block_structure": [128, 128]},
-        _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True},
-    ),
+    "FP8_BLOCK": (_FP8 | {"strategy": "block", "block_structure": [128, 128]}, _FP8_GROUPS),
     "NVFP4A16": (_NVFP4, None),
     "NVFP4": (_NVFP4, _NVFP4 | {"dynamic": "local"}),
     "MXFP4A16": (_MXFP4, None),
     "MXFP4": (_MXFP4, _MXFP4 | {"dynamic": True}),
+    "MXFP4XFP8": (_MXFP4, _FP8_GROUPS),
 }
 
 
@@ -82,36 +88,56 @@ class _Group:
     suffix: str
 
 
+class _Targets:
+    """A list of paths, names of classes, and regular expressions that follow "re:"."""
+
+    def __init__(self, targets: Collection[str], place: str) -> None:
+        self._names = set(targets)
+        self._expressions = sorted(each for each in self._names if each.startswith("re:"))
+        self._patterns = Patterns((each[3:] for each in self._expressions), place)
+
+    def best_match(self, layer: LayerTensors) -> str | None:
+        """A path beats an expression, which beats a class, whatever the order of the list."""
+        paths = (layer.path, layer.module_path)
+        if named := self._names.intersection(paths):
+            return min(named)
+        if (position := self._patterns.first_match(*paths)) is not None:
+            return self._expressions[position]
+        return min(self._names.intersection(layer.class_names), default=None)
+
+
 class CompressedTensorsReader:
     method = "compressed-tensors"
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        if settings.get("transform_config"):
-            settings.refuse("transform_config", "empty, since run-time rotations are not applied")
+        if experts := settings.section("moe_sparsity_config"):
+            # Pruning shows in the tensors' shapes. The other method adds constants to the model.
+            experts.word("method", allowed=("prune",), default=None)
         sparsity = settings.section("sparsity_config") or Settings({}, settings.place)
         sparse_formats = ("dense", _bitmask.FORMAT)
         self.has_bitmasks = (
             sparsity.word("format", allowed=sparse_formats, default="dense") != "dense"
         )
         self._says_sparse = self.has_bitmasks or sparsity.get("sparsity_structure") == "2:4"
-        self._left_dense = sparsity.texts("ignore")
+        self._left_dense = _Targets(sparsity.texts("ignore"), sparsity.place)
         suffixes = settings.section(SUFFIXES_KEY) or Settings({}, settings.place)
         if settings.get("config_groups") is None:  # The earliest files nest the rest.
             settings = settings.section("quantization_config") or settings
         format = settings.word("format", allowed=_FORMATS, default=None)
-        self._ignored = settings.texts("ignore")
-        self._targets: dict[str, _Group] = {}
+        self._ignored = _Targets(settings.texts("ignore"), settings.place)
+        self._groups: dict[str, _Group] = {}
         if groups := settings.section("config_groups"):
             for name in groups.values:
                 group = _group_settings(groups, name)
                 suffix = suffixes.word(name, allowed=SUFFIXES, default=None)
                 parsed = _parse_group(group, format, f"-{suffix}" if suffix else "")
-                self._targets |= dict.fromkeys(group.texts("targets"), parsed)
+                self._groups |= dict.fromkeys(group.texts("targets"), parsed)
+        self._targets = _Targets(self._groups, settings.place)
 
     @property
     def quantizes(self) -> bool:
-        return bool(self._targets)
+        return bool(self._groups)
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
         group = self._group_for(layer)
@@ -152,29 +178,13 @@ class CompressedTensorsReader:
         if group.outputs:
             take_outputs(layer, stored, group.outputs)
         stored.suffix = group.suffix
-        if self._says_sparse and not group.suffix and not self._matches(layer, self._left_dense):
+        if self._says_sparse and not group.suffix and not self._left_dense.best_match(layer):
             stored.guess_sparse()
         return stored
 
     def _group_for(self, layer: LayerTensors) -> _Group | None:
-        if self._matches(layer, self._ignored):
-            return None
-        # A path beats an expression, which beats a class, whatever the order of the groups.
-        ranked = [
-            (target not in (layer.path, layer.module_path), not target.startswith("re:"), target)
-            for target in self._targets
-            if self._matches(layer, [target])
-        ]
-        return self._targets[min(ranked)[2]] if ranked else None
-
-    def _matches(self, layer: LayerTensors, targets: list[str]) -> bool:
-        paths = (layer.path, layer.module_path)
-        return any(
-            any(self._settings.matches(target[3:], path) for path in paths)
-            if target.startswith("re:")
-            else target in paths or target in layer.class_names
-            for target in targets
-        )
+        target = None if self._ignored.best_match(layer) else self._targets.best_match(layer)
+        return None if target is None else self._groups[target]
 
 
 def _read_marlin_24(layer: LayerTensors, group: _Group, scheme: str) -> StoredLayer:

@@ -5,7 +5,7 @@ from typing import Any
 
 from needlefish.checkpoints._awq import AwqReader
 from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
-from needlefish.checkpoints._fp8 import Fp8Reader
+from needlefish.checkpoints._fp8 import make_fp8_reader
 from needlefish.checkpoints._gptq import GptqReader
 from needlefish.checkpoints._mxfp4 import Mxfp4Reader
 from needlefish.checkpoints._qqq import QqqReader
@@ -20,9 +20,18 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
     "awq": AwqReader,
     "compressed-tensors": CompressedTensorsReader,
-    "fp8": Fp8Reader,
+    "fp8": make_fp8_reader,
     "qqq": QqqReader,
     "mxfp4": Mxfp4Reader,
+}
+
+# With any of these, the stored weights alone are not the model, in whatever method.
+_RUN_TIME_STEPS = {
+    "transform_config": "rotations",  # compressed-tensors
+    "rotation": "rotations",  # GPTQModel
+    "adapter": "adapters",
+    "rotation_config": "rotations",  # AutoRound
+    "spinquant_config": "rotations",
 }
 
 
@@ -44,6 +53,9 @@ def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
 def make_reader(settings: Settings) -> Reader:
     if settings.place.endswith("hf_quant_config.json"):
         raise ValueError(f"{settings.place}: the method 'modelopt' is not read")
+    for key, steps in _RUN_TIME_STEPS.items():
+        if settings.get(key):
+            settings.refuse(key, f"empty, since run-time {steps} are not applied")
     if str(settings.get("quant_method")).lower() in ("compressed_tensors", "sparseml"):
         return CompressedTensorsReader(settings)  # Its earlier names.
     method = settings.word("quant_method", "method", allowed=_READERS, default=None)

@@ -1,12 +1,13 @@
 """Checkpoints of the method "fp8"."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish.checkpoints._activations import input_tensors, take_inputs
+from needlefish.checkpoints._dynamic import DynamicRules
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import (
@@ -20,13 +21,19 @@ from needlefish.checkpoints._stored import (
 from needlefish.checkpoints._tensors import FLOAT_TYPES
 from needlefish.checkpoints._writer import ANY, SavedLayer, require_one_scheme
 
+_E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
+
+Block = tuple[int, int]
+
 
 class Fp8Reader:
     method = "fp8"
 
     def __init__(self, settings: Settings) -> None:
-        settings.word("fmt", allowed=("e4m3",), default=None)
+        settings.word("fmt", allowed=_E4M3, default=None)
+        settings.word("expert_dtype", allowed=("fp8",), default=None)
         self._block = settings.block("weight_block_size")
+        _refuse_other_blocks(settings, self._block)
         kind = settings.word("activation_scheme", allowed=("dynamic", "static"), default="dynamic")
         self._static = kind == "static"
         scale_format = settings.word("scale_fmt", allowed=("float", "ue8m0"), default=None)
@@ -43,18 +50,7 @@ class Fp8Reader:
         # Both names are of multipliers.
         names = ["weight_scale_inv", "weight_scale"][:: 1 if self._block else -1]
         suffix = next((name for name in names if name in layer.untaken), names[0])
-        if self._block:
-            scheme = "wfp8a16-b{}x{}".format(*self._block)
-        else:
-            scheme = "wfp8a16" if layer.peek(suffix).shape == (layer.n, 1) else "wfp8a16-t"
-        layout = Layout("bytes")
-        outline = Outline(scheme, layer.n, layer.k, layer.scale_type(suffix))
-        codes, scales, _ = layer.stored_shapes(layout, outline)
-        arrays = {
-            "codes": layer.take("weight", ["F8_E4M3"], codes),
-            "scales": layer.take(suffix, self._scale_types, *with_squeezed(scales)),
-        }
-        stored = StoredLayer("fp8", layout, outline, arrays)
+        stored = _take_weight(layer, suffix, self._block, self._scale_types)
         self._take_inputs(layer, stored)
         return stored
 
@@ -70,6 +66,65 @@ class Fp8Reader:
                 "the checkpoint's scale_fmt asks for powers of two, but the activations' scales "
                 "will not be rounded to them"
             )
+
+
+class InverseFp8Reader:
+    """GPTQModel's use of the method's name: its scales divide, and activations stay float."""
+
+    method = "fp8"
+    KEYS = ("weight_scale_semantics", "weight_scale_method")  # No other writer has these.
+
+    def __init__(self, settings: Settings) -> None:
+        self._blocks = DynamicRules(settings, self._parse_block)
+
+    def read_layer(self, layer: LayerTensors) -> StoredLayer:
+        block = self._blocks.rule_for(layer)
+        stored = _take_weight(layer, "weight_scale_inv", block, FLOAT_TYPES)
+        stored.outline = stored.outline._replace(scale_type=torch.float32)
+        stored.scales_divide = True
+        return stored
+
+    @staticmethod
+    def _parse_block(settings: Settings) -> Block | None:
+        for key in ("format", "fmt"):
+            settings.word(key, allowed=_E4M3, default=None)
+        settings.word("weight_scale_semantics", allowed=("inverse",), default=None)
+        method = settings.word(
+            "weight_scale_method", allowed=("tensor", "row", "block"), default="block"
+        )
+        return settings.block("weight_block_size") if method == "block" else None
+
+
+def make_fp8_reader(settings: Settings) -> Fp8Reader | InverseFp8Reader:
+    is_inverse = any(settings.get(key) is not None for key in InverseFp8Reader.KEYS)
+    return InverseFp8Reader(settings) if is_inverse else Fp8Reader(settings)
+
+
+def _take_weight(
+    layer: LayerTensors, scale_suffix: str, block: Block | None, scale_types: Collection[str]
+) -> StoredLayer:
+    if block:
+        scheme = "wfp8a16-b{}x{}".format(*block)
+    else:
+        by_row = layer.peek(scale_suffix).shape in ((layer.n, 1), (layer.n,)) and layer.n > 1
+        scheme = "wfp8a16" if by_row else "wfp8a16-t"
+    layout = Layout("bytes")
+    outline = Outline(scheme, layer.n, layer.k, layer.scale_type(scale_suffix))
+    codes, scales, _ = layer.stored_shapes(layout, outline)
+    arrays = {
+        "codes": layer.take("weight", ["F8_E4M3"], codes),
+        "scales": layer.take(scale_suffix, scale_types, *with_squeezed(scales)),
+    }
+    return StoredLayer("fp8", layout, outline, arrays)
+
+
+def _refuse_other_blocks(settings: Settings, block: Block | None) -> None:
+    """AutoRound lists the layers that it treated apart, whose tensors need not tell their block."""
+    extra = settings.section("extra_config") or Settings({}, settings.place)
+    for name in extra.values:
+        own = extra.section(name)
+        if own and own.get("bits") in (None, 8) and own.block("group_size") not in (None, block):
+            own.refuse("group_size", "the weight_block_size of the other layers")
 
 
 class Fp8Writer:

@@ -1,11 +1,14 @@
 """GPTQ checkpoints, versions 1 and 2."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._activations import take_inputs
+from needlefish.checkpoints._dynamic import DynamicRules
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._schemes import scheme_name
 from needlefish.checkpoints._settings import Settings
@@ -23,6 +26,12 @@ from needlefish.checkpoints._writer import SavedLayer, as_pattern, commonest
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zero_points": "qzeros"}  # AWQ's too.
 
 _FORMAT_KEYS = ("checkpoint_format", "format")
+_FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+
+# GPTQModel wrote 3-bit version 1 by subtracting these from each three words of zero points, until
+# some time in the development of 6.1, which was released as 7.0.
+_EARLY_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
+_3_BIT_CHANGE = (6, 1)
 
 
 class _Rule(NamedTuple):
@@ -34,15 +43,13 @@ class _Rule(NamedTuple):
     desc_act: bool
 
     @staticmethod
-    def parse(settings: Settings, base: "_Rule | None" = None) -> "_Rule":
-        group_size = settings.group_size("group_size", "q_group_size")
+    def parse(settings: Settings) -> "_Rule":
+        require_int32_words(settings)
         return _Rule(
-            settings.bits(
-                "bits", "w_bit", "wbits", allowed=(2, 3, 4, 8), default=base.bits if base else None
-            ),
-            base.group_size if base and group_size is None else group_size,
-            settings.flag("sym", default=base.sym if base else True),
-            settings.flag("desc_act", default=base.desc_act if base else False),
+            settings.bits("bits", "w_bit", "wbits", allowed=(2, 3, 4, 8)),
+            settings.group_size("group_size", "q_group_size"),
+            settings.flag("sym", default=True),
+            settings.flag("desc_act", default=False),
         )
 
     def to_config(self) -> dict[str, Any]:
@@ -57,27 +64,13 @@ class GptqReader:
         self._format = settings.word(*_FORMAT_KEYS, allowed=("gptq", "gptq_v2"), default="gptq")
         if settings.flag("is_marlin_format", default=False):
             settings.refuse("is_marlin_format", "false, since the marlin format is not read")
-        settings.word("pack_dtype", allowed=("int32", "torch.int32"), default=None)
-        for key in ("rotation", "adapter"):  # Either changes what the layers compute.
-            if settings.get(key):
-                settings.refuse(key, "absent")
         self._static_groups = settings.flag("static_groups", default=False)
-        self._base = _Rule.parse(settings)
-        self._rules: list[tuple[str, _Rule | None]] = []  # The first to match wins.
-        if dynamic := settings.section("dynamic"):
-            for pattern in dynamic.values:
-                if pattern.startswith("-:"):
-                    self._rules.append((pattern[2:], None))
-                else:
-                    overrides = dynamic.section(pattern)
-                    rule = self._base
-                    if overrides:
-                        overrides.word(*_FORMAT_KEYS, allowed=(self._format,), default=None)
-                        rule = _Rule.parse(overrides, self._base)
-                    self._rules.append((pattern.removeprefix("+:"), rule))
+        self._inputs = _inputs(settings)
+        self._rules = DynamicRules(settings, self._parse_rule)
+        self._all_symmetric = all(rule.sym for rule in self._rules.all)
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer:
-        rule = self._rule_for(layer)
+        rule = self._rules.rule_for(layer)
         group_size = rule.group_size
         if group_size is None:  # Writers' defaults differ.
             group_size = 0 if layer.peek("scales").shape[:1] == (1,) else 128
@@ -85,17 +78,43 @@ class GptqReader:
         scheme = scheme_name(rule.bits, group_size, not rule.sym)
         outline = Outline(scheme, layer.n, layer.k, layer.scale_type("scales"), act_order)
         stored = take_layer(layer, self._format, outline)
+        stored.version_may_be_wrong = self._all_symmetric
+        if rule.bits == 3 and self._format == "gptq" and _has_early_3_bits(self._settings):
+            stored.layout, stored.zero_point_offsets = Layout("gptq_v2"), _EARLY_3_BIT_OFFSETS
         if act_order or "g_idx" in layer.untaken:
             stored.arrays["group_index"] = layer.take("g_idx", ["I32"], (layer.k,))
+        if self._inputs:
+            take_inputs(layer, stored, self._inputs)
         return stored
 
-    def _rule_for(self, layer: LayerTensors) -> _Rule:
-        for pattern, rule in self._rules:
-            if any(self._settings.matches(pattern, p) for p in (layer.path, layer.module_path)):
-                if rule is None:
-                    raise ValueError(f"{layer}: is quantised, though a dynamic rule leaves it out")
-                return rule
-        return self._base
+    def _parse_rule(self, settings: Settings) -> _Rule:
+        settings.word(*_FORMAT_KEYS, allowed=(self._format,), default=None)
+        return _Rule.parse(settings)
+
+
+def _inputs(settings: Settings) -> Settings | None:
+    """GPTQModel's `activation`, which is a mode or an object that has one."""
+    activation = settings.get("activation")
+    if not activation:
+        return None
+    if (activation.get("mode") if isinstance(activation, dict) else activation) != "w4afp8":
+        settings.refuse("activation", "absent, or of the mode 'w4afp8'")
+    return Settings(_FP8_TOKENS, settings.place)
+
+
+def _has_early_3_bits(settings: Settings) -> bool:
+    meta = settings.last_section("meta")
+    writer = str(meta.get("quantizer") if meta else None).lower()
+    if not (match := re.search(r"gptqmodel:([0-9]{1,8})\.([0-9]{1,8})", writer)):
+        return False
+    release = (int(match[1]), int(match[2]))
+    if meta and release == _3_BIT_CHANGE:
+        meta.refuse("quantizer", "another than 6.1, which wrote 3-bit zero points in two ways")
+    return release < _3_BIT_CHANGE
+
+
+def require_int32_words(settings: Settings) -> None:
+    settings.word("pack_dtype", allowed=("int32", "torch.int32"), default=None)
 
 
 def take_layer(layer: LayerTensors, format: str, outline: Outline) -> StoredLayer:

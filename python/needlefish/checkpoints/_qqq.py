@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from needlefish._quantized_weight import QuantizedWeight
+from needlefish.checkpoints._dynamic import DynamicRules
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._stored import LayerTensors, Layout, Outline, StoredLayer, encode
@@ -21,14 +22,11 @@ class QqqReader:
     method = "qqq"
 
     def __init__(self, settings: Settings) -> None:
-        settings.bits("wbits", "bits", allowed=(4,))
-        group_size = settings.group_size("group_size")
-        if group_size not in (0, _GROUP_SIZE):
-            settings.refuse("group_size", f"-1 or {_GROUP_SIZE}")
-        self._scheme = GROUPED_SCHEME if group_size else "w4a8"
+        self._schemes = DynamicRules(settings, _parse_scheme)
 
     def read_layer(self, layer: LayerTensors) -> StoredLayer:
-        outline = _as_stored(Outline(self._scheme, layer.n, layer.k, torch.float32))
+        scheme = self._schemes.rule_for(layer)
+        outline = _as_stored(Outline(scheme, layer.n, layer.k, torch.float32))
         codes, scales, _ = layer.stored_shapes(_LAYOUT, outline)
         arrays = {"codes": layer.take("B", ["I32"], codes)}
         channels = layer.take("s_channel", ["F32"], (1, layer.n))
@@ -60,6 +58,18 @@ class QqqWriter:
             "s_channel": arrays["channel_scales"],
             "s_group": arrays["scales"],
         }
+
+
+def _parse_scheme(settings: Settings) -> str:
+    settings.bits("wbits", "bits", allowed=(4,))
+    if not settings.flag("sym", default=True):
+        settings.refuse("sym", "true, since QQQ stores no zero points")
+    if settings.flag("desc_act", default=False):
+        settings.refuse("desc_act", "false, since QQQ stores no order of groups")
+    group_size = settings.group_size("group_size")
+    if group_size not in (0, _GROUP_SIZE):
+        settings.refuse("group_size", f"-1 or {_GROUP_SIZE}")
+    return GROUPED_SCHEME if group_size else "w4a8"
 
 
 def _has_groups(outline: Outline) -> bool:

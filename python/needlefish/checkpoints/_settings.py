@@ -1,9 +1,8 @@
 """Checked access to a JSON object of a config."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import regex
 
 from needlefish._checks import either
 from needlefish.checkpoints._errors import show
@@ -11,7 +10,6 @@ from needlefish.checkpoints._errors import show
 Default = TypeVar("Default")
 
 _LARGEST_SIZE = 2**24
-_MATCH_SECONDS = 2
 
 
 class _Entry(NamedTuple):
@@ -27,12 +25,22 @@ class Settings:
     is read must have one value in all its spellings and places.
     """
 
-    def __init__(self, values: object, place: str, copies: Sequence["Settings"] = ()) -> None:
+    def __init__(
+        self,
+        values: object,
+        place: str,
+        copies: Sequence["Settings"] = (),
+        defaults: "Settings | None" = None,
+    ) -> None:
         if not isinstance(values, Mapping):
             raise ValueError(f"{place}: must be a JSON object, got {show(values)}")
         self.values: Mapping[str, Any] = values
         self.place = place
         self._copies = copies
+        self._defaults = defaults
+
+    def overridden_by(self, other: "Settings | None") -> "Settings":
+        return self if other is None else Settings(other.values, other.place, defaults=self)
 
     def get(self, *keys: str) -> Any:
         return self._find(*keys).value
@@ -45,6 +53,11 @@ class Settings:
         """None for an empty one too."""
         place, _, value = self._find(key)
         return None if value in (None, {}) else Settings(value, f"{place}: {key}")
+
+    def last_section(self, key: str) -> "Settings | None":
+        """From the last copy that has it, whether or not the others agree."""
+        holders = [each for each in (self, *self._copies) if each.values.get(key)]
+        return Settings(holders[-1].values[key], f"{holders[-1].place}: {key}") if holders else None
 
     def flag(self, *keys: str, default: bool) -> bool:
         value = self.get(*keys)
@@ -70,7 +83,7 @@ class Settings:
         value = self.get(key)
         if value is None:
             return None
-        if isinstance(value, str) and regex.fullmatch(r"[0-9]{1,8}x[0-9]{1,8}", value):
+        if isinstance(value, str) and re.fullmatch(r"[0-9]{1,8}x[0-9]{1,8}", value):
             value = [int(size) for size in value.split("x")]
         if not (isinstance(value, list) and len(value) == 2 and all(map(_is_size, value))):
             self.refuse(key, f"[rows, columns], each from 1 to {_LARGEST_SIZE}")
@@ -93,15 +106,6 @@ class Settings:
             self.refuse(key, "a list of strings")
         return value
 
-    def matches(self, pattern: str, path: str) -> bool:
-        """Whether a regular expression from this config matches at the start of `path`."""
-        try:
-            return regex.match(pattern, path, timeout=_MATCH_SECONDS) is not None
-        except (regex.error, TimeoutError) as error:
-            raise ValueError(
-                f"{self.place}: {show(pattern)} must be a usable regular expression: {error}"
-            ) from error
-
     def _find(self, *keys: str) -> _Entry:
         entries = [
             _Entry(settings.place, key, settings.values[key])
@@ -109,6 +113,8 @@ class Settings:
             for key in keys
             if settings.values.get(key) is not None
         ]
+        if not entries and self._defaults:
+            return self._defaults._find(*keys)
         first, *others = entries or [_Entry(self.place, keys[0], None)]
         for other in others:
             if _caseless(other.value) != _caseless(first.value):

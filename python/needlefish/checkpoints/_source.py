@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.errors import (  # type: ignore[attr-defined]
+    EntryNotFoundError,
+    HFValidationError,
+    HTTPError,
+)
 
 from needlefish.checkpoints._errors import show
 
@@ -15,6 +19,8 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 class Folder:
+    missing = "the file is missing"  # What errors say of one that cannot be had.
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.revision = revision
@@ -56,13 +62,22 @@ class Repository(Folder):
 
     def __init__(self, name: str, revision: str | None) -> None:
         config = hub.hf_hub_download(name, CONFIG, revision=revision)
-        super().__init__(name, Path(config).parent.name)  # The cache names folders by commit.
+        self._snapshot = Path(config).parent
+        self._names: list[str] | None = None
+        super().__init__(name, self._snapshot.name)  # The cache names folders by commit.
 
     def names(self) -> list[str]:
-        return sorted(hub.list_repo_files(self.name, revision=self.revision))
+        """Those in the cache, if the Hub cannot be reached."""
+        if self._names is None:
+            try:
+                self._names = sorted(hub.list_repo_files(self.name, revision=self.revision))
+            except (OSError, HTTPError) as error:
+                self._names = Folder(str(self._snapshot)).names()
+                self.missing = f"the Hub cannot be reached ({error}), and the file is not cached"
+        return self._names
 
     def exists(self, file: str) -> bool:
-        return super().exists(file) or hub.file_exists(self.name, file, revision=self.revision)
+        return super().exists(file) or file in self.names()
 
     def local(self, file: str) -> Path | None:
         path = hub.try_to_load_from_cache(self.name, file, revision=self.revision)

@@ -127,6 +127,9 @@ class StoredLayer:
     notes: list[str] = field(default_factory=list)  # How it will not run as it was calibrated.
     suffix: str = ""  # What the scheme has beyond the outline's dense one, such as "-2of4".
     is_guess: bool = False  # Whether codes that turn out not to be 2:4 just stay dense.
+    scales_divide: bool = False  # Whether the file holds their reciprocals.
+    zero_point_offsets: tuple[int, ...] = ()  # What the writer took from their words, in turn.
+    version_may_be_wrong: bool = False  # Whether GPTQ's other version would give the same model.
 
     @property
     def loaded_outline(self) -> Outline:
@@ -182,6 +185,11 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
     if arrays["scales"].dtype == torch.uint8:
         arrays["scales"] = arrays["scales"].view(torch.float8_e8m0fnu)
     arrays["scales"] = arrays["scales"].to(outline.scale_type)
+    if layer.scales_divide:
+        arrays["scales"] = arrays["scales"].reciprocal()
+    if offsets := layer.zero_point_offsets:
+        words = arrays["zero_points"].unflatten(1, (-1, len(offsets)))
+        arrays["zero_points"] = (words + torch.tensor(offsets, device="cpu")).int().flatten(1)
     if "input_scale" in arrays:
         arrays["input_scale"] = arrays["input_scale"].float()
     if "group_index" in arrays and _says_nothing(arrays["group_index"], layer):
@@ -244,12 +252,23 @@ def _settle_zero_points(
         return weight, None
     low, high = (int(value) for value in weight.zero_points.aminmax())
     middle = describe_scheme("decode", weight.scheme).zero_code
-    note = None
-    if symmetric and not low == high == middle:
-        found = f"are all {low}, as if of another GPTQ version; using {middle}"
-        if low != high:
-            found = "vary; using them as stored"
-        note = f"the config says symmetric, which means {middle}, but the zero points {found}"
-    if low == high and (symmetric or low == middle):
-        weight = replace(weight, scheme=weight.scheme.removesuffix("-zp"), zero_points=None)
-    return weight, note
+    if low == high == middle:
+        return _without_zero_points(weight), None
+    if not symmetric:
+        return weight, None
+    claim = f"the config says symmetric, which means {middle}, but the zero points"
+    # Version 1 stores one less than version 2.
+    if not low == high == {"gptq": middle + 1, "gptq_v2": middle - 1}.get(layer.layout.format):
+        found = f"are all {low}" if low == high else "vary"
+        return weight, f"{claim} {found}; using them as stored"
+    claim += f" are all {low}, as if of another GPTQ version"
+    if not layer.version_may_be_wrong:
+        raise ValueError(
+            f"{layer.arrays['zero_points']}: {claim}. The asymmetric layers would then be misread, "
+            "so correct checkpoint_format"
+        )
+    return _without_zero_points(weight), f"{claim}; using {middle}"
+
+
+def _without_zero_points(weight: QuantizedWeight) -> QuantizedWeight:
+    return replace(weight, scheme=weight.scheme.replace("-zp", ""), zero_points=None)

@@ -1,6 +1,7 @@
 """A checkpoint's safetensors files: which there are, their headers, and their data."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from needlefish.checkpoints._source import Folder
 
 WEIGHTS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
+
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.safetensors")
 
 # By the names that headers give them.
 FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
@@ -40,14 +43,15 @@ class Read(Protocol):
 
 def read_headers(source: Folder, base_name: str | None, download: bool) -> dict[str, Header]:
     """Every tensor, by name. `base_name` is that of the weights' file, if a config gives one."""
-    file = _find_weights(source, base_name)
+    files = _find_weights(source, base_name)
+    file = files[0]
     index = read_index(source, file) if file.endswith(INDEX_SUFFIX) else {}
     headers: dict[str, Header] = {}
-    for shard in sorted(set(index.values())) or [file]:
+    for shard in sorted(set(index.values())) or files:
         path = source.fetch(shard) if download else source.local(shard)
-        if path is None and (download or not source.exists(shard)):
+        if path is None and (not source.exists(shard) or download):
             name = next((name for name in index if index[name] == shard), "the weights")
-            raise ValueError(f"{source.place(shard)}: the file is missing, and with it {name}")
+            raise ValueError(f"{source.place(shard)}: {source.missing}, and with it {name}")
         place = source.place(shard)
         entries = _local_entries(path, place) if path else _remote_entries(source, shard)
         for name, dtype, shape in entries:
@@ -84,28 +88,46 @@ def _open(path: Path | None) -> Any:
     return safe_open(str(path), "pt", backend="pread")
 
 
-def _find_weights(source: Folder, base_name: str | None) -> str:
+def _find_weights(source: Folder, base_name: str | None) -> list[str]:
+    """One file of weights, an index, or shards that have none."""
     usual = [WEIGHTS] if base_name is None else [_plain_name(f"{base_name}.safetensors"), WEIGHTS]
     for is_there in (source.local, source.exists):  # The first needs no network.
         for file in (name + suffix for name in usual for suffix in ("", INDEX_SUFFIX)):
             if is_there(file):
-                return file
+                return [file]
     # AutoGPTQ names its file after its settings.
     names = [name for name in source.names() if "/" not in name]
     found = [name for name in names if name.endswith(f".safetensors{INDEX_SUFFIX}")]
     found = found or [name for name in names if name.endswith(".safetensors")]
+    if shards := _whole_set_of_shards(source, found):
+        return shards
     if len(found) == 1:
-        return found[0]
+        return found
     if found:
         raise ValueError(
             f"{source.name}: without {WEIGHTS} or an index there must be one safetensors file, "
-            f"got {show(found)}"
+            f"or one set of shards, got {show(found)}"
         )
     pickles = [name for name in names if name.endswith((".bin", ".pt", ".pth"))]
     raise ValueError(
-        f"{source.place(WEIGHTS)}: the file is missing"
+        f"{source.place(WEIGHTS)}: {source.missing}"
         + (f", and a pickle such as {pickles[0]} is never opened" if pickles else "")
     )
+
+
+def _whole_set_of_shards(source: Folder, names: list[str]) -> list[str]:
+    """The names like model-00001-of-00002.safetensors, if all such are of one set."""
+    shards = [match for name in names if (match := _SHARD.fullmatch(name))]
+    if len({(each["stem"], each["count"]) for each in shards}) != 1:
+        return []
+    stem, first, count = shards[0].groups()
+    numbers = {int(each["number"]) for each in shards}
+    start = 0 if 0 in numbers else 1
+    for number in range(start, start + int(count)):
+        if number not in numbers:
+            absent = f"{stem}-{number:0{len(first)}}-of-{count}.safetensors"
+            raise ValueError(f"{source.place(absent)}: {source.missing}")
+    return [each.string for each in shards]
 
 
 def read_index(source: Folder, file: str) -> dict[str, str]:
