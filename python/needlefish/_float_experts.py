@@ -1,7 +1,6 @@
 """Recognises Transformers' modules of float experts, and turns them into `Experts`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from needlefish._packed_weight import PackedWeight
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish._scheme_facts import SchemeFacts
 from needlefish._slicing import interleave
+from needlefish._transformers.modules import experts_traits, follow_class_change
 
 Rows = TypeVar("Rows", Tensor, QuantizedWeight)
 
@@ -55,14 +55,14 @@ def holds_float_experts(module: nn.Module) -> bool:
 def read_form(module: Any) -> Form | str:
     """The form of a module of float experts, or why `Experts` cannot stand in for it."""
     name = type(module).__name__
-    # That wrapper promises the arithmetic of Experts, but for the gate. Importing it takes seconds.
-    scope = getattr(type(module).forward, "__globals__", {})
-    is_replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
-    if scope.get("__name__") != "transformers.integrations.moe" or is_replaced:
+    traits = experts_traits(module)
+    if traits is None:
         return f"{name} has a forward of its own"
-    if not module.has_gate:
+    if not traits.has_gate:
         return f"{name} has no gate"
-    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if module.has_bias)}
+    if traits.has_output_norm:
+        return f"{name} normalises each expert's output"
+    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if traits.has_bias)}
     tensors = {key for key, _ in (*module.named_parameters(), *module.named_buffers())}
     if tensors != expected:
         return f"{name} holds {', '.join(sorted(tensors))}, not {', '.join(sorted(expected))}"
@@ -71,10 +71,10 @@ def read_form(module: Any) -> Form | str:
     magnitudes = 2 ** torch.arange(-4, 17, 0.5, dtype=torch.float64, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values).view(len(values), -1)
-    found = module._apply_gate(pairs.clone())
+    found = traits.apply_gate(pairs.clone())
     for activation, gated in GATED.items():
         for is_interleaved in (False, True):
-            form = Form(activation, is_interleaved, module.is_transposed)
+            form = Form(activation, is_interleaved, traits.is_transposed)
             ours = gated(pairs[:, form.row_order(pairs.shape[1])])
             if found.shape == ours.shape and torch.allclose(found.double(), ours, 1e-6, 1e-6):
                 return form
@@ -109,8 +109,7 @@ def become_experts(
     kept = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
     vars(module).update({key: value for key, value in vars(experts).items() if key not in kept})
     module.__class__ = Experts
-    if "_old_forward" in vars(module):  # Accelerate's hook calls the forward that it found.
-        module._old_forward = partial(Experts.forward, module)
+    follow_class_change(module)
 
 
 def find_routers(model: nn.Module) -> set[nn.Module]:

@@ -9,6 +9,11 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from needlefish._float_experts import find_routers
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight
+from needlefish._transformers.modules import (
+    follow_class_change,
+    is_conv1d_class,
+    is_plain_linear_class,
+)
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -38,13 +43,13 @@ def is_called_linear(module: nn.Module) -> bool:
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
-    return any(_is_conv1d_class(cls) for cls in type(module).__mro__)
+    return any(map(is_conv1d_class, type(module).__mro__))
 
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether it computes x Wᵀ + b from its own two parameters."""
     defines_forward = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if defines_forward is not nn.Linear and not _is_conv1d_class(defines_forward):
+    if defines_forward is not nn.Linear and not is_plain_linear_class(defines_forward):
         return False
     return {"weight", "bias"} <= layer._parameters.keys()
 
@@ -78,8 +83,4 @@ def become_linear(layer: nn.Module, weight: PackedWeight, fast_accum: bool) -> N
     layer.weight = weight
     layer.fast_accum = fast_accum  # type: ignore[assignment]
     layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
-
-
-def _is_conv1d_class(cls: type) -> bool:
-    # By name, because importing Transformers takes seconds.
-    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+    follow_class_change(layer)

@@ -8,8 +8,7 @@ from typing import NoReturn
 from torch import nn
 
 from needlefish._packed_weight import PackedWeight
-
-_MODULE = "transformers.modeling_utils"  # By name, because importing it takes seconds.
+from needlefish._transformers.modules import SAVE_METHOD, is_model
 
 
 # Pickles name this function: keep it importable from here.
@@ -22,17 +21,14 @@ def refuse(*_: object, **__: object) -> NoReturn:
 
 def guard(model: nn.Module) -> None:
     """Has each Transformers model with packed weights refuse before it writes any file."""
-    if base := getattr(sys.modules.get(_MODULE), "PreTrainedModel", None):
-        for module in model.modules():
-            if isinstance(module, base) and any(
-                isinstance(each, PackedWeight) for each in module.parameters()
-            ):
-                vars(module)["save_pretrained"] = refuse
+    for module in filter(is_model, model.modules()):
+        if any(isinstance(each, PackedWeight) for each in module.parameters()):
+            vars(module)["save_pretrained"] = refuse
 
 
 def refuse_if_saving() -> None:
     """For a layer that is asked for its state, and whose model `guard` may never have seen."""
     for (called, _), (caller, _) in pairwise(walk_stack(sys._getframe())):
         names = (caller.f_globals.get("__name__"), caller.f_code.co_name, called.f_code.co_name)
-        if names == (_MODULE, "save_pretrained", "state_dict"):
+        if names == (*SAVE_METHOD, "state_dict"):
             refuse()

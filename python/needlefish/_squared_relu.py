@@ -13,6 +13,7 @@ from torch import fx, nn
 from needlefish._checks import require_type
 from needlefish._module import Linear
 from needlefish._scheme_facts import SchemeFacts
+from needlefish._transformers.modules import is_squared_relu
 
 
 class _ChildTracer(fx.Tracer):
@@ -27,7 +28,7 @@ class SquaredRelus:
         self._fed: dict[str, tuple[nn.Module, str]] = {}  # The activation's parent, and its name.
         self._gated: set[str] = set()
         for path, parent in model.named_modules():
-            if any(map(_is_squared_relu, parent.children())):
+            if any(map(is_squared_relu, parent.children())):
                 self._search(parent, f"{path}." if path else "")
 
     def feeds(self, path: str) -> bool:
@@ -74,7 +75,7 @@ def _follow(parent: nn.Module, arguments: dict[str, Any]) -> set[tuple[str, str 
     once = {node for node, module in calls.items() if list(calls.values()).count(module) == 1}
     found: set[tuple[str, str | None]] = set()
     for node in once:
-        if not _is_squared_relu(calls[node]) or len(node.users) != 1:
+        if not is_squared_relu(calls[node]) or len(node.users) != 1:
             continue
         (user,) = node.users
         if user in once and "." not in node.target:
@@ -122,9 +123,3 @@ def dropped_activations(model: nn.Module) -> Iterator[dict[str, float]]:
         for hook in hooks:
             hook.remove()
     shares |= {name: int(dropped) / max(int(seen), 1) for name, (dropped, seen) in counts.items()}
-
-
-def _is_squared_relu(module: nn.Module) -> bool:
-    # By name, because importing Transformers takes seconds.
-    cls = type(module)
-    return (cls.__module__, cls.__name__) == ("transformers.activations", "ReLUSquaredActivation")

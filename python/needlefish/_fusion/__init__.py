@@ -1,5 +1,7 @@
 """Joins the layers that a model calls on one input, so that a token takes fewer launches."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -21,12 +23,24 @@ def fuse(model: Model) -> Model:
 
     That joins q, k and v, and gate and up with their gating. It joins only what the source of each
     forward shows to be safe; `not_fused` says why it left the rest. The state dict keeps its names.
+    If it can join nothing, it warns.
     """
     require_type("fuse", "model", model, nn.Module)
+    if not join_layers(model):
+        reasons = Counter(not_fused(model).values()).most_common(1)
+        cause = "it has no quantised layers"
+        if reasons:
+            cause = f"the commonest reason that not_fused gives for a layer is: {reasons[0][0]}"
+        warnings.warn(f"fuse: joined nothing in this {type(model).__name__}; {cause}", stacklevel=2)
+    return model
+
+
+def join_layers(model: nn.Module) -> bool:
+    """`fuse` without its warning. Returns whether the model now has joined layers."""
     survey = Survey(model)
     for parent in _parents(model):
         _fuse_children(parent, survey)
-    return model
+    return any(isinstance(module, FusedLinear) for module in model.modules())
 
 
 def not_fused(model: nn.Module) -> dict[str, str]:

@@ -9,16 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from needlefish._fusion._syntax import always_evaluated, dotted_name, stored_names
-
-# By name, because importing Transformers takes seconds.
-_TRANSFORMERS_ACTIVATIONS = {
-    "SiLUActivation": "swiglu",
-    "GELUActivation": "geglu",
-    "GELUTanh": "geglu_tanh",
-    "NewGELUActivation": "geglu_tanh",
-    "FastGELUActivation": "geglu_tanh",
-    "AccurateGELUActivation": "geglu_tanh",
-}
+from needlefish._transformers import modules
 
 # An expression and, if its value is unpacked, the number of one item.
 _Value = tuple[ast.AST, int | None]
@@ -40,8 +31,7 @@ def gated_form(activation: object) -> str | None:
         return "swiglu"
     if activation is functional.gelu or kind is nn.GELU:
         return "geglu_tanh" if getattr(activation, "approximate", None) == "tanh" else "geglu"
-    is_theirs = kind.__module__ == "transformers.activations"
-    return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__) if is_theirs else None
+    return modules.gated_form(activation)
 
 
 def find_gating(

@@ -18,10 +18,11 @@ from needlefish._fusion._source import Unfusable, nested_code
 from needlefish._module import Linear
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish._slicing import difference
+from needlefish._transformers.modules import is_activation_or_norm
 
 # Where the layers and functions are defined that write to nothing but their arguments.
 _SEALED_MODULES = {
-    *("torch", "torch._C._nn", "torch.nn.functional", "transformers.activations"),
+    *("torch", "torch._C._nn", "torch.nn.functional"),
     *(f"torch.nn.modules.{kind}" for kind in ("activation", "dropout", "normalization")),
 }
 
@@ -158,15 +159,14 @@ def _is_sealed(parent: nn.Module, path: Sequence[str]) -> bool:
     callee = _look_up(parent, path)
     if isinstance(callee, nn.Module) and is_observed(callee):
         return False
-    home = getattr(callee, "__module__", None) or ""
-    is_their_norm = home.startswith("transformers.") and type(callee).__name__.endswith("RMSNorm")
-    return is_their_norm or home in _SEALED_MODULES
+    return is_activation_or_norm(callee) or getattr(callee, "__module__", None) in _SEALED_MODULES
 
 
 def _look_up(parent: nn.Module, path: Sequence[str]) -> object:
     """What a dotted name that starts at `self` or a global means in its forward, or None."""
     start, *attributes = path
-    found = parent if start == "self" else type(parent).forward.__globals__.get(start)
+    scope = inspect.unwrap(type(parent).forward).__globals__
+    found = parent if start == "self" else scope.get(start)
     for attribute in attributes:
         found = getattr(found, attribute, None)
     return found

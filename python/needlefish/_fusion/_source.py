@@ -3,8 +3,10 @@
 import ast
 import linecache
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from needlefish._transformers.modules import passes_call_on
 
 
 class Unfusable(ValueError):
@@ -13,6 +15,10 @@ class Unfusable(ValueError):
 
 class Source:
     def __init__(self, function: object) -> None:
+        self._wrappers: list[FunctionType] = []  # From the outside in.
+        while isinstance(function, FunctionType) and passes_call_on(function):
+            self._wrappers.append(function)
+            function = vars(function)["__wrapped__"]
         if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
             raise Unfusable("its parent's forward is decorated, or is not written in Python")
         self.function = function
@@ -49,11 +55,12 @@ class Source:
                 return node
 
         Editor().visit(self.definition)
-        old, code = self.function, self._compile()
+        code = self._compile()
         assert code is not None
-        new = FunctionType(code, old.__globals__, None, old.__defaults__, old.__closure__)
-        new.__kwdefaults__ = old.__kwdefaults__
-        return new
+        edited = _copy(self.function, code, self.function.__closure__)
+        for wrapper in reversed(self._wrappers):
+            edited = _rewrapped(wrapper, edited)
+        return edited
 
     def _compile(self) -> CodeType | None:
         """Runs nothing."""
@@ -67,6 +74,19 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def _copy(old: FunctionType, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    new = FunctionType(code, old.__globals__, None, old.__defaults__, closure)
+    new.__kwdefaults__ = old.__kwdefaults__
+    return new
+
+
+def _rewrapped(wrapper: FunctionType, function: FunctionType) -> FunctionType:
+    """A copy of a decorator's wrapper that calls `function` in place of the one that it wraps."""
+    wrapped, cells = vars(wrapper)["__wrapped__"], wrapper.__closure__ or ()
+    closure = tuple(CellType(function) if c.cell_contents is wrapped else c for c in cells)
+    return _copy(wrapper, wrapper.__code__, closure)
 
 
 def _parse_at(place: ast.AST, text: str, mode: str) -> Any:

@@ -16,7 +16,9 @@ from needlefish._float_experts import GATE_UP, STACKS, become_experts
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import QuantizedWeight, quantize
 from needlefish._squared_relu import SquaredRelus
+from needlefish._transformers.quantizer import Deferred, remove_quantizer
 from needlefish.checkpoints._bitmask import read_expanded
+from needlefish.checkpoints._description import LayerDescription
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._parallel import Cut, Sharding, join_group
 from needlefish.checkpoints._plan import Plan, PlannedLayer
@@ -31,28 +33,20 @@ _C_LIBRARY = ctypes.CDLL(None)
 _INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
-class _Deferred:
-    """A tensor that is made when Transformers reaches it, and calls `entry[...].to(...)`."""
-
-    def __init__(self, make: Callable[[Any, torch.dtype], torch.Tensor]) -> None:
-        self._make = make
-
-    def __getitem__(self, index: object) -> "_Deferred":
-        return self
-
-    def to(self, device: Any, dtype: torch.dtype) -> torch.Tensor:
-        tensor = self._make(device, dtype)
-        # Each layer's temporaries leave holes between the weights, which malloc would keep.
-        _C_LIBRARY.malloc_trim(0)
-        return tensor
+def _trimming(make: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    tensor = make(*arguments)
+    # Each layer's temporaries leave holes between the weights, which malloc would keep.
+    _C_LIBRARY.malloc_trim(0)
+    return tensor
 
 
 class _Stream:
     """A state dict whose tensors are read, cut and packed when Transformers reaches them."""
 
     def __init__(self, plan: Plan, read: Read, cuts: Mapping[str, Cut]) -> None:
-        self.state: dict[str, _Deferred] = {}
+        self.state: dict[str, Deferred] = {}
         self.packed_bytes: dict[str, int] = {}  # By key.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # By key, of what is packed or cut.
         self.cut_keys: set[str] = set()  # Those of `cuts` that it sees to.
         self.disagreements: dict[str, list[str]] = defaultdict(list)
         self._read, self._cuts, self._dtype = read, cuts, plan.dtype
@@ -66,18 +60,27 @@ class _Stream:
         for key, layer in plan.layers.items():
             if layer.weight is not None:
                 self._add(f"{layer.description.path}.weight", key, partial(self._layer, layer))
-                self.packed_bytes[key] = layer.description.nbytes
+                self._expect_packed(key, key, layer.description)
         for key, stack in plan.stacks.items():
             if stack.weight is not None:
                 name = key.removesuffix(stack.weight.name) + STACKS[stack.weight.name]
                 self._add(name, key, partial(self._stack, stack.description.path, stack.weight))
-                self.packed_bytes[name] = stack.description.nbytes
+                self._expect_packed(name, key, stack.description)
+        for key in self.cut_keys & floats:
+            self.shapes[key] = cuts[key].shape(plan.skeleton.tensors[key].shape)
+
+    def _expect_packed(self, name: str, key: str, description: LayerDescription) -> None:
+        """`name` is what the tensor of `key` is called once it is packed."""
+        assert description.shape is not None
+        shape = self._cuts[key].shape(description.shape) if key in self._cuts else description.shape
+        self.shapes[name] = (description.experts, *shape) if description.experts else shape
+        self.packed_bytes[name] = description.nbytes
 
     def _add(self, name: str, key: str, make: Callable[..., torch.Tensor]) -> None:
         if key in self._cuts:
             self.cut_keys.add(key)
         cut = self._cuts.get(key, lambda whole: whole)
-        self.state[name] = _Deferred(partial(make, cut))
+        self.state[name] = Deferred(partial(_trimming, make, cut))
 
     def _plain(self, header: Header, cut: Cut, device: Any, dtype: torch.dtype) -> torch.Tensor:
         # What is read has any alignment, and the bits of a BLAS product depend on that.
@@ -154,7 +157,7 @@ def load(
             device_map=device_map,
             max_memory=None if max_memory is None else dict(max_memory),
             # Even with no such layer, since it also makes Transformers read one tensor at a time.
-            quantization_config=LoadingConfig(stream.packed_bytes),
+            quantization_config=LoadingConfig(stream.packed_bytes, stream.shapes),
             generation_config=_generation_config(source),
             output_loading_info=True,
         )
@@ -167,7 +170,7 @@ def load(
     if sharding:
         sharding.apply(model, stream.cut_keys)
     elif not plan.layers and not plan.stacks:
-        model.hf_quantizer.remove_quantization_config(model)
+        remove_quantizer(model)
     found = [f"{first_of(places)}: {note}" for note, places in stream.disagreements.items()]
     return model, plan.notes + (sharding.notes if sharding else []) + found
 

@@ -6,6 +6,7 @@ call costs no more than on one device, but for a hook where a collective is need
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from needlefish._float_experts import DOWN, GATE_UP, STACKS, Rows
 from needlefish._float_layers import weight_shape
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._slicing import concatenate, share_of_columns
+from needlefish._transformers.loading import set_rank_count
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._plan import Plan
 
@@ -40,6 +42,10 @@ class Cut:
 
     dim: int = 0
     pieces: int = 1  # Each of which is shared out: 2 for a gate above an up.
+
+    def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
+        ranks = dist.get_world_size()
+        return tuple(size // ranks if dim == self.dim else size for dim, size in enumerate(whole))
 
     def __call__(self, whole: Rows) -> Rows:
         if self.dim and not isinstance(whole, Tensor):
@@ -98,8 +104,7 @@ class Sharding:
         for path in self._experts:
             experts: Any = model.get_submodule(path)
             _sum_over_ranks(experts, experts.down_bias)
-        # Transformers sizes a static cache by this.
-        model._tp_size = dist.get_world_size()  # type: ignore[assignment]
+        set_rank_count(model, dist.get_world_size())
 
     def _cut_experts(self, path: str) -> None:
         """Every rank has a part of every expert. Gate and up alternate, so they are cut as one."""

@@ -1,17 +1,20 @@
 """What Transformers must be told, so that it places and loads layers that arrive packed."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from needlefish import _own_save
 from needlefish._float_experts import STACKS
-from needlefish._float_layers import weight_shape
 from needlefish._module import Linear
+from needlefish._transformers.quantizer import (
+    QuantizationConfigMixin,
+    Quantizer,
+    register_quantization_config,
+    register_quantizer,
+)
 
 _METHOD = "needlefish"  # Never written to a file.
 
@@ -29,17 +32,28 @@ def _rename_stack(experts: nn.Module, name: str) -> None:
     vars(experts)[old_name] = stack  # The model's _init_weights looks for it.
 
 
+def _reshape(module: nn.Module, name: str, shape: tuple[int, ...]) -> None:
+    """Transformers refuses a tensor whose shape is not that of the one that it replaces."""
+    held = getattr(module, name)
+    held.data = held.new_empty(shape)
+
+
 # Pickles name this class and the next: keep them importable from here.
 @register_quantization_config(_METHOD)
 class LoadingConfig(QuantizationConfigMixin):
-    def __init__(self, packed_bytes: dict[str, int]) -> None:
-        """`packed_bytes` has the key of each weight that will arrive packed."""
+    def __init__(self, packed_bytes: dict[str, int], shapes: dict[str, tuple[int, ...]]) -> None:
+        """Both are by key.
+
+        `packed_bytes` has each weight that will arrive packed. `shapes` has those too, and each
+        tensor of which only a rank's share will arrive.
+        """
         self.quant_method: Any = _METHOD
         self.packed_bytes = packed_bytes
+        self.shapes = shapes
 
 
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
+class _Quantizer(Quantizer):
     quantization_config: LoadingConfig
     _spans_cpu_and_gpu = False
 
@@ -61,30 +75,23 @@ class _Quantizer(HfQuantizer):
         nbytes = self.quantization_config.packed_bytes.get(param_name)
         return param.element_size() if nbytes is None else nbytes / param.numel()
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        keys = self.quantization_config.packed_bytes.keys()
-        for key in keys:
+    def prepare(self, model: Any) -> Collection[str]:
+        packed = self.quantization_config.packed_bytes
+        for key, shape in self.quantization_config.shapes.items():
             path, _, name = key.rpartition(".")
-            layer = model.get_submodule(path)
-            if name != "weight":
-                _rename_stack(layer, name)
-                continue
-            layer.out_features, layer.in_features = weight_shape(layer)
-            layer.__class__ = _LoadingLinear
-        self._untied = [a for a, b in model.all_tied_weights_keys.items() if {a, b} & keys]
-        for key in self._untied:
-            del model.all_tied_weights_keys[key]
-        return model
+            module = model.get_submodule(path)
+            if key in packed and name == "weight":
+                module.out_features, module.in_features = shape
+                module.__class__ = _LoadingLinear
+            elif key in packed:
+                _rename_stack(module, name)
+            _reshape(module, name, shape)
+        return packed
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def finish(self, model: Any) -> None:
         for layer in model.modules():
             if isinstance(layer, _LoadingLinear):
                 layer.__class__ = Linear  # type: ignore[assignment]
-            if hasattr(layer, "config") and hasattr(layer.config, "quantization_config"):
-                del layer.config.quantization_config
-        if self._untied:  # Or a later tie_weights() would replace the head.
-            model.config.tie_word_embeddings = False
-        return model
 
     def is_serializable(self) -> bool:
         """Only the model's own save_pretrained asks, which would write what nothing can load."""

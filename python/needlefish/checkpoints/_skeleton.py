@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from needlefish._float_experts import STACKS, Form, holds_float_experts, read_form
 from needlefish._float_layers import is_called_linear, is_plain
+from needlefish._transformers import loading
+from needlefish._transformers.modules import is_router
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._errors import located, show
 from needlefish.checkpoints._source import CONFIG, Folder
@@ -28,9 +28,11 @@ _MOST = {
     re.compile("num_labels"): 2**20,
 }
 
-# Transformers would choose another quantiser by the first, and may fetch and run code by the rest.
+# Transformers would choose another quantiser by the first, and refuse the folder by the last.
+_OVERRIDDEN = (*_config.KEYS, "transformers_weights")
+# By the others it may fetch and run code.
 _UNHEEDED = re.compile(
-    "|".join([*_config.KEYS, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
+    "|".join([*_OVERRIDDEN, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
 )
 
 
@@ -55,56 +57,36 @@ class Skeleton:
                 f"{type(error).__name__}: {cause}"
             ) from error
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
-        self.ties: dict[str, str] = dict(self.model.all_tied_weights_keys)  # To their sources.
+        self.ties = loading.current_ties(self.model)  # To their sources.
         modules = self.model.named_modules()
         # By path: the form of each module of experts, or why it must stay as it is.
         self.experts = {
             path: read_form(each) for path, each in modules if holds_float_experts(each)
         }
-        transforms = get_model_conversion_mapping(self.model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self.conversions = loading.Conversions(self.model, self.tensors)
 
     def targets(self, name: str) -> tuple[list[str], bool]:
         """The tensors that a stored one fills, and whether it is first split, fused or reshaped."""
-        key, converter, _ = self._follow(name)
-        if key is None or converter is None:
-            return [key] if key else [], False
-        parts = converter.target_patterns
-        return [key.replace(parts[0], part) for part in parts], True
+        conversion = self.conversions.of(name)
+        return conversion.keys, bool(conversion.operations)
 
     def conversion(self, name: str) -> tuple[str | None, list[Any], int]:
         """A stored tensor's first target, what is done to it, and its place among the sources."""
-        key, converter, place = self._follow(name)
-        return key, converter.operations if converter else [], place
-
-    def _follow(self, name: str) -> tuple[str | None, WeightConverter | None, int]:
-        prefix = self.model.base_model_prefix
-        key, pattern = rename_source_key(
-            name, self._renamings, self._converters, prefix, self.tensors
-        )
-        if key not in self.tensors:
-            return name if name in self.tensors else None, None, 0
-        if pattern is None:
-            return key, None, 0
-        converter = next(c for c in self._converters if pattern in c.source_patterns)
-        return key, converter, converter.source_patterns.index(pattern)
+        keys, operations, place = self.conversions.of(name)
+        return keys[0] if keys else None, operations, place
 
     def linear_layer(self, key: str) -> nn.Module | None:
         """The layer whose weight this is, if a `Linear` can stand in for it."""
         path, _, name = key.rpartition(".")
         layer: nn.Module = self.model.get_submodule(path)
-        if name != "weight" or not is_called_linear(layer):
-            return None
-        # Falcon's own forward only adds the bias as a separate step.
-        return layer if is_plain(layer) or type(layer).__name__ == "FalconLinear" else None
+        return layer if name == "weight" and is_called_linear(layer) and is_plain(layer) else None
 
     def router(self, key: str) -> nn.Module | None:
         """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
         path, _, name = key.rpartition(".")
         module: nn.Module = self.model.get_submodule(path)
         is_matrix = name == "weight" and self.tensors[key].dim() == 2
-        return module if is_matrix and type(module).__name__.endswith("Router") else None
+        return module if is_matrix and is_router(module) else None
 
     def form_of(self, key: str) -> Form | str | None:
         """None unless `key` is that of a stack of experts."""
@@ -118,18 +100,14 @@ class Skeleton:
         return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))
 
     def is_optional(self, key: str) -> bool:
-        return _matches(self.model._keys_to_ignore_on_load_missing, key)
+        return loading.may_be_missing(self.model, key)
 
     def is_unused(self, name: str) -> bool:
         """Whether the model expects to leave this stored tensor, as it does a draft head's."""
-        return _matches(self.model._keys_to_ignore_on_load_unexpected, name)
+        return loading.may_be_unused(self.model, name)
 
     def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
-        return _matches(self.model._get_dtype_plan(dtype), key)
-
-
-def _matches(patterns: Any, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in patterns or ())
+        return loading.stays_float32(self.model, key, dtype)
 
 
 def _check_counts(values: dict[str, Any]) -> None:
@@ -156,7 +134,7 @@ def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool
             source.name, revision=source.revision, trust_remote_code=True
         )
         for section in (config, config.get_text_config(decoder=True)):
-            for key in _config.KEYS:
+            for key in _OVERRIDDEN:
                 vars(section).pop(key, None)
         return config
     if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
@@ -178,7 +156,7 @@ def _make_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any
             named: Any = getattr(transformers, name, None)
             is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
             if is_model and named.config_class is type(config):
-                return named._from_config(config, dtype=dtype)
+                return loading.build(named, config, dtype=dtype)
     is_causal = (
         "AutoModelForCausalLM" in own_classes
         or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

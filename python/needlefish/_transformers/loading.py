@@ -1,0 +1,133 @@
+"""How Transformers builds a model, and maps a checkpoint's tensors to the model's and back."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.dynamic_module_utils import custom_object_save
+
+
+class Conversion(NamedTuple):
+    """What loading does with one stored tensor."""
+
+    keys: list[str]  # Of the model's tensors that it fills. Empty if the model has no use for it.
+    operations: list[Any]  # What splits, fuses or reshapes it on the way.
+    place: int = 0  # Among the stored tensors that are fused with it.
+
+    def stacks_experts(self, concatenated: bool) -> bool:
+        """Whether it only stacks a layer of each expert, and then perhaps joins gate and up."""
+        found = [(type(each), getattr(each, "dim", None)) for each in self.operations]
+        return found == [(MergeModulelist, 0), *([(Concatenate, 1)] if concatenated else [])]
+
+    @property
+    def at_most_transposes(self) -> bool:
+        """Whether all that it may do is transpose a tensor whose shape is not the model's."""
+        return all(isinstance(each, Transpose) and each.check_dims for each in self.operations)
+
+
+class Conversions:
+    """A model's rules for the tensors of its checkpoints."""
+
+    def __init__(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
+        """`tensors` is the float model's state dict."""
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self._tensors = tensors
+
+    def of(self, name: str) -> Conversion:
+        key, pattern = rename_source_key(
+            name, self._renamings, self._converters, self._prefix, self._tensors
+        )
+        if key not in self._tensors:
+            key, pattern = rename_source_key(name, [], [], self._prefix, self._tensors)
+            return Conversion([key] if name in self._tensors else [], [])
+        if pattern is None:
+            return Conversion([key], [])
+        converter = next(each for each in self._converters if pattern in each.source_patterns)
+        parts = converter.target_patterns
+        keys = [key.replace(parts[0], part) for part in parts]
+        return Conversion(keys, converter.operations, converter.source_patterns.index(pattern))
+
+
+def converts(model: PreTrainedModel, name: str) -> bool:
+    """Whether loading would split, fuse or reshape a stored tensor of this name."""
+    transforms = get_model_conversion_mapping(model)
+    converters = (each for each in transforms if isinstance(each, WeightConverter))
+    return any(each.rename_source_key(name)[1] for each in converters)
+
+
+def as_stored(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes what loading did to the names and the layouts of a model's tensors."""
+    stored: dict[str, Tensor] = revert_weight_conversion(model, dict(state))
+    return stored
+
+
+def build(model_class: Any, config: Any, **options: Any) -> PreTrainedModel:
+    """A new model of exactly this class, with `AutoModel.from_config`'s options."""
+    model: PreTrainedModel = model_class._from_config(config, **options)
+    return model
+
+
+def current_ties(model: PreTrainedModel) -> dict[str, str]:
+    """For each key whose tensor is another's, the key of that other."""
+    return dict(model.all_tied_weights_keys)
+
+
+def configured_ties(model: PreTrainedModel) -> dict[str, str]:
+    """The ties that loading a model with this config would make."""
+    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+
+
+def transient_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Those that a model computes from its config, and that no checkpoint holds."""
+    return dict(model.named_non_persistent_buffers(remove_duplicate=False))
+
+
+def may_be_missing(model: PreTrainedModel, key: str) -> bool:
+    return _matches(model._keys_to_ignore_on_load_missing, key)
+
+
+def may_be_unused(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model expects to leave this stored tensor, as it does a draft head's."""
+    return _matches(model._keys_to_ignore_on_load_unexpected, name)
+
+
+def stays_float32(model: PreTrainedModel, key: str, dtype: torch.dtype) -> bool:
+    """Whether this tensor is float32 in a model that is loaded as `dtype`."""
+    return _matches([glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)], key)
+
+
+def rank_count(model: PreTrainedModel) -> int:
+    """The number of ranks that share the model."""
+    return model._tp_size or 1
+
+
+def set_rank_count(model: Any, count: int) -> None:
+    """Transformers sizes a static cache by it."""
+    model._tp_size = count
+
+
+def save_remote_code(model: PreTrainedModel, folder: Path, config: Any) -> None:
+    """Copies the code that came with a checkpoint, if any did, and names it in `config`."""
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+
+
+def _matches(patterns: Iterable[str] | None, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())

@@ -1,0 +1,109 @@
+"""What the modules of Transformers' models are and do, found without importing Transformers."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+_ACTIVATIONS = "transformers.activations"
+_MODELING = "transformers.modeling_utils"
+_GATED_FORMS = {
+    "SiLUActivation": "swiglu",
+    "GELUActivation": "geglu",
+    "GELUTanh": "geglu_tanh",
+    "NewGELUActivation": "geglu_tanh",
+    "FastGELUActivation": "geglu_tanh",
+    "AccurateGELUActivation": "geglu_tanh",
+}
+
+# The module and the name of the method that writes a model's state dict to a folder.
+SAVE_METHOD = (_MODELING, "save_pretrained")
+
+
+class ExpertsTraits(NamedTuple):
+    """What a module that follows Transformers' interface for experts declares of itself."""
+
+    has_gate: bool
+    has_bias: bool
+    has_output_norm: bool
+    is_transposed: bool
+    apply_gate: Callable[[Tensor], Tensor]
+
+
+def is_model(module: nn.Module) -> bool:
+    """Whether it is a `PreTrainedModel`."""
+    return isinstance(module, getattr(sys.modules.get(_MODELING), "PreTrainedModel", ()))
+
+
+def is_conv1d_class(cls: type) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
+    return _is_theirs(cls) and cls.__name__ == "Conv1D"
+
+
+def was_conv1d(layer: nn.Module) -> bool:
+    """For a layer that has been converted in place, and so still has `Conv1D`'s attributes."""
+    return hasattr(layer, "nf")
+
+
+def is_plain_linear_class(cls: type) -> bool:
+    """Whether it has a forward of its own that computes only x Wᵀ + b."""
+    return is_conv1d_class(cls) or (_is_theirs(cls) and cls.__name__ == "FalconLinear")
+
+
+def is_router(module: nn.Module) -> bool:
+    """Whether it chooses experts. It multiplies by its weight in its own way."""
+    return type(module).__name__.endswith("Router")
+
+
+def is_squared_relu(module: nn.Module) -> bool:
+    cls = type(module)
+    return (cls.__module__, cls.__name__) == (_ACTIVATIONS, "ReLUSquaredActivation")
+
+
+def gated_form(activation: object) -> str | None:
+    """`linear`'s name for gating by one of Transformers' activations, if it has one."""
+    cls = type(activation)
+    return _GATED_FORMS.get(cls.__name__) if cls.__module__ == _ACTIVATIONS else None
+
+
+def is_activation_or_norm(callee: object) -> bool:
+    """These write to nothing but their arguments."""
+    is_norm = _is_theirs(type(callee)) and type(callee).__name__.endswith("RMSNorm")
+    return is_norm or getattr(callee, "__module__", None) == _ACTIVATIONS
+
+
+def passes_call_on(wrapper: FunctionType) -> bool:
+    """Whether a decorator's wrapper calls the forward in its closure, and touches no layer."""
+    home = wrapper.__globals__.get("__name__", "")
+    renames_keywords = home == "transformers.utils.deprecation"
+    # `use_kernelized_func` chooses a kernel for functions such as the rotary embedding.
+    chooses_kernels = home.startswith("kernels.") and wrapper.__code__.co_name == "new_forward"
+    return renames_keywords or chooses_kernels
+
+
+def experts_traits(module: Any) -> ExpertsTraits | None:
+    """None unless its forward is the interface's, which fixes all arithmetic but the gate's."""
+    scope = getattr(type(module).forward, "__globals__", {})
+    is_replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
+    if scope.get("__name__") != "transformers.integrations.moe" or is_replaced:
+        return None
+    return ExpertsTraits(
+        has_gate=module.has_gate,
+        has_bias=module.has_bias,
+        has_output_norm=getattr(module, "has_post_expert_norm", False),  # 5.17 has none.
+        is_transposed=module.is_transposed,
+        apply_gate=module._apply_gate,
+    )
+
+
+def follow_class_change(module: Any) -> None:
+    """A device map's hook goes on calling the forward that it found, unless it is told."""
+    if "_old_forward" in vars(module):
+        module._old_forward = partial(type(module).forward, module)
+
+
+def _is_theirs(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.")
