@@ -186,6 +186,17 @@ TEST_P(CpuLinear, TakesEveryDecoderAtAwkwardSizes) {
   }
 }
 
+// Under a group_index, these take an odd number of slots of 16, 32, 64 and 128.
+TEST_P(CpuLinear, TakesOneGroupInAnyNumberOfSlots) {
+  for (const char* scheme : kDecoderSchemes) {
+    for (const int k : {33, 144, 160, 192, 384}) {
+      const QuantizedWeight weight = random_weight(scheme, 33, k, FloatType::kFloat16, 1);
+      check_row_counts(weight, FloatType::kFloat32);
+      check_row_counts(weight, FloatType::kBFloat16);
+    }
+  }
+}
+
 TEST_P(CpuLinear, TakesBfloat16InEveryHeightOfTile) {
   for (const char* scheme : kDecoderSchemes) {
     const QuantizedWeight weight = random_weight(scheme, 33, 232);
@@ -276,7 +287,7 @@ TEST_P(CpuLinear, TakesRandomSchemesShapesAndTypes) {
     const int n = up_to(200);
     const int k = up_to(700);
     const FloatType scale_type = kFloatTypes.at(random() % 3);
-    const int indexed_groups = trial % 3 == 0 ? up_to(40) : 0;
+    const int indexed_groups = trial % 3 == 0 ? up_to(trial % 9 == 0 ? 40 : 2) : 0;
     const FloatType type = kFloatTypes.at(random() % 3);
     const Input bias(1, n, type);
     check(Input(up_to(20), k, type).view, random_weight(scheme, n, k, scale_type, indexed_groups),

@@ -31,6 +31,9 @@ constexpr std::array kIntegerSchemes = {"w4a8",         "w4a8-g32",         "w3a
                                         "w4a8-g64-azp", "w2a8-g128-zp-azp", "w8a8",
                                         "w8a8-g16-zp",  "w8a4-azp",         "w8a8-g256-zp-azp"};
 
+// As one group under a group_index, these take an odd number of slots of 16, 32, 64 and 128.
+constexpr std::array kOddSlotColumns = {1, 33, 48, 80, 96, 112, 160, 192, 272, 384};
+
 MatrixView view_of(std::span<const float> x, std::int64_t k) {
   return {x.data(), kFloat, std::ssize(x) / k, k, k, 1};
 }
@@ -191,6 +194,28 @@ TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
   check(301, random_weight("w8a8-g128-azp", 2, 28672));
 }
 
+// One group is summed as one run, which under a group_index has any number of slots of any size.
+TEST(CpuQuantized, TakesOneGroupInAnyNumberOfSlots) {
+  for (const char* scheme : {"w4a8-g128", "w3a4-g128-zp", "w2a8-g128-azp", "w4a8-g128-zp-azp",
+                             "w8a8-g128", "w8a8-g128-zp-azp", "w4a8-g128-fzp", "w4afp8-g128"}) {
+    for (const int k : kOddSlotColumns) {
+      const QuantizedWeight weight = random_weight(scheme, 33, k, FloatType::kFloat16, 1);
+      for (const int m : {1, 2, 11}) check(m, weight);
+    }
+    check(1, random_weight(scheme, 330, 80, FloatType::kFloat16, 1));
+  }
+}
+
+// Each half of the run then ends inside a slot.
+TEST(CpuQuantized, HalvesALongRunOfAnOddNumberOfSlots) {
+  const QuantizedWeight weight =
+      random_weight("w8a8-g128-zp-azp", 2, kMaxQuantizedInputs / 2 + 1, FloatType::kFloat16, 1);
+  const PackedLayout layout = Packed(weight).layout;
+  ASSERT_EQ(layout.slots % 2, 1);
+  ASSERT_EQ(cpu::count_runs(layout), 2);
+  for (const int m : {1, 3}) check(m, weight);
+}
+
 TEST(CpuQuantized, TakesSparseWeights) {
   for (const char* scheme :
        {"w4a8-2of4", "w4a8-g20-zp-azp-2of4", "w8a8-2of4", "w8a8-g32-zp-2of4", "wfp8afp8-2of4"}) {
@@ -208,7 +233,7 @@ TEST(CpuQuantized, TakesRandomSchemesShapesAndTypes) {
     scheme += random() % 2 == 0 ? "" : "-azp";
     const int n = up_to(100);
     const int k = up_to(700);
-    const int indexed_groups = trial % 3 == 0 ? up_to(40) : 0;
+    const int indexed_groups = trial % 3 == 0 ? up_to(trial % 9 == 0 ? 40 : 2) : 0;
     check(up_to(20), random_weight(scheme, n, k, kFloatTypes.at(trial / 2 % 3), indexed_groups,
                                    kChannelScales.at(trial / 6 % 3)));
   }

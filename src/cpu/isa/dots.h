@@ -80,14 +80,23 @@ struct ShortDot {
       }
       return;
     }
-    for (; steps > 0; steps -= kMostSteps) {  // Longer runs are multiples of it.
-      Words halves[kRows][kVectors] = {};
-      add_by_lanes<Isa::add_short_products>(halves, stream, decode, kMostSteps);
+    for (; steps >= kMostSteps; steps -= kMostSteps) add_part(sums, stream, decode, kMostSteps);
+    // A weight with one group is one run, which may be any number of steps.
+    if (steps > 0) [[unlikely]] {
+      add_part(sums, stream, decode, steps);
+    }
+  }
+
+ private:
+  template <typename Words, int kRows, int kVectors, typename Stream, typename Decode>
+  [[gnu::always_inline]] static void add_part(Words (&sums)[kRows][kVectors], Stream& stream,
+                                              Decode decode, std::int64_t steps) {
+    Words halves[kRows][kVectors] = {};
+    add_by_lanes<Isa::add_short_products>(halves, stream, decode, steps);
 #pragma GCC unroll 16
-      for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kVectors; ++i) sums[row][i] += Isa::join_halves(halves[row][i]);
-      }
+      for (int i = 0; i < kVectors; ++i) sums[row][i] += Isa::join_halves(halves[row][i]);
     }
   }
 };
