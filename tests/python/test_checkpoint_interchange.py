@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 import needlefish as nf
-from checkpoint_files import UP, describe, float_model, quantized_layers
+from checkpoint_files import UP, describe, float_model, logits, quantized_layers
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -41,11 +41,11 @@ def real_model(hub_name):
 
 
 def check_against_the_package(model, folder):
-    config = transformers.CompressedTensorsConfig(dequantize=True)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, output_loading_info=True
+        folder, output_loading_info=True
     )
     assert not any(report.values())
+    logits(theirs)  # The package decompresses on the first call.
     layers = quantized_layers(model)
     assert layers
     for name, parameter in model.named_parameters():
@@ -77,7 +77,6 @@ def check_activations(ours, theirs, path="model.layers.1.mlp.gate_proj"):
         torch.testing.assert_close(rounded, expected)
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize(
     "scheme",
     [
@@ -94,7 +93,6 @@ def test_the_package_reads_what_we_wrote(package, scheme, tmp_path):
     check_against_the_package(model, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_the_package_reads_our_block_fp8(package, tmp_path):
     model = float_model(dtype="bfloat16", hidden_size=256, intermediate_size=128)
     assert nf.save_pretrained(nf.quantize_(model, "wfp8afp8-b128x128-ag128"), tmp_path) != "fp8"
@@ -136,7 +134,7 @@ def compress_with_the_package(model, preset, folder):
     compressor.update_config(folder)
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`", "ignore:.*they stay float")
+@pytest.mark.filterwarnings("ignore:.*they stay float")
 @pytest.mark.parametrize(
     "preset", ["W4A16_ASYM", "W8A8", "STATIC_INT8", "FP8", "NVFP4", "MXFP4A16"]
 )

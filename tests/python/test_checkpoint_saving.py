@@ -1,6 +1,7 @@
 """Saving keeps every bit or refuses, and never harms what is already there."""
 
 import copy
+import hashlib
 import itertools
 import json
 import os
@@ -8,11 +9,14 @@ import pickle
 import signal
 import stat
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
 
 import needlefish as nf
 from checkpoint_files import (
@@ -32,6 +36,8 @@ from needlefish.compat import torchao
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
 CT = "compressed-tensors"
+SAVED_V1 = Path(__file__).parent / "data/saved_v1"
+FINGERPRINTS = json.loads((SAVED_V1 / "fingerprints.json").read_text())
 
 
 def contents(folder):
@@ -234,19 +240,8 @@ def test_overwriting_replaces_the_checkpoint_and_keeps_other_files(occupied):
 def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
     model, before = nf.quantize_(float_model(), "w8a16"), contents(occupied)
     target = occupied if exists else occupied.parent / "new"
-    if (child := os.fork()) == 0:
-        try:
-            save_file = _folder.save_file
-
-            def die_after(*arguments, **options):
-                save_file(*arguments, **options)
-                os.kill(os.getpid(), signal.SIGKILL)
-
-            _folder.save_file = die_after
-            nf.save_pretrained(model, target, overwrite=True, max_shard_bytes=20_000)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    save = partial(nf.save_pretrained, model, target, overwrite=True, max_shard_bytes=20_000)
+    assert is_killed(save, _folder, "save_file", call=1)
     visible = {k: v for k, v in contents(occupied).items() if ".needlefish-" not in str(k)}
     assert (visible, target.exists()) == (before, exists)
 
@@ -302,6 +297,120 @@ def test_a_stop_at_any_move_is_undone(after, is_empty, occupied, monkeypatch):
     assert moves[-1] == "config.json"
     assert is_empty or moves[0] == "config.json"
     check_reloads(model, folder)
+
+
+def is_killed(save, owner, name, call):
+    """Runs `save` in a child process, which dies as that call of `owner.name` returns."""
+    if (child := os.fork()) == 0:
+        try:
+            function, calls = getattr(owner, name), itertools.count(1)
+
+            def deadly(*arguments, **options):
+                function(*arguments, **options)
+                if next(calls) == call:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            setattr(owner, name, deadly)
+            save()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("start", ["absent", "empty", "occupied"])
+def test_a_save_that_is_killed_at_any_move_can_be_run_again(start, tmp_path):
+    model, old = nf.quantize_(float_model(num_hidden_layers=1), "w8a16"), Checkpoint.make()
+    nf.save_pretrained(model, tmp_path / "clean")
+    expected = {path.name: data for path, data in contents(tmp_path / "clean").items()}
+    for call in itertools.count(1):
+        folder = tmp_path / str(call) / "model"
+        (folder.parent if start == "absent" else folder).mkdir(parents=True)
+        if start == "occupied":
+            old.write(folder, shards=2)
+        save = partial(nf.save_pretrained, model, folder, overwrite=start == "occupied")
+        if not is_killed(save, Path, "rename", call):
+            break
+        if start == "occupied" or not (folder / "config.json").exists():
+            save()
+            assert {path.name: data for path, data in contents(folder.parent).items()} == expected
+            assert sorted(path.name for path in folder.iterdir()) == sorted(expected)
+    assert call > 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("call", [2, 8])  # The old config has left, or new files have arrived.
+def test_loading_brings_back_what_a_killed_save_moved(call, occupied):
+    model, before = nf.quantize_(float_model(), "w8a16"), contents(occupied)
+    save = partial(nf.save_pretrained, model, occupied, overwrite=True)
+    assert is_killed(save, Path, "rename", call)
+    assert not (occupied / "config.json").exists()
+    assert quantized_layers(nf.from_pretrained(occupied))[UP].scheme == "w4a16-g32-zp"
+    assert contents(occupied) == before
+
+
+def test_recovery_leaves_a_running_save_and_links_alone(tmp_path):
+    folder, elsewhere = tmp_path / "model", tmp_path / "elsewhere"
+    (folder / ".needlefish-abcdefgh").mkdir(parents=True)
+    elsewhere.mkdir()
+    (elsewhere / "notes").write_text("mine")
+    (folder / ".needlefish-abcdefgh-old").symlink_to(elsewhere)
+    with pytest.raises(ValueError, match=r"config\.json: .*killed.*\.needlefish-abcdefgh-old"):
+        nf.from_pretrained(folder)
+    with _folder.staged(folder, overwrite=False) as new:
+        (new / "config.json").write_text("{}")
+        _folder.recover(folder)
+    assert (folder / "config.json").read_text() == "{}"
+    assert (elsewhere / "notes").read_text() == "mine"
+
+
+def tokenizer_with(template):
+    words = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+
+
+def test_a_new_tokenizer_replaces_all_of_the_old_one(tmp_path):
+    save = partial(nf.save_pretrained, nf.quantize_(float_model(), "w8a16"), tmp_path)
+    templates = {"default": "old", "tools": "older"}
+    save(tokenizer=tokenizer_with(templates))
+    (tmp_path / "merges.txt").write_text("a a")
+    save(overwrite=True)
+    own = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert own.chat_template == templates
+    save(tokenizer=own, overwrite=True)
+    assert (tmp_path / "merges.txt").read_text() == "a a"
+
+    save(tokenizer=tokenizer_with(None), overwrite=True)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template is None
+    assert not (tmp_path / "merges.txt").exists()
+
+
+def fingerprint(model):
+    """Of all schemes and values, in no order, since Transformers' releases differ in names."""
+    hashes = []
+    for tensor in model.parameters():
+        parts = [("", tensor.detach())]
+        if isinstance(tensor, nf.PackedWeight):
+            weights = tensor.unpack() if tensor.dim() == 3 else [tensor.unpack()]
+            parts = [(weight.scheme, weight.dequantize()) for weight in weights]
+        for scheme, values in parts:
+            data = values.float().contiguous().numpy().tobytes()
+            hashes.append(hashlib.sha256(scheme.encode() + data).digest())
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
+
+
+@pytest.mark.parametrize("name", FINGERPRINTS)
+def test_what_the_first_release_saved_loads_and_saves_again(name, tmp_path):
+    """The folders and the fingerprints of their models were made by it. Never write them anew."""
+    model = nf.from_pretrained(SAVED_V1 / name)
+    assert fingerprint(model) == FINGERPRINTS[name]
+    nf.save_pretrained(model, tmp_path, format=saved_settings(SAVED_V1 / name)["quant_method"])
+    again = nf.from_pretrained(tmp_path)
+    assert fingerprint(again) == FINGERPRINTS[name]
+    assert quantized_layers(again) == quantized_layers(model)
 
 
 def test_a_folder_that_exists_stays_the_same_directory(tmp_path, monkeypatch):

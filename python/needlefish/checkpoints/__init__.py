@@ -6,6 +6,7 @@ Each function imports its work when called, because importing Transformers takes
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -47,9 +48,10 @@ def from_pretrained(
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether to run Python code that the checkpoint brings.
     """
-    from needlefish.checkpoints import _load
+    from needlefish.checkpoints import _folder, _load
 
     with located("from_pretrained"):
+        _folder.restore_if_torn(Path(path_or_hub_id))
         model, notes = _load.load(
             path_or_hub_id,
             device=device,
@@ -77,6 +79,8 @@ def save_pretrained(
 ) -> str:
     """Writes a model with quantised layers to `folder`, all or nothing. Returns the format.
 
+    What `from_pretrained` found and did not use, such as draft layers, is written too.
+
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.
@@ -91,7 +95,4 @@ def save_pretrained(
     from needlefish.checkpoints import _save
 
     with located("save_pretrained"):
-        written, notes = _save.save(model, folder, format, tokenizer, overwrite, max_shard_bytes)
-    for note in notes:
-        warnings.warn(f"save_pretrained: {note}", stacklevel=2)
-    return written
+        return _save.save(model, folder, format, tokenizer, overwrite, max_shard_bytes)

@@ -13,13 +13,18 @@ from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
 from needlefish._float_layers import default_filter, is_conv1d, weight_shape
 from needlefish._scheme_facts import SchemeFacts
 from needlefish._squared_relu import SquaredRelus
+from needlefish.checkpoints import _unused
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.checkpoints._errors import first_of, located
+from needlefish.checkpoints._kept import Unused
+from needlefish.checkpoints._kept_settings import listed_tensors, narrow_scale_types
+from needlefish.checkpoints._settings import Settings
 from needlefish.checkpoints._skeleton import Skeleton
 from needlefish.checkpoints._stacks import FoundStack, find_stacks
 from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
 from needlefish.checkpoints._stored_stack import StoredStack
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
+from needlefish.checkpoints._writer import with_any_expert
 
 # Of every method, read or not. A model that dropped such a tensor would be wrong.
 _QUANTIZED_SUFFIX = re.compile(
@@ -27,7 +32,6 @@ _QUANTIZED_SUFFIX = re.compile(
     r"|weight_(packed|shape|g_idx)|(weight|input)_(scale|global_scale|zero_point).*"
     r"|.*_(blocks|scales|scale_inv)"
 )
-_CACHE_SUFFIX = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
 
 
@@ -70,24 +74,30 @@ class Plan:
         gpu: bool,
         dtype: torch.dtype,
         scheme: str | None,
+        settings: Settings | None,
     ) -> None:
         self.skeleton = skeleton
         self.dtype = dtype
         self.layers: dict[str, PlannedLayer] = {}  # By the key of the weight in the model.
         self.stacks: dict[str, PlannedStack] = {}  # Likewise.
-        self.routers: dict[str, StoredLayer] = {}  # Likewise: those that are stored quantised.
+        self.dequantized: dict[str, StoredLayer] = {}  # Likewise: stored quantised, but run float.
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
+        self.unused = Unused()
         self.notes: list[str] = []
         self._reader = reader
         self._gpu = gpu
+        self._scale_types = narrow_scale_types(settings)
         self._sources: dict[str, Header] = {}  # By key in the model.
         self._converted: set[str] = set()  # Keys that are not stored as they are.
         self._parts: dict[str, Header] = {}  # By key: a tensor that is split or fused into it.
         self._originals: dict[str, Header] = {}  # The first to be stored, for finding copies.
         self._refused: dict[str, LayerDescription] = {}  # By key, or by path if there is none.
         self._problems: list[str] = []
-        self._unused_scales: list[str] = []
+        self._unapplied_scales: list[str] = []
+        self._unknown: list[str] = []
 
+        places = sorted({header.place for header in headers.values()})
+        headers = self._set_aside(headers, listed_tensors(settings))
         found = find_stacks(skeleton, headers)
         taken = {
             header.name
@@ -104,7 +114,7 @@ class Plan:
             self._add_path(path, tensors)
         for key, header in self._parts.items():
             self._claim(key, header)
-        self._find_missing(sorted({header.place for header in headers.values()}))
+        self._find_missing(places)
         if scheme is not None:
             self._add_scheme(scheme)
         self._add_notes()
@@ -154,6 +164,25 @@ class Plan:
             problems=self.problems,
             notes=self.notes,
         )
+
+    def _set_aside(self, headers: dict[str, Header], listed: set[str]) -> dict[str, Header]:
+        """Takes draft layers, surplus ones and `listed` scales. Returns the other tensors."""
+        drafts, surplus = _unused.find_extra_layers(self.skeleton, headers.values())
+        self.unused.add(*drafts)
+        if surplus:
+            self._problems.append(
+                f"{first_of(list(map(str, surplus)))}: the config counts fewer layers, so the "
+                "model has no linear layer or other module at this path"
+            )
+        for name, header in headers.items():
+            if listed and with_any_expert(name) in listed:
+                self._add_unapplied(header, is_in_layer=True)
+        taken = self.unused.headers.keys() | {header.name for header in surplus}
+        return {name: header for name, header in headers.items() if name not in taken}
+
+    def _add_unapplied(self, *scales: Header, is_in_layer: bool = False) -> None:
+        self.unused.add(*scales, is_unapplied=is_in_layer)
+        self._unapplied_scales += [header.name for header in scales]
 
     def _add_experts(
         self, path: str, found: dict[str, FoundStack], scheme: str | None
@@ -211,7 +240,8 @@ class Plan:
         for suffix, header in tensors.items():
             if not self._add_plain(header, suffix, in_layer=layer is not None):
                 others[suffix] = header
-        if not others:
+        if all(_unused.is_early_cache_scale(header.name) for header in others.values()):
+            self._add_unapplied(*others.values())
             return
         key = keys[0] if keys and not converted else path
         format = self._reader.method if self._reader else "unknown"
@@ -237,18 +267,21 @@ class Plan:
             if outer := self._enclosing_layer(header.name.rpartition(".")[0]):
                 self._problems.append(f"{header}: is no part of {outer}")
                 return True
-            if skeleton.is_unused(header.name):
-                return True
-            if _CACHE_SUFFIX.fullmatch(suffix):
-                self._unused_scales.append(header.name)
-                return True
-            if is_quantized or (in_layer and self._reader):
+            if _unused.is_expected(skeleton, header.name):
+                self.unused.add(header)
+            elif _unused.is_cache_scale(header.name):
+                self._add_unapplied(header)
+            elif is_quantized or (in_layer and self._reader):
                 return False
-            if outer := self._enclosing_layer(header.name):
+            elif outer := self._enclosing_layer(header.name):
                 self._problems.append(f"{header}: is no part of {outer}")
-        elif (converted and is_quantized) or _holds_codes(header, skeleton.tensors[keys[0]]):
+            else:
+                self.unused.add(header)
+                self._unknown.append(header.name)
+            return True
+        if (converted and is_quantized) or _holds_codes(header, skeleton.tensors[keys[0]]):
             return False
-        elif converted:
+        if converted:
             self._converted.update(keys)
             # Several tensors may be fused into one key, so here only their names tell copies.
             name = header.name.removeprefix(f"{skeleton.model.base_model_prefix}.")
@@ -261,7 +294,7 @@ class Plan:
                 self._problems.append(
                     f"{header}: the config makes its shape {list(shape)}, got {list(header.shape)}"
                 )
-        self.plain[header.name] = header  # Transformers reports one that it has no use for.
+        self.plain[header.name] = header
         return True
 
     def _claim(self, key: str, header: Header) -> bool:
@@ -293,20 +326,29 @@ class Plan:
         tensors = LayerTensors(path, module_path, class_names, shape, headers)
         tensors.untaken.pop("bias", None)
         stored = self._reader.read_layer(tensors)
+        for suffix, header in list(tensors.untaken.items()):
+            if _unused.is_early_cache_scale(header.name):
+                self._add_unapplied(tensors.untaken.pop(suffix))
         if stored is None and spare_bias is None and not tensors.untaken:
-            self._unused_scales += [h.name for suffix, h in headers.items() if suffix != "weight"]
+            scales = [header for suffix, header in headers.items() if suffix != "weight"]
+            self._add_unapplied(*scales, is_in_layer=True)
             return
         if stored is None or tensors.untaken:
             stray = next(iter(tensors.untaken.values()), spare_bias)
             raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
+        if path in self._scale_types and stored.outline.scale_type == torch.float32:
+            stored.outline = stored.outline._replace(scale_type=self._scale_types[path])
         if spare_bias:
             stored.zeros.append(spare_bias)
         if stored.loaded_outline.facts.has_squared_relu and not self._squared_relus.feeds(
             module_path
         ):
             raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
-        if self.skeleton.linear_layer(key) is None:
-            self.routers[key] = stored
+        if self.skeleton.why_float(key):
+            scales = [header for role, header in stored.arrays.items() if role.startswith("input")]
+            scales += [h for side in stored.unapplied.values() for h in side["tensors"].values()]
+            self._add_unapplied(*scales, is_in_layer=True)
+            self.dequantized[key] = stored
             return
         with located(tensors):
             description = self._describe(path, stored.format, stored.loaded_outline, [stored])
@@ -335,7 +377,9 @@ class Plan:
         skeleton = self.skeleton
         # A quantised head is no longer the embedding, whatever the config says.
         skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & self.layers.keys()}
-        filled = self._sources.keys() | self._converted | self.layers.keys() | self.routers.keys()
+        filled = (
+            self._sources.keys() | self._converted | self.layers.keys() | self.dequantized.keys()
+        )
         filled |= {source for key, source in skeleton.ties.items() if key in filled}
         filled |= {key for key, source in skeleton.ties.items() if source in filled}
         for key in skeleton.tensors:
@@ -362,7 +406,7 @@ class Plan:
             layer = skeleton.linear_layer(key)
             if key.rpartition(".")[0] in skeleton.experts:
                 continue
-            if layer is None or skeleton.stays_float32(key, self.dtype):
+            if layer is None or skeleton.why_float(key):
                 is_unusual = layer or skeleton.is_unusual_linear(key)
                 if is_unusual and not skeleton.router(key):
                     left.append(key)
@@ -407,13 +451,19 @@ class Plan:
         for each in planned:
             for note in dict.fromkeys(n for layer in each.quantized_layers for n in layer.notes):
                 paths[note].append(each.description.path)
-        for key in self.routers:
-            paths["a router runs as floats, so it is dequantised, and will be saved so"].append(key)
+        for key in self.dequantized:
+            reason = self.skeleton.why_float(key)
+            paths[f"{reason}, so it is dequantised, and will be saved so"].append(key)
         self.notes += [f"{first_of(each)}: {note}" for note, each in paths.items()]
-        if self._unused_scales:
+        if self._unapplied_scales:
             self.notes.append(
-                f"{first_of(self._unused_scales)} is a scale for the attention cache or for a "
-                "weight that is stored as floats. It is not applied, and will not be saved"
+                f"{first_of(self._unapplied_scales)} is a scale for the attention cache, or for "
+                "other values that stay float. It is not applied, and is kept for saving"
+            )
+        if self._unknown:
+            self.notes.append(
+                f"{first_of(self._unknown)} is no part of the model that the config describes. "
+                "It is kept for saving"
             )
 
     def _stored_path(self, key: str) -> str:

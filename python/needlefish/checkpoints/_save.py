@@ -4,16 +4,16 @@ import copy
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from needlefish._checks import host_tensor, require_type
 from needlefish._float_experts import holds_float_experts
@@ -21,15 +21,21 @@ from needlefish._float_layers import is_conv1d
 from needlefish._fusion import unfused
 from needlefish._packed_weight import PackedWeight
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
-from needlefish.checkpoints import _config, _folder, _mxfp4
+from needlefish._transformers import loading
+from needlefish._transformers.modules import is_router, was_conv1d
+from needlefish.checkpoints import _config, _folder, _mxfp4, _transformers_reading
 from needlefish.checkpoints._awq import AwqWriter
 from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
 from needlefish.checkpoints._errors import first_of, located
 from needlefish.checkpoints._fp8 import Fp8Writer
 from needlefish.checkpoints._gptq import GptqWriter
+from needlefish.checkpoints._kept import PROCESSOR_FILES, kept_by
+from needlefish.checkpoints._kept_settings import saved_settings
+from needlefish.checkpoints._kept_tensors import KeptTensors
 from needlefish.checkpoints._qqq import GROUPED_SCHEME, QqqWriter
 from needlefish.checkpoints._saved_experts import SavedStack, take_experts
 from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG
+from needlefish.checkpoints._vllm_reading import guarded_config
 from needlefish.checkpoints._writer import ANY, SavedLayer, Writer
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
@@ -51,8 +57,8 @@ def save(
     tokenizer: Any,
     overwrite: bool,
     max_shard_bytes: int,
-) -> tuple[str, list[str]]:
-    """Returns the format, and what to warn of."""
+) -> str:
+    """Returns the format."""
     require_type("save_pretrained", "model", model, PreTrainedModel)
     require_type("save_pretrained", "overwrite", overwrite, bool)
     require_type("save_pretrained", "max_shard_bytes", max_shard_bytes, int)
@@ -60,12 +66,13 @@ def save(
         raise ValueError(f"format must be one of {list(_WRITERS)}, got {format!r}")
     if max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes must be positive, got {max_shard_bytes}")
-    if (model._tp_size or 1) > 1:
+    if (ranks := loading.rank_count(model)) > 1:
         raise ValueError(
-            f"the model must be whole, got one rank's share of {model._tp_size}; load it without "
+            f"the model must be whole, got one rank's share of {ranks}; load it without "
             "tp_plan to save it"
         )
     target = Path(folder).resolve()
+    _folder.recover(target)
     _folder.check_target(target, overwrite)
     with unfused(model):
         return _write(model, target, format, tokenizer, overwrite, max_shard_bytes)
@@ -78,7 +85,7 @@ def _write(
     tokenizer: Any,
     overwrite: bool,
     max_shard_bytes: int,
-) -> tuple[str, list[str]]:
+) -> str:
     config = copy.deepcopy(model.config)
     tensors, keys, stacks = _stored_tensors(model, config)
     by_name = {
@@ -96,20 +103,56 @@ def _write(
         format = "mxfp4"  # Other loaders know no other for it.
     float_paths = _float_paths(model, keys)
     float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
-    format, writer = make_writer(format, layers, float_paths)
+    kept = kept_by(model)
+    unused = KeptTensors(kept, tensors.keys(), by_name.keys())
+    float_paths = list(dict.fromkeys(float_paths + unused.float_paths()))
+    if unused.undecoded:
+        format = _loaded_format(unused, format)
+    format, writer = make_writer(format, layers + unused.layers, float_paths)
+    if format == "compressed-tensors":
+        by_name = {
+            name: [_transformers_reading.suitable_form(model, layer) for layer in each]
+            for name, each in by_name.items()
+        }
+        layers = [layer for each in by_name.values() for layer in each]
+        format, writer = make_writer(format, layers + unused.layers, float_paths)
+    every_layer = layers + unused.layers
+    unapplied = [] if format == "compressed-tensors" else _unapplied_names(every_layer)
+    written = guarded_config(writer.config, layers, config.model_type)
+    settings = saved_settings(written, kept["settings"], every_layer, unapplied + unused.unapplied)
 
     with _folder.staged(target, overwrite) as new:
-        _write_configs(model, config, writer, new)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(new)
-        _folder.write_shards(new, _encoded(tensors, by_name, stacks, writer), max_shard_bytes)
+        values = _config_values(model, config, new) | {"quantization_config": settings}
+        _transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
+        (new / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
+        _write_companions(model, tokenizer, kept["files"], new)
+        if Path(getattr(tokenizer, "name_or_path", None) or new).resolve() == target:
+            _keep_vocabulary(target, new)
+        encoded = chain(
+            _encoded(tensors | unused.plain, by_name, stacks, writer),
+            (_encode(*each, writer) for each in unused.weights()),
+        )
+        _folder.write_shards(new, encoded, max_shard_bytes)
+    return format
 
-    lost = [layer.path for layer in layers if layer.unapplied]
-    if isinstance(writer, CompressedTensorsWriter) or not lost:
-        return format, []
-    return format, [
-        f"{format} cannot say that {first_of(lost)} had quantised activations that run "
-        "as floats here, so their settings and scales are not saved"
+
+def _loaded_format(unused: KeptTensors, format: str | None) -> str:
+    """Codes that cannot be decoded are saved as they are, which only their own method explains."""
+    method = unused.reader.method
+    if format not in (None, method):
+        raise ValueError(
+            f"{first_of(unused.undecoded)}: the model does not use it, and only {method} can "
+            f"hold it, got {format}"
+        )
+    return method
+
+
+def _unapplied_names(layers: list[SavedLayer]) -> list[str]:
+    return [
+        f"{layer.path}.{suffix}"
+        for layer in layers
+        for side in layer.unapplied.values()
+        for suffix in side["tensors"]
     ]
 
 
@@ -119,10 +162,10 @@ def _stored_tensors(
     """By their names in a checkpoint: the tensors, the model's keys, and the stacks of experts."""
     # The model's state dict would unpack every weight at once.
     state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    transient = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    transient = loading.transient_buffers(model)
     state |= {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient}
     stacks = take_experts(model, state)
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = loading.configured_ties(model)
     packed = [key for key in ties if isinstance(state.get(key), PackedWeight)]
     _restore_floats(model, state, ties)
     if any(
@@ -138,7 +181,7 @@ def _stored_tensors(
     state = {key: tensor.detach() for key, tensor in state.items()}
     keys = {id(tensor): key for key, tensor in state.items()}
     try:
-        tensors = revert_weight_conversion(model, dict(state))
+        tensors = loading.as_stored(model, state)
     except (NotImplementedError, RuntimeError, TypeError) as error:
         raise ValueError(
             f"checkpoints of {type(model).__name__} fuse or split layers that are quantised here"
@@ -164,7 +207,7 @@ def _restore_floats(model: nn.Module, state: dict[str, torch.Tensor], ties: dict
             state[key] = source
         else:
             layer = model.get_submodule(key.removesuffix(".weight"))
-            state[key] = weight.T if hasattr(layer, "nf") else weight  # Conv1D's is [K, N].
+            state[key] = weight.T if was_conv1d(layer) else weight  # Conv1D's is [K, N].
 
 
 def _saved_layer(model: PreTrainedModel, name: str, key: str, weight: PackedWeight) -> SavedLayer:
@@ -184,7 +227,7 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
         is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
         is_linear |= _is_prepacked(getattr(module, "weight", None))
         # To other loaders, a router of experts is a linear layer too.
-        if is_linear or type(module).__name__.endswith("Router"):
+        if is_linear or is_router(module):
             stored = names.get(f"{path}.weight", path).removesuffix(".weight")
             paths |= {stored: None, path: None}
     return list(paths)
@@ -225,18 +268,35 @@ def _fallback(layers: list[SavedLayer]) -> tuple[str, str] | None:
     return None
 
 
-def _write_configs(model: PreTrainedModel, config: Any, writer: Writer, folder: Path) -> None:
+def _config_values(model: PreTrainedModel, config: Any, folder: Path) -> dict[str, Any]:
+    """Also writes the model's own code to `folder`, if it has any."""
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
-    for key in _config.KEYS:
+    for key in (*_config.KEYS, _transformers_reading.TRANSFORMERS_WEIGHTS_KEY):
         vars(config).pop(key, None)
-    if model.is_remote_code():
-        custom_object_save(model, folder, config=config)
-    values = json.loads(config.to_json_string()) | {"quantization_config": writer.config}
-    (folder / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
+    loading.save_remote_code(model, folder, config)
+    values: dict[str, Any] = json.loads(config.to_json_string())
+    return values
+
+
+def _write_companions(
+    model: PreTrainedModel, tokenizer: Any, processor_files: dict[str, bytes], folder: Path
+) -> None:
     if model.can_generate():
         # Its own save_pretrained refuses settings that many published models load with.
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if not any((folder / name).exists() for name in PROCESSOR_FILES):  # `tokenizer` may be one.
+        for name, content in processor_files.items():
+            (folder / name).write_bytes(content)
+
+
+def _keep_vocabulary(old: Path, new: Path) -> None:
+    """For a tokenizer that is saved where it was loaded, so that its other files are not stale."""
+    for name in _folder.VOCABULARY_FILES:
+        if (old / name).is_file() and not (new / name).exists():
+            shutil.copyfile(old / name, new / name)
 
 
 def _encode(layer: SavedLayer, weight: QuantizedWeight, writer: Writer) -> dict[str, torch.Tensor]:
@@ -245,7 +305,11 @@ def _encode(layer: SavedLayer, weight: QuantizedWeight, writer: Writer) -> dict[
             weight = replace(weight, group_index=None)
         if layer.suffix:
             weight = replace(weight, scheme=layer.outline.scheme)
+        if layer.has_wide_scales:
+            weight = replace(weight, scales=weight.scales.float())
         encoded = writer.tensors(layer, weight)
+    for side in layer.unapplied.values():
+        encoded |= {suffix: tensor.clone() for suffix, tensor in side["tensors"].items()}
     return {f"{layer.path}.{suffix}": array for suffix, array in encoded.items()}
 
 

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
 
 from needlefish._experts import Experts
 from needlefish._float_experts import DOWN, GATE_UP, STACKS, Form, holds_float_experts, read_form
 from needlefish._packed_weight import PackedExperts
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._slicing import concatenate
+from needlefish._transformers import loading
 from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stacks import LAYER_NAMES, NUMBERED_NAMES
 from needlefish.checkpoints._stored import Unapplied
@@ -44,6 +43,7 @@ class SavedStack:
                 merged[name] = replace(
                     layer if layer.outline.has_group_index else known,
                     has_zero_point_0=layer.has_zero_point_0 or known.has_zero_point_0,
+                    divisors=(known.divisors if name in merged else ()) + layer.divisors,
                 )
         return list(merged.values())
 
@@ -87,14 +87,13 @@ def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, 
     if not modules:
         return {}
     with torch.device("meta"):
-        originals = dict(type(model)._from_config(copy.deepcopy(model.config)).named_modules())
-    converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+        originals = dict(loading.build(type(model), copy.deepcopy(model.config)).named_modules())
     stacks = {}
     for path, module in modules.items():
         with located(path):
             form = _form_to_load(originals.get(path), module)
         numbered = f"{path}.0.{NUMBERED_NAMES[DOWN][0]}.weight"
-        is_numbered = any(each.rename_source_key(numbered)[1] for each in converters)
+        is_numbered = loading.converts(model, numbered)
         for name, attribute in STACKS.items():
             layer_names = (NUMBERED_NAMES if is_numbered else LAYER_NAMES)[name]
             key = f"{path}.0.{layer_names[0]}.weight"

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
-
 from needlefish._float_experts import DOWN, GATE_UP, Form
 from needlefish.checkpoints._skeleton import Skeleton
 from needlefish.checkpoints._stored import (
@@ -181,25 +179,26 @@ def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
     if not (match := _EXPERT_LAYER.fullmatch(path)):
         return None
     prefix, expert, name = match[1], int(match[2]), match[3]
-    key, operations, part = skeleton.conversion(f"{path}.weight")
+    conversion = skeleton.conversions.of(f"{path}.weight")
+    key, part = next(iter(conversion.keys), None), conversion.place
     if key is None:  # Quantisers take apart even the experts that a float checkpoint has fused.
         for stack, names in LAYER_NAMES.items():
             if name in names:
                 key, part = skeleton.conversion(f"{prefix}.{stack}")[0], names.index(name)
-    elif [(type(each), getattr(each, "dim", None)) for each in operations] != [
-        (MergeModulelist, 0),
-        *([(Concatenate, 1)] if key.endswith(GATE_UP) else []),
-    ]:
+    elif not conversion.stacks_experts(concatenated=key.endswith(GATE_UP)):
         return None
     return _Spot(key, expert, part) if key is not None and skeleton.form_of(key) else None
 
 
 def _fused(skeleton: Skeleton, path: str) -> _Spot | None:
     for name in (path, f"{path}.weight"):
-        key, operations, _ = skeleton.conversion(name)
-        is_plain = all(isinstance(each, Transpose) and each.check_dims for each in operations)
-        if key is not None and skeleton.form_of(key) and is_plain:
-            return _Spot(key, may_be_transposed=bool(operations))
+        conversion = skeleton.conversions.of(name)
+        if (
+            conversion.keys
+            and skeleton.form_of(conversion.keys[0])
+            and conversion.at_most_transposes
+        ):
+            return _Spot(conversion.keys[0], may_be_transposed=bool(conversion.operations))
     return None
 
 

@@ -17,6 +17,8 @@ Value = TypeVar("Value", bound=Hashable)
 
 ANY = "*"  # In a path, it stands for one name, such as each expert's number.
 
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
+
 
 @dataclass(frozen=True)
 class SavedLayer:
@@ -32,6 +34,9 @@ class SavedLayer:
     has_zero_point_0: bool
     is_static: bool
     unapplied: Mapping[str, Unapplied]
+    divisors: tuple[float, ...] = ()  # NVFP4's global scale, of each expert if it stands for all.
+    is_unpacked: bool = False  # Whether compressed-tensors gives each integer code a byte.
+    has_wide_scales: bool = False  # Whether its 16-bit scales are stored in float32.
 
     @staticmethod
     def of(
@@ -42,7 +47,7 @@ class SavedLayer:
         act_order = index is not None and not torch.equal(
             index, plain_group_index(weight.scheme, k)
         )
-        has_channels = weight.channel_scales is not None
+        channels = weight.channel_scales
         facts = SchemeFacts.of(weight.scheme)
         scheme, suffix = split_suffix(weight.scheme)
         if facts.quantizes_activations:  # The layer may have had another weight when it was loaded.
@@ -50,7 +55,7 @@ class SavedLayer:
         return SavedLayer(
             path=path,
             module_path=module_path,
-            outline=Outline(scheme, n, k, weight.scales.dtype, act_order, has_channels),
+            outline=Outline(scheme, n, k, weight.scales.dtype, act_order, channels is not None),
             suffix=suffix,
             facts=facts,
             group_size=facts.group_size,
@@ -58,6 +63,7 @@ class SavedLayer:
             has_zero_point_0=weight.zero_points is not None and not weight.zero_points.all(),
             is_static=weight.input_scale is not None,
             unapplied=unapplied,
+            divisors=() if channels is None or scheme != "nvfp4" else (channels[0].item(),),
         )
 
 
@@ -83,6 +89,10 @@ def require_one_scheme(format: str, layers: Sequence[SavedLayer]) -> None:
 def as_pattern(path: str) -> str:
     """A regular expression that matches `path`, from the start of a text to its end."""
     return "[^.]+".join(map(re.escape, path.split(ANY))) + "$"
+
+
+def with_any_expert(name: str) -> str:
+    return _EXPERT_NUMBER.sub(ANY, name)
 
 
 def commonest(values: Iterable[Value]) -> Value:

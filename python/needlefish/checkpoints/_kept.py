@@ -1,0 +1,64 @@
+"""What a checkpoint holds beside its model, which a loaded model keeps until it is saved."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+
+from needlefish.checkpoints import _config
+from needlefish.checkpoints._source import CONFIG, Folder
+from needlefish.checkpoints._tensors import Header, Read
+
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+
+_ATTRIBUTE = "_kept"
+
+
+@dataclass
+class Unused:
+    """The stored tensors that the model does not load."""
+
+    headers: dict[str, Header] = field(default_factory=dict)  # By name.
+    unapplied: list[str] = field(default_factory=list)  # Those that a format's reader would take.
+
+    def add(self, *headers: Header, is_unapplied: bool = False) -> None:
+        self.headers |= {header.name: header for header in headers}
+        if is_unapplied:
+            self.unapplied += [header.name for header in headers]
+
+
+class Kept(TypedDict):
+    """It is part of a pickled model, so it is a plain dict."""
+
+    tensors: dict[str, torch.Tensor]  # On the CPU, by their stored names.
+    stored_types: dict[str, str]  # As headers name them.
+    unapplied: list[str]
+    settings: dict[str, Any]  # All of the checkpoint's quantisation settings.
+    files: dict[str, bytes]  # The processor's.
+
+
+def keep(model: nn.Module, unused: Unused, source: Folder, read: Read) -> None:
+    """Reads everything now, since the files may be gone or replaced by the time of saving."""
+    settings = _config.find_settings(source, source.read_json(CONFIG) or {})
+    paths = {name: source.fetch(name) for name in PROCESSOR_FILES}
+    vars(model)[_ATTRIBUTE] = Kept(
+        tensors={name: read(header) for name, header in unused.headers.items()},
+        stored_types={name: header.dtype for name, header in unused.headers.items()},
+        unapplied=unused.unapplied,
+        settings=settings.merged() if settings else {},
+        files={name: path.read_bytes() for name, path in paths.items() if path},
+    )
+
+
+def kept_by(model: nn.Module) -> Kept:
+    """It is empty for a model that `from_pretrained` did not load."""
+    nothing = Kept(tensors={}, stored_types={}, unapplied=[], settings={}, files={})
+    kept: Kept = vars(model).get(_ATTRIBUTE, nothing)
+    return kept
