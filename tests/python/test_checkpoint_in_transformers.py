@@ -23,6 +23,14 @@ def converted(model_type, steps, **changes):
     return model
 
 
+def values_of(model):
+    """QQQ keeps the values, but not the type of the scales."""
+    return {
+        key: [each.dequantize().tolist() for each in (held if isinstance(held, list) else [held])]
+        for key, held in packed_weights(model).items()
+    }
+
+
 def distance(theirs, ours, **inputs):
     inputs = {"input_ids": torch.arange(2, 18)[None]} | inputs
     with torch.no_grad():
@@ -38,6 +46,7 @@ def distance(theirs, ours, **inputs):
         ("llama", [(_BLOCK_FP8, None)], None, {"intermediate_size": 192}, "do not divide"),
         ("llama", [("w4a8", "q_proj")], "qqq", {}, "QQQ"),
         ("gpt_oss", [("w4a16-g32", None)], None, {}, "skip the quantised experts"),
+        ("llama4_text", [("wfp8a16", "q_proj")], None, {"num_local_experts": 2}, "fused ones"),
         ("qwen3_moe", [("nvfp4", None)], None, {}, "global scales"),
         ("qwen3_moe", [("mxfp4", "experts")], "mxfp4", {}, "gpt-oss's"),
         ("mixtral", [("w4a16", "q_proj")], None, {}, "float experts"),
@@ -50,7 +59,7 @@ def test_what_it_would_misread_raises(model_type, steps, format, changes, reason
     nf.save_pretrained(model, tmp_path, format=format)
     with pytest.raises(ValueError, match=rf"use needlefish\.from_pretrained.*{reason}"):
         type(model).from_pretrained(tmp_path)
-    assert packed_weights(nf.from_pretrained(tmp_path)) == packed_weights(model)
+    assert values_of(nf.from_pretrained(tmp_path)) == values_of(model)
 
 
 def test_the_package_itself_refuses_pruned_activations(tmp_path):

@@ -214,6 +214,15 @@ def test_scales_beside_a_float_weight_are_kept_until_it_is_quantised(tmp_path):
         assert torch.equal(logits(nf.from_pretrained(tmp_path / "out")), logits(model))
 
 
+def test_generation_settings_of_an_older_config(tmp_path):
+    checkpoint = Checkpoint.make()
+    settings = {"do_sample": True, "temperature": 0.5, "max_length": 33}
+    checkpoint.config |= settings
+    saved_again(checkpoint.write(tmp_path / "in"), tmp_path / "out")
+    saved = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert settings.items() <= saved.items()
+
+
 def test_an_unknown_tensor_is_named_and_kept(tmp_path):
     checkpoint = Checkpoint.make()
     unknown = {"value_head.summary.weight": torch.rand(1, 64)}

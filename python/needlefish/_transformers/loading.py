@@ -1,7 +1,8 @@
 """How Transformers builds a model, and maps a checkpoint's tensors to the model's and back."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,12 @@ from transformers.core_model_loading import (
     Transpose,
     WeightConverter,
     WeightRenaming,
+    dot_natural_key,
     rename_source_key,
     revert_weight_conversion,
 )
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 
 class Conversion(NamedTuple):
@@ -48,21 +51,45 @@ class Conversions:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._prefix = model.base_model_prefix
-        self._tensors = tensors
+        self._model, self._tensors = model, tensors
 
     def of(self, name: str) -> Conversion:
+        key, converter, pattern = self._follow(name)
+        if key is None or converter is None:
+            return Conversion([key] if key else [], [])
+        parts = converter.target_patterns
+        keys = [key.replace(parts[0], part) for part in parts]
+        return Conversion(keys, converter.operations, converter.source_patterns.index(pattern))
+
+    def converted_shapes(
+        self, stored: Mapping[str, Sequence[int]]
+    ) -> Iterator[tuple[str, list[int]]]:
+        """Splits and fuses tensors of these shapes without any data. Gives the shapes by key."""
+        converters: dict[str, Any] = {}
+        for name in sorted(stored, key=dot_natural_key):
+            key, converter, pattern = self._follow(name)
+            if key is not None and converter is not None:
+                if key not in converters:
+                    converters[key] = copy.deepcopy(converter)
+                empty = torch.empty(stored[name], device="meta")
+                converters[key].add_tensor(key, name, pattern, empty)
+        for key, each in converters.items():
+            try:
+                made = each.convert(key, model=self._model, config=self._model.config)
+            except Exception as error:  # Each operation fails in its own way.
+                raise ValueError(f"{key}: its stored parts do not fit: {error}") from error
+            for target, tensor in made.items():
+                yield target, list((tensor[0] if isinstance(tensor, list) else tensor).shape)
+
+    def _follow(self, name: str) -> tuple[str | None, WeightConverter | None, Any]:
+        """The first key that it fills, its converter, and the pattern by which that takes it."""
         key, pattern = rename_source_key(
             name, self._renamings, self._converters, self._prefix, self._tensors
         )
         if key not in self._tensors:
-            key, pattern = rename_source_key(name, [], [], self._prefix, self._tensors)
-            return Conversion([key] if name in self._tensors else [], [])
-        if pattern is None:
-            return Conversion([key], [])
-        converter = next(each for each in self._converters if pattern in each.source_patterns)
-        parts = converter.target_patterns
-        keys = [key.replace(parts[0], part) for part in parts]
-        return Conversion(keys, converter.operations, converter.source_patterns.index(pattern))
+            return name if name in self._tensors else None, None, None
+        converters = (each for each in self._converters if pattern in each.source_patterns)
+        return key, next(converters, None), pattern
 
 
 def converts(model: PreTrainedModel, name: str) -> bool:
@@ -70,6 +97,13 @@ def converts(model: PreTrainedModel, name: str) -> bool:
     transforms = get_model_conversion_mapping(model)
     converters = (each for each in transforms if isinstance(each, WeightConverter))
     return any(each.rename_source_key(name)[1] for each in converters)
+
+
+def taken_apart(model: PreTrainedModel, method: str) -> list[str]:
+    """The paths of the experts that become linear layers when a checkpoint of `method` loads."""
+    patches: Any = MODULES_TO_PATCH_FOR_QUANTIZATION
+    classes = {name for name, patch in patches.items() if method in patch["quantization_methods"]}
+    return [path for path, module in model.named_modules() if type(module).__name__ in classes]
 
 
 def as_stored(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ _RANDOM_NAME = "[a-z0-9_]" * 8  # As tempfile makes it.
 _NEW = "new"
 _ARRIVING = "arriving.json"
 _LOCK = "lock"
+_SETTINGS_FILES = (*_config.FILES, "quantization_config.json", GENERATION_CONFIG)
 # A tokenizer may be read from these, and be saved without them.
 VOCABULARY_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tiktoken.model"),
@@ -204,7 +205,7 @@ def _move_in(folder: Path, scratch: Path) -> None:
     """The config leaves first and arrives last, so that no mixture of two checkpoints can load."""
     new, old = scratch / _NEW, _old_files(scratch)
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
-    replaced = {*arriving, *weight_files(folder), *_config.FILES, GENERATION_CONFIG}
+    replaced = {*arriving, *weight_files(folder), *_SETTINGS_FILES}
     for files in (_TOKENIZER_FILES, PROCESSOR_FILES):  # Each set is replaced whole, or not at all.
         if replaced & {*files}:
             replaced.update(files)

@@ -24,16 +24,10 @@ _LAYOUT_KEYS = {
     *("model_file_base_name", "block_name_to_quantize", "modules_in_block_to_quantize"),
     *("ignore", "ignored_layers", "modules_to_not_convert", "modules_to_convert"),
     *("fmt", "activation_scheme", "weight_block_size", "weight_scale_semantics"),
-    *("weight_scale_method", "extra_config", "activation"),
+    *("weight_scale_method", "extra_config", "activation", "packing_format"),
     *("config_groups", "quantization_status", "sparsity_config", "quantization_config"),
-    *(
-        "producer",
-        "quantization",
-        "quant_algo",
-        "needlefish_scheme_suffixes",
-        SCALE_TYPES_KEY,
-        REASON_KEY,
-    ),
+    *("producer", "quantization", "quant_algo"),
+    *("needlefish_scheme_suffixes", SCALE_TYPES_KEY, REASON_KEY, UNAPPLIED_KEY),
 }
 _ATTENTION_TARGET = re.compile(r"(attention|attn)\$?$", re.IGNORECASE)
 # What "static" means as the kv_cache_scheme of the method fp8.
@@ -76,7 +70,7 @@ def saved_settings(
         written: The writer's.
         loaded: Those of the checkpoint that the model came from.
         layers: All that are saved.
-        unapplied_names: Of the tensors that lie in a layer and are no part of it.
+        unapplied_names: Of the kept tensors that lie in a layer and are no part of it.
     """
     if isinstance(nested := loaded.get("quantization_config"), Mapping):
         loaded = {**loaded, **nested}  # As the earliest compressed-tensors files have it.
@@ -85,7 +79,7 @@ def saved_settings(
         for key, value in loaded.items()
         if key not in _LAYOUT_KEYS and not key.startswith("act_")
     }
-    unapplied = dict(others.pop(UNAPPLIED_KEY, None) or {})
+    unapplied = _section(loaded, UNAPPLIED_KEY)
     if "meta" in others and any(layer.facts.bits == 3 for layer in layers):
         unapplied["meta"] = others.pop("meta")  # The writer that it names implies a 3-bit layout.
     settings = {**written, **{key: others[key] for key in others if key not in written}}
@@ -99,16 +93,18 @@ def saved_settings(
         settings["config_groups"] = settings["config_groups"] | {
             f"attention_{number}": groups.pop(name) for number, name in enumerate(attention)
         }
-    activations = {
-        layer.path: {f"{side}_activations": each["settings"] for side, each in sides.items()}
-        for layer in layers
-        if (sides := layer.unapplied) and not is_compressed_tensors
-    }
+    activations = _section(unapplied, "activations")
+    names = set(unapplied_names)
+    for layer in () if is_compressed_tensors else layers:
+        for side, kept in layer.unapplied.items():
+            sides = _section(activations, layer.path)
+            activations[layer.path] = sides | {f"{side}_activations": kept["settings"]}
+            names.update(f"{layer.path}.{suffix}" for suffix in kept["tensors"])
     unapplied |= {
         "config_groups": groups,
         "sparsity_config": _unstructured_sparsity(loaded) or unapplied.get("sparsity_config"),
-        "activations": _section(unapplied, "activations") | activations,
-        "tensors": sorted(set(map(with_any_expert, unapplied_names))),
+        "activations": activations,
+        "tensors": sorted(set(map(with_any_expert, names))),
     }
     if unapplied := {key: value for key, value in unapplied.items() if value}:
         settings[UNAPPLIED_KEY] = unapplied

@@ -98,35 +98,30 @@ def _write(
     layers = [layer for each in by_name.values() for layer in each]
     if not layers:
         raise ValueError("the model must have quantised layers, got none; see quantize_")
-    is_mxfp4 = all(ANY in each.path and each.outline.scheme == _mxfp4.SCHEME for each in layers)
-    if format is None and is_mxfp4 and config.model_type == "gpt_oss":
-        format = "mxfp4"  # Other loaders know no other for it.
-    float_paths = _float_paths(model, keys)
-    float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
     kept = kept_by(model)
     unused = KeptTensors(kept, tensors.keys(), by_name.keys())
+    float_paths = _float_paths(model, keys)
+    float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
     float_paths = list(dict.fromkeys(float_paths + unused.float_paths()))
-    if unused.undecoded:
-        format = _loaded_format(unused, format)
+
+    format = _required_format(format, config.model_type, layers, unused)
     format, writer = make_writer(format, layers + unused.layers, float_paths)
-    if format == "compressed-tensors":
+    if format == "compressed-tensors":  # It alone has several forms for a layer.
         by_name = {
             name: [_transformers_reading.suitable_form(model, layer) for layer in each]
             for name, each in by_name.items()
         }
         layers = [layer for each in by_name.values() for layer in each]
         format, writer = make_writer(format, layers + unused.layers, float_paths)
-    every_layer = layers + unused.layers
-    unapplied = [] if format == "compressed-tensors" else _unapplied_names(every_layer)
     written = guarded_config(writer.config, layers, config.model_type)
-    settings = saved_settings(written, kept["settings"], every_layer, unapplied + unused.unapplied)
+    settings = saved_settings(written, kept["settings"], layers + unused.layers, unused.unapplied)
 
     with _folder.staged(target, overwrite) as new:
         values = _config_values(model, config, new) | {"quantization_config": settings}
         _transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
         (new / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
         _write_companions(model, tokenizer, kept["files"], new)
-        if Path(getattr(tokenizer, "name_or_path", None) or new).resolve() == target:
+        if _was_loaded_from(tokenizer, target):
             _keep_vocabulary(target, new)
         encoded = chain(
             _encoded(tensors | unused.plain, by_name, stacks, writer),
@@ -136,24 +131,22 @@ def _write(
     return format
 
 
-def _loaded_format(unused: KeptTensors, format: str | None) -> str:
-    """Codes that cannot be decoded are saved as they are, which only their own method explains."""
-    method = unused.reader.method
-    if format not in (None, method):
-        raise ValueError(
-            f"{first_of(unused.undecoded)}: the model does not use it, and only {method} can "
-            f"hold it, got {format}"
-        )
-    return method
-
-
-def _unapplied_names(layers: list[SavedLayer]) -> list[str]:
-    return [
-        f"{layer.path}.{suffix}"
-        for layer in layers
-        for side in layer.unapplied.values()
-        for suffix in side["tensors"]
-    ]
+def _required_format(
+    asked: str | None, model_type: str, layers: list[SavedLayer], unused: KeptTensors
+) -> str | None:
+    """None if the layers' schemes are left to decide."""
+    if unused.undecoded:
+        method = unused.reader.method
+        if asked not in (None, method):
+            raise ValueError(
+                f"{first_of(unused.undecoded)}: the model does not use it, and only {method} can "
+                f"hold it, got {asked}"
+            )
+        return method
+    is_mxfp4 = all(ANY in each.path and each.outline.scheme == _mxfp4.SCHEME for each in layers)
+    if asked is None and is_mxfp4 and model_type == "gpt_oss":
+        return "mxfp4"  # Other loaders know no other for it.
+    return asked
 
 
 def _stored_tensors(
@@ -290,6 +283,12 @@ def _write_companions(
     if not any((folder / name).exists() for name in PROCESSOR_FILES):  # `tokenizer` may be one.
         for name, content in processor_files.items():
             (folder / name).write_bytes(content)
+
+
+def _was_loaded_from(tokenizer: Any, folder: Path) -> bool:
+    words = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+    name = getattr(words, "name_or_path", None)
+    return bool(name) and Path(str(name)).resolve() == folder
 
 
 def _keep_vocabulary(old: Path, new: Path) -> None:

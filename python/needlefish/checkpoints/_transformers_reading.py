@@ -96,6 +96,8 @@ def _misreading_of_experts(
     if method == "mxfp4":
         is_gpt_oss = model.config.model_type == "gpt_oss"
         return None if is_gpt_oss else "take these mxfp4 experts for gpt-oss's"
+    if not all(_stacks_experts(model, path) for path in loading.taken_apart(model, method)[:1]):
+        return "look for a linear layer of each expert, and skip the fused ones"
     experts = [layer for layer in layers if ANY in layer.path]
     if experts and (
         method in ("gptq", "awq")
