@@ -25,6 +25,7 @@ from needlefish._float_layers import (
     finds_output_heads,
     is_conv1d,
     select_layers,
+    sort_layers,
 )
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import UNQUANTIZED, narrowest, quantize
@@ -45,7 +46,8 @@ def quantize_(
     """Quantises the `nn.Linear` layers of `model`, and Transformers' `Conv1D` and experts.
 
     Each layer stays the same object, so its hooks and every reference to it survive. If any layer
-    fails, none is changed. If there is none to quantise, it warns. Returns `model`.
+    fails, none is changed. If there is none to quantise, it warns. It leaves, and names, the layers
+    that the model keeps in float32 or whose weight it computes with itself. Returns `model`.
 
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
@@ -111,7 +113,8 @@ def pack_output_head(model: nn.Module) -> None:
     def is_head_on_cpu(name: str, layer: nn.Module) -> bool:
         return is_head(name, layer) and layer.weight.device == torch.device("cpu")
 
-    if heads := select_layers(model, is_head_on_cpu):
+    heads, _ = sort_layers(model, is_head_on_cpu)
+    if heads:
         quantize_(model, UNQUANTIZED, lambda name, _: name in heads)
 
 

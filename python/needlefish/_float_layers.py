@@ -2,36 +2,86 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from needlefish import _portable
 from needlefish._float_experts import find_routers
 from needlefish._module import Linear
 from needlefish._packed_weight import PackedWeight
 from needlefish._transformers.modules import (
     follow_class_change,
     is_conv1d_class,
+    is_model,
     is_plain_linear_class,
 )
+from needlefish._weight_uses import find_read_layers
 
 Filter = Callable[[str, nn.Module], bool]
 
+# Why a linear layer stays float.
+KEPT_IN_FLOAT32 = "the model keeps the weight in float32"
+READ_BY_PARENT = "the model computes with the weight outside the layer"
+_NOT_PLAIN = "they have a forward of their own or a computed weight"
+
 
 def select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if is_called_linear(module) and wanted(name, module)
-    }
-    custom = [name for name, layer in layers.items() if not is_plain(layer)]
-    if custom:
+    """Those of the wanted layers that can be packed. It warns of the others."""
+    layers, left = sort_layers(model, wanted)
+    for reason, names in left.items():
         warnings.warn(
-            "quantize_: left these layers alone, because they have a forward of their own or a "
-            f"computed weight: {', '.join(map(repr, custom))}",
+            f"quantize_: left these layers alone, because {reason}: {', '.join(map(repr, names))}",
             stacklevel=3,
         )
-    return {name: layer for name, layer in layers.items() if name not in custom}
+        if reason != _NOT_PLAIN:
+            for name in names:
+                accept_portable_state(model.get_submodule(name))
+    return layers
+
+
+def sort_layers(
+    model: nn.Module, wanted: Filter
+) -> tuple[dict[str, nn.Module], dict[str, list[str]]]:
+    """The wanted layers that can be packed, by name, and the names of the others, by reason."""
+    reasons = dict.fromkeys(find_read_layers(model), READ_BY_PARENT)
+    reasons |= dict.fromkeys(_find_float32_layers(model), KEPT_IN_FLOAT32)
+    layers = {}
+    left: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        if is_called_linear(module) and wanted(name, module):
+            if reason := reasons.get(module) if is_plain(module) else _NOT_PLAIN:
+                left.setdefault(reason, []).append(name)
+            else:
+                layers[name] = module
+    return layers, left
+
+
+def _find_float32_layers(model: nn.Module) -> set[nn.Module]:
+    """Those of Transformers' 16-bit models. Their values may not fit in 16 bits."""
+    return {
+        layer
+        for whole in filter(is_model, model.modules())
+        if any(each.dtype in (torch.float16, torch.bfloat16) for each in whole.parameters())
+        for layer in filter(is_called_linear, whole.modules())
+        if layer.weight.dtype == torch.float32
+    }
+
+
+def accept_portable_state(layer: nn.Module) -> None:
+    """Lets a layer that must stay float load a state dict in which it is quantised."""
+    if not layer._load_state_dict_pre_hooks:
+        layer.register_load_state_dict_pre_hook(_dequantize_state)
+
+
+# Pickles name this function: keep it importable from here.
+def _dequantize_state(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if tensors := _portable.take_from_state(state, f"{prefix}weight"):
+        weight = _portable.decode(tensors).dequantize(layer.get_parameter("weight").dtype)
+        weight = weight.T.contiguous() if is_conv1d(layer) else weight
+        state[f"{prefix}weight"] = weight.to(tensors["format"].device)
 
 
 def is_called_linear(module: nn.Module) -> bool:

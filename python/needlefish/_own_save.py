@@ -1,4 +1,4 @@
-"""Stops Transformers' `save_pretrained`, which would write packed layers as nothing loads them."""
+"""Stops a model's own `save_pretrained`, which would write packed layers as nothing loads them."""
 
 import sys
 from itertools import pairwise
@@ -8,27 +8,42 @@ from typing import NoReturn
 from torch import nn
 
 from needlefish._packed_weight import PackedWeight
-from needlefish._transformers.modules import SAVE_METHOD, is_model
+from needlefish._transformers.modules import MODELING
+
+# The modules and names of the classes whose `from_pretrained` would leave such layers random.
+_SAVING_CLASSES = {
+    (MODELING, "PreTrainedModel"),
+    ("diffusers.models.modeling_utils", "ModelMixin"),
+    ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin"),
+}
+_SAVING_MODULES = {module for module, _ in _SAVING_CLASSES}
 
 
 # Pickles name this function: keep it importable from here.
 def refuse(*_: object, **__: object) -> NoReturn:
     raise ValueError(
-        "save_pretrained: Transformers cannot save needlefish's layers; "
-        "use needlefish.save_pretrained(model, folder)"
+        "save_pretrained: the model's own from_pretrained could not load needlefish's layers; use "
+        "needlefish.save_pretrained(model, folder) for a model of Transformers, and state_dict() "
+        "for any other"
     )
 
 
 def guard(model: nn.Module) -> None:
-    """Has each Transformers model with packed weights refuse before it writes any file."""
-    for module in filter(is_model, model.modules()):
-        if any(isinstance(each, PackedWeight) for each in module.parameters()):
+    """Has each such model with packed weights refuse before it writes any file."""
+    for module in model.modules():
+        saves = any(
+            (cls.__module__, cls.__name__) in _SAVING_CLASSES for cls in type(module).__mro__
+        )
+        if saves and any(isinstance(each, PackedWeight) for each in module.parameters()):
             vars(module)["save_pretrained"] = refuse
 
 
 def refuse_if_saving() -> None:
     """For a layer that is asked for its state, and whose model `guard` may never have seen."""
     for (called, _), (caller, _) in pairwise(walk_stack(sys._getframe())):
-        names = (caller.f_globals.get("__name__"), caller.f_code.co_name, called.f_code.co_name)
-        if names == (*SAVE_METHOD, "state_dict"):
+        is_saving = (caller.f_code.co_name, called.f_code.co_name) == (
+            "save_pretrained",
+            "state_dict",
+        )
+        if is_saving and caller.f_globals.get("__name__") in _SAVING_MODULES:
             refuse()

@@ -16,7 +16,10 @@ from needlefish._fusion._layers import FusedLinear
 from problems import capture
 from reference import expect
 
-pytestmark = pytest.mark.usefixtures("_one_thread")
+pytestmark = [
+    pytest.mark.usefixtures("_one_thread"),
+    pytest.mark.filterwarnings("ignore:fuse. joined nothing"),
+]
 
 SIZES = {
     "vocab_size": 64,

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import pickle
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -13,11 +14,14 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import needlefish as nf
 from needlefish._fusion._layers import FusedLinear
 
+pytestmark = pytest.mark.filterwarnings("ignore:fuse. joined nothing")
+
 SOURCE = """
 import functools
 import torch
 from torch import nn
 from torch.nn import functional as F
+from transformers.utils.deprecation import deprecate_kwarg
 
 def doubled(function):
     return functools.wraps(function)(lambda *arguments: 2 * function(*arguments))
@@ -36,6 +40,7 @@ class Block(Base):
         super().__init__()
         self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
         self.act, self.relu_ = nn.SiLU(), nn.ReLU(inplace=True)
+        self.rate = 0.5
         self.h, self.norm = torch.zeros(3, 32), nn.LayerNorm(32)
 
     def keep(self, x):
@@ -123,7 +128,9 @@ def fuse(block):
             ";     self.h = x; return p",
             "",
         ),
-        ("p = self.a(x); _ = self.bump(p); q = self.b(x); self.last = x; return p - q", "ab"),
+        ("p = self.a(x); _ = self.bump(p); q = self.b(x); return p - q", ""),
+        ("p = F.dropout(self.a(x), self.rate, False); return p - self.b(x)", "ab"),
+        ("p = self.a(x); _ = torch.relu_(self.h); return p - self.b(x)", ""),
         ("self.h = x; p = torch.tanh(self.norm(self.a(x))); return p - self.b(x)", "ab"),
         (f"x = self.norm(x); {GATED}", "ab:swiglu"),
         ("x = self.norm(x); return F.gelu(self.a(x)) * self.b(x)", "ab:geglu"),
@@ -266,7 +273,7 @@ def test_a_layer_that_an_outer_module_reads_is_left(make):
 
 
 def test_a_hooked_activation_still_runs(make):
-    block = make(GATED)
+    block = make("g = self.a(x); u = self.b(x); return self.act(g) * u")
     block.act.register_forward_hook(lambda _, x, y: 2 * y)
     assert fuse(block) == "ab"
 
@@ -281,11 +288,47 @@ def test_a_forward_that_is_not_its_source_is_left(make, tmp_path):
         assert reason in nf.not_fused(block)["a"]
 
 
-def test_a_pickle_is_refused_if_its_forward_has_changed(make):
-    stored = pickle.dumps(nf.fuse(make(GATED)))
-    make(THREE.replace("self.b(x)", "self.b(other)"))
-    with pytest.raises(ValueError, match="the forward that calls a, b has changed"):
-        pickle.loads(stored.replace(b"block0", b"block1"))
+def test_a_decorator_that_renames_keywords_still_does(make):
+    block = make("return self.a(x) - self.b(x) * scale", '@deprecate_kwarg("s", "99", "scale")')
+    x = torch.randn(3, 32)
+    expected = block(x, scale=5)
+    assert fuse(block) == "ab"
+    with pytest.warns(FutureWarning, match="`s` is deprecated"):
+        torch.testing.assert_close(block(x, s=5), expected)
+
+
+@torch.no_grad()
+def test_a_module_may_be_given_its_own_state(make):
+    block = make("p = self.a(x); _ = self.bump(p); return self.b(x)")
+    expected = block.b(block.h + 1)
+    torch.testing.assert_close(nf.fuse(block)(block.h), expected)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return self.a(x) - self.b(x + 1) + self.c(x)",
+        "self.h = x; p = self.a(x); _ = self.bump(p); return p - self.b(x) + self.c(x)",
+    ],
+)
+def test_a_pickle_whose_joins_are_no_longer_safe_runs_apart(make, body):
+    block, changed = make(THREE), make(body)
+    changed.load_state_dict(block.state_dict())
+    loaded = pickle.loads(pickle.dumps(nf.fuse(block)).replace(b"block0", b"block1"))
+    changed.h = loaded.h
+    with pytest.warns(UserWarning, match="pickled with joins that are not known to be safe"):
+        torch.testing.assert_close(results(loaded), results(changed))
+
+
+def test_joining_nothing_warns(make):
+    with pytest.warns(UserWarning, match="joined nothing in this Block.*decorated") as caught:
+        nf.fuse(make(GATED, "@doubled"))
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="joined nothing.*no quantised layers"):
+        nf.fuse(nn.Linear(4, 4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        nf.fuse(nf.fuse(make(GATED)))
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,31 @@ def test_the_binding_needs_none_of_pytorchs_cpp_symbols():
     symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "aoti_torch_library_def" in symbols
     assert re.findall(r".*\b(?:at|c10|torch|caffe2)::.*", symbols) == []
+
+
+# Transformers does not document these attributes of its models, configs and layers.
+UNDOCUMENTED = {
+    *("_from_config", "_get_dtype_plan", "_tp_size", "_weight_conversions", "_apply_gate"),
+    *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected", "_old_forward"),
+    *("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_tied_weights_keys", "_tp_plan"),
+    *("all_tied_weights_keys", "get_expanded_tied_weights_keys", "named_non_persistent_buffers"),
+    *("hf_quantizer", "is_remote_code", "_process_model_before_weight_loading"),
+}
+
+
+def uses_of_internals(path):
+    """Of Transformers: its submodules, whether imported or named, and undocumented attributes."""
+    yield from (name for name in imported_names(path) if re.match(r"transformers\.\w+\.", name))
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        match node:
+            case ast.Constant(str(name)) | ast.alias(name) if re.match(r"transformers\.", name):
+                yield name
+            case ast.Attribute(attr=name) | ast.Constant(str(name)) | ast.FunctionDef(name):
+                yield from {name} & UNDOCUMENTED
+
+
+def test_only_the_adapter_uses_transformers_internals():
+    root = ROOT / "python" / "needlefish"
+    users = {path.relative_to(root): set(uses_of_internals(path)) for path in root.rglob("*.py")}
+    assert users[Path("_transformers", "loading.py")]
+    assert {p: uses for p, uses in users.items() if uses and p.parts[0] != "_transformers"} == {}

@@ -6,25 +6,25 @@ Reading the source covers every path through a forward, where a trace would show
 import ast
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from types import FunctionType
 from typing import NamedTuple
 
 from needlefish._fusion._gating import Gating, find_gating
 from needlefish._fusion._source import Source, Unfusable
-from needlefish._fusion._syntax import (
+from needlefish._syntax import (
     always_evaluated,
     blocks,
     child_name,
     dotted_name,
     end_of,
-    may_precede,
     stored_names,
 )
 
 # Methods that change neither their tensor nor their arguments.
 _HARMLESS = {"chunk", "contiguous", "permute", "reshape", "size", "split", "transpose", "view"}
 
-# Whether the callable of this dotted name can reach no tensor but its arguments.
+# Whether what has this dotted name leads to no tensor but those that it is called with.
 IsSealed = Callable[[tuple[str, ...]], bool]
 
 
@@ -78,13 +78,25 @@ class Forward:
         return list(groups.values())
 
     def hazard(self, layers: Sequence[str], is_sealed: IsSealed) -> str | None:
-        """For layers of one group: where something might write to x before the last call."""
+        """For layers of one group: where something might write to x before the last call.
+
+        `self` and any global may lead to x, since a caller can pass a module its own buffer.
+        """
         calls = [self.calls[name] for name in layers]
         nodes, positions = [call.node for call in calls], [call.position for call in calls]
         x, end = calls[0].x, max(map(end_of, nodes))
         *earlier, last = calls[0].block[min(positions) : max(positions) + 1]
         outputs: set[str] = set()  # Any other variable may be x by another name.
-        is_exposed = self._may_expose(x, calls[0].block[min(positions)])
+
+        def is_harmless(node: ast.AST) -> bool:
+            return (
+                bool(path := dotted_name(node)) and path[0] not in self._locals and is_sealed(path)
+            )
+
+        def is_method_of_output(node: ast.AST) -> bool:
+            return (
+                isinstance(node, ast.Attribute) and not is_harmless(node) and is_apart(node.value)
+            )
 
         def is_apart(node: ast.AST) -> bool:
             """Whether its value can share no memory with x."""
@@ -93,12 +105,12 @@ class Forward:
                     return True
                 case ast.Call(ast.Attribute(tensor, method)) if method in _HARMLESS:
                     return is_apart(tensor)
-                case ast.Call(callee, arguments, keywords) if is_exposed and (
-                    (path := dotted_name(callee)) and path[0] not in self._locals
-                ):
-                    return is_sealed(path) and all(map(is_apart, [*arguments, *keywords]))
+                case ast.Call(callee, arguments, keywords) if not is_method_of_output(callee):
+                    return is_harmless(callee) and all(map(is_apart, [*arguments, *keywords]))
+                case ast.Name() | ast.Attribute() if is_harmless(node):
+                    return True
                 case ast.Name(name):
-                    return name in outputs if name in self._locals else not is_exposed
+                    return name in outputs
             return all(map(is_apart, ast.iter_child_nodes(node)))
 
         def may_write(node: ast.AST) -> bool:
@@ -125,44 +137,25 @@ class Forward:
                 outputs -= stored
         return None
 
-    def _may_expose(self, x: str, statement: ast.stmt) -> bool:
-        """Whether, by this statement, the forward may have made `self` or a global lead to x."""
-
-        def exposes(node: ast.AST) -> bool:
-            match node:
-                case ast.Call(ast.Attribute(_, method)) if method in _HARMLESS:
-                    return False
-                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                    return True
-                case ast.Name(name, ast.Store()) | ast.MatchAs(name=name):
-                    return name == x
-            return isinstance(node, ast.Call | ast.AugAssign | ast.Global | ast.Nonlocal)
-
-        earlier = may_precede(self._source.definition.body, statement)
-        return x in self._source.code.co_freevars or any(map(exposes, earlier))
-
     def gating(self, layers: Sequence[str]) -> Gating | None:
         """How the outputs of exactly these layers gate each other, if they do."""
         calls = {self.calls[name].node: name for name in layers}
         found = find_gating(self._source.definition.body, calls, self._source.code.co_cellvars)
         return found if found and found.activation[0] not in self._locals else None
 
+    def allows(self, join: Join) -> bool:
+        """Whether it calls and gates these layers as the forward did in which they were joined."""
+        if set(join.layers) not in map(set, self.by_input(join.layers)):
+            return False
+        gating = self.gating(join.layers)
+        return not join.is_gated or (gating is not None and gating.layers == join.layers)
+
     def rewritten(self, joins: Iterable[Join]) -> FunctionType:
         """Calls each join's child, which gives the gated product or else the outputs by layer."""
         replacements: dict[ast.AST, str] = {}
         insertions: dict[ast.AST, list[str]] = defaultdict(list)
         for join in joins:
-            # An unpickled model brings joins that were found in another release's source.
-            is_found = set(join.layers) in map(set, self.by_input(join.layers))
-            gating = self.gating(join.layers) if is_found and join.is_gated else None
-            is_gated = gating is not None and gating.layers == join.layers
-            # What the forward calls was judged when there was a module to ask.
-            if (
-                not is_found
-                or is_gated != join.is_gated
-                or self.hazard(join.layers, lambda _: True)
-            ):
-                raise Unfusable(f"the forward that calls {', '.join(join.layers)} has changed")
+            gating = self.gating(join.layers) if join.is_gated else None
             result = f"_{join.name}"
             first = min((self.calls[name] for name in join.layers), key=lambda call: call.position)
             insertions[first.block[first.position]].append(
@@ -173,3 +166,12 @@ class Forward:
             else:  # Popped, so that each output is freed as early as it was.
                 replacements |= {self.calls[n].node: f"{result}.pop({n!r})" for n in join.layers}
         return self._source.edited(replacements, insertions)
+
+
+@cache
+def read_forward(function: object) -> Forward | str:
+    """One that is shared, and so must not be rewritten; or else why it cannot be read."""
+    try:
+        return Forward(function)
+    except Unfusable as reason:
+        return str(reason)

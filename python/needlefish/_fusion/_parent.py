@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from needlefish._fusion._forward import Forward, Join
+from needlefish._fusion._callees import is_observed, is_sealed
+from needlefish._fusion._forward import Forward, Join, read_forward
 from needlefish._fusion._layers import FusedLinear, FusedPart
 
 
@@ -19,9 +20,18 @@ class FusedParent(nn.Module):
     _joins: tuple[Join, ...]
     _unfused_class: type[nn.Module]
     _bypassed: dict[str, object]  # By attribute, the layers and activations that it never calls.
+    _is_outdated = False  # Whether it was unpickled with joins that are not known to be safe.
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _blank, (self._unfused_class, self._joins), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle brings joins that were found by another release, or in another forward."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        forward = _forward_that_allows(self._unfused_class, self._joins)
+        self._is_outdated = forward is None or any(
+            forward.hazard(join.layers, partial(is_sealed, self)) for join in self._joins
+        )
 
     def _load_from_state_dict(
         self,
@@ -57,16 +67,20 @@ class FusedParent(nn.Module):
 def fused_class(original: Any, joins: tuple[Join, ...]) -> type[FusedParent]:
     """It has the original's name, which Transformers and Accelerate go by."""
     unfused_forward: Callable[..., Any] = original.forward
-    fused_forward = Forward(unfused_forward).rewritten(joins)
+    is_allowed = _forward_that_allows(original, joins) is not None
+    fused_forward = Forward(unfused_forward).rewritten(joins) if is_allowed else unfused_forward
 
     @wraps(unfused_forward)
     def forward(self: FusedParent, *args: Any, **kwargs: Any) -> Any:
         if _can_bypass(self):
             return fused_forward(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
+            cause = "was hooked or replaced after fusing"
+            if self._is_outdated:
+                cause = "was pickled with joins that are not known to be safe in its forward"
             warnings.warn(
-                f"fuse: a layer of a {original.__name__} was hooked or replaced after fusing, so "
-                "its layers run apart, and more slowly than before. Do that before fusing",
+                f"fuse: a layer of a {original.__name__} {cause}, so its layers run apart, and "
+                "more slowly than before. Build the model again, and fuse it last",
                 stacklevel=1,
             )
         return unfused_forward(self, *args, **kwargs)
@@ -76,18 +90,14 @@ def fused_class(original: Any, joins: tuple[Join, ...]) -> type[FusedParent]:
     return type(original.__name__, (FusedParent, original), members)
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling it runs more than its class's forward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def _forward_that_allows(original: Any, joins: tuple[Join, ...]) -> Forward | None:
+    forward = read_forward(original.forward)
+    return forward if isinstance(forward, Forward) and all(map(forward.allows, joins)) else None
 
 
 def _can_bypass(parent: FusedParent) -> bool:
+    if parent._is_outdated:
+        return False
     for name, bypassed in parent._bypassed.items():
         children = parent._modules
         if (children[name] if name in children else getattr(parent, name)) is not bypassed:

@@ -11,20 +11,14 @@ from typing import NamedTuple
 from torch import nn
 
 from needlefish._checks import first_difference
-from needlefish._fusion._forward import Forward, Join
+from needlefish._fusion._callees import is_observed, is_sealed, look_up
+from needlefish._fusion._forward import Forward, Join, read_forward
 from needlefish._fusion._gating import gated_form
-from needlefish._fusion._parent import is_observed
-from needlefish._fusion._source import Unfusable, nested_code
+from needlefish._fusion._source import Unfusable
 from needlefish._module import Linear
 from needlefish._quantized_weight import QuantizedWeight
 from needlefish._slicing import difference
-from needlefish._transformers.modules import is_activation_or_norm
-
-# Where the layers and functions are defined that write to nothing but their arguments.
-_SEALED_MODULES = {
-    *("torch", "torch._C._nn", "torch.nn.functional"),
-    *(f"torch.nn.modules.{kind}" for kind in ("activation", "dropout", "normalization")),
-}
+from needlefish._syntax import names_in
 
 
 class Fusion(NamedTuple):
@@ -46,7 +40,7 @@ class Survey:
         self._holders = Counter(map(id, held))
         self._outer_names: dict[nn.Module, set[str]] = {m: set() for m in modules}
         for module in modules:
-            names = _names_in(inspect.unwrap(type(module).forward))
+            names = names_in(inspect.unwrap(type(module).forward))
             for inner in list(module.modules())[1:]:
                 self._outer_names[inner] |= names
 
@@ -119,17 +113,9 @@ def possible_fusions(parent: nn.Module, sizes: Mapping[str, int]) -> Iterator[Fu
 def _read_forward(parent: nn.Module) -> Forward:
     if "forward" in vars(parent):
         raise Unfusable("its parent's forward has been replaced, as a device map's hooks do")
-    if isinstance(forward := _forward_or_refusal(type(parent).forward), str):
+    if isinstance(forward := read_forward(type(parent).forward), str):
         raise Unfusable(forward)
     return forward
-
-
-@cache
-def _forward_or_refusal(function: object) -> Forward | str:
-    try:
-        return Forward(function)
-    except Unfusable as reason:
-        return str(reason)
 
 
 def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) -> Fusion:
@@ -138,7 +124,7 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
     ungated, gating = Fusion(layers), forward.gating(layers)
     if gating is None or _hazard(parent, forward, layers):
         return ungated
-    activation, gate = _look_up(parent, gating.activation), None
+    activation, gate = look_up(parent, gating.activation), None
     match gating.activation:
         case ("self", name):
             gate = (name, activation)
@@ -152,24 +138,7 @@ def _fusion_of(parent: nn.Module, forward: Forward, sizes: Mapping[str, int]) ->
 
 
 def _hazard(parent: nn.Module, forward: Forward, layers: Sequence[str]) -> str | None:
-    return forward.hazard(layers, partial(_is_sealed, parent))
-
-
-def _is_sealed(parent: nn.Module, path: Sequence[str]) -> bool:
-    callee = _look_up(parent, path)
-    if isinstance(callee, nn.Module) and is_observed(callee):
-        return False
-    return is_activation_or_norm(callee) or getattr(callee, "__module__", None) in _SEALED_MODULES
-
-
-def _look_up(parent: nn.Module, path: Sequence[str]) -> object:
-    """What a dotted name that starts at `self` or a global means in its forward, or None."""
-    start, *attributes = path
-    scope = inspect.unwrap(type(parent).forward).__globals__
-    found = parent if start == "self" else scope.get(start)
-    for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return found
+    return forward.hazard(layers, partial(is_sealed, parent))
 
 
 def _partition(
@@ -212,13 +181,6 @@ def _has_state_hooks(layer: nn.Module) -> bool:
     return any(hooks for name, hooks in vars(layer).items() if "state_dict" in name)
 
 
-def _names_in(function: object) -> set[str]:
-    """The attributes and globals that its code names."""
-    if not isinstance(function, FunctionType):
-        return set()
-    return {name for code in nested_code(function.__code__) for name in code.co_names}
-
-
 @cache
 def _names_in_other_methods(module_class: type) -> set[str]:
     methods = (
@@ -228,4 +190,4 @@ def _names_in_other_methods(module_class: type) -> set[str]:
         for name, member in vars(base).items()
         if name not in ("__init__", "forward") and isinstance(member, FunctionType)
     )
-    return {name for method in methods for name in _names_in(inspect.unwrap(method))}
+    return {name for method in methods for name in names_in(inspect.unwrap(method))}

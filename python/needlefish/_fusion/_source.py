@@ -2,10 +2,11 @@
 
 import ast
 import linecache
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from needlefish._syntax import nested_code
 from needlefish._transformers.modules import passes_call_on
 
 
@@ -67,13 +68,6 @@ class Source:
         place = (self.code.co_name, self.code.co_firstlineno)
         file = compile(self._file, self.code.co_filename, "exec", dont_inherit=True)
         return next((c for c in nested_code(file) if (c.co_name, c.co_firstlineno) == place), None)
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 def _copy(old: FunctionType, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:

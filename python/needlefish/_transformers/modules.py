@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 _ACTIVATIONS = "transformers.activations"
-_MODELING = "transformers.modeling_utils"
+MODELING = "transformers.modeling_utils"  # Where `PreTrainedModel` is defined.
 _GATED_FORMS = {
     "SiLUActivation": "swiglu",
     "GELUActivation": "geglu",
@@ -18,9 +18,6 @@ _GATED_FORMS = {
     "FastGELUActivation": "geglu_tanh",
     "AccurateGELUActivation": "geglu_tanh",
 }
-
-# The module and the name of the method that writes a model's state dict to a folder.
-SAVE_METHOD = (_MODELING, "save_pretrained")
 
 
 class ExpertsTraits(NamedTuple):
@@ -35,7 +32,7 @@ class ExpertsTraits(NamedTuple):
 
 def is_model(module: nn.Module) -> bool:
     """Whether it is a `PreTrainedModel`."""
-    return isinstance(module, getattr(sys.modules.get(_MODELING), "PreTrainedModel", ()))
+    return isinstance(module, getattr(sys.modules.get(MODELING), "PreTrainedModel", ()))
 
 
 def is_conv1d_class(cls: type) -> bool:

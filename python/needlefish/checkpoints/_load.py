@@ -13,10 +13,12 @@ from transformers import GenerationConfig, PreTrainedModel
 from needlefish import _own_save
 from needlefish._convert import quantize_
 from needlefish._float_experts import GATE_UP, STACKS, become_experts
+from needlefish._float_layers import accept_portable_state, is_conv1d
 from needlefish._packed_weight import PackedWeight, as_parameter, pack
 from needlefish._quantized_weight import QuantizedWeight, quantize
 from needlefish._squared_relu import SquaredRelus
 from needlefish._transformers.quantizer import Deferred, remove_quantizer
+from needlefish.checkpoints import _kept
 from needlefish.checkpoints._bitmask import read_expanded
 from needlefish.checkpoints._description import LayerDescription
 from needlefish.checkpoints._errors import first_of, located
@@ -24,7 +26,7 @@ from needlefish.checkpoints._parallel import Cut, Sharding, join_group
 from needlefish.checkpoints._plan import Plan, PlannedLayer
 from needlefish.checkpoints._quantizer import LoadingConfig
 from needlefish.checkpoints._request import checked_device, make_plan
-from needlefish.checkpoints._source import GENERATION_CONFIG, Folder, open_source
+from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG, Folder, open_source
 from needlefish.checkpoints._stored import StoredLayer, decode, read_unapplied
 from needlefish.checkpoints._stored_stack import StoredStack
 from needlefish.checkpoints._tensors import Header, Read, tensor_reader
@@ -55,8 +57,9 @@ class _Stream:
         cut_names = {plan.stored_name(key): key for key in floats}
         for name, header in plan.plain.items():
             self._add(name, cut_names.get(name, ""), partial(self._plain, header))
-        for key, router in plan.routers.items():
-            self._add(key, key, partial(self._router, router))
+        for key, stored in plan.dequantized.items():
+            is_transposed = is_conv1d(plan.skeleton.model.get_submodule(key.rpartition(".")[0]))
+            self._add(key, key, partial(self._dequantized, stored, is_transposed))
         for key, layer in plan.layers.items():
             if layer.weight is not None:
                 self._add(f"{layer.description.path}.weight", key, partial(self._layer, layer))
@@ -86,10 +89,12 @@ class _Stream:
         # What is read has any alignment, and the bits of a BLAS product depend on that.
         return cut(self._read(header)).to(device=device, dtype=dtype, copy=True)
 
-    def _router(self, stored: StoredLayer, cut: Cut, device: Any, dtype: torch.dtype) -> Any:
-        return cut(self._decode(stored, self._read).dequantize(dtype)).to(device)
+    def _dequantized(
+        self, stored: StoredLayer, is_transposed: bool, cut: Cut, device: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        weight = self._decode(stored, self._read).dequantize(dtype)
+        return cut(weight.T.contiguous() if is_transposed else weight).to(device)
 
-    # Their last argument may be float32, which would have the model feed that to a GPU kernel.
     def _layer(self, layer: PlannedLayer, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
         stored = layer.weight
         assert stored is not None
@@ -162,7 +167,10 @@ def load(
             output_loading_info=True,
         )
         _keep_unapplied(model, plan, read)
-    _check_loaded(model, plan, source, report["missing_keys"], stream.cut_keys)
+        if not sharding:  # A rank's share cannot be saved.
+            _kept.keep(model, plan.unused, source, read)
+    if missing := report["missing_keys"]:  # Transformers has given them random values.
+        raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
 
     model.name_or_path = model.config.name_or_path = source.name
     _finish_layers(model, plan)
@@ -184,6 +192,9 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
             late[layer.outline.scheme].add(layer.module_path)
         elif layer.outline.facts.has_squared_relu:
             squaring.append(layer.module_path)
+    for key in plan.dequantized:
+        if plan.skeleton.linear_layer(key):
+            accept_portable_state(model.get_submodule(key.removesuffix(".weight")))
     for path in plan.skeleton.experts:
         stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)
         if stack and stack.weight:
@@ -225,14 +236,16 @@ def _check_covered(plan: Plan, device_map: dict[str, Any]) -> None:
             raise ValueError(f"device_map must place every tensor, got no device for {key}")
 
 
-def _generation_config(source: Folder) -> GenerationConfig | None:
-    values = source.read_json(GENERATION_CONFIG)
-    if values is None:
-        return None
+def _generation_config(source: Folder) -> GenerationConfig:
+    make: Callable[..., GenerationConfig]
+    file, make = GENERATION_CONFIG, GenerationConfig.from_dict
+    if source.read_json(file) is None:  # Older checkpoints have these settings in their config.
+        file, make = CONFIG, GenerationConfig.from_model_config
+    values = source.read_json(file) or {}
     try:
-        config: GenerationConfig = GenerationConfig.from_dict(values)
+        config: GenerationConfig = make(values)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{source.place(GENERATION_CONFIG)}: {error}") from error
+        raise ValueError(f"{source.place(file)}: {error}") from error
     return config
 
 
@@ -246,19 +259,3 @@ def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
             module = model.get_submodule(key.rpartition(".")[0])
             kept = vars(module).setdefault("_unapplied", {})
             kept[stack.weight.name] = stack.weight.read_unapplied(read)
-
-
-def _check_loaded(
-    model: PreTrainedModel, plan: Plan, source: Folder, missing: set[str], cut: set[str]
-) -> None:
-    """Catches what the plan cannot foresee of the tensors that Transformers fuses or splits."""
-    if missing:
-        raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
-    for key, tensor in model.named_parameters():
-        if isinstance(tensor, PackedWeight) or key in cut:
-            continue
-        if tensor.shape != (expected := plan.skeleton.tensors[key].shape):
-            raise ValueError(
-                f"{source.name}: {key}: the config makes its shape {list(expected)}, but its "
-                f"stored parts make {list(tensor.shape)}"
-            )

@@ -10,7 +10,9 @@ from needlefish._scheme_facts import describe_scheme
 from needlefish.checkpoints import _config
 from needlefish.checkpoints._bitmask import join_bitmasks
 from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
+from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._plan import Plan
+from needlefish.checkpoints._size_limits import check_computed
 from needlefish.checkpoints._skeleton import Skeleton
 from needlefish.checkpoints._source import CONFIG, Folder
 from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
@@ -58,8 +60,14 @@ def make_plan(
     if dtype is None:
         dtype = _stored_dtype(config, headers)
         dtype = dtype if dtype in types else torch.bfloat16
-    skeleton = Skeleton(source, config, dtype, trust_remote_code)
-    return Plan(skeleton, reader, headers, gpu, dtype, scheme)
+    skeleton = Skeleton(source, config, headers, dtype, trust_remote_code)
+    plan = Plan(skeleton, reader, headers, gpu, dtype, scheme, settings)
+    if not plan.problems:  # Those name the tensor, and so say more.
+        with located(source.place(CONFIG)):
+            check_computed(skeleton.computed_tensors(headers), headers.values())
+        with located(source.name):
+            skeleton.check_converted(plan.plain)
+    return plan
 
 
 def checked_device(device: Any) -> torch.device:

@@ -4,29 +4,25 @@ import copy
 import json
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig
 
 from needlefish._float_experts import STACKS, Form, holds_float_experts, read_form
-from needlefish._float_layers import is_called_linear, is_plain
+from needlefish._float_layers import KEPT_IN_FLOAT32, READ_BY_PARENT, is_called_linear, is_plain
 from needlefish._transformers import loading
 from needlefish._transformers.modules import is_router
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._errors import located, show
+from needlefish._weight_uses import find_read_layers
+from needlefish.checkpoints import _config, _size_limits
+from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._model_class import make_model
 from needlefish.checkpoints._source import CONFIG, Folder
-
-# Transformers makes a Python object for each of these, even on the meta device.
-_MOST = {
-    re.compile(
-        r"(\w+_)?(n|num)_(\w+_)?(layers?|blocks)|(\w+_)?((en|de)coder_layers|depths?)"
-    ): 1024,
-    re.compile("num_labels"): 2**20,
-}
+from needlefish.checkpoints._tensors import Header
 
 # Transformers would choose another quantiser by the first, and refuse the folder by the last.
 _OVERRIDDEN = (*_config.KEYS, "transformers_weights")
@@ -41,15 +37,19 @@ class Skeleton:
         self,
         source: Folder,
         values: dict[str, Any],
+        headers: dict[str, Header],
         dtype: torch.dtype,
         trust_remote_code: bool,
     ) -> None:
         with located(source.place(CONFIG)):
-            _check_counts(values)
+            _size_limits.check_counts(values)
         try:
             self.config = _make_config(source, values, trust_remote_code)
-            with torch.device("meta"):
-                self.model = _make_model(copy.deepcopy(self.config), dtype, trust_remote_code)
+            config = copy.deepcopy(self.config)
+            with torch.device("meta"), _size_limits.bounded_building(headers.values()):
+                self.model = make_model(config, headers, dtype, trust_remote_code)
+        except _size_limits.TooLarge as error:
+            raise ValueError(f"{source.place(CONFIG)}: {error}") from None
         except Exception as error:  # A wrong value fails wherever the model's code meets it.
             cause = str(error).partition("\nException raised from")[0]  # Then comes a C++ stack.
             raise ValueError(
@@ -63,7 +63,27 @@ class Skeleton:
         self.experts = {
             path: read_form(each) for path, each in modules if holds_float_experts(each)
         }
+        self._read_layers = find_read_layers(self.model)
+        self._dtype = dtype
         self.conversions = loading.Conversions(self.model, self.tensors)
+
+    def computed_tensors(self, stored_names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Those that loading makes from the config, and so whose shape no stored tensor checks."""
+        optional = {key: each for key, each in self.tensors.items() if self.is_optional(key)}
+        for name in stored_names if optional else ():
+            for key in self.targets(name)[0]:
+                optional.pop(key, None)
+        return loading.transient_buffers(self.model) | optional
+
+    def check_converted(self, headers: dict[str, Header]) -> None:
+        """Refuses stored tensors that Transformers would fuse or split into a wrong shape."""
+        stored = {name: header.shape for name, header in headers.items()}
+        for key, shape in self.conversions.converted_shapes(stored):
+            if key in self.tensors and shape != (expected := list(self.tensors[key].shape)):
+                raise ValueError(
+                    f"{key}: the config makes its shape {expected}, but its stored parts make "
+                    f"{shape}"
+                )
 
     def targets(self, name: str) -> tuple[list[str], bool]:
         """The tensors that a stored one fills, and whether it is first split, fused or reshaped."""
@@ -88,6 +108,15 @@ class Skeleton:
         is_matrix = name == "weight" and self.tensors[key].dim() == 2
         return module if is_matrix and is_router(module) else None
 
+    def why_float(self, key: str) -> str | None:
+        """For the weight of a linear layer or a router: why it cannot be packed, if it cannot."""
+        layer = self.linear_layer(key)
+        if layer is None:
+            return "a router runs as floats"
+        if self.stays_float32(key, self._dtype):
+            return KEPT_IN_FLOAT32
+        return READ_BY_PARENT if layer in self._read_layers else None
+
     def form_of(self, key: str) -> Form | str | None:
         """None unless `key` is that of a stack of experts."""
         path, _, name = key.rpartition(".")
@@ -107,17 +136,8 @@ class Skeleton:
         return loading.may_be_unused(self.model, name)
 
     def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
-        return loading.stays_float32(self.model, key, dtype)
-
-
-def _check_counts(values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            _check_counts(value)
-        counts = value if isinstance(value, list) else [value]
-        for names, most in _MOST.items():
-            if names.fullmatch(key) and any(isinstance(n, int) and n > most for n in counts):
-                raise ValueError(f"{key} must be at most {most}, got {show(value)}")
+        is_built_so = dtype != torch.float32 and self.tensors[key].dtype == torch.float32
+        return is_built_so or loading.stays_float32(self.model, key, dtype)
 
 
 def _heeded(values: dict[str, Any]) -> dict[str, Any]:
@@ -147,19 +167,3 @@ def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = source.name
     return config
-
-
-def _make_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    own_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
-    if not own_classes:
-        for name in config.architectures or ():
-            named: Any = getattr(transformers, name, None)
-            is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
-            if is_model and named.config_class is type(config):
-                return loading.build(named, config, dtype=dtype)
-    is_causal = (
-        "AutoModelForCausalLM" in own_classes
-        or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    auto: Any = AutoModelForCausalLM if is_causal else AutoModel
-    return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)

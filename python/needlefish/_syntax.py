@@ -1,13 +1,28 @@
-"""Small questions about Python's syntax trees."""
+"""Small questions about Python's syntax trees and code objects."""
 
 import ast
 from collections.abc import Iterator
+from types import CodeType, FunctionType
 
 # Parts of these may run never, later, or many times.
 _CONDITIONAL = (
     *(ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
 )
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def names_in(function: object) -> set[str]:
+    """The attributes and globals that its code names."""
+    if not isinstance(function, FunctionType):
+        return set()
+    return {name for code in nested_code(function.__code__) for name in code.co_names}
 
 
 def blocks(block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
@@ -28,18 +43,6 @@ def always_evaluated(statement: ast.stmt) -> Iterator[ast.AST]:
         if not isinstance(node := pending.pop(), _CONDITIONAL):
             yield node
             pending += ast.iter_child_nodes(node)
-
-
-def may_precede(body: list[ast.stmt], statement: ast.stmt) -> Iterator[ast.AST]:
-    """The nodes that are written before one of its statements, or in a loop around it."""
-    start = statement.lineno, statement.col_offset
-    for node in (node for each in body for node in ast.walk(each)):
-        if isinstance(node, ast.For | ast.While) and statement in ast.walk(node):
-            yield from ast.walk(node)
-        elif isinstance(node, ast.stmt | ast.expr | ast.pattern) and (
-            (node.lineno, node.col_offset) < start
-        ):
-            yield node
 
 
 def stored_names(*trees: ast.AST) -> set[str]:
