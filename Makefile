@@ -4,11 +4,12 @@ JOBS ?= $(shell nproc)
 VENV ?= .venv
 BUILD ?= build
 VLLM_VENV ?= .venv-vllm
+NEWEST_VENV ?= .venv-newest
 CONSTRAINTS := constraints.txt
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
-	--constraint $(CONSTRAINTS)
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(PIP_INSTALL) --constraint $(CONSTRAINTS)
 unexport PYTHONDONTWRITEBYTECODE # Caching what is imported is far quicker than compiling it all.
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -20,7 +21,8 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 # that use every core give way to them, with nice.
 .PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
-	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz
+	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz test-oldest-transformers \
+	test-newest sweep-models written-checkpoints
 
 demo: build
 	$(BIN)/needlefish bench
@@ -37,6 +39,35 @@ test-cpp: build-tests
 # PyTorch's idle threads would otherwise spin on cores that other steps need.
 test-python: build-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+
+# The tests that use Transformers. They run with both ends of the versions that it may have.
+MODEL_TESTS := $(wildcard $(patsubst %,tests/python/test_%.py,architectures checkpoint_* cli_models \
+	convert fusion* model_sweep sparse_models tensor_parallel))
+OLDEST := $(abspath $(VENV))/oldest-transformers
+
+test-oldest-transformers: build-tests $(OLDEST)/.installed
+	PYTHONPATH=$(OLDEST) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:cacheprovider \
+		$(MODEL_TESTS)
+
+# It hides the environment's own Transformers, and shares its PyTorch.
+$(OLDEST)/.installed: tests/oldest-transformers.txt | $(VENV)/.dependencies
+	rm -rf $(OLDEST)
+	$(PIP_INSTALL) --target $(OLDEST) --requirement $<
+	touch $@
+
+# The wheel with whatever pip chooses today, in an environment of about 7 GB.
+test-newest: wheel
+	tests/newest.sh $(BUILD)/dist/*.whl $(NEWEST_VENV) $(MODEL_TESTS)
+
+sweep-models: build-tests
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) \
+		-m 'sweep or not sweep' -o tmp_path_retention_policy=failed tests/python/test_model_sweep.py
+
+# Has GPTQModel and AutoRound write tests/python/data/written again. They need their own PyTorch.
+written-checkpoints:
+	$(PYTHON) -m venv $(BUILD)/writers
+	$(BUILD)/writers/bin/python -m pip install --quiet --requirement tests/writers/requirements.txt
+	HF_HUB_OFFLINE=1 $(BUILD)/writers/bin/python tests/writers/write_checkpoints.py
 
 # ExecuTorch's tests of linear layers, from a folder with a conftest.py that points them at `lower`.
 test-upstream: build-tests
