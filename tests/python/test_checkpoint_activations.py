@@ -94,8 +94,9 @@ def test_other_activations_stay_float_and_are_saved_again(side, settings, tensor
     checkpoint.check(model)
     saved = check_saves_as_it_came(checkpoint, model, tmp_path / "out")
     assert saved["config_groups"]["group_0"][f"{side}_activations"] == settings
-    with pytest.warns(UserWarning, match="gptq cannot say .* had quantised activations"):
-        nf.save_pretrained(model, tmp_path / "gptq", format="gptq")
+    nf.save_pretrained(model, tmp_path / "gptq", format="gptq")
+    saved = json.loads((tmp_path / "gptq/config.json").read_text())["quantization_config"]
+    assert saved["needlefish_unapplied"]["activations"][UP] == {f"{side}_activations": settings}
 
 
 @pytest.mark.parametrize(
@@ -240,12 +241,6 @@ def test_qqq_that_disagrees_with_its_config_is_refused(changes, cause, tmp_path)
     ("scheme", "format", "changes", "cause"),
     [
         ("w4a8-g128", "qqq", {"scales": torch.full((128, 2), 0.1)}, "group scales in float16"),
-        (
-            "w4a8-g128",
-            "qqq",
-            {"scales": torch.full((128, 2), 20.0), "channel_scales": torch.ones(128)},
-            "to be an int8, got 160",
-        ),
         ("w4a8-g128", "qqq", {"scheme": "w4a16-g128"}, "QQQ holds w4a8 or w4a8-g128"),
         ("w4a8", "qqq", {"scheme": "w4a8-g128", "scales": torch.ones(128, 2)}, "one scheme"),
         ("wfp8afp8-t", "fp8", {"scheme": "wfp8a16-t"}, "one scheme"),

@@ -3,10 +3,12 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 
 import needlefish as nf
 from checkpoint_files import (
@@ -244,7 +246,7 @@ def test_scales_that_go_unused_are_warned_of(tmp_path):
     checkpoint.make_float(UP)
     checkpoint.tensors[f"{UP}.weight_scale"] = torch.ones(96, 1)
     checkpoint.tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
-    with pytest.warns(UserWarning, match=r"\(and 1 more\) is a scale .* will not be saved"):
+    with pytest.warns(UserWarning, match=r"\(and 1 more\) is a scale .* kept for saving"):
         load(checkpoint, tmp_path)
 
 
@@ -408,6 +410,32 @@ def test_a_hub_name_loads_from_the_cache_when_offline(tmp_path, monkeypatch):
     checkpoint.check(nf.from_pretrained("someone/model", revision="4bit"))
     with pytest.raises(ValueError, match=r"'someone/model', whose config\.json could not be"):
         nf.from_pretrained("someone/model")
+
+
+@pytest.mark.parametrize("failure", [OfflineModeIsEnabled("offline"), HTTPError("no route")])
+def test_cached_weights_of_any_name_load_without_the_hub(failure, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", Mock(side_effect=failure))
+    snapshot = tmp_path / "models--someone--model/snapshots" / ("1" * 40)
+    snapshot.mkdir(parents=True)
+    checkpoint = Checkpoint.make()
+    weights = snapshot / "gptq_model-4bit-32g.safetensors"
+    (checkpoint.write(snapshot) / "model.safetensors").rename(weights)
+    checkpoint.check(nf.from_pretrained("someone/model", revision=snapshot.name))
+    weights.unlink()
+    with pytest.raises(ValueError, match=rf"reached \({failure}\), and the file is not cached"):
+        nf.from_pretrained("someone/model", revision=snapshot.name)
+
+
+def test_shards_need_no_index_and_a_missing_one_is_named(tmp_path):
+    checkpoint = Checkpoint.make()
+    (checkpoint.write(tmp_path, shards=3) / "model.safetensors.index.json").unlink()
+    checkpoint.check(nf.from_pretrained(tmp_path))
+    for name in ["model-00003-of-00003.safetensors", "model-00001-of-00003.safetensors"]:
+        (tmp_path / name).unlink()
+        with pytest.raises(ValueError, match=f"{name}: the file is missing"):
+            nf.from_pretrained(tmp_path)
 
 
 def test_loading_shows_progress(tmp_path, capfd):

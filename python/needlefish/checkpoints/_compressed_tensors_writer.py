@@ -17,6 +17,8 @@ from needlefish.checkpoints._errors import located
 from needlefish.checkpoints._stored import Layout, encode
 from needlefish.checkpoints._writer import ANY, SavedLayer, as_pattern, commonest
 
+_HEADS = ("lm_head", "embed_out")
+
 
 class CompressedTensorsWriter:
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
@@ -30,7 +32,10 @@ class CompressedTensorsWriter:
             groups.append(json.dumps(_group(layer) | {SUFFIXES_KEY: layer.suffix}, sort_keys=True))
             # Loaders differ in which of the two paths they match.
             targets.setdefault(groups[-1], {}).update({layer.path: None, layer.module_path: None})
-        targets[commonest(groups)] = {"Linear": None}
+        usual = commonest(groups)
+        # To vLLM an output head is no Linear, and Transformers looks for the experts by name.
+        named = [p for p in targets[usual] if ANY in p or p.rpartition(".")[2] in _HEADS]
+        targets[usual] = dict.fromkeys(["Linear", *named])
         config_groups = {
             f"group_{number}": json.loads(group) | {"targets": list(map(_target, paths))}
             for number, (group, paths) in enumerate(targets.items())
@@ -71,8 +76,6 @@ class CompressedTensorsWriter:
             tensors["weight_global_scale"] = arrays.get("channel_scales", one).flatten()
         if weight.scheme == "mxfp4":
             tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
-        for kept in layer.unapplied.values():
-            tensors |= {suffix: tensor.clone() for suffix, tensor in kept["tensors"].items()}
         return tensors | input_tensors(arrays)
 
 
@@ -103,6 +106,8 @@ def _format(layer: SavedLayer) -> str:
     element = None if inputs is None else (inputs.get("type", "int"), inputs.get("num_bits", 8))
     if not layer.facts.is_integer:
         return "float-quantized" if element == ("float", 8) else "naive-quantized"
+    if layer.is_unpacked:
+        return "int-quantized"
     return "int-quantized" if element == ("int", 8) and layer.facts.bits == 8 else "pack-quantized"
 
 

@@ -21,7 +21,8 @@ from needlefish.checkpoints._stored import (
     plain_group_index,
 )
 from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._writer import SavedLayer, as_pattern, commonest
+from needlefish.checkpoints._vllm_reading import joined_layers
+from needlefish.checkpoints._writer import ANY, SavedLayer, as_pattern, commonest
 
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zero_points": "qzeros"}  # AWQ's too.
 
@@ -140,7 +141,10 @@ class GptqWriter:
             rules[layer.path] = _Rule(
                 layer.facts.bits, layer.group_size, layer.symmetric, layer.outline.has_group_index
             )
-        base = commonest(rules.values())
+        base = _base_rule(rules)
+        for path, parts in joined_layers(layers):  # vLLM matches rules with its own names.
+            if ANY not in path and len({rules[part.path] for part in parts}) == 1:
+                rules.setdefault(path, rules[parts[0].path])
         dynamic: dict[str, Any] = {
             f"-:{as_pattern(path)}": {} for path in float_paths if not _is_head(path)
         }
@@ -159,6 +163,16 @@ class GptqWriter:
         arrays = encode(weight, self._format)
         index = arrays.get("group_index", plain_group_index(weight.scheme, weight.shape[1]))
         return {name: arrays[role] for role, name in SUFFIXES.items()} | {"g_idx": index.flatten()}
+
+
+def _base_rule(rules: dict[str, _Rule]) -> _Rule:
+    """vLLM uses it wherever it misses a rule, which it always does for experts.
+
+    It would ignore zero points there, but refuses a checkpoint whose base rule has them.
+    """
+    asymmetric = [rule for rule in rules.values() if not rule.sym]
+    of_experts = [rule for path, rule in rules.items() if ANY in path]
+    return commonest(asymmetric or of_experts or rules.values())
 
 
 def _is_head(path: str) -> bool:

@@ -87,17 +87,16 @@ def _in_two_levels(weight: QuantizedWeight) -> QuantizedWeight:
     scales, channels = weight.scales.double(), weight.channel_scales
     codes = weight.codes.unflatten(1, (-1, _GROUP_SIZE))
     extremes = torch.stack(codes.aminmax(dim=2)).double() - 8
-    if channels is None:
-        # A power of two divides the scales exactly.
-        _, exponents = torch.frexp((extremes * scales).abs().amax(dim=(0, 2)) / 127)
-        channels = torch.exp2(exponents.float())
-        scales /= channels[:, None]
+    products = extremes * scales
+    # Powers of two move between the two levels exactly.
+    _, exponents = torch.frexp(products.abs().amax(dim=(0, 2)) / 127)
+    factors = torch.exp2(exponents.float())
+    if channels is not None:  # GPTQModel's own products may pass an int8, which its kernel clips.
+        fits = (products.round() == products.round().clamp(-128, 127)).all(dim=(0, 2))
+        factors[fits] = 1
+    scales /= factors[:, None]
+    channels = factors if channels is None else channels * factors
     if not torch.equal(scales.half().double(), scales):
         inexact = scales[scales.half().double() != scales][0].item()
         raise ValueError(f"QQQ holds group scales in float16, got one that would be {inexact}")
-    folded = (extremes * scales).round()
-    if folded.min() < -128 or folded.max() > 127:
-        raise ValueError(
-            f"QQQ needs each code times its group's scale to be an int8, got {folded.abs().max()}"
-        )
     return replace(weight, scales=scales.half(), channel_scales=channels)

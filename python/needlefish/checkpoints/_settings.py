@@ -42,6 +42,15 @@ class Settings:
     def overridden_by(self, other: "Settings | None") -> "Settings":
         return self if other is None else Settings(other.values, other.place, defaults=self)
 
+    def merged(self) -> dict[str, Any]:
+        """The values here and those that only a copy has. Sections are the last copy's."""
+        values: dict[str, Any] = {}
+        for each in (self, *self._copies):
+            for key, value in each.values.items():
+                if values.get(key) is None or (value and isinstance(value, dict)):
+                    values[key] = value
+        return {key: value for key, value in values.items() if value is not None}
+
     def get(self, *keys: str) -> Any:
         return self._find(*keys).value
 

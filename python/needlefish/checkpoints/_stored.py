@@ -196,6 +196,8 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
         del arrays["group_index"]
 
     scheme = outline.scheme
+    if layer.layout.format in ("gptq", "gptq_v2"):  # Their decoder takes no activations.
+        scheme = scheme.replace("afp8", "a16")
     if "zero_points" in arrays and outline.facts.zero_points == "none":
         scheme += "-zp"
     try:
@@ -204,7 +206,10 @@ def _decode_dense(layer: StoredLayer, read: Read) -> tuple[QuantizedWeight, str 
         cause = str(error).removeprefix("decode: ")
         role = next((role for role in reversed(ROLES) if role in cause and role in arrays), "codes")
         raise ValueError(f"{layer.arrays[role]}: {cause}") from error
-    return _settle_zero_points(from_operands(fields), layer)
+    weight = from_operands(fields)
+    if outline.facts.has_fp8_activations and "a16" in scheme:
+        weight = replace(weight, scheme=scheme.replace("a16", "afp8"))
+    return _settle_zero_points(weight, layer)
 
 
 def read_unapplied(layer: StoredLayer, read: Read) -> dict[str, Unapplied]:

@@ -1,0 +1,78 @@
+"""Keeps vLLM's own loaders from misreading a saved folder.
+
+vLLM joins layers such as q, k and v, gives the result one scheme, and does not check that a
+quantised model's parameters were all loaded. Where that would give another model, the config gets
+a setting that vLLM refuses and that other readers, our plugin among them, accept.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from needlefish.checkpoints._writer import ANY, SavedLayer
+
+REASON_KEY = "needlefish_vllm_would_misread"
+
+# vLLM's name for each joined layer, and the names of its parts.
+_JOINED = (
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("qkv_proj", ("query", "key", "value")),
+    ("merged_qkv", ("wq", "wk", "wv")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("gate_up_proj", ("w1", "w3")),
+    ("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa")),
+    ("fused_wqa_wkv", ("wq_a", "wkv")),
+    ("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", ("in_proj_b", "in_proj_a")),
+)
+
+
+def joined_layers(layers: Sequence[SavedLayer]) -> Iterator[tuple[str, list[SavedLayer]]]:
+    """The path of each layer that vLLM makes of several, and its quantised parts."""
+    by_path = {layer.path: layer for layer in layers}
+    for parent in dict.fromkeys(path.rpartition(".")[0] for path in by_path):
+        for name, parts in _JOINED:
+            paths = [f"{parent}.{part}" for part in parts]
+            if found := [by_path[path] for path in paths if path in by_path]:
+                yield f"{parent}.{name}", found
+
+
+def guarded_config(
+    config: dict[str, Any], layers: Sequence[SavedLayer], model_type: str
+) -> dict[str, Any]:
+    """A writer's config, which vLLM will either read as `layers` or refuse."""
+    method = config["quant_method"]
+    reason = next(_misreadings(method, layers, model_type), None)
+    if reason is None:
+        return config
+    config = config | {REASON_KEY: reason}
+    if method == "compressed-tensors":  # A group with no weights and no layers.
+        config["config_groups"] = config["config_groups"] | {REASON_KEY: {"targets": ["re:$"]}}
+    elif method == "gptq":  # Act-order, in a rule that matches no layer.
+        rule = {f"+:{REASON_KEY}$": {"desc_act": True, "group_size": 128}}
+        config["dynamic"] = config.get("dynamic", {}) | rule
+    elif method == "awq":  # Only vLLM has no default for it.
+        del config["zero_point"]
+    elif method == "fp8":  # Only vLLM minds the case.
+        config["activation_scheme"] = config["activation_scheme"].upper()
+    return config
+
+
+def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> Iterator[str]:
+    experts = [layer for layer in layers if ANY in layer.path]
+    if experts and model_type == "gpt_oss" and method != "mxfp4":
+        yield "it skips gpt-oss's experts unless they are in the mxfp4 format"
+    if model_type == "gpt2" and any(map(_has_byte_codes, layers)):
+        yield "it transposes GPT-2's weights, though these are stored as [N, K]"
+    for path, parts in joined_layers(layers):
+        if len({part.outline.scheme for part in parts}) > 1:
+            yield f"it gives all parts of {path} one scheme"
+        if len({part.divisors for part in parts}) > 1:
+            yield f"it gives all parts of {path} one global scale"
+    if method == "gptq" and len({layer.outline.scheme for layer in experts}) > 1:
+        yield "some of its kernels give all experts one scheme"
+
+
+def _has_byte_codes(layer: SavedLayer) -> bool:
+    """Such codes are stored under the name of a float weight."""
+    facts = layer.facts
+    return facts.has_fp8_weights or (facts.bits == 8 and facts.quantizes_activations)

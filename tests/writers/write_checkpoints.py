@@ -1,0 +1,134 @@
+"""Has GPTQModel and AutoRound write the tiny checkpoints in tests/python/data/written.
+
+Beside each goes products.safetensors: random inputs times each weight, as its writer reads it.
+These tools need a newer PyTorch than the tests use, so `make written-checkpoints` runs this.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
+
+WRITTEN = Path(__file__).parents[1] / "python/data/written"
+KEPT_FILES = ("config.json", "quantize_config.json", "quantization_config.json", "*.safetensors*")
+VOCABULARY = 32
+LENGTH = 32
+
+
+def write_float_model(folder, intermediate_size):
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=intermediate_size,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+        pad_token_id=0,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+
+
+def calibration():
+    return list(torch.randint(3, VOCABULARY, (16, 1, LENGTH)))
+
+
+def gptqmodel(config_class, backend, source, target, **settings):
+    """Returns the [N, K] weights that it reads from its own file."""
+    from gptqmodel import GPTQModel
+    from gptqmodel.nn_modules.qlinear import BaseQuantLinear
+    from gptqmodel.quantization import config
+
+    quantize_config = getattr(config, config_class)(offload_to_disk=False, **settings)
+    model = GPTQModel.load(source, quantize_config, device="cpu", dtype=torch.float16)
+    batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in calibration()]
+    model.quantize(batches, backend=backend)
+    model.save(target)
+    loaded = GPTQModel.load(target, device="cpu", backend=backend, dtype=torch.float16).model
+    return {
+        path: layer(torch.eye(layer.in_features, dtype=torch.float16)).T
+        for path, layer in loaded.named_modules()
+        if isinstance(layer, BaseQuantLinear)
+    }
+
+
+def auto_round(format, source, target, **settings):
+    """Returns the rounded weights that it means to export."""
+    from auto_round import AutoRound
+
+    sizes = {"iters": 0, "nsamples": 16, "seqlen": LENGTH, "disable_opt_rtn": True}
+    tool = AutoRound(source, dataset=calibration(), device_map="cpu", **sizes, **settings)
+    model, layers = tool.quantize()
+    weights = {
+        path: getattr(layer, "orig_layer", layer).weight.clone()
+        for path, layer in model.named_modules()
+        if layers.get(path, {}).get("bits", 16) < 16
+    }
+    tool.save_quantized(target, format=format)
+    return weights
+
+
+gptq = partial(gptqmodel, "GPTQConfig", "gptq_torch")
+awq = partial(gptqmodel, "AWQConfig", "awq_torch")
+fp8 = partial(gptqmodel, "FP8Config", "fp8_torch")
+qqq = partial(gptqmodel, "QQQConfig", "qqq_torch")
+
+# The first rule to match wins, and sorting these would put another first.
+RULES = {
+    r"-:.*\.o_proj": {},
+    r"+:model.*\.up_proj": {"bits": 8, "group_size": 64},
+    r"+:.*mlp": {"bits": 3},
+}
+BLOCKS = {"weight_scale_method": "block", "weight_block_size": [64, 32]}
+MIXED = {"up_proj": {"bits": 8}, "down_proj": {"bits": 3, "group_size": 32}, "o_proj": {"bits": 16}}
+
+CASES = {
+    "gptqmodel_gptq": gptq,
+    "gptqmodel_gptq_rules": partial(gptq, group_size=32, sym=False, desc_act=True, dynamic=RULES),
+    "gptqmodel_awq": awq,
+    "gptqmodel_fp8": partial(
+        fp8, dynamic={r".*\.q_proj": {"weight_scale_method": "tensor"}, r".*\.up_proj": BLOCKS}
+    ),
+    "gptqmodel_qqq": qqq,
+    "auto_round_gptq": partial(auto_round, "auto_gptq", layer_config=MIXED),
+    "auto_round_awq": partial(auto_round, "auto_awq"),
+    "auto_round_fp8": partial(auto_round, "fp8", scheme="FP8_BLOCK"),
+    "auto_round_w4a16": partial(auto_round, "llm_compressor", scheme="W4A16"),
+    "auto_round_fp8_static": partial(auto_round, "llm_compressor", scheme="FP8_STATIC"),
+    "auto_round_nvfp4": partial(auto_round, "llm_compressor", scheme="NVFP4"),
+    "auto_round_mxfp4": partial(auto_round, "llm_compressor", scheme="MXFP4"),
+}
+
+
+def write(name):
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, target = Path(scratch, "float"), Path(scratch, "quantized")
+        # QQQ has groups only where K is above 128.
+        write_float_model(source, 256 if name.endswith("qqq") else 128)
+        weights = CASES[name](str(source), str(target))
+        (config,) = target.rglob("config.json")
+        shutil.rmtree(WRITTEN / name, ignore_errors=True)
+        (WRITTEN / name).mkdir(parents=True)
+        for file in (file for pattern in KEPT_FILES for file in config.parent.glob(pattern)):
+            shutil.copyfile(file, WRITTEN / name / file.name)
+    inputs = torch.randn(2, 256)
+    products = {path: inputs[:, : w.shape[1]] @ w.float().T for path, w in weights.items()}
+    save_file(products | {"inputs": inputs}, WRITTEN / name / "products.safetensors")
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # Its default is too few on two cores.
+    for case in sys.argv[1:] or CASES:
+        write(case)
