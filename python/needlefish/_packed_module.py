@@ -119,7 +119,7 @@ class PackedModule(torch.nn.Module):
             cause = f"the layout {relaid._layout!r} in place of {getattr(self, name)._layout!r}"
         raise RuntimeError(
             f"load_state_dict: {prefix}{name} must be overwritten in place for a captured CUDA "
-            f"graph to see it, got {cause}. Delete every CUDA graph, load, and capture again"
+            f"graph to see it, got {cause}. Delete every CUDA graph first, or load into a copy"
         )
 
 

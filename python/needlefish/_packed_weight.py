@@ -53,6 +53,10 @@ class PackedWeight(Tensor):
         """The memory that it takes on its device."""
         return self._bytes.numel()
 
+    def element_size(self) -> float:  # type: ignore[override]
+        """The mean bytes of a weight, so that its product with `numel()` is still `nbytes`."""
+        return self.nbytes / self.numel()
+
     def unpack(self) -> QuantizedWeight:
         """Returns what was packed, bit for bit."""
         if self._layout in _blas.TYPES:
