@@ -15,6 +15,7 @@ from needlefish.cli import _rivals, _timing
 from needlefish.cli._bench import MODELS
 from needlefish.cli._measure import Shape
 from needlefish.cli._peers import LIBRARIES, Task, TorchInt4
+from needlefish.cli._peers._deep_gemm import by_columns
 from needlefish.cli._peers._humming import _words
 from needlefish.cli._peers._pytorch_codes import TorchFp8, TorchInt8
 from needlefish.cli._reference import Reference
@@ -33,7 +34,7 @@ ON_A_GPU = {
     "w4afp8-g128": {"Humming", "GemLite"},
     "w8a8": {"PyTorch int8", "Humming", "GemLite"},
     "wfp8afp8": {"PyTorch FP8", "Humming", "GemLite"},
-    "wfp8afp8-b128x128-ag128": {"PyTorch FP8", "Humming", "GemLite"},
+    "wfp8afp8-b128x128-ag128": {"PyTorch FP8", "Humming", "DeepGEMM", "GemLite"},
     "wfp8afp8-t-as": {"PyTorch FP8"},
     "wfp8afp8-2of4": {"PyTorch 2:4"},
     "w8a8-2of4": {"PyTorch 2:4"},
@@ -197,14 +198,23 @@ def test_hummings_words_hold_each_row_from_the_lowest_bit(bits):
     assert np.array_equal(digits.reshape(3, 64, bits) @ (1 << np.arange(bits)), codes.numpy())
 
 
+@pytest.mark.parametrize(("m", "column_stride"), [(1, 4), (4, 4), (130, 132)])
+def test_deepgemms_scales_of_x_are_in_columns_that_start_at_multiples_of_16_bytes(m, column_stride):
+    scales = torch.arange(3.0 * m).view(m, 3)
+    columns = by_columns(scales)
+    assert torch.equal(columns, scales)
+    assert columns.stride() == (1, column_stride)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [scheme for scheme, peers in ON_A_GPU.items() if peers])
-def test_pytorchs_gpu_peers_and_humming_are_right(bench, scheme):
+def test_pytorchs_gpu_peers_humming_and_deepgemm_are_right(bench, scheme):
     if "fp8" in scheme and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper has all of PyTorch's FP8 kernels")
-    has_humming = any(metadata.distributions(name="humming-kernels"))
-    expected = ON_A_GPU[scheme] - {"GemLite", None if has_humming else "Humming"}
-    options = ("--peer", "pytorch", "--peer", "humming", "--scheme", scheme)
+    optional = {"Humming": "humming-kernels", "DeepGEMM": "deep_gemm"}
+    absent = {name for name, each in optional.items() if not any(metadata.distributions(name=each))}
+    expected = ON_A_GPU[scheme] - absent - {"GemLite"}
+    options = ("--peer", "pytorch", "--peer", "humming", "--peer", "deepgemm", "--scheme", scheme)
     report = bench(*options, layers=("-n", "512", "-k", "1024"))
     for result in report["results"]:
         assert {peer["name"] for peer in result["peers"] if peer["correct"]} == expected, report

@@ -130,8 +130,8 @@ class Rivals:
         try:
             version, *_ = [metadata.version(package) for package in kind.packages]
         except metadata.PackageNotFoundError:
-            command = f"pip install {' '.join(kind.packages)}"
-            self._lines.append(f"{kind.name} is not installed: {command}")
+            advice = kind.installation or f"pip install {' '.join(kind.packages)}"
+            self._lines.append(f"{kind.name} is not installed: {advice}")
             return
         line = f"{kind.name}: {kind.packages[0]} {version}."
         if self._task.facts.quantizes_activations:
@@ -150,7 +150,7 @@ class Rivals:
             self._fail(name, what, error, layer, m)
 
     def _fail(self, name: str, what: str, error: Exception, layer: str, m: int | None) -> None:
-        reason = _first_line(error)
+        reason = first_line(error)
         try:
             self._wait()
         except RuntimeError:  # After a fault, nothing more can run in the process.
@@ -179,7 +179,7 @@ def _place(place: tuple[str, list[int]]) -> str:
     return f"{layer} at M = {', '.join(map(str, batches))}" if batches else layer
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0][:_LONGEST_REASON].rstrip(".")
     if isinstance(error, ValueError | RuntimeError) and text:
         return text

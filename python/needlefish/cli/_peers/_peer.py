@@ -1,9 +1,10 @@
 """What the benchmark asks of a peer."""
 
+import multiprocessing
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,10 +17,19 @@ from needlefish._scheme_facts import SchemeFacts
 
 Product = Callable[..., Tensor]
 BLOCK = 128  # The side of the only blocks of scales that any peer takes.
+_MOST_PROCESSES = 16  # Each takes about half a gigabyte of the GPU's memory.
 
 
 def compilers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+
+def compile_in_processes(jobs: Sequence[Callable[[], None]]) -> None:
+    """For a library that holds Python's lock while it compiles, and keeps its kernels on disk."""
+    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Peer(ABC):
 
     name: ClassVar[str]
     packages: ClassVar[tuple[str, ...]] = ("torch",)  # As pip names them, its own first.
+    installation: ClassVar[str | None] = None  # What to do, if pip cannot install them.
     devices: ClassVar[tuple[str, ...]] = ("cuda",)
     applies_scales: ClassVar[bool] = True
     most_copies: ClassVar[int | None] = None
