@@ -1,183 +1,254 @@
-"""Times the experts of Qwen3-30B-A3B, routed at random, in µs: each grouped GEMM, and the block.
+"""Times a model's experts, routed at random, in µs: each grouped GEMM, and the block.
 
-Run it as `python benchmarks/experts.py`. The method is that of `needlefish bench`. A few tokens
-read only a few experts, so there are as many copies as make the experts that are read cold.
+Run it as `python benchmarks/experts.py`. The method is that of `needlefish bench`: a scheme's GEMM
+takes turns with PyTorch's in bf16 and with the peers that are installed. A few tokens read only a
+few experts, so there are as many copies as make the experts that are read cold.
 """
 
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from importlib import metadata
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
+from expert_layers import CHOICES, DENSE, DTYPE, Routing, Stack, is_block_right
+from expert_peers import PEERS, GroupedPeer
 from torch import Tensor
 
 import needlefish as nf
-from needlefish._activation_functions import GATED
-from needlefish._packed_weight import _wrap
+from needlefish._scheme_facts import SchemeFacts
 from needlefish.cli import _timing
 from needlefish.cli._bench import _parse_batches
 from needlefish.cli._machine import device_name
 from needlefish.cli._options import choose_device
-from needlefish.cli._reference import Reference
-
-DTYPE = torch.bfloat16
-DENSE = "bf16"
-CHOICES = 8
-DISTINCT = 7  # Experts' values repeat, which spares quantising and packing them all on the host.
-# A block's output has been through six roundings to bfloat16, which leave it about 2⁻⁸ of its
-# token's root mean square from the exact one. No element should be 16 times that.
-BLOCK_TOLERANCE = 2.0**-4
+from needlefish.cli._peers._peer import Task, compilers
+from needlefish.cli._rivals import first_line
 
 
-class Stack:
-    """One projection of all experts."""
-
-    def __init__(self, scheme: str, count: int, n: int, k: int, device: torch.device) -> None:
-        values = torch.randn(DISTINCT, n, k, dtype=DTYPE, device=device) / k**0.5
-        distinct = [nf.quantize(each, "w16a16" if scheme == DENSE else scheme) for each in values]
-        self.references = [Reference(each, device) for each in distinct]
-        sources = torch.arange(count, device=device) % DISTINCT
-        if scheme == DENSE:
-            self.weight = values[sources]
-        else:
-            packed = nf.pack(distinct, device)
-            self.weight = _wrap(
-                packed._bytes[sources], (count, n, k), packed._layout, scheme, DTYPE
-            )
-
-    def multiply(self, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-        if isinstance(weight, nf.PackedWeight):
-            return nf.grouped_linear(x, weight, offsets)
-        return torch._grouped_mm(x, weight.mT, offsets)
+class Model(NamedTuple):
+    experts: int
+    hidden: int
+    inner: int
+    tokens: str
 
 
-@dataclass
-class Routing:
-    indices: Tensor  # [tokens, choices]
-    weights: Tensor
-    experts: Tensor  # Of each sorted row.
-    offsets: Tensor
-    share: float  # Of the experts, that have a row.
+MODELS = {
+    "qwen3-30b-a3b": Model(128, 2048, 768, "1,4,16,64,256,1024,4096"),
+    "deepseek-v3": Model(32, 7168, 2048, "1,16,128,512,2048"),  # One GPU's share, of eight.
+}
+BLOCK_FP8 = "wfp8afp8-b128x128-ag128"
+SCHEMES = ("w4a16-g32", "mxfp4", BLOCK_FP8)
+BF16, OURS = "bf16", "needlefish"
 
-    @staticmethod
-    def typical(tokens: int, count: int, device: torch.device) -> "Routing":
-        """Of several draws, the one that reaches the median number of experts."""
-        draws = [torch.rand(tokens, count).topk(CHOICES) for _ in range(15)]
-        weights, indices = sorted(draws, key=lambda draw: len(draw.indices.unique()))[7]
-        counts = indices.flatten().bincount(minlength=count)
-        tensors = (
-            indices,
-            weights.softmax(-1),
-            indices.flatten().sort().values,
-            counts.cumsum(0, dtype=torch.int32),
-        )
-        return Routing(*(t.to(device) for t in tensors), counts.count_nonzero().item() / count)
 
-    def copies(self, *weights: Tensor) -> Iterator[list[Tensor]]:
-        count = _timing.copies_for(int(self.share * sum(w.nbytes for w in weights)))
-        return ([w.clone() for w in weights] for _ in range(count))
+class Result(NamedTuple):
+    microseconds: float
+    is_right: bool
+
+    def __str__(self) -> str:
+        return f"{self.microseconds:.1f}{'' if self.is_right else '!'}"
 
 
 @dataclass
 class Job:
     call: Callable[..., Tensor]  # Takes the weights.
-    weights: list[Tensor]
-    is_right: Callable[[Tensor], bool]
+    weights: Sequence[Tensor]
+    is_right: Callable[[Sequence[Tensor]], bool]
 
-    def measure(self, routing: Routing) -> tuple[float, bool]:
-        calls = [partial(self.call, *each) for each in routing.copies(*self.weights)]
-        device = self.weights[0].device
-        if device.type == "cuda":
-            (timing,) = _timing.time_on_gpu([calls], device, back_to_back=False)
-        else:
-            (timing,) = _timing.time_on_cpu([calls])
-        first, *others = timing.outputs
-        are_alike = all(torch.equal(first, y) for y in others)
-        return timing.microseconds, are_alike and self.is_right(first)
+    def run(self) -> None:
+        self.call(*self.weights)
+
+    def cold_calls(self, routing: Routing) -> list[_timing.Call]:
+        count = _timing.copies_for(int(routing.share * sum(w.nbytes for w in self.weights)))
+        return [partial(self.call, *(w.clone() for w in self.weights)) for _ in range(count)]
+
+
+def measure(jobs: Sequence[Job], routing: Routing) -> list[Result]:
+    contenders = [job.cold_calls(routing) for job in jobs]
+    device = routing.offsets.device
+    if device.type == "cuda":
+        timings = _timing.time_on_gpu(contenders, device, back_to_back=False)
+    else:
+        timings = _timing.time_on_cpu(contenders)
+    pairs = zip(jobs, timings, strict=True)
+    return [Result(timing.microseconds, job.is_right(timing.outputs)) for job, timing in pairs]
+
+
+def random_x(stack: Stack, rows: int) -> Tensor:
+    return torch.randn(rows, stack.k, dtype=DTYPE, device=stack.weight.device)
 
 
 def gemm(stack: Stack, routing: Routing) -> Job:
-    shape = (len(routing.experts), stack.weight.shape[2])
-    x = torch.randn(shape, dtype=DTYPE, device=stack.weight.device)
+    x = random_x(stack, len(routing.experts))
+    call = partial(stack.multiply, x, routing.offsets)
+    return Job(call, [stack.weight], partial(stack.is_right, x, routing))
 
-    def is_right(y: Tensor) -> bool:
-        masks = (routing.experts % DISTINCT == source for source in range(DISTINCT))
-        return all(
-            reference.check(x[rows], [y[rows]])[0].correct
-            for reference, rows in zip(stack.references, masks, strict=True)
-            if rows.any()
-        )
 
-    return Job(partial(stack.multiply, x, routing.offsets), [stack.weight], is_right)
+def peer_gemm(peer: GroupedPeer, stack: Stack, routing: Routing) -> Job:
+    x = random_x(stack, len(routing.experts))
+    call, places = peer.grouped_product(x, stack.tokens(x), routing)
+    _timing.rehearse([partial(call, *peer.tensors)], x.device)
+    return Job(
+        call, peer.tensors, lambda ys: stack.is_peer_right(x, routing, [y[places] for y in ys])
+    )
 
 
 def block(gate_up: Stack, down: Stack, routing: Routing) -> Job:
-    shape = (len(routing.indices), gate_up.weight.shape[2])
-    x = torch.randn(shape, dtype=DTYPE, device=gate_up.weight.device)
-
-    def is_right(y: Tensor) -> bool:
-        exact = torch.zeros_like(y, dtype=torch.float64)
-        for source, pair in enumerate(zip(gate_up.references, down.references, strict=True)):
-            first, second = (each.dense(torch.float64) for each in pair)
-            share = (routing.weights * (routing.indices % DISTINCT == source)).sum(1, keepdim=True)
-            exact += share * (GATED["swiglu"](x.double() @ first.T) @ second.T)
-        typical = exact.square().mean(1, keepdim=True).sqrt()
-        return bool(((y - exact).abs() <= BLOCK_TOLERANCE * typical).all())
+    x = random_x(gate_up, len(routing.indices))
 
     def call(*weights: Tensor) -> Tensor:
         return nf.Experts(*weights)(x, routing.indices, routing.weights)
 
+    is_right = partial(is_block_right, gate_up, down, x, routing)
     return Job(call, [gate_up.weight, down.weight], is_right)
 
 
-def print_row(*cells: object) -> None:
-    print("".join(f"{cell:>12}" for cell in cells), flush=True)
+@contextmanager
+def reported(what: str) -> Iterator[None]:
+    """Turns a peer's failure into a line."""
+    try:
+        yield
+    except Exception as error:  # Peers raise all kinds, down to bare assertions.
+        print(f"{what}: {first_line(error)}.", flush=True)
+
+
+def stacks_of(model: Model, scheme: str, device: torch.device) -> list[Stack]:
+    shapes = [(2 * model.inner, model.hidden), (model.hidden, model.inner)]
+    return [Stack(scheme, model.experts, n, k, device) for n, k in shapes]
+
+
+class Contest:
+    """Both projections in one scheme, as we and each peer hold them."""
+
+    def __init__(
+        self, model: Model, task: Task, dense: list[Stack], kinds: Sequence[type[GroupedPeer]]
+    ) -> None:
+        self._scheme, self._dense = task.scheme, dense
+        self._stacks = stacks_of(model, task.scheme, task.device)
+        self._peers: dict[str, list[GroupedPeer]] = {}
+        for kind in kinds:
+            if kind.runs(task):
+                with reported(f"{kind.name} did not take the weights in {task.scheme}"):
+                    self._peers[kind.name] = [kind(stack, task) for stack in self._stacks]
+
+    def compilations(self, routings: Sequence[Routing]) -> Iterator[Callable[[], None]]:
+        def compile_peer(peer: GroupedPeer) -> None:
+            with reported(f"{peer.name} was not compiled beforehand for {self._scheme}"):
+                peer.compile_for(routings)
+
+        for pair in self._peers.values():
+            yield from (partial(compile_peer, peer) for peer in pair)
+        for routing in routings:  # A first call of ours compiles.
+            yield from (gemm(stack, routing).run for stack in self._stacks)
+            yield block(*self._stacks, routing).run
+
+    def run(self, routing: Routing) -> bool:
+        """Prints a row for each kernel, and returns whether ours and PyTorch's were right."""
+        jobs = {
+            BF16: [gemm(stack, routing) for stack in self._dense],
+            OURS: [gemm(stack, routing) for stack in self._stacks],
+        }
+        for name, pair in self._peers.items():
+            with reported(f"{name} did not run {self._scheme} on {len(routing.experts)} rows"):
+                jobs[name] = [
+                    peer_gemm(*each, routing) for each in zip(pair, self._stacks, strict=True)
+                ]
+        by_projection = [measure(each, routing) for each in zip(*jobs.values(), strict=True)]
+        results = dict(zip(jobs, zip(*by_projection, strict=True), strict=True))
+        (whole,) = measure([block(*self._stacks, routing)], routing)
+
+        both = {name: sum(each.microseconds for each in pair) for name, pair in results.items()}
+        labels = (len(routing.indices), len(routing.experts), int(routing.counts.count_nonzero()))
+        for name, pair in results.items():
+            cells = [*pair, f"{both[name]:.1f}", f"{both[name] / both[BF16]:.2f}"]
+            if name == OURS:
+                cells += [whole, f"{whole.microseconds - both[name]:+.1f}"]
+            print_row(self._scheme, *labels, name, *cells)
+        return all(each.is_right for each in (*results[BF16], *results[OURS], whole))
+
+
+def print_row(scheme: str, *cells: object) -> None:
+    print(f"{scheme:<23}" + "".join(f"{cell!s:>11}" for cell in cells), flush=True)
+
+
+def time_model(
+    model: Model, schemes: Sequence[str], kinds: Sequence[type[GroupedPeer]], device: torch.device
+) -> bool:
+    torch.manual_seed(0)
+    # Fewest tokens first: many draw so much power that clocks fall.
+    routings = [Routing.typical(m, model.experts, device) for m in _parse_batches(model.tokens)]
+    dense = stacks_of(model, DENSE, device)
+    contests = [Contest(model, Task(each, device, DTYPE), dense, kinds) for each in schemes]
+    if device.type == "cuda":
+        jobs = [job for contest in contests for job in contest.compilations(routings)]
+        with compilers() as pool:
+            list(pool.map(lambda job: job(), jobs))
+    headings = ("gate_up", "down", "both", "of bf16", "block", "block adds")
+    print_row("scheme", "tokens", "rows", "experts", "kernel", *headings)
+    verdicts = [contest.run(routing) for routing in routings for contest in contests]
+    return all(verdicts)
+
+
+def installed_peers(names: Sequence[str]) -> Iterator[type[GroupedPeer]]:
+    for kind in (PEERS[name] for name in dict.fromkeys(names)):
+        try:
+            print(f"{kind.name} {metadata.version(kind.packages[0])}. {kind.note}")
+        except metadata.PackageNotFoundError:
+            print(f"{kind.name} is not installed.")
+        else:
+            yield kind
+
+
+def require_among(option: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise typer.BadParameter(f"{option} must be one of {', '.join(known)}, got {name!r}")
 
 
 @torch.no_grad()
 def main(
-    scheme: Annotated[
-        list[str] | None, typer.Option(help=f"With 16-bit x, or {DENSE}. May be repeated.")
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"Only {' or '.join(MODELS)}. May be repeated.")
     ] = None,
-    tokens: str = "1,4,16,64,256,1024,4096",
-    experts: Annotated[int, typer.Option(min=CHOICES)] = 128,
-    hidden: Annotated[int, typer.Option(min=1)] = 2048,
-    inner: Annotated[int, typer.Option(min=1)] = 768,
+    scheme: Annotated[
+        list[str] | None, typer.Option(help=f"With 16-bit x, or {BLOCK_FP8}. May be repeated.")
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help=f"Between commas. Each token is {CHOICES} rows.")
+    ] = None,
+    peers: Annotated[bool, typer.Option(help="Time the other libraries, on a GPU.")] = True,
+    peer: Annotated[
+        list[str] | None, typer.Option(help=f"Only {' or '.join(PEERS)}. May be repeated.")
+    ] = None,
+    experts: Annotated[
+        int | None, typer.Option(min=CHOICES, help="Instead of the model's.")
+    ] = None,
+    hidden: Annotated[int | None, typer.Option(min=1, help="Instead of the model's.")] = None,
+    inner: Annotated[int | None, typer.Option(min=1, help="Instead of the model's.")] = None,
     device: str | None = None,
 ) -> None:
+    models, schemes, peer_names = model or list(MODELS), scheme or SCHEMES, peer or list(PEERS)
+    require_among("--model", models, list(MODELS))
+    require_among("--peer", peer_names, list(PEERS))
+    for name in schemes:
+        if name == DENSE or (name != BLOCK_FP8 and SchemeFacts.of(name).quantizes_activations):
+            raise typer.BadParameter(
+                f"--scheme must quantise only the weight, or be {BLOCK_FP8}, got {name!r}"
+            )
     target = choose_device(device)
-    torch.manual_seed(0)
-    shapes = [(2 * inner, hidden), (hidden, inner)]
-    stacks = {
-        name: [Stack(name, experts, n, k, target) for n, k in shapes]
-        for name in scheme or [DENSE, "w4a16-g32", "mxfp4"]
-    }
-    rows = []
-    for count in _parse_batches(tokens):  # Fewest first: many draw so much power that clocks fall.
-        routing = Routing.typical(count, experts, target)
-        for name, pair in stacks.items():
-            jobs = [gemm(stack, routing) for stack in pair]
-            rows.append((name, routing, jobs if name == DENSE else [*jobs, block(*pair, routing)]))
-    if target.type == "cuda":  # A first call compiles, so all cores make them.
-        ours = [job for name, _, jobs in rows if name != DENSE for job in jobs]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(lambda job: job.call(*job.weights).shape, ours))
-
     print(f"{device_name(target)}, PyTorch {torch.__version__}. A wrong result is marked with !")
-    print_row("tokens", "experts", "scheme", "gate_up", "down", "both", "block", "block adds")
+    kinds = list(installed_peers(peer_names)) if peers and target.type == "cuda" else []
+
+    given = {"experts": experts, "hidden": hidden, "inner": inner, "tokens": tokens}
+    changes = {field: value for field, value in given.items() if value is not None}
     is_right = True
-    for name, routing, jobs in rows:
-        results = [job.measure(routing) for job in jobs]
-        is_right &= all(right for _, right in results)
-        cells = [f"{time:.1f}" + ("" if right else "!") for time, right in results]
-        both = results[0][0] + results[1][0]
-        added = [f"{time - both:+.1f}" for time, _ in results[2:]]
-        labels = (len(routing.indices), round(routing.share * experts), name)
-        print_row(*labels, *cells[:2], f"{both:.1f}", *cells[2:], *added)
+    for name in models:
+        shape = MODELS[name]._replace(**changes)
+        print(f"\n{name}: {shape.experts} experts, hidden {shape.hidden}, inner {shape.inner}")
+        is_right &= time_model(shape, schemes, kinds, target)
     raise typer.Exit(0 if is_right else 1)
 
 

@@ -19,6 +19,7 @@ _TENSOR_NAMES = ("weight", "weight_scale", "zero_point", "weight_scale_2")
 class Humming(Peer):
     name = "Humming"
     packages = ("humming-kernels",)
+    _expert_count: int | None = None
 
     @staticmethod
     def runs(task: Task) -> bool:
@@ -66,6 +67,7 @@ class Humming(Peer):
             shape_k=self.k,
             weight_config=self._weight_format(),
             input_config=self._input_format(),
+            num_experts=self._expert_count,
             torch_dtype=task.dtype,
         )
         if not layer.weight_schema.is_compatible_with(layer.input_schema, task.dtype):
@@ -78,6 +80,9 @@ class Humming(Peer):
         return [getattr(layer, name).data for name in self._names]
 
     def product(self, x: Tensor, tokens: QuantizedActivations | None) -> Product:
+        return self._product(x)
+
+    def _product(self, x: Tensor, expert_layout: Tensor | None = None) -> Product:
         from humming.forward import humming_forward
 
         x_scales = None
@@ -88,6 +93,7 @@ class Humming(Peer):
             self._config,
             x,
             input_scale=x_scales,
+            expert_layout=expert_layout,
             locks=self._locks,
             compute_config=json.dumps(self._options),
             tuning_config=self._tuning(len(x)),
@@ -95,7 +101,7 @@ class Humming(Peer):
         return lambda *tensors: forward(**dict(zip(self._names, tensors, strict=True)))
 
     @property
-    def _options(self) -> dict[str, bool]:
+    def _options(self) -> dict[str, Any]:
         # In that order, the scales of x's groups can be loaded by TMA.
         return {"use_m_major_input_scale": bool(self.task.facts.activation_group_size)}
 
