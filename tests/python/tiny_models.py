@@ -36,22 +36,52 @@ _SIZES = {
     r"(\w+_)?(hidden_size|embed_dim|embedding_size)|d_model|n_embd|dim|emb_dim|lru_width": 64,
     r"word_embed_proj_dim|\w+_lora_rank": 64,
 }
+# Default configs leave these open, though their models need them.
+_NEEDED = {"head_dim", "num_experts_per_tok", "n_routed_experts", "vocab_size"}
+# A config computes these again from the rest.
+_DERIVED = {
+    "id2label",
+    "label2id",
+    "out_features",
+    "out_indices",
+    "stage_names",
+    "per_layer_config",
+}
+_BY_ARCHITECTURE = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "layoutlmv3": {"coordinate_size": 12, "shape_size": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "mistral4": {"head_dim": 32},
+    "mobilebert": {"intra_bottleneck_size": 64, "embedding_size": 32},
+    "mamba2": {"num_heads": 8},
+    "wavlm": {"conv_dim": [32] * 7},
+}
 _DEPTH = re.compile(r"num_(hidden_|(en|de)coder_)?layers|n_layers?|(en|de)coder_layers|depth")
 
 
 def _shrunk(settings, depth):
     """Lists that have an entry for each layer are cut too, keeping each kind of layer."""
+    if not all(isinstance(key, str) for key in settings):
+        return settings
     depths = {v for k, v in settings.items() if _DEPTH.fullmatch(k) and type(v) is int}
     result = {}
     for key, value in settings.items():
+        if key in _DERIVED:
+            continue
         size = next((n for names, n in _SIZES.items() if re.fullmatch(names, key)), None)
-        if isinstance(value, dict) and key != "id2label":
+        if isinstance(value, dict):
             value = _shrunk(value, depth)
         elif key == "mrope_section":
             value = [2, 3, 3]
         elif type(value) is int and _DEPTH.fullmatch(key):
             value = min(value, depth)
-        elif type(value) is int and value > 0 and size:
+        elif size and (value > 0 if type(value) is int else value is None and key in _NEEDED):
             value = size
         elif type(value) is int and key.endswith("token_id") and value >= _VOCABULARY:
             value = 1
@@ -66,12 +96,9 @@ def _configs(kind):
     """Guesses, of which the first that runs is used."""
     default = transformers.AutoConfig.for_model(kind).to_dict()
     for depth in (2, 6):
-        settings = _shrunk(default, depth)
-        yield settings
-        if "num_heads" in settings and "expand" in settings:  # Mamba's heads span twice the width.
-            yield settings | {"num_heads": 8}
+        yield _shrunk(default, depth) | _BY_ARCHITECTURE.get(kind, {})
     # Only the depth is cut.
-    yield {k: min(v, 2) if _DEPTH.fullmatch(k) and v else v for k, v in default.items()}
+    yield {k: 2 if _DEPTH.fullmatch(k) and type(v) is int else v for k, v in default.items()}
 
 
 def run(model):
@@ -80,10 +107,12 @@ def run(model):
     config, name = model.config, model.main_input_name
     tokens = torch.randint(3, 100, (2, 8), generator=generator)
     inputs = {"input_ids": tokens}
-    if name == "pixel_values":
-        size = getattr(config, "image_size", 64)
+    compares_images = hasattr(model, "logit_scale") and hasattr(config, "vision_config")
+    if name == "pixel_values" or compares_images:
+        size = getattr(getattr(config, "vision_config", config), "image_size", 64)
         size = [size, size] if isinstance(size, int) else size
-        inputs = {name: torch.randn(1, 3, *size, generator=generator).to(model.dtype)}
+        images = {"pixel_values": torch.randn(1, 3, *size, generator=generator).to(model.dtype)}
+        inputs = inputs | images if compares_images else images
     elif name == "input_values":
         inputs = {name: torch.randn(2, 2000, generator=generator).to(model.dtype)}
     elif name == "input_features":

@@ -55,11 +55,20 @@ class Conversions:
 
     def of(self, name: str) -> Conversion:
         key, converter, pattern = self._follow(name)
+        if key is None and name.endswith(".weight"):
+            key, converter, pattern = self._follow(self.weight_name(name.removesuffix(".weight")))
         if key is None or converter is None:
             return Conversion([key] if key else [], [])
         parts = converter.target_patterns
         keys = [key.replace(parts[0], part) for part in parts]
         return Conversion(keys, converter.operations, converter.source_patterns.index(pattern))
+
+    def weight_name(self, path: str) -> str:
+        """The name by which loading knows the weight of the layer that is stored at `path`."""
+        name = f"{path}.weight"
+        # A few checkpoints store a layer's weight under the layer's own name.
+        is_bare = not self._follow(name)[0] and (self._follow(path)[0] or "").endswith(".weight")
+        return path if is_bare else name
 
     def converted_shapes(
         self, stored: Mapping[str, Sequence[int]]

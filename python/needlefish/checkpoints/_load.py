@@ -62,7 +62,8 @@ class _Stream:
             self._add(key, key, partial(self._dequantized, stored, is_transposed))
         for key, layer in plan.layers.items():
             if layer.weight is not None:
-                self._add(f"{layer.description.path}.weight", key, partial(self._layer, layer))
+                name = plan.skeleton.conversions.weight_name(layer.description.path)
+                self._add(name, key, partial(self._layer, layer))
                 self._expect_packed(key, key, layer.description)
         for key, stack in plan.stacks.items():
             if stack.weight is not None:
