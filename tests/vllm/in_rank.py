@@ -11,6 +11,7 @@ from vllm import LLM, EngineArgs, SamplingParams, distributed
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.lora.model_manager import create_lora_manager
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
@@ -88,6 +89,13 @@ def refusal_on_a_gpu(folder, *args):
         "needlefish._vllm._linear", PackedStore=store, pack=lambda q, _: nf.pack(q)
     ):
         return refusal(folder, *args)
+
+
+def load_without_attention(folder):
+    """DeepSeek's layers, whose sparse attention vLLM cannot build on the CPU."""
+    attention = "vllm.model_executor.models.deepseek_v2.MultiHeadLatentAttentionWrapper"
+    with patch(attention, torch.nn.Identity):
+        load(folder)
 
 
 def load_experts(folder, name, **arguments):
@@ -169,6 +177,15 @@ def recovered_weight(name):
 
 def attribute(name, key):
     return getattr(loaded.model.get_submodule(name), key)
+
+
+def layers_with_lora():
+    """Prepares the model for adapters, as a worker does after loading it."""
+    with set_current_vllm_config(loaded.config):
+        manager = create_lora_manager(
+            loaded.model, 4, 32, 64, loaded.config.lora_config, loaded.config, torch.device("cpu")
+        )
+    return set(manager.modules)
 
 
 def addresses(name):

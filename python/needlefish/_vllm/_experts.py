@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from needlefish._experts import expert_block
@@ -51,6 +53,12 @@ def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "Needlefish
         refuse_scales(layer, name, ["w13_", "w2_"])
     if all(source.is_float for source in sources.values()):
         return None
+    lora = get_current_vllm_config().lora_config
+    if lora is not None and is_in_target_modules(name, lora.target_modules):
+        raise ValueError(
+            f"{name}: quantised experts take no LoRA adapters. With --enable-lora, name only other "
+            "layers, as in --lora-target-modules qkv_proj o_proj"
+        )
     for expert, shard in sorted(found.keys() - sources.keys()):
         raise ValueError(f"{name}.{expert}.{projections[shard]}: is missing from the checkpoint")
     return NeedlefishMoEMethod(checkpoint, sources, layer.moe_config, _activation(layer, name))

@@ -96,6 +96,23 @@ class Inbox:
         return weight
 
 
+class _KeepsItsLoader(nn.Parameter):
+    """vLLM replaces a loader by deleting it and setting another, after which ours is back."""
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight_loader":
+            vars(self)["own_loader"] = vars(self)[name]
+        super().__delattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight_loader":
+            return super().__setattr__(name, value)
+        if name not in vars(self):
+            vars(self)[name] = vars(self).pop("own_loader")
+        if take := vars(self)["take_loader"]:
+            take(value)
+
+
 def add_placeholders(
     layer: nn.Module, prefix: str, sources: Iterable[Source], load: Callable[..., object]
 ) -> None:
@@ -109,6 +126,24 @@ def add_placeholders(
             # Falcon reorders the rows of each tensor that has this.
             vars(parameter)["output_dim"] = _ROW_DIMENSIONS[suffix]
         layer.register_parameter(prefix + suffix, parameter)
+
+
+def intercept_loaders(
+    layer: nn.Module, load: Callable[..., object], take: Callable[[Callable[..., None]], None]
+) -> None:
+    """Keeps the placeholders' loaders. One that the model gives `weight` goes to `take` instead."""
+    if not hasattr(layer, "weight"):  # The model would have nothing to give its loader to.
+        layer.register_parameter("weight", _placeholder(partial(load, "weight"), torch.uint8))
+    for name, parameter in layer.named_parameters(recurse=False):
+        parameter.__class__ = _KeepsItsLoader
+        vars(parameter)["take_loader"] = take if name == "weight" else None
+
+
+def not_loaded(name: str) -> ValueError:
+    return ValueError(
+        f"{name}: vLLM did not pass all of its tensors to needlefish. The checkpoint lacks some, "
+        "or the model or --load-format does not use its layers' loaders"
+    )
 
 
 def refuse_scales(layer: nn.Module, name: str, prefixes: Iterable[str]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,7 +15,14 @@ from needlefish._packed_weight import pack
 from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._slicing import concatenate, difference, share_of_columns
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
-from needlefish._vllm._inbox import Inbox, add_placeholders, logger, refuse_scales
+from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
+from needlefish._vllm._inbox import (
+    Inbox,
+    add_placeholders,
+    intercept_loaders,
+    logger,
+    refuse_scales,
+)
 from needlefish._vllm._packed import PackedStore
 from needlefish.checkpoints._errors import located
 
@@ -30,7 +37,7 @@ _USUAL_FUSIONS = {
 
 def linear_method(
     checkpoint: Checkpoint, layer: Any, name: str, fusions: Mapping[str, list[str]]
-) -> "NeedlefishLinearMethod | None":
+) -> LinearMethodBase | None:
     """None for a float layer."""
     leaf = name.rpartition(".")[2]
     found = [checkpoint.find(name)]
@@ -42,6 +49,8 @@ def linear_method(
         refuse_scales(layer, name, [""])
     if all(source.is_float for source in sources):
         return None
+    if name.endswith(DEQUANTIZED_LAYERS):
+        return DequantizedLinearMethod(checkpoint, sources[0])
     # A part that is not stored is a copy of another, as when keys serve as values.
     return NeedlefishLinearMethod(checkpoint, [source or sources[-1] for source in found])
 
@@ -69,6 +78,14 @@ class NeedlefishLinearMethod(LinearMethodBase):
         self._load_as_vllm = weight_loader
         self.store = PackedStore(layer.prefix)
         add_placeholders(layer, "", self._sources, partial(self._load, layer))
+        if layer.prefix.endswith(".in_proj"):  # Mamba2 may bring its own choice of a rank's rows.
+            choose_rows = partial(setattr, self, "_load_as_vllm")
+            intercept_loaders(layer, partial(self._load, layer), choose_rows)
+
+    def dequantize_weight(self, layer: Any) -> NoReturn:
+        raise ValueError(
+            f"{layer.prefix}: vLLM's model runs this layer as floats, so it must be stored so"
+        )
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """A quantised head is no longer the embedding, whatever the config says."""

@@ -4,6 +4,7 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from needlefish._packed_weight import PackedWeight
+from needlefish._vllm._inbox import not_loaded
 
 
 class PackedStore:
@@ -29,7 +30,4 @@ class PackedStore:
 
     def require_loaded(self) -> None:
         if not self.weights:
-            raise ValueError(
-                f"{self._name}: vLLM did not pass all of its tensors to needlefish. The checkpoint "
-                "lacks some, or the model or --load-format does not use its layers' loaders"
-            )
+            raise not_loaded(self._name)
