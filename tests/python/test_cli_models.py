@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import re
+import resource
 import shutil
 
 import pytest
@@ -20,6 +21,8 @@ from needlefish.cli import _models, _quality
 CPU = ("--device", "cpu")
 WORDS = [f"[w{index}]" for index in range(64)]
 TOKENS = torch.randint(2, 64, (41,), generator=torch.Generator().manual_seed(0))
+PLAIN = ("[w0]", "[w5]", "[w9]")  # The unknown word and the prompt.
+CODES, SPELLED = "\x1b[2J\x07\x9b\u202e", r"\x1b[2J\x07\x9b\u202e"
 
 
 def make_tokenizer(words=WORDS, start=False):
@@ -48,6 +51,11 @@ def folder(model, tmp_path_factory):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def copied(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copied")
 
 
 @pytest.fixture
@@ -122,11 +130,83 @@ def test_generate_quantises_activations(folder, model):
     assert expected != continuation(rounded(model, "w4a4"))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 50.0, "no_repeat_ngram_size": 1},
+        {"suppress_tokens": list(range(60)), "forced_eos_token_id": 63},
+        {"num_beams": 3, "do_sample": True, "temperature": 9.0, "return_dict_in_generate": True},
+    ],
+)
+def test_generate_takes_the_likeliest_token_whatever_the_model_asks(
+    folder, model, copied, settings
+):
+    tokens, exact = [5, 9], rounded(model, "w4a16-g32-zp")
+    while len(tokens) < 14:
+        tokens.append(int(exact(torch.tensor([tokens])).logits[0, -1].argmax()))
+    words = [WORDS[token] for token in tokens[2:]]
+    assert len(set(tokens)) < len(tokens), "a penalty needs a repetition"
+    (copied / "generation_config.json").write_text(json.dumps(settings))
+    assert generate(copied).out.split() == words
+    (copied / "generation_config.json").write_text(
+        json.dumps(settings | {"eos_token_id": [tokens[5]], "min_new_tokens": 12})
+    )
+    assert generate(copied).out.split() == words[: words.index(words[3]) + 1]
+
+
+def test_a_chat_template_from_windows_gives_the_same_prompt(folder, copied):
+    template = "[w5]\n{{ messages[0].content }}"
+    (copied / "chat_template.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
+    assert generate(copied, "--prompt", "[w9]").out == generate(folder).out
+
+
+def test_generate_spells_out_the_control_codes_of_a_model(model, copied):
+    make_tokenizer([word if word in PLAIN else word + CODES for word in WORDS]).save_pretrained(
+        copied
+    )
+    words = continuation(rounded(model, "w4a16-g32-zp"))
+    expected = [word if word in PLAIN else word + SPELLED for word in words]
+    assert generate(copied).out.split() == expected != words
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("tokenizer.json", '{"a": 1}', "the tokenizer in .* cannot be loaded: "),
+        ("tokenizer_config.json", "{,}", "tokenizer_config.json: must be valid JSON"),
+        ("chat_template.jinja", "{% if %}", "the chat template in .* TemplateSyntaxError"),
+        (
+            "chat_template.jinja",
+            '{{ raise_exception("needs\\na system\\x1b[2J message" * 999) }}',
+            r"the chat template in .* needs a system\\x1b\[2J message",
+        ),
+        ("generation_config.json", '{"eos_token_id": "2"}', "could not generate its text"),
+    ],
+)
+def test_generate_ends_in_one_line_on_a_damaged_file(copied, file, content, message):
+    (copied / file).write_text(content)
+    last = run("generate", copied, "--max-new-tokens", 1, *CPU, status=1).err.splitlines()[-1]
+    assert re.match(f"needlefish: .*{message}", last)
+    assert len(last) < 2100
+
+
+def test_tokens_that_the_model_lacks_are_refused(copied, text, no_loading):
+    make_tokenizer([*WORDS, "extra"]).save_pretrained(copied)
+    text.write_text("[w2] extra")
+    for arguments in (
+        ("generate", "--prompt", "extra", "--max-new-tokens", 1),
+        ("check", "--text", text),
+    ):
+        assert "model's 64 tokens, got token 64" in run(*arguments, copied, status=1).err
+
+
 def test_generate_refuses_what_the_model_cannot_take(folder, no_loading):
     options = ("--prompt", "[w1]", "--max-new-tokens", "32")
     assert "32 positions, got 1 and 32" in run("generate", folder, *options, status=1).err
     for prompt in ("", " "):
         assert "at least one token" in run("generate", folder, "--prompt", prompt, status=1).err
+    latin = b"caf\xe9".decode(errors="surrogateescape")
+    assert r"got b'caf\xe9'" in run("generate", folder, "--prompt", latin, status=1).err
 
 
 def test_predicting_needs_a_causal_model_and_a_tokenizer(model, text, tmp_path, no_loading):
@@ -178,6 +258,19 @@ def test_quantize_overwrites_only_when_asked(folder, tmp_path):
     assert (tmp_path / "README.md").read_text() == "Mine"
 
 
+def test_quantize_says_when_it_cannot_write(folder, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        output = run("quantize", folder, tmp_path / "out", "--scheme", "w8a16", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert re.fullmatch(
+        "needlefish: quantize: .* could not be written: .*too large.*\n", output.err
+    )
+    assert not list(tmp_path.iterdir())
+
+
 def test_quantize_refuses_before_loading(folder, text, tmp_path, no_loading):
     new = tmp_path / "new"
     for arguments, message in [
@@ -226,6 +319,15 @@ def test_check_says_which_layers_will_not_run(tmp_path):
     assert "It will run" not in output.out
     assert f"{UP}.scales: is missing" in output.err
     assert "model.norm.weight: is missing" in output.err
+    assert re.search(r"will not load: .* \(and 1 more\)$", output.err.splitlines()[-1])
+
+
+def test_check_spells_out_the_control_codes_of_a_name(tmp_path):
+    checkpoint = Checkpoint.make()
+    checkpoint.tensors[f"a{CODES}\nIt will run.qweight"] = torch.zeros(1, dtype=torch.int32)
+    output = run("check", checkpoint.write(tmp_path), *CPU, status=1)
+    assert f"a{SPELLED} It will run" in output.err
+    assert all(line.isprintable() for line in (output.out + output.err).split("\n"))
 
 
 def test_check_says_which_layers_will_not_run_as_calibrated(tmp_path):
@@ -292,6 +394,22 @@ def test_windows_predict_each_token_once_and_repeat_the_start_token():
         ([1, 4, 5], [5, 6]),
         ([1, 6], [7]),
     ]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 100, 681, 682, 3000, 10**6])
+def test_only_the_start_of_a_long_text_is_tokenised(max_tokens):
+    tokens = [10 + index % 50 for index in range(40_000)]  # 4096 characters end inside a word.
+    tokenizer, sizes = make_tokenizer(), []
+
+    def counted(text, **options):
+        sizes.append(len(text))
+        return tokenizer(text, **options)
+
+    counted.bos_token_id = None
+    text = " ".join(WORDS[token] for token in tokens)
+    windows = _quality.make_windows(counted, text, 2048, max_tokens)
+    assert torch.cat([window.targets for window in windows]).tolist() == tokens[1 : max_tokens + 1]
+    assert sum(sizes) <= 20_000 + 50 * max_tokens
 
 
 def test_text_from_windows_reads_the_same(text):

@@ -1,14 +1,16 @@
 """The `needlefish` command."""
 
 import sys
-import warnings
+import traceback
 
 import typer
 
+from needlefish.cli import _terminal
 from needlefish.cli._bench import bench
 from needlefish.cli._check import check
 from needlefish.cli._clear_cache import clear_cache
 from needlefish.cli._doctor import doctor
+from needlefish.cli._errors import explain
 from needlefish.cli._generate import generate
 from needlefish.cli._quantize import quantize
 from needlefish.cli._warm import warm
@@ -30,13 +32,12 @@ for _command in (generate, quantize, check, warm, bench, doctor, clear_cache):
 def main(arguments: list[str] | None = None) -> None:
     """Runs the command that `arguments`, or else `sys.argv`, names, and exits."""
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with _terminal.escaped_output():
             _app(arguments, prog_name="needlefish")
-    except (ValueError, RuntimeError, OSError) as error:
-        print(f"needlefish: {error}", file=sys.stderr)
+    except SystemExit:
+        raise
+    except BaseException as error:  # A panic in a Rust library is no Exception.
+        if sys.flags.dev_mode:
+            print(_terminal.escape(traceback.format_exc()), file=sys.stderr)
+        _terminal.report(explain(error))
         sys.exit(1)
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"needlefish: warning: {message}", file=sys.stderr)

@@ -69,6 +69,8 @@ def check(
         candidates.insert(0, reference)
     context = _choose_context(context, candidates)
     windows = _quality.make_windows(tokenizer, content, context, max_tokens)
+    for window in windows:
+        candidates[-1].require_known([*window.inputs.tolist(), *window.targets.tolist()])
     models = [candidate.load() for candidate in candidates]
     qualities = _quality.evaluate(models, _options.progress(windows, "Predicting", len(windows)))
 

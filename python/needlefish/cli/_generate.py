@@ -1,5 +1,7 @@
 """`needlefish generate`."""
 
+import os
+import sys
 import time
 from typing import Annotated, Any
 
@@ -7,9 +9,10 @@ import torch
 import typer
 
 from needlefish._convert import pack_output_head
-from needlefish._fusion import fuse
+from needlefish._fusion import join_layers
 from needlefish._scheme_facts import describe_scheme
 from needlefish.cli import _layer_table, _options
+from needlefish.cli._errors import failing_as
 from needlefish.cli._machine import device_name
 from needlefish.cli._models import Checkpoint, name_layers
 
@@ -24,9 +27,16 @@ def generate(
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
 ) -> None:
-    """Stream a causal language model's most likely text. A float model is quantised first."""
+    """Stream a causal language model's likeliest tokens. A float model is quantised first."""
     if scheme is not None:
         describe_scheme("generate", scheme)
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"generate: --prompt must be in the locale's encoding, {sys.getfilesystemencoding()}, "
+            f"got {os.fsencode(prompt)!r}"
+        ) from error
     target = _options.choose_device(device)
     float_type = _options.choose_type(dtype, target)
     console = _options.plain_console(stderr=True)
@@ -36,10 +46,13 @@ def generate(
     checkpoint = Checkpoint.quantized("generate", model, target, float_type, scheme)
     checkpoint.require_causal()
     tokenizer = checkpoint.tokenizer()
-    inputs = _encode(tokenizer, prompt)
+    encoder = "tokenizer" if tokenizer.chat_template is None else "chat template"
+    with failing_as(f"generate: the {encoder} in {model!r} failed on the prompt"):
+        inputs = _encode(tokenizer, prompt)
     prompt_tokens = inputs["input_ids"].shape[1]
     if prompt_tokens == 0:
         raise ValueError(f"generate: the prompt must have at least one token, got {prompt!r}")
+    checkpoint.require_known(inputs["input_ids"][0].tolist())
     context = checkpoint.positions
     if context is not None and prompt_tokens + max_new_tokens > context:
         raise ValueError(
@@ -53,16 +66,24 @@ def generate(
         f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
-    pack_output_head(fuse(network))
+    join_layers(network)
+    pack_output_head(network)
+    # The model's other settings, such as a repetition penalty, would choose other tokens.
+    network.generation_config = transformers.GenerationConfig(
+        eos_token_id=network.generation_config.eos_token_id,
+        stop_strings=network.generation_config.stop_strings,
+    )
 
     start = time.perf_counter()
-    with torch.inference_mode():  # A small model's time goes mostly to PyTorch's bookkeeping.
+    # Without inference mode, a small model's time goes mostly to PyTorch's bookkeeping.
+    with torch.inference_mode(), failing_as(f"generate: {model!r} could not generate its text"):
         tokens = network.generate(
             input_ids=inputs["input_ids"].to(target),
             attention_mask=inputs["attention_mask"].to(target),
             max_new_tokens=max_new_tokens,
             do_sample=False,
             pad_token_id=tokenizer.eos_token_id,
+            tokenizer=tokenizer,
             streamer=transformers.TextStreamer(
                 tokenizer, skip_prompt=True, skip_special_tokens=True
             ),

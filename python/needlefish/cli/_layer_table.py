@@ -11,12 +11,13 @@ import torch
 
 from needlefish.checkpoints._description import Description, LayerDescription
 from needlefish.cli import _options
+from needlefish.cli._terminal import escape, one_line
 
 _NUMBERED = re.compile(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*)")
 
 
 def print_description(name: str, description: Description, device: torch.device) -> None:
-    print(f"{name}: {description.architecture}, {description.method or 'float'}\n")
+    print(one_line(f"{name}: {description.architecture}, {description.method or 'float'}") + "\n")
     rows = [("layers", "count", "format", "scheme", "N x K", "memory", "runs")]
     for path, count, layer in _alike(description.layers):
         scheme = (layer.scheme or "") + (", act-order" if layer.act_order else "")
@@ -27,7 +28,7 @@ def print_description(name: str, description: Description, device: torch.device)
     rows.append(("other tensors", "", "", "", "", size(description.other_bytes), ""))
     print_columns(rows, "<><<>><")
     for note in description.notes:
-        print(f"Note: {note}.")
+        print(one_line(f"Note: {note}."))
     if not description.problems:
         print(
             f"It will run on {device} in {_options.type_name(description.dtype)}. Its weights "
@@ -38,6 +39,7 @@ def print_description(name: str, description: Description, device: torch.device)
 
 def print_columns(rows: Sequence[Sequence[str]], alignments: str) -> None:
     """Never wraps or cuts a cell, so that a layer's path can be searched for."""
+    rows = [[escape(one_line(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, alignments, widths, strict=True)

@@ -5,6 +5,8 @@ Methods import their work when called: Transformers takes seconds, which other c
 
 import sys
 from collections import Counter
+from collections.abc import Iterable
+from json import JSONDecodeError
 from typing import Any
 
 import torch
@@ -12,10 +14,13 @@ import torch
 from needlefish._experts import Experts
 from needlefish._module import Linear
 from needlefish.checkpoints import from_pretrained
-from needlefish.checkpoints._errors import located
+from needlefish.checkpoints._errors import first_of, located
+from needlefish.cli._errors import failing_as
 from needlefish.cli._options import DEFAULT_SCHEME
+from needlefish.cli._terminal import report
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_JSON = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+_TOKENIZER_FILES = (*_TOKENIZER_JSON, "tokenizer.model")
 
 
 class Checkpoint:
@@ -71,9 +76,19 @@ class Checkpoint:
         return int(self._skeleton.config.get_text_config().vocab_size)
 
     def require_loadable(self) -> None:
-        if problems := self.description.problems:
+        """Prints every reason if there are several, and raises with the first."""
+        problems = self.description.problems
+        if len(problems) > 1:
+            for problem in problems:
+                report(problem)
+        if problems:
+            raise ValueError(f"{self._operation}: {self.name} will not load: {first_of(problems)}")
+
+    def require_known(self, tokens: Iterable[int]) -> None:
+        if (largest := max(tokens)) >= self.vocabulary_size:
             raise ValueError(
-                "\n  ".join([f"{self._operation}: {self.name} will not load:", *problems])
+                f"{self._operation}: the tokenizer must keep to the model's {self.vocabulary_size} "
+                f"tokens, got token {largest} from the one in {self.name!r}"
             )
 
     def require_causal(self) -> None:
@@ -93,9 +108,18 @@ class Checkpoint:
             raise ValueError(
                 f"{self._operation}: the model must have a tokenizer, got none in {self.name!r}"
             )
-        return AutoTokenizer.from_pretrained(
-            self.name, config=self._skeleton.config, trust_remote_code=False
-        )
+        with failing_as(f"{self._operation}: the tokenizer in {self.name!r} cannot be loaded"):
+            try:
+                tokenizer: Any = AutoTokenizer.from_pretrained(
+                    self.name, config=self._skeleton.config, trust_remote_code=False
+                )
+            except JSONDecodeError:
+                for file in _TOKENIZER_JSON:  # Our reader names the file that is damaged.
+                    self._source.read_json(file)
+                raise
+        if isinstance(tokenizer.chat_template, str):  # A byte-order mark would enter each prompt.
+            tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+        return tokenizer
 
     def load(self) -> Any:
         return from_pretrained(self.name, self._device, self.description.dtype, scheme=self.scheme)

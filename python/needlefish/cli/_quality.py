@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
+from needlefish.cli._errors import failing_as
+
 _CHUNK_ELEMENTS = 1 << 21  # Of logits, so that their float32 temporaries stay small.
+_FIRST_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,10 @@ def read_text(path: Path) -> str:
 
 def make_windows(tokenizer: Any, text: str, context: int, max_tokens: int | None) -> list[Window]:
     """Every token but the text's first is a target once."""
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    with failing_as("check: the tokenizer failed on the text"):
+        tokens = _first_tokens(tokenizer, text, None if max_tokens is None else max_tokens + 1)
     if len(tokens) < 2:
         raise ValueError(f"check: the text must have at least two tokens, got {len(tokens)}")
-    if max_tokens is not None:
-        tokens = tokens[: max_tokens + 1]
     # A model that was trained with a start token predicts badly without one.
     start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
     step = context - len(start)
@@ -60,6 +62,18 @@ def evaluate(models: Sequence[Any], windows: Iterable[Window]) -> list[Quality]:
         count += len(targets)
     surprises, divergences = (sums / count).unbind(1)
     return list(map(Quality, surprises.exp().tolist(), divergences.tolist()))
+
+
+def _first_tokens(tokenizer: Any, text: str, count: int | None) -> list[int]:
+    """A cut can change the tokens before it, so the part that is read doubles until they settle."""
+    size = len(text) if count is None else max(count, _FIRST_CHARACTERS)
+    previous: list[int] = []
+    while True:
+        encoded = tokenizer(text[:size], add_special_tokens=False, verbose=False)
+        tokens: list[int] = encoded["input_ids"][:count]
+        if size >= len(text) or (len(tokens) == count and tokens == previous):
+            return tokens
+        previous, size = tokens, 2 * size
 
 
 def _logits(model: Any, window: Window) -> torch.Tensor:

@@ -14,6 +14,7 @@ from needlefish.checkpoints import save_pretrained
 from needlefish.checkpoints._description import Description
 from needlefish.checkpoints._errors import located
 from needlefish.cli import _layer_table, _options
+from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
 
 
@@ -47,7 +48,10 @@ def quantize(
     tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
 
     network = checkpoint.load()
-    written = save_pretrained(network, out, format=asked, tokenizer=tokenizer, overwrite=overwrite)
+    with failing_as(f"quantize: {out} could not be written"):
+        written = save_pretrained(
+            network, out, format=asked, tokenizer=tokenizer, overwrite=overwrite
+        )
     nbytes = _weight_bytes(out)
     print(
         f"Saved {name_layers(network)} to {out} as {written}, "
@@ -63,12 +67,13 @@ def _weight_bytes(out: Path) -> int:
 
 
 def _check_folder(model: str, out: Path, overwrite: bool) -> None:
-    from needlefish.checkpoints._folder import check_target, is_empty
+    from needlefish.checkpoints._folder import check_target, is_empty, recover
 
     if out.exists() and not out.is_dir():
         raise ValueError(f"quantize: OUT must be a folder, got the file {out}")
     if out.is_dir() and Path(model).is_dir() and out.samefile(model):
         raise ValueError(f"quantize: OUT must not be the float model's own folder, got {out}")
+    recover(out)  # What a killed run left would make the folder look used.
     if out.is_dir() and not is_empty(out) and not overwrite:
         raise ValueError(f"quantize: OUT must be new or empty without --overwrite, got {out}")
     check_target(out, overwrite)
