@@ -82,6 +82,8 @@ class _EscapedStream(io.TextIOBase):
         return self._stream.fileno()
 
     def write(self, text: str) -> int:
+        if text == "":  # Click probes a stream so, and would swallow its error.
+            return 0
         shown = escape(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
         try:
             self._stream.write(shown)
