@@ -49,6 +49,8 @@ class Block(Base):
     def bump(self, value=None):
         self.h.add_(1)
 
+    split = bump
+
     {decorator}
     def forward(self, x, other=None, *, scale=2):
         {body}
@@ -129,6 +131,9 @@ def fuse(block):
             "",
         ),
         ("p = self.a(x); _ = self.bump(p); q = self.b(x); return p - q", ""),
+        ("p, g = torch.chunk(self.a(x), 2, -1); p = F.relu_(p); return p, self.b(x)", "ab"),
+        ("p = self.a(x); y, _ = torch.chunk(x, 2, -1); y = F.relu_(y); return p - self.b(x)", ""),
+        ("self.h = x; p = self.a(x); _ = self.split(); return p - self.b(x)", ""),
         ("p = F.dropout(self.a(x), self.rate, False); return p - self.b(x)", "ab"),
         ("p = self.a(x); _ = torch.relu_(self.h); return p - self.b(x)", ""),
         ("self.h = x; p = torch.tanh(self.norm(self.a(x))); return p - self.b(x)", "ab"),

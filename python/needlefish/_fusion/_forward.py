@@ -93,20 +93,18 @@ class Forward:
                 bool(path := dotted_name(node)) and path[0] not in self._locals and is_sealed(path)
             )
 
-        def is_method_of_output(node: ast.AST) -> bool:
-            return (
-                isinstance(node, ast.Attribute) and not is_harmless(node) and is_apart(node.value)
-            )
-
         def is_apart(node: ast.AST) -> bool:
             """Whether its value can share no memory with x."""
             match node:
                 case ast.Call() if node in nodes:
                     return True
-                case ast.Call(ast.Attribute(tensor, method)) if method in _HARMLESS:
-                    return is_apart(tensor)
-                case ast.Call(callee, arguments, keywords) if not is_method_of_output(callee):
-                    return is_harmless(callee) and all(map(is_apart, [*arguments, *keywords]))
+                case ast.Call(callee, arguments, keywords) if is_harmless(callee):
+                    return all(map(is_apart, [*arguments, *keywords]))
+                case ast.Call(ast.Attribute(tensor, method), arguments, keywords):
+                    given = [] if method in _HARMLESS else [*arguments, *keywords]
+                    return all(map(is_apart, [tensor, *given]))
+                case ast.Call():
+                    return False
                 case ast.Name() | ast.Attribute() if is_harmless(node):
                     return True
                 case ast.Name(name):
@@ -115,8 +113,8 @@ class Forward:
 
         def may_write(node: ast.AST) -> bool:
             match node:
-                case ast.Call(ast.Attribute(_, method)) if method in _HARMLESS:
-                    return False
+                case ast.Call(ast.Attribute(owner, method)) if method in _HARMLESS:
+                    return dotted_name(owner) == ("self",) and end_of(node) < end
                 case ast.Call():
                     return end_of(node) < end and not is_apart(node)
                 case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
