@@ -45,9 +45,10 @@ MODEL_TESTS := $(wildcard $(patsubst %,tests/python/test_%.py,architectures chec
 	convert fusion* model_sweep sparse_models tensor_parallel))
 OLDEST := $(abspath $(VENV))/oldest-transformers
 
+# The newer huggingface-hub has a plugin for pytest, which the older one cannot run.
 test-oldest-transformers: build-tests $(OLDEST)/.installed
 	PYTHONPATH=$(OLDEST) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p no:cacheprovider \
-		$(MODEL_TESTS)
+		-p no:huggingface_hub $(MODEL_TESTS)
 
 # It hides the environment's own Transformers, and shares its PyTorch.
 $(OLDEST)/.installed: tests/oldest-transformers.txt | $(VENV)/.dependencies

@@ -37,7 +37,7 @@ def newly_allocated(packed: Tensor) -> Tensor:
 
 
 def _captured() -> set[int]:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         _addresses.update(ops._take_captured_addresses())
     return _addresses
 

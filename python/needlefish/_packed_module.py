@@ -43,7 +43,7 @@ class PackedModule(torch.nn.Module):
             for name, each in self._parameters.items()
             if name not in self._weight_names
         )
-        others._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        others._apply(fn, recurse)
         self._parameters.update(others._parameters)
         return self
 

@@ -50,7 +50,8 @@ def check_against_the_package(model, folder):
     assert layers
     for name, parameter in model.named_parameters():
         weight = layers.get(name.removesuffix(".weight"))
-        expected = parameter if weight is None else weight.dequantize(model.dtype)
+        # The package rounds to float32 first, which can make a tie of an NVFP4 product.
+        expected = parameter if weight is None else weight.dequantize().to(model.dtype)
         assert torch.equal(theirs.get_parameter(name), expected), name
     check_activations(model, theirs)
 

@@ -15,7 +15,7 @@ import typer
 
 import needlefish as nf
 from checkpoint_files import Checkpoint
-from needlefish import cli
+from needlefish import _float_layers, cli
 from needlefish.checkpoints import _parallel
 from needlefish.compat import marlin, torchao
 
@@ -88,6 +88,7 @@ def pickled_names():
         nf.fuse(loaded),
         # The hooks of tp_plan, which needs several processes.
         (_parallel._add_outputs, _parallel._gather_outputs, _parallel._take_inputs),
+        _float_layers._dequantize_state,  # The hook of a layer that must stay float.
         weight,
         nf.quantize_activations(torch.ones(16), nf.pack(weight)),
         nf.Linear(nf.pack(weight)),

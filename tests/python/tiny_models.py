@@ -152,7 +152,9 @@ def tiny_model(kind, folder):
                 if model_class(config).num_parameters() > _MOST_VALUES:
                     raise ValueError("it is too large")
             make_lossless(model_class(config)).save_pretrained(folder)
-            model = model_class.from_pretrained(folder, dtype=torch.float32)
+            model, report = model_class.from_pretrained(folder, output_loading_info=True)
+            if report["missing_keys"]:
+                raise ValueError("it does not load what it saved")
             if not run(model).isfinite().all():
                 raise ValueError("its output is not finite")
         except Exception as error:  # A wrong guess fails wherever the model's code meets it.
