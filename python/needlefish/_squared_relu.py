@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from needlefish._checks import require_type
 from needlefish._module import Linear
 from needlefish._scheme_facts import SchemeFacts
 from needlefish._transformers.modules import is_squared_relu
+from needlefish._weight_uses import used_from_outside
 
 
 class _ChildTracer(fx.Tracer):
@@ -27,9 +29,15 @@ class SquaredRelus:
     def __init__(self, model: nn.Module) -> None:
         self._fed: dict[str, tuple[nn.Module, str]] = {}  # The activation's parent, and its name.
         self._gated: set[str] = set()
+        holders = Counter(child for each in model.modules() for child in each._modules.values())
         for path, parent in model.named_modules():
             if any(map(is_squared_relu, parent.children())):
-                self._search(parent, f"{path}." if path else "")
+                exposed = used_from_outside(model, path) | {
+                    name
+                    for name, child in parent.named_children()
+                    if holders[child] > 1 and not is_squared_relu(child)
+                }
+                self._search(parent, f"{path}." if path else "", exposed)
 
     def feeds(self, path: str) -> bool:
         return path in self._fed
@@ -52,13 +60,16 @@ class SquaredRelus:
         parent, name = self._fed[path]
         setattr(parent, name, nn.Identity())
 
-    def _search(self, parent: nn.Module, prefix: str) -> None:
+    def _search(self, parent: nn.Module, prefix: str, exposed: set[str]) -> None:
+        """`exposed` are the children that have other callers, for whom they must not change."""
         # A tracer never takes an argument for None, so each default is also tried.
         parameters = inspect.signature(parent.forward).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         trials = [{}, defaults, *({name: value} for name, value in defaults.items())]
         first, *others = (_follow(parent, trial) for trial in trials)
         for layer, activation in first.intersection(*others):
+            if exposed & {layer, activation}:
+                continue
             if activation is None:
                 self._gated.add(prefix + layer)
             else:

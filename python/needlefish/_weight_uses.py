@@ -1,4 +1,4 @@
-"""Finds the layers whose weight a model computes with itself, which a packed weight cannot serve.
+"""Finds the uses that a model makes of a layer, other than its parent's calls.
 
 It reads the source of each forward, and of the methods and functions that the forward names.
 """
@@ -63,6 +63,30 @@ def find_read_layers(model: nn.Module) -> set[nn.Module]:
     return found
 
 
+def used_from_outside(model: nn.Module, path: str) -> set[str]:
+    """The children of the module at `path` that those around it use without its forward."""
+    parts, parent = path.split(".") if path else [], model.get_submodule(path)
+    names = set()
+    for depth in range(len(parts)):
+        outer_class: type = type(model.get_submodule(".".join(parts[:depth])))
+        below = "".join(f".{part}" for part in parts[depth:])
+        for pattern in _mentions(outer_class):
+            owner, _, name = pattern.rpartition(".")
+            if name != "forward" and fnmatchcase(below, owner):
+                names |= {name}.union(*map(names_in, _reachable(type(parent), name)))
+    return names & parent._modules.keys()
+
+
+@cache
+def _mentions(module_class: type) -> set[str]:
+    """Globs for what its code calls or passes on, leaving out what it only looks into."""
+    trees = [tree for function in _reachable(module_class) for tree in _parse(function)]
+    aliases = _aliases(trees)
+    attributes = {n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Attribute)}
+    owners = {node.value for node in attributes if node.attr != "forward"}
+    return {pattern for node in attributes - owners for pattern in _patterns(node, aliases)}
+
+
 @cache
 def _read_class(module_class: type) -> _Code:
     functions = _reachable(module_class)
@@ -86,7 +110,7 @@ def _read_class(module_class: type) -> _Code:
     return _Code(uses, {node.attr for node in attributes if isinstance(node.ctx, ast.Store)})
 
 
-def _reachable(module_class: type) -> list[FunctionType]:
+def _reachable(module_class: type, method: str = "forward") -> list[FunctionType]:
     """PyTorch's own modules are left out, since they look for tensor subclasses first."""
     bases = [base for base in module_class.__mro__ if not base.__module__.startswith("torch.")]
     functions: dict[FunctionType, None] = {}
@@ -107,7 +131,7 @@ def _reachable(module_class: type) -> list[FunctionType]:
         for base in bases:
             add(vars(base).get(name))
 
-    add_methods("forward")
+    add_methods(method)
     return list(functions)
 
 

@@ -131,6 +131,65 @@ def test_a_squared_relu_with_another_use_is_left_alone():
         nf.quantize_(Block(), RELU2)
 
 
+class SquaringMlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = transformers.activations.ReLUSquaredActivation()
+        self.down = torch.nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.down(self.act(x))
+
+    def project(self, x):
+        return self.down(x)
+
+
+class Outer(torch.nn.Module):
+    """Only `mlps[0]` may have a second caller."""
+
+    def __init__(self):
+        super().__init__()
+        self.private, self.mlps = SquaringMlp(), torch.nn.ModuleList([SquaringMlp()])
+        self.down = torch.nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = x.to(self.private.down.weight.dtype)
+        return self.private(x) + self.mlps[0](x) + self.extra(x)
+
+    def extra(self, x):
+        return self.down(x)
+
+
+class CallsLayer(Outer):
+    def extra(self, x):
+        return self.mlps[0].down(x)
+
+
+class CallsActivation(Outer):
+    def extra(self, x):
+        return sum(mlp.act.forward(x) for mlp in self.mlps)
+
+
+class CallsMethod(Outer):
+    def extra(self, x):
+        return self.mlps[0].project(x)
+
+
+class SharesLayer(Outer):
+    def __init__(self):
+        super().__init__()
+        self.down = self.mlps[0].down
+
+
+@pytest.mark.parametrize("kind", [Outer, CallsLayer, CallsActivation, CallsMethod, SharesLayer])
+def test_a_squared_relu_stays_if_another_module_would_miss_it(kind):
+    model, x = kind(), torch.randn(3, 16)
+    expected = nf.quantize_(copy.deepcopy(model), "wfp8afp8")(x)
+    assert torch.equal(nf.quantize_(model, "wfp8afp8-relu2")(x), expected)
+    assert model.private.down.weight.scheme == "wfp8afp8-relu2"
+    assert model.mlps[0].down.weight.scheme.endswith("-relu2") == (kind is Outer)
+
+
 def test_a_squared_relu_is_never_added_lost_or_doubled(tmp_path):
     with pytest.raises(ValueError, match='hidden_act="relu2"'):
         nf.quantize_(float_model(), RELU2)
@@ -163,7 +222,7 @@ def test_saving_and_loading_give_the_same_sparse_model(tmp_path, device, scheme)
         nf.save_pretrained(model, tmp_path / "other", format="gptq")
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-g32-2of4", RELU2])
+@pytest.mark.parametrize("scheme", ["w4a16-g32-2of4", "wfp8afp8-relu2"])
 def test_compressed_tensors_reads_the_dense_codes(tmp_path, scheme):
     pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors package")
     model = nf.quantize_(relu2_model(), scheme)
