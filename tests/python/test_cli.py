@@ -85,6 +85,16 @@ def test_bench_times_what_it_records(tmp_path, device, options, schemes, scale_d
     assert run("bench", "--load", path).out == output.out
 
 
+def test_fast_accum_is_for_the_schemes_that_it_changes():
+    def checked(scheme):
+        return Variant.checked(scheme, None, False, torch.bfloat16, fast_accum=True)
+
+    assert all(checked(scheme).fast_accum for scheme in ("wfp8afp8", "w4a8-g128", "w3a4-g32"))
+    for scheme in ("w4a16-g128", "w4a8", "w8a8-g128"):
+        with pytest.raises(ValueError, match=f"--fast-accum needs .* got {scheme}$"):
+            checked(scheme)
+
+
 @pytest.mark.parametrize("quantized_input", [False, True])
 def test_bench_times_the_quantiser_unless_told_not_to(quantized_input, device, monkeypatch):
     calls = set()

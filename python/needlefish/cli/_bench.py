@@ -62,7 +62,7 @@ def bench(
         bool, typer.Option("--quantized-input", help="Quantise x before the timed calls.")
     ] = False,
     fast_accum: Annotated[
-        bool, typer.Option("--fast-accum", help="On a GPU, leave FP8 sums in the tensor cores.")
+        bool, typer.Option("--fast-accum", help="On a GPU, trade 8-bit precision for speed.")
     ] = False,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Make a row's bits independent of its batch.")

@@ -44,8 +44,12 @@ class Variant:
             raise ValueError(f"--quantized-input needs quantised activations, got {scheme}")
         if quantized_input and facts.prunes_activations:
             raise ValueError(f"--quantized-input would time the dense kernel, got {scheme}")
-        if fast_accum and not facts.has_fp8_activations:
-            raise ValueError(f"--fast-accum needs FP8 activations, got {scheme}")
+        may_fold = facts.quantizes_activations and facts.group_size and facts.bits <= 4
+        if fast_accum and not (facts.has_fp8_activations or may_fold):
+            raise ValueError(
+                "--fast-accum needs FP8 activations, or integer ones and grouped weights of up to "
+                f"4 bits, got {scheme}"
+            )
         scale_type = facts.scale_type or scale_type or _half_type(x_type)
         return Variant(scheme, scale_type, act_order, quantized_input, fast_accum)
 

@@ -40,7 +40,7 @@ def warm(
         typer.Option(help="May be repeated. By default, bfloat16 and the model's own."),
     ] = None,
     fast_accum: Annotated[
-        bool, typer.Option("--fast-accum", help="For FP8 layers that will have fast_accum set.")
+        bool, typer.Option("--fast-accum", help="For layers that will have fast_accum set.")
     ] = False,
     tensor_parallel: Annotated[
         int, typer.Option(min=1, help="The number of ranks that will share each layer.")
