@@ -202,7 +202,7 @@ def test_the_operator_checks_what_an_exported_program_gives_it():
     packed, layout = ops._pack(*q._operands(), "cpu")
     with raises(ValueError, "must be packed for cpu", "got one packed for cuda"):
         ops.linear(x, *ops._pack(*q._operands(), "cuda"), 8, None, None, False)
-    with raises(ValueError, "must be in version", "got version 999"):
+    with raises(ValueError, "reads up to version", "got version 999"):
         ops.linear(x, packed, re.sub(r":v\d+:", ":v999:", layout), 8, None, None, False)
     with raises(ValueError, f"must have {len(packed)} bytes", f"got {len(packed) - 1}"):
         ops.linear(x, packed[:-1], layout, 8, None, None, False)
