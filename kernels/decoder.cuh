@@ -5,6 +5,8 @@
 //   decode(step)                    and then the A fragment
 //   sum_scales()                    with Scaling::kOnSums, the two channels' scales of this slot
 //   unit(channel)                   what the even or odd channel's sums are finally multiplied by
+//
+// With Scaling::kByStrip, a main loop gets two decoders, and uses one of them for the whole strip.
 #pragma once
 
 #include "kernels/decoder_16.cuh"
@@ -22,6 +24,8 @@ constexpr auto choose_decoder() {
     return MarlinDecoder<kOperands>{};
   } else if constexpr (kOperands.format.order == Order::kRows) {
     return RowsDecoder<kOperands>{};
+  } else if constexpr (kScaling == Scaling::kByStrip) {
+    return DecoderByStrip<kOperands>{};
   } else if constexpr (bytes_of(kOperands.x) == 1) {
     return Decoder8<kOperands, kScaling>{};
   } else {
@@ -42,7 +46,22 @@ template <Operands kOperands>
 using Products = ChunkOf<Product<kOperands.x>>;
 
 template <Operands kOperands, Scaling kScaling>
-using Sums = Choose<kScaling == Scaling::kOnSums, Chunk, Products<kOperands>>;
+using Sums = Choose<may_scale_sums(kScaling), Chunk, Products<kOperands>>;
+
+NEEDLEFISH_DEVICE Chunk to_floats(ChunkOf<int> sums) {
+  return {__int2float_rn(sums.x), __int2float_rn(sums.y), __int2float_rn(sums.z),
+          __int2float_rn(sums.w)};
+}
+
+// A step of 8-bit x may span two slots. To scale their sums apart, it is multiplied once for each,
+// with zeros in the other's half of the fragment.
+constexpr int step_slots(RecordFormat format) {
+  return ceil_div(format.slots, record_steps(format));
+}
+
+NEEDLEFISH_DEVICE Fragment only_half(Fragment a, int half) {
+  return half == 0 ? Fragment{a.word[0], a.word[1], 0, 0} : Fragment{0, 0, a.word[2], a.word[3]};
+}
 
 // Of a lane's two tokens in a chunk. `x_scales` is where a record has them, if it does.
 template <Operands kOperands>

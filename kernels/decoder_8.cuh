@@ -123,6 +123,13 @@ class Decoder8 {
     load_scales(place, step, slab);
   }
 
+  // For a step that is known only at run time. It is then decoded as step 0.
+  NEEDLEFISH_DEVICE void load_one_step(const NativePlace<kFormat>& place, int step) {
+    const auto [words] = place.from_step(step).first_step_codes();
+    codes_ = {words[0], words[1]};
+    load_scales(place.from_step(step), 0);
+  }
+
   // All that wgmma needs loaded of a tile.
   NEEDLEFISH_DEVICE void load_scales(const NativePlace<kFormat>& place, int step, int slab = 0) {
 #pragma unroll
@@ -130,21 +137,23 @@ class Decoder8 {
       if ((2 * step + half) % kSlotHalves != 0) {
         codecs_[half][0] = codecs_[1 - half][0];
         codecs_[half][1] = codecs_[1 - half][1];
+        scales_[half] = scales_[1 - half];
         continue;
       }
       const int slot = (2 * step + half) / kSlotHalves;
       const auto scales = place.scales(slot, slab);
       const auto zero_points = place.zero_points(slot, slab);
+      float2& own = scales_[half];
       if constexpr (kFolds) {
-        scales_ = {scales.get(0) * fold_factors_.x, scales.get(1) * fold_factors_.y};
+        own = {scales.get(0) * fold_factors_.x, scales.get(1) * fold_factors_.y};
       } else if constexpr (kFormat.scale != Element::kNone) {
-        scales_ = normal_scales(scales);
+        own = normal_scales(scales);
       }
 #pragma unroll
       for (int channel = 0; channel < 2; ++channel) {
         const u32 zero_point = kFormat.zero_point == Element::kNone ? 8 : zero_points.byte(channel);
         codecs_[half][channel] =
-            Codec::make({channel, channel == 0 ? scales_.x : scales_.y, zero_point, opaque_zero_});
+            Codec::make({channel, channel == 0 ? own.x : own.y, zero_point, opaque_zero_});
       }
     }
   }
@@ -159,16 +168,55 @@ class Decoder8 {
     return fragment;
   }
 
-  NEEDLEFISH_DEVICE float2 sum_scales() const {
-    return kFormat.scale == Element::kNone ? float2{1, 1} : scales_;
+  NEEDLEFISH_DEVICE float2 sum_scales(int half = 0) const {
+    return kFormat.scale == Element::kNone ? float2{1, 1} : scales_[half];
+  }
+
+  // Keeps the loads of start() from being moved past this point.
+  NEEDLEFISH_DEVICE void finish_start() {
+    asm volatile("" : "+f"(fold_factors_.x), "+f"(fold_factors_.y));
   }
 
  private:
   Words<kLoadBytes> codes_;
   Codec codecs_[2][2];  // [half of the step][channel]
-  float2 scales_{};
+  float2 scales_[2]{};
   float2 fold_factors_{};
   u32 opaque_zero_{};
 };
+
+// The two decoders of Scaling::kByStrip, and which of them the strip takes.
+template <Operands kOperands>
+struct DecoderByStrip {
+  Decoder8<kOperands, Scaling::kInWeights> folding;
+  Decoder8<kOperands, Scaling::kOnSums> exact;
+  u32 traits;
+
+  NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel, int expert) {
+    traits = traits_of_strip(args, channel / kStripChannels, expert);
+    folding.start(args, channel, expert);
+    exact.start(args, channel, expert);
+  }
+
+  NEEDLEFISH_DEVICE bool folds() {
+    folding.finish_start();  // Or its loads would wait for those of the traits.
+    return (uniform(traits) & kFoldsClosely) != 0;
+  }
+};
+
+// The decoder of one road, from the two of Scaling::kByStrip or from any other's only one.
+template <Scaling kRoad, class OnlyDecoder>
+NEEDLEFISH_DEVICE auto& decoder_for(OnlyDecoder& decoder) {
+  return decoder;
+}
+
+template <Scaling kRoad, Operands kOperands>
+NEEDLEFISH_DEVICE auto& decoder_for(DecoderByStrip<kOperands>& both) {
+  if constexpr (kRoad == Scaling::kInWeights) {
+    return both.folding;
+  } else {
+    return both.exact;
+  }
+}
 
 }  // namespace needlefish::kernels

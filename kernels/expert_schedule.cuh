@@ -11,8 +11,8 @@ struct ExpertTile {
   int begin;  // The rows to store. After the last tile, the first that no expert takes.
   int end;
   int first_band;
-  u16 width;  // Zero after the last tile.
-  u16 expert;
+  u16 width;   // Zero after the last tile.
+  u16 expert;  // After the last tile, the bits that the rows from `begin` on are filled with.
 };
 
 static_assert(sizeof(ExpertTile) == kExpertTileBytes);
@@ -21,6 +21,7 @@ template <Operands kOperands, Tiling kTiling>
 class ExpertSchedule {
   static constexpr u32 kTokens = kTiling.tokens;
   static constexpr int kLaneExperts = 4;
+  static constexpr int kBadOffsets = 1 << 30;  // As the first expert, it ends every search.
   // Copies of x's tails start at a multiple of 16 bytes.
   static constexpr u32 kRowStep = x_tail_bytes(kTiling, kOperands) > 0 ? x_tails_pitch(1) : 1;
 
@@ -31,28 +32,35 @@ class ExpertSchedule {
     return min(round_down(tile.begin), round_up<u32>(max(args.m - kTiling.tokens, 0), kRowStep));
   }
 
-  // A whole warp calls this, with indices that never decrease. An offset is held between the one
-  // before it and the end of x.
+  // A whole warp makes it, once the offsets are ready. If any of them decreases or lies outside x,
+  // there are no tiles, and all of y becomes NaN.
+  NEEDLEFISH_DEVICE explicit ExpertSchedule(const LinearArguments& args) {
+    const int* const offsets = args.experts.offsets;
+    bool is_bad = false;
+#pragma unroll 4
+    for (int expert = lane_index(); expert < args.experts.count; expert += kLanes) {
+      const int begin = expert > 0 ? offsets[expert - 1] : 0;
+      is_bad |= offsets[expert] < begin || offsets[expert] > args.m;
+    }
+    if (__any_sync(~0u, is_bad)) first_expert_ = kBadOffsets;
+  }
+
+  // A whole warp calls this, with indices that never decrease.
   NEEDLEFISH_DEVICE ExpertTile tile_at(const LinearArguments& args, u32 index) {
     const u32 run = index / args.grid.columns;
 #pragma unroll 1
     for (; first_expert_ < args.experts.count; first_expert_ += kLanes * kLaneExperts) {
       const int first = first_expert_ + lane_index() * kLaneExperts;
-      int bounds[kLaneExperts + 1] = {rows_before_};
+      int bounds[kLaneExperts + 1];
 #pragma unroll
-      for (int i = 0; i < kLaneExperts; ++i) {
-        const int offset = first + i < args.experts.count ? args.experts.offsets[first + i] : 0;
-        bounds[i + 1] = max(bounds[i], min(offset, args.m));
+      for (int i = 0; i <= kLaneExperts; ++i) {
+        const int before = min(first + i, args.experts.count) - 1;
+        bounds[i] = before >= 0 ? args.experts.offsets[before] : 0;
       }
-      bounds[0] = over_earlier_lanes(bounds[kLaneExperts], rows_before_, larger<int>);
       int runs = 0;
 #pragma unroll
-      for (int i = 0; i < kLaneExperts; ++i) {
-        bounds[i + 1] = max(bounds[i], bounds[i + 1]);
-        runs += runs_of(bounds[i], bounds[i + 1]);
-      }
-      const auto add = [](int a, int b) { return a + b; };
-      const int runs_before = runs_before_ + over_earlier_lanes(runs, 0, add);
+      for (int i = 0; i < kLaneExperts; ++i) runs += runs_of(bounds[i], bounds[i + 1]);
+      const int runs_before = runs_before_ + sum_of_earlier_lanes(runs);
 
       // The first lane whose experts have the run, or else the last lane, tells the others.
       const u32 owners = __ballot_sync(~0u, run < runs_before + runs);
@@ -75,7 +83,8 @@ class ExpertSchedule {
       rows_before_ = begin;
       runs_before_ = before;
     }
-    return {.begin = rows_before_};
+    return {.begin = rows_before_,
+            .expert = first_expert_ == kBadOffsets ? kNanInEitherType : u16{0}};
   }
 
   // Once tile_at() has run out.
@@ -96,15 +105,19 @@ class ExpertSchedule {
   int runs_before_ = 0;
 };
 
-// The first kThreads of each of `blocks` share the work.
+// Fills the rows that no expert takes, as the tile after the last one says. The first kThreads of
+// each of `blocks` share the work.
 template <Operands kOperands, int kThreads>
-NEEDLEFISH_DEVICE void zero_rows_from(const LinearArguments& args, int row, u32 block, u32 blocks) {
+NEEDLEFISH_DEVICE void fill_rows_from(const LinearArguments& args, int row, u16 bits, u32 block,
+                                      u32 blocks) {
   using Unit = Choose<kOperands.y_alignment == 16, uint4, u16>;
   auto* unit = reinterpret_cast<Unit*>(output_at<kOperands>(args, row, 0));
   auto* const end = reinterpret_cast<Unit*>(output_at<kOperands>(args, args.m, 0));
+  const u32 pair = bits * 0x10001u;
+  const uint4 vector{pair, pair, pair, pair};
 #pragma unroll 1
   for (unit += u64{block} * kThreads + threadIdx.x; unit < end; unit += u64{blocks} * kThreads) {
-    *unit = {};
+    *unit = *reinterpret_cast<const Unit*>(&vector);
   }
 }
 

@@ -1,8 +1,8 @@
 // The main loop for GPUs without wgmma. It needs only what Ampere has: cp.async and mma.sync.
 //
 // All threads fill one ring of stages, each with a record of every strip and slice of the tile, and
-// the rows of x that go with them. A warp multiplies one strip by its share of the tokens, in one
-// slice. Where tiles are few, K is also split between blocks, along the grid's y.
+// the rows of x that go with them. A warp multiplies its share of one strip by its share of the
+// tokens, in one slice. Where tiles are few, K is also split between blocks, along the grid's y.
 #pragma once
 
 #include "kernels/epilogue.cuh"
@@ -19,7 +19,9 @@ class MmaLoop {
   static constexpr int kStrips = kTiling.width;
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kStages = kTiling.stages;
-  static constexpr int kWarpTokens = kTiling.tokens / kTiling.token_warps;
+  static constexpr int kSlabWarps = slab_warps(kTiling, kOperands);
+  static constexpr int kSlabs = kStripSlabs / kSlabWarps;
+  static constexpr int kWarpTokens = kTiling.tokens / (kTiling.token_warps / kSlabWarps);
   static constexpr int kChunks = kWarpTokens / kChunkTokens;
   static constexpr int kSliceThreads = math_warps(kTiling) / kSlices * kLanes;
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
@@ -30,7 +32,7 @@ class MmaLoop {
   using Split = SplitSum<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
   using X = XReader<kOperands, kTiling, kSliceThreads, Through::kL2>;
-  using Product = WarpProduct<kOperands, kTiling, kStripSlabs, kChunks>;
+  using Product = WarpProduct<kOperands, kTiling, kSlabs, kChunks>;
 
   // A stage: for each slice, its strips' records and then x.
   static constexpr int kRecordPitch = round_up(kRecordBytes, kLineBytes);
@@ -85,11 +87,11 @@ class MmaLoop {
       // There are blocks for the most tiles that any offsets can make, and one more.
       static_assert(kSlices == 1);
       wait_for_previous_kernel();
-      ExpertSchedule<kOperands, kTiling> schedule;
+      ExpertSchedule<kOperands, kTiling> schedule(args);
       const Place tile(args, schedule.tile_at(args, blockIdx.x));
       if (tile.width > 0) return multiply(args, tile);
       const u32 tiles = schedule.tiles(args);
-      zero_rows_from<kOperands, kSliceThreads>(args, tile.begin, blockIdx.x - tiles,
+      fill_rows_from<kOperands, kSliceThreads>(args, tile.begin, tile.expert, blockIdx.x - tiles,
                                                gridDim.x - tiles);
     } else {
       multiply(args, {args, tile_at(args.grid, blockIdx.x)});
@@ -100,15 +102,17 @@ class MmaLoop {
   NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Place& tile) {
     const u32 warp = warp_index();
     const int strip = warp % kStrips;
-    const int token_warp = warp / kStrips % kTiling.token_warps;
+    const u32 strip_warp = warp / kStrips % kTiling.token_warps;
+    const int first_slab = strip_warp % kSlabWarps * kSlabs;
+    const int token_warp = strip_warp / kSlabWarps;
     const int first_row = token_warp * kWarpTokens;
     const int slice = warp / (kSliceThreads / kLanes);
-    const int channel = (tile.first_band + strip) * kStripChannels;
+    const int channel = (tile.first_band + strip) * kStripChannels + first_slab * kSlabChannels;
     const bool has_work = strip < tile.width;
     const auto [begin, end] = share_of_k(args.strip_records, blockIdx.y, args.parts);
     const int records = ceil_div<u32>(end - begin - slice, kSlices);
     const SharedAddress ring = uniform(shared_base()) + slice * kSliceBytes;
-    Reader reader(args, tile, begin + slice, strip, token_warp * kLanes + lane_index());
+    Reader reader(args, tile, begin + slice, strip, strip_warp * kLanes + lane_index());
     wait_for_previous_kernel();
 
     // Of two warps that share a scheduler, one issues its copies before the barrier and one after,
@@ -137,13 +141,14 @@ class MmaLoop {
       if (fetches_early) wait_for_stage(slice);
       if (!has_work) continue;
       const SharedAddress record = stage + strip * kRecordPitch;
-      product.add_record(RecordPlace<kOperands.format>(record, record, 0),
-                         stage + kXOffset + first_row * padded_row_bytes(kOperands),
-                         stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
+      product.add_record(
+          RecordPlace<kOperands.format>(record + first_slab * slab_bytes(kOperands.format), record,
+                                        first_slab * kSlabChannels),
+          stage + kXOffset + first_row * padded_row_bytes(kOperands),
+          stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
     }
 
-#pragma unroll
-    for (auto& sums : product.sums) trade_channels<kOperands.format>(sums);
+    product.finish();
 
     // Only now: beside this many sums, there are no registers to hold the terms in.
     if constexpr (kSlices > 1) {
@@ -152,8 +157,9 @@ class MmaLoop {
       split.load_terms(args, whole);
       Split::wait_for_inboxes();
 #pragma unroll
-      for (int slab = 0; slab < kStripSlabs && has_work; ++slab) {
-        Split::send(product.sums[slab], strip * kStripSlabs + slab, slice, token_warp * kChunks);
+      for (int slab = 0; slab < kSlabs && has_work; ++slab) {
+        Split::send(product.sums[slab], strip * kStripSlabs + first_slab + slab, slice,
+                    token_warp * kChunks);
       }
       split.add_and_store(args, whole, warp);
     } else {
@@ -167,14 +173,14 @@ class MmaLoop {
 
   NEEDLEFISH_DEVICE static void store(const LinearArguments& args, const Product& product,
                                       Corner corner, int first_chunk, int expert) {
-    ChannelTerms<kOperands, scaling_of(kTiling, kOperands)> terms[kStripSlabs];
+    ChannelTerms<kOperands, scaling_of(kTiling, kOperands)> terms[kSlabs];
 #pragma unroll
-    for (int slab = 0; slab < kStripSlabs; ++slab) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
       terms[slab].load(args, corner.channel + slab * kSlabChannels + lane_channel(lane_index()),
                        expert);
     }
 #pragma unroll
-    for (int slab = 0; slab < kStripSlabs; ++slab, corner.channel += kSlabChannels) {
+    for (int slab = 0; slab < kSlabs; ++slab, corner.channel += kSlabChannels) {
       const auto& sums = product.sums[slab];
       if (args.parts > 1) {
         store_part<kChunks>(args, corner, [&](int i) { return sums[i]; });

@@ -5,6 +5,7 @@
 #include "kernels/pruning.cuh"
 #include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/memory.cuh"
+#include "kernels/routes.cuh"
 #include "kernels/source_rows.cuh"
 
 namespace needlefish::kernels {
@@ -25,8 +26,15 @@ class RowQuantizer {
     // In this order, so that the main loop may read its weights as soon as it starts.
     wait_for_previous_kernel();
     allow_next_kernel();
-    QuantizeArguments own = args;
-    if constexpr (!kQuantizer.is_regular) own.rows = for_row(args.rows, blockIdx.x);
+    int source = blockIdx.x;
+    int row = source;
+    if constexpr (kQuantizer.gathers) {
+      source = blockIdx.x / args.routes.choices;
+      row = row_of_choice(args.routes, blockIdx.x);
+      if (threadIdx.x == 0) args.routes.rows[blockIdx.x] = row;
+      if (row < 0) return;
+    }
+    const QuantizeArguments own = at_row(args, source, row);
     if constexpr (kQuantizer.source == Element::kNone) {
       rearrange(own);
     } else {
@@ -35,6 +43,25 @@ class RowQuantizer {
   }
 
  private:
+  using Source = Choose<kQuantizer.source == Element::kNone, u8, u16>;
+
+  // The arguments with every pointer moved to the block's own row, of x and of the results.
+  NEEDLEFISH_DEVICE static QuantizeArguments at_row(QuantizeArguments args, i64 source, int row) {
+    if constexpr (!kQuantizer.is_regular) args.rows = for_row(args.rows, row);
+    if constexpr (kQuantizer.is_static) {
+      args.static_scale =
+          args.rows.experts.array(args.static_scale, expert_of(args.rows.experts, row));
+    }
+    args.rows.x = row_of<Source>(args.rows, source);
+    args.given_scales += source * args.given_token_step;
+    args.given_zero_points += source;
+    args.codes += row * args.pitch;
+    args.scales += i64{row} * args.token_step;
+    args.zero_points += row;
+    args.patterns += i64{row} * kTokenPatternBytes;
+    return args;
+  }
+
   // The sizes of the lowest and the highest of some values and zero, as the bits of floats. These
   // order as integers do, with NaN above infinity.
   struct Extremes {
@@ -59,8 +86,7 @@ class RowQuantizer {
 
     TokenScale scale{};
     if constexpr (!kHasGroups) {
-      if constexpr (kQuantizer.is_static)
-        scale = *rows.experts.array(args.static_scale, expert_of(rows.experts, blockIdx.x));
+      if constexpr (kQuantizer.is_static) scale = *args.static_scale;
       scale = scale_of(over_block(extremes_of<kQuantizerVectors>(values)), scale);
       if (threadIdx.x == 0) store_scale(args, 0, scale);
     }
@@ -89,10 +115,8 @@ class RowQuantizer {
   NEEDLEFISH_DEVICE static void compress(const QuantizeArguments& args, int vector, Vector values,
                                          float inverse) {
     const PrunedQuads quads(values);
-    reinterpret_cast<u32*>(args.codes + blockIdx.x * args.pitch)[vector] =
-        encode(quads.kept(), inverse, 0).word[0];
-    const i64 tail =
-        static_cast<i64>(vector / kGroupLanes) * x_tails_pitch(args.rows.m) + blockIdx.x;
+    reinterpret_cast<u32*>(args.codes)[vector] = encode(quads.kept(), inverse, 0).word[0];
+    const i64 tail = static_cast<i64>(vector / kGroupLanes) * x_tails_pitch(args.rows.m);
     args.patterns[tail * kTokenPatternBytes + vector % kGroupLanes] = quads.patterns();
   }
 
@@ -100,11 +124,12 @@ class RowQuantizer {
   NEEDLEFISH_DEVICE static void rearrange(const QuantizeArguments& args) {
     const SourceRows& rows = args.rows;
     const int groups = kHasGroups ? ceil_div(rows.k, kRecordInputs) : 1;
-    const int zero_point = kHasZeroPoints ? args.given_zero_points[blockIdx.x] : 0;
+    const int zero_point = kHasZeroPoints ? *args.given_zero_points : 0;
     for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-      store_scale(args, group, {args.given_scales[i64{blockIdx.x} * groups + group], zero_point});
+      const float scale = args.given_scales[i64{group} * args.given_group_step];
+      store_scale(args, group, {checked_scale(scale, zero_point), zero_point});
     }
-    const u8* const x = row_of<u8>(rows, blockIdx.x);
+    const u8* const x = static_cast<const u8*>(rows.x);
 #pragma unroll 4
     for (int vector = threadIdx.x; vector < rows.vectors; vector += blockDim.x) {
       Codes codes;
@@ -120,7 +145,7 @@ class RowQuantizer {
   }
 
   NEEDLEFISH_DEVICE static Vector load(const SourceRows& rows, int vector) {
-    const u16* const x = row_of<u16>(rows, blockIdx.x);
+    const u16* const x = static_cast<const u16*>(rows.x);
     if constexpr (kQuantizer.is_regular) {
       return load_once(x + vector * kPrepareVector, vector < rows.vectors);
     }
@@ -174,8 +199,7 @@ class RowQuantizer {
 
   NEEDLEFISH_DEVICE static TokenScale scale_of(Extremes extremes, TokenScale static_scale) {
     constexpr u32 kInfinity = 0x7f800000;
-    constexpr u32 kNan = 0x7fc00000;
-    if (max(extremes.below, extremes.above) >= kInfinity) return {__uint_as_float(kNan), 0};
+    if (max(extremes.below, extremes.above) >= kInfinity) return {not_a_number(), 0};
     if constexpr (kQuantizer.is_static) return static_scale;
     const float low = -__uint_as_float(extremes.below);
     const float high = __uint_as_float(extremes.above);
@@ -233,7 +257,7 @@ class RowQuantizer {
         return static_cast<signed char>(word >> 8 * byte) - zero_point;
       };
       const Half pair = kCode == TokenCode::kFp8
-                            ? widen_fp8<Element::kFloat16>(word, i % 4, i % 4 + 1) *
+                            ? keeping_nans(widen_fp8<Element::kFloat16>(word, i % 4, i % 4 + 1)) *
                                   Half::two_to_the(-kWidenedFp8Exponent<Element::kFloat16>)
                             : Half::round(integer(i % 4), integer(i % 4 + 1));
       wide.word[i / 2] = pair.bits;
@@ -248,7 +272,7 @@ class RowQuantizer {
     if constexpr (kHasZeroPoints && !kQuantizer.is_regular) {
       present = gather_vector(args.rows, vector, [](int) { return 0xffff; });
     }
-    u8* const row = args.codes + blockIdx.x * args.pitch;
+    u8* const row = args.codes;
     if constexpr (kQuantizer.widens) {
       const auto [x, y, z, w] = widen(codes, zero_point);
       reinterpret_cast<uint4*>(row)[vector] = {x & present.x, y & present.y, z & present.z,
@@ -267,8 +291,8 @@ class RowQuantizer {
 
   NEEDLEFISH_DEVICE static void store_scale(const QuantizeArguments& args, int group,
                                             TokenScale scale) {
-    args.scales[i64{blockIdx.x} * args.token_step + i64{group} * args.group_step] = scale.scale;
-    if constexpr (kHasZeroPoints) args.zero_points[blockIdx.x] = scale.zero_point;
+    args.scales[i64{group} * args.group_step] = scale.scale;
+    if constexpr (kHasZeroPoints) *args.zero_points = scale.zero_point;
   }
 };
 

@@ -62,6 +62,17 @@ class NativePlace {
     }
   }
 
+  // The next two are for int4 codes under 8-bit x, of which a step has 8 bytes. In the place that
+  // this returns, codes, scales and zero points count from `step`, which starts a slot.
+  NEEDLEFISH_DEVICE NativePlace from_step(int step) const {
+    NativePlace place = *this;
+    place.codes_ = codes_ + codes_offset(kFormat, 0, step / 2) + step % 2 * 8;
+    place.channel_ += step * kFormat.slots / record_steps(kFormat) * kStripChannels;
+    return place;
+  }
+
+  NEEDLEFISH_DEVICE Words<8> first_step_codes() const { return codes_.load<8>(0); }
+
   NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
     if constexpr (!kFormat.is_sparse) return {};
     return {patterns_.load<kLanePatternBytes>(codes_offset(kFormat, slab))};

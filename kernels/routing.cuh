@@ -4,11 +4,10 @@
 
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/pair.cuh"
+#include "kernels/routes.cuh"
 #include "kernels/source_rows.cuh"
 
 namespace needlefish::kernels {
-
-inline constexpr int kElsewhere = -1;  // The row of a choice whose expert is not here.
 
 // One block counts each expert's choices. The order among them is left to the atomics: a row's
 // result does not depend on its place.
@@ -24,16 +23,17 @@ NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
   __syncthreads();
   wait_for_previous_kernel();
 
-  const int choices = args.x.m * args.choices;
+  const int choices = args.x.m * args.routes.choices;
   for (int first = threadIdx.x; first < choices; first += kBatch * kRouterThreads) {
     u64 experts[kBatch];
 #pragma unroll
     for (int i = 0, choice = first; i < kBatch; ++i, choice += kRouterThreads) {
-      experts[i] = choice < choices ? args.indices[choice] : kElsewhere;
+      experts[i] = choice < choices ? args.routes.indices[choice] : kElsewhere;
     }
 #pragma unroll
     for (int i = 0, choice = first; i < kBatch; ++i, choice += kRouterThreads) {
-      if (experts[i] < args.experts) args.rows[choice] = atomicAdd(counts + experts[i], 1);
+      if (experts[i] < args.routes.experts)
+        args.routes.places[choice] = atomicAdd(counts + experts[i], 1);
     }
   }
   __syncthreads();
@@ -41,7 +41,7 @@ NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
   int total = 0;
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) total += own[i];
-  int offset = over_earlier_lanes(total, 0, [](int a, int b) { return a + b; });
+  int offset = sum_of_earlier_lanes(total);
   const int warp = threadIdx.x / kLanes;
   if (lane_index() == kLanes - 1) of_warp[warp] = offset + total;
   __syncthreads();
@@ -49,7 +49,7 @@ NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
 #pragma unroll
   for (int i = 0, expert = threadIdx.x * kThreadExperts; i < kThreadExperts; ++i, ++expert) {
     offset += own[i];
-    if (expert < args.experts) args.offsets[expert] = offset;
+    if (expert < args.routes.experts) args.routes.offsets[expert] = offset;
   }
 }
 
@@ -59,16 +59,13 @@ NEEDLEFISH_DEVICE void gather(const RoutingArguments& args) {
   const int choice = blockIdx.x * (kHelperThreads / kLanes) + threadIdx.x / kLanes;
   allow_next_kernel();
   wait_for_previous_kernel();
-  if (choice >= args.x.m * args.choices) return;
-  const u64 expert = args.indices[choice];
-  int row = kElsewhere;
-  if (expert < args.experts) row = args.rows[choice] + (expert > 0 ? args.offsets[expert - 1] : 0);
-  __syncwarp();
-  if (lane_index() == 0) args.rows[choice] = row;
-  if (row == kElsewhere) return;
+  if (choice >= args.x.m * args.routes.choices) return;
+  const int row = row_of_choice(args.routes, choice);
+  if (lane_index() == 0) args.routes.rows[choice] = row;
+  if (row < 0) return;
 
   constexpr int kBatch = kIsRegular ? 8 : 1;
-  const u16* const x = row_of<u16>(args.x, choice / args.choices);
+  const u16* const x = row_of<u16>(args.x, choice / args.routes.choices);
   auto* const gathered = reinterpret_cast<uint4*>(args.gathered + row * args.gathered_pitch);
   for (int first = lane_index(); first < args.x.vectors; first += kBatch * kLanes) {
     uint4 vectors[kBatch];
@@ -106,23 +103,25 @@ NEEDLEFISH_DEVICE void combine(const RoutingArguments& args) {
   for (int first_column = 0; first_column < args.n; first_column += kHelperThreads * kColumns) {
     const int column = first_column + threadIdx.x * kColumns;
     float sums[larger(kColumns, 2)] = {};
-    for (int first = 0; first < args.choices; first += kBatch) {
+    for (int first = 0; first < args.routes.choices; first += kBatch) {
       // Each of the first lanes reads one choice for all.
       const int choice = first + lane_index();
-      const bool has_choice = lane_index() < kBatch && choice < args.choices;
-      const int own_row = has_choice ? args.rows[token * args.choices + choice] : kElsewhere;
+      const bool has_choice = lane_index() < kBatch && choice < args.routes.choices;
+      const int own_row =
+          has_choice ? args.routes.rows[token * args.routes.choices + choice] : kElsewhere;
       const float own_weight = has_choice ? weight_of(args, token, choice) : 0;
       Words<16> values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const i64 row = __shfl_sync(~0u, own_row, i);
         const u16* const from = args.outputs + row * args.n + column;
-        const bool exists = row != kElsewhere && column < args.n;
+        const bool exists = row >= 0 && column < args.n;
         values[i] = kColumns > 1 ? load_once(from, exists) : Words<16>{exists ? *from : 0u};
       }
+      const float absent_weight = own_row == kBadIndex ? not_a_number() : 0;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = __shfl_sync(~0u, own_row == kElsewhere ? 0 : own_weight, i);
+        const float weight = __shfl_sync(~0u, own_row >= 0 ? own_weight : absent_weight, i);
 #pragma unroll
         for (int j = 0; j < kColumns; ++j) {
           sums[j] = fmaf(weight, Pair<kType>{values[i].word[j / 2]}.get(j % 2), sums[j]);

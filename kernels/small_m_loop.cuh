@@ -114,6 +114,7 @@ class SmallMLoop {
       stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
     }
 
+    product.finish();
     Split::wait_for_inboxes();
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) Split::send(product.sums[i], i, warp);

@@ -6,7 +6,7 @@
 
 namespace needlefish::kernels {
 
-// Gives each of a vector's positions 16 bits: element(column), or zero where there is no column.
+// Gives each of a vector's positions 16 bits: element(column), or rows.absent if there is none.
 template <class Read>
 NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read element) {
   static_assert(kPrepareVector == 8);
@@ -18,7 +18,7 @@ NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read e
     high = reinterpret_cast<const int4*>(rows.source_column)[2 * vector + 1];
   }
   const auto read = [&](int column) -> u32 {
-    return column >= 0 && column < rows.k ? element(column) : 0;
+    return column >= 0 && column < rows.k ? element(column) : rows.absent;
   };
   const auto pair = [&](int even, int odd) { return read(even) | read(odd) << 16; };
   return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};

@@ -28,6 +28,28 @@ struct BlockWork {
   }
 };
 
+// For a consumer warp: calls `consume` with each tile of experts that the producer announces, and
+// then fills its share of the rows that no expert takes.
+template <Operands kOperands, Tiling kTiling, class Consume>
+NEEDLEFISH_DEVICE void for_each_expert_tile(const LinearArguments& args,
+                                            const StageRing<kOperands, kTiling>& ring,
+                                            Consume consume) {
+  for (;;) {
+    ring.wait_until_full();
+    auto words = load_shared<Words<kExpertTileBytes>>(ring.expert_tile());
+#pragma unroll
+    for (u32& word : words.word) word = uniform(word);
+    const Placement<kOperands, kTiling> tile(args, bit_cast<ExpertTile>(words));
+    if (tile.width == 0) {
+      if constexpr (kOperands.quantizes_y) return;  // The next layer reads no such row.
+      return fill_rows_from<kOperands, math_warps(kTiling) * kLanes>(args, tile.begin, tile.expert,
+                                                                     blockIdx.x, gridDim.x);
+    }
+    consume(tile);
+    __syncwarp();  // Or ptxas takes the ring to differ by lane, and copies it for each wgmma.
+  }
+}
+
 template <Operands kOperands>
 using MapsOf = Choose<is_foreign(kOperands.format), ForeignMaps, TensorMaps>;
 
@@ -111,10 +133,10 @@ class StageProducer {
 
   // The warp finds each tile, and its first stage tells the consumers. An empty one ends them.
   NEEDLEFISH_DEVICE static void produce_for_experts(const LinearArguments& args, const Maps& maps) {
-    static_assert(is_persistent(kTiling) && kSharers == 1 && !kTiling.swaps);
-    ExpertSchedule<kOperands, kTiling> schedule;
+    static_assert(is_persistent(kTiling) && kSharers == 1);
     Ring ring(shared_base());  // Only the elected lane's moves on.
     wait_for_previous_kernel();
+    ExpertSchedule<kOperands, kTiling> schedule(args);
 #pragma unroll 1
     for (int index = Work::first_tile();; index += Work::tile_step()) {
       const ExpertTile found = schedule.tile_at(args, index);

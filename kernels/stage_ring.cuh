@@ -90,6 +90,15 @@ class StageRing {
   NEEDLEFISH_DEVICE void wait_until_full() const { full().wait(parity_); }
   NEEDLEFISH_DEVICE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
 
+  // For a consumer that has no part in the tile.
+  NEEDLEFISH_DEVICE void pass_over(int stages) {
+#pragma unroll 1
+    for (; stages > 0; --stages, advance()) {
+      wait_until_full();
+      release(empty());
+    }
+  }
+
   NEEDLEFISH_DEVICE void advance() {
     if (++stage_ == kTiling.stages) {
       stage_ = 0;

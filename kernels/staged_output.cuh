@@ -47,4 +47,39 @@ class StagedOutput {
   int warp_;  // Within it.
 };
 
+// The same for the swapped consumer, whose warps each have whole rows of a strip. They therefore
+// store boxes of their own, in turn, and wait for no other warp.
+template <Operands kOperands, Tiling kTiling>
+class WarpStagedOutput {
+ public:
+  NEEDLEFISH_DEVICE explicit WarpStagedOutput(int warp)
+      : boxes_(shared_base() + kOffset + warp * kBoxes * kBoxBytes) {}
+
+  NEEDLEFISH_DEVICE SharedAddress first_box() const { return boxes_; }
+
+  // Stores the tile's strip of that number, which has this corner. `fill(box)` writes it.
+  template <class Fill>
+  NEEDLEFISH_DEVICE void store(const TensorMap& map, int strip, int token, int channel,
+                               Fill fill) const {
+    const SharedAddress box = boxes_ + strip % kBoxes * kBoxBytes;
+    if (strip == 0) {
+      wait_for_box_reads();
+    } else if (strip >= kBoxes) {
+      wait_for_box_reads<kBoxes - 1>();
+    }
+    __syncwarp();
+    fill(box);
+    fence_for_copy_engine();
+    __syncwarp();
+    if (elect_one()) store_box(map, token, output_column(kOperands, channel), box);
+  }
+
+ private:
+  static constexpr int kOffset = plan_shared(kTiling, kOperands).output;
+  static constexpr int kBoxes = larger(kTiling.staged_tokens / kWarpgroupRows, 1);
+  static constexpr int kBoxBytes = staged_box_tokens(kTiling) * kSwizzledRowBytes;
+
+  SharedAddress boxes_;
+};
+
 }  // namespace needlefish::kernels

@@ -68,7 +68,8 @@ template <Operands kOperands, Scaling kScaling>
 class ChannelTerms {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kHasNarrowScales = is_foreign(kFormat) && bytes_of(kOperands.x) == 2;
-  static constexpr bool kFolds = can_fold(kFormat) && kScaling == Scaling::kInWeights;
+  static constexpr bool kByStrip = kScaling == Scaling::kByStrip;
+  static constexpr bool kFolds = can_fold(kFormat) && (kByStrip || kScaling == Scaling::kInWeights);
   static constexpr bool kHasWeightSums = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
 
  public:
@@ -83,10 +84,21 @@ class ChannelTerms {
       extras_ = *reinterpret_cast<const uint2*>(args.experts.array(args.channel_extras, expert) +
                                                 channel);
     }
+    if constexpr (kByStrip) traits_ = traits_of_strip(args, channel / kStripChannels, expert);
     const i64 first = static_cast<i64>(expert) * args.n + channel;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (args.bias != nullptr && channel + i < args.n) bias_[i] = args.bias[first + i];
+    }
+  }
+
+  // For a main loop that has no registers for them: load() after it then finds them in L1. A
+  // decoder that folds has read the rest.
+  NEEDLEFISH_DEVICE static void prefetch(const LinearArguments& args, int channel, int expert) {
+    prefetch_line(args.experts.array(static_cast<const float*>(args.channel_scales), expert) +
+                  channel);
+    if (args.bias != nullptr && channel < args.n) {
+      prefetch_line(args.bias + static_cast<i64>(expert) * args.n + channel);
     }
   }
 
@@ -97,11 +109,13 @@ class ChannelTerms {
       const auto widen = [](float bits) { return Pair<kOperands.x>{__float_as_uint(bits)}.get(0); };
       scales_ = {widen(scales_.x), widen(scales_.y)};
     }
-    scales_.x *= Decoder<kOperands, kScaling>::unit(0);
-    scales_.y *= Decoder<kOperands, kScaling>::unit(1);
-    if constexpr (kFolds) {
-      asm volatile("" : "+r"(extras_.x), "+r"(extras_.y));
-      scales_ = {scales_.x * __uint_as_float(extras_.x), scales_.y * __uint_as_float(extras_.y)};
+    if constexpr (kByStrip) {
+      asm volatile("" : "+r"(traits_));
+      const bool folds = (traits_ & kFoldsClosely) != 0;
+      scales_ =
+          folds ? scales_in_units<Scaling::kInWeights>() : scales_in_units<Scaling::kOnSums>();
+    } else {
+      scales_ = scales_in_units<kScaling>();
     }
   }
 
@@ -125,7 +139,10 @@ class ChannelTerms {
     const float scale = channel == 0 ? scales_.x : scales_.y;
     const float bias = Pair<kOperands.y>{bias_[channel]}.get(0);
     // Unsigned, since only the difference is sure to fit.
-    if constexpr (kHasWeightSums) sum -= zero_point * (channel == 0 ? extras_.x : extras_.y);
+    if constexpr (kHasWeightSums) {
+      sum -= zero_point * (channel == 0 ? extras_.x : extras_.y);
+      token_scale = checked_scale(token_scale, zero_point);
+    }
     constexpr TokenTerms kTerms = kOperands.token_terms;
     if constexpr (kTerms == TokenTerms::kNone || kTerms == TokenTerms::kScaleForEachRecord) {
       return fmaf(sum, scale, bias);
@@ -143,6 +160,16 @@ class ChannelTerms {
   }
 
  private:
+  // What takes the sums of that road to the channels' values.
+  template <Scaling kRoad>
+  NEEDLEFISH_DEVICE float2 scales_in_units() {
+    using Weights = Decoder<kOperands, kRoad>;
+    const float2 scales{scales_.x * Weights::unit(0), scales_.y * Weights::unit(1)};
+    if constexpr (!kFolds || kRoad != Scaling::kInWeights) return scales;
+    asm volatile("" : "+r"(extras_.x), "+r"(extras_.y));
+    return {scales.x * __uint_as_float(extras_.x), scales.y * __uint_as_float(extras_.y)};
+  }
+
   // A 16-bit one is left as its bits, so that nothing waits for it yet.
   NEEDLEFISH_DEVICE static float foreign_scale(const LinearArguments& args, int channel) {
     const int column = transposes_output(kFormat)
@@ -160,6 +187,7 @@ class ChannelTerms {
   float2 scales_{};
   u32 bias_[2] = {};
   uint2 extras_{};
+  u32 traits_ = 0;
 };
 
 }  // namespace needlefish::kernels

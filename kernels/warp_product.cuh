@@ -10,12 +10,19 @@ namespace needlefish::kernels {
 // A warp's sums, for kSlabs slabs of one strip by kChunks chunks of tokens.
 template <Operands kOperands, Tiling kTiling, int kSlabs, int kChunks>
 class WarpProduct {
+  static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr Scaling kScaling = scaling_of(kTiling, kOperands);
-  static constexpr bool kScalesSums = kScaling == Scaling::kOnSums;
-  static constexpr int kSteps = record_steps(kOperands.format);
-  static constexpr bool kIsSparse = kOperands.format.is_sparse;
-  static constexpr int kSlotSteps = kSteps / (kScalesSums ? kOperands.format.slots : 1);
+  static constexpr int kSteps = record_steps(kFormat);
   static constexpr int kRowBytes = padded_row_bytes(kOperands);
+
+  using Sum = Sums<kOperands, kScaling>;
+
+  // Where a lane finds its operands of the record.
+  struct Places {
+    RecordPlace<kFormat> weights;
+    SharedAddress x_row;
+    SharedAddress x_scales;
+  };
 
  public:
   // `channel` is the first slab's first.
@@ -25,67 +32,109 @@ class WarpProduct {
       weights_[slab].start(args, channel + slab * kSlabChannels + lane_channel(lane_index()),
                            expert);
     }
+    if constexpr (kScaling == Scaling::kByStrip) folds_ = weights_[0].folds();
   }
 
   // `place` is in the first slab. `x_rows` and `x_scales` are at the warp's first token.
-  NEEDLEFISH_DEVICE void add_record(const RecordPlace<kOperands.format>& place,
-                                    SharedAddress x_rows, SharedAddress x_scales) {
+  NEEDLEFISH_DEVICE void add_record(const RecordPlace<kFormat>& place, SharedAddress x_rows,
+                                    SharedAddress x_scales) {
     // ldmatrix takes a sparse step of one chunk, a dense step of two, or two steps of the only one.
     // With fewer than 8 tokens, the spare columns repeat them and are never stored.
     static_assert(kChunks == 1 || kChunks % 2 == 0);
     const int lane = lane_index();
     const SharedAddress lane_row =
-        x_rows + (kIsSparse || kChunks == 1
+        x_rows + (kFormat.is_sparse || kChunks == 1
                       ? lane % smaller(kTiling.tokens, kChunkTokens) * kRowBytes + lane / 8 * 16
                       : (lane / 16 * kChunkTokens + lane % 8) * kRowBytes + lane / 8 % 2 * 16);
-    Products<kOperands> slots[kSlabs][kChunks];
-    RecordPatterns<kOperands.format> patterns[kSlabs];
+    const Places places{place, lane_row, x_scales};
+    if constexpr (kScaling != Scaling::kByStrip) {
+      add_slabs<kScaling, kSlabs>(0, places);
+    } else if (folds_) {
+      add_slabs<Scaling::kInWeights, kSlabs>(0, places);
+    } else {
+      // These tiles are sized for folding, and have registers for the products of one slab. Without
+      // a branch between slabs, ptxas would put off scaling them, and spill.
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) patterns[slab] = place.patterns(slab);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        if (!never(x_scales, slab)) add_slabs<Scaling::kOnSums, 1>(slab, places);
+      }
+    }
+  }
+
+  // Call this after the last record, before reading the sums.
+  NEEDLEFISH_DEVICE void finish() {
+#pragma unroll
+    for (auto& slab_sums : sums) {
+      if constexpr (kScaling == Scaling::kByStrip) {
+#pragma unroll
+        for (Chunk& sum : slab_sums) sum = folds_ ? to_floats(bit_cast<ChunkOf<int>>(sum)) : sum;
+      }
+      trade_channels<kFormat>(slab_sums);
+    }
+  }
+
+  Sum sums[kSlabs][kChunks] = {};  // Until finish(), those of a folded strip hold integers' bits.
+
+ private:
+  // Adds the record to kCount slabs, from `first` on.
+  template <Scaling kRoad, int kCount>
+  NEEDLEFISH_DEVICE void add_slabs(int first, const Places& places) {
+    constexpr int kSlotSteps = ceil_div(kSteps, larger(kFormat.slots, 1));
+    const auto weights = [&](int i) -> auto& { return decoder_for<kRoad>(weights_[first + i]); };
+    Products<kOperands> slots[kCount][kChunks];
+    RecordPatterns<kFormat> patterns[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) patterns[i] = places.weights.patterns(first + i);
     Words<16> x;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       // Loads cannot be moved above this. Left alone, ptxas hoists so many that it spills.
       if (kSlabs * kChunks > 16 && step > 0 && step % ceil_div(kSteps, 4) == 0) __syncwarp();
-      Fragment a[kSlabs];
+      Fragment a[kCount];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) weights_[slab].load(place, step, slab);
+      for (int i = 0; i < kCount; ++i) weights(i).load(places.weights, step, first + i);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) a[slab] = weights_[slab].decode(step);
+      for (int i = 0; i < kCount; ++i) a[i] = weights(i).decode(step);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int half = kIsSparse ? 0 : (kChunks == 1 ? step : chunk) % 2;
+        const int half = kFormat.is_sparse ? 0 : (kChunks == 1 ? step : chunk) % 2;
         if (half == 0) {
-          x = load_matrices(lane_row + chunk * kChunkTokens * kRowBytes +
-                            step * step_x_bytes(kOperands.format));
+          x = load_matrices(places.x_row + chunk * kChunkTokens * kRowBytes +
+                            step * step_x_bytes(kFormat));
         }
-        const auto multiply = [&](Products<kOperands>& d, int slab) {
-          if constexpr (kIsSparse) {
-            mma<kOperands.x>(d, a[slab], patterns[slab].of_step(step), x);
-          } else {
-            mma<kOperands.x>(d, a[slab], x.word[2 * half], x.word[2 * half + 1]);
-          }
-        };
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          if constexpr (kScalesSums) {
-            if (step % kSlotSteps == 0) slots[slab][chunk] = {};
-            multiply(slots[slab][chunk], slab);
-            if ((step + 1) % kSlotSteps != 0) continue;
-            add_product(sums[slab][chunk], slots[slab][chunk], weights_[slab].sum_scales(),
-                        token_scales<kOperands>(x_scales, chunk));
+        for (int i = 0; i < kCount; ++i) {
+          const auto plus_product = [&](Products<kOperands> d, const Fragment& fragment) {
+            if constexpr (kFormat.is_sparse) {
+              mma<kOperands.x>(d, fragment, patterns[i].of_step(step), x);
+            } else {
+              mma<kOperands.x>(d, fragment, x.word[2 * half], x.word[2 * half + 1]);
+            }
+            return d;
+          };
+          Sum& sum = sums[first + i][chunk];
+          if constexpr (kRoad != Scaling::kOnSums) {
+            sum = bit_cast<Sum>(plus_product(bit_cast<Products<kOperands>>(sum), a[i]));
+          } else if constexpr (step_slots(kFormat) > 1) {
+#pragma unroll
+            for (int slot = 0; slot < 2; ++slot) {
+              add_product(sum, plus_product({}, only_half(a[i], slot)), weights(i).sum_scales(slot),
+                          {1, 1});
+            }
           } else {
-            multiply(sums[slab][chunk], slab);
+            if (step % kSlotSteps == 0) slots[i][chunk] = {};
+            slots[i][chunk] = plus_product(slots[i][chunk], a[i]);
+            if ((step + 1) % kSlotSteps != 0) continue;
+            add_product(sum, slots[i][chunk], weights(i).sum_scales(),
+                        token_scales<kOperands>(places.x_scales, chunk));
           }
         }
       }
     }
   }
 
-  Sums<kOperands, kScaling> sums[kSlabs][kChunks] = {};
-
- private:
   Decoder<kOperands, kScaling> weights_[kSlabs];
+  bool folds_ = false;
 };
 
 }  // namespace needlefish::kernels

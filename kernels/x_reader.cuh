@@ -40,12 +40,11 @@ class XReader {
 
   // Beyond K this writes zeros. Rows beyond M keep what they hold, and are never stored.
   NEEDLEFISH_DEVICE void fetch(SharedAddress rows) {
-    const u8* from = x_;
-#pragma unroll
-    for (int row = 0; row < kTokens; row += kRowsAtOnce, from += kRowsAtOnce * stride_) {
-      asm volatile("" : "+l"(from));  // Or each row's pointer is kept in registers of its own.
-      copy_async<kThrough>(rows + offset_ + row * kRowBytes, from, max(0, min(16, bytes_left_)),
-                           row < rows_left_);
+    // A size that is known only at run time takes six more instructions for each copy.
+    if (kThrough == Through::kL2 && bytes_left_ >= 16) {
+      copy_rows(rows, 16);
+    } else {
+      copy_rows(rows, max(0, min(16, bytes_left_)));
     }
     if constexpr (kHasScales) {
       copy_async<kThrough>(rows + kScalesOffset + thread_ * 16, scales_, 16, has_scales_);
@@ -57,6 +56,15 @@ class XReader {
   }
 
  private:
+  NEEDLEFISH_DEVICE void copy_rows(SharedAddress rows, int bytes) const {
+    const u8* from = x_;
+#pragma unroll
+    for (int row = 0; row < kTokens; row += kRowsAtOnce, from += kRowsAtOnce * stride_) {
+      asm volatile("" : "+l"(from));  // Or each row's pointer is kept in registers of its own.
+      copy_async<kThrough>(rows + offset_ + row * kRowBytes, from, bytes, row < rows_left_);
+    }
+  }
+
   const u8* x_;
   i64 stride_;
   u32 offset_;

@@ -36,10 +36,11 @@ struct GroupedCall {
   Activation activation = Activation::kNone;
   void* y = nullptr;
   bool fast_accum = false;
+  ActivationView quantized_x{};
 };
 
-// Offsets that decrease or pass the end of x throw on the CPU. A GPU holds each between the one
-// before it and the end of x, and never waits for them: a graph may be replayed with others.
+// Offsets that decrease or pass the end of x throw on the CPU. A GPU fills y with NaN instead,
+// since it never waits for them: a graph may be replayed with others.
 void grouped_linear(const GroupedCall& call, const Context& context);
 
 }  // namespace needlefish

@@ -113,16 +113,16 @@ class MarlinDecoder {
     return terms;
   }
 
-  // Reads the terms of each input's group from global memory. An index is clamped.
+  // Reads the terms of each input's group from global memory. A bad index gives a NaN scale.
   NEEDLEFISH_DEVICE void look_up(Row& row, const MarlinPlace<kFormat>& place, int tile_row,
                                  int slab) const {
-    const auto address = [&](Plane plane, int group) {
+    const auto address = [&](Plane plane, u32 group) {
       const PlaneView& view = (*weight_)[plane];
-      const u32 row = max(min(group, static_cast<int>(view.rows) - 1), 0);
+      const u32 row = min(group, static_cast<u32>(view.rows) - 1);
       return view.data + u64{row} * static_cast<u32>(view.row_bytes) +
              strip_ * box_of(kFormat, plane).row_bytes;
     };
-    const auto reader = [&](Plane plane, int group) {
+    const auto reader = [&](Plane plane, u32 group) {
       return [first = address(plane, group)](u32 byte) {
         return *reinterpret_cast<const u32*>(first + byte);
       };
@@ -136,8 +136,10 @@ class MarlinDecoder {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const u32 group = i == 0 || kFormat.is_sparse ? groups.x : groups.y;
-        row.terms[2 * pair + i] =
+        Terms& terms = row.terms[2 * pair + i];
+        terms =
             terms_of(place, slab, reader(Plane::kScales, group), reader(Plane::kZeroPoints, group));
+        if (group >= (*weight_)[Plane::kScales].rows) terms.scales = {kNanInEitherType * 0x10001u};
       }
     }
   }

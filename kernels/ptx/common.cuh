@@ -47,16 +47,21 @@ NEEDLEFISH_DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 NEEDLEFISH_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
-// Combines the values of all lanes before this one. Lane 0 gets `first`.
-template <class Combine>
-NEEDLEFISH_DEVICE int over_earlier_lanes(int value, int first, Combine combine) {
+// False, though the compiler cannot know it. `aligned` is any address that it cannot know to be
+// even. Conditions with different `variant`s seem unrelated to it.
+NEEDLEFISH_DEVICE bool never(SharedAddress aligned, int variant = 0) {
+  return aligned == 2 * variant + 1;
+}
+
+// The sum of the values of all lanes before this one.
+NEEDLEFISH_DEVICE int sum_of_earlier_lanes(int own) {
+  int value = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int earlier = __shfl_up_sync(~0u, value, distance);
-    if (lane_index() >= distance) value = combine(value, earlier);
+    if (lane_index() >= distance) value += earlier;
   }
-  value = __shfl_up_sync(~0u, value, 1);
-  return lane_index() == 0 ? first : value;
+  return value - own;
 }
 
 // True in one lane of a converged warp, the same one each time.
@@ -84,6 +89,13 @@ NEEDLEFISH_DEVICE float exp_or_zero(float value) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * kLog2OfE));
   return power;
+}
+
+NEEDLEFISH_DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
+
+// A token's scale, or NaN if the caller gave it a zero point that is no int8.
+NEEDLEFISH_DEVICE float checked_scale(float scale, int zero_point) {
+  return zero_point == static_cast<signed char>(zero_point) ? scale : not_a_number();
 }
 
 NEEDLEFISH_DEVICE constexpr float power_of_two(int exponent) {

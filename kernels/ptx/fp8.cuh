@@ -21,6 +21,14 @@ NEEDLEFISH_DEVICE Pair<kType> widen_fp8(u32 word, int low, int high) {
   return {extended << kShift & (0x80008000u | 0x007f007fu << kShift)};
 }
 
+// widen_fp8() reads a NaN as 480, one step above the largest value. Only that overflows in this
+// product, and infinity times zero is NaN.
+NEEDLEFISH_DEVICE Pair<Element::kFloat16> keeping_nans(Pair<Element::kFloat16> widened) {
+  using Half = Pair<Element::kFloat16>;
+  constexpr u32 kFactor = 0x78807880;  // 36864, twice.
+  return multiply_add(widened * Half{kFactor}, Half{0}, widened);
+}
+
 // Rounds to nearest, and saturates. Four values make a word, from its low byte up.
 NEEDLEFISH_DEVICE u32 round_to_fp8(float4 values) {
   u32 word = 0;

@@ -46,6 +46,13 @@ NEEDLEFISH_DEVICE void store_if(bool enabled, u32* to, u32 value) {
                : "memory");
 }
 
+NEEDLEFISH_DEVICE void store_if(bool enabled, uint2* to, uint2 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(to),
+      "r"(value.x), "r"(value.y), "r"(u32{enabled})
+      : "memory");
+}
+
 // Add what differs between lanes, and give load() what is known at compile time, which then costs
 // no instruction.
 struct SharedBytes {

@@ -22,6 +22,21 @@ struct ChunkOf {
 
 using Chunk = ChunkOf<float>;
 
+// These stop the compiler from moving arithmetic on the sums across this point.
+NEEDLEFISH_DEVICE void pin(Chunk& d) {
+  asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
+}
+
+NEEDLEFISH_DEVICE void pin(ChunkOf<int>& d) {
+  asm volatile("" : "+r"(d.x), "+r"(d.y), "+r"(d.z), "+r"(d.w)::"memory");
+}
+
+template <class T, int kChunks>
+NEEDLEFISH_DEVICE void pin(ChunkOf<T> (&sums)[kChunks]) {
+#pragma unroll
+  for (ChunkOf<T>& d : sums) pin(d);
+}
+
 // What goes with a sparse A, whose fragment has the kept values of twice the inputs. 16-bit types
 // take the patterns of two lanes in four, the first pair or the second.
 struct Patterns {
@@ -64,11 +79,12 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, u32 b0
 #pragma unroll
     for (int byte = 0; byte < 4; byte += 2) {  // Any order of inputs will do, if both share it.
       const auto wide = [&](u32 word) {
-        return widen_fp8<Element::kFloat16>(word, byte, byte + 1).bits;
+        return widen_fp8<Element::kFloat16>(word, byte, byte + 1);
       };
-      mma<Element::kFloat16>(d,
-                             {wide(a.word[0]), wide(a.word[1]), wide(a.word[2]), wide(a.word[3])},
-                             wide(b0), wide(b1));
+      const auto of_a = [&](int i) { return wide(a.word[i]).bits; };
+      // Packing has refused NaNs among the weights, but a caller's own codes of x may have them.
+      mma<Element::kFloat16>(d, {of_a(0), of_a(1), of_a(2), of_a(3)}, keeping_nans(wide(b0)).bits,
+                             keeping_nans(wide(b1)).bits);
     }
   }
 }
@@ -111,8 +127,8 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patter
     const u32 own = patterns.bits >> 4 * odd & 0x0f0f0f0f;
     const u32 other = of_neighbour(patterns.bits) >> 4 * odd & 0x0f0f0f0f;
     const u32 bits = permute_bytes(own | own >> 4, other | other >> 4, odd ? 0x2064 : 0x6420);
-    const auto wide = [](u32 word, int half) {
-      return widen_fp8<Element::kFloat16>(word, 2 * half, 2 * half + 1).bits;
+    const auto wide = [](u32 word, int half) {  // The raw sparse GEMMs check neither operand.
+      return keeping_nans(widen_fp8<Element::kFloat16>(word, 2 * half, 2 * half + 1)).bits;
     };
     const auto traded = [&](u32 quad) {
       return permute_bytes(quad, of_neighbour(quad), odd ? 0x3276 : 0x5410);

@@ -78,9 +78,10 @@ NEEDLEFISH_DEVICE void store_box(const TensorMap& map, int row, int column, Shar
       : "memory");
 }
 
-// Returns when this thread's stores have finished reading shared memory.
+// Returns when all but the last kPending of this thread's stores have read their shared memory.
+template <int kPending = 0>
 NEEDLEFISH_DEVICE void wait_for_box_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // Where the swizzle puts a byte of a box with rows of 64 or 128 bytes: each line of 128 permutes

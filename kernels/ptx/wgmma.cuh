@@ -49,22 +49,10 @@ NEEDLEFISH_DEVICE void hold_until_here(Words<8> patterns, SharedAddress aligned)
       : "memory");
 }
 
-// The compiler does not know that wgmma is asynchronous. These stop it from moving the arithmetic
-// on an operand across a fence or a wait.
+// The compiler does not know that wgmma is asynchronous. Pinning its operands stops it from moving
+// the arithmetic on them across a fence or a wait.
 NEEDLEFISH_DEVICE void pin(Fragment& a) {
   asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3])::"memory");
-}
-
-template <int kChunks>
-NEEDLEFISH_DEVICE void pin(Chunk (&sums)[kChunks]) {
-#pragma unroll
-  for (Chunk& d : sums) asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
-}
-
-template <int kChunks>
-NEEDLEFISH_DEVICE void pin(ChunkOf<int> (&sums)[kChunks]) {
-#pragma unroll
-  for (auto& d : sums) asm volatile("" : "+r"(d.x), "+r"(d.y), "+r"(d.z), "+r"(d.w)::"memory");
 }
 
 // Inline assembly cannot take an array, so the operands of each size extend those of the last.

@@ -37,5 +37,14 @@ class QuantizedActivations:
             require_type("QuantizedActivations", "zero_points", self.zero_points, Tensor)
         require_type("QuantizedActivations", "dtype", self.dtype, torch.dtype)
 
+    def _operands(self, operation: str, scheme: str) -> tuple[object, ...]:
+        """What an operator on codes takes after the arguments of its twin on floats."""
+        if self._is_squared not in (None, scheme.endswith("-relu2")):
+            raise ValueError(
+                f"{operation}: shared codes must be made for a scheme that agrees on -relu2, got "
+                f"others for {scheme}"
+            )
+        return self.scales, self.zero_points, self.dtype, self._source
+
 
 torch.serialization.add_safe_globals([QuantizedActivations])

@@ -14,6 +14,8 @@ _Operator = Callable[..., Tensor]
 
 grouped_linear: _Operator = ops.grouped_linear.default
 grouped_linear_forward: _Operator = ops._grouped_linear_forward.default
+grouped_codes: _Operator = ops.grouped_linear_codes.default
+grouped_codes_forward: _Operator = ops._grouped_linear_codes_forward.default
 expert_block: _Operator = ops.expert_block.default
 expert_block_forward: _Operator = ops._expert_block_forward.default
 
@@ -26,9 +28,14 @@ def _fake_grouped_linear(
     bias: Tensor | None,
     activation: str | None,
     fast_accum: bool,
+    scales: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    source: Tensor | None = None,
 ) -> Tensor:
     require_device("grouped_linear", x, weight=packed, offsets=offsets, bias=bias)
-    return x.new_empty((*x.shape[:-1], ops._output_columns(layout, activation)))
+    require_device("grouped_linear", x, scales=scales, zero_points=zero_points)
+    return x.new_empty((*x.shape[:-1], ops._output_columns(layout, activation)), dtype=dtype)
 
 
 def _fake_expert_block(x: Tensor, *operands: Any) -> Tensor:
@@ -42,10 +49,12 @@ def _autocast_operator(
     operator: _Operator, positions: tuple[int, ...], device_type: str, *operands: Any
 ) -> Tensor:
     dtype = torch.get_autocast_dtype(device_type)
-    cast = [
-        autocast(operand, dtype) if index in positions and operand is not None else operand
-        for index, operand in enumerate(operands)
-    ]
+    cast = list(operands)
+    for index in positions:
+        if isinstance(cast[index], torch.dtype):
+            cast[index] = dtype
+        elif cast[index] is not None:
+            cast[index] = autocast(cast[index], dtype)
     with torch.autocast(device_type, enabled=False):
         return operator(*cast)
 
@@ -73,7 +82,7 @@ def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _register(
     with_gradient: Any, forward: _Operator, fake: _Operator, floats: tuple[int, ...]
 ) -> None:
-    """In pairs, as `linear` is. `floats` are the positions of x and the biases."""
+    """In pairs, as `linear` is. `floats` are the positions of x, or its dtype, and the biases."""
     operator: Any
     for operator in (with_gradient, forward):
         torch.library.register_fake(operator, fake, lib=_library)
@@ -87,4 +96,5 @@ def _register(
 
 _library = torch.library.Library("needlefish", "FRAGMENT")
 _register(grouped_linear, grouped_linear_forward, _fake_grouped_linear, floats=(0, 4))
+_register(grouped_codes, grouped_codes_forward, _fake_grouped_linear, floats=(4, 9))
 _register(expert_block, expert_block_forward, _fake_expert_block, floats=(0, 5, 8))

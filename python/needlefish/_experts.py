@@ -5,6 +5,7 @@ from torch import Tensor
 
 from needlefish import _expert_operators as operators
 from needlefish._activation_functions import output_columns
+from needlefish._activations import QuantizedActivations
 from needlefish._checks import require_type
 from needlefish._operators import may_need_grad
 from needlefish._packed_module import PackedModule
@@ -12,7 +13,7 @@ from needlefish._packed_weight import PackedExperts, PackedWeight, as_parameter
 
 
 def grouped_linear(
-    x: Tensor,
+    x: Tensor | QuantizedActivations,
     weight: PackedWeight,
     offsets: Tensor,
     bias: Tensor | None = None,
@@ -23,24 +24,30 @@ def grouped_linear(
     """`linear` for each expert on its own rows of x. Rows that no expert takes become zeros.
 
     Args:
-        x: [M, K].
+        x: [M, K], as floats or already quantised.
         weight: [E, N, K], packed from a list.
         offsets: int32 [E], on x's device. Expert e takes the rows `offsets[e - 1]:offsets[e]`.
-            The CPU refuses offsets that decrease or pass M, and a GPU clamps them.
+            The CPU refuses offsets that decrease or pass M, and a GPU then fills y with NaN.
         bias: [E, N], of x's type.
         activation: As in `linear`.
         fast_accum: As in `linear`.
     """
     _require_experts("grouped_linear", "weight", weight)
-    _require_tensors("grouped_linear", x=x, offsets=offsets)
+    _require_tensors("grouped_linear", offsets=offsets)
     if bias is not None:
         require_type("grouped_linear", "bias", bias, Tensor)
     if activation is not None:
         require_type("grouped_linear", "activation", activation, str)
     require_type("grouped_linear", "fast_accum", fast_accum, bool)
+    shared = (weight._bytes, weight._layout, offsets, bias, activation, fast_accum)
+    if isinstance(x, QuantizedActivations):
+        needs_grad = may_need_grad(x._source, bias, x.scales, x.codes)
+        operator = operators.grouped_codes if needs_grad else operators.grouped_codes_forward
+        return operator(x.codes, *shared, *x._operands("grouped_linear", weight.scheme))
+    _require_tensors("grouped_linear", x=x)
     needs_grad = may_need_grad(x, bias)
     operator = operators.grouped_linear if needs_grad else operators.grouped_linear_forward
-    return operator(x, weight._bytes, weight._layout, offsets, bias, activation, fast_accum)
+    return operator(x, *shared)
 
 
 def expert_block(

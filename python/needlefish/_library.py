@@ -4,6 +4,9 @@ from importlib.resources import files
 
 import torch
 
+from needlefish._refusals import restore_value_errors
+
 torch.ops.load_library(str(files("needlefish") / "libneedlefish_torch.so"))
 
 ops = torch.ops.needlefish
+restore_value_errors(ops)

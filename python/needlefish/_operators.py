@@ -95,9 +95,12 @@ def _fake_linear(
 def _fake_quantize_activations(x: torch.Tensor, packed: torch.Tensor, layout: str) -> _Tokens:
     require_device("quantize_activations", x, weight=packed)
     is_integer, groups, has_zero_points = ops._describe_activations(layout)
+    scales = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
+    if x.is_cuda and groups > 1:
+        scales = scales.new_empty((groups, *x.shape[:-1])).movedim(0, -1)
     return (
         x.new_empty(x.shape, dtype=torch.int8 if is_integer else torch.float8_e4m3fn),
-        x.new_empty((*x.shape[:-1], groups), dtype=torch.float32),
+        scales,
         x.new_empty((*x.shape[:-1], 1), dtype=torch.int32) if has_zero_points else None,
     )
 

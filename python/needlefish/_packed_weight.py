@@ -232,7 +232,8 @@ def linear(
         activation: "relu", "silu" or "gelu" (the erf form). Or a gated one that gives
             [..., N / 2], from the gate in even rows of the weight and up in odd ones: "swiglu",
             "geglu", "geglu_tanh" or "swiglu_clamped". "none" is the same as None.
-        fast_accum: With FP8 activations on a GPU, gives up precision in long sums for speed.
+        fast_accum: With 8-bit activations on a GPU, gives up precision for speed. Long FP8 sums
+            stay in the tensor cores, and the group scales of any int4 weight may be folded.
     """
     # At small M this function takes longer than the kernel, so the checks make no Python call.
     if not (
@@ -307,15 +308,10 @@ def _linear_codes(
     fast_accum: bool,
 ) -> Tensor:
     _refuse_rows("linear", weight)
-    if x._is_squared not in (None, weight.scheme.endswith("-relu2")):
-        raise ValueError(
-            "linear: shared codes must be made for a scheme that agrees on -relu2, got others "
-            f"for {weight.scheme}"
-        )
     needs_grad = _operators.may_need_grad(x._source, bias, x.scales, x.codes)
     operator = _operators.linear_codes if needs_grad else _operators.linear_codes_forward
     shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
-    return operator(*shared, x.scales, x.zero_points, x.dtype, x._source)
+    return operator(*shared, *x._operands("linear", weight.scheme))
 
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:

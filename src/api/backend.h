@@ -11,7 +11,7 @@
 namespace needlefish {
 
 struct Backend {
-  int layout_version;
+  int layout_version;  // The one that it plans. It runs all earlier ones too.
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);

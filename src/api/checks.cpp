@@ -39,8 +39,12 @@ void check_operands(std::string_view operation, const MatrixView& x, const Packe
           ": on a GPU x must be float16 or bfloat16, got float32; cast it to one of those");
 }
 
-void check_activations(std::string_view operation, const Scheme& scheme, const ActivationView& x) {
+void check_activations(std::string_view operation, const Scheme& scheme, const ActivationView& x,
+                       std::int64_t rows) {
   check_quantizes(operation, scheme);
+  require(x.scale_pitch == 0 || (x.scale_pitch >= rows && x.scale_pitch <= kMaxRows), operation,
+          ": the scale_pitch of x must be 0, or from its ", rows, " rows to ", kMaxRows, ", got ",
+          x.scale_pitch);
   check_pointer(operation, "the codes of x", x.codes, 1);
   check_pointer(operation, "the scales of x", x.scales, alignof(float));
   if (scheme.activation_zero_points) {
@@ -48,6 +52,15 @@ void check_activations(std::string_view operation, const Scheme& scheme, const A
   } else {
     require(x.zero_points == nullptr, operation,
             ": zero points of x need a scheme that ends in -azp, got ", scheme);
+  }
+}
+
+void check_x(std::string_view operation, const MatrixView& x, const ActivationView& quantized,
+             const Scheme& scheme) {
+  if (quantized.codes == nullptr) {
+    check_pointer(operation, "x", x.data, size_of(x.type));
+  } else {
+    check_activations(operation, scheme, quantized, x.rows);
   }
 }
 
@@ -97,9 +110,9 @@ void check_expert_count(std::string_view operation, std::int64_t count) {
 
 void check_layout(std::string_view operation, const PackedLayout& layout) {
   const int version = backend_of(layout.family).layout_version;
-  require(layout.version == version, operation, ": the weight must be in version ", version,
-          " of the ", layout.family, " layout, got version ", layout.version,
-          "; pack it again from its portable form");
+  require(layout.version >= 1 && layout.version <= version, operation,
+          ": this release reads up to version ", version, " of the ", layout.family,
+          " layout, got version ", layout.version);
   check_info(operation, layout.info);
   check_family(operation, layout.info.scheme, layout.family);
   const SlotShape shape{layout.slot_size, layout.slots, layout.gathers};
@@ -122,11 +135,7 @@ void check_linear(const LinearCall& call, const Context& context) {
   check_activation("linear", call.weight.layout.info.n, call.activation);
   if (call.output_scale) check_output_scale(*call.output_scale, context.family);
   if (x.rows == 0) return;  // An empty array need have no address.
-  if (call.quantized_x.codes == nullptr) {
-    check_pointer("linear", "x", x.data, size_of(x.type));
-  } else {
-    check_activations("linear", call.weight.layout.info.scheme, call.quantized_x);
-  }
+  check_x("linear", x, call.quantized_x, call.weight.layout.info.scheme);
   check_pointer("linear", "y", call.y, call.output_scale ? 1 : size_of(x.type));
   if (call.bias != nullptr) check_pointer("linear", "the bias", call.bias, size_of(x.type));
 }
@@ -136,7 +145,7 @@ void check_grouped_linear(const GroupedCall& call, const Context& context) {
   check_experts(kOperation, call.x, {call.experts, call.bias}, call.activation, context);
   check_pointer(kOperation, "offsets", call.offsets, alignof(std::int32_t));
   if (call.x.rows == 0) return;
-  check_pointer(kOperation, "x", call.x.data, size_of(call.x.type));
+  check_x(kOperation, call.x, call.quantized_x, call.experts.layout.info.scheme);
   check_pointer(kOperation, "y", call.y, size_of(call.x.type));
 }
 
@@ -165,7 +174,8 @@ void check_quantize_activations(const MatrixView& x, const PackedView& weight,
   check_quantizes(kOperation, scheme);
   if (x.rows == 0) return;
   check_pointer(kOperation, "x", x.data, size_of(x.type));
-  check_activations(kOperation, scheme, {out.codes, out.scales, out.zero_points});
+  check_activations(kOperation, scheme, {out.codes, out.scales, out.zero_points, out.scale_pitch},
+                    x.rows);
 }
 
 }  // namespace needlefish

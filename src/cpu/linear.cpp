@@ -36,11 +36,19 @@ void grouped_linear(const GroupedCall& call, const Context& context,
             " rows, got ", end, " after ", begin, " for expert ", expert);
     if (end == begin) continue;
     MatrixView rows = x;
-    rows.data = static_cast<const std::byte*>(x.data) + begin * x.row_stride * element_size;
+    if (x.data != nullptr)
+      rows.data = static_cast<const std::byte*>(x.data) + begin * x.row_stride * element_size;
     rows.rows = end - begin;
     weight.bytes = call.experts.bytes.subspan(expert * stride, weight.bytes.size());
     calls.push_back({rows, weight, bias == nullptr ? nullptr : bias + expert * n * element_size,
                      call.activation, y + begin * y_row_size});
+    if (ActivationView given = call.quantized_x; given.codes != nullptr) {
+      given.codes += begin * x.columns;
+      given.scales +=
+          scale_index(begin, 0, activation_groups(weight.layout.info), given.scale_pitch);
+      if (given.zero_points != nullptr) given.zero_points += begin;
+      calls.back().quantized_x = given;
+    }
     begin = end;
   }
   run_together(calls, find_instruction_set(instruction_set), context);

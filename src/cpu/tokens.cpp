@@ -74,10 +74,10 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Ac
       groups_(activation_groups(weight.layout.info)),
       group_size_(groups_ == 1 ? x.columns : weight.layout.info.scheme.activation_group_size),
       static_scale_(read_static_scale(weight)) {
+  scales_.resize(groups_);
   if (given.codes != nullptr) return;
   values_.resize(x.columns);
   codes_.resize(x.columns);
-  scales_.resize(groups_);
 }
 
 Token TokenReader::read(std::int64_t row) {
@@ -101,13 +101,15 @@ Token TokenReader::read(std::int64_t row) {
   return {codes_, scales_, scale.zero_point};
 }
 
-Token TokenReader::read_given(std::int64_t row) const {
+Token TokenReader::read_given(std::int64_t row) {
   const std::int32_t zero_point = asymmetric_ ? given_.zero_points[row] : 0;
   require(zero_point == static_cast<std::int8_t>(zero_point),
           "linear: the zero points of x must be from -128 to 127, got ", zero_point, " at row ",
           row);
-  return {std::span(given_.codes + row * x_.columns, x_.columns),
-          std::span(given_.scales + row * groups_, groups_), zero_point};
+  for (std::int64_t group = 0; group < groups_; ++group) {
+    scales_[group] = given_.scales[scale_index(row, group, groups_, given_.scale_pitch)];
+  }
+  return {std::span(given_.codes + row * x_.columns, x_.columns), scales_, zero_point};
 }
 
 TokenScale TokenReader::quantize(std::span<const float> values,
@@ -133,7 +135,11 @@ void quantize_activations(const MatrixView& x, const PackedView& weight,
                  for (std::int64_t row = begin; row < end; ++row) {
                    const Token token = reader.read(row);
                    std::ranges::copy(token.codes, out.codes + row * token.codes.size());
-                   std::ranges::copy(token.scales, out.scales + row * token.scales.size());
+                   const std::int64_t groups = std::ssize(token.scales);
+                   for (std::int64_t group = 0; group < groups; ++group) {
+                     out.scales[scale_index(row, group, groups, out.scale_pitch)] =
+                         token.scales[group];
+                   }
                    if (out.zero_points != nullptr) out.zero_points[row] = token.zero_point;
                  }
                });

@@ -43,7 +43,7 @@ class TokenReader {
   Token read(std::int64_t row);
 
  private:
-  [[nodiscard]] Token read_given(std::int64_t row) const;
+  Token read_given(std::int64_t row);
   [[nodiscard]] layout::TokenScale quantize(std::span<const float> values,
                                             std::span<std::uint8_t> codes) const;
 

@@ -1,5 +1,6 @@
 #include "cuda/architecture.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <optional>
@@ -54,8 +55,13 @@ Architecture architecture_of(int device) {
 }
 
 std::string compiler_target(const Architecture& architecture) {
-  return concatenate(architecture.is_emulated ? "compute_" : "sm_", architecture.capability,
-                     architecture.is_hopper() ? "a" : "");
+  // NVRTC may be older than the GPU, so the target is the nearest named architecture below it.
+  // Its machine code runs within its own generation, and its PTX on every later one.
+  const int target = std::prev(std::ranges::upper_bound(kNamed, architecture.capability, {},
+                                                        &Architecture::capability))
+                         ->capability;
+  const bool needs_ptx = architecture.is_emulated || target / 10 != architecture.capability / 10;
+  return concatenate(needs_ptx ? "compute_" : "sm_", target, architecture.is_hopper() ? "a" : "");
 }
 
 }  // namespace needlefish::cuda

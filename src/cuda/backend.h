@@ -15,7 +15,9 @@
 
 namespace needlefish::cuda {
 
-inline constexpr int kLayoutVersion = 1;
+// Version 1 lacks the strips' traits, and runs as if no strip had any. Versions whose bytes differ
+// must differ in size too, by which the PyTorch binding tells them apart.
+inline constexpr int kLayoutVersion = 2;
 
 // Packing runs on the host and needs no GPU.
 std::size_t packed_bytes(const PackedLayout& layout);
@@ -23,6 +25,9 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
           const ParallelFor& parallel_for);
 void unpack(const PackedView& packed, const QuantizedBuffers& weight,
             const ParallelFor& parallel_for);
+
+// The share of the weight's strips that may fold without fast_accum. The bytes are on the host.
+double folding_share(const PackedView& packed);
 
 // `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
 void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});

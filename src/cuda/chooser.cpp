@@ -74,7 +74,7 @@ Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& pr
 // Tilings that agree on this add the same numbers in the same order.
 auto order_of_sums(const layout::Tiling& tiling, const layout::Operands& operands) {
   const layout::Scaling scaling = scaling_of(tiling, operands);
-  if (operands.x == layout::Element::kInt8 && scaling != layout::Scaling::kOnSums) {
+  if (operands.x == layout::Element::kInt8 && !may_scale_sums(scaling)) {
     return std::tuple(scaling, 0, 0, false, false, false);  // Integers have no order.
   }
   const bool promotes_pairs =
@@ -117,7 +117,8 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
                                ? likely_runs(problem, tiling.tokens)
                                : ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.sharers);
   auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
-  if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster) {
+  if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster &&
+      !problem.operands.quantizes_y) {
     // Rather than leave SMs idle in the last wave, make more and narrower columns.
     const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
     columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
@@ -146,6 +147,8 @@ Plan choose_plan(const Problem& problem) {
   const auto found = std::ranges::find(recent, problem, &Answer::problem);
   if (found != recent.end()) return found->plan;
   const auto all = tilings_for(problem.operands, problem.architecture);
+  require(!all.empty(), "linear: no kernel for this scheme fits the GPU's ",
+          problem.architecture.shared_bytes_per_sm, " bytes of shared memory");
   const Plan plan =
       quickest_plan(problem.is_invariant ? invariant_tilings(all, problem) : all, problem);
   recent[oldest++ % recent.size()] = {problem, plan};

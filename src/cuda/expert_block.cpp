@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/scales.h"
+#include "core/token_code.h"
 #include "cuda/backend.h"
 #include "cuda/chooser.h"
 #include "cuda/kernel_text.h"
@@ -30,6 +31,7 @@ struct Scratch {
     };
     const WeightInfo& down = call.down.experts.layout.info;
     offsets = append(4 * call.down.experts.size());
+    places = append(4 * choices);
     rows = append(4 * choices);
     hidden = append(choices * 2 * down.k);
     // The first layer has ended before the second writes.
@@ -39,31 +41,67 @@ struct Scratch {
   std::int64_t choices;
   std::int64_t gathered_pitch;
   std::int64_t offsets;
+  std::int64_t places;
   std::int64_t rows;
-  std::int64_t hidden;
+  std::int64_t hidden;  // If it is quantised: its codes, and then its scales.
   std::int64_t gathered_and_outputs;
   std::int64_t layers = 0;  // What each of them needs, in turn.
 };
 
-// A null `memory` gives products that can be planned, as those in real memory would be.
-std::array<Product, 2> layers_of(const ExpertBlockCall& call, const Scratch& scratch,
-                                 std::byte* memory) {
-  const auto at = [&](std::int64_t offset) { return memory ? memory + offset : nullptr; };
-  const auto layer = [&](const ExpertLayer& weights, std::int64_t x, std::int64_t pitch,
-                         Activation activation, std::int64_t y) {
-    return product_of(GroupedCall{
-        .x = {at(x), call.x.type, scratch.choices, weights.experts.layout.info.k, pitch / 2},
-        .experts = weights.experts,
-        .offsets = reinterpret_cast<const std::int32_t*>(at(scratch.offsets)),
-        .bias = weights.bias,
-        .activation = activation,
-        .y = at(y),
-        .fast_accum = call.fast_accum});
-  };
-  return {layer(call.gate_up, scratch.gathered_and_outputs, scratch.gathered_pitch, call.activation,
-                scratch.hidden),
-          layer(call.down, scratch.hidden, 2 * call.down.experts.layout.info.k, Activation::kNone,
-                scratch.gathered_and_outputs)};
+// The two layers, and the routes between tokens and their rows.
+struct Block {
+  // Without memory, it can only be planned.
+  Block(const ExpertBlockCall& call, const Scratch& scratch, std::byte* memory,
+        bool quantizes_hidden) {
+    alignas(layout::kLineBytes) static std::byte placeholder;
+    const auto at = [&](std::int64_t offset) { return memory ? memory + offset : &placeholder; };
+    routes = {.indices = reinterpret_cast<const layout::i64*>(call.indices),
+              .choices = static_cast<int>(call.weights.columns),
+              .experts = static_cast<int>(call.down.experts.size()),
+              .offsets = reinterpret_cast<int*>(at(scratch.offsets)),
+              .places = reinterpret_cast<int*>(at(scratch.places)),
+              .rows = reinterpret_cast<int*>(at(scratch.rows))};
+    const auto layer = [&](const ExpertLayer& weights, MatrixView x, ActivationView codes,
+                           Activation activation, std::int64_t y) {
+      x.rows = scratch.choices;
+      return product_of(GroupedCall{x, weights.experts, routes.offsets, weights.bias, activation,
+                                    at(y), call.fast_accum, codes});
+    };
+
+    // A quantiser gathers x as it goes. A float x is gathered first.
+    const bool quantizes_x = quantizes_activations(call.gate_up.experts.layout.info.scheme);
+    const MatrixView gathered{at(scratch.gathered_and_outputs), call.x.type, 0, call.x.columns,
+                              scratch.gathered_pitch / 2};
+    Product& first = layers[0];
+    first =
+        layer(call.gate_up, quantizes_x ? call.x : gathered, {}, call.activation, scratch.hidden);
+    first.quantizer.gathers = quantizes_x;
+    first.routes = routes;
+
+    const std::int64_t k = call.down.experts.layout.info.k;
+    ActivationView codes;
+    if (quantizes_hidden) {
+      first.operands.quantizes_y = true;
+      first.arguments.y_scales = reinterpret_cast<float*>(at(scratch.hidden + scratch.choices * k));
+      codes = {.codes = reinterpret_cast<const std::uint8_t*>(at(scratch.hidden)),
+               .scales = first.arguments.y_scales,
+               .scale_pitch = layout::x_tails_pitch(first.arguments.m)};
+    }
+    layers[1] = layer(call.down, {at(scratch.hidden), call.x.type, 0, k, k}, codes,
+                      Activation::kNone, scratch.gathered_and_outputs);
+  }
+
+  layout::Routes routes{};
+  std::array<Product, 2> layers{};
+};
+
+// Whether the first layer's epilogue can make the codes that the second would, and so spare a pass.
+bool can_quantize_hidden(const Block& block, const layout::Tiling& first_tiling) {
+  const auto& [first, second] = block.layers;
+  return can_quantize_y(first_tiling, first.operands) &&
+         second.operands.token_terms == layout::TokenTerms::kScaleForEachRecord &&
+         second.rows.k % layout::kRecordInputs == 0 && !second.quantizer.squared_relu &&
+         second.quantizer.pruning == layout::Pruning::kNone;
 }
 
 // `variant` is what tells one source of this call site from another.
@@ -83,27 +121,31 @@ void launch_step(Variant variant, Source source, LaunchShape shape,
 void expert_block(const ExpertBlockCall& call, const Context& context) {
   const Scratch scratch(call);
   const Architecture architecture = architecture_of(context.device);
-  const std::array outlines = layers_of(call, scratch, nullptr);
   const bool has_choices = scratch.choices > 0;
   std::array<Plan, 2> plans;
+  bool quantizes_hidden = false;
   std::int64_t layer_bytes = 0;
-  for (std::size_t i = 0; i < plans.size() && has_choices; ++i) {
-    plans[i] = choose_plan(problem_of(outlines[i], context));
-    layer_bytes = std::max(layer_bytes, scratch_bytes(outlines[i], plans[i]));
+  if (has_choices) {
+    Block outline(call, scratch, nullptr, /*quantizes_hidden=*/false);
+    plans[0] = choose_plan(problem_of(outline.layers[0], context));
+    quantizes_hidden = can_quantize_hidden(outline, plans[0].tiling);
+    if (quantizes_hidden) {
+      outline = Block(call, scratch, nullptr, quantizes_hidden);
+      plans[0] = plan_with(plans[0].tiling, problem_of(outline.layers[0], context));
+    }
+    plans[1] = choose_plan(problem_of(outline.layers[1], context));
+    layer_bytes = std::max(scratch_bytes(outline.layers[0], plans[0]),
+                           scratch_bytes(outline.layers[1], plans[1]));
   }
   std::byte* const memory = allocate_scratch(scratch.layers + layer_bytes, context);
-  const std::array layers = layers_of(call, scratch, memory);
+  const auto [routes, layers] = Block(call, scratch, memory, quantizes_hidden);
   const layout::RoutingArguments arguments{
       .x = rows_in_order(call.x),
-      .indices = reinterpret_cast<const layout::i64*>(call.indices),
+      .routes = routes,
       .weights = call.weights.data,
       .weights_row_stride = call.weights.row_stride,
       .weights_column_stride = call.weights.column_stride,
       .weights_type = element_of(scale_type_of(call.weights.type)),
-      .choices = static_cast<int>(call.weights.columns),
-      .experts = static_cast<int>(call.down.experts.size()),
-      .offsets = reinterpret_cast<int*>(memory + scratch.offsets),
-      .rows = reinterpret_cast<int*>(memory + scratch.rows),
       .gathered = reinterpret_cast<layout::u8*>(memory + scratch.gathered_and_outputs),
       .gathered_pitch = scratch.gathered_pitch,
       .outputs = layers[1].arguments.y,
@@ -116,10 +158,12 @@ void expert_block(const ExpertBlockCall& call, const Context& context) {
   };
   if (has_choices) {
     step(0, [&] { return route_source(architecture); }, {1, layout::kRouterThreads});
-    const bool is_regular = has_whole_loads(arguments.x, 2, 16);
-    step(is_regular, [&] { return gather_source(is_regular, architecture); },
-         {ceil_div<std::int64_t>(scratch.choices * layout::kLanes, layout::kHelperThreads),
-          layout::kHelperThreads});
+    if (!layers[0].quantizer.gathers) {
+      const bool is_regular = has_whole_loads(arguments.x, 2, 16);
+      step(is_regular, [&] { return gather_source(is_regular, architecture); },
+           {ceil_div<std::int64_t>(scratch.choices * layout::kLanes, layout::kHelperThreads),
+            layout::kHelperThreads});
+    }
     for (std::size_t i = 0; i < layers.size(); ++i) {
       launch_product(layers[i], plans[i], memory + scratch.layers, architecture, context);
     }

@@ -119,6 +119,7 @@ Product product_of(const ForeignCall& call) {
       .quantizer = {.source = Element::kNone, .unpacks = call.x_is_packed}};
   product.rows.source_column = reinterpret_cast<const int*>(
       checked("source columns", call.source_columns, call.source_columns.empty() ? 0 : 4 * k));
+  if (!call.source_columns.empty()) product.rows.absent = layout::kNanInEitherType;
   if (is_quantized) {
     product.given = {
         static_cast<const std::uint8_t*>(call.x.data),

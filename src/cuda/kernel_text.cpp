@@ -36,7 +36,7 @@ const char* spelling(layout::TokenCode code) {
 }
 
 const char* spelling(layout::Scaling scaling) {
-  constexpr std::array kNames{"kNone", "kInWeights", "kOnSums"};
+  constexpr std::array kNames{"kNone", "kInWeights", "kOnSums", "kByStrip"};
   return kNames.at(static_cast<std::size_t>(scaling));
 }
 
@@ -66,7 +66,8 @@ std::string operands_text(const layout::Operands& operands) {
       ", .activation = Activation::", spelling(operands.activation),
       ", .y_alignment = ", operands.y_alignment,
       ", .x_is_pruned = ", spelling(operands.x_is_pruned),
-      ", .is_grouped = ", spelling(operands.is_grouped), "};\n");
+      ", .is_grouped = ", spelling(operands.is_grouped),
+      ", .quantizes_y = ", spelling(operands.quantizes_y), "};\n");
   // clang-format on
 }
 
@@ -152,7 +153,8 @@ KernelSource quantize_source(const layout::Quantizer& quantizer, const Architect
           ", .is_regular = ", spelling(quantizer.is_regular),
           ", .squared_relu = ", spelling(quantizer.squared_relu),
           ", .pruning = Pruning::", spelling(quantizer.pruning),
-          ", .unpacks = ", spelling(quantizer.unpacks), "};\n"
+          ", .unpacks = ", spelling(quantizer.unpacks),
+          ", .gathers = ", spelling(quantizer.gathers), "};\n"
       "extern \"C\" __global__ void __launch_bounds__(kMostQuantizerThreads)\n"
       "needlefish_quantize(const __grid_constant__ QuantizeArguments args) {\n"
       "  RowQuantizer<kQuantizer>::run(args);\n"

@@ -16,10 +16,10 @@ namespace {
 
 auto key_of(const layout::Operands& operands) {
   const auto& [x, format, token_terms, fast_accum, y, activation, y_alignment, x_is_pruned,
-               is_grouped] = operands;
+               is_grouped, quantizes_y] = operands;
   const auto& [code, scale, zero_point, slots, is_sparse, order] = format;
   return std::tuple(x, scale, slots, code, zero_point, token_terms, fast_accum, y, activation,
-                    y_alignment, is_sparse, x_is_pruned, order, is_grouped);
+                    y_alignment, is_sparse, x_is_pruned, order, is_grouped, quantizes_y);
 }
 
 auto key_of(const layout::Tiling& tiling) {

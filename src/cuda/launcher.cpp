@@ -1,6 +1,7 @@
 #include "cuda/launcher.h"
 
 #include <array>
+#include <stdexcept>
 
 #include "core/errors.h"
 
@@ -10,7 +11,9 @@ void launch(CUkernel kernel, const LaunchShape& shape, void** parameters,
             const Architecture& architecture, const Context& context) {
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (architecture.overlaps_launches()) {  // Every kernel calls wait_for_previous_kernel().
+  // Every kernel calls wait_for_previous_kernel(). Older drivers cannot capture the overlap.
+  constexpr int kFirstToCaptureOverlaps = 12030;
+  if (architecture.overlaps_launches() && driver().version >= kFirstToCaptureOverlaps) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
@@ -30,7 +33,13 @@ void launch(CUkernel kernel, const LaunchShape& shape, void** parameters,
                               .numAttrs = count};
   // The driver takes either. A CUkernel runs in the context of the stream.
   auto* const function = reinterpret_cast<CUfunction>(kernel);
-  check(driver().launch_kernel(&config, function, parameters, nullptr), "launching linear");
+  const CUresult result = driver().launch_kernel(&config, function, parameters, nullptr);
+  if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) {
+    throw std::runtime_error(
+        concatenate("linear: the current CUDA context cannot run clusters of ", shape.cluster,
+                    " blocks; split the SMs of a green context without IGNORE_SM_COSCHEDULING"));
+  }
+  check(result, "launching linear");
 }
 
 std::byte* allocate_scratch(std::int64_t bytes, const Context& context) {

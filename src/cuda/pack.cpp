@@ -36,6 +36,22 @@ ColumnPlan stored_plan(const PackedView& packed, const Sections& sections) {
                                     layout.info.k)};
 }
 
+void pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int64_t strip,
+                std::byte* packed) {
+  const Sections& sections = geometry.sections;
+  std::fill_n(packed + sections.record_offset(strip, 0), sections.record_offset(1, 0),
+              std::byte{0});
+  layout::u32 traits = ~0U;
+  for (std::int64_t row = strip * kStripChannels; row < (strip + 1) * kStripChannels; ++row) {
+    // Rows beyond N too, since the tensor cores need valid patterns.
+    if (row % 2 == 0) pack_codes(weight, geometry, row, packed);
+    if (row < weight.info.n) traits &= pack_scales(weight, geometry, row, packed);
+  }
+  if (sections.has_traits()) {
+    std::memcpy(packed + sections.strip_traits + strip * sizeof traits, &traits, sizeof traits);
+  }
+}
+
 }  // namespace
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).end; }
@@ -57,16 +73,22 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                       packed.data() + sections.slot_groups);
   }
   run_parallel(parallel_for, sections.strips, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin * kStripChannels; row < end * kStripChannels; ++row) {
-      if (row % kStripChannels == 0) {
-        std::fill_n(packed.data() + geometry.record_offset(row, 0), sections.record_offset(1, 0),
-                    std::byte{0});
-      }
-      // Rows beyond N too, since the tensor cores need valid patterns.
-      if (row % 2 == 0) pack_codes(weight, geometry, row, packed.data());
-      if (row < weight.info.n) pack_scales(weight, geometry, row, packed.data());
+    for (std::int64_t strip = begin; strip < end; ++strip) {
+      pack_strip(weight, geometry, strip, packed.data());
     }
   });
+}
+
+double folding_share(const PackedView& packed) {
+  const Sections sections(packed.layout);
+  std::int64_t folding = 0;
+  for (std::int64_t strip = 0; strip < sections.strips && sections.has_traits(); ++strip) {
+    layout::u32 traits = 0;
+    std::memcpy(&traits, &packed.bytes[sections.strip_traits + strip * sizeof traits],
+                sizeof traits);
+    if ((traits & layout::kFoldsClosely) != 0) ++folding;
+  }
+  return static_cast<double>(folding) / static_cast<double>(sections.strips);
 }
 
 void unpack(const PackedView& packed, const QuantizedBuffers& weight,

@@ -29,8 +29,9 @@ void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_
                   const QuantizedBuffers& weight);
 
 // A row's scales, at both levels, its zero points, and what kernels need worked out from them.
-void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                 std::byte* packed);
+// Returns the traits that the row allows its strip to have.
+layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                        std::byte* packed);
 void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,
                    const QuantizedBuffers& weight);
 

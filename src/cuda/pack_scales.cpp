@@ -87,11 +87,18 @@ int integer_zero_point(const QuantizedView& weight, std::int64_t index) {
                                     : weight.zero_points[index];
 }
 
-// Of a row's integers, less their zero points, times their scales.
-double largest_weight(const QuantizedView& weight, const ColumnPlan& plan, std::int64_t row) {
+// The size of a slot's scale, and the most steps that one of its codes is from the zero point.
+struct SlotReach {
+  double step;
+  int steps;
+};
+
+std::vector<SlotReach> reach_of_slots(const QuantizedView& weight, const ColumnPlan& plan,
+                                      std::int64_t row) {
   const WeightInfo& info = weight.info;
   const std::uint8_t* const codes = weight.codes.data() + row * info.k;
-  double largest = 0;
+  std::vector<SlotReach> slots;
+  slots.reserve(plan.slot_group.size());
   std::int64_t first = 0;
   for (const std::int32_t group : plan.slot_group) {
     const std::int64_t index = row * info.groups + group;
@@ -110,34 +117,61 @@ double largest_weight(const QuantizedView& weight, const ColumnPlan& plan, std::
         if (plan.source_column[position] != kNoColumn) include(plan.source_column[position]);
       }
     }
-    const double scale = load_scale(weight.scales.data(), info.scale_type, index);
-    largest = std::max(largest, std::abs(scale) * std::max(zero_point - low, high - zero_point));
+    slots.push_back({std::abs(load_scale(weight.scales.data(), info.scale_type, index)),
+                     std::max(zero_point - low, high - zero_point)});
     first = end;
   }
-  return largest;
+  return slots;
 }
 
-void pack_extras(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                 float common, std::byte* packed) {
-  const Sections& sections = geometry.sections;
-  std::byte* const extras = packed + sections.channel_extras;
-  if (can_fold(sections.format)) {
-    constexpr double kLeast = 0x1p-100;  // Kernels divide by it.
-    const double largest = largest_weight(weight, geometry.plan, row) / common;
-    store_float(extras, FloatType::kFloat32, row, static_cast<float>(std::max(largest, kLeast)));
-  } else if (sections.has_weight_sums()) {  // There is one group.
-    const auto codes = weight.codes.subspan(row * weight.info.k, weight.info.k);
-    const auto offset = static_cast<std::int32_t>(codes.size()) * integer_zero_point(weight, row);
-    const std::int32_t sum =
-        std::accumulate(codes.begin(), codes.end(), -offset) * widening_factor(sections.format);
-    std::memcpy(extras + row * sizeof sum, &sum, sizeof sum);
-  }
+// Whether folding into int8 moves each of the slot's weights by under a quarter of its step.
+// FoldedInt4 rounds the step to sixteenths of an int8 code, and then each weight to a whole one.
+bool folds_closely(SlotReach slot, double largest_weight) {
+  if (slot.step == 0 || slot.steps == 0) return true;
+  const double step = slot.step / largest_weight * highest_code(layout::TokenCode::kInt8);
+  const double kernel_error = 0x1p-20 * step;  // Kernels work the step out in float32.
+  const double step_error = std::abs(std::round(16 * step) / 16 - step) + kernel_error;
+  const bool is_whole = std::abs(std::round(step) - step) < 1.0 / 64;
+  return slot.steps * step_error + (is_whole ? 0 : 0.5) < step / 4;
+}
+
+// Stores the unit that the row is folded in, and returns whether it folds closely.
+bool pack_largest_weight(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                         float common, std::byte* packed) {
+  const std::vector<SlotReach> slots = reach_of_slots(weight, geometry.plan, row);
+  double largest = 0x1p-100 * common;  // Kernels divide by it.
+  for (const auto& [step, steps] : slots) largest = std::max(largest, step * steps);
+  store_float(packed + geometry.sections.channel_extras, FloatType::kFloat32, row,
+              static_cast<float>(largest / common));
+  return std::ranges::all_of(slots, [&](SlotReach slot) { return folds_closely(slot, largest); });
+}
+
+// The weight has one group.
+void pack_weight_sum(const QuantizedView& weight, const Sections& sections, std::int64_t row,
+                     std::byte* packed) {
+  const auto codes = weight.codes.subspan(row * weight.info.k, weight.info.k);
+  const auto offset = static_cast<std::int32_t>(codes.size()) * integer_zero_point(weight, row);
+  const std::int32_t sum =
+      std::accumulate(codes.begin(), codes.end(), -offset) * widening_factor(sections.format);
+  std::memcpy(packed + sections.channel_extras + row * sizeof sum, &sum, sizeof sum);
+}
+
+// Whether the row has the scales of its strip's channel 0, or of channel 0 or 1, by its parity.
+layout::u32 sharing_traits(const QuantizedView& weight, std::int64_t row) {
+  const std::int64_t bytes = weight.info.groups * size_of(weight.info.scale_type);
+  const auto has_scales_of = [&](std::int64_t other) {
+    return std::ranges::equal(weight.scales.subspan(row * bytes, bytes),
+                              weight.scales.subspan(other * bytes, bytes));
+  };
+  const std::int64_t first = row - Geometry::channel_of(row);
+  return (has_scales_of(first) ? layout::kScalesAreShared : 0) |
+         (has_scales_of(first + row % 2) ? layout::kScalesAlternate : 0);
 }
 
 }  // namespace
 
-void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                 std::byte* packed) {
+layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                        std::byte* packed) {
   const WeightInfo& info = weight.info;
   const Sections& sections = geometry.sections;
   const float common = common_factor(weight, sections.format, row);
@@ -152,7 +186,12 @@ void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int
   }
   store_float(packed + sections.channel_scales, FloatType::kFloat32, row,
               static_cast<float>(channel_scale));
-  pack_extras(weight, geometry, row, common, packed);
+  layout::u32 traits = sharing_traits(weight, row);
+  if (can_fold(sections.format)) {
+    if (pack_largest_weight(weight, geometry, row, common, packed)) traits |= layout::kFoldsClosely;
+  } else if (sections.has_weight_sums()) {
+    pack_weight_sum(weight, sections, row, packed);
+  }
 
   const double factor = normaliser(sections.format, common);
   const int zero_point_bytes = zero_point_size(info);
@@ -166,6 +205,7 @@ void pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int
           std::byte{weight.zero_points[place.index * zero_point_bytes + i]};
     }
   });
+  return traits;
 }
 
 void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,

@@ -30,6 +30,10 @@ void add_kernels(const Product& product, const Architecture& architecture,
   const layout::Operands& operands = product.operands;
   for (const layout::Tiling& tiling : tilings_for(operands, architecture)) {
     kernels.push_back(linear_source(operands, tiling, architecture));
+    if (layout::Operands first = operands; can_quantize_y(tiling, operands)) {
+      first.quantizes_y = true;
+      kernels.push_back(linear_source(first, tiling, architecture));
+    }
     if (can_have_parts(tiling, operands)) {
       kernels.push_back(add_parts_source(operands, scaling_of(tiling, operands), architecture));
     }
@@ -39,6 +43,10 @@ void add_kernels(const Product& product, const Architecture& architecture,
   }
   if (!operands.is_grouped) return;
   // Either layer of a block may be this one.
+  Product first = product;
+  first.quantizer.gathers = true;
+  const auto gathering = ReadableX::possible_kernels(first, /*compresses=*/false, architecture);
+  kernels.insert(kernels.end(), gathering.begin(), gathering.end());
   kernels.insert(
       kernels.end(),
       {route_source(architecture), gather_source(/*is_regular=*/true, architecture),

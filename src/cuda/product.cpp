@@ -89,6 +89,9 @@ Product product_of(const LinearCall& call) {
   product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, call.activation));
   // Nothing says that the caller's own codes are 2:4.
   if (call.quantized_x.codes != nullptr) product.operands.x_is_pruned = false;
+  if (sections.has_traits()) {
+    product.arguments.strip_traits = section<layout::u32>(weight, sections.strip_traits);
+  }
   if (weight.layout.gathers) {
     product.rows.source_column = section<int>(weight, sections.source_columns);
     product.rows.vectors = static_cast<int>(sections.positions / layout::kPrepareVector);
@@ -103,6 +106,7 @@ Product product_of(const GroupedCall& call) {
                                           .bias = call.bias,
                                           .activation = call.activation,
                                           .y = call.y,
+                                          .quantized_x = call.quantized_x,
                                           .fast_accum = call.fast_accum});
   product.operands.is_grouped = true;
   product.arguments.experts = {call.offsets, static_cast<int>(call.experts.size()),

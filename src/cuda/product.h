@@ -16,6 +16,8 @@ struct Product {
   ActivationView given{};
   layout::Quantizer quantizer{};  // But for what depends on the plan and on addresses.
   const layout::TokenScale* static_scale = nullptr;
+  layout::Routes
+      routes{};  // If the quantiser gathers: `rows` then has the tokens, and M counts choices.
 };
 
 // These read no memory, so a call whose pointers are null stands for an aligned one.

@@ -26,6 +26,20 @@ std::int64_t scales_bytes(const Product& product) {
          (has_groups ? product.arguments.strip_records : 1);
 }
 
+// The distance between two of a caller's scales that are so many tokens and groups apart.
+int scale_step(const Product& product, int tokens, int groups, std::int64_t scale_pitch) {
+  const bool has_groups = product.quantizer.terms == TokenTerms::kScaleForEachRecord;
+  const int row_groups = has_groups ? ceil_div(product.rows.k, layout::kRecordInputs) : 1;
+  return static_cast<int>(scale_index(tokens, groups, row_groups, scale_pitch));
+}
+
+// Whether the caller's scales lie as the main loops read them.
+bool has_readable_scales(const Product& product) {
+  if (product.operands.token_terms != TokenTerms::kScaleForEachRecord) return true;
+  return product.given.scale_pitch == layout::x_tails_pitch(product.rows.m) &&
+         rows_are_aligned(product.given.scales, 0, 16);
+}
+
 layout::Quantizer quantizer_of(const Product& product, bool is_regular, bool compresses) {
   layout::Quantizer quantizer = product.quantizer;
   quantizer.is_regular = is_regular;
@@ -74,11 +88,12 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
   const layout::Quantizer quantizer =
       quantizer_of(product, is_regular, /*compresses=*/arguments.patterns != nullptr);
   arguments.static_scale = product.static_scale;
+  arguments.routes = product.routes;
 
-  const auto& [source, code, terms, is_static, widens, regular, squared_relu, pruning, unpacks] =
-      quantizer;
+  const auto& [source, code, terms, is_static, widens, regular, squared_relu, pruning, unpacks,
+               gathers] = quantizer;
   auto key = std::tuple(context.device, source, code, terms, is_static, widens, regular,
-                        squared_relu, pruning, unpacks);
+                        squared_relu, pruning, unpacks, gathers);
   static KernelTable<decltype(key)> kernels;
   CUkernel kernel = kernels.find_or_load(
       key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });
@@ -107,14 +122,14 @@ ReadableX::ReadableX(const Product& product, bool compresses)
   const int element_bytes = bytes_of(product.operands.x);
   const std::int64_t row_bytes = round_up<std::int64_t>(columns, kPrepareVector) * element_bytes;
   const bool has_its_type =
-      terms == TokenTerms::kNone ||
-      (product.given.codes != nullptr && element_bytes == 1 && !product.quantizer.unpacks &&
-       terms != TokenTerms::kScaleForEachRecord);  // Whose scales are transposed.
+      terms == TokenTerms::kNone || (product.given.codes != nullptr && element_bytes == 1 &&
+                                     !product.quantizer.unpacks && has_readable_scales(product));
   if (has_its_type && rows.source_column == nullptr && has_whole_loads(rows, element_bytes, 16) &&
       (rows.m == 1 || rows.row_stride >= rows.k)) {
     data = rows.x;
     pitch = rows.m == 1 ? pitch_for(row_bytes) : rows.row_stride * element_bytes;
     scales = product.given.scales;
+    tails = reinterpret_cast<const std::byte*>(scales);
     zero_points = product.given.zero_points;
     return;
   }
@@ -144,6 +159,8 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
   const layout::QuantizeArguments arguments{
       .rows = rows,
       .given_scales = product.given.scales,
+      .given_token_step = scale_step(product, 1, 0, product.given.scale_pitch),
+      .given_group_step = scale_step(product, 0, 1, product.given.scale_pitch),
       .given_zero_points = product.given.zero_points,
       .codes = reinterpret_cast<layout::u8*>(scratch),
       .pitch = pitch,
@@ -172,13 +189,12 @@ void quantize_activations(const MatrixView& x, const PackedView& weight,
   Product product = product_of(LinearCall{.x = x, .weight = weight});
   product.quantizer.widens = false;
   const layout::SourceRows rows = rows_in_order(x);
-  const bool has_groups = product.quantizer.terms == TokenTerms::kScaleForEachRecord;
   launch_quantizer({.rows = rows,
                     .codes = out.codes,
                     .pitch = rows.k,
                     .scales = out.scales,
-                    .token_step = has_groups ? ceil_div(rows.k, layout::kRecordInputs) : 1,
-                    .group_step = 1,
+                    .token_step = scale_step(product, 1, 0, out.scale_pitch),
+                    .group_step = scale_step(product, 0, 1, out.scale_pitch),
                     .zero_points = out.zero_points},
                    product, architecture, context);
 }

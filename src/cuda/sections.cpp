@@ -90,6 +90,9 @@ Sections::Sections(const PackedLayout& packed)
   factors = append(packed.info.channel_scales != ChannelScales::kNone, 2 * channel_bytes);
   source_columns = append(packed.gathers, positions * sizeof(std::int32_t));
   slot_groups = append(packed.gathers, packed.slots * sizeof(std::int32_t));
+  // The padding makes the stride of experts differ from version 1's, as well as the size.
+  strip_traits = append(packed.version >= 2 && has_strip_traits(format),
+                        layout::round_up<std::size_t>(strips * sizeof(layout::u32), 256));
 }
 
 layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
@@ -100,7 +103,7 @@ layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
   return {.x = x,
           .format = format,
           .token_terms = token_terms,
-          .fast_accum = fast_accum && is_fp8,
+          .fast_accum = fast_accum && (is_fp8 || can_fold(format)),
           .y = y,
           .x_is_pruned = prunes_x};
 }

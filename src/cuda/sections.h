@@ -9,8 +9,10 @@
 //   factors         fp32, the two that made each channel scale; only with two levels of scales
 //   source columns  int32, the column of x at each packed position; only if the layout gathers
 //   slot groups     int32, the group of each slot; likewise
+//   strip traits    32 bits for each strip, if the format has any; from version 2 of the layout
 //
-// Each starts at a multiple of 16 bytes. Only unpack reads the factors and the slot groups.
+// Each that kernels read in vectors starts at a multiple of 16 bytes. Only unpack reads the factors
+// and the slot groups.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +38,8 @@ struct Sections {
     return token_terms == layout::TokenTerms::kScaleAndZeroPoint;
   }
 
+  [[nodiscard]] bool has_traits() const { return strip_traits != end; }
+
   layout::RecordFormat format;
   layout::TokenTerms token_terms;
   bool prunes_x;
@@ -49,6 +53,7 @@ struct Sections {
   std::size_t factors;
   std::size_t source_columns;
   std::size_t slot_groups;
+  std::size_t strip_traits;
   std::size_t end;
 };
 

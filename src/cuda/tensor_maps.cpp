@@ -51,7 +51,7 @@ layout::ForeignMaps encode_maps(const layout::LinearArguments& arguments, std::i
   if (m % tiling.tokens > 0) maps.last_x = encode(x, m % tiling.tokens, box_bytes);
   if (stages_output(tiling, operands)) {
     const std::int64_t columns = output_column(operands, arguments.n);
-    maps.y = encode({arguments.y, 2, m, columns, 2 * columns}, tiling.staged_tokens,
+    maps.y = encode({arguments.y, 2, m, columns, 2 * columns}, staged_box_tokens(tiling),
                     staged_row_bytes(operands));
   }
   for (int index = 0; index < layout::kPlanes && is_foreign(operands.format); ++index) {

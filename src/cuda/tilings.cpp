@@ -71,6 +71,12 @@ constexpr std::array kHopperByteFamilies{
 
 // As well, where is_worth_swapping().
 constexpr std::array kHopperSwappedFamilies{
+    Family{MainLoop::kWgmma,   64,  64,   4,    1,     1,      1,     5,     1,   true},
+    Family{MainLoop::kWgmma,   64,  64,   2,    1,     1,      1,     8,     1,   true},
+    Family{MainLoop::kWgmma,   64,  64,   2,    1,     1,      2,     4,     1,   true},
+    Family{MainLoop::kWgmma,   64,  64,   1,    1,     1,      1,    12,     1,   true},
+    Family{MainLoop::kWgmma,  128, 128,   1,    1,     1,      1,     8,     1,   true},
+    Family{MainLoop::kWgmma,  128, 128,   4,    1,     1,      1,     4,     1,   true},
     Family{MainLoop::kWgmma,  128, 128,   3,    1,     1,      1,     6,     1,   true},
     Family{MainLoop::kWgmma,  128, 128,   2,    1,     1,      1,     8,     1,   true},
     Family{MainLoop::kWgmma,  192, 192,   2,    1,     1,      1,     6,     1,   true},
@@ -95,6 +101,9 @@ constexpr std::array kPortableByteFamilies{
     Family{MainLoop::kMma,    128, 128,   2,    1,     1,      1,     3,     4},
 };
 // clang-format on
+
+// For experts whose records are so large that no other tiling fits in 100 KiB of shared memory.
+constexpr Family kLeanestFamily{MainLoop::kMma, 32, 32, 2, 1, 1, 1, 3};
 
 struct Catalogue {
   std::span<const int> token_counts;
@@ -146,7 +155,11 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
 
 bool is_worth_swapping(const layout::Operands& operands) {
   if (operands.format.is_sparse) return false;  // Only the first operand can be.
-  return operands.x_is_pruned || operands.token_terms == layout::TokenTerms::kScaleForEachRecord;
+  if (operands.x_is_pruned || operands.token_terms == layout::TokenTerms::kScaleForEachRecord) {
+    return true;
+  }
+  // Its largest tile has registers to move FP8 sums to fp32 in two passes.
+  return operands.format == layout::RecordFormat{layout::Code::kFp8Tile} && !operands.fast_accum;
 }
 
 // Weights that need no decoding are multiplied faster than L2 can hand them out.
@@ -159,7 +172,8 @@ bool suits_weight(const Tiling& tiling, const layout::Operands& operands) {
   // A slab of a foreign record does not lie apart from the others.
   if (tiling.loop == MainLoop::kSmallM && is_foreign(operands.format)) return false;
   // Experts have tiles enough without a split of K, and each has only a few runs of tokens.
-  return !operands.is_grouped || (k_splits(tiling) == 1 && !tiling.swaps && tiling.sharers == 1);
+  return !operands.is_grouped ||
+         (k_splits(tiling) == 1 && tiling.sharers == 1 && !compresses_x(tiling, operands));
 }
 
 bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
@@ -167,13 +181,16 @@ bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
     return tiling.tokens / tiling.token_warps <= 32;
   }
   if (bytes_of(operands.x) == 2) return true;
+  // Small groups and sparse codes take more to decode on both roads of Scaling::kByStrip.
+  const layout::Scaling scaling = scaling_of(tiling, operands);
+  const bool decodes_more = scaling == layout::Scaling::kByStrip &&
+                            (operands.format.is_sparse || operands.format.slots > 1);
   if (tiling.loop != MainLoop::kWgmma) {
-    return scaling_of(tiling, operands) != layout::Scaling::kOnSums ||
-           tiling.tokens / tiling.token_warps <= 32;
+    const bool is_tight = scaling == layout::Scaling::kOnSums || decodes_more;
+    return !is_tight || tiling.tokens / tiling.token_warps <= 32;
   }
-  const bool holds_more =
-      k_splits(tiling) > 1 && !is_tile(operands.format.code);  // Terms, fragments.
-  return spare_registers(tiling, operands) >= (holds_more ? 40 : 32);
+  return spare_registers(tiling, operands) >=
+         working_registers(tiling, operands) + (decodes_more ? 16 : 0);
 }
 
 }  // namespace
@@ -217,6 +234,7 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
     if (bytes_of(operands.x) == 1) add_members(catalogue.byte_families, tokens);
     if (is_worth_swapping(operands)) add_members(catalogue.swapped_families, tokens);
   }
+  if (tilings.empty()) add_members(std::span(&kLeanestFamily, 1), kLeanestFamily.most_tokens);
   return tilings;
 }
 

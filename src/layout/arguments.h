@@ -31,13 +31,15 @@ struct LinearArguments {
   // its scales have x's type if that has 16 bits.
   const void* channel_scales;
   const u32* channel_extras;  // Likewise; see Sections.
+  const u32* strip_traits;    // Null if the layout has none.
   const u8* x;                // Rows are contiguous and aligned to 16 bytes.
   const float* x_scales;      // [m]
   const int* x_zero_points;   // [m]
   const u8* x_tails;          // [record][x_tails_pitch(m)] of x_tail_bytes().
   const u16* bias;            // [expert][n]. May be null.
   u16* y;
-  i64 x_stride;  // In bytes.
+  float* y_scales;  // If y is quantised: as x_tails has them. y then has a byte for each output.
+  i64 x_stride;     // In bytes.
   int m;
   int n;
   int k;
@@ -57,6 +59,10 @@ struct LinearArguments {
 // Only a quantised x has such a kernel before it, so the others need no code for it.
 constexpr bool weights_are_ready(Operands operands, const LinearArguments& args) {
   return operands.token_terms != TokenTerms::kNone && args.weights_are_ready;
+}
+
+constexpr u32 traits_of_strip(const LinearArguments& args, int strip, int expert) {
+  return args.strip_traits == nullptr ? 0 : args.experts.array(args.strip_traits, expert)[strip];
 }
 
 constexpr int x_tails_pitch(int m) { return round_up(m, 4); }  // Copies move 16 bytes.
@@ -82,6 +88,8 @@ struct ForeignMaps : TensorMaps {
 inline constexpr int kHelperThreads = 256;  // In a block of prepare(), add_parts() and the like.
 inline constexpr int kPrepareVector = 8;    // The elements that a thread writes at once.
 
+inline constexpr u16 kNanInEitherType = 0x7fff;
+
 // Rows of x, with their columns in the packed order: position p has column source_column[p], or
 // zero where there is no such column.
 struct SourceRows {
@@ -93,6 +101,7 @@ struct SourceRows {
   int k;
   int vectors;      // Of positions, in a row.
   Experts experts;  // Each has its own source columns and static scale.
+  u16 absent = 0;   // What a column outside x reads: padding, unless the caller gave the columns.
 };
 
 struct PrepareArguments {
@@ -100,6 +109,16 @@ struct PrepareArguments {
   u8* prepared;
   i64 pitch;            // In bytes.
   bool through_shared;  // Needs rows of whole, aligned vectors that fit in shared memory.
+};
+
+// A choice is one token at one expert, and becomes a row of both layers of a block.
+struct Routes {
+  const i64* indices;  // [token][choice]
+  int choices;         // Of a token.
+  int experts;
+  int* offsets;  // [expert]
+  int* places;   // [token][choice]: among the rows of its expert.
+  int* rows;     // [token][choice]: among all rows.
 };
 
 // What becomes of the two smaller values of each quad.
@@ -116,6 +135,7 @@ struct Quantizer {
   bool squared_relu = false;
   Pruning pruning = Pruning::kNone;
   bool unpacks = false;  // The codes that x is are two to a byte, the first in the low half.
+  bool gathers = false;  // A block takes one choice of a token, and writes it to that choice's row.
 };
 
 inline constexpr int kMostQuantizerThreads = 1024;
@@ -124,7 +144,9 @@ inline constexpr int kQuantizerVectors = 8;  // A thread's, which it keeps in re
 struct QuantizeArguments {
   SourceRows rows;
   const TokenScale* static_scale;
-  const float* given_scales;  // [m][group] and [m], if x is codes.
+  const float* given_scales;  // If x is codes.
+  int given_token_step;       // Between those scales.
+  int given_group_step;
   const int* given_zero_points;
   u8* codes;
   i64 pitch;  // In bytes.
@@ -133,24 +155,20 @@ struct QuantizeArguments {
   int group_step;
   int* zero_points;
   u8* patterns;  // As x_tails has them.
+  Routes routes;
 };
 
 inline constexpr int kRouterThreads = 1024;
 inline constexpr int kMostExperts = 4096;
 
-// A choice is one token at one expert, and becomes a row of both layers.
 struct RoutingArguments {
   SourceRows x;
-  const i64* indices;  // [token][choice]
+  Routes routes;
   const void* weights;
   i64 weights_row_stride;
   i64 weights_column_stride;
   Element weights_type;
-  int choices;  // Of a token.
-  int experts;
-  int* offsets;        // [expert]
-  int* rows;           // [token][choice]: first the place among its expert's, and then among all.
-  u8* gathered;        // x, by those rows.
+  u8* gathered;        // x, by the rows of its choices.
   i64 gathered_pitch;  // In bytes.
   const u16* outputs;  // [row][n]
   u16* y;

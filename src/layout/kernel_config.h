@@ -27,12 +27,14 @@ struct Operands {
   Element x = Element::kBFloat16;  // As the tensor cores take it: 16-bit, kInt8 or kFloat8E4M3.
   RecordFormat format;
   TokenTerms token_terms = TokenTerms::kNone;
-  bool fast_accum = false;         // Leaves FP8 sums in the tensor cores, which keep about 14 bits.
+  // Leaves FP8 sums in the tensor cores, which keep about 14 bits, and lets every strip fold.
+  bool fast_accum = false;
   Element y = Element::kBFloat16;  // And the bias.
   Activation activation = Activation::kNone;
   int y_alignment = 16;      // In bytes, of every row: 2, 4 or 16.
   bool x_is_pruned = false;  // To 2:4, by the quantiser, which can therefore compress it.
   bool is_grouped = false;   // Whether each of several experts takes its own rows of x.
+  bool quantizes_y = false;  // As the next layer's x, with -ag128. See can_quantize_y().
 
   constexpr bool operator==(const Operands&) const = default;
 };
@@ -97,9 +99,20 @@ constexpr int staged_row_bytes(Operands operands) {
   return output_column(operands, kStripChannels) * bytes_of(operands.y);
 }
 
+// The tokens of a box that TMA stores. If the tiling swaps, each warp stores its own.
+constexpr int staged_box_tokens(Tiling tiling) {
+  return tiling.swaps ? kWarpgroupRows / 4 : tiling.staged_tokens;
+}
+
 // Only the A operand can be sparse. Other tilings take a pruned x with its zeros.
 constexpr bool compresses_x(Tiling tiling, Operands operands) {
   return operands.x_is_pruned && tiling.swaps;
+}
+
+// A group of a gated y comes from four strips, which one lane's quad must have for a whole token.
+constexpr bool can_quantize_y(Tiling tiling, Operands operands) {
+  return tiling.swaps && operands.is_grouped && is_gated(operands) && operands.y_alignment == 16 &&
+         output_column(operands, tiling.width * kStripChannels) == kRecordInputs;
 }
 
 // A block that has all of K and Hopper's producer takes one tile after another.
@@ -143,7 +156,12 @@ enum class Scaling : u8 {
   kNone,       // There are none, and the tensor cores keep the sums to the end.
   kInWeights,  // While decoding.
   kOnSums,     // In fp32, as each slot's sums leave the tensor cores.
+  kByStrip,    // As kInWeights in strips that have the trait kFoldsClosely, and otherwise kOnSums.
 };
+
+constexpr bool may_scale_sums(Scaling scaling) {
+  return scaling == Scaling::kOnSums || scaling == Scaling::kByStrip;
+}
 
 constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
   const RecordFormat format = operands.format;
@@ -155,7 +173,10 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
                                                                                : Scaling::kNone;
   }
   if (is_foreign(format)) return Scaling::kInWeights;  // As the kernels that it was stored for do.
-  if (bytes_of(operands.x) == 1) return tiling.folds ? Scaling::kInWeights : Scaling::kOnSums;
+  if (bytes_of(operands.x) == 1) {
+    if (!tiling.folds) return Scaling::kOnSums;
+    return operands.fast_accum ? Scaling::kInWeights : Scaling::kByStrip;
+  }
   // A split scale takes 64 more instructions a record, so with few tokens it is cheaper on the
   // sums. wgmma must drain for that, so once a record is the limit.
   const bool few_tokens = tiling.loop == MainLoop::kWgmma
@@ -166,27 +187,68 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
              : Scaling::kInWeights;
 }
 
-// Int4 is slow to decode to FP8, so the largest tile is worth having. But there are no registers
-// for both its sums and its products, so a decoded record multiplies half of the tokens at a time.
-constexpr int token_passes(Tiling tiling, Operands operands) {
-  const bool is_plain = !operands.format.is_sparse && !operands.is_grouped &&
-                        operands.token_terms == TokenTerms::kScale;
-  const bool scales_sums = scaling_of(tiling, operands) == Scaling::kOnSums;
-  const bool is_slow = operands.format.code == Code::kInt4ToFp8 && is_plain && scales_sums;
-  return is_slow && tiling.tokens == 256 ? 2 : 1;
-}
-
-// The registers that hold a wgmma consumer's sums, and any products that are added to them.
-constexpr int sum_registers(Tiling tiling, Operands operands) {
-  const int columns = tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
-  const bool has_products = scaling_of(tiling, operands) == Scaling::kOnSums;
-  return columns / 2 + (has_products ? columns / 2 / token_passes(tiling, operands) : 0);
+// Of the mma loop's warps that share a strip, this many divide its slabs, so that they decode
+// different weights. The rest divide the tokens. Scaling sums needs registers for all of a slab's.
+constexpr int slab_warps(Tiling tiling, Operands operands) {
+  return may_scale_sums(scaling_of(tiling, operands)) ? 1 : smaller(tiling.token_warps, 2);
 }
 
 // Registers a thread, if the wgmma loop's consumers get no more than the producer.
 constexpr int even_share_of_registers(Tiling tiling) {
   const int warps_per_scheduler = ceil_div((math_warps(tiling) + 1) * tiling.blocks_per_sm, 4);
   return 512 / warps_per_scheduler / 8 * 8;
+}
+
+// Registers a consumer thread, if it takes all that the producer can give up.
+constexpr int most_consumer_registers(Tiling tiling) {
+  constexpr int kLeastForProducer = 32;
+  const int share = even_share_of_registers(tiling);
+  if (tiling.blocks_per_sm > 1) return share;
+  return smaller(share + (share - kLeastForProducer) / math_warpgroups(tiling) / 8 * 8, 256);
+}
+
+// What a consumer of 8-bit x needs beside its sums and products: fragments, terms and addresses.
+constexpr int working_registers(Tiling tiling, Operands operands) {
+  return k_splits(tiling) > 1 && !is_tile(operands.format.code) ? 40 : 32;
+}
+
+// The columns of a consumer's sums. They are tokens or, if the tiling swaps, channels.
+constexpr int sum_columns(Tiling tiling) {
+  return tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
+}
+
+// Whether a consumer that makes passes starts each before it has scaled the last, in a second set
+// of products. Where warpgroups are more, the others keep the tensor cores busy meanwhile.
+constexpr bool overlaps_passes(Tiling tiling, Operands operands) {
+  return scaling_of(tiling, operands) == Scaling::kByStrip && math_warpgroups(tiling) <= 2 &&
+         tiling.tokens > 128;
+}
+
+// The columns that a consumer multiplies at a time, where it scales sums. A large tile has no
+// registers for all of its products beside its sums, so it makes several passes over a record.
+constexpr int pass_columns(Tiling tiling, Operands operands) {
+  const int columns = sum_columns(tiling);
+  if (scaling_of(tiling, operands) == Scaling::kByStrip) {
+    // A kernel with two roads needs a few more registers, and ptxas does not pack passes tightly.
+    const int margin = operands.format.is_sparse || operands.format.slots > 1 ? 16 : 8;
+    const int spare = most_consumer_registers(tiling) - columns / 2 -
+                      working_registers(tiling, operands) - margin;
+    if (2 * spare >= columns && !overlaps_passes(tiling, operands)) return columns;
+    const int room = overlaps_passes(tiling, operands) ? spare : 2 * spare;
+    return room >= 64 && math_warpgroups(tiling) < 4 ? 64 : 32;
+  }
+  // Int4 is slow to decode to FP8, so the largest tile is worth having.
+  const bool is_slow = operands.format.code == Code::kInt4ToFp8 && !operands.format.is_sparse &&
+                       !operands.is_grouped && operands.token_terms == TokenTerms::kScale;
+  const bool halves = tiling.swaps ? !compresses_x(tiling, operands) : is_slow;
+  return halves && columns == 256 ? 128 : columns;
+}
+
+// The registers that hold a wgmma consumer's sums, and any products that are added to them.
+constexpr int sum_registers(Tiling tiling, Operands operands) {
+  if (!may_scale_sums(scaling_of(tiling, operands))) return sum_columns(tiling) / 2;
+  const int product_sets = overlaps_passes(tiling, operands) ? 2 : 1;
+  return (sum_columns(tiling) + product_sets * pass_columns(tiling, operands)) / 2;
 }
 
 // Large tiles take registers from the producer, which must then be a whole warpgroup.
@@ -197,10 +259,8 @@ constexpr bool moves_registers(Tiling tiling, Operands operands) {
 
 // Moved registers come out of what the block was launched with.
 constexpr int consumer_registers(Tiling tiling, Operands operands) {
-  const int share = even_share_of_registers(tiling);
-  constexpr int kLeastForProducer = 32;
-  if (!moves_registers(tiling, operands)) return share;
-  return share + (share - kLeastForProducer) / math_warpgroups(tiling) / 8 * 8;
+  return moves_registers(tiling, operands) ? most_consumer_registers(tiling)
+                                           : even_share_of_registers(tiling);
 }
 
 constexpr int producer_registers(Tiling tiling, Operands operands) {

@@ -185,6 +185,17 @@ constexpr bool can_fold(RecordFormat format) {
          !is_foreign(format);
 }
 
+// What packing has found out about all of a strip's scales, as bits of a word. A kernel takes a
+// quicker road for a strip that has the trait, and a road that is right for any scales otherwise.
+inline constexpr u32 kFoldsClosely = 1;     // No weight moves by a quarter of its group's step.
+inline constexpr u32 kScalesAlternate = 2;  // Even channels share their scales, as do odd ones.
+inline constexpr u32 kScalesAreShared = 4;  // All channels share their scales.
+
+constexpr bool has_strip_traits(RecordFormat format) {
+  return (format.code == Code::kInt4ToInt8 || format.code == Code::kFp8Tile) &&
+         format.scale != Element::kNone && !is_foreign(format);
+}
+
 // Symmetric 4-bit codes are widened to the high half of a byte, which keeps their sign.
 constexpr int widening_factor(RecordFormat format) {
   return format.code == Code::kInt4ToInt8 && format.zero_point == Element::kNone ? 16 : 1;

@@ -9,6 +9,7 @@ execute_process(
 add_library(needlefish_torch MODULE
   arguments.cpp
   bound_rows.cpp
+  captures.cpp
   configurations.cpp
   diagnostics.cpp
   edge_linear.cpp

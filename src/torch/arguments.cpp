@@ -25,6 +25,25 @@ std::int32_t shim_code(Enum value) {
                                        device.is_cuda() ? "CUDA" : "CPU", " out of memory."));
 }
 
+// In memory, dimensions go from `outermost` to the last, and then on from the first.
+// Not torch::stable::empty, which looks its operator up by name and boxes the sizes on every call.
+Tensor allocate_rotated(Sizes sizes, std::size_t outermost, ScalarType type, Device device) {
+  std::vector<std::int64_t> strides(sizes.size());
+  std::uint64_t stride = 1;  // Unsigned, so that sizes which PyTorch will refuse merely wrap.
+  for (std::size_t rank = sizes.size(); rank-- > 0;) {
+    const std::size_t axis = (outermost + rank) % sizes.size();
+    strides[axis] = static_cast<std::int64_t>(stride);
+    stride *= std::max<std::uint64_t>(sizes[axis], 1);
+  }
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(static_cast<std::int64_t>(sizes.size()), sizes.data(),
+                               strides.data(), shim_code(type), shim_code(device.type()),
+                               device.index(), &handle) != AOTI_TORCH_SUCCESS) {
+    fail_to_allocate(sizes, type, device);
+  }
+  return Tensor(handle);
+}
+
 }  // namespace
 
 std::string to_string(ListOf list) {
@@ -78,21 +97,12 @@ ScalarType scalar_type(FloatType type) {
   return type == FloatType::kFloat16 ? ScalarType::Half : ScalarType::Float;
 }
 
-// Not torch::stable::empty, which looks its operator up by name and boxes the sizes on every call.
 Tensor allocate(Sizes sizes, ScalarType type, Device device) {
-  std::vector<std::int64_t> strides(sizes.size());
-  std::uint64_t stride = 1;  // Unsigned, so that sizes which PyTorch will refuse merely wrap.
-  for (std::size_t axis = sizes.size(); axis-- > 0;) {
-    strides[axis] = static_cast<std::int64_t>(stride);
-    stride *= std::max<std::uint64_t>(sizes[axis], 1);
-  }
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(static_cast<std::int64_t>(sizes.size()), sizes.data(),
-                               strides.data(), shim_code(type), shim_code(device.type()),
-                               device.index(), &handle) != AOTI_TORCH_SUCCESS) {
-    fail_to_allocate(sizes, type, device);
-  }
-  return Tensor(handle);
+  return allocate_rotated(sizes, 0, type, device);
+}
+
+Tensor allocate_transposed(Sizes sizes, ScalarType type, Device device) {
+  return allocate_rotated(sizes, sizes.size() - 1, type, device);
 }
 
 Tensor contiguous_copy(const Tensor& tensor) {

@@ -50,6 +50,9 @@ ScalarType scalar_type(FloatType type);
 // Contiguous and uninitialised, from PyTorch's allocator.
 Tensor allocate(Sizes sizes, ScalarType type, Device device = Device(torch::headeronly::kCPU));
 
+// The same, but that the last dimension is the outermost in memory.
+Tensor allocate_transposed(Sizes sizes, ScalarType type, Device device);
+
 // Of a tensor that is not contiguous.
 Tensor contiguous_copy(const Tensor& tensor);
 

@@ -7,7 +7,10 @@
 #include <stdexcept>
 #include <utility>
 
+#include "api/backend.h"
+#include "api/checks.h"
 #include "core/errors.h"
+#include "torch/captures.h"
 
 namespace needlefish::binding {
 namespace {
@@ -44,7 +47,22 @@ std::optional<std::int64_t> common_row_stride(Sizes sizes, Sizes strides) {
   return row_stride;
 }
 
+// A loaded program names the layout of the release that exported it. But if it stored the weight
+// in the portable form, loading has packed that in today's layout. Sizes tell the two apart.
+PackedLayout layout_of(const Tensor& packed, const Text& text) {
+  const PackedLayout named = PackedLayout::parse(text);
+  PackedLayout current = named;
+  current.version = backend_of(named.family).layout_version;
+  if (current.version == named.version || packed.dim() == 0) return named;
+  const std::size_t bytes = packed.dim() == 1 ? packed_bytes(current) : expert_stride(current);
+  return std::cmp_equal(packed.sizes().back(), bytes) ? current : named;
+}
+
 }  // namespace
+
+ScalarType code_type(const Scheme& scheme) {
+  return is_integer(scheme.activation) ? ScalarType::Char : ScalarType::Float8_e4m3fn;
+}
 
 bool is_batch_invariant() { return batch_invariant; }
 
@@ -85,12 +103,41 @@ MatrixView BoundRows::floats(std::int64_t k) {
   return x;
 }
 
+std::pair<MatrixView, ActivationView> BoundRows::floats_or_codes(
+    const WeightInfo& info, const std::optional<TokenTensors>& tokens) {
+  if (!tokens) return {floats(info.k), {}};
+  const MatrixView x = sized(info.k, float_type(operation_, "the dtype of x", tokens->y_type));
+  check_quantizes(operation_, info.scheme);
+  require(tokens->zero_points.has_value() == info.scheme.activation_zero_points, operation_,
+          ": x must have zero_points exactly if the scheme ends in -azp, got ",
+          tokens->zero_points ? "some" : "None", " with ", info.scheme);
+  ActivationView given{
+      array<std::uint8_t>("the codes of x", x_, code_type(info.scheme), "[..., K]", x_.sizes())};
+
+  constexpr std::string_view kScales = "the scales of x";
+  const Tensor& scales = tokens->scales;
+  check_array(kScales, scales, ScalarType::Float, "[..., groups]", shape(activation_groups(info)));
+  if (scales.strides().back() == x.rows &&
+      common_row_stride(scales.sizes(), scales.strides()) == 1) {
+    given.scale_pitch = x.rows;
+    given.scales = static_cast<const float*>(scales.const_data_ptr());
+  } else {
+    given.scales = static_cast<const float*>(contiguous_data(scales));
+  }
+  if (tokens->zero_points) {
+    given.zero_points = array<std::int32_t>("the zero_points of x", *tokens->zero_points,
+                                            ScalarType::Int, "[..., 1]", shape(1));
+  }
+  return {x, given};
+}
+
 PackedView BoundRows::weight(std::string_view name, const Tensor& packed,
                              const Text& layout) const {
   check_operand(name, packed);
   require(packed.scalar_type() == ScalarType::Byte && packed.is_contiguous(), operation_,
           ": the packed bytes must be contiguous uint8, got ", TypeName{packed.scalar_type()});
-  return {PackedLayout::parse(layout), elements<const std::byte>(packed)};
+  note_if_captured(packed, context_);
+  return {layout_of(packed, layout), elements<const std::byte>(packed)};
 }
 
 ExpertsView BoundRows::experts(std::string_view name, const Tensor& packed,
@@ -126,13 +173,16 @@ void BoundRows::check_operand(std::string_view name, const Tensor& operand) cons
   require_storage(operation_, name, operand);
 }
 
-const void* BoundRows::checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
-                                    std::string_view axes, Sizes sizes) {
+void BoundRows::check_array(std::string_view name, const Tensor& tensor, ScalarType type,
+                            std::string_view axes, Sizes sizes) const {
   check_operand(name, tensor);
   require(tensor.scalar_type() == type, operation_, ": ", name, " must be ", TypeName{type},
           ", got ", TypeName{tensor.scalar_type()});
   require(tensor.sizes().equals(sizes), operation_, ": ", name, " must be ", axes, " = ",
           ListOf{sizes}, ", got ", ShapeOf{tensor});
+}
+
+const void* BoundRows::contiguous_data(const Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor.const_data_ptr();
   return held_.emplace_back(contiguous_copy(tensor)).const_data_ptr();
 }

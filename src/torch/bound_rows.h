@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "needlefish/experts.h"
@@ -12,6 +14,19 @@ namespace needlefish::binding {
 
 // As `set_batch_invariant` left it.
 bool is_batch_invariant();
+
+// What goes with an x that is codes.
+struct TokenTensors {
+  Tensor scales;
+  OptionalTensor zero_points;
+  ScalarType y_type;
+};
+
+// The same in an operator's schema, with the x that the codes were made from.
+inline constexpr std::string_view kTokenArguments =
+    ", Tensor scales, Tensor? zero_points, ScalarType dtype, Tensor? source";
+
+ScalarType code_type(const Scheme& scheme);
 
 // Checks each operand, which must outlive it, and owns any copies and scratch. Those may be freed
 // as soon as the work is queued: PyTorch's allocator reuses them only for later work on its stream.
@@ -24,9 +39,12 @@ class BoundRows {
   [[nodiscard]] std::string_view operation() const { return operation_; }
   [[nodiscard]] const Context& context() const { return context_; }
 
-  // x as a matrix: its size alone, or with its data.
-  [[nodiscard]] MatrixView sized(std::int64_t k, FloatType type) const;
+  // x as a matrix, with its data.
   MatrixView floats(std::int64_t k);
+
+  // The same or, if x is codes and so has `tokens`, its size and its arrays.
+  std::pair<MatrixView, ActivationView> floats_or_codes(const WeightInfo& info,
+                                                        const std::optional<TokenTensors>& tokens);
 
   [[nodiscard]] PackedView weight(std::string_view name, const Tensor& packed,
                                   const Text& layout) const;
@@ -37,7 +55,8 @@ class BoundRows {
   template <typename Element = void>
   const Element* array(std::string_view name, const Tensor& tensor, ScalarType type,
                        std::string_view axes, Sizes sizes) {
-    return static_cast<const Element*>(checked_data(name, tensor, type, axes, sizes));
+    check_array(name, tensor, type, axes, sizes);
+    return static_cast<const Element*>(contiguous_data(tensor));
   }
   const void* bias(std::string_view name, const OptionalTensor& tensor, ScalarType x_type,
                    std::string_view axes, Sizes sizes);
@@ -47,9 +66,11 @@ class BoundRows {
   [[nodiscard]] Tensor allocate(std::int64_t columns, ScalarType type) const;
 
  private:
+  [[nodiscard]] MatrixView sized(std::int64_t k, FloatType type) const;
   void check_operand(std::string_view name, const Tensor& operand) const;
-  const void* checked_data(std::string_view name, const Tensor& tensor, ScalarType type,
-                           std::string_view axes, Sizes sizes);
+  void check_array(std::string_view name, const Tensor& tensor, ScalarType type,
+                   std::string_view axes, Sizes sizes) const;
+  const void* contiguous_data(const Tensor& tensor);
 
   std::string_view operation_;
   Tensor x_;

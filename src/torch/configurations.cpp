@@ -1,6 +1,7 @@
 // Private operators over the GPU's kernel configurations, for tests, diagnostics and warming.
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "api/checks.h"
@@ -40,6 +41,14 @@ std::string chosen_configuration(const Text& layout, std::int64_t m, std::int64_
   const Context context{.device = static_cast<int>(device),
                         .batch_invariant = is_batch_invariant()};
   return cuda::chosen_configuration(gpu_layout(layout), m, context, fast_accum);
+}
+
+double folding_share(const Tensor& packed, const Text& text) {
+  const PackedLayout layout = gpu_layout(text);
+  require(packed.is_cpu() && packed.scalar_type() == ScalarType::Byte && packed.is_contiguous() &&
+              std::cmp_equal(packed.numel(), packed_bytes(layout)),
+          "folding_share: the packed bytes must be those of one weight, on the CPU");
+  return cuda::folding_share({layout, elements<const std::byte>(packed)});
 }
 
 void precompile(const Text& layout, ScalarType x_type, const Text& configuration,
@@ -115,9 +124,13 @@ void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const T
 void grouped_linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const Text& layout,
                          const Tensor& offsets, const OptionalTensor& bias,
                          const std::optional<Text>& activation,
-                         const std::optional<Text>& configuration, bool fast_accum) {
+                         const std::optional<Text>& configuration, bool fast_accum,
+                         const OptionalTensor& scales, const OptionalTensor& zero_points) {
+  std::optional<TokenTensors> tokens;
+  if (scales) tokens = {*scales, zero_points, y.scalar_type()};
   BoundRows rows("grouped_linear", x);
-  GroupedCall call = bind_grouped(rows, x, packed, layout, offsets, bias, activation, fast_accum);
+  GroupedCall call =
+      bind_grouped(rows, packed, layout, offsets, bias, activation, fast_accum, tokens);
   call.y = checked_y(y, x, call.x, output_columns(call.experts.layout.info.n, call.activation));
   if (!configuration) {
     grouped_linear(call, rows.context());
@@ -141,6 +154,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "_possible_kernels(str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
       "ScalarType x_type, str? activation, bool fast_accum, int device, str? architecture, "
       "bool is_experts=False) -> (str[], str[], str[])");
+  library.def("_folding_share(Tensor packed, str layout) -> float");
   library.def("_compile_into_cache(str entry, str text, str target) -> bool");
   library.def(
       "_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor? bias, "
@@ -148,13 +162,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "Tensor? zero_points=None) -> ()");
   library.def(
       "_grouped_linear_into(Tensor(a!) y, Tensor x, Tensor packed, str layout, Tensor offsets, "
-      "Tensor? bias, str? activation, str? configuration, bool fast_accum=False) -> ()");
+      "Tensor? bias, str? activation, str? configuration, bool fast_accum=False, "
+      "Tensor? scales=None, Tensor? zero_points=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_configurations", TORCH_BOX(&configurations));
   library.impl("_grouped_configurations", TORCH_BOX(&grouped_configurations));
   library.impl("_chosen_configuration", TORCH_BOX(&chosen_configuration));
+  library.impl("_folding_share", TORCH_BOX(&folding_share));
   library.impl("_precompile", TORCH_BOX(&precompile));
   library.impl("_possible_kernels", TORCH_BOX(&possible_kernels));
   library.impl("_compile_into_cache", TORCH_BOX(&compile_into_cache));

@@ -2,6 +2,7 @@
 #include "torch/experts.h"
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "api/backend.h"
@@ -13,16 +14,33 @@
 namespace needlefish::binding {
 namespace {
 
-Tensor grouped_linear_operator(const Tensor& x, const Tensor& packed, const Text& layout,
-                               const Tensor& offsets, const OptionalTensor& bias,
-                               const std::optional<Text>& activation, bool fast_accum) {
+Tensor run_grouped(const Tensor& x, const Tensor& packed, const Text& layout, const Tensor& offsets,
+                   const OptionalTensor& bias, const std::optional<Text>& activation,
+                   bool fast_accum, const std::optional<TokenTensors>& tokens) {
   BoundRows rows("grouped_linear", x);
-  GroupedCall call = bind_grouped(rows, x, packed, layout, offsets, bias, activation, fast_accum);
-  Tensor y =
-      rows.allocate(output_columns(call.experts.layout.info.n, call.activation), x.scalar_type());
+  GroupedCall call =
+      bind_grouped(rows, packed, layout, offsets, bias, activation, fast_accum, tokens);
+  Tensor y = rows.allocate(output_columns(call.experts.layout.info.n, call.activation),
+                           scalar_type(call.x.type));
   call.y = y.mutable_data_ptr();
   grouped_linear(call, rows.context());
   return y;
+}
+
+Tensor grouped_linear_operator(const Tensor& x, const Tensor& packed, const Text& layout,
+                               const Tensor& offsets, const OptionalTensor& bias,
+                               const std::optional<Text>& activation, bool fast_accum) {
+  return run_grouped(x, packed, layout, offsets, bias, activation, fast_accum, std::nullopt);
+}
+
+// `source`, the x that was quantised, is there only so that a backward pass reaches the operator.
+Tensor grouped_codes_operator(const Tensor& codes, const Tensor& packed, const Text& layout,
+                              const Tensor& offsets, const OptionalTensor& bias,
+                              const std::optional<Text>& activation, bool fast_accum,
+                              const Tensor& scales, const OptionalTensor& zero_points,
+                              ScalarType dtype, const OptionalTensor& /*source*/) {
+  return run_grouped(codes, packed, layout, offsets, bias, activation, fast_accum,
+                     TokenTensors{scales, zero_points, dtype});
 }
 
 Tensor expert_block_operator(const Tensor& x, const Tensor& indices, const Tensor& weights,
@@ -69,21 +87,24 @@ std::int64_t describe_output(const Text& layout, const std::optional<Text>& acti
 void implement(auto& library) {
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear_operator));
   library.impl("_grouped_linear_forward", TORCH_BOX(&grouped_linear_operator));
+  library.impl("grouped_linear_codes", TORCH_BOX(&grouped_codes_operator));
+  library.impl("_grouped_linear_codes_forward", TORCH_BOX(&grouped_codes_operator));
   library.impl("expert_block", TORCH_BOX(&expert_block_operator));
   library.impl("_expert_block_forward", TORCH_BOX(&expert_block_operator));
 }
 
 }  // namespace
 
-GroupedCall bind_grouped(BoundRows& rows, const Tensor& x, const Tensor& packed, const Text& layout,
+GroupedCall bind_grouped(BoundRows& rows, const Tensor& packed, const Text& layout,
                          const Tensor& offsets, const OptionalTensor& bias,
-                         const std::optional<Text>& activation, bool fast_accum) {
+                         const std::optional<Text>& activation, bool fast_accum,
+                         const std::optional<TokenTensors>& tokens) {
   GroupedCall call{.experts = rows.experts("weight", packed, layout), .fast_accum = fast_accum};
   const WeightInfo& info = call.experts.layout.info;
   const std::int64_t experts = packed.size(0);
-  call.x = rows.floats(info.k);
+  std::tie(call.x, call.quantized_x) = rows.floats_or_codes(info, tokens);
   call.offsets = rows.array<std::int32_t>("offsets", offsets, ScalarType::Int, "[E]", {experts});
-  call.bias = rows.bias("bias", bias, x.scalar_type(), "[E, N]", {experts, info.n});
+  call.bias = rows.bias("bias", bias, scalar_type(call.x.type), "[E, N]", {experts, info.n});
   if (activation) call.activation = parse_activation(rows.operation(), *activation);
   return call;
 }
@@ -92,13 +113,15 @@ GroupedCall bind_grouped(BoundRows& rows, const Tensor& x, const Tensor& packed,
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kGrouped =
       "(Tensor x, Tensor packed, str layout, Tensor offsets, Tensor? bias, str? activation, "
-      "bool fast_accum) -> Tensor";
+      "bool fast_accum";
   constexpr std::string_view kBlock =
       "(Tensor x, Tensor indices, Tensor weights, Tensor gate_up, str gate_up_layout, "
       "Tensor? gate_up_bias, Tensor down, str down_layout, Tensor? down_bias, str activation, "
       "bool fast_accum) -> Tensor";
-  define(library, "grouped_linear", kGrouped);
-  define(library, "_grouped_linear_forward", kGrouped);
+  define(library, "grouped_linear", kGrouped, ") -> Tensor");
+  define(library, "_grouped_linear_forward", kGrouped, ") -> Tensor");
+  define(library, "grouped_linear_codes", kGrouped, kTokenArguments, ") -> Tensor");
+  define(library, "_grouped_linear_codes_forward", kGrouped, kTokenArguments, ") -> Tensor");
   define(library, "expert_block", kBlock);
   define(library, "_expert_block_forward", kBlock);
   library.def("_output_columns(str layout, str? activation) -> int");

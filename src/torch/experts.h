@@ -8,8 +8,9 @@
 namespace needlefish::binding {
 
 // All but y. `rows` holds any copies.
-GroupedCall bind_grouped(BoundRows& rows, const Tensor& x, const Tensor& packed, const Text& layout,
+GroupedCall bind_grouped(BoundRows& rows, const Tensor& packed, const Text& layout,
                          const Tensor& offsets, const OptionalTensor& bias,
-                         const std::optional<Text>& activation, bool fast_accum);
+                         const std::optional<Text>& activation, bool fast_accum,
+                         const std::optional<TokenTensors>& tokens);
 
 }  // namespace needlefish::binding

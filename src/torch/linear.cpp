@@ -11,10 +11,6 @@
 namespace needlefish::binding {
 namespace {
 
-ScalarType code_type(const Scheme& scheme) {
-  return is_integer(scheme.activation) ? ScalarType::Char : ScalarType::Float8_e4m3fn;
-}
-
 // `n` repeats what the layout says, so that tracing can know y's shape without reading a layout.
 Tensor run_linear(BoundCall& bound, std::int64_t n) {
   require(n == bound.call.weight.layout.info.n,
@@ -50,13 +46,19 @@ std::tuple<Tensor, Tensor, OptionalTensor> quantize_activations_operator(const T
   const WeightInfo& info = bound.call.weight.layout.info;
   check_quantizes("quantize_activations", info.scheme);
   const Tensor codes = bound.rows.allocate(info.k, code_type(info.scheme));
-  const Tensor scales = bound.rows.allocate(activation_groups(info), ScalarType::Float);
+  // A GPU reads scales with the tokens side by side.
+  const std::int64_t groups = activation_groups(info);
+  const bool transposes = x.is_cuda() && groups > 1;
+  const Tensor scales =
+      transposes ? allocate_transposed(bound.rows.shape(groups), ScalarType::Float, x.device())
+                 : bound.rows.allocate(groups, ScalarType::Float);
   OptionalTensor zero_points;
   if (info.scheme.activation_zero_points) zero_points = bound.rows.allocate(1, ScalarType::Int);
-  quantize_activations(bound.call.x, bound.call.weight,
-                       {elements<std::uint8_t>(codes).data(), elements<float>(scales).data(),
-                        elements<std::int32_t>(zero_points).data()},
-                       bound.rows.context());
+  quantize_activations(
+      bound.call.x, bound.call.weight,
+      {elements<std::uint8_t>(codes).data(), elements<float>(scales).data(),
+       elements<std::int32_t>(zero_points).data(), transposes ? bound.call.x.rows : 0},
+      bound.rows.context());
   return {codes, scales, zero_points};
 }
 
@@ -76,24 +78,7 @@ BoundCall::BoundCall(std::string_view operation, const Tensor& x, const Tensor& 
     : rows(operation, x), call{.weight = rows.weight("weight", packed, layout)} {
   require(packed.dim() == 1, operation,
           ": weight must be [N, K], got experts; index one, or call grouped_linear");
-  const WeightInfo& info = call.weight.layout.info;
-  if (!tokens) {
-    call.x = rows.floats(info.k);
-    return;
-  }
-  call.x = rows.sized(info.k, float_type(operation, "the dtype of x", tokens->y_type));
-  check_quantizes(operation, info.scheme);
-  require(tokens->zero_points.has_value() == info.scheme.activation_zero_points, operation,
-          ": x must have zero_points exactly if the scheme ends in -azp, got ",
-          tokens->zero_points ? "some" : "None", " with ", info.scheme);
-  call.quantized_x = {
-      rows.array<std::uint8_t>("the codes of x", x, code_type(info.scheme), "[..., K]", x.sizes()),
-      rows.array<float>("the scales of x", tokens->scales, ScalarType::Float, "[..., groups]",
-                        rows.shape(activation_groups(info)))};
-  if (tokens->zero_points) {
-    call.quantized_x.zero_points = rows.array<std::int32_t>(
-        "the zero_points of x", *tokens->zero_points, ScalarType::Int, "[..., 1]", rows.shape(1));
-  }
+  std::tie(call.x, call.quantized_x) = rows.floats_or_codes(call.weight.layout.info, tokens);
 }
 
 void BoundCall::bind_options(const OptionalTensor& bias, const std::optional<Text>& activation,
@@ -125,12 +110,10 @@ void implement(auto& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kShared =
       "(Tensor x, Tensor packed, str layout, int n, Tensor? bias, str? activation, bool fast_accum";
-  constexpr std::string_view kTokens =
-      ", Tensor scales, Tensor? zero_points, ScalarType dtype, Tensor? source";
   define(library, "linear", kShared, ") -> Tensor");
   define(library, "_linear_forward", kShared, ") -> Tensor");
-  define(library, "linear_codes", kShared, kTokens, ") -> Tensor");
-  define(library, "_linear_codes_forward", kShared, kTokens, ") -> Tensor");
+  define(library, "linear_codes", kShared, kTokenArguments, ") -> Tensor");
+  define(library, "_linear_codes_forward", kShared, kTokenArguments, ") -> Tensor");
   library.def(
       "quantize_activations(Tensor x, Tensor packed, str layout) -> (Tensor, Tensor, Tensor?)");
   library.def("_describe_activations(str layout) -> (bool, int, bool)");

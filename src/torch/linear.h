@@ -9,13 +9,6 @@
 
 namespace needlefish::binding {
 
-// What goes with an x that is codes.
-struct TokenTensors {
-  Tensor scales;
-  OptionalTensor zero_points;
-  ScalarType y_type;
-};
-
 // The tensors must outlive it.
 struct BoundCall {
   BoundCall(std::string_view operation, const Tensor& x, const Tensor& packed, const Text& layout,

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <string>
+#include <vector>
 
 #include "cuda/chooser.h"
 #include "cuda/cost_model.h"
+#include "cuda/sections.h"
 #include "cuda/tilings.h"
 #include "layout/shared_plan.h"
+#include "needlefish/quantize.h"
 #include "support.h"
 
 namespace needlefish::cuda {
@@ -85,6 +89,69 @@ TEST(Chooser, EveryPlanCoversItsProblem) {
       }
     }
   }
+}
+
+// The operands of every scheme that parses, with each type of scale. Many are alike.
+std::vector<Operands> operands_of_every_scheme() {
+  std::vector<std::string> schemes{"w2", "w3", "w4", "w8", "wfp8"};
+  for (const std::vector<const char*>& parts :
+       std::vector<std::vector<const char*>>{{"a16", "a8", "a4", "afp8"},
+                                             {"", "-g16", "-g32", "-g64", "-g128"},
+                                             {"", "-zp", "-fzp"},
+                                             {"", "-2of4"},
+                                             {"", "-ag128", "-azp", "-a2of4"}}) {
+    std::vector<std::string> longer;
+    for (const std::string& start : schemes) {
+      for (const char* part : parts) longer.push_back(start + part);
+    }
+    schemes = longer;
+  }
+  schemes.insert(schemes.end(), {"nvfp4", "mxfp4"});
+
+  std::vector<Operands> all;
+  for (const std::string& text : schemes) {
+    if (testing_support::refuses([&] { Scheme::parse(text); }, {})) continue;
+    for (const FloatType type : testing_support::kFloatTypes) {
+      const WeightInfo info = quantized_info({nullptr, type, 64, 512, 512}, Scheme::parse(text));
+      const Sections sections(plan_layout(info, {}, DeviceFamily::kCuda));
+      for (const bool fast_accum : {false, true}) {
+        const Operands operands = sections.operands(FloatType::kBFloat16, fast_accum);
+        if (std::ranges::find(all, operands) == all.end()) all.push_back(operands);
+      }
+    }
+  }
+  return all;
+}
+
+TEST(Chooser, EveryFormatHasAPlanOnEveryArchitecture) {
+  const std::vector<Operands> all = operands_of_every_scheme();
+  EXPECT_GT(all.size(), 300);
+  for (Operands operands : all) {
+    for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
+      for (const int experts : {1, 8}) {
+        operands.is_grouped = experts > 1;
+        Problem problem = problem_of(experts > 1 ? 300 : 1, 256, 512, operands, 82, architecture);
+        problem.experts = experts;
+        EXPECT_GT(choose_plan(problem).blocks, 0);
+      }
+    }
+  }
+}
+
+TEST(Chooser, RefusesAGpuInWhichNoTilingFits) {
+  Problem problem = problem_of(16, 256, 512, kUsual, 82, "sm_86");
+  problem.architecture.shared_bytes_per_sm = 2048;
+  EXPECT_TRUE(testing_support::refuses([&] { choose_plan(problem); }, {"2048 bytes"}));
+}
+
+TEST(Chooser, ANewGpuGetsATargetThatAnOldCompilerHas) {
+  const auto target = [](int capability) { return compiler_target({capability, 100 * 1024}); };
+  EXPECT_EQ(target(87), "sm_86");
+  EXPECT_EQ(target(90), "sm_90a");
+  EXPECT_EQ(target(103), "sm_100");
+  EXPECT_EQ(target(110), "compute_100");
+  EXPECT_EQ(target(121), "sm_120");
+  EXPECT_EQ(target(130), "compute_120");
 }
 
 TEST(Chooser, NamesAreDistinct) {

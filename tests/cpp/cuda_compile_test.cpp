@@ -228,6 +228,7 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
            {.code = TokenCode::kFp8, .squared_relu = true, .pruning = layout::Pruning::kCompresses},
            {.code = TokenCode::kFp8, .pruning = layout::Pruning::kZeroes},
            {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord},
+           {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord, .gathers = true},
            {.source = Element::kFloat16,
             .terms = TokenTerms::kScaleAndZeroPoint,
             .is_static = true,
@@ -278,9 +279,14 @@ std::vector<KernelSource> sources_to_compile() {
   const Architecture hopper = architecture_named("sm_90");
   for (const Operands& operands : std::span(quantized).first(kUsualQuantized)) {
     add_those(operands, hopper, sources, [&](const layout::Tiling& tiling) {
-      return tiling.swaps || token_passes(tiling, operands) > 1;
+      return tiling.swaps || pass_columns(tiling, operands) < sum_columns(tiling);
     });
   }
+  Operands first_layer = quantized[kUsualQuantized - 1];
+  first_layer.activation = layout::Activation::kSwiglu;
+  first_layer.is_grouped = first_layer.quantizes_y = true;
+  add_those(first_layer, hopper, sources,
+            [&](const auto& tiling) { return can_quantize_y(tiling, first_layer); });
   add_those(sparse[kUsualSparse], hopper, sources, [](const auto& tiling) { return tiling.swaps; });
   add_those({.format = usual.format, .activation = layout::Activation::kSwiglu}, hopper, sources,
             [](const auto& tiling) { return tiling.loop == layout::MainLoop::kSmallM; });

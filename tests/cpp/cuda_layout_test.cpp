@@ -11,6 +11,7 @@
 #include "core/scales.h"
 #include "cuda/sections.h"
 #include "layout/tile_grid.h"
+#include "needlefish/quantize.h"
 #include "support.h"
 
 namespace needlefish {
@@ -208,6 +209,66 @@ TEST(GpuLayout, ChannelsHaveTheirLargestWeightOrTheirSum) {
     }
   }
   EXPECT_GT(checked, 0);
+}
+
+layout::u32 traits_of(const PackedForGpu& packed, std::int64_t strip) {
+  return packed.at<layout::u32>(cuda::Sections(packed.layout).strip_traits + 4 * strip);
+}
+
+// The furthest that a kernel's folding moves a weight of the strip, in steps of its own group.
+double furthest_fold(const QuantizedWeight& weight, std::int64_t strip) {
+  const WeightInfo& info = weight.info;
+  const std::vector<double> values = testing_support::exact_values(weight);
+  double furthest = 0;
+  for (std::int64_t row = 64 * strip; row < 64 * (strip + 1); ++row) {
+    const auto exact = std::span(values).subspan(row * info.k, info.k);
+    const auto [low, high] = std::ranges::minmax(exact);
+    const double unit = std::max(-low, high) / 127;
+    for (std::int64_t column = 0; column < info.k; ++column) {
+      const std::int64_t group = row * info.groups + column / info.scheme.group_size;
+      const double step = load_scale(weight.scales.data(), info.scale_type, group);
+      const double folded = std::round(exact[column] / step * std::round(16 * step / unit) / 16);
+      furthest = std::max(furthest, std::abs((folded * unit - exact[column]) / step));
+    }
+  }
+  return furthest;
+}
+
+TEST(GpuLayout, AStripFoldsOnlyIfNoWeightMovesByAQuarterOfItsStep) {
+  constexpr std::int64_t kStrips = 12;
+  constexpr std::int64_t kColumns = 256;
+  std::vector<float> values = testing_support::normal_values(64 * kStrips * kColumns, 3);
+  // Each strip has one weight that stands out further than the last strip's.
+  for (std::int64_t strip = 1; strip < kStrips; ++strip) {
+    values.at((64 * strip + 5 * strip) * kColumns + 9) = 3 * std::pow(1.5F, strip);
+  }
+  for (const char* scheme : {"w4a8-g128", "w4a8-g64", "w4a8-g128-zp", "w3a8-g32"}) {
+    const QuantizedWeight weight =
+        quantize({values.data(), FloatType::kFloat32, 64 * kStrips, kColumns, kColumns},
+                 Scheme::parse(scheme));
+    const PackedForGpu packed(weight);
+    EXPECT_TRUE(traits_of(packed, 0) & layout::kFoldsClosely) << scheme;
+    EXPECT_GT(furthest_fold(weight, kStrips - 1), 0.25) << scheme;
+    for (std::int64_t strip = 0; strip < kStrips; ++strip) {
+      if ((traits_of(packed, strip) & layout::kFoldsClosely) == 0) continue;
+      EXPECT_LT(furthest_fold(weight, strip), 0.25) << scheme << ", strip " << strip;
+    }
+  }
+}
+
+TEST(GpuLayout, AStripSaysWhetherItsChannelsShareTheirScales) {
+  QuantizedWeight weight = random_weight("wfp8afp8-g128-ag128", 200, 256, FloatType::kFloat32);
+  for (std::int64_t index = 0; index < 400; ++index) {
+    const std::int64_t row = index / 2;
+    const bool differs = (row / 64 == 1 && row % 2 == 1) || index == 2 * 191 + 1;
+    store_float(weight.scales.data(), FloatType::kFloat32, index, differs ? 3 : 1 + index % 2);
+  }
+  const PackedForGpu packed(weight);
+  constexpr layout::u32 kBoth = layout::kScalesAreShared | layout::kScalesAlternate;
+  EXPECT_EQ(traits_of(packed, 0), kBoth);
+  EXPECT_EQ(traits_of(packed, 1), layout::kScalesAlternate);
+  EXPECT_EQ(traits_of(packed, 2), 0);
+  EXPECT_EQ(traits_of(packed, 3), kBoth);  // Rows beyond N do not count.
 }
 
 TEST(GpuLayout, CommonSchemesReachTheEightBitTensorCores) {

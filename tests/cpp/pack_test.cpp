@@ -91,7 +91,7 @@ TEST(PackedLayout, RefusesTextThatPackCouldNotHaveWritten) {
     return [=] { PackedLayout::parse(text); };
   };
   EXPECT_EQ(to_string(PackedLayout::parse(good)), good);
-  EXPECT_TRUE(refuses(with("v1", "v2"), {"version 1 of the cpu layout, got version 2"}));
+  EXPECT_TRUE(refuses(with("v1", "v2"), {"up to version 1 of the cpu layout, got version 2"}));
   EXPECT_TRUE(refuses(with("cpu", "tpu"), {"layout: ", "tpu"}));
   EXPECT_TRUE(refuses(with("direct", "direct:"), {"layout: "}));
   EXPECT_TRUE(refuses(with("none", "add"), {"layout: "}));

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "cuda/launcher.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/module.h"
@@ -134,6 +135,25 @@ TEST_F(Machine, GuardKeepsTheCallersOwnContextOnThatGpu) {
     EXPECT_EQ(mock.context_retains, 0);
     const ContextGuard other(0);
     EXPECT_EQ(current_device(), 0);
+  });
+}
+
+TEST_F(Machine, OverlapsLaunchesOnlyIfTheDriverCanCaptureThat) {
+  for (const int version : {12020, 12030}) {
+    with_mock_driver([version](MockDriver& mock) {
+      mock.version = version;
+      launch(nullptr, {1, 32}, nullptr, architecture_named("sm_90"), {});
+      EXPECT_EQ(mock.launch_attributes, version == 12030 ? 1 : 0);
+    });
+  }
+}
+
+TEST_F(Machine, NamesAContextThatRefusesClusters) {
+  with_mock_driver([](MockDriver& mock) {
+    mock.launch_result = CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    const LaunchShape shape{.blocks = 8, .threads = 32, .cluster = 4};
+    EXPECT_THAT([&] { launch(nullptr, shape, nullptr, architecture_named("sm_90"), {}); },
+                fails_with("cannot run clusters of 4 blocks"));
   });
 }
 

@@ -108,8 +108,14 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
              : CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**) {
-  return CUDA_SUCCESS;
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return give(status, mock_driver.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                            : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction, void**, void**) {
+  mock_driver.launch_attributes = config->numAttrs;
+  return mock_driver.launch_result;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,

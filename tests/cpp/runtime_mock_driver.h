@@ -10,6 +10,7 @@ struct MockDriver {
   int device_count = 2;
   CUresult start_result = CUDA_SUCCESS;
   CUresult load_result = CUDA_SUCCESS;
+  CUresult launch_result = CUDA_SUCCESS;
   bool capturing = false;
   int capability = 90;  // Of the first GPU.
   int shared_bytes_per_sm = 228 * 1024;
@@ -18,6 +19,7 @@ struct MockDriver {
   int context_switches = 0;
   int attribute_queries = 0;
   int shared_bytes = 0;
+  unsigned launch_attributes = 0;
 };
 
 }  // namespace needlefish::test

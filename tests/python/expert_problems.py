@@ -9,7 +9,15 @@ import torch
 
 import needlefish as nf
 from operands import random_values, random_weight, random_x
-from problems import GUARD_VALUE, among_nans, between_bands, ops, output_columns, run_guarded
+from problems import (
+    GUARD_VALUE,
+    among_nans,
+    between_bands,
+    guarded_tokens,
+    ops,
+    output_columns,
+    run_guarded,
+)
 from reference import (
     GATE_FACTORS,
     SINGLE,
@@ -18,6 +26,7 @@ from reference import (
     exact_weight,
     expect,
     float_sums_error,
+    quantize_tokens,
     rounded,
 )
 
@@ -45,10 +54,21 @@ class GroupedProblem:
     activation: str | None = None
     exact: bool = False
     fast_accum: bool = False
+    prequantized: bool = False
 
     @cached_property
     def weight(self):
         return nf.pack(self.experts, self.x.device)
+
+    @cached_property
+    def tokens(self):
+        """Each expert's rows as it would quantise them, and the spare rows as the last would."""
+        ends = [0, *self.offsets.tolist()[:-1], len(self.x)]
+        runs = zip(pairwise(ends), self.experts, strict=True)
+        parts = [quantize_tokens(self.x[begin:end], q) for (begin, end), q in runs]
+        arrays = zip(*((t.codes, t.scales, t.zero_points) for t in parts), strict=True)
+        joined = (None if each[0] is None else torch.cat(each) for each in arrays)
+        return guarded_tokens(nf.QuantizedActivations(*joined, self.x.dtype))
 
     @property
     def shape(self):
@@ -59,11 +79,10 @@ class GroupedProblem:
         return {}
 
     def answer(self, folds):
-        """With offsets clamped as a GPU does. Rows that no expert takes are zero."""
+        """Rows that no expert takes are zero."""
         if folds not in self._answers:
             value, bound = self.x.new_zeros((2, *self.shape), dtype=torch.float64)
-            ends = self.offsets.clamp(0, len(self.x)).cummax(0).values.tolist()
-            for e, (begin, end) in enumerate(pairwise([0, *ends])):
+            for e, (begin, end) in enumerate(pairwise([0, *self.offsets.tolist()])):
                 if begin < end:
                     bias = None if self.bias is None else self.bias[e]
                     operands = (self.x[begin:end], self.experts[e], bias, self.activation)
@@ -81,7 +100,7 @@ class GroupedProblem:
         return (
             f"x {list(self.x.shape)} {self.x.dtype} strides {self.x.stride()}, {len(self.experts)} "
             f"of {self.experts[0]}, activation {self.activation}, exact {self.exact}, "
-            f"fast_accum {self.fast_accum}"
+            f"fast_accum {self.fast_accum}, prequantized {self.prequantized}"
         )
 
     def configurations(self):
@@ -89,7 +108,8 @@ class GroupedProblem:
         return ops._grouped_configurations(layout, self.x.device.index, self.fast_accum)
 
     def grouped_linear(self):
-        operands = (self.x, self.weight, self.offsets, self.bias, self.activation)
+        x = self.tokens if self.prequantized else self.x
+        operands = (x, self.weight, self.offsets, self.bias, self.activation)
         return nf.grouped_linear(*operands, fast_accum=self.fast_accum)
 
     @property
@@ -97,8 +117,11 @@ class GroupedProblem:
         return self.weight._layout, self.x.dtype, self.activation, self.fast_accum
 
     def run(self, configuration=None):
-        operands = (self.x, self.weight._bytes, self.weight._layout, self.offsets, self.bias)
-        options = (self.activation, configuration, self.fast_accum)
+        x, tokens = self.x, ()
+        if self.prequantized:
+            x, *tokens = self.tokens.codes, self.tokens.scales, self.tokens.zero_points
+        operands = (x, self.weight._bytes, self.weight._layout, self.offsets, self.bias)
+        options = (self.activation, configuration, self.fast_accum, *tokens)
         return run_guarded(
             lambda y: ops._grouped_linear_into(y, *operands, *options), self.x, self.shape
         )

@@ -280,6 +280,15 @@ def float_sums_error(x64, w64, q, device, dtype):
     return error + steps * (1 if device.type == "cpu" else 2) * SINGLE * (magnitude + error)
 
 
+def folding_error(w64, q, fast_accum):
+    """The most that folding into int8 moves each weight."""
+    # Half a code, and a scale in sixteenths times a code of up to 8, or 15.
+    codes = 1 if "-zp" in q.scheme else 0.75
+    error = (codes / LARGEST_FOLDED_INT8 * w64.abs().amax(1, keepdim=True)).expand_as(w64)
+    steps = group_scales(q).abs()[:, column_groups(q)].to(w64.device)
+    return error if fast_accum else error.minimum(steps / 4)
+
+
 def byte_sums_error(x64, w64, q, fast_accum, folds):
     """Of products of 8-bit codes."""
     k, groups = q.shape[1], q.scales.shape[1]
@@ -293,11 +302,11 @@ def byte_sums_error(x64, w64, q, fast_accum, folds):
     magnitude = x64.abs() @ w64.abs().T
     error = torch.zeros_like(magnitude)
     if folds:
-        reach = x64.abs().sum(-1, keepdim=True) * w64.abs().amax(1)
         if is_fp8:  # Half a step of E4M3, normal or subnormal.
+            reach = x64.abs().sum(-1, keepdim=True) * w64.abs().amax(1)
             error += 2.0**-4 * magnitude + 2.0**-10 / 448 * reach
-        else:  # Half a step, and a scale in sixteenths times a code of up to 8, or 15.
-            error += (1 if "-zp" in q.scheme else 0.75) / LARGEST_FOLDED_INT8 * reach
+        else:
+            error += x64.abs() @ folding_error(w64, q, fast_accum).T
     if is_fp8:
         keeps_whole_sum = fast_accum and (folds or (groups == 1 and "-ag128" not in q.scheme))
         runs = math.ceil(k / FP8_SUM_INPUTS) if keeps_whole_sum else 1

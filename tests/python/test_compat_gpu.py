@@ -196,21 +196,16 @@ def test_operands_written_by_the_previous_kernel(name, m):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("order", ["full", "shard", "unsorted"])
+@pytest.mark.parametrize(("order", "key"), [("full", "perm"), ("shard", "g_idx")])
 @pytest.mark.parametrize("m", [3, 130])
-def test_indices_out_of_range_read_zeros_or_are_clamped(order, m):
+def test_an_index_out_of_range_gives_nan(order, key, m):
     x, q = marlin_operands("cuda", m, 72, 576, True, "w4a16-g64-zp", BFLOAT, order)
-    k, last = x.shape[1], q.scales.shape[1] - 1
-    lost = torch.randperm(k, device="cuda")[:5]
-    x[:, lost] = 0
     p = marlin_problem(x, q, exact=True, order=order).changed(torch.clone)
-    a, perm, g_idx = (p.call[key] for key in ("a", "perm", "g_idx"))
-    a[:, lost] = torch.nan
-    perm[torch.isin(perm, lost.int())] = perm.new_tensor([-1, k, k + 9999, -(2**31), 2**31 - 1])
-    for group, values in [(0, [-1, -(2**31)]), (last, [last + 1, 2**31 - 1])]:
-        (places,) = (g_idx == group).nonzero(as_tuple=True)
-        g_idx[places[[0, -1]]] = g_idx.new_tensor(values)
-    check_forced([(p, None), *forced([p], sample_of(0))])
+    count = x.shape[1] if key == "perm" else q.scales.shape[1]
+    for name in [None, *sample_of(0)(p.configurations())]:
+        for bad in (-1, count, -(2**31), 2**31 - 1):
+            p.call[key][300] = bad
+            assert p.run(name)[0].isnan().all(), (name, bad)
 
 
 @pytest.mark.parametrize("name", ["qqq", "s8s4", "s4s4"])

@@ -7,12 +7,33 @@ import pytest
 import torch
 
 import needlefish as nf
+from needlefish._refusals import raising_value_errors
 from operands import random_weight
 from problems import ops
 
 
 def raises(kind, *parts):
     return pytest.raises(kind, match=".*".join(map(re.escape, parts)))
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (RuntimeError("linear: x must be [..., K] with K = 32, got [1, 3]"), ValueError),
+        (RuntimeError("PyTorch could not allocate [8] of float32"), RuntimeError),
+        (RuntimeError("compiling linear for sm_90 failed:\nexpected a name, got 1"), RuntimeError),
+        (RuntimeError("linear: the GPU kernels need Ampere or later, got T4"), RuntimeError),
+        (RuntimeError("NVRTC was not found: it must name a file, got 'a'"), RuntimeError),
+        (NotImplementedError("linear: vmap can batch x alone, got a bias"), NotImplementedError),
+    ],
+)
+def test_only_a_refusal_becomes_a_value_error_where_pytorch_loses_its_type(error, kind):
+    def operator():
+        raise error
+
+    with pytest.raises(kind) as caught:
+        raising_value_errors(operator)()
+    assert (caught.type, str(caught.value)) == (kind, str(error))
 
 
 def u8(*shape, value=0):

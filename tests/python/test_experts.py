@@ -50,6 +50,32 @@ def test_each_expert_multiplies_its_own_rows(scheme, exact):
     check_grouped(experts, COUNTS, torch.bfloat16, exact=exact, spare=2)
 
 
+@pytest.mark.parametrize("scheme", ROADS)
+def test_x_may_come_quantised(device, scheme):
+    experts = random_experts(scheme, len(COUNTS), 72, 392, torch.bfloat16)
+    p = grouped_problem(device, torch.bfloat16, experts, COUNTS, spare=2)
+    y = replace(p, prequantized=True).grouped_linear()
+    p.expected.check(y)
+    assert torch.equal(y, p.grouped_linear())
+
+
+def test_codes_compile_follow_autocast_and_have_no_gradient(device):
+    weight = nf.pack(random_experts("wfp8afp8-b128x128-ag128", n=128, k=256), device)
+    x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+    offsets, first = offsets_of([1, 0, 4, 3]).to(device), weight[0]
+
+    def call(x):
+        return nf.grouped_linear(nf.quantize_activations(x, first), weight, offsets)
+
+    y = torch.compile(call, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(y, nf.grouped_linear(x, weight, offsets))
+    tokens = nf.quantize_activations(x, first)
+    with torch.autocast(device, torch.float16):
+        assert nf.grouped_linear(tokens, weight, offsets).dtype == torch.float16
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        call(x.requires_grad_()).sum().backward()
+
+
 @pytest.mark.parametrize("counts", [[0, 0, 0], [0, 0, 700], [1, 1, 1], [5]])
 def test_any_expert_may_be_empty(counts):
     check_grouped(random_experts(count=len(counts)), counts, activation="gelu", spare=1)

@@ -1,6 +1,7 @@
 """Experts on a GPU: every configuration and scheme, bad offsets and indices, and graphs."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ import needlefish as nf
 from expert_problems import BlockProblem, grouped_problem, offsets_of, random_experts
 from forcing import SHARES, check_forced, each_kind, forced, sample_of, share_of
 from operands import DECODERS, ROADS, random_values, random_weight
-from problems import VIEWS, capture
+from problems import VIEWS, capture, ops
 from reference import GATE_FACTORS, SINGLE, rounded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_one_thread")]
 
 X_TYPES = HALF, BFLOAT = [torch.float16, torch.bfloat16]
+BLOCK_FP8 = "wfp8afp8-b128x128-ag128"
 # No offset but 0 is a multiple of 4, and tiles of every height have tails.
 COUNTS = [0, 3, 0, 2, 29, 0, 0, 257, 8, 130, 0]
 # Rows of each expert, N and K.
@@ -56,7 +58,7 @@ def both_ends(names):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "wfp8afp8-b128x128-ag128"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", BLOCK_FP8])
 def test_every_configuration(scheme, share):
     check_forced(forced(both_kinds(scheme, SHAPES), share_of(share)))
 
@@ -69,7 +71,13 @@ def test_every_scheme(scheme):
     check_forced(forced(problems, chosen_and(sample_of(index, 17))))
 
 
-@pytest.mark.parametrize("scheme", ["wfp8afp8", "w4afp8-g128"])
+@pytest.mark.parametrize("scheme", [BLOCK_FP8, "w8a8-as-azp", "w4a8-g32-azp"])
+def test_x_may_come_quantised(scheme):
+    problems = [replace(p, prequantized=True) for p in both_kinds(scheme, SHAPES[:2])]
+    check_forced(forced(problems, both_ends))
+
+
+@pytest.mark.parametrize("scheme", ["wfp8afp8", "w4afp8-g128", "w4a8-g128"])
 def test_fast_accum(scheme):
     check_forced(forced(both_kinds(scheme, SHAPES[1:2], fast_accum=True), both_ends))
 
@@ -148,8 +156,8 @@ def test_x_may_be_any_view(scheme):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("kind", ["w4a16-g32", "w8a8-t-as", "act-order"])
-def test_bad_offsets_are_clamped(kind):
+@pytest.mark.parametrize("kind", ["w4a16-g32", "w8a8-t-as", BLOCK_FP8, "act-order"])
+def test_bad_offsets_make_all_of_y_nan(kind):
     counts = [40, 50, 30, 30]
     p = with_act_order("w4a16-g128-zp", counts) if kind == "act-order" else None
     p = p or problem(kind, counts, 72, 232)
@@ -163,11 +171,14 @@ def test_bad_offsets_are_clamped(kind):
         [30, 2**31 - 1, -(2**31), 2**31 - 1],
         [-5, -4, -3, -2],
     ]
-    problems = [replace(p, offsets=p.offsets.new_tensor(ends)) for ends in bad]
-    check_forced(forced(problems, both_ends))
+    for name, ends in product(both_ends(p.configurations()), bad):
+        y = p.x.new_zeros(p.shape)
+        operands = (p.x, p.weight._bytes, p.weight._layout, p.offsets.new_tensor(ends), p.bias)
+        ops._grouped_linear_into(y, *operands, None, name)
+        assert y.isnan().all(), (name, ends)
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8-azp", "wfp8afp8-b128x128-ag128"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8-azp", BLOCK_FP8])
 def test_a_nan_stays_in_its_experts_rows(scheme):
     p = problem(scheme, COUNTS, 328, 576)
     expected = p.expected
@@ -181,7 +192,7 @@ def test_a_nan_stays_in_its_experts_rows(scheme):
 
 
 @pytest.mark.parametrize("rows", [8, 600])
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8-t-as", "wfp8afp8-b128x128-ag128"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8-t-as", BLOCK_FP8])
 def test_a_graph_follows_offsets_that_its_previous_kernel_wrote(scheme, rows):
     p = problem(scheme, [rows, 0, 0, 0, 0], 328, 576, spare=0)
     source, _ = p.offsets.clone(), p.weight
@@ -211,7 +222,7 @@ def test_operands_must_be_on_the_gpu():
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("scheme", ["w4a16-g32", "wfp8afp8-b128x128-ag128"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32", BLOCK_FP8])
 def test_each_loop(scheme):
     p = problem(scheme, [3, 0, 130, 2], 136, 232, spare=0)
     p = replace(p, x=p.x.clone(memory_format=torch.contiguous_format), bias=p.bias.clone())
@@ -228,7 +239,7 @@ def test_each_loop(scheme):
         ("w4a16-g128-2of4", "geglu_tanh", BFLOAT),
         ("w4a8", "relu", BFLOAT),
         ("w8a8-t-as", "relu", BFLOAT),
-        ("wfp8afp8-b128x128-ag128", "relu", BFLOAT),
+        (BLOCK_FP8, "relu", BFLOAT),
     ],
     ids=str,
 )
@@ -248,13 +259,16 @@ def test_a_block_routes_any_number_of_tokens_and_experts(count, tokens, choices)
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tokens", [2, 150])
-def test_a_block_with_odd_sizes_and_indices_out_of_range(tokens):
-    p = BlockProblem.of("cuda", BFLOAT, "w4a16-g32", 5, 67, 35, 33)
+@pytest.mark.parametrize("tokens", [7, 150])
+@pytest.mark.parametrize(("scheme", "activation"), [("w4a16-g32", "swiglu"), ("w4a8", "relu")])
+def test_an_index_out_of_range_makes_its_token_nan(scheme, activation, tokens):
+    p = BlockProblem.of("cuda", BFLOAT, scheme, 5, 67, 35, 33, activation)
     x, indices, weights = p.routed(tokens, 5, BFLOAT)
-    indices[0] = indices.new_tensor([-2, 6, 2**32 + 1, -(2**63), 2**63 - 1])
-    weights[(indices < 0) | (indices >= 5)] = torch.nan  # Elsewhere, so never used.
-    p.check(x.clone(memory_format=torch.contiguous_format), indices, weights)
+    indices.diagonal().copy_(torch.tensor([-2, 6, 2**32 + 1, -(2**63), 2**63 - 1]))
+    weights[(indices == -1) | (indices == 5)] = torch.nan  # Elsewhere, so never used.
+    y = p.block(x.clone(memory_format=torch.contiguous_format), indices, weights)
+    assert y[:5].isnan().all()
+    p.expected(x, indices, weights)[5:].check(y[5:])
 
 
 def test_a_block_takes_batches_views_16_bit_weights_and_nothing():
@@ -307,18 +321,35 @@ def test_a_graph_follows_routing_that_its_previous_kernels_wrote(tokens):
             assert torch.equal(y, p.block(*operands))
 
 
+def check_against_grouped_linear(block, tokens, choices=3):
+    """Invariance gives grouped_linear the block's bits, so only the last sum is in doubt."""
+    count, _, k = block.gate_up.shape
+    x = random_values((tokens, k), BFLOAT, "cuda")
+    indices = torch.randint(-1, count, (tokens, choices), device="cuda")
+    weights = torch.randn(tokens, choices, device="cuda")
+    terms = x.new_zeros((tokens, choices, block.down.shape[1]), dtype=torch.float64)
+    for e in range(count):
+        offsets = offsets_of([tokens * (each == e) for each in range(count)]).to("cuda")
+        hidden = nf.grouped_linear(x, block.gate_up, offsets, block.gate_up_bias, block.activation)
+        y = nf.grouped_linear(hidden, block.down, offsets)
+        terms += ((indices == e) * weights)[..., None] * y[:, None].double()
+    expected = rounded(terms.sum(1), 4 * SINGLE * terms.abs().sum(1), BFLOAT)
+    expected.check(block(x, indices, weights))
+
+
 @pytest.mark.usefixtures("_batch_invariant")
 @pytest.mark.parametrize("kind", ["w4a16-g128-zp", "w4a8-g128"])
 def test_a_block_gathers_each_experts_own_columns(kind):
-    """Invariance gives grouped_linear the block's bits, so only the last sum is in doubt."""
-    gate_up = with_act_order(kind, [1] * 4).weight
     down = nf.pack(random_experts(kind, 4, 136, 36, BFLOAT), "cuda")
-    x, weights = random_values((50, 512), BFLOAT, "cuda"), torch.randn(50, 3, device="cuda")
-    indices = torch.randint(4, (50, 3), device="cuda")
-    terms = x.new_zeros((50, 3, 136), dtype=torch.float64)
-    for e in range(4):
-        offsets = offsets_of([50 * (each == e) for each in range(4)]).to("cuda")
-        y = nf.grouped_linear(nf.grouped_linear(x, gate_up, offsets, None, "swiglu"), down, offsets)
-        terms += ((indices == e) * weights)[..., None] * y[:, None].double()
-    expected = rounded(terms.sum(1), 4 * SINGLE * terms.abs().sum(1), BFLOAT)
-    expected.check(nf.Experts(gate_up, down)(x, indices, weights))
+    check_against_grouped_linear(nf.Experts(with_act_order(kind, [1] * 4).weight, down), 50)
+
+
+@pytest.mark.usefixtures("_batch_invariant")
+@pytest.mark.parametrize("tokens", [pytest.param(301, marks=pytest.mark.sanitize), 5, 4100])
+def test_quantising_in_the_first_layers_epilogue_changes_no_bit(tokens):
+    def experts(n, k):
+        return nf.pack([nf.quantize(torch.randn(n, k) / 16, BLOCK_FP8) for _ in range(6)], "cuda")
+
+    bias = random_values((6, 1536), BFLOAT, "cuda")
+    block = nf.Experts(experts(1536, 512), experts(136, 768), bias).requires_grad_(False)
+    check_against_grouped_linear(block, tokens)

@@ -151,7 +151,12 @@ def test_activations_that_are_already_quantised(device, scheme):
         y = nf.linear(p.x, p.weight, p.bias)
         shared = nf.quantize_activations(p.x, p.weight)
         columns = shared.codes.T.contiguous().T
-        for tokens in (shared, guarded_tokens(shared, offset=1), replace(shared, codes=columns)):
+        scales = (shared.scales.contiguous(), shared.scales.T.contiguous().T)
+        for tokens in (
+            guarded_tokens(shared, offset=1),
+            replace(shared, codes=columns),
+            *(replace(shared, scales=each) for each in scales),
+        ):
             assert torch.equal(nf.linear(tokens, p.weight, p.bias), y)
 
 
@@ -169,7 +174,30 @@ def test_given_codes_scales_and_zero_points_that_no_quantiser_makes(device, sche
         expect(x, p.q, p.bias, folds=p.folds()).check(nf.linear(x, p.weight, p.bias))
 
 
-@pytest.mark.parametrize("scheme", FP8_ROADS)
+@pytest.mark.parametrize("scheme", [*FP8_ROADS, "w8afp8", "w4afp8-g32-zp"])
+def test_a_nan_among_given_codes_gives_its_token_nan(device, scheme):
+    for m in [3, 40, 300]:
+        p = problem(device, torch.bfloat16, m, 72, 256, scheme)
+        x = quantize_tokens(p.x, p.q)
+        x.codes.view(torch.uint8)[0, 7], x.codes.view(torch.uint8)[1, 254] = 0x7F, 0xFF
+        y = nf.linear(x, p.weight, p.bias)
+        assert y[:2].isnan().all()
+        p.expected[2:].check(y[2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w8a8-azp", "w4a8-g32-azp"])
+def test_a_given_zero_point_out_of_range_gives_its_token_nan(scheme):
+    for m in [3, 40, 300]:
+        p = problem("cuda", torch.bfloat16, m, 72, 256, scheme)
+        x = quantize_tokens(p.x, p.q)
+        x.zero_points[0], x.zero_points[1] = 128, -(2**31)
+        y = nf.linear(x, p.weight, p.bias)
+        assert y[:2].isnan().all()
+        p.expected[2:].check(y[2:])
+
+
+@pytest.mark.parametrize("scheme", [*FP8_ROADS, "w4a8-g128"])
 def test_fast_accum(device, scheme):
     check_all(problems_of(device, scheme, [(1, 72, 576), (300, 72, 7392)], fast_accum=True))
 

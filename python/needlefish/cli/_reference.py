@@ -33,6 +33,7 @@ class _Allowance:
     relative: float
     least_weight: float = 0  # One that is smaller underflows, and counts as this.
     of_largest: float = 0  # Beyond that, this share of its channel's largest magnitude.
+    most_steps: float | None = None  # But no more than this many of its own group's steps.
     pools_tokens: bool = False  # Whether each channel is also judged over all of its tokens.
 
 
@@ -113,8 +114,11 @@ class Reference:
         # What the 8-bit instructions cannot take is widened to float16.
         allowance = self._decoding_to(torch.float16)
         if self._facts.has_integer_activations:
-            steps = 0.75 if self._zero_points is None else 1
-            return replace(allowance, of_largest=steps / 126 if folds else 0)
+            if not folds:
+                return allowance
+            codes = 0.75 if self._zero_points is None else 1
+            most_steps = None if fast_accum else 0.25
+            return replace(allowance, of_largest=codes / 126, most_steps=most_steps)
         # They truncate each run of 256 products by up to 2⁻⁹ of its sum of magnitudes, which is at
         # most 16 times its root sum of squares.
         relative = allowance.relative + 2.0**-5
@@ -144,6 +148,9 @@ class Reference:
             weight = self._exact(rows)
             exact = x @ weight.T
             shared = allowance.of_largest * weight.abs_().amax(dim=1, keepdim=True)
+            if allowance.most_steps is not None:
+                steps = self._scales[rows][:, self._group].abs()
+                shared = shared.minimum(allowance.most_steps * steps)
             slack = weight.clamp_(min=allowance.least_weight).mul_(allowance.relative).add_(shared)
             spread = (x_squared @ slack.square_().T).sqrt_()
             rounding = exact.abs() + _DEVIATIONS * spread + limits.smallest_normal

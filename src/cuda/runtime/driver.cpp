@@ -51,6 +51,7 @@ Driver open_driver() {
   bind_symbol(library, "cuDeviceGetCount", count_devices);
   bind_symbol(library, "cuLaunchKernelEx", api.launch_kernel);
   bind_symbol(library, "cuTensorMapEncodeTiled", api.encode_tensor_map);
+  bind_symbol(library, "cuStreamIsCapturing", api.capture_status);
   bind_symbol(library, "cuDeviceGet", api.get_device);
   bind_symbol(library, "cuDeviceGetName", api.device_name);
   bind_symbol(library, "cuDeviceGetAttribute", api.device_attribute);

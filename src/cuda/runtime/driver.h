@@ -13,6 +13,7 @@ struct Driver {
 
   decltype(&cuLaunchKernelEx) launch_kernel = nullptr;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map = nullptr;
+  decltype(&cuStreamIsCapturing) capture_status = nullptr;
 
   decltype(&cuGetErrorName) error_name = nullptr;
   decltype(&cuGetErrorString) error_string = nullptr;

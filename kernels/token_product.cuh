@@ -1,0 +1,200 @@
+// The loop over K of a warpgroup whose A operand is 64 tokens of x, and whose B is the FP8 weights
+// of all the tile's strips.
+//
+// Columns are the rows of the weights' tile. So chunk 2s has the even channels of slab s and the
+// next chunk the odd ones, and in the two a lane has four adjacent channels of two tokens.
+#pragma once
+
+#include "kernels/decoder.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/sparse_tiles.cuh"
+#include "kernels/stage_ring.cuh"
+
+namespace needlefish::kernels {
+
+inline constexpr int kStripChunks = 2 * kStripSlabs;
+
+// A lane's first token among its warpgroup's 64. The other is 8 on.
+NEEDLEFISH_DEVICE int lane_token() {
+  return threadIdx.x % kWarpgroupThreads / kLanes * 16 + lane_index() / 4;
+}
+
+// The first of a lane's four channels in a slab, counted within the strip.
+NEEDLEFISH_DEVICE int lane_channels(int slab) {
+  return slab * kSlabChannels + 2 * lane_column(lane_index());
+}
+
+template <Operands kOperands, Tiling kTiling>
+class TokenProduct {
+  static constexpr RecordFormat kFormat = kOperands.format;
+  static constexpr Element kScaleType = kFormat.scale;
+  static constexpr bool kIsSparse = compresses_x(kTiling, kOperands);
+  static constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+  static constexpr int kSteps = record_steps(kFormat);
+  static constexpr int kWidth = kTiling.width;
+  static_assert(kFormat.code == Code::kFp8Tile && !kFormat.is_sparse);
+  static_assert(kHasXScales ? !kIsSparse : kScaleType == Element::kNone);
+
+  // In a block format, a strip has one scale for each record or, if it interleaves gate and up,
+  // two.
+  static constexpr int kStripScales = is_gated(kOperands) ? 2 : 1;
+  static constexpr u32 kBlockTrait = is_gated(kOperands) ? kScalesAlternate : kScalesAreShared;
+
+  using Ring = StageRing<kOperands, kTiling>;
+
+ public:
+  using TileSums = Chunk[kWidth * kStripChunks];
+
+  // `rows` is the number of the warpgroup's tokens that x has.
+  NEEDLEFISH_DEVICE TokenProduct(int warpgroup, int rows) : warpgroup_(warpgroup), rows_(rows) {}
+
+  NEEDLEFISH_DEVICE void load_traits(const LinearArguments& args, int first_strip, int strips,
+                                     int expert) {
+    if constexpr (kScaleType != Element::kNone) {
+      traits_ = traits_of_strip(args, first_strip + min(lane_index(), strips - 1), expert);
+    }
+  }
+
+  // Takes `records` stages from the ring. Strips that are absent make sums that mean nothing.
+  NEEDLEFISH_DEVICE void multiply(TileSums& sums, Ring& ring, int records, int strips) {
+    if (kWidth == 1 || strips == kWidth) {
+      multiply_strips<kWidth>(sums, ring, records);
+    } else {
+      multiply_strips<larger(kWidth - 1, 1)>(sums, ring, records);
+    }
+  }
+
+ private:
+  template <int kStrips>
+  NEEDLEFISH_DEVICE void multiply_strips(TileSums& all_sums, Ring& ring, int records) {
+    Chunk sums[kStrips * kStripChunks] = {};
+    if constexpr (kIsSparse) {
+      multiply_compressed<kStrips>(sums, ring, records);
+    } else if (kScaleType == Element::kNone || __all_sync(~0u, (traits_ & kBlockTrait) != 0)) {
+#pragma unroll 4
+      for (; records > 0; --records, ring.advance()) add_record<kStrips, true>(sums, ring);
+    } else {
+#pragma unroll 1
+      for (; records > 0; --records, ring.advance()) add_record<kStrips, false>(sums, ring);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth * kStripChunks; ++i) {
+      all_sums[i] = i < kStrips * kStripChunks ? sums[i] : Chunk{};
+    }
+  }
+
+  template <int kStrips>
+  NEEDLEFISH_DEVICE void multiply_compressed(Chunk (&sums)[kStrips * kStripChunks], Ring& ring,
+                                             int records) const {
+    using Tiles =
+        SparseTiles<kOperands, kTiling, kStepBytes, tile_offset(kFormat, 0, 2 * kStepBytes)>;
+    const bool has_row = lane_token() + lane_index() % 2 * 8 < rows_;
+    const auto patterns_at = [&](SharedAddress word) -> u32 {  // Which must be valid in any row.
+      const u32 bits = load_shared<u32>(word);
+      return has_row ? bits : quad_pattern(0, 1) * 0x11111111;
+    };
+    Tiles::template multiply<kStrips * kStripChunks>(
+        sums, ring, records, [&](const Ring& stage) -> SparseRecord {
+          // A token's quads are in order, and lanes share them out as pattern_place() has it.
+          const SharedAddress word = x_tail(stage, lane_index() % 2) + lane_index() % 4 / 2 * 4;
+          return {x_of(stage),
+                  MatrixDescriptor::of_tile(stage.codes(0), kFormat),
+                  {patterns_at(word), patterns_at(word + 8)}};
+        });
+  }
+
+  // Both forms give the same bits, since which strips share a tile depends on M.
+  template <int kStrips, bool kIsBlockScaled>
+  NEEDLEFISH_DEVICE void add_record(Chunk (&sums)[kStrips * kStripChunks], const Ring& ring) const {
+    // Three strips' sums and products take as many registers as four strips' sums and two's.
+    constexpr int kPassStrips =
+        kStrips < kWidth ? kStrips : pass_columns(kTiling, kOperands) / kStripChannels;
+    ring.wait_until_full();
+    const MatrixDescriptor x = x_of(ring);
+    float2 tokens{1, 1};
+#pragma unroll
+    for (int first = 0; first < kStrips; first += kPassStrips) {
+      const bool is_last = first + kPassStrips == kStrips;
+      const auto weights =
+          MatrixDescriptor::of_tile(ring.codes(0), kFormat) + first * Ring::kCodesBytes;
+      Chunk products[kPassStrips * kStripChunks];
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        wgmma<kOperands.x>(products, x + step * kStepBytes, Dense{},
+                           weights + tile_offset(kFormat, 0, step * kStepBytes),
+                           /*accumulates=*/step > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
+
+      if (kHasXScales && first == 0) {
+        tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
+      }
+      float2 scales[kPassStrips][kStripScales];  // Each is for the lane's two tokens.
+#pragma unroll
+      for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
+        const float2 channels = weight_scales(ring, first + strip, 0);
+#pragma unroll
+        for (int odd = 0; odd < kStripScales; ++odd) {
+          const float scale = odd == 0 ? channels.x : channels.y;
+          scales[strip][odd] = {tokens.x * scale, tokens.y * scale};
+        }
+      }
+
+      wgmma_wait<0>();
+      pin(products);
+      if (kIsBlockScaled && is_last) Ring::release(ring.empty());
+#pragma unroll
+      for (int i = 0; i < kPassStrips * kStripChunks; ++i) {
+        Chunk& sum = sums[first * kStripChunks + i];
+        if constexpr (kIsBlockScaled) {
+          add_product(sum, products[i], scales[i / kStripChunks][i % kStripScales], {1, 1});
+        } else {
+          add_product(sum, products[i], tokens, column_scales(ring, first * kStripChunks + i));
+        }
+        pin(sum);  // Or two passes' products would be held at once.
+      }
+      if (!kIsBlockScaled && is_last) {
+        fence_for_copy_engine();  // No wgmma has waited for these loads.
+        Ring::release(ring.empty());
+      }
+    }
+  }
+
+  // Of a channel and the next.
+  NEEDLEFISH_DEVICE static float2 weight_scales(const Ring& ring, int strip, int channel) {
+    if constexpr (kScaleType == Element::kNone) {
+      return {1, 1};
+    } else {
+      constexpr int kBytes = bytes_of(kScaleType);
+      const SharedBytes place{ring.tail(strip) + channel * kBytes};
+      return normal_scales(Stored<kScaleType>{place.load<2 * kBytes>(0)});
+    }
+  }
+
+  // Of a lane's two columns in one of the tile's chunks.
+  NEEDLEFISH_DEVICE static float2 column_scales(const Ring& ring, int chunk) {
+    const int channel = lane_channels(chunk % kStripChunks / 2);
+    const float2 first = weight_scales(ring, chunk / kStripChunks, channel);
+    const float2 second = weight_scales(ring, chunk / kStripChunks, channel + 2);
+    return chunk % 2 == 0 ? float2{first.x, second.x} : float2{first.y, second.y};
+  }
+
+  NEEDLEFISH_DEVICE MatrixDescriptor x_of(const Ring& ring) const {
+    const SharedAddress rows = ring.x_box(0, 0) + warpgroup_ * kWarpgroupRows * Ring::kBoxRowBytes;
+    return MatrixDescriptor::of_box(rows, Ring::kBoxRowBytes);
+  }
+
+  // Of the lane's first or second token.
+  NEEDLEFISH_DEVICE SharedAddress x_tail(const Ring& ring, int token) const {
+    return ring.x_tails(0) + (warpgroup_ * kWarpgroupRows + lane_token() + 8 * token) *
+                                 x_tail_bytes(kTiling, kOperands);
+  }
+
+  int warpgroup_;
+  int rows_;
+  u32 traits_ = kBlockTrait;  // Of one of the tile's strips. Between them, the lanes have all.
+};
+
+}  // namespace needlefish::kernels
