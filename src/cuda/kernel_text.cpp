@@ -80,10 +80,10 @@ struct LoopText {
 };
 
 constexpr std::array kLoops{
-    LoopText{"SmallM", "small_m_loop", "needlefish_small_m", "", ""},
-    LoopText{"Wgmma", "wgmma_loop", "needlefish_wgmma",
+    LoopText{"SmallM", "loops/mma/small_m_loop", "needlefish_small_m", "", ""},
+    LoopText{"Wgmma", "loops/wgmma/wgmma_loop", "needlefish_wgmma",
              ", const __grid_constant__ MapsOf<kOperands> maps", ", maps"},
-    LoopText{"Mma", "mma_loop", "needlefish_mma", "", ""},
+    LoopText{"Mma", "loops/mma/mma_loop", "needlefish_mma", "", ""},
 };
 
 KernelSource routing_source(const char* name, const std::string& template_arguments, int threads,
@@ -91,7 +91,7 @@ KernelSource routing_source(const char* name, const std::string& template_argume
   const std::string entry = concatenate("needlefish_", name);
   // clang-format off
   return {entry, concatenate(
-      "#include \"kernels/routing.cuh\"\n"
+      "#include \"kernels/experts/routing.cuh\"\n"
       "using namespace needlefish::kernels;\n"
       "extern \"C\" __global__ void __launch_bounds__(", threads, ")\n",
       entry, "(const __grid_constant__ RoutingArguments args) {\n"
@@ -129,7 +129,7 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
 KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling scaling,
                               const Architecture& architecture) {
   return {"needlefish_add_parts",
-          concatenate("#include \"kernels/add_parts.cuh\"\n"
+          concatenate("#include \"kernels/epilogue/add_parts.cuh\"\n"
                       "using namespace needlefish::kernels;\n",
                       operands_text(operands),
                       "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
@@ -144,7 +144,7 @@ KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling 
 KernelSource quantize_source(const layout::Quantizer& quantizer, const Architecture& architecture) {
   // clang-format off
   return {"needlefish_quantize", concatenate(
-      "#include \"kernels/quantize.cuh\"\n"
+      "#include \"kernels/prologue/quantize.cuh\"\n"
       "using namespace needlefish::kernels;\n"
       "constexpr Quantizer kQuantizer{.source = Element::", spelling(quantizer.source),
           ", .code = TokenCode::", spelling(quantizer.code),
@@ -164,7 +164,7 @@ KernelSource quantize_source(const layout::Quantizer& quantizer, const Architect
 
 KernelSource prepare_source(const Architecture& architecture) {
   return {"needlefish_prepare",
-          "#include \"kernels/prepare.cuh\"\n"
+          "#include \"kernels/prologue/prepare.cuh\"\n"
           "using namespace needlefish::kernels;\n"
           "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
           "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",

@@ -6,12 +6,12 @@
 // It takes tiles in turn, has TokenProduct multiply each, and stores it.
 #pragma once
 
-#include "kernels/epilogue.cuh"
-#include "kernels/quantized_output.cuh"
-#include "kernels/stage_producer.cuh"
-#include "kernels/staged_output.cuh"
-#include "kernels/terms.cuh"
-#include "kernels/token_product.cuh"
+#include "kernels/epilogue/parameters.cuh"
+#include "kernels/epilogue/quantized_output.cuh"
+#include "kernels/epilogue/staged_output.cuh"
+#include "kernels/epilogue/store.cuh"
+#include "kernels/loops/wgmma/stage_producer.cuh"
+#include "kernels/loops/wgmma/token_product.cuh"
 
 namespace needlefish::kernels {
 

@@ -2,11 +2,11 @@
 // The rule is in layout/token_scale.h.
 #pragma once
 
-#include "kernels/pruning.cuh"
+#include "kernels/prologue/pruning.cuh"
+#include "kernels/prologue/routes.cuh"
+#include "kernels/prologue/source_rows.cuh"
 #include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/memory.cuh"
-#include "kernels/routes.cuh"
-#include "kernels/source_rows.cuh"
 
 namespace needlefish::kernels {
 

@@ -5,12 +5,12 @@
 // tokens, in one slice. Where tiles are few, K is also split between blocks, along the grid's y.
 #pragma once
 
-#include "kernels/epilogue.cuh"
-#include "kernels/foreign/planes.cuh"
-#include "kernels/placement.cuh"
-#include "kernels/split_sum.cuh"
-#include "kernels/warp_product.cuh"
-#include "kernels/x_reader.cuh"
+#include "kernels/epilogue/split_k_reduction.cuh"
+#include "kernels/epilogue/store.cuh"
+#include "kernels/loops/mma/warp_product.cuh"
+#include "kernels/loops/mma/x_reader.cuh"
+#include "kernels/loops/tile_coordinates.cuh"
+#include "kernels/sources/foreign.cuh"
 
 namespace needlefish::kernels {
 

@@ -6,10 +6,10 @@
 // whole, so that integer sums stay exact.
 #pragma once
 
-#include "kernels/epilogue.cuh"
+#include "kernels/epilogue/parameters.cuh"
+#include "kernels/epilogue/store.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/sync.cuh"
-#include "kernels/terms.cuh"
 
 namespace needlefish::kernels {
 

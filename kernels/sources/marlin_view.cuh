@@ -2,8 +2,8 @@
 // channel. Of those, a lane has four for each of its two channels, in one word or two.
 #pragma once
 
-#include "kernels/foreign/lanes.cuh"
-#include "kernels/record_place.cuh"
+#include "kernels/decode/native_view.cuh"
+#include "kernels/sources/foreign_lanes.cuh"
 
 namespace needlefish::kernels {
 

@@ -9,10 +9,10 @@
 // With Scaling::kByStrip, a main loop gets two decoders, and uses one of them for the whole strip.
 #pragma once
 
-#include "kernels/decoder_16.cuh"
-#include "kernels/decoder_8.cuh"
-#include "kernels/foreign/marlin_decoder.cuh"
-#include "kernels/foreign/rows.cuh"
+#include "kernels/decode/decoder_16.cuh"
+#include "kernels/decode/decoder_8.cuh"
+#include "kernels/sources/marlin_decoder.cuh"
+#include "kernels/sources/rows.cuh"
 
 namespace needlefish::kernels {
 

@@ -2,7 +2,7 @@
 // works out which tile an index stands for. They go by expert, then by run of rows, then by column.
 #pragma once
 
-#include "kernels/epilogue.cuh"
+#include "kernels/epilogue/store.cuh"
 #include "layout/shared_plan.h"
 
 namespace needlefish::kernels {

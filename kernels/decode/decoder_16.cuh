@@ -2,9 +2,9 @@
 // once. With Scaling::kOnSums they come unscaled.
 #pragma once
 
-#include "kernels/codecs.cuh"
+#include "kernels/decode/codecs.cuh"
+#include "kernels/decode/native_view.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/record_place.cuh"
 #include "layout/arguments.h"
 #include "layout/kernel_config.h"
 

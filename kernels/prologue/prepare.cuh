@@ -2,8 +2,8 @@
 // columns.
 #pragma once
 
+#include "kernels/prologue/source_rows.cuh"
 #include "kernels/ptx/sync.cuh"
-#include "kernels/source_rows.cuh"
 
 namespace needlefish::kernels {
 

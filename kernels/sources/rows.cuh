@@ -1,9 +1,9 @@
 // CUTLASS's row-major weights: int4 in two's complement, and the kept values of 2:4 FP8.
 #pragma once
 
-#include "kernels/foreign/lanes.cuh"
+#include "kernels/decode/native_view.cuh"
 #include "kernels/ptx/tma.cuh"
-#include "kernels/record_place.cuh"
+#include "kernels/sources/foreign_lanes.cuh"
 
 namespace needlefish::kernels {
 

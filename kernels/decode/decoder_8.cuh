@@ -2,8 +2,8 @@
 // Scaling::kInWeights, which folds: it rounds (value - zero point) * scale to 8 bits.
 #pragma once
 
+#include "kernels/decode/native_view.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/record_place.cuh"
 #include "layout/arguments.h"
 #include "layout/kernel_config.h"
 

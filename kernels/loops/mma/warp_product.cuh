@@ -1,8 +1,8 @@
 // One record times rows of x, by one warp with mma.sync.
 #pragma once
 
-#include "kernels/decoder.cuh"
 #include "kernels/ptx/mma.cuh"
+#include "kernels/sources/source.cuh"
 #include "layout/shared_plan.h"
 
 namespace needlefish::kernels {

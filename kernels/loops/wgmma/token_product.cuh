@@ -5,10 +5,10 @@
 // next chunk the odd ones, and in the two a lane has four adjacent channels of two tokens.
 #pragma once
 
-#include "kernels/decoder.cuh"
+#include "kernels/loops/wgmma/sparse_product.cuh"
+#include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/sparse_tiles.cuh"
-#include "kernels/stage_ring.cuh"
+#include "kernels/sources/source.cuh"
 
 namespace needlefish::kernels {
 

@@ -2,7 +2,7 @@
 // and their scales have the bits that quantize.cuh would make from the 16-bit outputs.
 #pragma once
 
-#include "kernels/epilogue.cuh"
+#include "kernels/epilogue/store.cuh"
 #include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/tma.cuh"
 

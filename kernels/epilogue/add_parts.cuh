@@ -2,9 +2,9 @@
 // memory in a fixed order, and stores y.
 #pragma once
 
-#include "kernels/epilogue.cuh"
+#include "kernels/epilogue/parameters.cuh"
+#include "kernels/epilogue/store.cuh"
 #include "kernels/ptx/sync.cuh"
-#include "kernels/terms.cuh"
 
 namespace needlefish::kernels {
 

@@ -4,9 +4,9 @@
 // its own filled with cp.async, so none waits for another until their sums meet at the end.
 #pragma once
 
-#include "kernels/split_sum.cuh"
-#include "kernels/warp_product.cuh"
-#include "kernels/x_reader.cuh"
+#include "kernels/epilogue/split_k_reduction.cuh"
+#include "kernels/loops/mma/warp_product.cuh"
+#include "kernels/loops/mma/x_reader.cuh"
 
 namespace needlefish::kernels {
 

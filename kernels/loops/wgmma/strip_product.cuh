@@ -3,10 +3,10 @@
 // decoding, and stay in shared memory.
 #pragma once
 
-#include "kernels/decoder.cuh"
+#include "kernels/loops/wgmma/sparse_product.cuh"
+#include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/sparse_tiles.cuh"
-#include "kernels/stage_ring.cuh"
+#include "kernels/sources/source.cuh"
 
 namespace needlefish::kernels {
 

@@ -1,7 +1,7 @@
 // Stores values, or the sums of a part of K, straight from registers.
 #pragma once
 
-#include "kernels/activation.cuh"
+#include "kernels/epilogue/activation.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "layout/arguments.h"

@@ -1,9 +1,9 @@
 // The inner loop of a wgmma consumer whose A is a sparse tile with no scales of its own.
 #pragma once
 
-#include "kernels/decoder.cuh"
+#include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/stage_ring.cuh"
+#include "kernels/sources/source.cuh"
 
 namespace needlefish::kernels {
 

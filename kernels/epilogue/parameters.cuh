@@ -2,7 +2,7 @@
 // In a chunk, x and y are two tokens of a lane's even channel, z and w those of its odd one.
 #pragma once
 
-#include "kernels/decoder.cuh"
+#include "kernels/sources/source.cuh"
 #include "layout/arguments.h"
 #include "layout/shared_plan.h"
 

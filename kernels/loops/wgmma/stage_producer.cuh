@@ -2,10 +2,10 @@
 // tensor map.
 #pragma once
 
-#include "kernels/foreign/planes.cuh"
-#include "kernels/placement.cuh"
+#include "kernels/loops/tile_coordinates.cuh"
+#include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/tma.cuh"
-#include "kernels/stage_ring.cuh"
+#include "kernels/sources/foreign.cuh"
 
 namespace needlefish::kernels {
 

@@ -5,9 +5,9 @@
 // consumers store this one. A block that shares K has one tile, and its sums meet in SplitSum.
 #pragma once
 
-#include "kernels/stage_producer.cuh"
-#include "kernels/strip_consumer.cuh"
-#include "kernels/token_consumer.cuh"
+#include "kernels/loops/wgmma/stage_producer.cuh"
+#include "kernels/loops/wgmma/strip_consumer.cuh"
+#include "kernels/loops/wgmma/token_consumer.cuh"
 
 namespace needlefish::kernels {
 

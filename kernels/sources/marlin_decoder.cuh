@@ -5,8 +5,8 @@
 // in Decoder16. They are centred first, which takes 13 instructions for eight weights, and not 9.
 #pragma once
 
-#include "kernels/codecs.cuh"
-#include "kernels/foreign/marlin_place.cuh"
+#include "kernels/decode/codecs.cuh"
+#include "kernels/sources/marlin_view.cuh"
 #include "layout/arguments.h"
 
 namespace needlefish::kernels {

@@ -3,10 +3,10 @@
 // it.
 #pragma once
 
-#include "kernels/split_sum.cuh"
-#include "kernels/stage_producer.cuh"
-#include "kernels/staged_output.cuh"
-#include "kernels/strip_product.cuh"
+#include "kernels/epilogue/split_k_reduction.cuh"
+#include "kernels/epilogue/staged_output.cuh"
+#include "kernels/loops/wgmma/stage_producer.cuh"
+#include "kernels/loops/wgmma/strip_product.cuh"
 
 namespace needlefish::kernels {
 

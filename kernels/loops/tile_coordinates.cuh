@@ -1,7 +1,7 @@
 // A tile of either schedule, as the producer, the consumers and the mma loop take it.
 #pragma once
 
-#include "kernels/expert_schedule.cuh"
+#include "kernels/experts/schedule.cuh"
 
 namespace needlefish::kernels {
 

@@ -2,10 +2,10 @@
 // combine().
 #pragma once
 
+#include "kernels/prologue/routes.cuh"
+#include "kernels/prologue/source_rows.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/pair.cuh"
-#include "kernels/routes.cuh"
-#include "kernels/source_rows.cuh"
 
 namespace needlefish::kernels {
 
