@@ -67,19 +67,13 @@ class TokenTable {
 template <Operands kOperands, Scaling kScaling>
 class ChannelTerms {
   static constexpr RecordFormat kFormat = kOperands.format;
-  static constexpr bool kHasNarrowScales = is_foreign(kFormat) && bytes_of(kOperands.x) == 2;
   static constexpr bool kByStrip = kScaling == Scaling::kByStrip;
   static constexpr bool kFolds = can_fold(kFormat) && (kByStrip || kScaling == Scaling::kInWeights);
   static constexpr bool kHasWeightSums = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
 
  public:
   NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel, int expert = 0) {
-    const auto* const scales = static_cast<const float*>(args.channel_scales);
-    if constexpr (is_foreign(kFormat)) {
-      scales_ = {foreign_scale(args, channel), foreign_scale(args, channel + 1)};
-    } else {
-      scales_ = *reinterpret_cast<const float2*>(args.experts.array(scales, expert) + channel);
-    }
+    scales_ = Source<kOperands>::load_channel_scales(args, channel, expert);
     if constexpr (kFolds || kHasWeightSums) {
       extras_ = *reinterpret_cast<const uint2*>(args.experts.array(args.channel_extras, expert) +
                                                 channel);
@@ -105,10 +99,7 @@ class ChannelTerms {
   NEEDLEFISH_DEVICE void arrive() {
     // Or the compiler moves their first use up to the loads, and waits for them there.
     asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
-    if constexpr (kHasNarrowScales) {
-      const auto widen = [](float bits) { return Pair<kOperands.x>{__float_as_uint(bits)}.get(0); };
-      scales_ = {widen(scales_.x), widen(scales_.y)};
-    }
+    scales_ = Source<kOperands>::channel_scales(scales_);
     if constexpr (kByStrip) {
       asm volatile("" : "+r"(traits_));
       const bool folds = (traits_ & kFoldsClosely) != 0;
@@ -147,10 +138,7 @@ class ChannelTerms {
     if constexpr (kTerms == TokenTerms::kNone || kTerms == TokenTerms::kScaleForEachRecord) {
       return fmaf(sum, scale, bias);
     }
-    if constexpr (kFormat.order == Order::kRows && !kFormat.is_sparse) {  // In CUTLASS's order.
-      return __fadd_rn(__fmul_rn(sum * token_scale, scale), bias);
-    }
-    return fmaf(sum * scale, token_scale, bias);
+    return Source<kOperands>::scale_and_add(sum, scale, token_scale, bias);
   }
 
   NEEDLEFISH_DEVICE Chunk apply(const Sums<kOperands, kScaling>& sums, TokenPair tokens) const {
@@ -168,20 +156,6 @@ class ChannelTerms {
     if constexpr (!kFolds || kRoad != Scaling::kInWeights) return scales;
     asm volatile("" : "+r"(extras_.x), "+r"(extras_.y));
     return {scales.x * __uint_as_float(extras_.x), scales.y * __uint_as_float(extras_.y)};
-  }
-
-  // A 16-bit one is left as its bits, so that nothing waits for it yet.
-  NEEDLEFISH_DEVICE static float foreign_scale(const LinearArguments& args, int channel) {
-    const int column = transposes_output(kFormat)
-                           ? transposed_channel(channel)
-                           : stored_column(channel_scale_order(kFormat), channel);
-    if constexpr (!kHasNarrowScales) {
-      return column < args.n ? static_cast<const float*>(args.channel_scales)[column] : 0;
-    } else if constexpr (kFormat.scale == Element::kNone) {
-      return __uint_as_float(static_cast<const u16*>(args.channel_scales)[column]);
-    } else {
-      return __uint_as_float(Pair<kOperands.x>::two_to_the(0).bits);
-    }
   }
 
   float2 scales_{};

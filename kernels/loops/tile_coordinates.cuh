@@ -21,10 +21,9 @@ struct Placement {
         end(tile.end),
         expert(tile.expert) {}
 
-  NEEDLEFISH_DEVICE const u8* record(const LinearArguments& args, int strip, int index) const {
-    constexpr int kRecordBytes = record_bytes(kOperands.format);
-    const i64 records = static_cast<i64>(first_band + strip) * args.strip_records + index;
-    return args.experts.array(args.records, expert) + records * kRecordBytes;
+  // `strip` counts from the tile's first.
+  NEEDLEFISH_DEVICE RecordIndex record(int strip, int index) const {
+    return {first_band + strip, index, expert};
   }
 
   int first_band;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/decode/native_view.cuh"
-#include "kernels/sources/foreign_lanes.cuh"
+#include "kernels/sources/foreign.cuh"
 
 namespace needlefish::kernels {
 

@@ -1,9 +1,10 @@
-// CUTLASS's row-major weights: int4 in two's complement, and the kept values of 2:4 FP8.
+// The source of CUTLASS's row-major weights: int4 in two's complement, and the kept values of 2:4
+// FP8. source.cuh describes each member.
 #pragma once
 
 #include "kernels/decode/native_view.cuh"
-#include "kernels/ptx/tma.cuh"
-#include "kernels/sources/foreign_lanes.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/sources/foreign.cuh"
 
 namespace needlefish::kernels {
 
@@ -86,6 +87,40 @@ class RowsDecoder {
 
  private:
   Words<16> words_;
+};
+
+template <Operands kOperands>
+class RowsSource : public ForeignSource<kOperands.format> {
+  static constexpr RecordFormat kFormat = kOperands.format;
+
+ public:
+  static constexpr int kStepOffset = kStepBytes;
+
+  using View = RowsPlace<kFormat>;
+  template <Scaling>
+  using Decoder = RowsDecoder<kOperands>;
+
+  NEEDLEFISH_DEVICE static MatrixDescriptor descriptor(SharedAddress record) {
+    return MatrixDescriptor::of_box(record, kRowsBoxBytes);
+  }
+
+  NEEDLEFISH_DEVICE static float2 load_channel_scales(const LinearArguments& args, int channel,
+                                                      int /*expert*/) {
+    const auto load = [&](int own) {
+      return RowsSource::float_scale(args,
+                                     transposes_output(kFormat) ? transposed_channel(own) : own);
+    };
+    return {load(channel), load(channel + 1)};
+  }
+
+  NEEDLEFISH_DEVICE static float2 channel_scales(float2 loaded) { return loaded; }
+
+  // The dense product rounds in CUTLASS's order, so that it gives CUTLASS's bits.
+  NEEDLEFISH_DEVICE static float scale_and_add(float sum, float channel_scale, float token_scale,
+                                               float bias) {
+    if constexpr (kFormat.is_sparse) return fmaf(sum * channel_scale, token_scale, bias);
+    return __fadd_rn(__fmul_rn(sum * token_scale, channel_scale), bias);
+  }
 };
 
 }  // namespace needlefish::kernels

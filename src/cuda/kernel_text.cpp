@@ -82,7 +82,7 @@ struct LoopText {
 constexpr std::array kLoops{
     LoopText{"SmallM", "loops/mma/small_m_loop", "needlefish_small_m", "", ""},
     LoopText{"Wgmma", "loops/wgmma/wgmma_loop", "needlefish_wgmma",
-             ", const __grid_constant__ MapsOf<kOperands> maps", ", maps"},
+             ", const __grid_constant__ Source<kOperands>::Maps maps", ", maps"},
     LoopText{"Mma", "loops/mma/mma_loop", "needlefish_mma", "", ""},
 };
 

@@ -61,6 +61,13 @@ constexpr bool weights_are_ready(Operands operands, const LinearArguments& args)
   return operands.token_terms != TokenTerms::kNone && args.weights_are_ready;
 }
 
+// This names one record of a weight, or of one expert's weight.
+struct RecordIndex {
+  int strip;
+  int record;
+  int expert;
+};
+
 constexpr u32 traits_of_strip(const LinearArguments& args, int strip, int expert) {
   return args.strip_traits == nullptr ? 0 : args.experts.array(args.strip_traits, expert)[strip];
 }

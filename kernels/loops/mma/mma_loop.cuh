@@ -10,7 +10,7 @@
 #include "kernels/loops/mma/warp_product.cuh"
 #include "kernels/loops/mma/x_reader.cuh"
 #include "kernels/loops/tile_coordinates.cuh"
-#include "kernels/sources/foreign.cuh"
+#include "kernels/sources/source.cuh"
 
 namespace needlefish::kernels {
 
@@ -25,7 +25,6 @@ class MmaLoop {
   static constexpr int kChunks = kWarpTokens / kChunkTokens;
   static constexpr int kSliceThreads = math_warps(kTiling) / kSlices * kLanes;
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
-  static constexpr bool kIsForeign = is_foreign(kOperands.format);
   static_assert(kTiling.cluster == 1 && kWarpTokens % kChunkTokens == 0);
 
   using Place = Placement<kOperands, kTiling>;
@@ -47,36 +46,19 @@ class MmaLoop {
     NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Place& tile, int record, int strip,
                              u32 strip_thread)
         : x_(args, tile.token, record, threadIdx.x % kSliceThreads),
-          weights_(tile.record(args, strip, record) + strip_thread * 16),
-          strip_(tile.first_band + strip),
-          record_(record),
-          offset_(strip * kRecordPitch + (kIsForeign ? 0 : strip_thread * 16)),
-          strip_thread_(strip_thread),
+          weights_(args, tile.record(strip, record), strip * kRecordPitch, strip_thread),
           has_strip_(strip < tile.width) {}
 
     // Moves on to the slice's next record.
     NEEDLEFISH_DEVICE void fetch(const LinearArguments& args, SharedAddress stage) {
-      constexpr int kThreads = kSliceThreads / kStrips;
-      if (has_strip_) {
-        if constexpr (kIsForeign) {
-          Planes<kOperands.format>::template copy_together<kThreads>(
-              stage + offset_, args.foreign, strip_, record_, strip_thread_);
-        } else {
-          stream_together<kRecordBytes, kThreads>(stage + offset_, weights_, strip_thread_);
-        }
-      }
+      if (has_strip_) weights_.copy(args, stage);
       x_.fetch(stage + kXOffset);
-      weights_ += kSlices * kRecordBytes;
-      record_ += kSlices;
+      weights_.advance(kSlices);
     }
 
    private:
     X x_;
-    const u8* weights_;
-    int strip_;  // With the next, what a foreign weight has in place of that.
-    int record_;
-    u32 offset_;
-    u32 strip_thread_;
+    typename Source<kOperands>::template Copier<kSliceThreads / kStrips> weights_;
     bool has_strip_;
   };
 
@@ -141,11 +123,10 @@ class MmaLoop {
       if (fetches_early) wait_for_stage(slice);
       if (!has_work) continue;
       const SharedAddress record = stage + strip * kRecordPitch;
-      product.add_record(
-          RecordPlace<kOperands.format>(record + first_slab * slab_bytes(kOperands.format), record,
-                                        first_slab * kSlabChannels),
-          stage + kXOffset + first_row * padded_row_bytes(kOperands),
-          stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
+      product.add_record(RecordView<kOperands>(record + first_slab * slab_bytes(kOperands.format),
+                                               record, first_slab * kSlabChannels),
+                         stage + kXOffset + first_row * padded_row_bytes(kOperands),
+                         stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
     }
 
     product.finish();

@@ -100,8 +100,8 @@ class SmallMLoop {
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left) {
-      const RecordPlace<kOperands.format> place(
-          stage, stage + kTailOffset - kStripSlabs * kSlabBytes, channel % kStripChannels);
+      const RecordView<kOperands> place(stage, stage + kTailOffset - kStripSlabs * kSlabBytes,
+                                        channel % kStripChannels);
       wait_for_copies<kStages - 1>();
       __syncwarp();
       product.add_record(place, stage + kXOffset, stage + kXOffset + X::kScalesOffset);

@@ -19,7 +19,7 @@ class WarpProduct {
 
   // Where a lane finds its operands of the record.
   struct Places {
-    RecordPlace<kFormat> weights;
+    RecordView<kOperands> weights;
     SharedAddress x_row;
     SharedAddress x_scales;
   };
@@ -36,7 +36,7 @@ class WarpProduct {
   }
 
   // `place` is in the first slab. `x_rows` and `x_scales` are at the warp's first token.
-  NEEDLEFISH_DEVICE void add_record(const RecordPlace<kFormat>& place, SharedAddress x_rows,
+  NEEDLEFISH_DEVICE void add_record(const RecordView<kOperands>& place, SharedAddress x_rows,
                                     SharedAddress x_scales) {
     // ldmatrix takes a sparse step of one chunk, a dense step of two, or two steps of the only one.
     // With fewer than 8 tokens, the spare columns repeat them and are never stored.
@@ -69,7 +69,7 @@ class WarpProduct {
 #pragma unroll
         for (Chunk& sum : slab_sums) sum = folds_ ? to_floats(bit_cast<ChunkOf<int>>(sum)) : sum;
       }
-      trade_channels<kFormat>(slab_sums);
+      Source<kOperands>::order_channels(slab_sums);
     }
   }
 

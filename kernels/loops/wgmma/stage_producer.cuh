@@ -5,7 +5,7 @@
 #include "kernels/loops/tile_coordinates.cuh"
 #include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/tma.cuh"
-#include "kernels/sources/foreign.cuh"
+#include "kernels/sources/source.cuh"
 
 namespace needlefish::kernels {
 
@@ -50,24 +50,19 @@ NEEDLEFISH_DEVICE void for_each_expert_tile(const LinearArguments& args,
   }
 }
 
-template <Operands kOperands>
-using MapsOf = Choose<is_foreign(kOperands.format), ForeignMaps, TensorMaps>;
-
 template <Operands kOperands, Tiling kTiling>
 class StageProducer {
-  static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlices = kTiling.slices;
   static constexpr int kSharers = kTiling.sharers;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
-  static constexpr int kWeightBytes =
-      is_foreign(kFormat) ? boxes_bytes(kFormat) : record_bytes(kFormat);
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
   using Place = Placement<kOperands, kTiling>;
-  using Maps = MapsOf<kOperands>;
+  using Weights = Source<kOperands>;
+  using Maps = typename Weights::Maps;
 
  public:
   // What needs no barrier, to be done while others set those up. Returns the block's first tile.
@@ -75,7 +70,7 @@ class StageProducer {
                                             bool is_producer_warp) {
     const Place tile(args, Work::tile(args, Work::first_tile()));
     if (is_producer_warp && elect_one()) {
-      if constexpr (is_foreign(kFormat)) Planes<kFormat>::prefetch(maps);
+      Weights::prefetch(maps);
       const int rows = rows_of(args, tile);
       if (kSharers == 1 || rows > 0) prefetch_map(x_map(maps, rows));
     }
@@ -186,27 +181,20 @@ class StageProducer {
     if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(Ring::arrivals(absent_warps));
     const int rows = rows_of(args, tile);
     ring.full().arrive_expecting(
-        slices * (tile.width * kWeightBytes + rows * kXRowBytes + x_tails_bytes(rows)));
-#pragma unroll(is_foreign(kFormat) ? 1 : kTiling.width)  // Or the boxes' corners would spill.
+        slices * (tile.width * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
+#pragma unroll(Weights::kUnrollsFetches ? kTiling.width : 1)
     for (int first = 0; first < kTiling.width; first += kSharers) {
       const int strip = first + Work::sharer();
       if (strip > 0 && strip >= tile.width) break;
-      const u8* const from = tile.record(args, strip, record);
-      if constexpr (is_foreign(kFormat)) {
-#pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) {
-          if (slice > 0 && slice >= slices) break;
-          Planes<kFormat>::template stream<kSharers>(ring.record(strip, slice), args.foreign, maps,
-                                                     tile.first_band + strip, record + slice,
-                                                     ring.full());
-        }
-      } else if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
+      const RecordIndex index = tile.record(strip, record);
+      if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
+        const u8* const from = Weights::address_of(args, index);
         stream_bytes<kSharers>(ring.codes(strip), from, Ring::kCodesBytes, ring.full());
         stream_bytes<kSharers>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
                                ring.full());
       } else {
-        stream_bytes<kSharers>(ring.record(strip, 0), from, slices * Ring::kRecordBytes,
-                               ring.full());
+        Weights::template fetch<kSharers, kSlices>(ring.record(strip, 0), args, maps, index, slices,
+                                                   ring.full());
       }
     }
   }

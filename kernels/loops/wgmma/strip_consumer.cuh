@@ -154,7 +154,7 @@ class StripConsumer {
                                          int stages, Seat seat) {
     if constexpr (kScaling != Scaling::kByStrip) {
       StripProduct<kOperands, kTiling, kScaling>::multiply(sums, weights, ring, stages, seat);
-      trade_channels<kOperands.format>(sums);
+      Source<kOperands>::order_channels(sums);
     } else if (weights.folds()) {
       ChunkOf<int> whole[kChunks] = {};
       StripProduct<kOperands, kTiling, Scaling::kInWeights>::multiply(whole, weights.folding, ring,

@@ -78,12 +78,9 @@ class StripProduct {
  private:
   NEEDLEFISH_DEVICE static void multiply_sparse_tiles(Sum (&sums)[kChunks], Ring& ring, int stages,
                                                       Seat seat) {
-    constexpr int kAStep = is_foreign(kFormat) ? kStepBytes : tile_offset(kFormat, 0, kStepBytes);
-    using Tiles = SparseTiles<kOperands, kTiling, kAStep, kXStepBytes>;
+    using Tiles = SparseTiles<kOperands, kTiling, Source<kOperands>::kStepOffset, kXStepBytes>;
     Tiles::template multiply<kChunks>(sums, ring, stages, [&](const Ring& stage) -> SparseRecord {
-      const SharedAddress record = stage.record(seat.strip, seat.slice);
-      return {is_foreign(kFormat) ? MatrixDescriptor::of_box(record, kRowsBoxBytes)
-                                  : MatrixDescriptor::of_tile(record, kFormat),
+      return {Source<kOperands>::descriptor(stage.record(seat.strip, seat.slice)),
               x_of(stage, seat), place_of(stage, seat).patterns(0).bits};
     });
   }
@@ -133,7 +130,7 @@ class StripProduct {
     PassProducts products[kProductSets] = {};
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {
-      const RecordPlace<kFormat> place = place_of(ring, seat);
+      const RecordView<kOperands> place = place_of(ring, seat);
       ring.wait_until_full();
 #pragma unroll 1
       for (int step = 0; step < kSteps; step += kSlotSteps) {
@@ -210,7 +207,7 @@ class StripProduct {
                                              const Ring& ring, Seat seat,
                                              Callback previous_record_ended) {
     const SharedAddress record = ring.record(seat.strip, seat.slice);
-    const RecordPlace<kFormat> place = place_of(ring, seat);
+    const RecordView<kOperands> place = place_of(ring, seat);
     const MatrixDescriptor x = x_of(ring, seat);
     ring.wait_until_full();
     const auto patterns = place.patterns(0);
@@ -231,13 +228,12 @@ class StripProduct {
   // The A operands of the steps from `first` on.
   NEEDLEFISH_DEVICE static void decode_batch(Batch& a, int first, Weights& weights,
                                              SharedAddress record,
-                                             const RecordPlace<kFormat>& place) {
+                                             const RecordView<kOperands>& place) {
 #pragma unroll
     for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
       if constexpr (is_tile(kFormat.code)) {
         weights.load_scales(place, step);
-        a[i] =
-            MatrixDescriptor::of_tile(record, kFormat) + tile_offset(kFormat, 0, step * kStepBytes);
+        a[i] = Source<kOperands>::descriptor(record) + step * Source<kOperands>::kStepOffset;
       } else {
         weights.load(place, step);
         a[i] = weights.decode(step);
@@ -260,10 +256,10 @@ class StripProduct {
     wgmma_commit();
   }
 
-  NEEDLEFISH_DEVICE static RecordPlace<kFormat> place_of(const Ring& ring, Seat seat) {
+  NEEDLEFISH_DEVICE static RecordView<kOperands> place_of(const Ring& ring, Seat seat) {
     const SharedAddress record = ring.record(seat.strip, seat.slice);
-    return RecordPlace<kFormat>(record + seat.slab * slab_bytes(kFormat), record,
-                                seat.slab * kSlabChannels);
+    return RecordView<kOperands>(record + seat.slab * slab_bytes(kFormat), record,
+                                 seat.slab * kSlabChannels);
   }
 
   NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, Seat seat) {

@@ -24,7 +24,8 @@ class WgmmaLoop {
   using Split = SplitSum<kOperands, kTiling>;
 
  public:
-  NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const MapsOf<kOperands>& maps) {
+  NEEDLEFISH_DEVICE static void run(const LinearArguments& args,
+                                    const typename Source<kOperands>::Maps& maps) {
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       const auto first_tile = Producer::look_ahead(args, maps, warp == kConsumerWarps);
