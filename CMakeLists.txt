@@ -18,6 +18,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
+# A switch that leaves out an enumerator is an error, so the compiler lists what a new one needs.
+add_compile_options(-Werror=switch)
 
 include(GNUInstallDirs)
 

@@ -5,47 +5,24 @@
 #include <string>
 #include <string_view>
 
+#include "needlefish/elements.h"
+
 namespace needlefish {
 
-// An integer's code is its unsigned value. A float's code is its bits: kFp8 is E4M3, without its
-// two NaNs, and kFp4 is E2M1. kFloat is not quantised: its codes are floats of the scales' type.
-enum class WeightElement : std::uint8_t { kInt2, kInt3, kInt4, kInt8, kFp8, kFp4, kFloat };
-
-// kFloat leaves x in its own type. The others' codes take a byte each: a signed integer, or the
-// bits of an E4M3.
-enum class ActivationElement : std::uint8_t { kFloat, kInt4, kInt8, kFp8 };
-
-// Only integers have zero points. With none stored, theirs is the middle code, 2^(bits - 1).
+// Only integers have zero points. If none is stored, it is the middle code, 2^(bits - 1).
 enum class ZeroPoints : std::uint8_t { kNone, kInteger, kFloat };
 
 // Which operand has two zeros, at least, in every four columns.
 enum class Sparsity : std::uint8_t { kNone, kWeights, kActivations };
 
-constexpr bool is_integer(WeightElement element) {
-  return element != WeightElement::kFp8 && element != WeightElement::kFp4 &&
-         element != WeightElement::kFloat;
-}
-
-constexpr bool is_integer(ActivationElement element) {
-  return element == ActivationElement::kInt4 || element == ActivationElement::kInt8;
-}
-
-// As the scheme spells it, so 16 for every kFloat.
-constexpr int code_bits(WeightElement element) {
-  if (element == WeightElement::kFloat) return 16;
-  if (element == WeightElement::kInt2) return 2;
-  if (element == WeightElement::kInt3) return 3;
-  return element == WeightElement::kInt4 || element == WeightElement::kFp4 ? 4 : 8;
-}
-
-// Written "w16a16", "nvfp4", "mxfp4" or, as in "w4a16-g128" and "w8a8-as",
+// A scheme is written "w16a16", "nvfp4", "mxfp4" or, as in "w4a16-g128" and "w8a8-as",
 //
 //   w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp][-as|-ag128][-azp]
 //   [-2of4|-a2of4][-relu2]
 struct Scheme {
   WeightElement weight = WeightElement::kInt4;
   ActivationElement activation = ActivationElement::kFloat;
-  std::int32_t group_size = 0;  // Or a block's columns. 0: one scale for each output channel.
+  std::int32_t group_size = 0;  // The columns of a group or block; 0 for all of a row.
   ZeroPoints zero_points = ZeroPoints::kNone;
   // These two tell quantisers and file formats which rows share scales. A weight still holds every
   // row's own, and is used as stored even if they differ, as they may after slicing or fusing.
@@ -67,7 +44,7 @@ struct Scheme {
 // The only schemes with FP4 weights.
 inline constexpr Scheme kNvfp4{.weight = WeightElement::kFp4, .group_size = 16};
 inline constexpr Scheme kMxfp4{.weight = WeightElement::kFp4, .group_size = 32};
-// The only one with float weights.
+// The only scheme with float weights.
 inline constexpr Scheme kUnquantized{.weight = WeightElement::kFloat};
 
 std::string to_string(const Scheme& scheme);

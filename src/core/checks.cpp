@@ -232,7 +232,8 @@ void check_group_index(std::string_view operation, const WeightInfo& info,
 
 void check_codes(std::string_view operation, std::string_view name, WeightElement element,
                  std::int64_t row, std::span<const std::uint8_t> codes) {
-  if (element == WeightElement::kFp8) return check_fp8_codes(operation, name, row, codes);
+  if (traits_of(element).kind == ElementKind::kE4m3)
+    return check_fp8_codes(operation, name, row, codes);
   const int largest = largest_code(element);
   std::uint8_t used_bits = 0;
   for (const std::uint8_t code : codes) used_bits |= code;

@@ -17,8 +17,8 @@
 namespace needlefish {
 namespace {
 
-// Of the two floats round an inexact value, the one whose last bit is set. Rounding that to a
-// narrower type gives the same as rounding the value itself.
+// Rounds an inexact value to the neighbouring float whose last bit is set. Rounding that float to a
+// narrower type then gives the same result as rounding the value itself.
 float round_to_odd(double exact) {
   const auto nearest = static_cast<float>(exact);
   const auto overshot = static_cast<std::uint32_t>(std::abs(nearest) > std::abs(exact));
@@ -61,7 +61,8 @@ class RowDecoder {
         narrows_(type != FloatType::kFloat32),
         by_group_(weight.info.groups),
         values_(weight.info.k),
-        zero_points_(weight.info.k, static_cast<float>(zero_code(weight.info.scheme.weight))),
+        zero_points_(weight.info.k,
+                     static_cast<float>(implied_zero_point(weight.info.scheme.weight))),
         scales_(weight.info.k) {}
 
   // Floats that give the right weights when stored as the type.
@@ -70,14 +71,15 @@ class RowDecoder {
     const WeightInfo& info = weight_.info;
     const bool multiplies = info.channel_scales == ChannelScales::kMultiply;
     const double factor = multiplies ? weight_.channel_scales[row] : 1;
-    // A code less an integer zero point has at most 8 significant bits, and a scale 11 or 24.
-    const bool wide_scales =
-        info.scale_type == ScaleType::kFloat32 || info.channel_scales == ChannelScales::kDivide;
-    if (info.scheme.zero_points == ZeroPoints::kFloat || (wide_scales && multiplies)) {
+    // A float holds the product of an 8-bit value and a 16-bit scale, but no wider one.
+    const bool is_wide = info.scale_type == ScaleType::kFloat32 ||
+                         info.channel_scales == ChannelScales::kDivide ||
+                         has_fine_values(info.scheme.weight);
+    if (info.scheme.zero_points == ZeroPoints::kFloat || (is_wide && multiplies)) {
       combine([=, this](double value, double zero_point, double scale) {
         return to_float(product_rounded_to_odd(value, zero_point, scale * factor));
       });
-    } else if (multiplies || (wide_scales && narrows_)) {
+    } else if (multiplies || (is_wide && narrows_)) {
       combine([=, this](double value, double zero_point, double scale) {
         return to_float((value - zero_point) * scale * factor);
       });
@@ -91,8 +93,8 @@ class RowDecoder {
  private:
   void load(std::int64_t row) {
     const WeightInfo& info = weight_.info;
-    const WeightElement element = info.scheme.weight;
-    if (element == WeightElement::kFloat) {
+    const ElementTraits element = traits_of(info.scheme.weight);
+    if (element.kind == ElementKind::kFloat) {
       load_scales(weight_.codes.data(), info.scale_type, row * info.k, values_);
     } else {
       std::ranges::transform(weight_.codes.subspan(row * info.k, info.k), values_.begin(),
@@ -123,7 +125,7 @@ class RowDecoder {
   const QuantizedView& weight_;
   bool narrows_;
   std::vector<float> by_group_;
-  // One for each column.
+  // These have an entry for each column.
   std::vector<float> values_;
   std::vector<float> zero_points_;
   std::vector<float> scales_;

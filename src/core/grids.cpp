@@ -6,16 +6,17 @@
 #include <limits>
 
 #include "core/codes.h"
+#include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/scales.h"
 
 namespace needlefish {
 namespace {
 
-// Up to here, saturating errs no more than rounding between 4 and 6 does.
+// A value up to this saturates to 6 with no more error than rounding between 4 and 6 has.
 constexpr double kFp4Reach = 7;
 
-// Between a float's bits and an integer that sorts as the float does, in either direction.
+// Converts a float's bits to an integer that sorts as the float does, or converts back.
 std::int32_t flip_if_negative(std::int32_t bits) { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
 
 // How far a group reaches on each side of zero. Neither is negative.
@@ -23,8 +24,8 @@ double below(Extent extent) { return std::max(0.0F, -extent.lowest); }
 double above(Extent extent) { return std::max(0.0F, extent.highest); }
 double magnitude(Extent extent) { return std::max(below(extent), above(extent)); }
 
-// Upward, so that the grid still covers the group, and so that a scale cannot underflow to zero.
-// `type` has 16 bits.
+// Rounds a scale up to a 16-bit `type`, so that the grid still covers the group and the scale
+// cannot underflow to zero.
 float round_up(double scale, ScaleType type) {
   const auto with = [=](auto narrow, auto widen) {
     const std::uint16_t bits = narrow(static_cast<float>(scale));
@@ -53,7 +54,7 @@ Grid integer_zero_point_grid(Extent extent, const WeightInfo& info) {
   return grid_of(step, static_cast<float>(std::lround(below(extent) / step)));
 }
 
-// Centred on the group, and so not bound to include zero.
+// This grid is centred on the group, so it need not include zero.
 Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
   const double steps = largest_code(info.scheme.weight);
   const double width = double{extent.highest} - extent.lowest;
@@ -69,6 +70,12 @@ Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
   if (step == 0) return grid_of(0, static_cast<float>(middle_code(info.scheme.weight)));
   return grid_of(step, round_to(float_type_of(info.scale_type),
                                 static_cast<float>(steps / 2 - centre / step)));
+}
+
+Grid integer_grid(Extent extent, const WeightInfo& info) {
+  if (info.scheme.zero_points == ZeroPoints::kNone) return symmetric_grid(extent, info);
+  return info.scheme.zero_points == ZeroPoints::kInteger ? integer_zero_point_grid(extent, info)
+                                                         : float_zero_point_grid(extent, info);
 }
 
 Grid nvfp4_grid(Extent extent, float divisor) {
@@ -107,16 +114,19 @@ void encode_integers(std::span<const float> values, Grid grid, WeightElement ele
   }
 }
 
-template <std::uint8_t (*kNarrow)(float, float)>
-void encode_floats(std::span<const float> values, float step, float largest,
-                   std::span<std::uint8_t> codes) {
-  for (std::size_t i = 0; i < values.size(); ++i) codes[i] = kNarrow(values[i] / step, largest);
-}
-
 // The value of the largest code, from `code` down, that stays within the limit.
 float largest_within(WeightElement element, std::uint8_t code, double step, double limit) {
-  while (code_value(element, code) * step > limit) --code;
-  return code_value(element, code);
+  const ElementTraits traits = traits_of(element);
+  while (code_value(traits, code) * step > limit) --code;
+  return code_value(traits, code);
+}
+
+// `top` is the element's largest value.
+template <std::uint8_t (*kNarrow)(float, float)>
+void encode_floats(std::span<const float> values, float step, WeightElement element, float top,
+                   double limit, std::span<std::uint8_t> codes) {
+  const float largest = largest_within(element, kNarrow(top, top), step, limit);
+  for (std::size_t i = 0; i < values.size(); ++i) codes[i] = kNarrow(values[i] / step, largest);
 }
 
 }  // namespace
@@ -142,31 +152,42 @@ float nvfp4_divisor(Extent whole_weight) {
 }
 
 Grid choose_grid(Extent extent, const WeightInfo& info, float divisor) {
-  const Scheme& scheme = info.scheme;
-  if (scheme.weight == WeightElement::kFp4) {
-    return scheme == kNvfp4 ? nvfp4_grid(extent, divisor) : mxfp4_grid(extent);
+  switch (info.scheme.weight) {
+    case WeightElement::kInt2:
+    case WeightElement::kInt3:
+    case WeightElement::kInt4:
+    case WeightElement::kInt8:
+      return integer_grid(extent, info);
+    case WeightElement::kFp8:
+      return grid_of(round_up(magnitude(extent) / kLargestE4m3, info.scale_type));
+    case WeightElement::kFp4:
+      return info.scheme == kNvfp4 ? nvfp4_grid(extent, divisor) : mxfp4_grid(extent);
+    case WeightElement::kFloat:
+      break;
   }
-  if (scheme.weight == WeightElement::kFp8) {
-    return grid_of(round_up(magnitude(extent) / kLargestE4m3, info.scale_type));
-  }
-  if (scheme.zero_points == ZeroPoints::kNone) return symmetric_grid(extent, info);
-  return scheme.zero_points == ZeroPoints::kInteger ? integer_zero_point_grid(extent, info)
-                                                    : float_zero_point_grid(extent, info);
+  refuse("quantize: only quantised weights have a grid, got ", info.scheme);
 }
 
 void encode(std::span<const float> values, Grid grid, WeightElement element, double limit,
             std::span<std::uint8_t> codes) {
   if (grid.step == 0) {
     std::ranges::fill(codes, zero_code(element));
-  } else if (element == WeightElement::kFp8) {
-    const float largest = largest_within(element, float_to_e4m3(kLargestE4m3), grid.step, limit);
-    encode_floats<float_to_e4m3>(values, grid.step, largest, codes);
-  } else if (element == WeightElement::kFp4) {
-    const float largest = largest_within(element, float_to_e2m1(kLargestE2m1), grid.step, limit);
-    encode_floats<float_to_e2m1>(values, grid.step, largest, codes);
-  } else {
-    encode_integers(values, grid, element, limit, codes);
+    return;
   }
+  switch (element) {
+    case WeightElement::kInt2:
+    case WeightElement::kInt3:
+    case WeightElement::kInt4:
+    case WeightElement::kInt8:
+      return encode_integers(values, grid, element, limit, codes);
+    case WeightElement::kFp8:
+      return encode_floats<float_to_e4m3>(values, grid.step, element, kLargestE4m3, limit, codes);
+    case WeightElement::kFp4:
+      return encode_floats<float_to_e2m1>(values, grid.step, element, kLargestE2m1, limit, codes);
+    case WeightElement::kFloat:
+      break;
+  }
+  refuse("quantize: only quantised weights have codes, got floats");
 }
 
 }  // namespace needlefish

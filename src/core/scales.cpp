@@ -21,7 +21,7 @@ void load_zero_points(const QuantizedView& weight, std::int64_t row, std::span<f
   const WeightInfo& info = weight.info;
   switch (info.scheme.zero_points) {
     case ZeroPoints::kNone:
-      std::ranges::fill(values, static_cast<float>(zero_code(info.scheme.weight)));
+      std::ranges::fill(values, static_cast<float>(implied_zero_point(info.scheme.weight)));
       break;
     case ZeroPoints::kInteger:
       std::ranges::copy(weight.zero_points.subspan(row * info.groups, info.groups), values.begin());

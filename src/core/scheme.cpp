@@ -17,34 +17,50 @@ namespace {
 
 constexpr std::int32_t kActivationGroupSize = 128;
 
-template <typename Element>
-struct Spelling {
-  std::string_view text;
-  Element element;
+struct NamedScheme {
+  std::string_view name;
+  Scheme scheme;
 };
 
-constexpr std::array<Spelling<WeightElement>, 5> kWeights = {{{"w2", WeightElement::kInt2},
-                                                              {"w3", WeightElement::kInt3},
-                                                              {"w4", WeightElement::kInt4},
-                                                              {"w8", WeightElement::kInt8},
-                                                              {"wfp8", WeightElement::kFp8}}};
-constexpr std::array<Spelling<ActivationElement>, 4> kActivations = {
-    {{"a16", ActivationElement::kFloat},
-     {"a4", ActivationElement::kInt4},
-     {"a8", ActivationElement::kInt8},
-     {"afp8", ActivationElement::kFp8}}};
+// A weight element that appears here has no other schemes.
+constexpr std::array kNamedSchemes{NamedScheme{"nvfp4", kNvfp4}, NamedScheme{"mxfp4", kMxfp4},
+                                   NamedScheme{"w16a16", kUnquantized}};
 
-template <typename Element, std::size_t kCount>
-std::string_view spell(const std::array<Spelling<Element>, kCount>& spellings, Element element) {
-  return std::ranges::find(spellings, element, &Spelling<Element>::element)->text;
+constexpr std::array kActivationElements{ActivationElement::kFloat, ActivationElement::kInt4,
+                                         ActivationElement::kInt8, ActivationElement::kFp8};
+
+std::string_view spelling(WeightElement element) { return traits_of(element).spelling; }
+
+std::string_view spelling(ActivationElement element) {
+  switch (element) {
+    case ActivationElement::kFloat:
+      return "a16";
+    case ActivationElement::kInt4:
+      return "a4";
+    case ActivationElement::kInt8:
+      return "a8";
+    case ActivationElement::kFp8:
+      return "afp8";
+  }
+  return "";
 }
 
-std::string_view spell_weight(WeightElement element) {
-  if (element == WeightElement::kFloat) return "w16";
-  return element == WeightElement::kFp4 ? "wfp4" : spell(kWeights, element);
+bool has_named_schemes(WeightElement element) {
+  return std::ranges::any_of(
+      kNamedSchemes, [=](const NamedScheme& named) { return named.scheme.weight == element; });
 }
 
-// Allocates nothing: PyTorch's operator reads a scheme on every call.
+// The scheme's own name, or nothing if it has none.
+std::string_view name_of(const Scheme& scheme) {
+  const auto found = std::ranges::find(kNamedSchemes, scheme, &NamedScheme::scheme);
+  return found == kNamedSchemes.end() ? "" : found->name;
+}
+
+void append(std::string& list, std::string_view separator, std::string_view item) {
+  list += concatenate(list.empty() ? "" : separator, item);
+}
+
+// The reader allocates nothing, because PyTorch's operator reads a scheme on every call.
 class SchemeReader {
  public:
   explicit SchemeReader(std::string_view text) : text_(text), rest_(text) {}
@@ -55,10 +71,16 @@ class SchemeReader {
     return true;
   }
 
-  template <typename Element, std::size_t kCount>
-  Element one_of(const std::array<Spelling<Element>, kCount>& spellings) {
-    for (const auto& [text, element] : spellings) {
-      if (consume(text)) return element;
+  WeightElement weight() {
+    for (const WeightElement element : kWeightElements) {
+      if (!has_named_schemes(element) && consume(spelling(element))) return element;
+    }
+    refuse_spelling();
+  }
+
+  ActivationElement activation() {
+    for (const ActivationElement element : kActivationElements) {
+      if (consume(spelling(element))) return element;
     }
     refuse_spelling();
   }
@@ -78,14 +100,30 @@ class SchemeReader {
 
  private:
   [[noreturn]] void refuse_spelling() const {
-    refuse("scheme: must be nvfp4, mxfp4, w16a16 or ",
-           "w<2|3|4|8|fp8>a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
+    std::string names;
+    for (const NamedScheme& named : kNamedSchemes) append(names, ", ", named.name);
+    std::string weights;
+    for (const WeightElement element : kWeightElements) {
+      if (!has_named_schemes(element)) append(weights, "|", spelling(element).substr(1));
+    }
+    refuse("scheme: must be ", names, " or w<", weights,
+           ">a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
            "[-as|-ag128][-azp][-2of4|-a2of4][-relu2], as in w4a16-g128, got ", Quoted{text_});
   }
 
   std::string_view text_;
   std::string_view rest_;
 };
+
+void check_named(std::string_view operation, const Scheme& scheme) {
+  if (!has_named_schemes(scheme.weight) || !name_of(scheme).empty()) return;
+  std::string names;
+  for (const NamedScheme& named : kNamedSchemes) {
+    if (named.scheme.weight == scheme.weight) append(names, " or ", named.name);
+  }
+  refuse(operation, ": a scheme of ", spelling(scheme.weight), " weights must be ", names, ", got ",
+         scheme);
+}
 
 void check_activations(std::string_view operation, const Scheme& scheme) {
   require(!scheme.static_activations || quantizes_activations(scheme), operation,
@@ -119,11 +157,11 @@ void check_sparsity(std::string_view operation, const Scheme& scheme) {
 }  // namespace
 
 Scheme Scheme::parse(std::string_view text) {
-  if (text == "w16a16") return kUnquantized;
-  if (text == "nvfp4") return kNvfp4;
-  if (text == "mxfp4") return kMxfp4;
+  for (const NamedScheme& named : kNamedSchemes) {
+    if (text == named.name) return named.scheme;
+  }
   SchemeReader reader(text);
-  Scheme scheme{.weight = reader.one_of(kWeights), .activation = reader.one_of(kActivations)};
+  Scheme scheme{.weight = reader.weight(), .activation = reader.activation()};
   if (reader.consume("-g")) {
     scheme.group_size = reader.size("the group size");
   } else if (reader.consume("-b")) {
@@ -154,10 +192,8 @@ Scheme Scheme::parse(std::string_view text) {
 
 // Also spells schemes that do not exist, for the errors that refuse them.
 std::string to_string(const Scheme& scheme) {
-  if (scheme == kNvfp4) return "nvfp4";
-  if (scheme == kMxfp4) return "mxfp4";
-  std::string text(spell_weight(scheme.weight));
-  text += spell(kActivations, scheme.activation);
+  if (const std::string_view name = name_of(scheme); !name.empty()) return std::string(name);
+  std::string text = concatenate(spelling(scheme.weight), spelling(scheme.activation));
   if (scheme.block_rows != 0) {
     text += concatenate("-b", scheme.block_rows, "x", scheme.group_size);
   } else if (scheme.group_size != 0) {
@@ -185,10 +221,7 @@ void check_scheme(std::string_view operation, const Scheme& scheme) {
   }
   require(is_integer(scheme.weight) || scheme.zero_points == ZeroPoints::kNone, operation,
           ": zero points need integer weights, got ", scheme);
-  require(scheme.weight != WeightElement::kFp4 || scheme == kNvfp4 || scheme == kMxfp4, operation,
-          ": FP4 weights must be nvfp4 or mxfp4, got ", scheme);
-  require(scheme.weight != WeightElement::kFloat || scheme == kUnquantized, operation,
-          ": float weights must be w16a16, got ", scheme);
+  check_named(operation, scheme);
   check_activations(operation, scheme);
   check_sparsity(operation, scheme);
 }

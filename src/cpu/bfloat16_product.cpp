@@ -1,5 +1,5 @@
-// x as bfloat16, times bfloat16 weights or codes of up to 4 bits, where the processor multiplies
-// pairs of those.
+// The product of bfloat16 x and either bfloat16 weights or codes of up to 4 bits, on processors
+// that multiply pairs of bfloat16.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -27,6 +27,13 @@ void load_row(const MatrixView& x, std::int64_t row, Bits* values) {
   for (std::int64_t column = 0; column < x.columns; ++column) {
     std::memcpy(values + column, first + column * x.column_stride, sizeof(Bits));
   }
+}
+
+// Whether isa/avx512_bf16.cpp has a table of the scheme's values. Others take the float product.
+bool has_bfloat16_nibbles(const Scheme& scheme) {
+  if (scheme.weight == WeightElement::kFp4) return true;
+  return is_integer(scheme.weight) && takes_nibbles(scheme.weight) &&
+         scheme.zero_points != ZeroPoints::kFloat;
 }
 
 // The instruction takes subnormal inputs and sums for zero. No sum is subnormal if the product of
@@ -85,10 +92,8 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
   const MatrixView& x = call.x;
   const WeightInfo& info = call.weight.layout.info;
-  const bool has_exact_nibbles =
-      takes_nibbles(info.scheme.weight) && info.scheme.zero_points != ZeroPoints::kFloat;
   if (x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
-      !(has_exact_nibbles || has_bfloat16_codes(info))) {
+      !(has_bfloat16_nibbles(info.scheme) || has_bfloat16_codes(info))) {
     return {{first, x.rows - first}, false};
   }
   const double least_safe = least_safe_input(call.weight);

@@ -1,4 +1,4 @@
-// x as floats, times weights that are decoded to floats. K is taken block by block.
+// The product of float x and weights that are decoded to floats. K is taken block by block.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -27,16 +27,11 @@ static_assert(kBlockPositions % kLargestSlot == 0);
 constexpr std::int64_t kBandRows = 240;
 constexpr std::int64_t kPanelsAtOnce = 4;
 
-const DecoderKernels& decoder_for(const WeightInfo& info, const FloatKernels& kernels) {
-  const Scheme& scheme = info.scheme;
-  if (scheme == kUnquantized) {
-    if (info.scale_type == ScaleType::kFloat32) return kernels.float32;
-    return info.scale_type == ScaleType::kFloat16 ? kernels.float16 : kernels.bfloat16;
-  }
-  if (scheme.weight == WeightElement::kFp4) return kernels.fp4;
-  if (scheme.weight == WeightElement::kFp8) return kernels.fp8;
-  if (scheme.weight == WeightElement::kInt8) return kernels.int8;
-  return scheme.zero_points == ZeroPoints::kFloat ? kernels.int4_float_zero_points : kernels.int4;
+// Whether a tiny scale could make a decoded weight lose bits as a subnormal. A weight that is a
+// whole number of steps cannot.
+bool has_fractional_steps(const Scheme& scheme) {
+  return traits_of(scheme.weight).kind == ElementKind::kE4m3 || has_fine_values(scheme.weight) ||
+         scheme.zero_points == ZeroPoints::kFloat;
 }
 
 // Writes a token's codes as floats, and returns the scale that is left for its sums.
@@ -65,7 +60,7 @@ class FloatProduct final : public Product {
       : call_(call),
         kernels_(kernels),
         rows_for_codes_(batch_invariant ? 0 : kernels.most_rows_for_codes),
-        decoder_(decoder_for(call.weight.layout.info, kernels)),
+        decoder_(kernels.decoder_for(call.weight.layout.info)),
         expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
@@ -152,11 +147,10 @@ class FloatProduct final : public Product {
     }
   }
 
-  // Whether a decoded weight could lose bits as a subnormal. A whole number of steps cannot.
+  // Whether a decoded weight of this panel could lose bits as a subnormal.
   [[nodiscard]] bool may_underflow(std::int64_t panel) const {
     const WeightInfo& info = call_.weight.layout.info;
-    if (info.scheme.weight != WeightElement::kFp8 && info.scheme.zero_points != ZeroPoints::kFloat)
-      return false;
+    if (!has_fractional_steps(info.scheme)) return false;
     const std::byte* const stored =
         &call_.weight.bytes[panel * sections_.panel_size + sections_.scales];
     std::vector<float> scales(info.groups * kPanelChannels);
@@ -196,7 +190,7 @@ class FloatProduct final : public Product {
   const FloatKernels& kernels_;
   // Up to this many rows decode in registers, where the order of sums depends on their number.
   std::int64_t rows_for_codes_;
-  const DecoderKernels& decoder_;
+  DecoderKernels decoder_;
   Expand expand_;
   Sections sections_;
   ColumnTables tables_;

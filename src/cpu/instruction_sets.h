@@ -16,7 +16,7 @@ struct DecoderKernels {
   // sums += x Wᵀ for a few rows, with the weights decoded in registers.
   void (*multiply_codes)(const PanelBlock& block, Panels panels, const float* x, std::int64_t rows,
                          float* sums);
-  // With multiply_floats, the same in two steps, which decodes once for any number of rows.
+  // Decodes a block for multiply_floats, so that any number of rows can share the work.
   void (*decode)(const PanelBlock& block, float* weights);
   std::int64_t row_panels;  // How many multiply_codes takes together for one row.
 };
@@ -26,19 +26,12 @@ using Expand = void (*)(const PanelBlock& block, std::byte* dense);
 
 struct ExpansionKernels {
   Expand to_nibbles;
-  Expand to_words;  // Of 8-bit codes, for integer products.
+  Expand to_words;  // For 8-bit codes in integer products.
   Expand to_bytes;
 };
 
 struct FloatKernels {
-  DecoderKernels int4;  // Narrower integers too.
-  DecoderKernels int4_float_zero_points;
-  DecoderKernels int8;
-  DecoderKernels fp8;
-  DecoderKernels fp4;
-  DecoderKernels float32;
-  DecoderKernels float16;
-  DecoderKernels bfloat16;
+  DecoderKernels (*decoder_for)(const WeightInfo& info);
   ExpansionKernels expansion;
   // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
@@ -86,7 +79,7 @@ struct IntegerKernels {
   IntegerWidthKernels bytes;
 };
 
-// For bfloat16 x.
+// These kernels take x as bfloat16.
 struct Bfloat16Kernels {
   TileKernel nibbles;
   TileKernel bfloat16;
@@ -113,7 +106,7 @@ struct InstructionSet {
   const Bfloat16Kernels* bfloat16 = nullptr;
 };
 
-// Empty means the set in use.
+// An empty name gives the set in use.
 const InstructionSet& find_instruction_set(std::string_view name);
 
 }  // namespace needlefish::cpu

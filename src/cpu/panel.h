@@ -56,7 +56,7 @@ struct PanelBlock {
   std::int64_t slot_size;
   ScaleType scale_type;
   ZeroPoints zero_point_kind;
-  float zero_code;  // The zero point, when none is stored.
+  float zero_code;  // The code of zero, when no zero point is stored.
 };
 
 }  // namespace needlefish::cpu

@@ -42,9 +42,8 @@ layout::Operands operands_of(const ForeignCall& call) {
             "linear: groups that fit no slots must be listed, got groups of ", size);
     format.slots = static_cast<int>(ceil_div<std::int64_t>(kRecordInputs, size));
   }
-  const Element x = is_tile(call.code) ? Element::kFloat8E4M3 : Element::kInt8;
   return {
-      .x = is_quantized ? x : y,
+      .x = is_quantized ? traits_of(call.code).x : y,
       .format = format,
       .token_terms = is_quantized ? layout::TokenTerms::kScale : layout::TokenTerms::kNone,
       .y = y,

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "cuda/chooser.h"
+#include "cuda/kernel_fields.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launcher.h"
 #include "cuda/readable_x.h"
@@ -13,21 +14,6 @@
 
 namespace needlefish::cuda {
 namespace {
-
-auto key_of(const layout::Operands& operands) {
-  const auto& [x, format, token_terms, fast_accum, y, activation, y_alignment, x_is_pruned,
-               is_grouped, quantizes_y] = operands;
-  const auto& [code, scale, zero_point, slots, is_sparse, order] = format;
-  return std::tuple(x, scale, slots, code, zero_point, token_terms, fast_accum, y, activation,
-                    y_alignment, is_sparse, x_is_pruned, order, is_grouped, quantizes_y);
-}
-
-auto key_of(const layout::Tiling& tiling) {
-  const auto& [loop, tokens, width, slices, cluster, blocks, stages, staged_tokens, token_warps,
-               swaps, folds, sharers] = tiling;
-  return std::tuple(tokens, width, slices, cluster, loop, blocks, stages, staged_tokens,
-                    token_warps, swaps, folds, sharers);
-}
 
 void launch_add_parts(layout::LinearArguments arguments, const layout::Operands& operands,
                       layout::Scaling scaling, const Architecture& architecture,

@@ -69,7 +69,8 @@ struct Fragments {
   }
 };
 
-struct Tile {
+// Codes that wgmma reads straight from shared memory.
+struct SharedOperand {
   static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
     for (int i = 0; i < 2; ++i) {
       for (int input = 0; input < record_codes(format); input += layout::kLoadBytes) {
@@ -126,12 +127,23 @@ struct Arrangement {
 };
 
 Arrangement arrangement_of(Code code) {
-  if (is_tile(code)) return Arrangement::of<Tile>();
-  if (code == Code::kInt4ToFp8) return Arrangement::of<Selectors>();
-  if (code == Code::kInt4ToInt8) return Arrangement::of<Fragments<Code::kInt4ToInt8>>();
-  // For 16-bit x, only the width of a code decides its place.
-  return bits_of(code) == 4 ? Arrangement::of<Fragments<Code::kInt4>>()
-                            : Arrangement::of<Fragments<Code::kInt8>>();
+  switch (code) {
+    // For 16-bit x, only the width of a code decides its place.
+    case Code::kInt4:
+    case Code::kFp4:
+      return Arrangement::of<Fragments<Code::kInt4>>();
+    case Code::kInt8:
+    case Code::kFp8:
+      return Arrangement::of<Fragments<Code::kInt8>>();
+    case Code::kInt4ToInt8:
+      return Arrangement::of<Fragments<Code::kInt4ToInt8>>();
+    case Code::kInt4ToFp8:
+      return Arrangement::of<Selectors>();
+    case Code::kInt8Tile:
+    case Code::kFp8Tile:
+      break;
+  }
+  return Arrangement::of<SharedOperand>();
 }
 
 // A sparse record of a pair of channels.
@@ -219,12 +231,13 @@ class Quads {
   std::int64_t record_;
 };
 
-// Symmetric codes of 2 or 3 bits move up to have the middle that 4-bit ones have, and those of a
-// tile down, to have theirs at zero.
+// What is added to each code as it is stored. Symmetric integers of 2 or 3 bits move up to the
+// middle that 4-bit ones have, and int8 codes that wgmma reads directly become signed.
 int stored_offset(const Geometry& geometry) {
   const Scheme& scheme = geometry.info.scheme;
   if (geometry.sections.format.code == Code::kInt8Tile) return -middle_code(scheme.weight);
-  const bool moves = code_bits(scheme.weight) < 4 && scheme.zero_points == ZeroPoints::kNone;
+  const bool moves = is_integer(scheme.weight) && code_bits(scheme.weight) < 4 &&
+                     scheme.zero_points == ZeroPoints::kNone;
   return moves ? middle_code(WeightElement::kInt4) - middle_code(scheme.weight) : 0;
 }
 

@@ -17,9 +17,22 @@ using layout::TokenTerms;
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
 
 static_assert(kMaxExperts == layout::kMostExperts);
-static_assert(static_cast<int>(layout::Activation::kGelu) == static_cast<int>(Activation::kGelu));
-static_assert(static_cast<int>(layout::Activation::kSwigluClamped) ==
-              static_cast<int>(Activation::kSwigluClamped));
+
+layout::Activation kernel_activation(Activation activation) {
+  // clang-format off
+  switch (activation) {
+    case Activation::kNone:          break;
+    case Activation::kRelu:          return layout::Activation::kRelu;
+    case Activation::kSilu:          return layout::Activation::kSilu;
+    case Activation::kGelu:          return layout::Activation::kGelu;
+    case Activation::kSwiglu:        return layout::Activation::kSwiglu;
+    case Activation::kGeglu:         return layout::Activation::kGeglu;
+    case Activation::kGegluTanh:     return layout::Activation::kGegluTanh;
+    case Activation::kSwigluClamped: return layout::Activation::kSwigluClamped;
+  }
+  // clang-format on
+  return layout::Activation::kNone;
+}
 
 layout::Quantizer quantizer_of(const LinearCall& call, const Sections& sections) {
   const Scheme& scheme = call.weight.layout.info.scheme;
@@ -85,7 +98,7 @@ Product product_of(const LinearCall& call) {
       .given = call.quantized_x,
       .quantizer = quantizer_of(call, sections),
       .static_scale = section<layout::TokenScale>(weight, sections.static_scale)};
-  product.operands.activation = static_cast<layout::Activation>(call.activation);
+  product.operands.activation = kernel_activation(call.activation);
   product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, call.activation));
   // Nothing says that the caller's own codes are 2:4.
   if (call.quantized_x.codes != nullptr) product.operands.x_is_pruned = false;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cuda/backend.h"
+#include "cuda/kernel_fields.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launcher.h"
 #include "cuda/runtime/module.h"
@@ -90,10 +91,7 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
   arguments.static_scale = product.static_scale;
   arguments.routes = product.routes;
 
-  const auto& [source, code, terms, is_static, widens, regular, squared_relu, pruning, unpacks,
-               gathers] = quantizer;
-  auto key = std::tuple(context.device, source, code, terms, is_static, widens, regular,
-                        squared_relu, pruning, unpacks, gathers);
+  auto key = std::tuple(context.device, key_of(quantizer));
   static KernelTable<decltype(key)> kernels;
   CUkernel kernel = kernels.find_or_load(
       key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });

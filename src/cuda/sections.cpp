@@ -1,10 +1,10 @@
 #include "cuda/sections.h"
 
-#include <array>
 #include <optional>
 #include <utility>
 
 #include "core/column_plan.h"
+#include "core/errors.h"
 #include "core/scales.h"
 
 namespace needlefish::cuda {
@@ -16,15 +16,27 @@ using layout::TokenTerms;
 
 static_assert(kSmallestSlot == step_codes(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
 
-// Narrower integers are widened to 4 bits, here and below.
+// The code that goes with 16-bit x. Integers of 2 or 3 bits are stored in 4, here and below.
 Code code_for_16_bits(WeightElement element) {
-  if (element == WeightElement::kFp4) return Code::kFp4;
-  if (element == WeightElement::kFp8) return Code::kFp8;
-  return element == WeightElement::kInt8 ? Code::kInt8 : Code::kInt4;
+  switch (element) {
+    case WeightElement::kInt2:
+    case WeightElement::kInt3:
+    case WeightElement::kInt4:
+      return Code::kInt4;
+    case WeightElement::kInt8:
+      return Code::kInt8;
+    case WeightElement::kFp8:
+      return Code::kFp8;
+    case WeightElement::kFp4:
+      return Code::kFp4;
+    case WeightElement::kFloat:
+      break;
+  }
+  refuse("pack: a weight for cuda must be quantised, got floats");
 }
 
-// Nothing, if the 8-bit tensor cores cannot hold the weights or would be the slower. A quantised x
-// is then widened to fp16.
+// The code that goes with 8-bit x. There is none if the 8-bit tensor cores cannot hold the weights,
+// or would be slower. A quantised x is then widened to fp16.
 std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
   const Scheme& scheme = packed.info.scheme;
   const bool is_narrow = is_integer(scheme.weight) && code_bits(scheme.weight) <= 4;
@@ -97,21 +109,30 @@ Sections::Sections(const PackedLayout& packed)
 
 layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
   const Element y = element_of(scale_type_of(type));
-  const bool is_fp8 = format.code == Code::kInt4ToFp8 || format.code == Code::kFp8Tile;
-  Element x = token_terms == TokenTerms::kNone ? y : Element::kFloat16;
-  if (x_bytes(format.code) == 1) x = is_fp8 ? Element::kFloat8E4M3 : Element::kInt8;
+  Element x = traits_of(format.code).x;
+  if (x == Element::kNone) x = token_terms == TokenTerms::kNone ? y : Element::kFloat16;
   return {.x = x,
           .format = format,
           .token_terms = token_terms,
-          .fast_accum = fast_accum && (is_fp8 || can_fold(format)),
+          .fast_accum = fast_accum && (x == Element::kFloat8E4M3 || can_fold(format)),
           .y = y,
           .x_is_pruned = prunes_x};
 }
 
 Element element_of(ScaleType type) {
-  constexpr std::array kElements{Element::kFloat32, Element::kFloat16, Element::kBFloat16,
-                                 Element::kFloat8E4M3, Element::kFloat8E8M0};
-  return kElements.at(static_cast<std::size_t>(type));
+  switch (type) {
+    case ScaleType::kFloat32:
+      return Element::kFloat32;
+    case ScaleType::kFloat16:
+      return Element::kFloat16;
+    case ScaleType::kBFloat16:
+      return Element::kBFloat16;
+    case ScaleType::kFloat8E4M3:
+      return Element::kFloat8E4M3;
+    case ScaleType::kFloat8E8M0:
+      return Element::kFloat8E8M0;
+  }
+  return Element::kNone;
 }
 
 }  // namespace needlefish::cuda

@@ -66,12 +66,32 @@ constexpr bool is_foreign(RecordFormat format) { return format.order != Order::k
 // A foreign record whose groups fit no slots has none, and the group of each input instead.
 constexpr bool looks_up_groups(RecordFormat format) { return format.slots == 0; }
 
-constexpr bool is_tile(Code code) { return code == Code::kInt8Tile || code == Code::kFp8Tile; }
-constexpr int x_bytes(Code code) { return code >= Code::kInt4ToInt8 ? 1 : 2; }
+struct CodeTraits {
+  int bits;
+  Element x;  // What the tensor cores multiply it by. kNone stands for either 16-bit type.
+  bool is_tile;
+};
 
-constexpr int bits_of(Code code) {
-  return code == Code::kInt8 || code == Code::kFp8 || is_tile(code) ? 8 : 4;
+// The table of codes. A number that names no code gets a row with no bits.
+constexpr CodeTraits traits_of(Code code) {
+  // clang-format off
+  switch (code) {
+    case Code::kInt4:       return {4, Element::kNone,       false};
+    case Code::kInt8:       return {8, Element::kNone,       false};
+    case Code::kFp4:        return {4, Element::kNone,       false};
+    case Code::kFp8:        return {8, Element::kNone,       false};
+    case Code::kInt4ToInt8: return {4, Element::kInt8,       false};
+    case Code::kInt4ToFp8:  return {4, Element::kFloat8E4M3, false};
+    case Code::kInt8Tile:   return {8, Element::kInt8,       true};
+    case Code::kFp8Tile:    return {8, Element::kFloat8E4M3, true};
+  }
+  // clang-format on
+  return {};
 }
+
+constexpr bool is_tile(Code code) { return traits_of(code).is_tile; }
+constexpr int x_bytes(Code code) { return traits_of(code).x == Element::kNone ? 2 : 1; }
+constexpr int bits_of(Code code) { return traits_of(code).bits; }
 
 // Of one channel, in a record and in a step.
 constexpr int record_codes(RecordFormat format) {

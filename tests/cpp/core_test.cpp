@@ -92,6 +92,15 @@ TEST(Scheme, RefusesOptionsThatExcludeEachOther) {
   EXPECT_TRUE(refuses(with({}, ScaleType::kFloat8E8M0), {"bfloat16, got float8_e8m0fnu"}));
 }
 
+// The tests of decoding run on the schemes of that list.
+TEST(Elements, EachQuantizedOneIsAmongTheDecoderSchemes) {
+  for (const WeightElement element : kWeightElements) {
+    const auto has_it = [=](const char* text) { return Scheme::parse(text).weight == element; };
+    EXPECT_EQ(std::ranges::any_of(kDecoderSchemes, has_it), element != WeightElement::kFloat)
+        << traits_of(element).spelling;
+  }
+}
+
 TEST(Errors, ShowHostileTextAsShortAscii) {
   EXPECT_EQ(to_string(Quoted{std::string_view("a\0\n\xFF", 4)}), R"("a\x00\x0a\xff")");
   EXPECT_LT(to_string(Quoted{std::string(100000, 'w')}).size(), 128U);
@@ -148,7 +157,7 @@ void check_small_float(WeightElement element, std::uint8_t (*narrow)(float), int
   for (const int sign : {0, 1 << (code_bits(element) - 1)}) {
     for (int code = sign; code <= sign + largest; ++code) {
       const auto value = static_cast<float>(value_of_code(element, code));
-      ASSERT_EQ(code_value(element, code), value);
+      ASSERT_EQ(code_value(traits_of(element), code), value);
       ASSERT_EQ(narrow(value), code);
       const int next = std::min(code + 1, sign + largest);
       const auto tie = static_cast<float>((value + value_of_code(element, next)) / 2);

@@ -11,6 +11,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <random>
 #include <span>
 
@@ -80,7 +81,9 @@ void expect_clean(const KernelSource& source) {
     const auto says = [&](const char* text) { return source.text.find(text) != std::string::npos; };
     const bool is_sparse =
         says("is_sparse = true") || (says("x_is_pruned = true") && says("swaps = true"));
-    EXPECT_EQ(any_instruction(image, is_sparse_wgmma), says("kWgmma") && is_sparse) << source.text;
+    EXPECT_EQ(any_instruction(image, is_sparse_wgmma),
+              source.entry == "needlefish_wgmma" && is_sparse)
+        << source.text;
   }
   EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
       << source.architecture << "\n"
@@ -291,6 +294,18 @@ std::vector<KernelSource> sources_to_compile() {
   add_those({.format = usual.format, .activation = layout::Activation::kSwiglu}, hopper, sources,
             [](const auto& tiling) { return tiling.loop == layout::MainLoop::kSmallM; });
   return sources;
+}
+
+// Only NVRTC can tell that a code has no decoder, so none may be left out of the samples.
+TEST(KernelSamples, HaveEveryCode) {
+  std::vector<Operands> all = float_operands();
+  std::ranges::copy(quantized_operands(), std::back_inserter(all));
+  for (int number = 0; bits_of(static_cast<Code>(number)) != 0; ++number) {
+    const auto has_it = [=](const Operands& each) {
+      return each.format.code == static_cast<Code>(number);
+    };
+    EXPECT_TRUE(std::ranges::any_of(all, has_it)) << "code " << number;
+  }
 }
 
 class Kernels : public testing::TestWithParam<int> {};

@@ -109,7 +109,7 @@ double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
     scale *= std::ldexp(double{load_scale(&packed.bytes.at(scale_at), info.scale_type, 0)},
                         -top_scale_exponent(format.scale));
   }
-  return (code_value(info.scheme.weight, code) - zero_point) * scale;
+  return (code_value(traits_of(info.scheme.weight), code) - zero_point) * scale;
 }
 
 std::vector<QuantizedWeight> sample_weights() {

@@ -22,6 +22,16 @@ namespace {
 
 std::size_t round_up(std::size_t size, std::size_t step) { return (size + step - 1) / step * step; }
 
+double value_of_small_float(int code, int exponent_bits, int fraction_bits) {
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  const int sign = 1 << (exponent_bits + fraction_bits);
+  const int one = 1 << fraction_bits;
+  const int exponent = code % sign / one;
+  const double magnitude = std::ldexp(code % one + (exponent == 0 ? 0 : one),
+                                      std::max(exponent, 1) - bias - fraction_bits);
+  return code < sign ? magnitude : -magnitude;
+}
+
 }  // namespace
 
 double unit_roundoff(FloatType type) {
@@ -117,15 +127,20 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
 }
 
 double value_of_code(WeightElement element, int code) {
-  if (is_integer(element)) return code;
-  const auto [fraction_bits, bias] =
-      element == WeightElement::kFp8 ? std::pair{3, 7} : std::pair{1, 1};
-  const int sign = 1 << (code_bits(element) - 1);
-  const int one = 1 << fraction_bits;
-  const int exponent = code % sign / one;
-  const double magnitude = std::ldexp(code % one + (exponent == 0 ? 0 : one),
-                                      std::max(exponent, 1) - bias - fraction_bits);
-  return code < sign ? magnitude : -magnitude;
+  switch (element) {
+    case WeightElement::kInt2:
+    case WeightElement::kInt3:
+    case WeightElement::kInt4:
+    case WeightElement::kInt8:
+      return code;
+    case WeightElement::kFp8:
+      return value_of_small_float(code, /*exponent_bits=*/4, /*fraction_bits=*/3);
+    case WeightElement::kFp4:
+      return value_of_small_float(code, /*exponent_bits=*/2, /*fraction_bits=*/1);
+    case WeightElement::kFloat:
+      break;
+  }
+  throw std::logic_error("float weights have no codes of one byte");
 }
 
 double scale_at(const QuantizedWeight& weight, std::int64_t index) {

@@ -49,7 +49,7 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
                               std::int64_t indexed_groups = 0,
                               ChannelScales channel_scales = ChannelScales::kNone);
 
-// From the fields of its bits, for a float.
+// A code's value, written from the element's definition and not from the library's table.
 double value_of_code(WeightElement element, int code);
 
 // A group's scale, with the channel scale, and its zero point. `index` counts within [N, G].

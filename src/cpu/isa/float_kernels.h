@@ -23,14 +23,7 @@ template <typename Isa>
 class FloatKernelsOf {
  public:
   static constexpr FloatKernels table() {
-    return {.int4 = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
-            .int4_float_zero_points = kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>(),
-            .int8 = kernels_of<Int8Decoder<Isa>>(),
-            .fp8 = kernels_of<Fp8Decoder<Isa>>(),
-            .fp4 = kernels_of<Fp4Decoder<Isa>>(),
-            .float32 = unquantized_kernels_of<Float32Decoder<Isa>>(),
-            .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
-            .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
+    return {.decoder_for = decoder_for,
             .expansion = ExpansionOf<Isa>::table(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
@@ -59,6 +52,29 @@ class FloatKernelsOf {
   template <typename Decoder>
   static constexpr DecoderKernels unquantized_kernels_of() {
     return {multiply_unquantized<Isa::kCodeRows, 1, Decoder>, decode<Decoder>, kRowPanels};
+  }
+
+  static DecoderKernels decoder_for(const WeightInfo& info) {
+    switch (info.scheme.weight) {
+      case WeightElement::kInt2:
+      case WeightElement::kInt3:
+      case WeightElement::kInt4:
+        return info.scheme.zero_points == ZeroPoints::kFloat
+                   ? kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>()
+                   : kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>();
+      case WeightElement::kInt8:
+        return kernels_of<Int8Decoder<Isa>>();
+      case WeightElement::kFp8:
+        return kernels_of<Fp8Decoder<Isa>>();
+      case WeightElement::kFp4:
+        return kernels_of<Fp4Decoder<Isa>>();
+      case WeightElement::kFloat:
+        break;
+    }
+    if (info.scale_type == ScaleType::kFloat32)
+      return unquantized_kernels_of<Float32Decoder<Isa>>();
+    return info.scale_type == ScaleType::kFloat16 ? unquantized_kernels_of<Float16Decoder<Isa>>()
+                                                  : unquantized_kernels_of<Bfloat16Decoder<Isa>>();
   }
 
   static Floats load(const float* source) {
