@@ -28,8 +28,8 @@ add_library(needlefish STATIC
   src/api/checks.cpp
   src/api/experts.cpp
   src/api/layout_text.cpp
-  src/api/linear.cpp
   src/api/pack.cpp
+  src/api/run.cpp
   src/core/bit_packing.cpp
   src/core/checks.cpp
   src/core/column_plan.cpp

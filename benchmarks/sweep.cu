@@ -223,7 +223,7 @@ std::vector<Point> read_points(const Format& format) {
     const LinearCall outline{.x = {nullptr, FloatType::kBFloat16, m, k, k},
                              .weight = {.layout = format.layout_for(n, k)},
                              .fast_accum = format.fast_accum};
-    const cuda::Problem problem = cuda::problem_of(cuda::product_of(outline), Context{});
+    const cuda::Problem problem = cuda::problem_of(cuda::product_of(gemm_of(outline)), Context{});
     if (loop == "all") {  // That the model does not rule out.
       const double limit = 1.3 * cuda::expected_microseconds(cuda::choose_plan(problem), problem);
       for (const layout::Tiling& tiling :
@@ -308,7 +308,7 @@ void sweep(const Format& format, const std::vector<Point>& points) {
                             .y = y,
                             .quantized_x = format.is_given ? input.quantized : ActivationView{},
                             .fast_accum = format.fast_accum};
-      cuda::launch_product(cuda::product_of(call), plan, static_cast<std::byte*>(scratch),
+      cuda::launch_product(cuda::product_of(gemm_of(call)), plan, static_cast<std::byte*>(scratch),
                            problem.architecture, context);
     });
     compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(input, layer.rows,

@@ -10,26 +10,14 @@
 namespace needlefish {
 
 const Backend& backend_of(DeviceFamily family) {
-  static constexpr Backend kCpu{
-      cpu::kLayoutVersion,
-      cpu::packed_bytes,
-      cpu::pack,
-      cpu::unpack,
-      [](const LinearCall& call, const Context& context) { cpu::linear(call, context); },
-      cpu::quantize_activations,
-      [](const GroupedCall& call, const Context& context) { cpu::grouped_linear(call, context); },
-      cpu::expert_block};
+  static constexpr Backend kCpu{cpu::kLayoutVersion, cpu::packed_bytes, cpu::pack,
+                                cpu::unpack,         cpu::linear,       cpu::quantize_activations,
+                                cpu::grouped_linear, cpu::expert_block};
   if (family == DeviceFamily::kCpu) return kCpu;
 #ifdef NEEDLEFISH_HAS_CUDA
   static constexpr Backend kCuda{
-      cuda::kLayoutVersion,
-      cuda::packed_bytes,
-      cuda::pack,
-      cuda::unpack,
-      [](const LinearCall& call, const Context& context) { cuda::linear(call, context); },
-      cuda::quantize_activations,
-      [](const GroupedCall& call, const Context& context) { cuda::grouped_linear(call, context); },
-      cuda::expert_block};
+      cuda::kLayoutVersion, cuda::packed_bytes,         cuda::pack,           cuda::unpack,
+      cuda::linear,         cuda::quantize_activations, cuda::grouped_linear, cuda::expert_block};
   return kCuda;
 #else
   refuse("the device must be cpu in a build without NEEDLEFISH_BUILD_CUDA, got ", family);

@@ -3,10 +3,10 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 #include "core/expert_block.h"
-#include "needlefish/experts.h"
-#include "needlefish/linear.h"
+#include "core/gemm.h"
 
 namespace needlefish {
 
@@ -15,10 +15,10 @@ struct Backend {
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
-  void (*linear)(const LinearCall&, const Context&);
+  void (*linear)(const Gemm&, const Context&, std::string_view configuration);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
                                const Context&);
-  void (*grouped_linear)(const GroupedCall&, const Context&);
+  void (*grouped_linear)(const GroupedGemm&, const Context&, std::string_view configuration);
   void (*expert_block)(const ExpertBlockCall&, const Context&);
 };
 

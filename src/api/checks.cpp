@@ -22,7 +22,7 @@ void check_pointer(std::string_view operation, std::string_view name, const void
           " bytes, got an address that is off by ", excess);
 }
 
-// All but x's data.
+// Checks the weight, and the shape and type of x.
 void check_operands(std::string_view operation, const MatrixView& x, const PackedView& weight,
                     const Context& context) {
   const PackedLayout& layout = weight.layout;
@@ -55,12 +55,15 @@ void check_activations(std::string_view operation, const Scheme& scheme, const A
   }
 }
 
-void check_x(std::string_view operation, const MatrixView& x, const ActivationView& quantized,
-             const Scheme& scheme) {
-  if (quantized.codes == nullptr) {
-    check_pointer(operation, "x", x.data, size_of(x.type));
+// Checks the data that x has, or the codes that stand in for it.
+void check_prologue(std::string_view operation, const MatrixView& x, const Scheme& scheme,
+                    const Prologue& prologue) {
+  const auto& [quantized_x] = prologue;
+  if (x.rows == 0) return;  // An empty array need have no address.
+  if (prologue.has_codes()) {
+    check_activations(operation, scheme, quantized_x, x.rows);
   } else {
-    check_activations(operation, scheme, quantized, x.rows);
+    check_pointer(operation, "x", x.data, size_of(x.type));
   }
 }
 
@@ -72,22 +75,30 @@ void check_output_scale(OutputScale output, DeviceFamily family) {
           "linear: the zero point of y must be from -128 to 127, got ", output.zero_point);
 }
 
-void check_activation(std::string_view operation, std::int64_t n, Activation activation) {
-  require(!is_gated(activation) || n % 2 == 0, operation,
-          ": a gated activation needs an even N, got ", n);
+void check_epilogue(std::string_view operation, const MatrixView& x, const PackedLayout& layout,
+                    const Epilogue& epilogue) {
+  const auto& [bias, activation, output_scale] = epilogue;
+  require(!is_gated(activation) || layout.info.n % 2 == 0, operation,
+          ": a gated activation needs an even N, got ", layout.info.n);
+  if (output_scale) check_output_scale(*output_scale, layout.family);
+  if (bias != nullptr && x.rows > 0) check_pointer(operation, "the bias", bias, size_of(x.type));
 }
 
-// All but x's data.
-void check_experts(std::string_view operation, const MatrixView& x, const ExpertLayer& layer,
-                   Activation activation, const Context& context) {
-  const ExpertsView& experts = layer.experts;
+void check_y(std::string_view operation, const MatrixView& x, const void* y,
+             const Epilogue& epilogue) {
+  if (x.rows > 0) check_pointer(operation, "y", y, epilogue.output_scale ? 1 : size_of(x.type));
+}
+
+// Checks a layer of experts, but not the data of x or y.
+void check_experts(std::string_view operation, const MatrixView& x, const ExpertsView& experts,
+                   const Epilogue& epilogue, const Context& context) {
   const std::size_t stride = expert_stride(experts.layout);
   require(experts.bytes.size() % stride == 0, operation, ": there must be ", stride,
           " bytes for each expert, got ", experts.bytes.size(), " in all");
   check_expert_count(operation, experts.size());
   check_operands(operation, x, experts[0], context);
-  check_activation(operation, experts.layout.info.n, activation);
-  if (layer.bias != nullptr) check_pointer(operation, "the bias", layer.bias, size_of(x.type));
+  check_epilogue(operation, x, experts.layout, epilogue);
+  require(!epilogue.output_scale, operation, ": y must have x's type, got a scale for int8");
 }
 
 }  // namespace
@@ -129,37 +140,36 @@ void check_packed(std::string_view operation, const PackedView& packed) {
   check_pointer(operation, "the packed weight", packed.bytes.data(), kPackedAlignment);
 }
 
-void check_linear(const LinearCall& call, const Context& context) {
-  const MatrixView& x = call.x;
-  check_operands("linear", x, call.weight, context);
-  check_activation("linear", call.weight.layout.info.n, call.activation);
-  if (call.output_scale) check_output_scale(*call.output_scale, context.family);
-  if (x.rows == 0) return;  // An empty array need have no address.
-  check_x("linear", x, call.quantized_x, call.weight.layout.info.scheme);
-  check_pointer("linear", "y", call.y, call.output_scale ? 1 : size_of(x.type));
-  if (call.bias != nullptr) check_pointer("linear", "the bias", call.bias, size_of(x.type));
+void check_linear(const Gemm& call, const Context& context) {
+  constexpr std::string_view kOperation = "linear";
+  const PackedLayout& layout = call.weight.layout;
+  check_operands(kOperation, call.x, call.weight, context);
+  check_epilogue(kOperation, call.x, layout, call.options.epilogue);
+  check_prologue(kOperation, call.x, layout.info.scheme, call.options.prologue);
+  check_y(kOperation, call.x, call.y, call.options.epilogue);
 }
 
-void check_grouped_linear(const GroupedCall& call, const Context& context) {
+void check_grouped_linear(const GroupedGemm& call, const Context& context) {
   constexpr std::string_view kOperation = "grouped_linear";
-  check_experts(kOperation, call.x, {call.experts, call.bias}, call.activation, context);
+  check_experts(kOperation, call.x, call.experts, call.options.epilogue, context);
   check_pointer(kOperation, "offsets", call.offsets, alignof(std::int32_t));
-  if (call.x.rows == 0) return;
-  check_x(kOperation, call.x, call.quantized_x, call.experts.layout.info.scheme);
-  check_pointer(kOperation, "y", call.y, size_of(call.x.type));
+  check_prologue(kOperation, call.x, call.experts.layout.info.scheme, call.options.prologue);
+  check_y(kOperation, call.x, call.y, call.options.epilogue);
 }
 
 void check_expert_block(const ExpertBlockCall& call, const Context& context) {
   constexpr std::string_view kOperation = "Experts";
-  check_experts(kOperation, call.x, call.gate_up, call.activation, context);
+  const ExpertsView& gate_up = call.gate_up.experts;
+  const ExpertsView& down = call.down.experts;
+  check_experts(kOperation, call.x, gate_up, call.gate_up.options.epilogue, context);
   MatrixView hidden = call.x;
-  hidden.columns = output_columns(call.gate_up.experts.layout.info.n, call.activation);
-  require(call.down.experts.layout.info.k == hidden.columns, kOperation,
-          ": down must have K = ", hidden.columns, ", got ", call.down.experts.layout.info.k);
-  check_experts(kOperation, hidden, call.down, Activation::kNone, context);
-  require(call.down.experts.size() == call.gate_up.experts.size(), kOperation,
-          ": gate_up and down must have as many experts, got ", call.gate_up.experts.size(),
-          " and ", call.down.experts.size());
+  hidden.columns = output_columns(gate_up.layout, call.gate_up.options);
+  require(down.layout.info.k == hidden.columns, kOperation, ": down must have K = ", hidden.columns,
+          ", got ", down.layout.info.k);
+  check_experts(kOperation, hidden, down, call.down.options.epilogue, context);
+  require(down.size() == gate_up.size(), kOperation,
+          ": gate_up and down must have as many experts, got ", gate_up.size(), " and ",
+          down.size());
   const std::int64_t choices = call.weights.columns;
   require(choices <= kMaxChoices && call.x.rows * choices <= kMaxRows, kOperation,
           ": there may be ", kMaxChoices, " choices for a token and ", kMaxRows, " in all, got ",

@@ -4,8 +4,7 @@
 #include <string_view>
 
 #include "core/expert_block.h"
-#include "needlefish/experts.h"
-#include "needlefish/linear.h"
+#include "core/gemm.h"
 #include "needlefish/packed_weight.h"
 
 namespace needlefish {
@@ -14,19 +13,18 @@ void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily
 void check_expert_count(std::string_view operation, std::int64_t count);
 void check_layout(std::string_view operation, const PackedLayout& layout);
 
-// The layout, and the size and alignment of the bytes.
+// Checks the layout, and the size and alignment of the bytes.
 void check_packed(std::string_view operation, const PackedView& packed);
 
-// All that linear() checks. After it, a call with at least one row may go to its back end.
-void check_linear(const LinearCall& call, const Context& context);
-
-// Likewise for these. The values of offsets and indices are the back end's to check.
-void check_grouped_linear(const GroupedCall& call, const Context& context);
+// A call that has passed its check may go to its back end, which must still check the values of
+// any offsets and indices.
+void check_linear(const Gemm& call, const Context& context);
+void check_grouped_linear(const GroupedGemm& call, const Context& context);
 void check_expert_block(const ExpertBlockCall& call, const Context& context);
 void check_quantize_activations(const MatrixView& x, const PackedView& weight,
                                 const ActivationBuffers& out, const Context& context);
 
-// That the scheme has quantised activations at all.
+// Checks that the scheme has quantised activations.
 void check_quantizes(std::string_view operation, const Scheme& scheme);
 
 }  // namespace needlefish

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "api/backend.h"
 #include "api/checks.h"
 #include "core/checks.h"
 #include "core/column_plan.h"
@@ -45,11 +44,6 @@ PackedView ExpertsView::operator[](std::int64_t expert) const {
   require(expert >= 0 && expert < size(), "experts: an index must be from 0 to ", size() - 1,
           ", got ", expert);
   return {layout, bytes.subspan(expert * expert_stride(layout), packed_bytes(layout))};
-}
-
-void grouped_linear(const GroupedCall& call, const Context& context) {
-  check_grouped_linear(call, context);
-  backend_of(context.family).grouped_linear(call, context);
 }
 
 }  // namespace needlefish

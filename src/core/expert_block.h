@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "needlefish/experts.h"
+#include "core/gemm.h"
 
 namespace needlefish {
 
@@ -15,7 +15,7 @@ inline constexpr std::int64_t kMaxChoices = kMaxExperts;
 
 struct ExpertLayer {
   ExpertsView experts;
-  const void* bias = nullptr;  // [E, N] of x's type; optional.
+  GemmOptions options{};  // The block takes float x, so the prologue has no codes.
 };
 
 struct ExpertBlockCall {
@@ -25,9 +25,7 @@ struct ExpertBlockCall {
   MatrixView weights;  // [T, choices]
   ExpertLayer gate_up;
   ExpertLayer down;
-  Activation activation = Activation::kSwiglu;
   void* y = nullptr;  // [T, N of down] of x's type, and aligned to 16 bytes.
-  bool fast_accum = false;
 };
 
 }  // namespace needlefish

@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "core/expert_block.h"
-#include "needlefish/experts.h"
-#include "needlefish/linear.h"
+#include "core/gemm.h"
 
 namespace needlefish::cpu {
 
@@ -23,8 +22,8 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 
 // `instruction_set`, unless empty, names one of instruction_sets() to run in place of the usual
 // one.
-void linear(const LinearCall& call, const Context& context, std::string_view instruction_set = {});
-void grouped_linear(const GroupedCall& call, const Context& context,
+void linear(const Gemm& call, const Context& context, std::string_view instruction_set = {});
+void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view instruction_set = {});
 
 void expert_block(const ExpertBlockCall& call, const Context& context);

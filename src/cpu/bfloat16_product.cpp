@@ -52,7 +52,7 @@ double least_safe_input(const PackedView& weight) {
 
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
-  Bfloat16Product(const LinearCall& call, const TileKernel& tile_kernel,
+  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel,
                   const ExpansionKernels& expansion)
       : TiledProduct(call, tile_kernel, expansion, call.weight.layout.slots), x_(call.x) {}
 
@@ -89,7 +89,7 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 
 }  // namespace
 
-AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
+AlikeRows find_alike_rows(const Gemm& call, std::int64_t first) {
   const MatrixView& x = call.x;
   const WeightInfo& info = call.weight.layout.info;
   if (x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
@@ -108,7 +108,7 @@ AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
   return {{first, end - first}, suited};
 }
 
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set) {
+std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
   return std::make_unique<Bfloat16Product>(
       call, has_nibbles ? set.bfloat16->nibbles : set.bfloat16->bfloat16, set.floats->expansion);

@@ -55,7 +55,7 @@ std::span<float> on_pairs(std::span<float> values) {
   return results;
 }
 
-// In place. Returns the results, which are the first half if it is gated.
+// Applies the activation in place. Returns the results, which fill half of `values` if it is gated.
 std::span<float> activate(std::span<float> values, Activation activation) {
   switch (activation) {
     case Activation::kNone:
@@ -91,34 +91,36 @@ void apply_channel_scales(const PackedView& weight, const Sections& sections,
   }
 }
 
-void store(const LinearCall& call, std::int64_t row, std::int64_t first_channel,
+void store(const Gemm& call, std::int64_t row, std::int64_t first_channel,
            std::span<const float> values) {
+  const auto& [bias, activation, output_scale] = call.options.epilogue;
   const std::int64_t first =
-      output_columns(row * call.weight.layout.info.n + first_channel, call.activation);
-  if (!call.output_scale) return store_floats(call.y, call.x.type, first, values);
+      output_columns(row * call.weight.layout.info.n + first_channel, activation);
+  if (!output_scale) return store_floats(call.y, call.x.type, first, values);
   int nans = 0;  // With no early exit the loop vectorises.
   for (const float value : values) nans |= static_cast<int>(std::isnan(value));
   require(nans == 0, "linear: an int8 y cannot hold NaN, got one in row ", row);
-  encode(values, layout::TokenCode::kInt8, 1 / call.output_scale->scale,
-         call.output_scale->zero_point,
+  encode(values, layout::TokenCode::kInt8, 1 / output_scale->scale, output_scale->zero_point,
          {static_cast<std::uint8_t*>(call.y) + first, values.size()});
 }
 
 }  // namespace
 
-void finish_block(const LinearCall& call, const Sections& sections, std::int64_t panel,
+void finish_block(const Gemm& call, const Sections& sections, std::int64_t panel,
                   std::int64_t first_row, std::span<RowSums> sums, const float* token_scales) {
   const Range channels = part_of({0, call.weight.layout.info.n}, kPanelChannels, panel);
+  const Epilogue& epilogue = call.options.epilogue;
   std::array<float, kPanelChannels> bias{};
-  if (call.bias != nullptr) {
-    load_floats(call.bias, call.x.type, channels.first, 1, std::span(bias).first(channels.count));
+  if (epilogue.bias != nullptr) {
+    load_floats(epilogue.bias, call.x.type, channels.first, 1,
+                std::span(bias).first(channels.count));
   }
   for (std::int64_t row = 0; row < std::ssize(sums); ++row) {
     const std::span values = std::span(sums[row].values).first(channels.count);
     apply_channel_scales(call.weight, sections, channels.first, values);
     const float token_scale = token_scales[row];
     for (std::size_t i = 0; i < values.size(); ++i) values[i] = values[i] * token_scale + bias[i];
-    store(call, first_row + row, channels.first, activate(values, call.activation));
+    store(call, first_row + row, channels.first, activate(values, epilogue.activation));
   }
 }
 

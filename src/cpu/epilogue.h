@@ -1,4 +1,4 @@
-// From a block's sums to y: scales, bias, activation and rounding.
+// The epilogue turns a block's accumulators into y: scales, bias, activation and rounding.
 #pragma once
 
 #include <array>
@@ -14,8 +14,8 @@ struct alignas(kCacheLine) RowSums {
   std::array<float, kPanelChannels> values;
 };
 
-// `sums` and `token_scales` are of the rows from `first_row` on. Overwrites the sums.
-void finish_block(const LinearCall& call, const Sections& sections, std::int64_t panel,
+// Writes one block of y, and overwrites `sums`. Those and `token_scales` start at `first_row`.
+void finish_block(const Gemm& call, const Sections& sections, std::int64_t panel,
                   std::int64_t first_row, std::span<RowSums> sums, const float* token_scales);
 
 }  // namespace needlefish::cpu

@@ -40,7 +40,7 @@ struct Routes {
   std::vector<std::int32_t> row_of_choice;  // [T][choices]
 };
 
-// Contiguous and uninitialised.
+// A contiguous matrix that starts out uninitialised.
 struct Rows {
   Rows(FloatType type, std::int64_t rows, std::int64_t columns)
       : bytes(std::make_unique_for_overwrite<std::byte[]>(rows * columns * size_of(type))),
@@ -56,8 +56,8 @@ class Block {
       : call_(call), context_(context), routes_(call), choices_(call.weights.columns) {}
 
   void run() const {
-    const Rows hidden = multiply(gather(), call_.gate_up, call_.activation);
-    add_up(multiply(hidden, call_.down, Activation::kNone));
+    const Rows hidden = multiply(gather(), call_.gate_up);
+    add_up(multiply(hidden, call_.down));
   }
 
  private:
@@ -76,12 +76,10 @@ class Block {
     return rows;
   }
 
-  [[nodiscard]] Rows multiply(const Rows& x, const ExpertLayer& layer,
-                              Activation activation) const {
-    Rows y(x.view.type, x.view.rows, output_columns(layer.experts.layout.info.n, activation));
+  [[nodiscard]] Rows multiply(const Rows& x, const ExpertLayer& layer) const {
+    Rows y(x.view.type, x.view.rows, output_columns(layer.experts.layout, layer.options));
     cpu::grouped_linear(
-        {x.view, layer.experts, routes_.offsets.data(), layer.bias, activation, y.bytes.get()},
-        context_);
+        {x.view, layer.experts, routes_.offsets.data(), y.bytes.get(), layer.options}, context_);
     return y;
   }
 

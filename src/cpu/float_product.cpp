@@ -56,7 +56,7 @@ float widen(const Token& token, const Scheme& scheme, float* values) {
 
 class FloatProduct final : public Product {
  public:
-  FloatProduct(const LinearCall& call, const FloatKernels& kernels, bool batch_invariant)
+  FloatProduct(const Gemm& call, const FloatKernels& kernels, bool batch_invariant)
       : call_(call),
         kernels_(kernels),
         rows_for_codes_(batch_invariant ? 0 : kernels.most_rows_for_codes),
@@ -85,7 +85,7 @@ class FloatProduct final : public Product {
     float* const values = padded.data() - kNoColumn;
     const Scheme& scheme = call_.weight.layout.info.scheme;
     std::optional<TokenReader> tokens;
-    if (quantizes_activations(scheme)) tokens.emplace(x, call_.weight, call_.quantized_x);
+    if (quantizes_activations(scheme)) tokens.emplace(x, call_.weight, call_.options.prologue);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
       if (tokens) {
         token_scales[row] = widen(tokens->read(pass_first + row), scheme, values);
@@ -186,7 +186,7 @@ class FloatProduct final : public Product {
     return codes;
   }
 
-  const LinearCall& call_;
+  const Gemm& call_;
   const FloatKernels& kernels_;
   // Up to this many rows decode in registers, where the order of sums depends on their number.
   std::int64_t rows_for_codes_;
@@ -201,7 +201,7 @@ class FloatProduct final : public Product {
 
 }  // namespace
 
-std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels,
+std::unique_ptr<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
                                             bool batch_invariant) {
   return std::make_unique<FloatProduct>(call, kernels, batch_invariant);
 }

@@ -19,7 +19,7 @@ namespace {
 
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
-  IntegerProduct(const LinearCall& call, const IntegerWidthKernels& kernels,
+  IntegerProduct(const Gemm& call, const IntegerWidthKernels& kernels,
                  const ExpansionKernels& expansion)
       : TiledProduct(call, kernels.tiles, expansion, count_runs(call.weight.layout)),
         call_(call),
@@ -29,7 +29,7 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
         run_terms_(std::make_unique_for_overwrite<std::int32_t[]>(pass_rows * runs)) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
-    TokenReader reader(call_.x, weight, call_.quantized_x);
+    TokenReader reader(call_.x, weight, call_.options.prologue);
     std::vector<std::int8_t> ordered(sections.positions);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
       const Token token = reader.read(pass_first + row);
@@ -98,7 +98,7 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
     }
   }
 
-  const LinearCall& call_;
+  const Gemm& call_;
   const Scheme& scheme_;
   const IntegerWidthKernels& kernels_;
   // Of a pass.
@@ -108,7 +108,7 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
 
 }  // namespace
 
-std::unique_ptr<Product> make_integer_product(const LinearCall& call, const InstructionSet& set) {
+std::unique_ptr<Product> make_integer_product(const Gemm& call, const InstructionSet& set) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
   return std::make_unique<IntegerProduct>(
       call, has_nibbles ? set.integers->nibbles : set.integers->bytes, set.floats->expansion);

@@ -10,24 +10,47 @@
 #include "cpu/schedule.h"
 
 namespace needlefish::cpu {
+namespace {
 
-void linear(const LinearCall& call, const Context& context, std::string_view instruction_set) {
+// A null pointer stays null.
+const void* advance(const void* data, std::int64_t bytes) {
+  return data == nullptr ? nullptr : static_cast<const std::byte*>(data) + bytes;
+}
+
+// The options of the expert whose rows start at `first_row`.
+GemmOptions options_of_expert(const GroupedGemm& call, std::int64_t expert,
+                              std::int64_t first_row) {
+  const WeightInfo& info = call.experts.layout.info;
+  GemmOptions options = call.options;
+  auto& [quantized_x] = options.prologue;
+  auto& [bias, activation, output_scale] = options.epilogue;
+  if (options.prologue.has_codes()) {
+    quantized_x.codes += first_row * info.k;
+    quantized_x.scales +=
+        scale_index(first_row, 0, activation_groups(info), quantized_x.scale_pitch);
+    if (quantized_x.zero_points != nullptr) quantized_x.zero_points += first_row;
+  }
+  bias = advance(bias, expert * info.n * size_of(call.x.type));
+  return options;
+}
+
+}  // namespace
+
+void linear(const Gemm& call, const Context& context, std::string_view instruction_set) {
   run_together({&call, 1}, find_instruction_set(instruction_set), context);
 }
 
-void grouped_linear(const GroupedCall& call, const Context& context,
+void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view instruction_set) {
   const MatrixView& x = call.x;
-  const std::int64_t n = call.experts.layout.info.n;
   const std::int64_t element_size = size_of(x.type);
-  const std::int64_t y_row_size = output_columns(n, call.activation) * element_size;
+  const std::int64_t y_row_size = output_columns(call.experts.layout, call.options) * element_size;
   auto* const y = static_cast<std::byte*>(call.y);
-  const auto* const bias = static_cast<const std::byte*>(call.bias);
   const std::int64_t experts = call.experts.size();
   const std::size_t stride = expert_stride(call.experts.layout);
   PackedView weight = call.experts[0];
 
-  std::vector<LinearCall> calls;
+  std::vector<Gemm> calls;
   std::int64_t begin = 0;
   for (std::int64_t expert = 0; expert < experts; ++expert) {
     const std::int64_t end = call.offsets[expert];
@@ -36,19 +59,10 @@ void grouped_linear(const GroupedCall& call, const Context& context,
             " rows, got ", end, " after ", begin, " for expert ", expert);
     if (end == begin) continue;
     MatrixView rows = x;
-    if (x.data != nullptr)
-      rows.data = static_cast<const std::byte*>(x.data) + begin * x.row_stride * element_size;
+    rows.data = advance(x.data, begin * x.row_stride * element_size);
     rows.rows = end - begin;
     weight.bytes = call.experts.bytes.subspan(expert * stride, weight.bytes.size());
-    calls.push_back({rows, weight, bias == nullptr ? nullptr : bias + expert * n * element_size,
-                     call.activation, y + begin * y_row_size});
-    if (ActivationView given = call.quantized_x; given.codes != nullptr) {
-      given.codes += begin * x.columns;
-      given.scales +=
-          scale_index(begin, 0, activation_groups(weight.layout.info), given.scale_pitch);
-      if (given.zero_points != nullptr) given.zero_points += begin;
-      calls.back().quantized_x = given;
-    }
+    calls.push_back({rows, weight, y + begin * y_row_size, options_of_expert(call, expert, begin)});
     begin = end;
   }
   run_together(calls, find_instruction_set(instruction_set), context);

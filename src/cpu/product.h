@@ -6,9 +6,9 @@
 #include <memory>
 #include <span>
 
+#include "core/gemm.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/packed_layout.h"
-#include "needlefish/linear.h"
 
 namespace needlefish::cpu {
 
@@ -60,7 +60,7 @@ inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernel
   return multiplies_integers(scheme) ? kernels.to_words : kernels.to_bytes;
 }
 
-std::unique_ptr<Product> make_float_product(const LinearCall& call, const FloatKernels& kernels,
+std::unique_ptr<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
                                             bool batch_invariant);
 
 // Rows of x that all suit the bfloat16 product, or of which none does.
@@ -70,10 +70,10 @@ struct AlikeRows {
 };
 
 // As many as there are, from `first` on.
-AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first);
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set);
+AlikeRows find_alike_rows(const Gemm& call, std::int64_t first);
+std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set);
 
 // For schemes that multiplies_integers() accepts.
-std::unique_ptr<Product> make_integer_product(const LinearCall& call, const InstructionSet& set);
+std::unique_ptr<Product> make_integer_product(const Gemm& call, const InstructionSet& set);
 
 }  // namespace needlefish::cpu

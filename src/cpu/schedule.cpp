@@ -29,8 +29,8 @@ Range parts_of(std::int64_t count, std::int64_t size, std::int64_t begin, std::i
   return {begin * size, std::min(end * size, count) - begin * size};
 }
 
-std::unique_ptr<Product> make_product(const LinearCall& call, const InstructionSet& set,
-                                      bool in_bfloat16, bool batch_invariant) {
+std::unique_ptr<Product> make_product(const Gemm& call, const InstructionSet& set, bool in_bfloat16,
+                                      bool batch_invariant) {
   if (multiplies_integers(call.weight.layout.info.scheme)) return make_integer_product(call, set);
   if (in_bfloat16) return make_bfloat16_product(call, set);
   return make_float_product(call, *set.floats, batch_invariant);
@@ -39,7 +39,7 @@ std::unique_ptr<Product> make_product(const LinearCall& call, const InstructionS
 // Some rows of a call, at one of their passes. Threads may work on it at once.
 class Job {
  public:
-  Job(const LinearCall& call, Range rows, std::unique_ptr<Product> product)
+  Job(const Gemm& call, Range rows, std::unique_ptr<Product> product)
       : call_(&call),
         end_(rows.first + rows.count),
         product_(std::move(product)),
@@ -100,7 +100,7 @@ class Job {
                     divide_up((band + 1) * tiles, bands()));
   }
 
-  const LinearCall* call_;
+  const Gemm* call_;
   std::int64_t end_;  // Of its rows.
   std::unique_ptr<Product> product_;
   RowBlocking blocking_;
@@ -152,8 +152,7 @@ void share_blocks(std::span<Job> jobs, const ParallelFor& threads) {
 
 }  // namespace
 
-void run_together(std::span<const LinearCall> calls, const InstructionSet& set,
-                  const Context& context) {
+void run_together(std::span<const Gemm> calls, const InstructionSet& set, const Context& context) {
   const ParallelFor this_thread;
   const ParallelFor& threads = context.parallel_for;
   std::vector<Job> jobs;
@@ -161,7 +160,7 @@ void run_together(std::span<const LinearCall> calls, const InstructionSet& set,
   while (!calls.empty() || !jobs.empty()) {
     std::int64_t inputs = total(jobs, &Job::inputs);
     while (!calls.empty() && inputs < kRoundInputs) {
-      const LinearCall& call = calls.front();
+      const Gemm& call = calls.front();
       const auto [rows, in_bfloat16] = set.bfloat16 == nullptr ? AlikeRows{{0, call.x.rows}, false}
                                                                : find_alike_rows(call, next_row);
       jobs.emplace_back(call, rows, make_product(call, set, in_bfloat16, context.batch_invariant));

@@ -16,8 +16,8 @@ namespace needlefish::cpu {
 template <typename Input>
 class TiledProduct : public Product {
  public:
-  TiledProduct(const LinearCall& call, const TileKernel& tile_kernel,
-               const ExpansionKernels& expansion, std::int64_t run_count)
+  TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const ExpansionKernels& expansion,
+               std::int64_t run_count)
       : weight(call.weight),
         kernel(tile_kernel),
         sections(weight.layout),

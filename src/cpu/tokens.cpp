@@ -64,9 +64,9 @@ void encode(std::span<const float> values, TokenCode code, float inverse, std::i
   });
 }
 
-TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const ActivationView& given)
+TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue)
     : x_(x),
-      given_(given),
+      given_(prologue.quantized_x),
       code_(token_code(weight.layout.info.scheme.activation)),
       asymmetric_(weight.layout.info.scheme.activation_zero_points),
       prunes_(weight.layout.info.scheme.sparsity == Sparsity::kActivations),
@@ -75,7 +75,7 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Ac
       group_size_(groups_ == 1 ? x.columns : weight.layout.info.scheme.activation_group_size),
       static_scale_(read_static_scale(weight)) {
   scales_.resize(groups_);
-  if (given.codes != nullptr) return;
+  if (prologue.has_codes()) return;
   values_.resize(x.columns);
   codes_.resize(x.columns);
 }

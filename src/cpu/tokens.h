@@ -6,12 +6,12 @@
 #include <span>
 #include <vector>
 
+#include "core/gemm.h"
 #include "layout/token_scale.h"
-#include "needlefish/linear.h"
 
 namespace needlefish::cpu {
 
-// Below this many, waking threads to read them costs more than it saves.
+// With fewer elements of x than this, waking threads to read them costs more than it saves.
 inline constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
 
 struct Extremes {
@@ -19,10 +19,10 @@ struct Extremes {
   float high;
 };
 
-// Of the values and zero. If a value is NaN, one of them is.
+// The least and greatest of the values and zero. If any value is NaN, so is one of the two.
 Extremes find_extremes(std::span<const float> values);
 
-// `inverse` is that of the scale. No product with it is NaN.
+// Rounds values to codes. `inverse` is 1 / scale, and its product with a value is never NaN.
 void encode(std::span<const float> values, layout::TokenCode code, float inverse,
             std::int32_t zero_point, std::span<std::uint8_t> codes);
 
@@ -33,11 +33,11 @@ struct Token {
   std::int32_t zero_point;
 };
 
-// Serves one thread.
+// A reader of quantised rows, for one thread.
 class TokenReader {
  public:
-  // Reads `given` if it has codes, and otherwise quantises x.
-  TokenReader(const MatrixView& x, const PackedView& weight, const ActivationView& given = {});
+  // Reads the prologue's codes if it has any, and otherwise quantises x.
+  TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue = {});
 
   // The result lasts until the next call.
   Token read(std::int64_t row);

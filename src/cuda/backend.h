@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "core/expert_block.h"
-#include "needlefish/experts.h"
-#include "needlefish/linear.h"
+#include "core/gemm.h"
 
 namespace needlefish::cuda {
 
@@ -30,8 +29,8 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
 double folding_share(const PackedView& packed);
 
 // `configuration`, unless empty, names one of configurations() to run in place of the chosen one.
-void linear(const LinearCall& call, const Context& context, std::string_view configuration = {});
-void grouped_linear(const GroupedCall& call, const Context& context,
+void linear(const Gemm& call, const Context& context, std::string_view configuration = {});
+void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view configuration = {});
 
 void expert_block(const ExpertBlockCall& call, const Context& context);
@@ -39,17 +38,17 @@ void expert_block(const ExpertBlockCall& call, const Context& context);
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);
 
-// The names of all that the chooser can return for this layout and device. Each runs any M, N and
-// K.
-std::vector<std::string> configurations(const PackedLayout& layout, int device, bool fast_accum,
-                                        bool is_grouped = false);
+// The names of all configurations that the chooser can return for such a call on this device. Each
+// runs any M, N and K.
+std::vector<std::string> configurations(const PackedLayout& layout, const GemmOptions& options,
+                                        int device, bool is_grouped = false);
 
-// The one that runs M rows in this context.
-std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, const Context& context,
-                                 bool fast_accum);
+// The configuration that runs M rows in this context.
+std::string chosen_configuration(const PackedLayout& layout, const GemmOptions& options,
+                                 std::int64_t m, const Context& context);
 
 // Compiles a configuration into the disk cache. Threads may call it side by side.
-void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration,
-                int device, bool fast_accum);
+void precompile(const PackedLayout& layout, const GemmOptions& options, FloatType x_type,
+                std::string_view configuration, int device);
 
 }  // namespace needlefish::cuda

@@ -43,14 +43,14 @@ struct Scratch {
   std::int64_t offsets;
   std::int64_t places;
   std::int64_t rows;
-  std::int64_t hidden;  // If it is quantised: its codes, and then its scales.
+  std::int64_t hidden;  // A quantised one has its codes first, and then its scales.
   std::int64_t gathered_and_outputs;
-  std::int64_t layers = 0;  // What each of them needs, in turn.
+  std::int64_t layers = 0;  // The scratch memory of each layer, which they use in turn.
 };
 
 // The two layers, and the routes between tokens and their rows.
 struct Block {
-  // Without memory, it can only be planned.
+  // A block with null `memory` can be planned, but not run.
   Block(const ExpertBlockCall& call, const Scratch& scratch, std::byte* memory,
         bool quantizes_hidden) {
     alignas(layout::kLineBytes) static std::byte placeholder;
@@ -61,11 +61,9 @@ struct Block {
               .offsets = reinterpret_cast<int*>(at(scratch.offsets)),
               .places = reinterpret_cast<int*>(at(scratch.places)),
               .rows = reinterpret_cast<int*>(at(scratch.rows))};
-    const auto layer = [&](const ExpertLayer& weights, MatrixView x, ActivationView codes,
-                           Activation activation, std::int64_t y) {
+    const auto layer = [&](const ExpertLayer& weights, MatrixView x, std::int64_t y) {
       x.rows = scratch.choices;
-      return product_of(GroupedCall{x, weights.experts, routes.offsets, weights.bias, activation,
-                                    at(y), call.fast_accum, codes});
+      return product_of(GroupedGemm{x, weights.experts, routes.offsets, at(y), weights.options});
     };
 
     // A quantiser gathers x as it goes. A float x is gathered first.
@@ -73,22 +71,22 @@ struct Block {
     const MatrixView gathered{at(scratch.gathered_and_outputs), call.x.type, 0, call.x.columns,
                               scratch.gathered_pitch / 2};
     Product& first = layers[0];
-    first =
-        layer(call.gate_up, quantizes_x ? call.x : gathered, {}, call.activation, scratch.hidden);
+    first = layer(call.gate_up, quantizes_x ? call.x : gathered, scratch.hidden);
     first.quantizer.gathers = quantizes_x;
     first.routes = routes;
 
     const std::int64_t k = call.down.experts.layout.info.k;
-    ActivationView codes;
+    ExpertLayer down = call.down;
     if (quantizes_hidden) {
       first.operands.quantizes_y = true;
       first.arguments.y_scales = reinterpret_cast<float*>(at(scratch.hidden + scratch.choices * k));
-      codes = {.codes = reinterpret_cast<const std::uint8_t*>(at(scratch.hidden)),
-               .scales = first.arguments.y_scales,
-               .scale_pitch = layout::x_tails_pitch(first.arguments.m)};
+      down.options.prologue.quantized_x = {
+          .codes = reinterpret_cast<const std::uint8_t*>(at(scratch.hidden)),
+          .scales = first.arguments.y_scales,
+          .scale_pitch = layout::x_tails_pitch(first.arguments.m)};
     }
-    layers[1] = layer(call.down, {at(scratch.hidden), call.x.type, 0, k, k}, codes,
-                      Activation::kNone, scratch.gathered_and_outputs);
+    layers[1] =
+        layer(down, {at(scratch.hidden), call.x.type, 0, k, k}, scratch.gathered_and_outputs);
   }
 
   layout::Routes routes{};

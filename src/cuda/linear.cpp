@@ -10,41 +10,42 @@
 namespace needlefish::cuda {
 namespace {
 
-// For a contiguous x. Its type plays no part in which tilings there are, or in which is quickest.
-Product outline_of(const PackedLayout& layout, std::int64_t m, bool fast_accum,
+// A product with a contiguous x and no data, which can be planned but not run. The type of x plays
+// no part in which tilings there are, or in which is quickest.
+Product outline_of(const PackedLayout& layout, const GemmOptions& options, std::int64_t m,
                    FloatType x_type = FloatType::kBFloat16) {
-  return product_of(LinearCall{.x = {nullptr, x_type, m, layout.info.k, layout.info.k},
-                               .weight = {.layout = layout},
-                               .fast_accum = fast_accum});
+  return product_of(Gemm{.x = {nullptr, x_type, m, layout.info.k, layout.info.k},
+                         .weight = {.layout = layout},
+                         .options = options});
 }
 
 }  // namespace
 
-void linear(const LinearCall& call, const Context& context, std::string_view configuration) {
+void linear(const Gemm& call, const Context& context, std::string_view configuration) {
   run_product(product_of(call), context, configuration);
 }
 
-void grouped_linear(const GroupedCall& call, const Context& context,
+void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view configuration) {
   if (call.x.rows > 0) run_product(product_of(call), context, configuration);
 }
 
-std::vector<std::string> configurations(const PackedLayout& layout, int device, bool fast_accum,
-                                        bool is_grouped) {
-  Product product = outline_of(layout, 1, fast_accum);
+std::vector<std::string> configurations(const PackedLayout& layout, const GemmOptions& options,
+                                        int device, bool is_grouped) {
+  Product product = outline_of(layout, options, 1);
   product.operands.is_grouped = is_grouped;
   return configurations(problem_of(product, {.device = device}));
 }
 
-std::string chosen_configuration(const PackedLayout& layout, std::int64_t m, const Context& context,
-                                 bool fast_accum) {
+std::string chosen_configuration(const PackedLayout& layout, const GemmOptions& options,
+                                 std::int64_t m, const Context& context) {
   require(m >= 1, "linear: a configuration is chosen for one row or more, got ", m);
-  return name_of(choose_plan(problem_of(outline_of(layout, m, fast_accum), context)).tiling);
+  return name_of(choose_plan(problem_of(outline_of(layout, options, m), context)).tiling);
 }
 
-void precompile(const PackedLayout& layout, FloatType x_type, std::string_view configuration,
-                int device, bool fast_accum) {
-  const Problem problem = problem_of(outline_of(layout, 1, fast_accum, x_type), {.device = device});
+void precompile(const PackedLayout& layout, const GemmOptions& options, FloatType x_type,
+                std::string_view configuration, int device) {
+  const Problem problem = problem_of(outline_of(layout, options, 1, x_type), {.device = device});
   compile_cached(linear_source(problem.operands, plan_named(configuration, problem).tiling,
                                problem.architecture));
 }

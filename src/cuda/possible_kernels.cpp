@@ -56,15 +56,13 @@ void add_kernels(const Product& product, const Architecture& architecture,
 }  // namespace
 
 std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_type,
-                                           Activation activation, bool fast_accum,
+                                           const GemmOptions& options,
                                            const Architecture& architecture, bool is_grouped) {
   std::vector<KernelSource> kernels;
   for (const auto& [slot_size, slots, gathers] : possible_slots(info)) {
     const PackedLayout packed{DeviceFamily::kCuda, kLayoutVersion, info, slot_size, slots, gathers};
-    Product product = product_of(LinearCall{.x = {.type = x_type},
-                                            .weight = {.layout = packed},
-                                            .activation = activation,
-                                            .fast_accum = fast_accum});
+    Product product =
+        product_of(Gemm{.x = {.type = x_type}, .weight = {.layout = packed}, .options = options});
     product.operands.is_grouped = is_grouped;
     add_kernels(product, architecture, kernels);
   }

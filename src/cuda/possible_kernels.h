@@ -3,18 +3,18 @@
 
 #include <vector>
 
+#include "core/gemm.h"
 #include "cuda/architecture.h"
 #include "cuda/kernel_source.h"
-#include "needlefish/linear.h"
 
 namespace needlefish::cuda {
 
-// All that linear() can launch for such a weight: at any M, with or without a bias, for a float x
-// of any strides, a y that starts at a multiple of 16 bytes, and any count of multiprocessors.
-// If it is grouped, all that grouped_linear() and expert_block() can. Some are listed more than
-// once.
+// Every kernel that linear() can launch for such a weight: at any M, with or without a bias, for a
+// float x of any strides, a y that starts at a multiple of 16 bytes, and any count of
+// multiprocessors. If `is_grouped`, the list is for grouped_linear() and expert_block(). It may
+// name a kernel more than once.
 std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_type,
-                                           Activation activation, bool fast_accum,
+                                           const GemmOptions& options,
                                            const Architecture& architecture,
                                            bool is_grouped = false);
 

@@ -13,7 +13,7 @@ namespace {
 
 using layout::TokenTerms;
 
-// Leaves room for a last tile, in the 32-bit coordinates of the kernels and the copy engine.
+// Leaves room for a last tile, in the 32-bit coordinates of the kernels and TMA.
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
 
 static_assert(kMaxExperts == layout::kMostExperts);
@@ -34,9 +34,9 @@ layout::Activation kernel_activation(Activation activation) {
   return layout::Activation::kNone;
 }
 
-layout::Quantizer quantizer_of(const LinearCall& call, const Sections& sections) {
+layout::Quantizer quantizer_of(const Gemm& call, const Sections& sections) {
   const Scheme& scheme = call.weight.layout.info.scheme;
-  const bool is_given = call.quantized_x.codes != nullptr;
+  const bool is_given = call.options.prologue.has_codes();
   TokenTerms terms =
       scheme.activation_zero_points ? TokenTerms::kScaleAndZeroPoint : TokenTerms::kScale;
   if (scheme.activation_group_size != 0) terms = TokenTerms::kScaleForEachRecord;
@@ -75,33 +75,36 @@ int alignment_of_rows(const void* y, std::int64_t columns) {
   return rows_are_aligned(y, 2 * columns, 4) ? 4 : 2;
 }
 
-Product product_of(const LinearCall& call) {
+Product product_of(const Gemm& call) {
+  const auto& [prologue, epilogue, fast_accum] = call.options;
+  const auto& [quantized_x] = prologue;
+  const auto& [bias, activation, output_scale] = epilogue;  // The checks refuse an output_scale.
   const PackedView& weight = call.weight;
   const Sections sections(weight.layout);
   const std::int64_t n = weight.layout.info.n;
   MatrixView x = call.x;
-  if (call.quantized_x.codes != nullptr) {
-    x = {call.quantized_x.codes, x.type, x.rows, x.columns, x.columns, 1};
+  if (prologue.has_codes()) {
+    x = {quantized_x.codes, x.type, x.rows, x.columns, x.columns, 1};
   }
   Product product{
-      .operands = sections.operands(x.type, call.fast_accum),
+      .operands = sections.operands(x.type, fast_accum),
       .arguments = {.records = section<layout::u8>(weight, 0),
                     .channel_scales = section<float>(weight, sections.channel_scales),
                     .channel_extras = section<layout::u32>(weight, sections.channel_extras),
-                    .bias = static_cast<const layout::u16*>(call.bias),
+                    .bias = static_cast<const layout::u16*>(bias),
                     .y = static_cast<layout::u16*>(call.y),
                     .m = static_cast<int>(x.rows),
                     .n = static_cast<int>(n),
                     .k = static_cast<int>(sections.positions),
                     .strip_records = static_cast<int>(sections.strip_records)},
       .rows = rows_in_order(x),
-      .given = call.quantized_x,
+      .given = quantized_x,
       .quantizer = quantizer_of(call, sections),
       .static_scale = section<layout::TokenScale>(weight, sections.static_scale)};
-  product.operands.activation = kernel_activation(call.activation);
-  product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, call.activation));
+  product.operands.activation = kernel_activation(activation);
+  product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, activation));
   // Nothing says that the caller's own codes are 2:4.
-  if (call.quantized_x.codes != nullptr) product.operands.x_is_pruned = false;
+  if (prologue.has_codes()) product.operands.x_is_pruned = false;
   if (sections.has_traits()) {
     product.arguments.strip_traits = section<layout::u32>(weight, sections.strip_traits);
   }
@@ -112,15 +115,9 @@ Product product_of(const LinearCall& call) {
   return product;
 }
 
-Product product_of(const GroupedCall& call) {
+Product product_of(const GroupedGemm& call) {
   const auto& [layout, bytes] = call.experts;
-  Product product = product_of(LinearCall{.x = call.x,
-                                          .weight = {layout, bytes},
-                                          .bias = call.bias,
-                                          .activation = call.activation,
-                                          .y = call.y,
-                                          .quantized_x = call.quantized_x,
-                                          .fast_accum = call.fast_accum});
+  Product product = product_of(Gemm{call.x, {layout, bytes}, call.y, call.options});
   product.operands.is_grouped = true;
   product.arguments.experts = {call.offsets, static_cast<int>(call.experts.size()),
                                static_cast<std::int64_t>(expert_stride(layout))};

@@ -184,7 +184,7 @@ void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context) {
   const Architecture architecture = architecture_of(context.device);
   const ContextGuard guard(context.device);
-  Product product = product_of(LinearCall{.x = x, .weight = weight});
+  Product product = product_of(Gemm{.x = x, .weight = weight});
   product.quantizer.widens = false;
   const layout::SourceRows rows = rows_in_order(x);
   launch_quantizer({.rows = rows,

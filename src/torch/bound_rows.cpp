@@ -5,17 +5,19 @@
 #include <atomic>
 #include <optional>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "api/backend.h"
 #include "api/checks.h"
 #include "core/errors.h"
+#include "core/names.h"
 #include "torch/captures.h"
 
 namespace needlefish::binding {
 namespace {
 
-// Read by each call, so that it also holds for code that was compiled before it was set.
+// Each call reads the mode, so that it also holds for code that was compiled before it was set.
 std::atomic<bool> batch_invariant = false;
 
 void set_batch_invariant(bool mode) { batch_invariant = mode; }
@@ -103,15 +105,36 @@ MatrixView BoundRows::floats(std::int64_t k) {
   return x;
 }
 
-std::pair<MatrixView, ActivationView> BoundRows::floats_or_codes(
-    const WeightInfo& info, const std::optional<TokenTensors>& tokens) {
+Gemm BoundRows::gemm(const Tensor& packed, const Text& layout, const OptionArguments& given) {
+  Gemm call{.weight = weight(packed, layout), .options = {.fast_accum = given.fast_accum}};
+  const WeightInfo& info = call.weight.layout.info;
+  std::tie(call.x, call.options.prologue) = prologue(info, given);
+  call.options.epilogue = epilogue(call.x.type, given, "[N]", {info.n});
+  return call;
+}
+
+GroupedGemm BoundRows::grouped_gemm(const Tensor& packed, const Text& layout, const Tensor& offsets,
+                                    const OptionArguments& given) {
+  GroupedGemm call{.experts = experts("weight", packed, layout),
+                   .options = {.fast_accum = given.fast_accum}};
+  const WeightInfo& info = call.experts.layout.info;
+  const std::int64_t count = packed.size(0);
+  std::tie(call.x, call.options.prologue) = prologue(info, given);
+  call.offsets = array<std::int32_t>("offsets", offsets, ScalarType::Int, "[E]", {count});
+  call.options.epilogue = epilogue(call.x.type, given, "[E, N]", {count, info.n});
+  return call;
+}
+
+std::pair<MatrixView, Prologue> BoundRows::prologue(const WeightInfo& info,
+                                                    const OptionArguments& given) {
+  const std::optional<TokenTensors>& tokens = given.tokens;
   if (!tokens) return {floats(info.k), {}};
   const MatrixView x = sized(info.k, float_type(operation_, "the dtype of x", tokens->y_type));
   check_quantizes(operation_, info.scheme);
   require(tokens->zero_points.has_value() == info.scheme.activation_zero_points, operation_,
           ": x must have zero_points exactly if the scheme ends in -azp, got ",
           tokens->zero_points ? "some" : "None", " with ", info.scheme);
-  ActivationView given{
+  ActivationView quantized{
       array<std::uint8_t>("the codes of x", x_, code_type(info.scheme), "[..., K]", x_.sizes())};
 
   constexpr std::string_view kScales = "the scales of x";
@@ -119,20 +142,34 @@ std::pair<MatrixView, ActivationView> BoundRows::floats_or_codes(
   check_array(kScales, scales, ScalarType::Float, "[..., groups]", shape(activation_groups(info)));
   if (scales.strides().back() == x.rows &&
       common_row_stride(scales.sizes(), scales.strides()) == 1) {
-    given.scale_pitch = x.rows;
-    given.scales = static_cast<const float*>(scales.const_data_ptr());
+    quantized.scale_pitch = x.rows;
+    quantized.scales = static_cast<const float*>(scales.const_data_ptr());
   } else {
-    given.scales = static_cast<const float*>(contiguous_data(scales));
+    quantized.scales = static_cast<const float*>(contiguous_data(scales));
   }
   if (tokens->zero_points) {
-    given.zero_points = array<std::int32_t>("the zero_points of x", *tokens->zero_points,
-                                            ScalarType::Int, "[..., 1]", shape(1));
+    quantized.zero_points = array<std::int32_t>("the zero_points of x", *tokens->zero_points,
+                                                ScalarType::Int, "[..., 1]", shape(1));
   }
-  return {x, given};
+  return {x, {quantized}};
 }
 
-PackedView BoundRows::weight(std::string_view name, const Tensor& packed,
-                             const Text& layout) const {
+Epilogue BoundRows::epilogue(FloatType type, const OptionArguments& given, std::string_view axes,
+                             Sizes sizes) {
+  return {.bias = bias("bias", given.bias, scalar_type(type), axes, sizes),
+          .activation = given.activation ? parse_activation(operation_, *given.activation)
+                                         : Activation::kNone};
+}
+
+PackedView BoundRows::weight(const Tensor& packed, const Text& layout) const {
+  const PackedView view = packed_view("weight", packed, layout);
+  require(packed.dim() == 1, operation_,
+          ": weight must be [N, K], got experts; index one, or call grouped_linear");
+  return view;
+}
+
+PackedView BoundRows::packed_view(std::string_view name, const Tensor& packed,
+                                  const Text& layout) const {
   check_operand(name, packed);
   require(packed.scalar_type() == ScalarType::Byte && packed.is_contiguous(), operation_,
           ": the packed bytes must be contiguous uint8, got ", TypeName{packed.scalar_type()});
@@ -142,7 +179,7 @@ PackedView BoundRows::weight(std::string_view name, const Tensor& packed,
 
 ExpertsView BoundRows::experts(std::string_view name, const Tensor& packed,
                                const Text& layout) const {
-  const PackedView all = weight(name, packed, layout);
+  const PackedView all = packed_view(name, packed, layout);
   require(packed.dim() == 2 && std::cmp_equal(packed.size(1), expert_stride(all.layout)),
           operation_, ": ", name, " must be experts, packed from a list, got bytes of shape ",
           ShapeOf{packed});
@@ -165,6 +202,15 @@ std::vector<std::int64_t> BoundRows::shape(std::int64_t columns) const {
 
 Tensor BoundRows::allocate(std::int64_t columns, ScalarType type) const {
   return binding::allocate(shape(columns), type, x_.device());
+}
+
+void* BoundRows::output(const Tensor& y, const MatrixView& x, std::int64_t columns) const {
+  require(y.device() == x_.device() && y.scalar_type() == scalar_type(x.type) &&
+              y.is_contiguous() && y.numel() == x.rows * columns,
+          "linear: y must be contiguous [M, N] = [", x.rows, ", ", columns,
+          "] of x's type and device, got ", ShapeOf{y}, " of ", TypeName{y.scalar_type()}, " on ",
+          DeviceOf{y});
+  return y.mutable_data_ptr();
 }
 
 void BoundRows::check_operand(std::string_view name, const Tensor& operand) const {

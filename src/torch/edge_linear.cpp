@@ -3,12 +3,13 @@
 #include <optional>
 #include <vector>
 
+#include "api/run.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
 #include "cpu/tokens.h"
+#include "torch/bound_rows.h"
 #include "torch/edge_tokens.h"
-#include "torch/linear.h"
 
 namespace needlefish::binding {
 namespace {
@@ -140,14 +141,18 @@ Tensor edge_linear(const Tensor& x, const Tensor& packed, const Text& layout, st
   std::optional<GivenScales> given;
   if (scales && zero_points) given.emplace(*scales, *zero_points, x.numel() / info.k);
   const Tokens tokens = make_tokens(dense(x), given);
-  BoundCall bound("linear", tokens.codes, packed, layout,
-                  TokenTensors{tokens.scales, tokens.zero_points, dtype});
-  bound.bind_options(bias, activation, /*fast_accum=*/false);
-  std::optional<OutputScale>& output = bound.call.output_scale;
+  BoundRows rows("linear", tokens.codes);
+  Gemm call = rows.gemm(packed, layout,
+                        {.bias = bias,
+                         .activation = activation,
+                         .tokens = TokenTensors{tokens.scales, tokens.zero_points, dtype}});
+  std::optional<OutputScale>& output = call.options.epilogue.output_scale;
   if (y_scale) output = {static_cast<float>(*y_scale), static_cast<std::int32_t>(y_zero_point)};
-  const Tensor y = bound.allocate_y(output ? ScalarType::Char : dtype);
-  linear(bound.call, bound.rows.context());
-  return output && !returns_codes ? dequantize_output(y, *output, bound.call.x.type) : y;
+  const Tensor y = rows.allocate(output_columns(call.weight.layout, call.options),
+                                 output ? ScalarType::Char : dtype);
+  call.y = y.mutable_data_ptr();
+  run(call, rows.context());
+  return output && !returns_codes ? dequantize_output(y, *output, call.x.type) : y;
 }
 
 }  // namespace

@@ -1,31 +1,32 @@
 // The operators on x. At small M their host time exceeds the kernel's, so they do little per call.
-#include "torch/linear.h"
-
 #include <tuple>
-#include <utility>
 
 #include "api/checks.h"
+#include "api/run.h"
 #include "core/errors.h"
-#include "core/names.h"
+#include "torch/bound_rows.h"
 
 namespace needlefish::binding {
 namespace {
 
 // `n` repeats what the layout says, so that tracing can know y's shape without reading a layout.
-Tensor run_linear(BoundCall& bound, std::int64_t n) {
-  require(n == bound.call.weight.layout.info.n,
-          "linear: n must be the weight's N = ", bound.call.weight.layout.info.n, ", got ", n);
-  Tensor y = bound.allocate_y(scalar_type(bound.call.x.type));
-  linear(bound.call, bound.rows.context());
+Tensor run_linear(const Tensor& x, const Tensor& packed, const Text& layout, std::int64_t n,
+                  const OptionArguments& options) {
+  BoundRows rows("linear", x);
+  Gemm call = rows.gemm(packed, layout, options);
+  require(n == call.weight.layout.info.n,
+          "linear: n must be the weight's N = ", call.weight.layout.info.n, ", got ", n);
+  Tensor y =
+      rows.allocate(output_columns(call.weight.layout, call.options), scalar_type(call.x.type));
+  call.y = y.mutable_data_ptr();
+  run(call, rows.context());
   return y;
 }
 
 Tensor linear_operator(const Tensor& x, const Tensor& packed, const Text& layout, std::int64_t n,
                        const OptionalTensor& bias, const std::optional<Text>& activation,
                        bool fast_accum) {
-  BoundCall bound("linear", x, packed, layout);
-  bound.bind_options(bias, activation, fast_accum);
-  return run_linear(bound, n);
+  return run_linear(x, packed, layout, n, {bias, activation, fast_accum});
 }
 
 // `source`, the x that was quantised, is there only to receive a gradient.
@@ -34,36 +35,50 @@ Tensor linear_codes_operator(const Tensor& codes, const Tensor& packed, const Te
                              const std::optional<Text>& activation, bool fast_accum,
                              const Tensor& scales, const OptionalTensor& zero_points,
                              ScalarType dtype, const OptionalTensor& /*source*/) {
-  BoundCall bound("linear", codes, packed, layout, TokenTensors{scales, zero_points, dtype});
-  bound.bind_options(bias, activation, fast_accum);
-  return run_linear(bound, n);
+  return run_linear(codes, packed, layout, n,
+                    {bias, activation, fast_accum, TokenTensors{scales, zero_points, dtype}});
+}
+
+// Writes into the caller's y, which a test can poison and surround with guard bands.
+// With `scales`, x is codes.
+void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const Text& layout,
+                 const OptionalTensor& bias, const std::optional<Text>& activation,
+                 const std::optional<Text>& configuration, bool fast_accum,
+                 const OptionalTensor& scales, const OptionalTensor& zero_points) {
+  OptionArguments options{bias, activation, fast_accum};
+  if (scales) options.tokens = {*scales, zero_points, y.scalar_type()};
+  BoundRows rows("linear", x);
+  Gemm call = rows.gemm(packed, layout, options);
+  call.y = rows.output(y, call.x, output_columns(call.weight.layout, call.options));
+  run(call, rows.context(), configuration.value_or(Text{}));
 }
 
 std::tuple<Tensor, Tensor, OptionalTensor> quantize_activations_operator(const Tensor& x,
                                                                          const Tensor& packed,
                                                                          const Text& layout) {
-  const BoundCall bound("quantize_activations", x, packed, layout);
-  const WeightInfo& info = bound.call.weight.layout.info;
+  BoundRows rows("quantize_activations", x);
+  const PackedView weight = rows.weight(packed, layout);
+  const WeightInfo& info = weight.layout.info;
+  const MatrixView floats = rows.floats(info.k);
   check_quantizes("quantize_activations", info.scheme);
-  const Tensor codes = bound.rows.allocate(info.k, code_type(info.scheme));
+  const Tensor codes = rows.allocate(info.k, code_type(info.scheme));
   // A GPU reads scales with the tokens side by side.
   const std::int64_t groups = activation_groups(info);
   const bool transposes = x.is_cuda() && groups > 1;
-  const Tensor scales =
-      transposes ? allocate_transposed(bound.rows.shape(groups), ScalarType::Float, x.device())
-                 : bound.rows.allocate(groups, ScalarType::Float);
+  const Tensor scales = transposes
+                            ? allocate_transposed(rows.shape(groups), ScalarType::Float, x.device())
+                            : rows.allocate(groups, ScalarType::Float);
   OptionalTensor zero_points;
-  if (info.scheme.activation_zero_points) zero_points = bound.rows.allocate(1, ScalarType::Int);
-  quantize_activations(
-      bound.call.x, bound.call.weight,
-      {elements<std::uint8_t>(codes).data(), elements<float>(scales).data(),
-       elements<std::int32_t>(zero_points).data(), transposes ? bound.call.x.rows : 0},
-      bound.rows.context());
+  if (info.scheme.activation_zero_points) zero_points = rows.allocate(1, ScalarType::Int);
+  quantize_activations(floats, weight,
+                       {elements<std::uint8_t>(codes).data(), elements<float>(scales).data(),
+                        elements<std::int32_t>(zero_points).data(), transposes ? floats.rows : 0},
+                       rows.context());
   return {codes, scales, zero_points};
 }
 
-// For tracing: whether the codes are integers, the scales in a row, and whether it has a zero
-// point.
+// Tells tracing whether the codes are integers, how many scales a row has, and whether it has a
+// zero point.
 std::tuple<bool, std::int64_t, bool> describe_activations(const Text& layout) {
   const WeightInfo info = PackedLayout::parse(layout).info;
   check_quantizes("quantize_activations", info.scheme);
@@ -71,36 +86,12 @@ std::tuple<bool, std::int64_t, bool> describe_activations(const Text& layout) {
           info.scheme.activation_zero_points};
 }
 
-}  // namespace
-
-BoundCall::BoundCall(std::string_view operation, const Tensor& x, const Tensor& packed,
-                     const Text& layout, const std::optional<TokenTensors>& tokens)
-    : rows(operation, x), call{.weight = rows.weight("weight", packed, layout)} {
-  require(packed.dim() == 1, operation,
-          ": weight must be [N, K], got experts; index one, or call grouped_linear");
-  std::tie(call.x, call.quantized_x) = rows.floats_or_codes(call.weight.layout.info, tokens);
-}
-
-void BoundCall::bind_options(const OptionalTensor& bias, const std::optional<Text>& activation,
-                             bool fast_accum) {
-  if (activation) call.activation = parse_activation(rows.operation(), *activation);
-  call.fast_accum = fast_accum;
-  call.bias = rows.bias("bias", bias, scalar_type(call.x.type), "[N]", {call.weight.layout.info.n});
-}
-
-Tensor BoundCall::allocate_y(ScalarType type) {
-  Tensor y = rows.allocate(output_columns(call.weight.layout.info.n, call.activation), type);
-  call.y = y.mutable_data_ptr();
-  return y;
-}
-
-namespace {
-
 void implement(auto& library) {
   library.impl("linear", TORCH_BOX(&linear_operator));
   library.impl("_linear_forward", TORCH_BOX(&linear_operator));
   library.impl("linear_codes", TORCH_BOX(&linear_codes_operator));
   library.impl("_linear_codes_forward", TORCH_BOX(&linear_codes_operator));
+  library.impl("_linear_into", TORCH_BOX(&linear_into));
   library.impl("quantize_activations", TORCH_BOX(&quantize_activations_operator));
 }
 
@@ -108,12 +99,13 @@ void implement(auto& library) {
 
 // Python adds output shapes and autocast to each pair, and a gradient to its first.
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  constexpr std::string_view kShared =
-      "(Tensor x, Tensor packed, str layout, int n, Tensor? bias, str? activation, bool fast_accum";
-  define(library, "linear", kShared, ") -> Tensor");
-  define(library, "_linear_forward", kShared, ") -> Tensor");
-  define(library, "linear_codes", kShared, kTokenArguments, ") -> Tensor");
-  define(library, "_linear_codes_forward", kShared, kTokenArguments, ") -> Tensor");
+  constexpr std::string_view kOperands = "Tensor x, Tensor packed, str layout";
+  const std::string shared = concatenate("(", kOperands, ", int n", kOptionArguments);
+  define(library, "linear", shared, ") -> Tensor");
+  define(library, "_linear_forward", shared, ") -> Tensor");
+  define(library, "linear_codes", shared, kTokenArguments, ") -> Tensor");
+  define(library, "_linear_codes_forward", shared, kTokenArguments, ") -> Tensor");
+  define(library, "_linear_into(Tensor(a!) y, ", kOperands, kTestArguments);
   library.def(
       "quantize_activations(Tensor x, Tensor packed, str layout) -> (Tensor, Tensor, Tensor?)");
   library.def("_describe_activations(str layout) -> (bool, int, bool)");

@@ -12,7 +12,7 @@
 #include <set>
 #include <string>
 
-#include "api/checks.h"
+#include "api/run.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "cpu/backend.h"
@@ -63,8 +63,7 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
     const GuardedBytes y(x.rows * packed.layout.info.n * size_of(x.type));
     const LinearCall call{x, packed.view(), options.bias, options.activation, y.data()};
     const Context context{.parallel_for = threads(options.thread_count)};
-    check_linear(call, context);
-    cpu::linear(call, context, GetParam());
+    needlefish::run(gemm_of(call), context, GetParam());
     return {y.bytes().begin(), y.bytes().end()};
   }
 

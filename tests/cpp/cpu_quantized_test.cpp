@@ -9,7 +9,7 @@
 #include <random>
 #include <string>
 
-#include "api/checks.h"
+#include "api/run.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
@@ -79,8 +79,7 @@ std::vector<float> run(LinearCall call, std::string_view set, int thread_count =
   const GuardedBytes y(result.size() * sizeof(float));
   call.y = y.data();
   const Context context{.parallel_for = threads(thread_count)};
-  check_linear(call, context);
-  cpu::linear(call, context, set);
+  needlefish::run(gemm_of(call), context, set);
   std::memcpy(result.data(), y.data(), y.bytes().size());
   return result;
 }
@@ -282,7 +281,7 @@ TEST(CpuQuantized, RoundsYToInt8AfterTheBiasAndActivation) {
       }
       ASSERT_GT(std::ranges::count(expected, 127), 0);
       call.output_scale = {0x1p-7F, -9};
-      cpu::linear(call, {.parallel_for = threads(2)}, set);
+      cpu::linear(gemm_of(call), {.parallel_for = threads(2)}, set);
       EXPECT_TRUE(std::ranges::equal(y.bytes(), std::as_bytes(std::span(expected)))) << set;
     }
   }

@@ -65,18 +65,21 @@ TEST_F(GroupedLinear, GivesEachRowTheBitsThatItHasAlone) {
     for (const std::string_view set : cpu::instruction_sets()) {
       SCOPED_TRACE(concatenate(scheme, " on ", set));
       const GuardedBytes y(kRows * kRowSize);
-      cpu::grouped_linear(
-          {rows_, layer.view(), offsets.data(), bias_.data(), Activation::kSwiglu, y.data()},
-          context_, set);
+      cpu::grouped_linear({rows_,
+                           layer.view(),
+                           offsets.data(),
+                           y.data(),
+                           {.epilogue = {bias_.data(), Activation::kSwiglu}}},
+                          context_, set);
       std::vector<std::byte> expected(y.bytes().size());
       for (std::int64_t row = 0; row < offsets.back(); ++row) {
         const std::int64_t expert = std::ranges::upper_bound(offsets, row) - offsets.begin();
-        cpu::linear({{x_.data() + row * kK * size_of(kType), kType, 1, kK, kK},
-                     layer.view()[expert],
-                     bias_.data() + expert * kN * size_of(kType),
-                     Activation::kSwiglu,
-                     &expected[row * kRowSize]},
-                    context_, set);
+        cpu::linear(
+            {{x_.data() + row * kK * size_of(kType), kType, 1, kK, kK},
+             layer.view()[expert],
+             &expected[row * kRowSize],
+             {.epilogue = {bias_.data() + expert * kN * size_of(kType), Activation::kSwiglu}}},
+            context_, set);
       }
       EXPECT_TRUE(std::ranges::equal(y.bytes(), expected));
     }

@@ -70,7 +70,11 @@ PackedLayout layout_of(const Case& given) {
                      group_index, DeviceFamily::kCuda);
 }
 
-// As chosen for many M, and then with each configuration forced. The mock reads no memory.
+GemmOptions options_of(const Case& given, const void* bias = nullptr) {
+  return {.epilogue = {bias, given.activation}, .fast_accum = given.fast_accum};
+}
+
+// Launches what is chosen for many M, and then each configuration. The mock reads no memory.
 void launch_everything(const Case& given) {
   const PackedLayout layout = layout_of(given);
   const std::vector<std::byte> memory(cuda::packed_bytes(layout));
@@ -81,15 +85,13 @@ void launch_everything(const Case& given) {
     for (const std::int64_t step : {1, 2}) {  // A contiguous x with a bias, and a strided without.
       cuda::linear({.x = {anywhere, given.x_type, m, kInputs, step * kInputs, step},
                     .weight = {layout, memory},
-                    .bias = step == 1 ? anywhere : nullptr,
-                    .activation = given.activation,
                     .y = anywhere,
-                    .fast_accum = given.fast_accum},
+                    .options = options_of(given, step == 1 ? anywhere : nullptr)},
                    context, configuration);
     }
   };
   for (std::int64_t m = 1; m < 10'000; m += 1 + m / 8) launch(m, "");
-  for (const std::string& name : configurations(layout, 0, given.fast_accum)) launch(16, name);
+  for (const std::string& name : configurations(layout, options_of(given), 0)) launch(16, name);
 }
 
 // Without an activation, both layers of a block have this case's kernels.
@@ -102,12 +104,13 @@ void launch_experts(const Case& given) {
   const ExpertsView experts{layout, memory};
   for (const std::int64_t step : {1, 2}) {
     const MatrixView x{anywhere, given.x_type, 16, kInputs, step * kInputs, step};
-    for (const std::string& name : configurations(layout, 0, false, /*is_grouped=*/true)) {
+    for (const std::string& name :
+         configurations(layout, options_of(given), 0, /*is_grouped=*/true)) {
       cuda::grouped_linear({.x = x,
                             .experts = experts,
                             .offsets = static_cast<const std::int32_t*>(anywhere),
-                            .activation = given.activation,
-                            .y = anywhere},
+                            .y = anywhere,
+                            .options = options_of(given)},
                            context, name);
     }
     if (given.activation != Activation::kNone) continue;
@@ -115,7 +118,6 @@ void launch_experts(const Case& given) {
                         .weights = {anywhere, FloatType::kFloat32, x.rows, 2, 2},
                         .gate_up = {experts},
                         .down = {experts},
-                        .activation = given.activation,
                         .y = anywhere},
                        context);
   }
@@ -154,8 +156,8 @@ class Warming : public test::RuntimeTest {
     fs::remove_all(cache());
     test::in_fresh_process([&] {  // With no driver.
       for (const KernelSource& source :
-           possible_kernels(layout_of(given).info, given.x_type, given.activation, given.fast_accum,
-                            architecture, given.is_grouped)) {
+           possible_kernels(layout_of(given).info, given.x_type, options_of(given), architecture,
+                            given.is_grouped)) {
         compile_into_cache(source);
       }
     });
