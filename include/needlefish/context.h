@@ -1,6 +1,7 @@
 // What a call borrows from its caller: the library owns no threads, streams or device memory.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,6 +10,8 @@
 namespace needlefish {
 
 enum class DeviceFamily : std::uint8_t { kCpu, kCuda };
+
+inline constexpr std::array kDeviceFamilies{DeviceFamily::kCpu, DeviceFamily::kCuda};
 
 // "cpu" or "cuda".
 std::string_view to_string(DeviceFamily family);
@@ -19,9 +22,11 @@ using RangeTask = std::function<void(std::int64_t begin, std::int64_t end)>;
 using ParallelFor = std::function<void(std::int64_t count, const RangeTask& task)>;
 
 // Returns device memory, aligned to 64 bytes, that the call's work on its stream may use.
-// It is asked at most once in a call.
+// A call asks for it at most once.
 using ScratchAllocator = std::function<void*(std::size_t bytes)>;
 
+// A GPU call runs in the thread's current CUDA context if that is on `device`, and otherwise in the
+// device's primary context. The driver and NVRTC are opened on the first such call.
 struct Context {
   DeviceFamily family = DeviceFamily::kCpu;
   ParallelFor parallel_for;  // CPU only.

@@ -30,12 +30,13 @@ Activation parse_activation(std::string_view text);
 
 constexpr bool is_gated(Activation activation) { return activation >= Activation::kSwiglu; }
 
-// Of y, for a weight of `n` rows.
+// The columns of y, for a weight of `n` rows.
 constexpr std::int64_t output_columns(std::int64_t n, Activation activation) {
   return is_gated(activation) ? n / 2 : n;
 }
 
-inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;  // Of x.
+// The most rows of x. A GPU takes at most 2^30.
+inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
 
 // Makes y int8: round(value * (1 / scale)) + zero_point, held to -128..127, after the activation.
 struct OutputScale {
@@ -53,12 +54,15 @@ struct LinearCall {
   // If it has codes, it stands in for x, which then gives only M, K and the type of y and the bias.
   // Its scales and zero points are used even where the scheme has static ones.
   ActivationView quantized_x{};
-  // With FP8 activations, lets a GPU's tensor cores keep whole sums in their own, lower precision.
+  // Lets a GPU give up precision for speed with 8-bit activations. FP8 accumulators may stay in the
+  // tensor cores, and the group scales of any int4 weight may be folded.
   bool fast_accum = false;
-  // CPU only. int8 has no NaN, so a result that is one throws.
+  // Only the CPU takes an output scale. int8 has no NaN, so a result that is NaN throws.
   std::optional<OutputScale> output_scale{};
 };
 
+// Channel scales, token scales, bias and activation are applied in float32, in that order, and the
+// result is rounded once to x's type. A GPU refuses w16a16: use cuBLAS for it.
 // On a GPU the work is queued on the context's stream, and may be captured in a graph.
 void linear(const LinearCall& call, const Context& context);
 

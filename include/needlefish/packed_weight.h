@@ -33,6 +33,7 @@ struct PackedLayout {
 // One short line of ASCII, to store beside the bytes. Its spelling is private.
 std::string to_string(const PackedLayout& layout);
 
+// A CPU reads the bytes fastest if they are aligned to 64.
 struct PackedView {
   PackedLayout layout;
   std::span<const std::byte> bytes;  // On the device that runs it, aligned to 16 bytes.

@@ -8,20 +8,46 @@
 #endif
 
 namespace needlefish {
+namespace {
+
+constexpr Backend kCpu{.capabilities = cpu::kCapabilities,
+                       .layout_version = cpu::kLayoutVersion,
+                       .packed_bytes = cpu::packed_bytes,
+                       .pack = cpu::pack,
+                       .unpack = cpu::unpack,
+                       .linear = cpu::linear,
+                       .quantize_activations = cpu::quantize_activations,
+                       .grouped_linear = cpu::grouped_linear,
+                       .expert_block = cpu::expert_block};
+
+#ifdef NEEDLEFISH_HAS_CUDA
+constexpr Backend kCuda{.capabilities = cuda::kCapabilities,
+                        .layout_version = cuda::kLayoutVersion,
+                        .packed_bytes = cuda::packed_bytes,
+                        .pack = cuda::pack,
+                        .unpack = cuda::unpack,
+                        .linear = cuda::linear,
+                        .quantize_activations = cuda::quantize_activations,
+                        .grouped_linear = cuda::grouped_linear,
+                        .expert_block = cuda::expert_block};
+#endif
+
+}  // namespace
 
 const Backend& backend_of(DeviceFamily family) {
-  static constexpr Backend kCpu{cpu::kLayoutVersion, cpu::packed_bytes, cpu::pack,
-                                cpu::unpack,         cpu::linear,       cpu::quantize_activations,
-                                cpu::grouped_linear, cpu::expert_block};
-  if (family == DeviceFamily::kCpu) return kCpu;
+  switch (family) {
+    case DeviceFamily::kCpu:
+      return kCpu;
+    case DeviceFamily::kCuda:
 #ifdef NEEDLEFISH_HAS_CUDA
-  static constexpr Backend kCuda{
-      cuda::kLayoutVersion, cuda::packed_bytes,         cuda::pack,           cuda::unpack,
-      cuda::linear,         cuda::quantize_activations, cuda::grouped_linear, cuda::expert_block};
-  return kCuda;
+      return kCuda;
 #else
-  refuse("the device must be cpu in a build without NEEDLEFISH_BUILD_CUDA, got ", family);
+      refuse("the device cannot be cuda in a build without NEEDLEFISH_BUILD_CUDA");
 #endif
+  }
+  refuse("the device must be a DeviceFamily, got the number ", static_cast<int>(family));
 }
+
+const Capabilities& capabilities_of(DeviceFamily family) { return backend_of(family).capabilities; }
 
 }  // namespace needlefish

@@ -1,4 +1,5 @@
-// What each family of devices provides.
+// What each family of devices provides. Shared code asks a back end for its capabilities, and never
+// which one it is.
 #pragma once
 
 #include <cstddef>
@@ -7,11 +8,13 @@
 
 #include "core/expert_block.h"
 #include "core/gemm.h"
+#include "needlefish/capabilities.h"
 
 namespace needlefish {
 
 struct Backend {
-  int layout_version;  // The one that it plans. It runs all earlier ones too.
+  Capabilities capabilities;
+  int layout_version;  // The version that it plans. It runs all earlier ones too.
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
@@ -22,6 +25,7 @@ struct Backend {
   void (*expert_block)(const ExpertBlockCall&, const Context&);
 };
 
+// Throws if this build has none for the family.
 const Backend& backend_of(DeviceFamily family);
 
 }  // namespace needlefish

@@ -35,8 +35,9 @@ void check_operands(std::string_view operation, const MatrixView& x, const Packe
           x.columns);
   require(x.rows >= 0 && x.rows <= kMaxRows, operation, ": x must have from 0 to ", kMaxRows,
           " rows, got ", x.rows);
-  require(context.family == DeviceFamily::kCpu || x.type != FloatType::kFloat32, operation,
-          ": on a GPU x must be float16 or bfloat16, got float32; cast it to one of those");
+  require(x.type != FloatType::kFloat32 || capabilities_of(context.family).float32_x, operation,
+          ": on ", context.family,
+          ", x must be float16 or bfloat16, got float32; cast it to one of those");
 }
 
 void check_activations(std::string_view operation, const Scheme& scheme, const ActivationView& x,
@@ -68,7 +69,8 @@ void check_prologue(std::string_view operation, const MatrixView& x, const Schem
 }
 
 void check_output_scale(OutputScale output, DeviceFamily family) {
-  require(family == DeviceFamily::kCpu, "linear: an int8 y needs the CPU, got ", family);
+  require(capabilities_of(family).int8_y, "linear: on ", family,
+          ", y must have x's type, got a scale for int8");
   require(std::isfinite(output.scale) && output.scale >= layout::kLeastTokenScale,
           "linear: the scale of y must be finite and at least 2^-126, got ", output.scale);
   require(output.zero_point == static_cast<std::int8_t>(output.zero_point),
@@ -109,9 +111,8 @@ void check_quantizes(std::string_view operation, const Scheme& scheme) {
 }
 
 void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily family) {
-  require(scheme != kUnquantized || family == DeviceFamily::kCpu, operation,
-          ": w16a16 is packed for the CPU alone, since cuBLAS leaves nothing to gain, got ",
-          family);
+  require(scheme != kUnquantized || capabilities_of(family).float_weights, operation,
+          ": a weight for ", family, " must be quantised, got w16a16; use the device's own BLAS");
 }
 
 void check_expert_count(std::string_view operation, std::int64_t count) {

@@ -2,7 +2,7 @@
 // family, version, scheme, type of the scales, use of channel scales, N, K, G, slots and their
 // size, and the order of columns.
 #include <algorithm>
-#include <initializer_list>
+#include <array>
 #include <optional>
 
 #include "api/checks.h"
@@ -30,7 +30,7 @@ ColumnOrder column_order(const PackedLayout& layout) {
   return layout.info.has_group_index ? ColumnOrder::kIndexed : ColumnOrder::kSpaced;
 }
 
-// Allocates nothing: PyTorch's operator reads a layout on every call.
+// The reader allocates nothing, because PyTorch's operator reads a layout on every call.
 class FieldReader {
  public:
   explicit FieldReader(std::string_view text) : text_(text) {}
@@ -52,8 +52,8 @@ class FieldReader {
     return value;
   }
 
-  template <typename Enum>
-  Enum one_of(std::initializer_list<Enum> values) {
+  template <typename Enum, std::size_t kCount>
+  Enum one_of(const std::array<Enum, kCount>& values) {
     const std::string_view found = field();
     const auto match =
         std::ranges::find(values, found, [](Enum value) { return to_string(value); });
@@ -85,21 +85,21 @@ std::string to_string(const PackedLayout& layout) {
 PackedLayout PackedLayout::parse(std::string_view text) {
   FieldReader reader(text);
   PackedLayout layout;
-  layout.family = reader.one_of({DeviceFamily::kCpu, DeviceFamily::kCuda});
+  layout.family = reader.one_of(kDeviceFamilies);
   layout.version = reader.number("v");
   layout.info.scheme = Scheme::parse(reader.field());
   layout.info.scale_type =
-      reader.one_of({ScaleType::kFloat32, ScaleType::kFloat16, ScaleType::kBFloat16,
-                     ScaleType::kFloat8E4M3, ScaleType::kFloat8E8M0});
-  layout.info.channel_scales =
-      reader.one_of({ChannelScales::kNone, ChannelScales::kMultiply, ChannelScales::kDivide});
+      reader.one_of(std::array{ScaleType::kFloat32, ScaleType::kFloat16, ScaleType::kBFloat16,
+                               ScaleType::kFloat8E4M3, ScaleType::kFloat8E8M0});
+  layout.info.channel_scales = reader.one_of(
+      std::array{ChannelScales::kNone, ChannelScales::kMultiply, ChannelScales::kDivide});
   layout.info.n = reader.number("n");
   layout.info.k = reader.number("k");
   layout.info.groups = reader.number("g");
   layout.slots = reader.number("", 'x');
   layout.slot_size = reader.number("");
   const ColumnOrder order =
-      reader.one_of({ColumnOrder::kDirect, ColumnOrder::kSpaced, ColumnOrder::kIndexed});
+      reader.one_of(std::array{ColumnOrder::kDirect, ColumnOrder::kSpaced, ColumnOrder::kIndexed});
   reader.expect_end();
   layout.gathers = order != ColumnOrder::kDirect;
   layout.info.has_group_index = order == ColumnOrder::kIndexed;

@@ -39,6 +39,15 @@ std::string_view to_string(DeviceFamily family) {
   return "unknown";
 }
 
+DeviceFamily parse_device_family(std::string_view operation, std::string_view text) {
+  std::string names;
+  for (const DeviceFamily family : kDeviceFamilies) {
+    if (text == to_string(family)) return family;
+    names += concatenate(names.empty() ? "" : " or ", family);
+  }
+  refuse(operation, ": device must be ", names, ", got ", Quoted{text});
+}
+
 Activation parse_activation(std::string_view text) {
   return parse_activation("parse_activation", text);
 }

@@ -7,7 +7,10 @@
 
 namespace needlefish {
 
-// As the public one, with `operation` at the head of its error.
+// Works as the public parse_activation does, but starts its error with `operation`.
 Activation parse_activation(std::string_view operation, std::string_view text);
+
+// The inverse of to_string(DeviceFamily).
+DeviceFamily parse_device_family(std::string_view operation, std::string_view text);
 
 }  // namespace needlefish

@@ -9,10 +9,14 @@
 
 #include "core/expert_block.h"
 #include "core/gemm.h"
+#include "needlefish/capabilities.h"
 
 namespace needlefish::cpu {
 
 inline constexpr int kLayoutVersion = 1;
+
+inline constexpr Capabilities kCapabilities{
+    .float32_x = true, .float_weights = true, .int8_y = true, .uses_host_memory = true};
 
 std::size_t packed_bytes(const PackedLayout& layout);
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
@@ -31,10 +35,10 @@ void expert_block(const ExpertBlockCall& call, const Context& context);
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);
 
-// Those that this processor runs, fastest first. The last is "portable".
+// The instruction sets that this processor runs, fastest first. The last is "portable".
 std::vector<std::string_view> instruction_sets();
 
-// The one that NEEDLEFISH_CPU_ISA named at the first call, or else the fastest. Throws if the
+// The set that NEEDLEFISH_CPU_ISA named at the first call, or else the fastest. Throws if the
 // variable names none of them.
 std::string_view instruction_set_in_use();
 

@@ -11,12 +11,16 @@
 
 #include "core/expert_block.h"
 #include "core/gemm.h"
+#include "needlefish/capabilities.h"
 
 namespace needlefish::cuda {
 
 // Version 1 lacks the strips' traits, and runs as if no strip had any. Versions whose bytes differ
 // must differ in size too, by which the PyTorch binding tells them apart.
 inline constexpr int kLayoutVersion = 2;
+
+// Float weights are left to cuBLAS, on which there is nothing to gain.
+inline constexpr Capabilities kCapabilities{.prefers_transposed_scales = true};
 
 // Packing runs on the host and needs no GPU.
 std::size_t packed_bytes(const PackedLayout& layout);

@@ -6,18 +6,25 @@ execute_process(
   OUTPUT_VARIABLE torch_folder
   COMMAND_ERROR_IS_FATAL ANY)
 
+add_library(needlefish_torch_dependencies INTERFACE)
+# The binding uses PyTorch 2.11's stable ABI, whichever release provides the headers.
+target_compile_definitions(needlefish_torch_dependencies INTERFACE
+  TORCH_TARGET_VERSION=0x020B000000000000)
+target_include_directories(needlefish_torch_dependencies SYSTEM INTERFACE ${torch_folder}/include)
+# The installed library needs no search path: importing torch has already loaded libtorch_cpu.
+target_link_libraries(needlefish_torch_dependencies INTERFACE
+  needlefish ${torch_folder}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
+
 add_library(needlefish_torch MODULE
   arguments.cpp
   bound_rows.cpp
-  captures.cpp
-  configurations.cpp
-  diagnostics.cpp
+  cuda_schemas.cpp
   edge_linear.cpp
   edge_tokens.cpp
   experts.cpp
   fields.cpp
-  foreign.cpp
   formats.cpp
+  instruction_sets.cpp
   linear.cpp
   marlin_orders.cpp
   pack.cpp
@@ -27,12 +34,23 @@ set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-con
 set_target_properties(needlefish_torch PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)
-# PyTorch 2.11's stable ABI, whichever release provides the headers.
-target_compile_definitions(needlefish_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
-target_include_directories(needlefish_torch SYSTEM PRIVATE
-  ${torch_folder}/include ${NEEDLEFISH_CUDA_INCLUDE_DIR})
-# The installed library needs no search path: importing torch has already loaded libtorch_cpu.
-target_link_libraries(needlefish_torch PRIVATE
-  needlefish ${torch_folder}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+target_link_libraries(needlefish_torch PRIVATE needlefish_torch_dependencies)
+
+if(NEEDLEFISH_BUILD_CUDA)
+  target_sources(needlefish_torch PRIVATE
+    cuda/configurations.cpp
+    cuda/diagnostics.cpp
+    cuda/foreign.cpp
+    cuda/streams.cpp)
+  target_include_directories(needlefish_torch SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
+  target_link_libraries(needlefish_torch PRIVATE ${CMAKE_DL_LIBS})
+  if(NEEDLEFISH_BUILD_TESTS)
+    # This is the only file of the binding that a build without CUDA has and this one lacks.
+    add_library(needlefish_torch_without_cuda OBJECT without_cuda.cpp)
+    target_link_libraries(needlefish_torch_without_cuda PRIVATE needlefish_torch_dependencies)
+  endif()
+else()
+  target_sources(needlefish_torch PRIVATE without_cuda.cpp)
+endif()
 
 install(TARGETS needlefish_torch LIBRARY DESTINATION needlefish)

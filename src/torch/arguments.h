@@ -47,13 +47,13 @@ std::string to_string(TypeName name);
 FloatType float_type(std::string_view operation, std::string_view name, ScalarType type);
 ScalarType scalar_type(FloatType type);
 
-// Contiguous and uninitialised, from PyTorch's allocator.
+// A contiguous, uninitialised tensor from PyTorch's allocator.
 Tensor allocate(Sizes sizes, ScalarType type, Device device = Device(torch::headeronly::kCPU));
 
-// The same, but that the last dimension is the outermost in memory.
+// An uninitialised tensor whose last dimension is the outermost in memory.
 Tensor allocate_transposed(Sizes sizes, ScalarType type, Device device);
 
-// Of a tensor that is not contiguous.
+// Copies a tensor that is not contiguous.
 Tensor contiguous_copy(const Tensor& tensor);
 
 // Sharding and offloading free a tensor's storage and keep its shape. A null bias would be no bias.

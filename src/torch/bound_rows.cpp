@@ -1,10 +1,7 @@
 #include "torch/bound_rows.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <optional>
-#include <stdexcept>
 #include <tuple>
 #include <utility>
 
@@ -12,7 +9,7 @@
 #include "api/checks.h"
 #include "core/errors.h"
 #include "core/names.h"
-#include "torch/captures.h"
+#include "torch/streams.h"
 
 namespace needlefish::binding {
 namespace {
@@ -22,18 +19,10 @@ std::atomic<bool> batch_invariant = false;
 
 void set_batch_invariant(bool mode) { batch_invariant = mode; }
 
-// Looked up on first use, because a CPU build of PyTorch has no libtorch_cuda.
-void* current_stream(int device) {
-  using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
-  static const auto get_stream = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (symbol == nullptr) throw std::runtime_error("linear: this PyTorch is not a CUDA build");
-    return reinterpret_cast<GetStream>(symbol);
-  }();
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
-  return stream;
+DeviceFamily family_of(std::string_view operation, const Tensor& x) {
+  if (x.is_cuda()) return DeviceFamily::kCuda;
+  require(x.is_cpu(), operation, ": x must be on a device that has a back end, got ", DeviceOf{x});
+  return DeviceFamily::kCpu;
 }
 
 // The distance between the rows of [..., K], unless its leading dimensions have no single one.
@@ -72,18 +61,21 @@ BoundRows::BoundRows(std::string_view operation, Tensor x)
     : operation_(operation), x_(std::move(x)) {
   require_storage(operation_, "x", x_);
   context_.batch_invariant = batch_invariant;
-  if (!x_.is_cuda()) {
-    context_.parallel_for = torch_threads;
-    return;
+  context_.family = family_of(operation_, x_);
+  switch (context_.family) {
+    case DeviceFamily::kCpu:
+      context_.parallel_for = torch_threads;
+      break;
+    case DeviceFamily::kCuda:
+      context_.device = x_.get_device_index();
+      context_.stream = current_cuda_stream(context_.device);
+      context_.allocate_scratch = [this](std::size_t bytes) {
+        const auto size = static_cast<std::int64_t>(bytes);
+        return held_.emplace_back(binding::allocate({size}, ScalarType::Byte, x_.device()))
+            .mutable_data_ptr();
+      };
+      break;
   }
-  context_.family = DeviceFamily::kCuda;
-  context_.device = x_.get_device_index();
-  context_.stream = current_stream(context_.device);
-  context_.allocate_scratch = [this](std::size_t bytes) {
-    const auto size = static_cast<std::int64_t>(bytes);
-    return held_.emplace_back(binding::allocate({size}, ScalarType::Byte, x_.device()))
-        .mutable_data_ptr();
-  };
 }
 
 // The library checks these too, but only after a copy of x and all of y have been allocated.

@@ -4,6 +4,7 @@
 #include "api/checks.h"
 #include "api/run.h"
 #include "core/errors.h"
+#include "needlefish/capabilities.h"
 #include "torch/bound_rows.h"
 
 namespace needlefish::binding {
@@ -62,9 +63,9 @@ std::tuple<Tensor, Tensor, OptionalTensor> quantize_activations_operator(const T
   const MatrixView floats = rows.floats(info.k);
   check_quantizes("quantize_activations", info.scheme);
   const Tensor codes = rows.allocate(info.k, code_type(info.scheme));
-  // A GPU reads scales with the tokens side by side.
   const std::int64_t groups = activation_groups(info);
-  const bool transposes = x.is_cuda() && groups > 1;
+  const bool transposes =
+      groups > 1 && capabilities_of(rows.context().family).prefers_transposed_scales;
   const Tensor scales = transposes
                             ? allocate_transposed(rows.shape(groups), ScalarType::Float, x.device())
                             : rows.allocate(groups, ScalarType::Float);

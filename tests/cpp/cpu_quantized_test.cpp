@@ -307,7 +307,8 @@ TEST(CpuQuantized, RefusesAnInt8YThatItCannotMake) {
   const LinearCall call{.x = {nullptr, FloatType::kFloat16, 0, 2},
                         .weight = {layout, bytes},
                         .output_scale = OutputScale{}};
-  EXPECT_TRUE(refuses([&] { linear(call, {.family = DeviceFamily::kCuda}); }, {"needs the CPU"}));
+  EXPECT_TRUE(refuses([&] { linear(call, {.family = DeviceFamily::kCuda}); },
+                      {"on cuda, y must have x's type"}));
 }
 
 // Scaling by a power of two is exact, so it does not matter which sets fuse it with the addition.

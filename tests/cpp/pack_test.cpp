@@ -175,7 +175,8 @@ TEST(CpuPack, KeepsFloatWeightsAsTheyAreInVersionOne) {
     unpack(packed.view(), restored.buffers());
     EXPECT_EQ(restored, weight);
     EXPECT_TRUE(refuses([&] { plan_layout(weight.info, {}, DeviceFamily::kCuda); },
-                        {"pack: w16a16", "CPU alone"}));
+                        {kHasCuda ? "pack: a weight for cuda must be quantised, got w16a16"
+                                  : "without NEEDLEFISH_BUILD_CUDA"}));
   }
 }
 

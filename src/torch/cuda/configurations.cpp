@@ -94,21 +94,6 @@ bool compile_into_cache(const Text& entry, const Text& text, const Text& target)
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_configurations(str layout, int device, bool fast_accum=False) -> str[]");
-  library.def("_grouped_configurations(str layout, int device, bool fast_accum=False) -> str[]");
-  library.def("_chosen_configuration(str layout, int m, int device, bool fast_accum=False) -> str");
-  library.def(
-      "_precompile(str layout, ScalarType x_type, str configuration, int device, bool "
-      "fast_accum=False) -> ()");
-  library.def(
-      "_possible_kernels(str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
-      "ScalarType x_type, str? activation, bool fast_accum, int device, str? architecture, "
-      "bool is_experts=False) -> (str[], str[], str[])");
-  library.def("_folding_share(Tensor packed, str layout) -> float");
-  library.def("_compile_into_cache(str entry, str text, str target) -> bool");
-}
-
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_configurations", TORCH_BOX(&configurations));
   library.impl("_grouped_configurations", TORCH_BOX(&grouped_configurations));

@@ -1,12 +1,10 @@
-// Private operators that describe this machine, for the command line. Each throws an error that
-// says what is missing.
+// Private operators that describe this machine's GPUs, for the command line. Each throws an error
+// that says what is missing.
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <tuple>
 
 #include "core/errors.h"
-#include "cpu/backend.h"
 #include "cuda/architecture.h"
 #include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/device.h"
@@ -18,22 +16,12 @@
 namespace needlefish::binding {
 namespace {
 
-std::string instruction_sets() {
-  std::string names;
-  for (const std::string_view name : cpu::instruction_sets()) {
-    names += concatenate(names.empty() ? "" : ", ", name);
-  }
-  return names;
-}
-
-std::string instruction_set_in_use() { return std::string(cpu::instruction_set_in_use()); }
-
-// Its version and its file.
+// Returns NVRTC's version and its file.
 std::tuple<std::string, std::string> describe_nvrtc() {
   return {cuda::cuda_version_name(cuda::nvrtc().version), cuda::nvrtc_path().native()};
 }
 
-// The newest CUDA that it supports, and its number of GPUs.
+// Returns the newest CUDA that the driver supports, and its number of GPUs.
 std::tuple<std::string, std::int64_t> describe_driver() {
   return {cuda::cuda_version_name(cuda::driver().version), cuda::driver().device_count};
 }
@@ -54,19 +42,7 @@ std::int64_t clear_cache() {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_instruction_sets() -> str");
-  library.def("_instruction_set_in_use() -> str");
-  library.def("_describe_nvrtc() -> (str, str)");
-  library.def("_describe_driver() -> (str, int)");
-  library.def("_describe_gpu(int device) -> str");
-  library.def("_cache_directory() -> str");
-  library.def("_clear_cache() -> int");
-}
-
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
-  library.impl("_instruction_sets", TORCH_BOX(&instruction_sets));
-  library.impl("_instruction_set_in_use", TORCH_BOX(&instruction_set_in_use));
   library.impl("_describe_nvrtc", TORCH_BOX(&describe_nvrtc));
   library.impl("_describe_driver", TORCH_BOX(&describe_driver));
   library.impl("_describe_gpu", TORCH_BOX(&describe_gpu));

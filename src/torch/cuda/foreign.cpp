@@ -83,17 +83,6 @@ constexpr auto kConfigurations = &with_product<configurations>;
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  constexpr std::string_view kProduct =
-      "str form, Tensor x, int n, Tensor codes, Tensor? patterns, Tensor? scales, "
-      "Tensor? zero_points, Tensor? channel_scales, Tensor? groups, Tensor? source_columns, "
-      "Tensor? x_scales, Tensor? bias";
-  define(library, "_foreign_linear_into(Tensor(a!) y, ", kProduct,
-         ", str? configuration=None) -> ()");
-  define(library, "_foreign_configurations(Tensor y, ", kProduct, ") -> str[]");
-  library.def("_fits_slots(int group_size, bool is_sparse) -> bool");
-}
-
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_fits_slots", TORCH_BOX(&cuda::fits_slots));
 }

@@ -1,8 +1,11 @@
-#include "torch/captures.h"
+#include "torch/streams.h"
+
+#include <dlfcn.h>
 
 #include <cstdint>
 #include <mutex>
 #include <set>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda/runtime/driver.h"
@@ -21,7 +24,7 @@ bool is_being_captured(void* stream) {
          status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-// Returns those that were recorded since the last call.
+// Returns the addresses that were recorded since the last call.
 std::vector<std::int64_t> take_captured_addresses() {
   const std::scoped_lock lock(addresses_mutex);
   std::vector<std::int64_t> taken(addresses.begin(), addresses.end());
@@ -31,15 +34,25 @@ std::vector<std::int64_t> take_captured_addresses() {
 
 }  // namespace
 
+// The function is looked up on first use, because a CPU build of PyTorch has no libtorch_cuda.
+void* current_cuda_stream(int device) {
+  using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
+  static const auto get_stream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("linear: this PyTorch is not a CUDA build");
+    return reinterpret_cast<GetStream>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
+  return stream;
+}
+
 void note_if_captured(const Tensor& packed, const Context& context) {
   if (!is_being_captured(context.stream)) return;
   const auto data = reinterpret_cast<std::intptr_t>(packed.const_data_ptr());
   const std::scoped_lock lock(addresses_mutex);
   addresses.insert(data - packed.storage_offset());  // Its elements are bytes.
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def("_take_captured_addresses() -> int[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
