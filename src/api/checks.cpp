@@ -22,24 +22,6 @@ void check_pointer(std::string_view operation, std::string_view name, const void
           " bytes, got an address that is off by ", excess);
 }
 
-// Checks the weight, and the shape and type of x.
-void check_operands(std::string_view operation, const MatrixView& x, const PackedView& weight,
-                    const Context& context) {
-  const PackedLayout& layout = weight.layout;
-  require(layout.family == context.family, operation, ": x is on ", context.family,
-          ", so the weight must be packed for ", context.family, ", got one packed for ",
-          layout.family);
-  check_packed(operation, weight);
-  require(x.columns == layout.info.k, operation,
-          ": the last dimension of x must be the weight's K = ", layout.info.k, ", got ",
-          x.columns);
-  require(x.rows >= 0 && x.rows <= kMaxRows, operation, ": x must have from 0 to ", kMaxRows,
-          " rows, got ", x.rows);
-  require(x.type != FloatType::kFloat32 || capabilities_of(context.family).float32_x, operation,
-          ": on ", context.family,
-          ", x must be float16 or bfloat16, got float32; cast it to one of those");
-}
-
 void check_activations(std::string_view operation, const Scheme& scheme, const ActivationView& x,
                        std::int64_t rows) {
   check_quantizes(operation, scheme);
@@ -139,6 +121,23 @@ void check_packed(std::string_view operation, const PackedView& packed) {
   require(packed.bytes.size() == bytes, operation, ": a packed weight of layout ", packed.layout,
           " must have ", bytes, " bytes, got ", packed.bytes.size());
   check_pointer(operation, "the packed weight", packed.bytes.data(), kPackedAlignment);
+}
+
+void check_operands(std::string_view operation, const MatrixView& x, const PackedView& weight,
+                    const Context& context) {
+  const PackedLayout& layout = weight.layout;
+  require(layout.family == context.family, operation, ": x is on ", context.family,
+          ", so the weight must be packed for ", context.family, ", got one packed for ",
+          layout.family);
+  check_packed(operation, weight);
+  require(x.columns == layout.info.k, operation,
+          ": the last dimension of x must be the weight's K = ", layout.info.k, ", got ",
+          x.columns);
+  require(x.rows >= 0 && x.rows <= kMaxRows, operation, ": x must have from 0 to ", kMaxRows,
+          " rows, got ", x.rows);
+  require(x.type != FloatType::kFloat32 || capabilities_of(context.family).float32_x, operation,
+          ": on ", context.family,
+          ", x must be float16 or bfloat16, got float32; cast it to one of those");
 }
 
 void check_linear(const Gemm& call, const Context& context) {

@@ -16,6 +16,10 @@ void check_layout(std::string_view operation, const PackedLayout& layout);
 // Checks the layout, and the size and alignment of the bytes.
 void check_packed(std::string_view operation, const PackedView& packed);
 
+// Checks the weight, and the shape and type of x.
+void check_operands(std::string_view operation, const MatrixView& x, const PackedView& weight,
+                    const Context& context);
+
 // A call that has passed its check may go to its back end, which must still check the values of
 // any offsets and indices.
 void check_linear(const Gemm& call, const Context& context);

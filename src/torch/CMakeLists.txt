@@ -20,7 +20,6 @@ add_library(needlefish_torch MODULE
   bound_rows.cpp
   cuda_schemas.cpp
   edge_linear.cpp
-  edge_tokens.cpp
   experts.cpp
   fields.cpp
   formats.cpp
@@ -29,8 +28,6 @@ add_library(needlefish_torch MODULE
   marlin_orders.cpp
   pack.cpp
   weights.cpp)
-# PyTorch rounds the product before it adds a zero point.
-set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")
 set_target_properties(needlefish_torch PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)

@@ -61,8 +61,13 @@ class BoundRows {
   GroupedGemm grouped_gemm(const Tensor& packed, const Text& layout, const Tensor& offsets,
                            const OptionArguments& given);
 
-  // x as a matrix, with its data.
+  // x as a matrix: with its data, or only its shape and the given type.
   MatrixView floats(std::int64_t k);
+  [[nodiscard]] MatrixView sized(std::int64_t k, FloatType type) const;
+
+  // `sizes` are those of the bias, and `type` is its type.
+  Epilogue epilogue(FloatType type, const OptionArguments& given, std::string_view axes,
+                    Sizes sizes);
 
   [[nodiscard]] PackedView weight(const Tensor& packed, const Text& layout) const;
   [[nodiscard]] ExpertsView experts(std::string_view name, const Tensor& packed,
@@ -90,9 +95,6 @@ class BoundRows {
                                        const Text& layout) const;
   // If x is quantised, the matrix has no data, and the prologue has its codes.
   std::pair<MatrixView, Prologue> prologue(const WeightInfo& info, const OptionArguments& given);
-  Epilogue epilogue(FloatType type, const OptionArguments& given, std::string_view axes,
-                    Sizes sizes);
-  [[nodiscard]] MatrixView sized(std::int64_t k, FloatType type) const;
   void check_operand(std::string_view name, const Tensor& operand) const;
   void check_array(std::string_view name, const Tensor& tensor, ScalarType type,
                    std::string_view axes, Sizes sizes) const;

@@ -1,4 +1,4 @@
-#include "torch/edge_tokens.h"
+#include "edge/tokens.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,19 +8,19 @@
 #include "core/float_bits.h"
 #include "cpu/tokens.h"
 
-namespace needlefish::binding {
+namespace needlefish::edge {
 namespace {
 
 constexpr float kLowest = -128;
 constexpr float kHighest = 127;
 
-EdgeScale mark_as_nan(std::span<std::uint8_t> codes) {
+Scale mark_as_nan(std::span<std::uint8_t> codes) {
   std::ranges::fill(codes, 0);
   return {std::numeric_limits<double>::quiet_NaN(), 0};
 }
 
 // Neither extreme is NaN.
-EdgeScale choose_scale(cpu::Extremes extremes, FloatType type) {
+Scale choose_scale(cpu::Extremes extremes, FloatType type) {
   const auto rounded = [type](float value) { return round_to(type, value); };
   const float scale =
       std::max(rounded(rounded(extremes.high - extremes.low) / (kHighest - kLowest)), 0x1p-23F);
@@ -35,11 +35,11 @@ EdgeScale choose_scale(cpu::Extremes extremes, FloatType type) {
 
 }  // namespace
 
-EdgeScale quantize_per_token(std::span<const float> values, FloatType type,
-                             std::span<std::uint8_t> codes) {
+Scale quantize_per_token(std::span<const float> values, FloatType type,
+                         std::span<std::uint8_t> codes) {
   const cpu::Extremes extremes = cpu::find_extremes(values);
   if (std::isnan(extremes.low) || std::isnan(extremes.high)) return mark_as_nan(codes);
-  const EdgeScale chosen = choose_scale(extremes, type);
+  const Scale chosen = choose_scale(extremes, type);
   if (std::isinf(chosen.scale)) return mark_as_nan(codes);
   // Adding this rounds to an integer, and leaves that in the low bits.
   constexpr double kRounder = 0x1.8p52;
@@ -53,8 +53,8 @@ EdgeScale quantize_per_token(std::span<const float> values, FloatType type,
   return chosen;
 }
 
-EdgeScale quantize_per_tensor(std::span<const float> values, EdgeScale given,
-                              std::span<std::uint8_t> codes) {
+Scale quantize_per_tensor(std::span<const float> values, Scale given,
+                          std::span<std::uint8_t> codes) {
   const cpu::Extremes extremes = cpu::find_extremes(values);
   const auto inverse = static_cast<float>(1 / given.scale);
   if (std::isnan(extremes.low * inverse) || std::isnan(extremes.high * inverse)) {
@@ -64,4 +64,4 @@ EdgeScale quantize_per_tensor(std::span<const float> values, EdgeScale given,
   return given;
 }
 
-}  // namespace needlefish::binding
+}  // namespace needlefish::edge

@@ -1,0 +1,7 @@
+target_sources(needlefish PRIVATE
+  linear.cpp
+  tokens.cpp
+)
+# PyTorch rounds the product before it adds a zero point.
+set_source_files_properties(tokens.cpp TARGET_DIRECTORY needlefish
+  PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")
