@@ -52,7 +52,7 @@ struct Codec<Code::kFp8, kType> {
   }
 };
 
-// Placed as widen_fp8() places its bits.
+// FP4's bits are placed in the wide float as widen_fp8() places those of FP8.
 template <Element kType>
 struct Codec<Code::kFp4, kType> {
   static constexpr bool kIsInteger = false;

@@ -12,8 +12,8 @@ namespace needlefish::kernels {
 
 template <Operands kOperands, Scaling kScaling>
 class Decoder16 {
-  static constexpr int kSlotHalves =
-      2 * record_steps(kOperands.format) / kOperands.format.slots;  // Of steps.
+  // A slot spans this many half steps.
+  static constexpr int kSlotHalves = 2 * record_steps(kOperands.format) / kOperands.format.slots;
   static constexpr Element kScaleType = kOperands.format.scale;
   static constexpr Element kZeroPointType = kOperands.format.zero_point;
   static constexpr int kLoadSteps = load_steps(kOperands.format.code);
@@ -24,8 +24,9 @@ class Decoder16 {
   using Codes = Codec<kOperands.format.code, kOperands.x>;
   static constexpr int kLargestCode = (1 << bits_of(kOperands.format.code)) - 1;
 
-  // The exponent of a channel's largest scale, once in x's type. One short of the highest leaves
-  // room for rounding. In bf16 unit() must also be 1 or more, or a tiny channel scale underflows.
+  // A channel's largest scale gets this exponent in x's type. It is one short of the highest, which
+  // leaves room for rounding. In bf16, unit() must also be 1 or more, or a tiny channel scale
+  // underflows.
   static constexpr int kSafeExponent =
       X::kIsHalf ? X::kBias - 1 : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
   // Stored scales of x's own type are used as they are if the codes, as decoded, are small enough.
@@ -53,14 +54,14 @@ class Decoder16 {
 
   NEEDLEFISH_DEVICE void start(const LinearArguments& /*args*/, int /*channel*/, int /*expert*/) {}
 
-  NEEDLEFISH_DEVICE void load(const NativePlace<kOperands.format>& place, int step, int slab = 0) {
-    if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
+  NEEDLEFISH_DEVICE void load(const NativeView<kOperands.format>& view, int step, int slab = 0) {
+    if (step % kLoadSteps == 0) codes_ = view.codes(step, slab);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int slot = (2 * step + half) / kSlotHalves;
       slots_[half] = (2 * step + half) % kSlotHalves != 0
                          ? slots_[1 - half]
-                         : make_slot(place.scales(slot, slab), place.zero_points(slot, slab));
+                         : make_slot(view.scales(slot, slab), view.zero_points(slot, slab));
     }
   }
 
@@ -74,12 +75,12 @@ class Decoder16 {
     return fragment;
   }
 
-  NEEDLEFISH_DEVICE float2 sum_scales() const { return slots_[0].sum_scales; }
+  NEEDLEFISH_DEVICE float2 accumulator_scales() const { return slots_[0].accumulator_scales; }
 
  private:
   struct Slot {
-    float2 sum_scales;
-    // Each holds the even channel's value in its low half, and the odd one's in its high half.
+    float2 accumulator_scales;
+    // Each pair holds the even channel's value in its low half, and the odd one's in its high half.
     X scales;
     X remainders;
     X offsets;
@@ -94,13 +95,14 @@ class Decoder16 {
   NEEDLEFISH_DEVICE static Slot with_scales(Stored<kScaleType> scales) {
     Slot slot{};
     if constexpr (kScaling == Scaling::kOnSums) {
-      slot.sum_scales = normal_scales(scales);
+      slot.accumulator_scales = normal_scales(scales);
     } else if constexpr (kKeepsScales) {
       slot.scales = {scales.bits.word[0]};
     } else if constexpr (kScaleType == Element::kFloat8E4M3) {
       constexpr int kExponent =
           kTopExponent - top_scale_exponent(kScaleType) - kWidenedFp8Exponent<kOperands.x>;
-      constexpr int kFirst = smaller(kExponent, X::kBias);  // bf16 cannot hold it whole.
+      // The factor is applied in two parts, because bf16 cannot hold it whole.
+      constexpr int kFirst = smaller(kExponent, X::kBias);
       slot.scales = widen_fp8<kOperands.x>(scales.bits.word[0], 0, 1) * X::two_to_the(kFirst);
       if constexpr (kExponent > kFirst)
         slot.scales = slot.scales * X::two_to_the(kExponent - kFirst);
@@ -150,7 +152,7 @@ class Decoder16 {
     const X scale = slot.scales.broadcast(channel);
     if constexpr (kFuses) return multiply_add(codes, scale, slot.offsets.broadcast(channel));
 
-    X centred = codes;  // Exact, as is the lift.
+    X centred = codes;  // Centring and lifting are both exact.
     if constexpr (Codes::kIsInteger) {
       centred = multiply_add(codes, X::two_to_the(kLift), slot.offsets.broadcast(channel));
     } else if constexpr (kLift != 0) {

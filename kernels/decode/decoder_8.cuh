@@ -9,13 +9,13 @@
 
 namespace needlefish::kernels {
 
-// What a codec is made from, for one channel of one slot.
-struct SlotTerms {
-  int channel;  // Even or odd.
-  float scale;  // If it folds, in units of the 8-bit codes.
+// A codec is made from these parameters of one channel in one slot.
+struct SlotParameters {
+  int channel;  // The lane's even channel is 0, and its odd one is 1.
+  float scale;  // A codec that folds takes the scale in units of the 8-bit codes.
   u32 zero_point;
-  // An instruction has room for one constant. Adding this keeps a second in a register, where ptxas
-  // would make it anew for each use.
+  // An instruction has room for only one constant. Adding this zero keeps a second constant in a
+  // register, where ptxas would otherwise rebuild it for each use.
   u32 opaque_zero;
 };
 
@@ -26,7 +26,7 @@ struct WidenedInt4 {
   u32 offsets;
   u32 high_bits;
 
-  NEEDLEFISH_DEVICE static WidenedInt4 make(SlotTerms slot) {
+  NEEDLEFISH_DEVICE static WidenedInt4 make(SlotParameters slot) {
     return {(0x80 - slot.zero_point) * 0x01010101, 0x80808080 + slot.opaque_zero};
   }
 
@@ -44,7 +44,7 @@ struct FoldedInt4 {
   u32 multiplier;
   u32 addend;
 
-  NEEDLEFISH_DEVICE static FoldedInt4 make(SlotTerms slot) {
+  NEEDLEFISH_DEVICE static FoldedInt4 make(SlotParameters slot) {
     const u32 sixteenths =
         __float_as_uint(fmaf(slot.scale, 16, kRounder)) - __float_as_uint(kRounder);
     // Ties go up in the low half and down in the high one, which leaves no bias. Being off the tie
@@ -61,16 +61,16 @@ struct FoldedInt4 {
   }
 };
 
-// prmt looks four codes up in a table of 8 bytes, so there are two tables. The one that a code is
-// not in answers with a sign bit, eight times over. The first's is known from the code's own sign,
-// and the second's is kept at zero, so the two answers can be merged with exclusive or.
+// The prmt instruction looks four codes up in a table of 8 bytes, so 16 codes need two tables. The
+// table that lacks a code returns a sign bit repeated eight times. That bit is known for the first
+// table and is kept at zero in the second, so exclusive or can merge the two results.
 template <bool kFolds>
 struct Int4AsFp8 {
   uint2 small;  // 1 to 4 times the scale's magnitude, and their negatives.
   uint2 large;  // 5, 6, 7 and 0 times, and the complements of -5 to -8 times.
   u32 signs;
 
-  NEEDLEFISH_DEVICE static Int4AsFp8 make(SlotTerms slot) {
+  NEEDLEFISH_DEVICE static Int4AsFp8 make(SlotParameters slot) {
     const float size = fabsf(slot.scale);
     const u32 small = kFolds ? round_to_fp8({size, 2 * size, 3 * size, 4 * size}) : 0x48444038;
     const u32 large = kFolds ? round_to_fp8({5 * size, 6 * size, 7 * size, 8 * size}) : 0x504e4c4a;
@@ -83,7 +83,7 @@ struct Int4AsFp8 {
   NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
     const u32 shift = 16 * channel;
     u32 flipped = word ^ 0x88888888;
-    asm("" : "+r"(flipped));  // Or it is made anew for each channel.
+    asm("" : "+r"(flipped));  // Without this, ptxas would compute it again for each channel.
     return permute_bytes(small.x, small.y, word >> shift) ^
            permute_bytes(large.x, large.y, flipped >> shift) ^ signs;
   }
@@ -94,14 +94,16 @@ class Decoder8 {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kFolds = kScaling == Scaling::kInWeights;
   static constexpr int kLoadSteps = load_steps(kFormat.code);
-  static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;  // Of steps.
+  // A slot spans this many half steps.
+  static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;
   static constexpr float kLargestCode =
       highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
   using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,
                        Choose<kFolds, FoldedInt4, WidenedInt4<kFormat>>>;
 
  public:
-  // If it folds, the channel's largest weight is a further factor.
+  // A decoder that folds has one more factor, the channel's largest weight, which the epilogue
+  // loads.
   NEEDLEFISH_DEVICE static float unit(int /*channel*/) {
     constexpr float kUnit = power_of_two(-product_exponent(kOperands.x)) /
                             (kFolds ? kLargestCode : widening_factor(kFormat));
@@ -118,20 +120,20 @@ class Decoder8 {
     }
   }
 
-  NEEDLEFISH_DEVICE void load(const NativePlace<kFormat>& place, int step, int slab = 0) {
-    if (step % kLoadSteps == 0) codes_ = place.codes(step, slab);
-    load_scales(place, step, slab);
+  NEEDLEFISH_DEVICE void load(const NativeView<kFormat>& view, int step, int slab = 0) {
+    if (step % kLoadSteps == 0) codes_ = view.codes(step, slab);
+    load_scales(view, step, slab);
   }
 
-  // For a step that is known only at run time. It is then decoded as step 0.
-  NEEDLEFISH_DEVICE void load_one_step(const NativePlace<kFormat>& place, int step) {
-    const auto [words] = place.from_step(step).first_step_codes();
+  // This loads a step whose number is known only at run time. Decode it as step 0.
+  NEEDLEFISH_DEVICE void load_one_step(const NativeView<kFormat>& view, int step) {
+    const auto [words] = view.from_step(step).first_step_codes();
     codes_ = {words[0], words[1]};
-    load_scales(place.from_step(step), 0);
+    load_scales(view.from_step(step), 0);
   }
 
-  // All that wgmma needs loaded of a tile.
-  NEEDLEFISH_DEVICE void load_scales(const NativePlace<kFormat>& place, int step, int slab = 0) {
+  // Codes that need no decoding stay in shared memory, so wgmma needs only this loaded.
+  NEEDLEFISH_DEVICE void load_scales(const NativeView<kFormat>& view, int step, int slab = 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if ((2 * step + half) % kSlotHalves != 0) {
@@ -141,8 +143,8 @@ class Decoder8 {
         continue;
       }
       const int slot = (2 * step + half) / kSlotHalves;
-      const auto scales = place.scales(slot, slab);
-      const auto zero_points = place.zero_points(slot, slab);
+      const auto scales = view.scales(slot, slab);
+      const auto zero_points = view.zero_points(slot, slab);
       float2& own = scales_[half];
       if constexpr (kFolds) {
         own = {scales.get(0) * fold_factors_.x, scales.get(1) * fold_factors_.y};
@@ -168,11 +170,11 @@ class Decoder8 {
     return fragment;
   }
 
-  NEEDLEFISH_DEVICE float2 sum_scales(int half = 0) const {
+  NEEDLEFISH_DEVICE float2 accumulator_scales(int half = 0) const {
     return kFormat.scale == Element::kNone ? float2{1, 1} : scales_[half];
   }
 
-  // Keeps the loads of start() from being moved past this point.
+  // The compiler may not move the loads of start() past this call.
   NEEDLEFISH_DEVICE void finish_start() {
     asm volatile("" : "+f"(fold_factors_.x), "+f"(fold_factors_.y));
   }
@@ -185,7 +187,7 @@ class Decoder8 {
   u32 opaque_zero_{};
 };
 
-// The two decoders of Scaling::kByStrip, and which of them the strip takes.
+// Scaling::kByStrip has two decoders, and the strip's traits say which one it takes.
 template <Operands kOperands>
 struct DecoderByStrip {
   Decoder8<kOperands, Scaling::kInWeights> folding;
@@ -199,12 +201,12 @@ struct DecoderByStrip {
   }
 
   NEEDLEFISH_DEVICE bool folds() {
-    folding.finish_start();  // Or its loads would wait for those of the traits.
+    folding.finish_start();  // Otherwise its loads would wait for the load of the traits.
     return (uniform(traits) & kFoldsClosely) != 0;
   }
 };
 
-// The decoder of one road, from the two of Scaling::kByStrip or from any other's only one.
+// These functions return the decoder of one road, whether the kernel has two roads or only one.
 template <Scaling kRoad, class OnlyDecoder>
 NEEDLEFISH_DEVICE auto& decoder_for(OnlyDecoder& decoder) {
   return decoder;

@@ -26,7 +26,7 @@ struct Stored {
   }
 };
 
-// A lane's patterns of one slab.
+// A lane holds this much sparsity metadata for one slab.
 template <RecordFormat kFormat>
 struct RecordPatterns {
   Words<kLanePatternBytes> bits;
@@ -41,13 +41,13 @@ struct RecordPatterns {
   }
 };
 
-// In each function, `slab` counts from the one that the place is in.
+// This view reads a record of our own layout. In each function, `slab` counts from the view's slab.
 template <RecordFormat kFormat>
-class NativePlace {
+class NativeView {
  public:
-  // `record` is what the offsets of scales and zero points count from. It is apart from the slab's
-  // codes when a stage holds only some slabs. `channel` is the slab's first, within the strip.
-  NEEDLEFISH_DEVICE NativePlace(SharedAddress slab_codes, SharedAddress record, u32 channel)
+  // The offsets of scales and zero points count from `record`. It differs from `slab_codes` when a
+  // stage holds only some slabs. `channel` is the slab's first, within the strip.
+  NEEDLEFISH_DEVICE NativeView(SharedAddress slab_codes, SharedAddress record, u32 channel)
       : codes_{slab_codes + lane_offset(lane_index())},
         patterns_{slab_codes + patterns_offset(kFormat, 0, lane_index())},
         record_{record},
@@ -62,13 +62,14 @@ class NativePlace {
     }
   }
 
-  // The next two are for int4 codes under 8-bit x, of which a step has 8 bytes. In the place that
-  // this returns, codes, scales and zero points count from `step`, which starts a slot.
-  NEEDLEFISH_DEVICE NativePlace from_step(int step) const {
-    NativePlace place = *this;
-    place.codes_ = codes_ + codes_offset(kFormat, 0, step / 2) + step % 2 * 8;
-    place.channel_ += step * kFormat.slots / record_steps(kFormat) * kStripChannels;
-    return place;
+  // The next two functions are for int4 codes under 8-bit x, which take 8 bytes a step. In the view
+  // that this one returns, codes, scales and zero points count from `step`, which must start a
+  // slot.
+  NEEDLEFISH_DEVICE NativeView from_step(int step) const {
+    NativeView view = *this;
+    view.codes_ = codes_ + codes_offset(kFormat, 0, step / 2) + step % 2 * 8;
+    view.channel_ += step * kFormat.slots / record_steps(kFormat) * kStripChannels;
+    return view;
   }
 
   NEEDLEFISH_DEVICE Words<8> first_step_codes() const { return codes_.load<8>(0); }
@@ -107,10 +108,10 @@ class NativePlace {
   SharedBytes codes_;
   SharedBytes patterns_;
   SharedBytes record_;
-  u32 channel_;  // The lane's even one.
+  u32 channel_;  // This is the lane's even channel.
 };
 
-// Takes a stored scale to where the channel's largest is from 1 to 2.
+// The scales are normalised, so that the channel's largest is from 1 to 2.
 template <Element kType>
 NEEDLEFISH_DEVICE float2 normal_scales(Stored<kType> scales) {
   constexpr float kFactor = power_of_two(-top_scale_exponent(kType));

@@ -21,7 +21,7 @@ NEEDLEFISH_DEVICE float times_sigmoid(float value, float argument) {
   return __fdividef(value, 1 + exp_or_zero(-argument));
 }
 
-// Of a gated one, what its gate goes through.
+// A gated activation applies this function to its gate.
 template <Activation kActivation>
 NEEDLEFISH_DEVICE float activate(float value) {
   using enum Activation;
@@ -45,7 +45,7 @@ NEEDLEFISH_DEVICE float gated(float gate, float up) {
   return times_sigmoid(gate, 1.702f * gate) * (up + 1);
 }
 
-// What y stores for two adjacent channels: two values or, if they are gated, one.
+// The result is what y stores for two adjacent channels: two values or, if they are gated, one.
 template <Operands kOperands>
 NEEDLEFISH_DEVICE auto finished_pair(float even, float odd) {
   constexpr Activation kActivation = kOperands.activation;

@@ -1,5 +1,5 @@
-// Finishes a call whose K was split between blocks without a cluster: adds their parts from scratch
-// memory in a fixed order, and stores y.
+// This kernel finishes split-K on GPUs without clusters. It adds the blocks' partial results from
+// scratch memory in a fixed order, and stores y.
 #pragma once
 
 #include "kernels/epilogue/parameters.cuh"
@@ -20,25 +20,25 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
   wait_for_previous_kernel();
   if (index >= pairs) return;
 
-  ChannelTerms<kOperands, kScaling> terms;
-  terms.load(args, channel);
+  ChannelParameters<kOperands, kScaling> parameters;
+  parameters.load(args, channel);
   constexpr bool kHasZeroPoints = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
   constexpr bool kHasScales = kHasZeroPoints || kOperands.token_terms == TokenTerms::kScale;
   const float scale = kHasScales ? args.x_scales[token] : 1;
   const int zero_point = kHasZeroPoints ? args.x_zero_points[token] : 0;
 
-  using Sum = ChannelPair<decltype(Sums<kOperands, kScaling>::x)>;
-  Sum total{};
+  using Accumulator = ChannelPair<decltype(AccumulatorChunk<kOperands, kScaling>::x)>;
+  Accumulator total{};
 #pragma unroll
   for (int part = 0; part < kMostParts; ++part) {
     if (part >= args.parts) continue;
-    const Sum next = static_cast<const Sum*>(args.part_sums)[part * pairs + index];
+    const Accumulator next = static_cast<const Accumulator*>(args.part_sums)[part * pairs + index];
     total = {total.even + next.even, total.odd + next.odd};
   }
-  terms.arrive();
+  parameters.arrive();
   store_pair<kOperands>(output_at<kOperands>(args, token, channel),
-                        finished_pair<kOperands>(terms.apply(total.even, 0, scale, zero_point),
-                                                 terms.apply(total.odd, 1, scale, zero_point)),
+                        finished_pair<kOperands>(parameters.apply(total.even, 0, scale, zero_point),
+                                                 parameters.apply(total.odd, 1, scale, zero_point)),
                         /*is_inside=*/true, /*has_odd=*/channel + 1 < args.n);
 }
 

@@ -1,5 +1,6 @@
-// What turns whole sums into values: the scales, bias and zero points of channels and tokens.
-// In a chunk, x and y are two tokens of a lane's even channel, z and w those of its odd one.
+// The epilogue's parameters turn accumulators into values: they are the scales, bias and zero
+// points of channels and tokens. In a chunk, x and y are two tokens of a lane's even channel, and z
+// and w are those of its odd one.
 #pragma once
 
 #include "kernels/sources/source.cuh"
@@ -8,13 +9,13 @@
 
 namespace needlefish::kernels {
 
-// Of a lane's two tokens in a chunk.
+// A lane has two tokens in each chunk, with these parameters.
 struct TokenPair {
   float2 scales{1, 1};
   int2 zero_points{};
 };
 
-// The terms of a tile's tokens, which wait in shared memory while the main loop runs.
+// The parameters of a tile's tokens wait in this table in shared memory while the main loop runs.
 template <Operands kOperands, Tiling kTiling>
 class TokenTable {
   static constexpr int kOffset = plan_shared(kTiling, kOperands).token_tables;
@@ -27,7 +28,8 @@ class TokenTable {
   NEEDLEFISH_DEVICE explicit TokenTable(int index = 0)
       : scales_(shared_base() + kOffset + index * kBytes) {}
 
-  // Before reading, each of the kThreads calls finish_fetch(), and they meet at a barrier.
+  // Before the table is read, each of the kThreads calls finish_fetch(), and they meet at a
+  // barrier.
   template <int kThreads>
   NEEDLEFISH_DEVICE void fetch(const LinearArguments& args, int first_token, int thread) const {
     if constexpr (!kIsEmpty) {
@@ -62,10 +64,10 @@ class TokenTable {
   SharedAddress scales_;
 };
 
-// Of two adjacent channels. Load them before the main loop, which hides the wait, and call
-// arrive() after it.
+// These are the parameters of two adjacent channels. Call load() before the main loop, which hides
+// its latency, and arrive() after it.
 template <Operands kOperands, Scaling kScaling>
-class ChannelTerms {
+class ChannelParameters {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kByStrip = kScaling == Scaling::kByStrip;
   static constexpr bool kFolds = can_fold(kFormat) && (kByStrip || kScaling == Scaling::kInWeights);
@@ -86,8 +88,8 @@ class ChannelTerms {
     }
   }
 
-  // For a main loop that has no registers for them: load() after it then finds them in L1. A
-  // decoder that folds has read the rest.
+  // A main loop with no spare registers calls this first, and load() at its end, which then hits
+  // L1. A decoder that folds has already read the other parameters.
   NEEDLEFISH_DEVICE static void prefetch(const LinearArguments& args, int channel, int expert) {
     prefetch_line(args.experts.array(static_cast<const float*>(args.channel_scales), expert) +
                   channel);
@@ -97,7 +99,7 @@ class ChannelTerms {
   }
 
   NEEDLEFISH_DEVICE void arrive() {
-    // Or the compiler moves their first use up to the loads, and waits for them there.
+    // Without this, the compiler moves their first use up to the loads, and stalls there.
     asm volatile("" : "+f"(scales_.x), "+f"(scales_.y), "+r"(bias_[0]), "+r"(bias_[1]));
     scales_ = Source<kOperands>::channel_scales(scales_);
     if constexpr (kByStrip) {
@@ -110,7 +112,8 @@ class ChannelTerms {
     }
   }
 
-  // These pass them on, once they have arrived, through kChannelPairBytes of shared memory.
+  // After arrive(), these two hand the parameters to another thread, through kChannelPairBytes of
+  // shared memory.
   NEEDLEFISH_DEVICE void write(SharedAddress place) const {
     store_shared(place, scales_);
     store_shared(place + 8, uint2{bias_[0], bias_[1]});
@@ -125,11 +128,12 @@ class ChannelTerms {
     if constexpr (kHasWeightSums) extras_ = load_shared<uint2>(place + 16);
   }
 
-  template <class Sum>
-  NEEDLEFISH_DEVICE float apply(Sum sum, int channel, float token_scale, int zero_point) const {
+  template <class Accumulator>
+  NEEDLEFISH_DEVICE float apply(Accumulator sum, int channel, float token_scale,
+                                int zero_point) const {
     const float scale = channel == 0 ? scales_.x : scales_.y;
     const float bias = Pair<kOperands.y>{bias_[channel]}.get(0);
-    // Unsigned, since only the difference is sure to fit.
+    // The arithmetic is unsigned, since only the difference is sure to fit.
     if constexpr (kHasWeightSums) {
       sum -= zero_point * (channel == 0 ? extras_.x : extras_.y);
       token_scale = checked_scale(token_scale, zero_point);
@@ -141,14 +145,17 @@ class ChannelTerms {
     return Source<kOperands>::scale_and_add(sum, scale, token_scale, bias);
   }
 
-  NEEDLEFISH_DEVICE Chunk apply(const Sums<kOperands, kScaling>& sums, TokenPair tokens) const {
+  NEEDLEFISH_DEVICE Chunk apply(const AccumulatorChunk<kOperands, kScaling>& accumulators,
+                                TokenPair tokens) const {
     const auto [scales, zero_points] = tokens;
-    return {apply(sums.x, 0, scales.x, zero_points.x), apply(sums.y, 0, scales.y, zero_points.y),
-            apply(sums.z, 1, scales.x, zero_points.x), apply(sums.w, 1, scales.y, zero_points.y)};
+    return {apply(accumulators.x, 0, scales.x, zero_points.x),
+            apply(accumulators.y, 0, scales.y, zero_points.y),
+            apply(accumulators.z, 1, scales.x, zero_points.x),
+            apply(accumulators.w, 1, scales.y, zero_points.y)};
   }
 
  private:
-  // What takes the sums of that road to the channels' values.
+  // The result takes the accumulators of that road to the channels' values.
   template <Scaling kRoad>
   NEEDLEFISH_DEVICE float2 scales_in_units() {
     using Weights = Decoder<kOperands, kRoad>;

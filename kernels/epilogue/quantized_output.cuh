@@ -8,7 +8,8 @@
 
 namespace needlefish::kernels {
 
-// One group of 16 tokens. Four lanes share two tokens, and each has two of every eight outputs.
+// A warp holds one group of outputs for 16 tokens. Four lanes share two tokens, and each lane has
+// two of every eight outputs.
 template <Element kType>
 class QuantizedOutput {
   static constexpr int kTokens = 16;
@@ -18,12 +19,12 @@ class QuantizedOutput {
   Pair<kType> values[2][kPairs];
 
   // `box` is shared memory for the codes, which leave it in whole rows.
-  NEEDLEFISH_DEVICE void store(const LinearArguments& args, Corner corner,
+  NEEDLEFISH_DEVICE void store(const LinearArguments& args, OutputOrigin origin,
                                SharedAddress box) const {
     const int lane = lane_index();
-    const int column = corner.channel / 2;
+    const int column = origin.channel / 2;
     const auto has_token = [&](int row) {
-      return corner.token + row >= corner.token_begin && corner.token + row < corner.token_end;
+      return origin.token + row >= origin.token_begin && origin.token + row < origin.token_end;
     };
     const auto place = [&](int row, int byte) {
       return box + swizzled_offset<kRecordInputs>(row, byte);
@@ -34,7 +35,7 @@ class QuantizedOutput {
       const int row = lane / 4 + 8 * second;
       const float scale = scale_of(values[second]);
       if (lane % 4 == 0 && has_token(row)) {
-        args.y_scales[i64{column / kRecordInputs} * x_tails_pitch(args.m) + corner.token + row] =
+        args.y_scales[i64{column / kRecordInputs} * x_tails_pitch(args.m) + origin.token + row] =
             scale;
       }
       const float inverse = __frcp_rn(scale);
@@ -54,7 +55,7 @@ class QuantizedOutput {
       const int row = first + lane / 8;
       const auto codes = load_shared<uint4>(place(row, lane % 8 * 16));
       u8* const to =
-          reinterpret_cast<u8*>(args.y) + i64{corner.token + row} * (args.n / 2) + column;
+          reinterpret_cast<u8*>(args.y) + i64{origin.token + row} * (args.n / 2) + column;
       if (has_token(row)) reinterpret_cast<uint4*>(to)[lane % 8] = codes;
     }
   }

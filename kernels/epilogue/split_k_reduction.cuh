@@ -1,9 +1,9 @@
-// Adds up the parts of a split K and stores the result.
+// The split-K reduction within a block or a cluster, which also stores the result.
 //
-// The tile's chunks are dealt out to the blocks of the cluster. Every warp pushes its part of each
-// chunk into the owner's inbox, [owned chunk][part][lane], and the owner adds the parts in a fixed
-// order. Nothing passes through global memory, and the bits repeat. Terms are applied only to the
-// whole, so that integer sums stay exact.
+// The tile's chunks are dealt out to the blocks of the cluster. Every warp pushes its partial
+// result for each chunk into the owner's reduction buffer, [owned chunk][part][lane], and the owner
+// adds the parts in a fixed order. Nothing passes through global memory, and the bits repeat.
+// Scales and bias are applied only to the total, so that integer sums stay exact.
 #pragma once
 
 #include "kernels/epilogue/parameters.cuh"
@@ -14,7 +14,7 @@
 namespace needlefish::kernels {
 
 template <Operands kOperands, Tiling kTiling>
-class SplitSum {
+class SplitKReduction {
   static constexpr int kCluster = kTiling.cluster;
   static constexpr int kParts = k_splits(kTiling);
   static constexpr int kRemoteParts = kParts - kTiling.slices;
@@ -23,7 +23,7 @@ class SplitSum {
   static constexpr int kWarps = math_warps(kTiling);
   static constexpr int kMostOwned =
       ceil_div(most_bands(kTiling) * kBandSlabs * kSlabChunks, kCluster);
-  // Chunks that a warp finishes side by side, to hide their latency.
+  // A warp finishes this many chunks side by side, to hide their latency.
   static constexpr int kTogether =
       kTiling.loop == MainLoop::kWgmma ? smaller(ceil_div(kMostOwned, kWarps), 4) : 1;
   static constexpr int kInboxOffset = plan_shared(kTiling, kOperands).inbox;
@@ -32,10 +32,11 @@ class SplitSum {
   static constexpr int kChannelTableOffset = plan_shared(kTiling, kOperands).channel_table;
   static constexpr int kNamedBarrier = 1;
   static constexpr Scaling kScaling = scaling_of(kTiling, kOperands);
-  static_assert(channel_pairs(kTiling) <= kWarps * kLanes, "a thread loads the terms of a pair");
+  static_assert(channel_pairs(kTiling) <= kWarps * kLanes,
+                "a thread loads the parameters of a pair");
 
-  using Sum = Sums<kOperands, kScaling>;
-  using Terms = ChannelTerms<kOperands, kScaling>;
+  using Accumulator = AccumulatorChunk<kOperands, kScaling>;
+  using Parameters = ChannelParameters<kOperands, kScaling>;
   using Tokens = TokenTable<kOperands, kTiling>;
 
  public:
@@ -47,12 +48,12 @@ class SplitSum {
   }
 
   // Every warp of the block calls these two: the first after init_barrier() and before its main
-  // loop, the second after its main loop. Between them, all inboxes become ready.
+  // loop, the second after its main loop. Between them, all reduction buffers become ready.
   NEEDLEFISH_DEVICE static void start() {
     if constexpr (kCluster > 1 && !kReusesStages) cluster_arrive();
   }
 
-  NEEDLEFISH_DEVICE static void wait_for_inboxes(bool is_math_warp = true) {
+  NEEDLEFISH_DEVICE static void wait_for_buffers(bool is_math_warp = true) {
     if constexpr (kCluster > 1) {
       if constexpr (kReusesStages) cluster_arrive();
       cluster_wait();
@@ -62,16 +63,16 @@ class SplitSum {
   }
 
   // Every math warp calls this, once the previous kernel has ended.
-  NEEDLEFISH_DEVICE void load_terms(const LinearArguments& args, const Tile& tile) {
+  NEEDLEFISH_DEVICE void load_parameters(const LinearArguments& args, const Tile& tile) {
     if (kCluster > 1 && threadIdx.x == 0)
       delivered().arrive_expecting(owned_chunks(tile) * kRemoteParts * kChunkBytes);
-    if (has_pair(tile)) terms_.load(args, first_channel(tile) + 2 * threadIdx.x);
+    if (has_pair(tile)) parameters_.load(args, first_channel(tile) + 2 * threadIdx.x);
     Tokens().template fetch<kWarps * kLanes>(args, first_token(tile), threadIdx.x);
   }
 
-  // `slab` and `first_chunk` count from the tile's corner.
+  // `slab` and `first_chunk` count from the tile's origin.
   template <int kChunks>
-  NEEDLEFISH_DEVICE static void send(const Sum (&chunks)[kChunks], int slab, int slice,
+  NEEDLEFISH_DEVICE static void send(const Accumulator (&chunks)[kChunks], int slab, int slice,
                                      int first_chunk = 0) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
@@ -88,8 +89,8 @@ class SplitSum {
   // Every math warp calls this, after its sends.
   NEEDLEFISH_DEVICE void add_and_store(const LinearArguments& args, const Tile& tile, int warp) {
     const int token_end = first_token(tile) + min(kTiling.tokens, args.m - first_token(tile));
-    terms_.arrive();
-    if (has_pair(tile)) terms_.write(channel_table(threadIdx.x));
+    parameters_.arrive();
+    if (has_pair(tile)) parameters_.write(channel_table(threadIdx.x));
     Tokens::finish_fetch();
     sync_named(kNamedBarrier, kWarps * kLanes);
     if constexpr (kCluster > 1) delivered().wait_for_cluster(0);
@@ -100,7 +101,7 @@ class SplitSum {
         const bool exists = first + i * kWarps < owned_chunks(tile);
         finish_chunk(args, tile, exists ? first + i * kWarps : first, exists ? token_end : 0);
       }
-      // Or the compiler prepares for another round, and may spill to do so.
+      // Without this, the compiler prepares for another round, and may spill to do so.
       if constexpr (kMostOwned <= kTogether * kWarps) break;
     }
   }
@@ -110,20 +111,22 @@ class SplitSum {
                                              int owned, int token_end) {
     const u32 chunk = owned * kCluster + rank();
     const u32 channel = chunk / kSlabChunks * kSlabChannels;
-    const Corner corner{
+    const OutputOrigin origin{
         .token = first_token(tile) + static_cast<int>(chunk % kSlabChunks) * kChunkTokens,
         .token_end = token_end,
         .channel = first_channel(tile) + static_cast<int>(channel)};
-    Terms terms;
-    terms.read(channel_table((channel + lane_channel(lane_index())) / 2));
+    Parameters parameters;
+    parameters.read(channel_table((channel + lane_channel(lane_index())) / 2));
     const TokenPair tokens = Tokens().of_chunk(chunk % kSlabChunks);
-    Sum total = load_shared<Sum>(inbox(owned, 0));
+    Accumulator total = load_shared<Accumulator>(inbox(owned, 0));
 #pragma unroll
-    for (int part = 1; part < kParts; ++part) total = total + load_shared<Sum>(inbox(owned, part));
+    for (int part = 1; part < kParts; ++part)
+      total = total + load_shared<Accumulator>(inbox(owned, part));
     if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
-      store_part<1>(args, corner, [&](int) { return total; });
+      store_part<1>(args, origin, [&](int) { return total; });
     } else {
-      store_values<kOperands, 1>(args, corner, [&](int) { return terms.apply(total, tokens); });
+      store_values<kOperands, 1>(args, origin,
+                                 [&](int) { return parameters.apply(total, tokens); });
     }
   }
 
@@ -153,7 +156,7 @@ class SplitSum {
     return shared_base() + kInboxOffset + (owned * kParts + part) * kChunkBytes + lane_index() * 16;
   }
 
-  Terms terms_;
+  Parameters parameters_;
 };
 
 }  // namespace needlefish::kernels

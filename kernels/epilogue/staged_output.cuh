@@ -1,4 +1,4 @@
-// Sends a warpgroup's output through shared memory, so that the copy engine writes it while the
+// Sends a warpgroup's output through shared memory, so that TMA writes it while the
 // next tile is being multiplied.
 #pragma once
 
@@ -17,24 +17,24 @@ class StagedOutput {
         warpgroup_(warpgroup),
         warp_(warp) {}
 
-  // Stores the box of one strip's channels that has this corner. `fill(box)` is called between two
-  // barriers of the warpgroup.
+  // This stores one strip's box, which starts at that token and channel. It calls `fill(box)`
+  // between two barriers of the warpgroup.
   template <class Fill>
   NEEDLEFISH_DEVICE void store(const TensorMap& map, int token, int channel, Fill fill) const {
     finish();
     sync_warpgroup(warpgroup_);
     fill(box_);
-    fence_for_copy_engine();
+    fence_for_tma();
     sync_warpgroup(warpgroup_);
     if (warp_ == 0 && elect_one()) store_box(map, token, output_column(kOperands, channel), box_);
   }
 
-  // Of a token and a channel, from the box's corner.
+  // The result is an output's byte offset. The token and the channel count from the box's origin.
   NEEDLEFISH_DEVICE static u32 offset_of(int token, int channel) {
     return swizzled_offset<kRowBytes>(token, 2 * output_column(kOperands, channel));
   }
 
-  // The box must have been read before it is filled again, or the block ends.
+  // TMA must have read the box before it is filled again, and before the block ends.
   NEEDLEFISH_DEVICE void finish() const {
     if (warp_ == 0) wait_for_box_reads();
   }
@@ -44,11 +44,11 @@ class StagedOutput {
 
   SharedAddress box_;
   int warpgroup_;
-  int warp_;  // Within it.
+  int warp_;  // This is the warp's index within its warpgroup.
 };
 
-// The same for the swapped consumer, whose warps each have whole rows of a strip. They therefore
-// store boxes of their own, in turn, and wait for no other warp.
+// In the swapped consumer, each warp has whole rows of a strip. It therefore stores boxes of its
+// own, and waits for no other warp.
 template <Operands kOperands, Tiling kTiling>
 class WarpStagedOutput {
  public:
@@ -57,7 +57,8 @@ class WarpStagedOutput {
 
   NEEDLEFISH_DEVICE SharedAddress first_box() const { return boxes_; }
 
-  // Stores the tile's strip of that number, which has this corner. `fill(box)` writes it.
+  // This stores the tile's strip of that number, which starts at that token and channel.
+  // `fill(box)` writes its values.
   template <class Fill>
   NEEDLEFISH_DEVICE void store(const TensorMap& map, int strip, int token, int channel,
                                Fill fill) const {
@@ -69,7 +70,7 @@ class WarpStagedOutput {
     }
     __syncwarp();
     fill(box);
-    fence_for_copy_engine();
+    fence_for_tma();
     __syncwarp();
     if (elect_one()) store_box(map, token, output_column(kOperands, channel), box);
   }

@@ -1,4 +1,4 @@
-// Stores values, or the sums of a part of K, straight from registers.
+// These functions store y, or partial results of split-K, straight from registers.
 #pragma once
 
 #include "kernels/epilogue/activation.cuh"
@@ -14,7 +14,7 @@ struct alignas(8) ChannelPair {
   T even, odd;
 };
 
-// A lane's two channels of the chunk's first or second token.
+// The result holds a lane's two channels for the chunk's first or second token.
 template <class T>
 NEEDLEFISH_DEVICE ChannelPair<T> token_of(ChunkOf<T> chunk, int token) {
   return token == 0 ? ChannelPair<T>{chunk.x, chunk.z} : ChannelPair<T>{chunk.y, chunk.w};
@@ -38,12 +38,12 @@ NEEDLEFISH_DEVICE void store_pair(u16* output, u32 pair, bool is_inside, bool ha
   }
 }
 
-// A warp's place in the output: its first chunk's corner, and the token that it stops before.
-struct Corner {
+// A warp's first chunk starts at this token and channel of y. The warp stores up to `token_end`.
+struct OutputOrigin {
   int token;
   int token_end;
   int channel;
-  int token_begin = 0;  // An expert's rows may begin after the corner.
+  int token_begin = 0;  // An expert's rows may begin after `token`.
 };
 
 // Calls store(row, pair) for each of a lane's rows, counting from its first, and for a few beyond
@@ -60,15 +60,15 @@ NEEDLEFISH_DEVICE void for_each_row(int rows, GetChunk chunk, Store store) {
   }
 }
 
-// y is [n][m]. A channel's tokens in a chunk are half of a sector, so where it can, a pair of lanes
-// trades halves of two chunks and stores whole ones.
+// This form stores y as [n][m]. A channel's tokens in a chunk fill half of a sector. Where it can,
+// a pair of lanes therefore trades halves of two chunks, and stores whole sectors.
 template <Operands kOperands, int kChunks, class GetChunk>
-NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, Corner corner,
+NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, OutputOrigin origin,
                                         GetChunk chunk) {
   constexpr bool kTrades = kChunks % 2 == 0 && kOperands.y_alignment == 16;
   const int lane = lane_index();
   const bool is_odd = lane % 2 == 1;
-  const int token = corner.token + lane_column(lane) + (kTrades && is_odd ? kChunkTokens - 2 : 0);
+  const int token = origin.token + lane_column(lane) + (kTrades && is_odd ? kChunkTokens - 2 : 0);
 #pragma unroll
   for (int i = 0; i < kChunks; i += kTrades ? 2 : 1) {
     const Chunk first = chunk(i);
@@ -80,15 +80,15 @@ NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, Corner corn
         return j == 0 ? finished_pair<kOperands>(values.x, values.y)
                       : finished_pair<kOperands>(values.z, values.w);
       };
-      const int channel = corner.channel + transposed_channel(lane_channel(lane) + j);
-      const bool is_inside = channel < args.n && column < corner.token_end;
+      const int channel = origin.channel + transposed_channel(lane_channel(lane) + j);
+      const bool is_inside = channel < args.n && column < origin.token_end;
       u16* const output = args.y + static_cast<i64>(channel) * args.m + column;
       if constexpr (kTrades) {
         const u32 other = __shfl_xor_sync(~0u, is_odd ? pair(first) : pair(second), 1);
         const uint2 four = is_odd ? uint2{other, pair(second)} : uint2{pair(first), other};
         if (is_inside) *reinterpret_cast<uint2*>(output) = four;
       } else {
-        store_pair<kOperands>(output, pair(first), is_inside, column + 1 < corner.token_end);
+        store_pair<kOperands>(output, pair(first), is_inside, column + 1 < origin.token_end);
       }
     }
   }
@@ -96,36 +96,38 @@ NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, Corner corn
 
 // A warp stores 32 contiguous bytes of y for each token, or 16 if they are gated.
 template <Operands kOperands, int kChunks, class GetChunk>
-NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, Corner corner, GetChunk chunk) {
+NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, OutputOrigin origin,
+                                    GetChunk chunk) {
   if constexpr (transposes_output(kOperands.format)) {
-    return store_transposed<kOperands, kChunks>(args, corner, chunk);
+    return store_transposed<kOperands, kChunks>(args, origin, chunk);
   }
-  const int token = corner.token + lane_column(lane_index());
-  const int channel = corner.channel + lane_channel(lane_index());
-  const int first_row = kOperands.is_grouped ? corner.token_begin - token : 0;
-  const int rows = channel < args.n ? corner.token_end - token : 0;
+  const int token = origin.token + lane_column(lane_index());
+  const int channel = origin.channel + lane_channel(lane_index());
+  const int first_row = kOperands.is_grouped ? origin.token_begin - token : 0;
+  const int rows = channel < args.n ? origin.token_end - token : 0;
   auto* const first = reinterpret_cast<u8*>(output_at<kOperands>(args, token, channel));
   const u32 pitch = output_column(kOperands, args.n) * sizeof(u16);
   for_each_row<kChunks>(
-      corner.token_end - corner.token, chunk, [&](int row, ChannelPair<float> pair) {
+      origin.token_end - origin.token, chunk, [&](int row, ChannelPair<float> pair) {
         store_pair<kOperands>(reinterpret_cast<u16*>(first + u64{pitch} * row),
                               finished_pair<kOperands>(pair.even, pair.odd),
                               row >= first_row && row < rows, channel + 1 < args.n);
       });
 }
 
-// Stores the sums of part blockIdx.y of K, for add_parts().
+// This stores the partial result of split-K's part blockIdx.y, for add_parts().
 template <int kChunks, class GetChunk>
-NEEDLEFISH_DEVICE void store_part(const LinearArguments& args, Corner corner, GetChunk chunk) {
-  const int token = corner.token + lane_column(lane_index());
-  const int channel = corner.channel + lane_channel(lane_index());
+NEEDLEFISH_DEVICE void store_part(const LinearArguments& args, OutputOrigin origin,
+                                  GetChunk chunk) {
+  const int token = origin.token + lane_column(lane_index());
+  const int channel = origin.channel + lane_channel(lane_index());
   if (channel >= args.n) return;
-  using Sum = ChannelPair<decltype(chunk(0).x)>;
+  using Accumulator = ChannelPair<decltype(chunk(0).x)>;
   const int pitch = ceil_div(args.n, 2);
-  Sum* const first =
-      static_cast<Sum*>(args.part_sums) + (blockIdx.y * args.m + token) * pitch + channel / 2;
-  const int rows = corner.token_end - token;
-  for_each_row<kChunks>(rows, chunk, [&](int row, Sum pair) {
+  Accumulator* const first = static_cast<Accumulator*>(args.part_sums) +
+                             (blockIdx.y * args.m + token) * pitch + channel / 2;
+  const int rows = origin.token_end - token;
+  for_each_row<kChunks>(rows, chunk, [&](int row, Accumulator pair) {
     if (row < rows) first[row * pitch] = pair;
   });
 }

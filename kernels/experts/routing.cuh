@@ -1,4 +1,4 @@
-// What comes before and after the two layers of a block of experts: route(), gather() and
+// The kernels that run before and after the two layers of a block of experts: route(), gather() and
 // combine().
 #pragma once
 
@@ -13,7 +13,7 @@ namespace needlefish::kernels {
 // result does not depend on its place.
 NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
   constexpr int kThreadExperts = kMostExperts / kRouterThreads;
-  constexpr int kBatch = 8;  // Of loads, which the atomics would otherwise take one by one.
+  constexpr int kBatch = 8;  // Loads are batched, or each would wait for the atomic before it.
   __shared__ int counts[kMostExperts];
   __shared__ int of_warp[kRouterThreads / kLanes];
   int* const own = counts + threadIdx.x * kThreadExperts;
@@ -102,7 +102,7 @@ NEEDLEFISH_DEVICE void combine(const RoutingArguments& args) {
   wait_for_previous_kernel();
   for (int first_column = 0; first_column < args.n; first_column += kHelperThreads * kColumns) {
     const int column = first_column + threadIdx.x * kColumns;
-    float sums[larger(kColumns, 2)] = {};
+    float accumulators[larger(kColumns, 2)] = {};
     for (int first = 0; first < args.routes.choices; first += kBatch) {
       // Each of the first lanes reads one choice for all.
       const int choice = first + lane_index();
@@ -124,12 +124,15 @@ NEEDLEFISH_DEVICE void combine(const RoutingArguments& args) {
         const float weight = __shfl_sync(~0u, own_row >= 0 ? own_weight : absent_weight, i);
 #pragma unroll
         for (int j = 0; j < kColumns; ++j) {
-          sums[j] = fmaf(weight, Pair<kType>{values[i].word[j / 2]}.get(j % 2), sums[j]);
+          accumulators[j] =
+              fmaf(weight, Pair<kType>{values[i].word[j / 2]}.get(j % 2), accumulators[j]);
         }
       }
     }
     if (column >= args.n) continue;
-    const auto pair = [&](int i) { return Pair<kType>::round(sums[2 * i], sums[2 * i + 1]).bits; };
+    const auto pair = [&](int i) {
+      return Pair<kType>::round(accumulators[2 * i], accumulators[2 * i + 1]).bits;
+    };
     u16* const y = args.y + token * args.n + column;
     if constexpr (kColumns > 1) {
       *reinterpret_cast<uint4*>(y) = {pair(0), pair(1), pair(2), pair(3)};

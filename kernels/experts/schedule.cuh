@@ -1,5 +1,6 @@
-// The tiles of a grouped call. Only the device knows how many rows each expert has, so a warp
-// works out which tile an index stands for. They go by expert, then by run of rows, then by column.
+// The schedule of a grouped call. Only the device knows how many rows each expert has, so a warp
+// works out which tile an index stands for. Tiles are ordered by expert, then by run of rows, then
+// by column.
 #pragma once
 
 #include "kernels/epilogue/store.cuh"
@@ -8,11 +9,12 @@
 namespace needlefish::kernels {
 
 struct ExpertTile {
-  int begin;  // The rows to store. After the last tile, the first that no expert takes.
+  // The rows from here to `end` are stored. After the last tile, this is the first unused row.
+  int begin;
   int end;
   int first_band;
-  u16 width;   // Zero after the last tile.
-  u16 expert;  // After the last tile, the bits that the rows from `begin` on are filled with.
+  u16 width;   // The width is zero after the last tile.
+  u16 expert;  // After the last tile, this holds the bits that the unused rows are filled with.
 };
 
 static_assert(sizeof(ExpertTile) == kExpertTileBytes);
@@ -21,19 +23,20 @@ template <Operands kOperands, Tiling kTiling>
 class ExpertSchedule {
   static constexpr u32 kTokens = kTiling.tokens;
   static constexpr int kLaneExperts = 4;
-  static constexpr int kBadOffsets = 1 << 30;  // As the first expert, it ends every search.
-  // Copies of x's tails start at a multiple of 16 bytes.
+  // As first_expert_, this value ends every search at once.
+  static constexpr int kBadOffsets = 1 << 30;
+  // A tile's first row is a multiple of this, because TMA copies x's scales in units of 16 bytes.
   static constexpr u32 kRowStep = x_tail_bytes(kTiling, kOperands) > 0 ? x_tails_pitch(1) : 1;
 
  public:
-  // The first row that a tile multiplies. It moves back from the end of x, beyond which the copy
-  // engine is slow.
+  // The result is the first row that a tile multiplies. A tile moves back from the end of x,
+  // because TMA is slow beyond it.
   NEEDLEFISH_DEVICE static int first_token(const LinearArguments& args, const ExpertTile& tile) {
     return min(round_down(tile.begin), round_up<u32>(max(args.m - kTiling.tokens, 0), kRowStep));
   }
 
-  // A whole warp makes it, once the offsets are ready. If any of them decreases or lies outside x,
-  // there are no tiles, and all of y becomes NaN.
+  // A whole warp constructs the schedule, once the offsets are ready. If any offset decreases or
+  // lies outside x, there are no tiles, and all of y becomes NaN.
   NEEDLEFISH_DEVICE explicit ExpertSchedule(const LinearArguments& args) {
     const int* const offsets = args.experts.offsets;
     bool is_bad = false;
@@ -87,7 +90,7 @@ class ExpertSchedule {
             .expert = first_expert_ == kBadOffsets ? kNanInEitherType : u16{0}};
   }
 
-  // Once tile_at() has run out.
+  // The number of tiles is known once tile_at() has passed the last one.
   NEEDLEFISH_DEVICE u32 tiles(const LinearArguments& args) const {
     return runs_before_ * args.grid.columns;
   }
@@ -99,14 +102,15 @@ class ExpertSchedule {
     return begin == end ? 0 : ceil_div(end - round_down(begin), kTokens);
   }
 
-  // The experts that the last tile was among, and what came before them.
+  // The search resumes from here: the first of the experts searched last, and the rows and runs
+  // before it.
   int first_expert_ = 0;
   int rows_before_ = 0;
   int runs_before_ = 0;
 };
 
-// Fills the rows that no expert takes, as the tile after the last one says. The first kThreads of
-// each of `blocks` share the work.
+// This fills the rows that no expert takes with `bits`. The first kThreads of each of `blocks`
+// share the work.
 template <Operands kOperands, int kThreads>
 NEEDLEFISH_DEVICE void fill_rows_from(const LinearArguments& args, int row, u16 bits, u32 block,
                                       u32 blocks) {

@@ -1,4 +1,4 @@
-// A tile of either schedule, as the producer, the consumers and the mma loop take it.
+// The coordinates of a tile, whether it comes from the grid or from the experts' schedule.
 #pragma once
 
 #include "kernels/experts/schedule.cuh"
@@ -6,14 +6,14 @@
 namespace needlefish::kernels {
 
 template <Operands kOperands, Tiling kTiling>
-struct Placement {
-  NEEDLEFISH_DEVICE Placement(const LinearArguments& args, const Tile& tile)
+struct TileCoordinates {
+  NEEDLEFISH_DEVICE TileCoordinates(const LinearArguments& args, const Tile& tile)
       : first_band(tile.first_band),
         width(tile.width),
         token(tile.token_tile * kTiling.tokens),
         end(args.m) {}
 
-  NEEDLEFISH_DEVICE Placement(const LinearArguments& args, const ExpertTile& tile)
+  NEEDLEFISH_DEVICE TileCoordinates(const LinearArguments& args, const ExpertTile& tile)
       : first_band(tile.first_band),
         width(tile.width),
         token(ExpertSchedule<kOperands, kTiling>::first_token(args, tile)),
@@ -28,8 +28,8 @@ struct Placement {
 
   int first_band;
   int width;
-  int token;      // The first row that is multiplied.
-  int begin = 0;  // Of the rows, those from here up to `end` are stored.
+  int token;      // This is the first row that is multiplied.
+  int begin = 0;  // The rows from here up to `end` are stored.
   int end;
   int expert = 0;
 };

@@ -11,7 +11,7 @@ NEEDLEFISH_DEVICE uint4* prepared_row(const PrepareArguments& args, i64 row) {
   return reinterpret_cast<uint4*>(args.prepared + row * args.pitch);
 }
 
-// A thread for each vector.
+// In this form, each thread copies one vector.
 NEEDLEFISH_DEVICE void prepare_directly(const PrepareArguments& args) {
   const SourceRows& rows = args.rows;
   const i64 index = static_cast<i64>(blockIdx.x) * kHelperThreads + threadIdx.x;
@@ -29,7 +29,8 @@ NEEDLEFISH_DEVICE void prepare_directly(const PrepareArguments& args) {
       for_row<1>(rows, row), vector, [&](int column) { return x[column * rows.column_stride]; });
 }
 
-// A block for each row. Shared memory serves scattered reads several times as fast as L1.
+// In this form, each block copies one row. Shared memory serves scattered reads several times as
+// fast as L1.
 NEEDLEFISH_DEVICE void prepare_through_shared(const PrepareArguments& args) {
   extern __shared__ uint4 row_vectors[];
   wait_for_previous_kernel();

@@ -1,4 +1,5 @@
-// pattern_of_largest() for the two quads of eight 16-bit floats, side by side in each register.
+// The GPU's form of pattern_of_largest(). It prunes two quads of 16-bit floats at once, side by
+// side in each register.
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
@@ -6,7 +7,7 @@
 
 namespace needlefish::kernels {
 
-// Prunes by magnitude.
+// Each quad keeps its two values of largest magnitude.
 class PrunedQuads {
  public:
   NEEDLEFISH_DEVICE explicit PrunedQuads(Words<16> vector) {
@@ -26,7 +27,7 @@ class PrunedQuads {
     second_is_odd_ = odd_of_high | both_low_ | both_high_;
   }
 
-  // The four kept values, in order.
+  // The result is the four kept values, in order.
   NEEDLEFISH_DEVICE Words<8> kept() const {
     const u32 first = select(both_high_, values_[2], select(first_is_odd_, values_[1], values_[0]));
     const u32 second =
@@ -34,7 +35,7 @@ class PrunedQuads {
     return {halves(first, second, 0), halves(first, second, 1)};
   }
 
-  // Of both quads.
+  // The result is the metadata of both quads.
   NEEDLEFISH_DEVICE u8 patterns() const {
     constexpr u32 kBit = 0x00100001;
     const u32 bits = (first_is_odd_ & kBit) | (both_high_ & kBit << 1) |
@@ -42,7 +43,7 @@ class PrunedQuads {
     return bits | bits >> 16;
   }
 
-  // All eight, with zeros for those that are dropped.
+  // The result is all eight values, with zeros for those that are dropped.
   NEEDLEFISH_DEVICE Words<16> in_place() const {
     const u32 v0 = values_[0] & ~(both_high_ | first_is_odd_);
     const u32 v1 = values_[1] & (both_low_ | first_is_odd_);
@@ -52,12 +53,12 @@ class PrunedQuads {
   }
 
  private:
-  // The low or the high half of each.
+  // The result joins the low halves of two words, or their high halves.
   NEEDLEFISH_DEVICE static u32 halves(u32 a, u32 b, int half) {
     return permute_bytes(a, b, half == 0 ? 0x5410 : 0x7632);
   }
 
-  // A mask for each half. Keys have 15 bits, so neither borrows from the other.
+  // The result is a mask for each half. Keys have 15 bits, so neither half borrows from the other.
   NEEDLEFISH_DEVICE static u32 is_less(u32 a, u32 b) {
     return permute_bytes(b - a + 0x7fff7fff, 0xbb99);
   }

@@ -13,8 +13,8 @@ namespace needlefish::kernels {
 template <Quantizer kQuantizer>
 class RowQuantizer {
   static constexpr TokenCode kCode = kQuantizer.code;
-  static constexpr bool kHasZeroPoints = kQuantizer.terms == TokenTerms::kScaleAndZeroPoint;
-  static constexpr bool kHasGroups = kQuantizer.terms == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kHasZeroPoints = kQuantizer.parameters == TokenTerms::kScaleAndZeroPoint;
+  static constexpr bool kHasGroups = kQuantizer.parameters == TokenTerms::kScaleForEachRecord;
   static constexpr bool kCompresses = kQuantizer.pruning == Pruning::kCompresses;
   static constexpr int kGroupLanes = kRecordInputs / kPrepareVector;
 
@@ -23,7 +23,7 @@ class RowQuantizer {
 
  public:
   NEEDLEFISH_DEVICE static void run(const QuantizeArguments& args) {
-    // In this order, so that the main loop may read its weights as soon as it starts.
+    // The wait comes first, so that the main loop may read its weights as soon as it starts.
     wait_for_previous_kernel();
     allow_next_kernel();
     int source = blockIdx.x;
@@ -45,7 +45,7 @@ class RowQuantizer {
  private:
   using Source = Choose<kQuantizer.source == Element::kNone, u8, u16>;
 
-  // The arguments with every pointer moved to the block's own row, of x and of the results.
+  // The result has every pointer moved to the block's own row, in x and in the results.
   NEEDLEFISH_DEVICE static QuantizeArguments at_row(QuantizeArguments args, i64 source, int row) {
     if constexpr (!kQuantizer.is_regular) args.rows = for_row(args.rows, row);
     if constexpr (kQuantizer.is_static) {
@@ -62,8 +62,8 @@ class RowQuantizer {
     return args;
   }
 
-  // The sizes of the lowest and the highest of some values and zero, as the bits of floats. These
-  // order as integers do, with NaN above infinity.
+  // These are the magnitudes of the lowest and the highest among some values and zero, as the bits
+  // of floats. Such bits order as integers do, with NaN above infinity.
   struct Extremes {
     u32 below;
     u32 above;
@@ -75,8 +75,9 @@ class RowQuantizer {
     Vector values[kQuantizerVectors];
 #pragma unroll
     for (int i = 0; i < kQuantizerVectors; ++i) values[i] = load(rows, vector_at(i));
-    if constexpr (kQuantizer
-                      .squared_relu) {  // Squares wait until pruning has seen what they are of.
+    if constexpr (kQuantizer.squared_relu) {
+      // Only the ReLU is applied here. Pruning compares the values before they
+      // are squared.
 #pragma unroll
       for (Vector& vector : values) {
 #pragma unroll
@@ -99,7 +100,8 @@ class RowQuantizer {
         scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
         inverse = __frcp_rn(scale.scale);
       }
-      if constexpr (kCompresses) {  // To the end of the record, so that every pattern is valid.
+      if constexpr (kCompresses) {
+        // Compression runs to the end of the record, so that all of its metadata is valid.
         if (vector < round_up(rows.vectors, kGroupLanes))
           compress(args, vector, values[i], inverse);
         continue;
@@ -120,7 +122,7 @@ class RowQuantizer {
     args.patterns[tail * kTokenPatternBytes + vector % kGroupLanes] = quads.patterns();
   }
 
-  // For codes that the caller made, where the main loop cannot take them as they are.
+  // This copies codes that the caller made, when the main loop cannot read them where they are.
   NEEDLEFISH_DEVICE static void rearrange(const QuantizeArguments& args) {
     const SourceRows& rows = args.rows;
     const int groups = kHasGroups ? ceil_div(rows.k, kRecordInputs) : 1;
@@ -210,7 +212,8 @@ class RowQuantizer {
   NEEDLEFISH_DEVICE static Words<kBytes / 2> encode(Words<kBytes> values, float inverse,
                                                     int zero_point) {
     if (isnan(inverse)) return {};
-    const auto scaled = [&](int i) {  // Not to be fused with what follows, which would change ties.
+    const auto scaled = [&](int i) {
+      // The product must not be fused with the next addition, which would change how ties round.
       const Pair<kQuantizer.source> pair{values.word[i / 2]};
       return __fmul_rn((kQuantizer.squared_relu ? pair * pair : pair).get(i % 2), inverse);
     };
@@ -267,7 +270,8 @@ class RowQuantizer {
 
   NEEDLEFISH_DEVICE static void store(const QuantizeArguments& args, int vector, Codes codes,
                                       int zero_point) {
-    // Where there is no column, the weights may be anything, so x must be zero and not its code.
+    // The weights at a padding position may be anything, so x must be 0 there, and not its zero
+    // point.
     uint4 present{~0u, ~0u, ~0u, ~0u};
     if constexpr (kHasZeroPoints && !kQuantizer.is_regular) {
       present = gather_vector(args.rows, vector, [](int) { return 0xffff; });
@@ -281,7 +285,7 @@ class RowQuantizer {
                (reinterpret_cast<u64>(row) | args.pitch) % sizeof codes == 0) {
       const auto [mask] = low_bytes(present);
       reinterpret_cast<uint2*>(row)[vector] = {codes.word[0] & mask[0], codes.word[1] & mask[1]};
-    } else {  // The caller's own rows, which end at K.
+    } else {  // The caller's own rows are unaligned, and end at K.
 #pragma unroll
       for (int i = 0, column = vector * kPrepareVector; i < kPrepareVector; ++i, ++column) {
         if (column < args.rows.k) row[column] = codes.word[i / 4] >> i % 4 * 8;

@@ -10,7 +10,7 @@ namespace needlefish::kernels {
 inline constexpr int kElsewhere = -1;
 inline constexpr int kBadIndex = -2;
 
-// From the choice's place among its expert's, as route() left it.
+// The row is the expert's first, plus the place that route() gave the choice among that expert's.
 NEEDLEFISH_DEVICE int row_of_choice(const Routes& routes, int choice) {
   const i64 expert = routes.indices[choice];
   if (expert == kElsewhere || expert == routes.experts) return kElsewhere;

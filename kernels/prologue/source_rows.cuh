@@ -6,7 +6,7 @@
 
 namespace needlefish::kernels {
 
-// Gives each of a vector's positions 16 bits: element(column), or rows.absent if there is none.
+// Each of a vector's positions gets 16 bits: element(column), or rows.absent if it has no column.
 template <class Read>
 NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read element) {
   static_assert(kPrepareVector == 8);
@@ -24,25 +24,25 @@ NEEDLEFISH_DEVICE uint4 gather_vector(const SourceRows& rows, int vector, Read e
   return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
 }
 
-// The first expert whose offset is past the row, as in ExpertSchedule, or else the last. The search
-// is shared by kSharers lanes, which have the same row.
-template <int kSharers = kLanes>
+// The result is the first expert whose offset is past the row, or else the last. kSearchLanes
+// lanes, which must have the same row, share the search.
+template <int kSearchLanes = kLanes>
 NEEDLEFISH_DEVICE int expert_of(const Experts& experts, int row) {
-  static_assert(kSharers == 1 || kSharers == kLanes);
+  static_assert(kSearchLanes == 1 || kSearchLanes == kLanes);
   const int last = max(experts.count - 1, 0);
   int found = last;
 #pragma unroll 4
-  for (int expert = lane_index() % kSharers; expert < last; expert += kSharers) {
+  for (int expert = lane_index() % kSearchLanes; expert < last; expert += kSearchLanes) {
     if (experts.offsets[expert] > row) found = min(found, expert);
   }
-  return kSharers == 1 ? found : __reduce_min_sync(~0u, found);
+  return kSearchLanes == 1 ? found : __reduce_min_sync(~0u, found);
 }
 
-// With the source columns of this row's expert.
-template <int kSharers = kLanes>
+// The result has the source columns of this row's expert.
+template <int kSearchLanes = kLanes>
 NEEDLEFISH_DEVICE SourceRows for_row(SourceRows rows, int row) {
   if (rows.source_column != nullptr) {
-    const int expert = expert_of<kSharers>(rows.experts, row);
+    const int expert = expert_of<kSearchLanes>(rows.experts, row);
     rows.source_column = rows.experts.array(rows.source_column, expert);
   }
   return rows;

@@ -1,4 +1,4 @@
-// What every kernel header starts from.
+// Small helpers that every kernel header uses.
 #pragma once
 
 #include "layout/base.h"
@@ -22,7 +22,7 @@ struct Choice<false, First, Second> {
 template <bool kFirst, class First, class Second>
 using Choose = typename Choice<kFirst, First, Second>::Type;
 
-// By value, since a memcpy from global memory is compiled to loads of single bytes.
+// The argument is a value, since a memcpy from global memory is compiled to loads of single bytes.
 template <class To, class From>
 NEEDLEFISH_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -47,8 +47,8 @@ NEEDLEFISH_DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 NEEDLEFISH_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
-// False, though the compiler cannot know it. `aligned` is any address that it cannot know to be
-// even. Conditions with different `variant`s seem unrelated to it.
+// The result is false, but the compiler cannot know that. `aligned` is any address that it cannot
+// know to be even. Conditions with different `variant`s seem unrelated to it.
 NEEDLEFISH_DEVICE bool never(SharedAddress aligned, int variant = 0) {
   return aligned == 2 * variant + 1;
 }
@@ -83,7 +83,7 @@ NEEDLEFISH_DEVICE u32 permute_bytes(u32 word, u32 selector) {
   return permute_bytes(word, 0, selector);
 }
 
-// As __expf(), less the three instructions that keep a subnormal result from being flushed.
+// This is __expf() without the three instructions that keep a subnormal result from being flushed.
 NEEDLEFISH_DEVICE float exp_or_zero(float value) {
   constexpr float kLog2OfE = 1.442695041f;
   float power;

@@ -1,4 +1,4 @@
-// To and from E4M3.
+// Conversions to and from FP8 E4M3.
 #pragma once
 
 #include "kernels/ptx/pair.cuh"
@@ -12,7 +12,7 @@ inline constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
 template <Element kType>
 inline constexpr int kWidenedFp8Exponent = 7 - Pair<kType>::kBias;
 
-// Bytes `low` and `high` of a word.
+// Bytes `low` and `high` of the word become the two halves of the result.
 template <Element kType>
 NEEDLEFISH_DEVICE Pair<kType> widen_fp8(u32 word, int low, int high) {
   constexpr int kShift = Pair<kType>::kMantissaBits - 3;
@@ -42,7 +42,7 @@ NEEDLEFISH_DEVICE u32 round_to_fp8(float4 values) {
   } else {
     const auto code = [](float value) {
       const float size = fminf(fabsf(value), 448);
-      // Beside this, a float has just the bits of `size` that E4M3 has.
+      // Adding this constant rounds `size` to just the bits that E4M3 has.
       const float rounder =
           __uint_as_float(__float_as_uint(fmaxf(size, 0x1p-6f) * 0x1p20f) >> 23 << 23);
       const float rounded = size + rounder - rounder;

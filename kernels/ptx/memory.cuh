@@ -12,14 +12,14 @@ struct Words {
   u32 word[ceil_div(kBytes, 4)];
 };
 
-// For what is read once, like weights, and should leave L2 before the rest does.
+// This cache policy suits data that is read once, like weights, and should leave L2 first.
 NEEDLEFISH_DEVICE u64 streaming_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
-// Gives zeros if it is not enabled.
+// The result is zeros if the load is not enabled.
 NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
   Words<16> result{};
   u32* w = result.word;
@@ -53,8 +53,8 @@ NEEDLEFISH_DEVICE void store_if(bool enabled, uint2* to, uint2 value) {
       : "memory");
 }
 
-// Add what differs between lanes, and give load() what is known at compile time, which then costs
-// no instruction.
+// A SharedBytes is an address in two parts. Add the part that differs between lanes, and give
+// load() the part that is known at compile time, which then costs no instruction.
 struct SharedBytes {
   SharedAddress base;
 
@@ -145,8 +145,8 @@ NEEDLEFISH_DEVICE void stream_async(SharedAddress to, const void* from, bool ena
 // kThreads threads copy kBytes between them. The addresses are those of this thread's first 16.
 template <int kBytes, int kThreads>
 NEEDLEFISH_DEVICE void stream_together(SharedAddress to, const u8* from, u32 thread) {
-  // Changes no address, but hides that this one is a sum. When ptxas 13.0 folds a uniform register
-  // into a cp.async that has a cache policy, it emits an illegal instruction.
+  // This changes no address, but hides that the address is a sum. When ptxas 13.0 folds a uniform
+  // register into a cp.async that has a cache policy, it emits an illegal instruction.
   asm("min.u32 %0, %0, 0x7ffffff0;" : "+r"(to));
   constexpr int kStride = kThreads * 16;
 #pragma unroll

@@ -10,7 +10,8 @@ namespace needlefish::kernels {
 // half i / 2.
 using Fragment = Words<16>;
 
-// A lane's part of 16 x 8 sums: x and y are two columns of its first row, z and w of its second.
+// A chunk is a lane's part of 16 x 8 accumulators: x and y are two columns of its first row, and z
+// and w of its second.
 template <class T>
 struct ChunkOf {
   T x, y, z, w;
@@ -22,7 +23,7 @@ struct ChunkOf {
 
 using Chunk = ChunkOf<float>;
 
-// These stop the compiler from moving arithmetic on the sums across this point.
+// These stop the compiler from moving arithmetic on the accumulators across this point.
 NEEDLEFISH_DEVICE void pin(Chunk& d) {
   asm volatile("" : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)::"memory");
 }
@@ -32,13 +33,13 @@ NEEDLEFISH_DEVICE void pin(ChunkOf<int>& d) {
 }
 
 template <class T, int kChunks>
-NEEDLEFISH_DEVICE void pin(ChunkOf<T> (&sums)[kChunks]) {
+NEEDLEFISH_DEVICE void pin(ChunkOf<T> (&accumulators)[kChunks]) {
 #pragma unroll
-  for (ChunkOf<T>& d : sums) pin(d);
+  for (ChunkOf<T>& d : accumulators) pin(d);
 }
 
-// What goes with a sparse A, whose fragment has the kept values of twice the inputs. 16-bit types
-// take the patterns of two lanes in four, the first pair or the second.
+// The sparsity metadata goes with a sparse A, whose fragment has the kept values of twice the
+// inputs. 16-bit types read the metadata of two lanes in four, the first pair or the second.
 struct Patterns {
   u32 bits;
   int lane_pair;
@@ -46,11 +47,11 @@ struct Patterns {
 
 struct Dense {};
 
-// What the tensor cores add up products of this type in.
+// The tensor cores accumulate products of kType in this type.
 template <Element kType>
 using Product = Choose<kType == Element::kInt8, int, float>;
 
-// sm_100 has FP8 only in another instruction, and what ptxas makes of mma.sync there spills.
+// sm_100 has FP8 only in another instruction, and ptxas's emulation of mma.sync there spills.
 inline constexpr bool kMultipliesFp8 = kHasFp8 && __CUDA_ARCH__ / 100 != 10;
 
 // Without FP8 tensor cores, the operands are widened to fp16. That leaves each 2^8 too small.
@@ -122,7 +123,7 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patter
     NEEDLEFISH_SPARSE_MMA("m16n8k64.row.col.f32.e4m3.e4m3.f32", "f", 0);
   } else {
     // A's values stay in their lanes, so each instruction has four even quads and then four odd
-    // ones. Neighbouring lanes trade patterns, and halves of quads of B, to match.
+    // ones. Neighbouring lanes trade metadata, and halves of quads of B, to match.
     const int odd = lane_index() % 2;
     const u32 own = patterns.bits >> 4 * odd & 0x0f0f0f0f;
     const u32 other = of_neighbour(patterns.bits) >> 4 * odd & 0x0f0f0f0f;

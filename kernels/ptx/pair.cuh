@@ -43,7 +43,8 @@ struct Pair {
     }
   }
 
-  // One half in both places. Written as a move, it folds into the instruction that uses it.
+  // The result has one half in both places. Written as a move, it folds into the instruction that
+  // uses it.
   NEEDLEFISH_DEVICE Pair broadcast(int half) const {
     Pair pair;
     if (half == 0) {

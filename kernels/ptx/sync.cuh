@@ -5,7 +5,7 @@
 
 namespace needlefish::kernels {
 
-// The same place in another block of the cluster.
+// The result is the same address in another block of the cluster.
 NEEDLEFISH_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
@@ -45,7 +45,7 @@ struct Barrier {
         : "memory");
   }
 
-  // The same, for data that other blocks of the cluster wrote.
+  // This form also acquires data that other blocks of the cluster wrote.
   NEEDLEFISH_DEVICE void wait_for_cluster(u32 parity) const {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -56,13 +56,13 @@ struct Barrier {
   }
 };
 
-// Makes new barriers visible to the copy engine and, after a cluster barrier, to other blocks.
+// Makes new barriers visible to TMA and, after a cluster barrier, to other blocks.
 NEEDLEFISH_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Orders this thread's loads and stores of shared memory before the copy engine's later ones.
-NEEDLEFISH_DEVICE void fence_for_copy_engine() {
+// Orders this thread's loads and stores of shared memory before TMA's later ones.
+NEEDLEFISH_DEVICE void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -76,7 +76,7 @@ NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
 
 NEEDLEFISH_DEVICE void sync_warpgroup(int warpgroup) { sync_named(1 + warpgroup, 128); }
 
-// Publishes no writes but those of fence_barrier_init().
+// This publishes no writes except those of fence_barrier_init().
 NEEDLEFISH_DEVICE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

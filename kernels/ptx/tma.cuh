@@ -1,4 +1,4 @@
-// Bulk copies, which one thread asks of the copy engine. Addresses and sizes are multiples of 16.
+// TMA copies, which one thread starts. Addresses and sizes are multiples of 16.
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
@@ -11,7 +11,8 @@ NEEDLEFISH_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Into the same place in each of the cluster's kBlocks, where it counts on that block's barrier.
+// With kBlocks above 1, the copy is multicast to the same address in each block of the cluster, and
+// counts on each block's own barrier.
 template <int kBlocks>
 NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int bytes,
                                     Barrier barrier) {
@@ -39,7 +40,7 @@ NEEDLEFISH_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes,
       : "memory");
 }
 
-// What lies outside the tensor arrives as zeros, and counts on the barrier like the rest.
+// Elements outside the tensor arrive as zeros, and count on the barrier like the rest.
 NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row, int column,
                                 Barrier barrier) {
   asm volatile(
@@ -49,7 +50,7 @@ NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row,
       : "memory");
 }
 
-// The same for weights, into each of the cluster's kBlocks as in stream_bytes().
+// This form is for weights. It streams them, and multicasts as stream_bytes() does.
 template <int kBlocks>
 NEEDLEFISH_DEVICE void stream_box(SharedAddress to, const TensorMap& map, int row, int column,
                                   Barrier barrier) {
@@ -69,7 +70,7 @@ NEEDLEFISH_DEVICE void stream_box(SharedAddress to, const TensorMap& map, int ro
   }
 }
 
-// What lies outside the tensor is dropped.
+// Elements outside the tensor are dropped.
 NEEDLEFISH_DEVICE void store_box(const TensorMap& map, int row, int column, SharedAddress from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
@@ -84,8 +85,8 @@ NEEDLEFISH_DEVICE void wait_for_box_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Where the swizzle puts a byte of a box with rows of 64 or 128 bytes: each line of 128 permutes
-// its 16-byte units in another way.
+// The result is where the swizzle puts a byte of a box with rows of 64 or 128 bytes. Each line of
+// 128 bytes permutes its 16-byte units in a different way.
 template <int kRowBytes>
 NEEDLEFISH_DEVICE u32 swizzled_offset(u32 row, u32 byte) {
   return row * kRowBytes + (byte ^ row % 8 / (kLineBytes / kRowBytes) * 16);

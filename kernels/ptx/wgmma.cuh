@@ -39,9 +39,9 @@ NEEDLEFISH_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// A sparse wgmma reads its patterns late, but ptxas 13.0 takes their register to be
-// free as soon as it is issued. A store of them that never happens keeps it taken until here.
-// `aligned` is any address that the compiler cannot know to be even.
+// A sparse wgmma reads its metadata late, but ptxas 13.0 frees the metadata's register as soon as
+// the wgmma is issued. A store that never happens keeps the register taken until here. `aligned` is
+// any address that the compiler cannot know to be even.
 NEEDLEFISH_DEVICE void hold_until_here(Words<8> patterns, SharedAddress aligned) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(aligned),
@@ -124,7 +124,7 @@ NEEDLEFISH_DEVICE void pin(Fragment& a) {
     NEEDLEFISH_OF_TYPE(n, "", "k16", "k32", a_and_b, flag, a);                                   \
   }
 
-// The numbers are those of the operands that follow the sums.
+// The numbers are those of the operands that follow the accumulators.
 #define NEEDLEFISH_WGMMA(n, b, flag, bits, pair, a0, a1, a2, a3)                                 \
   if constexpr (kChunks * 8 == n && sizeof(A) == sizeof(MatrixDescriptor)) {                     \
     NEEDLEFISH_OF_DENSITY(n, "%" #a0 ", %" #b, ", %" #bits ", %" #pair, "%" #flag,               \

@@ -1,4 +1,4 @@
-// What the sources of other libraries' weights share. Such a record is a box from each of several
+// The base of the sources for other libraries' weights. Such a record is a box from each of several
 // tensors, as layout/foreign.h describes. source.cuh describes each member.
 #pragma once
 
@@ -8,8 +8,8 @@
 
 namespace needlefish::kernels {
 
-// Sparse instructions need two positions in order. A pattern of zero, which CUTLASS gives an empty
-// quad and a box has beyond K, becomes quad_pattern(0, 1).
+// Sparse instructions need two positions in order. CUTLASS gives an empty quad metadata of zero, as
+// a box has beyond K, and that becomes quad_pattern(0, 1).
 NEEDLEFISH_DEVICE u32 with_valid_patterns(u32 bits) { return bits | (~(bits >> 1) & 0x44444444); }
 
 template <RecordFormat kFormat>
@@ -81,7 +81,7 @@ class ForeignSource {
 
   // A lane's two channels are apart in these layouts, so pairs of lanes trade one each.
   template <class T, int kChunks>
-  NEEDLEFISH_DEVICE static void order_channels(ChunkOf<T> (&sums)[kChunks]) {
+  NEEDLEFISH_DEVICE static void order_channels(ChunkOf<T> (&accumulators)[kChunks]) {
     if constexpr (!transposes_output(kFormat)) {
       const bool trades_first = trades_first_channel(kFormat, lane_index());
       const auto trade = [&](T& first, T& second) {
@@ -91,7 +91,7 @@ class ForeignSource {
         second = trades_first ? second : other;
       };
 #pragma unroll
-      for (ChunkOf<T>& chunk : sums) {
+      for (ChunkOf<T>& chunk : accumulators) {
         trade(chunk.x, chunk.z);
         trade(chunk.y, chunk.w);
       }

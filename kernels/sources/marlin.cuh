@@ -13,7 +13,7 @@ class MarlinSource : public ForeignSource<kOperands.format> {
   static constexpr bool kScalesHaveXsType = bytes_of(kOperands.x) == 2;
 
  public:
-  using View = MarlinPlace<kFormat>;
+  using View = MarlinView<kFormat>;
   template <Scaling>
   using Decoder = MarlinDecoder<kOperands>;
 

@@ -7,7 +7,7 @@
 
 namespace needlefish::kernels {
 
-// Where a lane's two channels are in a strip's row of scales or zero points. Each function takes
+// This locates a lane's two channels in a strip's row of scales or zero points. Each function takes
 // read(byte, word), which loads from that row wherever it is.
 template <RecordFormat kFormat>
 struct MarlinColumns {
@@ -16,7 +16,7 @@ struct MarlinColumns {
                                  : kFormat.is_sparse ? marlin::ScaleOrder::kSparseGrouped
                                                      : marlin::ScaleOrder::kMarlinGrouped;
 
-  u32 channel;  // The first.
+  u32 channel;  // This is the lane's first channel.
 
   // The grouped orders keep the two side by side.
   template <class Read>
@@ -43,9 +43,9 @@ struct MarlinColumns {
   }
 };
 
-// It is made and used as a NativePlace is.
+// A MarlinView is made and used as a NativeView is.
 template <RecordFormat kFormat>
-class MarlinPlace {
+class MarlinView {
   static constexpr int kBits = bits_of(kFormat.code);
   static constexpr bool kIsQqq = x_bytes(kFormat.code) == 1;
   static constexpr auto kTiles = kFormat.is_sparse ? marlin::TileOrder::kSparse
@@ -53,7 +53,7 @@ class MarlinPlace {
                                                    : marlin::TileOrder::kDense;
 
  public:
-  NEEDLEFISH_DEVICE MarlinPlace(SharedAddress /*slab_codes*/, SharedAddress record, u32 channel)
+  NEEDLEFISH_DEVICE MarlinView(SharedAddress /*slab_codes*/, SharedAddress record, u32 channel)
       : record_{record}, columns_{channel + foreign_lane_channel(kFormat, lane_index())} {}
 
   NEEDLEFISH_DEVICE Words<kBits> codes(int tile_row, int slab) const {
@@ -62,7 +62,8 @@ class MarlinPlace {
                            code_byte(slab * kSlabChannels, 0));
   }
 
-  // A word has four quads of both channels. Two lanes of four have a step's, as in pattern_place().
+  // A word has four quads of both channels. Two lanes in four have a step's metadata, as in
+  // pattern_place().
   NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
     if constexpr (!kFormat.is_sparse) return {};
     const int lane = lane_index() % 4;
@@ -78,14 +79,15 @@ class MarlinPlace {
 
   NEEDLEFISH_DEVICE MarlinColumns<kFormat> columns() const { return columns_; }
 
-  // For MarlinColumns.
+  // The result is the `read` function that MarlinColumns takes.
   NEEDLEFISH_DEVICE auto reader(Plane plane, int slot) const {
     return [=, record = record_](u32 byte) {
       return (record + byte).template load<4>(row_offset(plane, slot)).word[0];
     };
   }
 
-  // Of the lane's first or second pair of codes in a tile row. A sparse pair lies in one quad.
+  // The result has the groups of the lane's first or second pair of codes in a row of Marlin's
+  // tiles. A sparse pair lies in one quad.
   NEEDLEFISH_DEVICE uint2 groups(int tile_row, int pair) const {
     constexpr int kCodeBytes = kFormat.is_sparse ? 8 : 4;
     const int code = tile_row * marlin::kTileInputs + pair * (kIsQqq ? 2 : 8);

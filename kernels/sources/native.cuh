@@ -17,7 +17,7 @@ struct NativeSource {
   static constexpr bool kUnrollsFetches = true;
 
   using Maps = TensorMaps;
-  using View = NativePlace<kFormat>;
+  using View = NativeView<kFormat>;
   template <Scaling kScaling>
   using Decoder = Choose<kScaling == Scaling::kByStrip, DecoderByStrip<kOperands>,
                          Choose<bytes_of(kOperands.x) == 1, Decoder8<kOperands, kScaling>,
@@ -64,7 +64,7 @@ struct NativeSource {
   }
 
   template <class T, int kChunks>
-  NEEDLEFISH_DEVICE static void order_channels(ChunkOf<T> (& /*sums*/)[kChunks]) {}
+  NEEDLEFISH_DEVICE static void order_channels(ChunkOf<T> (& /*accumulators*/)[kChunks]) {}
 
   NEEDLEFISH_DEVICE static float2 load_channel_scales(const LinearArguments& args, int channel,
                                                       int expert) {

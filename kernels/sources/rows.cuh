@@ -8,15 +8,16 @@
 
 namespace needlefish::kernels {
 
-// It is made and used as a NativePlace is. A record is aligned to its rows, so the swizzle moves
-// from step to step by exclusive or.
+// A RowsView is made and used as a NativeView is. A record is aligned to its rows, so the swizzle
+// moves from step to step by exclusive or.
 template <RecordFormat kFormat>
-class RowsPlace {
+class RowsView {
  public:
-  NEEDLEFISH_DEVICE RowsPlace(SharedAddress /*slab_codes*/, SharedAddress record, u32 channel)
+  NEEDLEFISH_DEVICE RowsView(SharedAddress /*slab_codes*/, SharedAddress record, u32 channel)
       : record_(record), channel_(channel) {}
 
-  // FP8 is a fragment as it is. For int4, half of word i has the codes of fragment register i.
+  // FP8 codes are a fragment already. For int4, half of word i has the codes of fragment register
+  // i.
   NEEDLEFISH_DEVICE Words<16> codes(int step, int slab) const {
     const u32 lane = lane_index();
     const int slab_offset = slab * kSlabChannels * kRowsBoxBytes;
@@ -52,7 +53,7 @@ class RowsPlace {
   }
 
   SharedAddress record_;
-  u32 channel_;  // The slab's first.
+  u32 channel_;  // This is the slab's first channel.
 };
 
 template <Operands kOperands>
@@ -67,8 +68,8 @@ class RowsDecoder {
 
   NEEDLEFISH_DEVICE void start(const LinearArguments& /*args*/, int /*channel*/, int /*expert*/) {}
 
-  NEEDLEFISH_DEVICE void load(const RowsPlace<kFormat>& place, int step, int slab = 0) {
-    words_ = place.codes(step, slab);
+  NEEDLEFISH_DEVICE void load(const RowsView<kFormat>& view, int step, int slab = 0) {
+    words_ = view.codes(step, slab);
   }
 
   // Each byte of the lane's half gives its low nibble and then its high one, as high nibbles.
@@ -83,7 +84,7 @@ class RowsDecoder {
     return fragment;
   }
 
-  NEEDLEFISH_DEVICE float2 sum_scales() const { return {1, 1}; }
+  NEEDLEFISH_DEVICE float2 accumulator_scales() const { return {1, 1}; }
 
  private:
   Words<16> words_;
@@ -96,7 +97,7 @@ class RowsSource : public ForeignSource<kOperands.format> {
  public:
   static constexpr int kStepOffset = kStepBytes;
 
-  using View = RowsPlace<kFormat>;
+  using View = RowsView<kFormat>;
   template <Scaling>
   using Decoder = RowsDecoder<kOperands>;
 

@@ -1,4 +1,4 @@
-// What kernels are given at compile time, and the resources that follow from it.
+// A kernel's compile-time configuration, and the resources that follow from it.
 #pragma once
 
 #include "layout/base.h"
@@ -7,7 +7,7 @@
 
 namespace needlefish::layout {
 
-// As in needlefish/linear.h.
+// These match the activations of needlefish/linear.h.
 enum class Activation : u8 {
   kNone,
   kRelu,
@@ -19,27 +19,29 @@ enum class Activation : u8 {
   kSwigluClamped
 };
 
-// What comes with a quantised x.
+// A quantised x comes with these parameters.
 enum class TokenTerms : u8 { kNone, kScale, kScaleAndZeroPoint, kScaleForEachRecord };
 
-// What is computed.
+// Operands say what a kernel computes.
 struct Operands {
-  Element x = Element::kBFloat16;  // As the tensor cores take it: 16-bit, kInt8 or kFloat8E4M3.
+  // This is x's type as the tensor cores take it: 16-bit, kInt8 or kFloat8E4M3.
+  Element x = Element::kBFloat16;
   RecordFormat format;
   TokenTerms token_terms = TokenTerms::kNone;
-  // Leaves FP8 sums in the tensor cores, which keep about 14 bits, and lets every strip fold.
+  // This leaves FP8 accumulators in the tensor cores, which keep about 14 bits, and lets every
+  // strip fold.
   bool fast_accum = false;
-  Element y = Element::kBFloat16;  // And the bias.
+  Element y = Element::kBFloat16;  // The bias has this type too.
   Activation activation = Activation::kNone;
-  int y_alignment = 16;      // In bytes, of every row: 2, 4 or 16.
-  bool x_is_pruned = false;  // To 2:4, by the quantiser, which can therefore compress it.
-  bool is_grouped = false;   // Whether each of several experts takes its own rows of x.
-  bool quantizes_y = false;  // As the next layer's x, with -ag128. See can_quantize_y().
+  int y_alignment = 16;      // Every row of y is aligned to this many bytes: 2, 4 or 16.
+  bool x_is_pruned = false;  // The quantiser prunes x to 2:4, and can therefore compress it.
+  bool is_grouped = false;   // Each of several experts takes its own rows of x.
+  bool quantizes_y = false;  // y becomes the next layer's -ag128 codes. See can_quantize_y().
 
   constexpr bool operator==(const Operands&) const = default;
 };
 
-// A lane's two channels are then a gate and its value, and make one output.
+// With a gated activation, a lane's two channels are a gate and its value, and make one output.
 constexpr bool is_gated(Operands operands) { return operands.activation >= Activation::kSwiglu; }
 
 constexpr int output_column(Operands operands, int channel) {
@@ -48,8 +50,8 @@ constexpr int output_column(Operands operands, int channel) {
 
 enum class MainLoop : u8 { kSmallM, kWgmma, kMma };
 
-// How it is computed. A block multiplies `tokens` rows by `width` units of channels, and K is split
-// between the blocks of a cluster and, in each, between slices.
+// A Tiling says how it computes. A block multiplies `tokens` rows by `width` units of channels, and
+// K is split between the blocks of a cluster and, in each, between slices.
 //
 //             a unit is   a slice is                   a band of the tile grid is
 //   small M   a slab      one warp for all the slabs   the whole width: 1, 2 or 4 slabs
@@ -64,18 +66,18 @@ struct Tiling {
   int cluster = 1;
   int blocks_per_sm = 1;
   int stages = 2;
-  int staged_tokens = 0;  // Output rows that leave through shared memory at a time; 0 for none.
-  int token_warps = 1;    // Those shares, in the mma loop.
-  bool swaps = false;  // Whether x is the A operand, and a warpgroup takes 64 tokens of all strips.
-  bool folds = false;  // See can_fold().
-  int sharers =
-      1;  // Persistent blocks that take neighbouring tokens, and fetch their weights as one.
+  int staged_tokens = 0;  // This many rows of y leave through shared memory at a time, or none.
+  int token_warps = 1;    // In the mma loop, this many warps share a strip. See slab_warps().
+  bool swaps = false;     // x is the A operand, and a warpgroup takes 64 tokens of all strips.
+  bool folds = false;     // See can_fold().
+  // This many persistent blocks take neighbouring tokens, and multicast their weights.
+  int sharers = 1;
 };
 
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupRows = 64;  // Of A.
+inline constexpr int kWarpgroupRows = 64;  // A wgmma's A operand has this many rows.
 inline constexpr int kSwizzledRowBytes = 128;
-inline constexpr int kChunkTokens = 8;           // A chunk is a slab's sums for 8 tokens:
+inline constexpr int kChunkTokens = 8;           // A chunk is a slab's accumulators for 8 tokens:
 inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
 constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
@@ -94,12 +96,12 @@ constexpr bool stages_output(Tiling tiling, Operands operands) {
   return tiling.staged_tokens > 0 && operands.y_alignment == 16;
 }
 
-// Of a strip's outputs for one token.
+// A strip's outputs for one token take this many bytes.
 constexpr int staged_row_bytes(Operands operands) {
   return output_column(operands, kStripChannels) * bytes_of(operands.y);
 }
 
-// The tokens of a box that TMA stores. If the tiling swaps, each warp stores its own.
+// TMA stores a box of this many tokens. If the tiling swaps, each warp stores its own box.
 constexpr int staged_box_tokens(Tiling tiling) {
   return tiling.swaps ? kWarpgroupRows / 4 : tiling.staged_tokens;
 }
@@ -109,18 +111,20 @@ constexpr bool compresses_x(Tiling tiling, Operands operands) {
   return operands.x_is_pruned && tiling.swaps;
 }
 
-// A group of a gated y comes from four strips, which one lane's quad must have for a whole token.
+// A gated y can be quantised where a tile is exactly one group wide: four strips. The four lanes
+// that share a token then hold its whole group.
 constexpr bool can_quantize_y(Tiling tiling, Operands operands) {
   return tiling.swaps && operands.is_grouped && is_gated(operands) && operands.y_alignment == 16 &&
          output_column(operands, tiling.width * kStripChannels) == kRecordInputs;
 }
 
-// A block that has all of K and Hopper's producer takes one tile after another.
+// A persistent block takes one tile after another. It needs Hopper's producer, and all of K.
 constexpr bool is_persistent(Tiling tiling) {
   return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
 }
 
-// Whether the wgmma loop's A is a sparse tile, and its products need no scale before the end.
+// In these kernels wgmma's A is sparse and needs no decoding, and no product needs a scale before
+// the epilogue.
 constexpr bool has_sparse_tiles(Tiling tiling, Operands operands) {
   const RecordFormat format = operands.format;
   return compresses_x(tiling, operands) ||
@@ -128,13 +132,13 @@ constexpr bool has_sparse_tiles(Tiling tiling, Operands operands) {
           operands.token_terms != TokenTerms::kScaleForEachRecord);
 }
 
-// Two sparse records add as many products as a dense one, so FP8 loses no more over them. Small
-// tiles wait on memory, and cannot spare the stage.
+// Two sparse records add as many products as a dense one, so FP8 loses no more if it promotes once
+// for both. Small tiles wait on memory, and cannot spare the second stage.
 constexpr bool takes_stage_pairs(Tiling tiling, Operands operands) {
   return has_sparse_tiles(tiling, operands) && is_persistent(tiling) && tiling.tokens >= 64;
 }
 
-// The warps that multiply.
+// Math warps are those that multiply.
 constexpr int math_warps(Tiling tiling) {
   if (tiling.loop == MainLoop::kSmallM) return tiling.slices;
   if (tiling.swaps) return tiling.tokens / kWarpgroupRows * kStripSlabs;
@@ -151,12 +155,12 @@ constexpr bool splits_scales(Operands operands) {
   return scale == Element::kFloat32 || (scale == Element::kFloat16 && operands.x != scale);
 }
 
-// Where group scales are applied.
+// A kernel applies group scales in one of these ways.
 enum class Scaling : u8 {
-  kNone,       // There are none, and the tensor cores keep the sums to the end.
-  kInWeights,  // While decoding.
-  kOnSums,     // In fp32, as each slot's sums leave the tensor cores.
-  kByStrip,    // As kInWeights in strips that have the trait kFoldsClosely, and otherwise kOnSums.
+  kNone,       // There are none, and the tensor cores keep the accumulators to the end.
+  kInWeights,  // The decoder scales each weight.
+  kOnSums,     // Each slot's products are scaled and accumulated in fp32.
+  kByStrip,    // Strips with kFoldsClosely take kInWeights, and the others kOnSums.
 };
 
 constexpr bool may_scale_sums(Scaling scaling) {
@@ -166,19 +170,21 @@ constexpr bool may_scale_sums(Scaling scaling) {
 constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
   const RecordFormat format = operands.format;
   if (format.scale == Element::kNone) {
-    // The tensor cores truncate FP8 sums. Positive ones lose 0.07% over a record, 0.21% over two.
+    // The tensor cores truncate FP8 accumulators, so those are promoted to fp32. Positive products
+    // lose 0.07% if that is done after each record, and 0.21% after two.
     const bool promotes =
         operands.x == Element::kFloat8E4M3 && (!operands.fast_accum || tiling.swaps);
     return promotes || operands.token_terms == TokenTerms::kScaleForEachRecord ? Scaling::kOnSums
                                                                                : Scaling::kNone;
   }
-  if (is_foreign(format)) return Scaling::kInWeights;  // As the kernels that it was stored for do.
+  // The kernels that such a weight was stored for round it so.
+  if (is_foreign(format)) return Scaling::kInWeights;
   if (bytes_of(operands.x) == 1) {
     if (!tiling.folds) return Scaling::kOnSums;
     return operands.fast_accum ? Scaling::kInWeights : Scaling::kByStrip;
   }
-  // A split scale takes 64 more instructions a record, so with few tokens it is cheaper on the
-  // sums. wgmma must drain for that, so once a record is the limit.
+  // A split scale takes 64 more instructions a record, so with few tokens it is cheaper to scale
+  // the accumulators. wgmma must drain for that, which it can afford only once a record.
   const bool few_tokens = tiling.loop == MainLoop::kWgmma
                               ? format.slots == 1 && tiling.tokens <= 64
                               : format.slots * larger(tiling.tokens, kChunkTokens) <= 32;
@@ -187,19 +193,20 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
              : Scaling::kInWeights;
 }
 
-// Of the mma loop's warps that share a strip, this many divide its slabs, so that they decode
-// different weights. The rest divide the tokens. Scaling sums needs registers for all of a slab's.
+// In the mma loop, this many of the warps that share a strip divide its slabs, so that they decode
+// different weights. The rest divide the tokens. A kernel that scales accumulators has no registers
+// for so many tokens.
 constexpr int slab_warps(Tiling tiling, Operands operands) {
   return may_scale_sums(scaling_of(tiling, operands)) ? 1 : smaller(tiling.token_warps, 2);
 }
 
-// Registers a thread, if the wgmma loop's consumers get no more than the producer.
+// A thread has this many registers if the wgmma loop's consumers get no more than the producer.
 constexpr int even_share_of_registers(Tiling tiling) {
   const int warps_per_scheduler = ceil_div((math_warps(tiling) + 1) * tiling.blocks_per_sm, 4);
   return 512 / warps_per_scheduler / 8 * 8;
 }
 
-// Registers a consumer thread, if it takes all that the producer can give up.
+// A consumer thread has this many registers if it takes all that the producer can give up.
 constexpr int most_consumer_registers(Tiling tiling) {
   constexpr int kLeastForProducer = 32;
   const int share = even_share_of_registers(tiling);
@@ -207,25 +214,27 @@ constexpr int most_consumer_registers(Tiling tiling) {
   return smaller(share + (share - kLeastForProducer) / math_warpgroups(tiling) / 8 * 8, 256);
 }
 
-// What a consumer of 8-bit x needs beside its sums and products: fragments, terms and addresses.
+// Beside its accumulators and products, a consumer of 8-bit x needs this many registers for
+// fragments, parameters and addresses.
 constexpr int working_registers(Tiling tiling, Operands operands) {
   return k_splits(tiling) > 1 && !is_tile(operands.format.code) ? 40 : 32;
 }
 
-// The columns of a consumer's sums. They are tokens or, if the tiling swaps, channels.
+// The columns of a consumer's accumulators are tokens or, if the tiling swaps, channels.
 constexpr int sum_columns(Tiling tiling) {
   return tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
 }
 
-// Whether a consumer that makes passes starts each before it has scaled the last, in a second set
-// of products. Where warpgroups are more, the others keep the tensor cores busy meanwhile.
+// These consumers start each pass before they have scaled the last, in a second set of products.
+// With more warpgroups, the others keep the tensor cores busy meanwhile.
 constexpr bool overlaps_passes(Tiling tiling, Operands operands) {
   return scaling_of(tiling, operands) == Scaling::kByStrip && math_warpgroups(tiling) <= 2 &&
          tiling.tokens > 128;
 }
 
-// The columns that a consumer multiplies at a time, where it scales sums. A large tile has no
-// registers for all of its products beside its sums, so it makes several passes over a record.
+// A consumer that scales its products multiplies this many columns at a time. A large tile has no
+// registers for all of its products beside its accumulators, so it makes several passes over a
+// record.
 constexpr int pass_columns(Tiling tiling, Operands operands) {
   const int columns = sum_columns(tiling);
   if (scaling_of(tiling, operands) == Scaling::kByStrip) {
@@ -244,7 +253,7 @@ constexpr int pass_columns(Tiling tiling, Operands operands) {
   return halves && columns == 256 ? 128 : columns;
 }
 
-// The registers that hold a wgmma consumer's sums, and any products that are added to them.
+// These registers hold a wgmma consumer's accumulators, and any products that are added to them.
 constexpr int sum_registers(Tiling tiling, Operands operands) {
   if (!may_scale_sums(scaling_of(tiling, operands))) return sum_columns(tiling) / 2;
   const int product_sets = overlaps_passes(tiling, operands) ? 2 : 1;

@@ -1,4 +1,4 @@
-// How a block of a main loop lays out its shared memory.
+// The layout of a block's shared memory, for each main loop.
 #pragma once
 
 #include "layout/kernel_config.h"
@@ -10,7 +10,7 @@ constexpr int x_record_bytes(Operands operands) { return kRecordInputs * bytes_o
 // A row for ldmatrix is padded, so that it meets no bank conflict.
 constexpr int padded_row_bytes(Operands operands) { return x_record_bytes(operands) + 16; }
 
-// What is stored of a token's record: its values, and then any scale or patterns of its own.
+// For each token, a stage holds a record's values, and then any scale or metadata of its own.
 constexpr int x_row_bytes(Tiling tiling, Operands operands) {
   return x_record_bytes(operands) / (compresses_x(tiling, operands) ? 2 : 1);
 }
@@ -20,7 +20,7 @@ constexpr int x_tail_bytes(Tiling tiling, Operands operands) {
   return operands.token_terms == TokenTerms::kScaleForEachRecord ? 4 : 0;
 }
 
-// The next three are for one slice of one stage.
+// The next three functions give bytes for one slice of one stage.
 constexpr int x_slice_bytes(Tiling tiling, Operands operands) {
   const bool swizzled = tiling.loop == MainLoop::kWgmma;
   const int row = swizzled ? x_row_bytes(tiling, operands) : padded_row_bytes(operands);
@@ -37,7 +37,7 @@ constexpr int weight_slice_bytes(Tiling tiling, RecordFormat format) {
          (codes_offset(format, band_slabs(tiling)) + round_up(tail_bytes(format), kLineBytes));
 }
 
-// A tile's token scales, and then their zero points.
+// The token table holds a tile's token scales, and then their zero points.
 constexpr int token_table_bytes(Tiling tiling, Operands operands) {
   if (tiling.swaps) return 0;  // A lane has only two tokens.
   const int column = round_up(tiling.tokens, kChunkTokens) * 4;
@@ -45,7 +45,7 @@ constexpr int token_table_bytes(Tiling tiling, Operands operands) {
   return operands.token_terms == TokenTerms::kScaleAndZeroPoint ? 2 * column : 0;
 }
 
-// Where a block receives the partial sums of the chunks that it owns.
+// The reduction buffer receives split-K's partial results for the chunks that the block owns.
 constexpr int inbox_bytes(Tiling tiling) {
   if (k_splits(tiling) == 1) return 0;
   const int chunks =
@@ -53,29 +53,32 @@ constexpr int inbox_bytes(Tiling tiling) {
   return ceil_div(chunks, tiling.cluster) * k_splits(tiling) * kChunkBytes;
 }
 
-// The terms of a pair of channels, where the thread that loads them is not the one that uses them.
+// The epilogue's parameters for two channels take this many bytes, where one thread loads them and
+// another uses them.
 inline constexpr int kChannelPairBytes = 24;
 
 constexpr int channel_pairs(Tiling tiling) {
   return most_bands(tiling) * band_slabs(tiling) * kSlabChannels / 2;
 }
 
-// What the producer tells the consumers of a tile, where only it knows the experts' rows.
+// The producer describes a tile of experts to the consumers in this many bytes.
 inline constexpr int kExpertTileBytes = 16;
 
-// Byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The cp.async loops
-// interleave x, weights and x's tails within the same bytes.
+// The members are byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The
+// cp.async loops interleave x, weights and x's tails within the same bytes.
 struct SharedPlan {
   int output;
   int weights;
   int x_tails;
   int inbox;
   int channel_table;
-  int token_tables;  // One for the block or, if it is persistent, for each warpgroup.
-  int expert_tiles;  // One for each stage.
-  int barriers;      // The inbox's, then a full and an empty one for each stage.
+  int token_tables;  // The block has one table or, if it is persistent, each warpgroup has.
+  int expert_tiles;  // Each stage has one.
+  // The reduction's barrier comes first, then a full and an empty one for each stage.
+  int barriers;
   int bytes;
-  bool inbox_reuses_stages;  // A large one does, at the price of waiting for all to leave them.
+  // A large buffer reuses the stages, and must wait for all warps to leave them.
+  bool inbox_reuses_stages;
 };
 
 constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {

@@ -1,4 +1,4 @@
-// How the output is cut into tiles, and the order in which blocks take them.
+// The grid of the output's tiles, and the order in which blocks take them.
 #pragma once
 
 #include "layout/base.h"
@@ -6,11 +6,12 @@
 
 namespace needlefish::layout {
 
-// Channels are counted in bands, the narrowest tile that a main loop can take.
+// A tile is a block of the output. Its channels are counted in bands, the narrowest tile that a
+// main loop can take.
 struct Tile {
   int token_tile;
   int first_band;
-  int width;  // In bands.
+  int width;  // The width counts bands.
 };
 
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
@@ -22,12 +23,12 @@ struct TileGrid {
   int token_tiles;
   int columns;
   int narrow_width;
-  int wide_columns;  // The first ones, each a band wider.
-  int tiles;         // Kept here, where reading it costs a kernel no register.
+  int wide_columns;  // The first this many columns are a band wider.
+  int tiles;         // This product is stored, so that it costs a kernel no register.
   int wide_tiles;
   Divisor by_wide_columns;
   Divisor by_narrow_columns;
-  Divisor by_last_rows;  // The token tiles that are together at the end.
+  Divisor by_last_rows;  // This divides by the token tiles of the last, partial group.
 };
 
 constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
@@ -53,7 +54,8 @@ constexpr Tile tile_in(const TileGrid& grid, int token_tile, int column) {
 constexpr Tile tile_at(const TileGrid& grid, int index) {
   int token_tile = 0;
   int column = index;
-  if (grid.token_tiles > 1) {  // Spares all this where a call is only microseconds long.
+  if (grid.token_tiles > 1) {
+    // One token tile needs no swizzling, and such calls last only microseconds.
     const bool wide = index < grid.wide_tiles;
     const u32 position = wide ? index : index - grid.wide_tiles;
     const u32 columns = wide ? grid.wide_columns : grid.columns - grid.wide_columns;
@@ -74,7 +76,7 @@ struct RecordRange {
   int end;
 };
 
-// The part of K that falls to one of the blocks that share a tile. It may be empty.
+// With split-K, each of the blocks that share a tile takes such a range. It may be empty.
 constexpr RecordRange share_of_k(int records, int rank, int blocks) {
   return {records * rank / blocks, records * (rank + 1) / blocks};
 }

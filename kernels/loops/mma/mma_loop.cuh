@@ -1,8 +1,9 @@
 // The main loop for GPUs without wgmma. It needs only what Ampere has: cp.async and mma.sync.
 //
-// All threads fill one ring of stages, each with a record of every strip and slice of the tile, and
-// the rows of x that go with them. A warp multiplies its share of one strip by its share of the
-// tokens, in one slice. Where tiles are few, K is also split between blocks, along the grid's y.
+// All threads fill one ring of stages. A stage has a record for every strip and slice of the tile,
+// and the rows of x that go with them. In one slice, a warp multiplies its share of a strip by its
+// share of the tokens. Where tiles are few, split-K also divides the work between blocks, along the
+// grid's y.
 #pragma once
 
 #include "kernels/epilogue/split_k_reduction.cuh"
@@ -27,29 +28,30 @@ class MmaLoop {
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
   static_assert(kTiling.cluster == 1 && kWarpTokens % kChunkTokens == 0);
 
-  using Place = Placement<kOperands, kTiling>;
-  using Split = SplitSum<kOperands, kTiling>;
+  using Coordinates = TileCoordinates<kOperands, kTiling>;
+  using Reduction = SplitKReduction<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
   using X = XReader<kOperands, kTiling, kSliceThreads, Through::kL2>;
   using Product = WarpProduct<kOperands, kTiling, kSlabs, kChunks>;
 
-  // A stage: for each slice, its strips' records and then x.
+  // For each slice, a stage holds its strips' records and then x.
   static constexpr int kRecordPitch = round_up(kRecordBytes, kLineBytes);
   static constexpr int kXOffset = kStrips * kRecordPitch;
   static constexpr int kSliceBytes = kXOffset + X::kBytes;
   static constexpr int kStageBytes = kSlices * kSliceBytes;
   static_assert(kXOffset == weight_slice_bytes(kTiling, kOperands.format));
 
-  // A thread's place in the two operands. A slice's threads share x, and a strip's its record.
+  // A Reader copies one thread's share of both operands. A slice's threads share x, and a strip's
+  // threads share its record.
   class Reader {
    public:
-    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Place& tile, int record, int strip,
-                             u32 strip_thread)
+    NEEDLEFISH_DEVICE Reader(const LinearArguments& args, const Coordinates& tile, int record,
+                             int strip, u32 strip_thread)
         : x_(args, tile.token, record, threadIdx.x % kSliceThreads),
           weights_(args, tile.record(strip, record), strip * kRecordPitch, strip_thread),
           has_strip_(strip < tile.width) {}
 
-    // Moves on to the slice's next record.
+    // Each call moves on to the slice's next record.
     NEEDLEFISH_DEVICE void fetch(const LinearArguments& args, SharedAddress stage) {
       if (has_strip_) weights_.copy(args, stage);
       x_.fetch(stage + kXOffset);
@@ -70,7 +72,7 @@ class MmaLoop {
       static_assert(kSlices == 1);
       wait_for_previous_kernel();
       ExpertSchedule<kOperands, kTiling> schedule(args);
-      const Place tile(args, schedule.tile_at(args, blockIdx.x));
+      const Coordinates tile(args, schedule.tile_at(args, blockIdx.x));
       if (tile.width > 0) return multiply(args, tile);
       const u32 tiles = schedule.tiles(args);
       fill_rows_from<kOperands, kSliceThreads>(args, tile.begin, tile.expert, blockIdx.x - tiles,
@@ -81,7 +83,7 @@ class MmaLoop {
   }
 
  private:
-  NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Place& tile) {
+  NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Coordinates& tile) {
     const u32 warp = warp_index();
     const int strip = warp % kStrips;
     const u32 strip_warp = warp / kStrips % kTiling.token_warps;
@@ -97,8 +99,9 @@ class MmaLoop {
     Reader reader(args, tile, begin + slice, strip, strip_warp * kLanes + lane_index());
     wait_for_previous_kernel();
 
-    // Of two warps that share a scheduler, one issues its copies before the barrier and one after,
-    // so that each has the other's multiplications to hide them. The first is a stage less ahead.
+    // Two warps share a scheduler. One issues its copies before the barrier and one after, so that
+    // each hides them behind the other's multiplications. The early warp is one stage less far
+    // ahead.
     const bool fetches_early = kStages > 2 && math_warps(kTiling) > 4 && warp / 4 % 2 == 1;
     const auto next = [&](SharedAddress stage) {
       return stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
@@ -131,51 +134,53 @@ class MmaLoop {
 
     product.finish();
 
-    // Only now: beside this many sums, there are no registers to hold the terms in.
+    // The epilogue's parameters are loaded only now, because the accumulators left no registers for
+    // them.
     if constexpr (kSlices > 1) {
-      Split split;
+      Reduction reduction;
       const Tile whole{tile.token / kTiling.tokens, tile.first_band, tile.width};
-      split.load_terms(args, whole);
-      Split::wait_for_inboxes();
+      reduction.load_parameters(args, whole);
+      Reduction::wait_for_buffers();
 #pragma unroll
       for (int slab = 0; slab < kSlabs && has_work; ++slab) {
-        Split::send(product.sums[slab], strip * kStripSlabs + first_slab + slab, slice,
-                    token_warp * kChunks);
+        Reduction::send(product.accumulators[slab], strip * kStripSlabs + first_slab + slab, slice,
+                        token_warp * kChunks);
       }
-      split.add_and_store(args, whole, warp);
+      reduction.add_and_store(args, whole, warp);
     } else {
       Tokens().template fetch<kSliceThreads>(args, tile.token, threadIdx.x);
       Tokens::finish_fetch();
       if constexpr (!Tokens::kIsEmpty) __syncthreads();
-      const Corner corner{tile.token + first_row, tile.end, channel, tile.begin};
-      if (has_work) store(args, product, corner, token_warp * kChunks, tile.expert);
+      const OutputOrigin origin{tile.token + first_row, tile.end, channel, tile.begin};
+      if (has_work) store(args, product, origin, token_warp * kChunks, tile.expert);
     }
   }
 
   NEEDLEFISH_DEVICE static void store(const LinearArguments& args, const Product& product,
-                                      Corner corner, int first_chunk, int expert) {
-    ChannelTerms<kOperands, scaling_of(kTiling, kOperands)> terms[kSlabs];
+                                      OutputOrigin origin, int first_chunk, int expert) {
+    ChannelParameters<kOperands, scaling_of(kTiling, kOperands)> parameters[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      terms[slab].load(args, corner.channel + slab * kSlabChannels + lane_channel(lane_index()),
-                       expert);
+      parameters[slab].load(
+          args, origin.channel + slab * kSlabChannels + lane_channel(lane_index()), expert);
     }
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab, corner.channel += kSlabChannels) {
-      const auto& sums = product.sums[slab];
+    for (int slab = 0; slab < kSlabs; ++slab, origin.channel += kSlabChannels) {
+      const auto& accumulators = product.accumulators[slab];
       if (args.parts > 1) {
-        store_part<kChunks>(args, corner, [&](int i) { return sums[i]; });
+        store_part<kChunks>(args, origin, [&](int i) { return accumulators[i]; });
         continue;
       }
-      terms[slab].arrive();
-      store_values<kOperands, kChunks>(args, corner, [&](int i) {
-        return terms[slab].apply(sums[i], Tokens().of_chunk(first_chunk + i));
+      parameters[slab].arrive();
+      store_values<kOperands, kChunks>(args, origin, [&](int i) {
+        return parameters[slab].apply(accumulators[i], Tokens().of_chunk(first_chunk + i));
       });
     }
   }
 
-  // Returns when the next stage is full, and all of the slice's warps have left the one before.
-  // Slices share nothing until the end, so each has a barrier of its own, after SplitSum's.
+  // The call returns when the next stage is full, and all of the slice's warps have left the one
+  // before. Slices share nothing until the end, so each has a barrier of its own, numbered after
+  // SplitKReduction's.
   NEEDLEFISH_DEVICE static void wait_for_stage(int slice) {
     wait_for_copies<kStages - 2>();
     sync_named(2 + (kSlices == 1 ? 0 : slice), kSliceThreads);

@@ -1,7 +1,7 @@
 // The main loop for a few tokens, where a call is little more than one read of the weights.
 //
 // A block owns a few slabs, and its warps take the records of K in turn. Each warp keeps a ring of
-// its own filled with cp.async, so none waits for another until their sums meet at the end.
+// its own filled with cp.async, so none waits for another until the split-K reduction at the end.
 #pragma once
 
 #include "kernels/epilogue/split_k_reduction.cuh"
@@ -20,19 +20,20 @@ class SmallMLoop {
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
   static constexpr int kSlabBytes = codes_offset(kOperands.format, 1);
   static_assert(kStripSlabs % kSlabs == 0, "a tile lies within one strip");
-  static_assert(k_splits(kTiling) > 1, "the output is stored by SplitSum");
+  static_assert(k_splits(kTiling) > 1, "the output is stored by SplitKReduction");
 
-  using Split = SplitSum<kOperands, kTiling>;
+  using Reduction = SplitKReduction<kOperands, kTiling>;
   // Every SM wants the same few lines of x at once. Without L1 they queue at the slices of L2.
   using X = XReader<kOperands, kTiling, kLanes, Through::kL1>;
 
-  // A warp's stage: the codes of its slabs, the record's whole tail, and x.
+  // A warp's stage holds the codes of its slabs, the record's whole tail, and x.
   static constexpr int kTailOffset = kSlabs * kSlabBytes;
   static constexpr int kTailBytes = tail_bytes(kOperands.format);
   static constexpr int kXOffset = weight_slice_bytes(kTiling, kOperands.format);
   static constexpr int kStageBytes = kXOffset + X::kBytes;
 
-  // A lane's place in the weights. Each fetch() moves on to the warp's next record.
+  // A WeightReader copies one lane's share of the weights. Each fetch() moves on to the warp's next
+  // record.
   class WeightReader {
    public:
     NEEDLEFISH_DEVICE WeightReader(const LinearArguments& args, const Tile& tile, int record) {
@@ -60,14 +61,15 @@ class SmallMLoop {
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args) {
     const int warp = warp_index();
     Tile tile = tile_at(args.grid, blockIdx.x / kTiling.cluster);
-    tile.width = 1;  // As it always is; now the compiler knows.
-    const auto [begin, end] = share_of_k(args.strip_records, Split::rank(), kTiling.cluster);
+    tile.width = 1;  // The width is always 1 here, and this tells the compiler so.
+    const auto [begin, end] = share_of_k(args.strip_records, Reduction::rank(), kTiling.cluster);
     const int records = ceil_div<u32>(end - begin - warp, kWarps);
     const SharedAddress ring = uniform(shared_base()) + warp * kStages * kStageBytes;
     WeightReader weights(args, tile, begin + warp);
     X x(args, tile.token_tile * kTokens, begin + warp, lane_index());
     allow_next_kernel();
 
+    // Fill the ring. The weights may be fetched while the previous kernel still makes x.
     const bool early = weights_are_ready(kOperands, args);
 #pragma unroll 1
     for (int stage = 0; early && stage < min(kStages, records); ++stage) {
@@ -83,20 +85,22 @@ class SmallMLoop {
       commit_copies();
     }
 
+    // Prepare the reduction and the epilogue while the first copies are under way.
     if constexpr (kTiling.cluster > 1) {
       if (warp == 0 && elect_one()) {
-        Split::init_barrier();
+        Reduction::init_barrier();
         fence_barrier_init();
       }
       __syncwarp();
     }
-    Split::start();
-    Split split;
-    split.load_terms(args, tile);
+    Reduction::start();
+    Reduction reduction;
+    reduction.load_parameters(args, tile);
     const u32 channel = tile.first_band * kSlabs * kSlabChannels;
     WarpProduct<kOperands, kTiling, kSlabs, kChunks> product;
     product.start(args, channel);
 
+    // Multiply each record, and refill its stage.
     SharedAddress stage = ring;
 #pragma unroll 1
     for (int left = records; left > 0; --left) {
@@ -114,11 +118,12 @@ class SmallMLoop {
       stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
     }
 
+    // Add up the warps' partial results, and store y.
     product.finish();
-    Split::wait_for_inboxes();
+    Reduction::wait_for_buffers();
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) Split::send(product.sums[i], i, warp);
-    split.add_and_store(args, tile, warp);
+    for (int i = 0; i < kSlabs; ++i) Reduction::send(product.accumulators[i], i, warp);
+    reduction.add_and_store(args, tile, warp);
   }
 };
 

@@ -1,4 +1,4 @@
-// One record times rows of x, by one warp with mma.sync.
+// A warp multiplies one record by rows of x, with mma.sync.
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
@@ -7,7 +7,7 @@
 
 namespace needlefish::kernels {
 
-// A warp's sums, for kSlabs slabs of one strip by kChunks chunks of tokens.
+// A warp accumulates kSlabs slabs of one strip by kChunks chunks of tokens.
 template <Operands kOperands, Tiling kTiling, int kSlabs, int kChunks>
 class WarpProduct {
   static constexpr RecordFormat kFormat = kOperands.format;
@@ -15,17 +15,17 @@ class WarpProduct {
   static constexpr int kSteps = record_steps(kFormat);
   static constexpr int kRowBytes = padded_row_bytes(kOperands);
 
-  using Sum = Sums<kOperands, kScaling>;
+  using Accumulator = AccumulatorChunk<kOperands, kScaling>;
 
-  // Where a lane finds its operands of the record.
-  struct Places {
+  // These views locate a lane's operands in the record.
+  struct Views {
     RecordView<kOperands> weights;
     SharedAddress x_row;
     SharedAddress x_scales;
   };
 
  public:
-  // `channel` is the first slab's first.
+  // `channel` is the first channel of the warp's first slab.
   NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel, int expert = 0) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -35,56 +35,58 @@ class WarpProduct {
     if constexpr (kScaling == Scaling::kByStrip) folds_ = weights_[0].folds();
   }
 
-  // `place` is in the first slab. `x_rows` and `x_scales` are at the warp's first token.
-  NEEDLEFISH_DEVICE void add_record(const RecordView<kOperands>& place, SharedAddress x_rows,
+  // `view` is of the first slab. `x_rows` and `x_scales` point at the warp's first token.
+  NEEDLEFISH_DEVICE void add_record(const RecordView<kOperands>& view, SharedAddress x_rows,
                                     SharedAddress x_scales) {
-    // ldmatrix takes a sparse step of one chunk, a dense step of two, or two steps of the only one.
-    // With fewer than 8 tokens, the spare columns repeat them and are never stored.
+    // One ldmatrix loads a sparse step of one chunk, a dense step of two chunks, or two steps of a
+    // lone chunk. With fewer than 8 tokens, the spare columns repeat them and are never stored.
     static_assert(kChunks == 1 || kChunks % 2 == 0);
     const int lane = lane_index();
     const SharedAddress lane_row =
         x_rows + (kFormat.is_sparse || kChunks == 1
                       ? lane % smaller(kTiling.tokens, kChunkTokens) * kRowBytes + lane / 8 * 16
                       : (lane / 16 * kChunkTokens + lane % 8) * kRowBytes + lane / 8 % 2 * 16);
-    const Places places{place, lane_row, x_scales};
+    const Views views{view, lane_row, x_scales};
     if constexpr (kScaling != Scaling::kByStrip) {
-      add_slabs<kScaling, kSlabs>(0, places);
+      add_slabs<kScaling, kSlabs>(0, views);
     } else if (folds_) {
-      add_slabs<Scaling::kInWeights, kSlabs>(0, places);
+      add_slabs<Scaling::kInWeights, kSlabs>(0, views);
     } else {
-      // These tiles are sized for folding, and have registers for the products of one slab. Without
-      // a branch between slabs, ptxas would put off scaling them, and spill.
+      // These tiles are sized for folding, and have registers for the products of only one slab.
+      // Without a branch between slabs, ptxas would put off scaling the products, and spill.
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        if (!never(x_scales, slab)) add_slabs<Scaling::kOnSums, 1>(slab, places);
+        if (!never(x_scales, slab)) add_slabs<Scaling::kOnSums, 1>(slab, views);
       }
     }
   }
 
-  // Call this after the last record, before reading the sums.
+  // Call this after the last record, before reading the accumulators.
   NEEDLEFISH_DEVICE void finish() {
 #pragma unroll
-    for (auto& slab_sums : sums) {
+    for (auto& slab_accumulators : accumulators) {
       if constexpr (kScaling == Scaling::kByStrip) {
 #pragma unroll
-        for (Chunk& sum : slab_sums) sum = folds_ ? to_floats(bit_cast<ChunkOf<int>>(sum)) : sum;
+        for (Chunk& sum : slab_accumulators)
+          sum = folds_ ? to_floats(bit_cast<ChunkOf<int>>(sum)) : sum;
       }
-      Source<kOperands>::order_channels(slab_sums);
+      Source<kOperands>::order_channels(slab_accumulators);
     }
   }
 
-  Sum sums[kSlabs][kChunks] = {};  // Until finish(), those of a folded strip hold integers' bits.
+  // Until finish(), the accumulators of a folded strip hold the bits of integers.
+  Accumulator accumulators[kSlabs][kChunks] = {};
 
  private:
-  // Adds the record to kCount slabs, from `first` on.
+  // The record is added to kCount slabs, from `first` on.
   template <Scaling kRoad, int kCount>
-  NEEDLEFISH_DEVICE void add_slabs(int first, const Places& places) {
+  NEEDLEFISH_DEVICE void add_slabs(int first, const Views& views) {
     constexpr int kSlotSteps = ceil_div(kSteps, larger(kFormat.slots, 1));
     const auto weights = [&](int i) -> auto& { return decoder_for<kRoad>(weights_[first + i]); };
     Products<kOperands> slots[kCount][kChunks];
     RecordPatterns<kFormat> patterns[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) patterns[i] = places.weights.patterns(first + i);
+    for (int i = 0; i < kCount; ++i) patterns[i] = views.weights.patterns(first + i);
     Words<16> x;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -92,14 +94,14 @@ class WarpProduct {
       if (kSlabs * kChunks > 16 && step > 0 && step % ceil_div(kSteps, 4) == 0) __syncwarp();
       Fragment a[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) weights(i).load(places.weights, step, first + i);
+      for (int i = 0; i < kCount; ++i) weights(i).load(views.weights, step, first + i);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) a[i] = weights(i).decode(step);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const int half = kFormat.is_sparse ? 0 : (kChunks == 1 ? step : chunk) % 2;
         if (half == 0) {
-          x = load_matrices(places.x_row + chunk * kChunkTokens * kRowBytes +
+          x = load_matrices(views.x_row + chunk * kChunkTokens * kRowBytes +
                             step * step_x_bytes(kFormat));
         }
 #pragma unroll
@@ -112,21 +114,21 @@ class WarpProduct {
             }
             return d;
           };
-          Sum& sum = sums[first + i][chunk];
+          Accumulator& sum = accumulators[first + i][chunk];
           if constexpr (kRoad != Scaling::kOnSums) {
-            sum = bit_cast<Sum>(plus_product(bit_cast<Products<kOperands>>(sum), a[i]));
+            sum = bit_cast<Accumulator>(plus_product(bit_cast<Products<kOperands>>(sum), a[i]));
           } else if constexpr (step_slots(kFormat) > 1) {
 #pragma unroll
             for (int slot = 0; slot < 2; ++slot) {
-              add_product(sum, plus_product({}, only_half(a[i], slot)), weights(i).sum_scales(slot),
-                          {1, 1});
+              add_product(sum, plus_product({}, only_half(a[i], slot)),
+                          weights(i).accumulator_scales(slot), {1, 1});
             }
           } else {
             if (step % kSlotSteps == 0) slots[i][chunk] = {};
             slots[i][chunk] = plus_product(slots[i][chunk], a[i]);
             if ((step + 1) % kSlotSteps != 0) continue;
-            add_product(sum, slots[i][chunk], weights(i).sum_scales(),
-                        token_scales<kOperands>(places.x_scales, chunk));
+            add_product(sum, slots[i][chunk], weights(i).accumulator_scales(),
+                        token_scales<kOperands>(views.x_scales, chunk));
           }
         }
       }

@@ -49,7 +49,7 @@ class XReader {
     if constexpr (kHasScales) {
       copy_async<kThrough>(rows + kScalesOffset + thread_ * 16, scales_, 16, has_scales_);
     }
-    // On to the slice's next record.
+    // The reader moves on to the slice's next record.
     x_ += kTiling.slices * kRecordBytes;
     bytes_left_ -= kTiling.slices * kRecordBytes;
     scales_ += static_cast<i64>(kTiling.slices) * scales_pitch_;
@@ -60,7 +60,8 @@ class XReader {
     const u8* from = x_;
 #pragma unroll
     for (int row = 0; row < kTokens; row += kRowsAtOnce, from += kRowsAtOnce * stride_) {
-      asm volatile("" : "+l"(from));  // Or each row's pointer is kept in registers of its own.
+      // Without this, each row's pointer would take registers of its own.
+      asm volatile("" : "+l"(from));
       copy_async<kThrough>(rows + offset_ + row * kRowBytes, from, bytes, row < rows_left_);
     }
   }

@@ -1,4 +1,5 @@
-// The inner loop of a wgmma consumer whose A is a sparse tile with no scales of its own.
+// The loop over K of a wgmma consumer whose A is sparse, needs no decoding, and has no group
+// scales.
 #pragma once
 
 #include "kernels/loops/wgmma/stage_ring.cuh"
@@ -7,44 +8,46 @@
 
 namespace needlefish::kernels {
 
-// One record of both operands.
+// These locate one record of both operands.
 struct SparseRecord {
   MatrixDescriptor a;
   MatrixDescriptor b;
   Words<kLanePatternBytes> patterns;
 };
 
-// The steps are the bytes from the first half of each operand's record to its second.
+// kAStep and kBStep are the bytes from the first half of each operand's record to its second.
 template <Operands kOperands, Tiling kTiling, int kAStep, int kBStep>
-class SparseTiles {
+class SparseProduct {
   static constexpr bool kPromotes = scaling_of(kTiling, kOperands) == Scaling::kOnSums;
 
   using Ring = StageRing<kOperands, kTiling>;
 
  public:
-  // Adds `stages` stages to the first kChunks sums. `locate(ring)` reads a stage that is full.
-  template <int kChunks, class Sum, int kAllChunks, class Locate>
-  NEEDLEFISH_DEVICE static void multiply(Sum (&sums)[kAllChunks], Ring& ring, int stages,
-                                         Locate locate) {
-    if constexpr (!kPromotes) pin(sums);
+  // This adds `stages` stages to the first kChunks accumulators. `locate(ring)` reads a stage that
+  // is full.
+  template <int kChunks, class Accumulator, int kAllChunks, class Locate>
+  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kAllChunks], Ring& ring,
+                                         int stages, Locate locate) {
+    if constexpr (!kPromotes) pin(accumulators);
     if constexpr (takes_stage_pairs(kTiling, kOperands)) {
 #pragma unroll 1
-      for (; stages >= 2; stages -= 2) add<2, kChunks>(sums, ring, locate);
+      for (; stages >= 2; stages -= 2) add<2, kChunks>(accumulators, ring, locate);
     }
 #pragma unroll 1
-    for (; stages > 0; --stages) add<1, kChunks>(sums, ring, locate);
+    for (; stages > 0; --stages) add<1, kChunks>(accumulators, ring, locate);
   }
 
  private:
-  template <int kStages, int kChunks, class Sum, int kAllChunks, class Locate>
-  NEEDLEFISH_DEVICE static void add(Sum (&sums)[kAllChunks], Ring& ring, Locate locate) {
+  template <int kStages, int kChunks, class Accumulator, int kAllChunks, class Locate>
+  NEEDLEFISH_DEVICE static void add(Accumulator (&accumulators)[kAllChunks], Ring& ring,
+                                    Locate locate) {
     if constexpr (kPromotes) {
       Chunk products[kChunks];
       take<kStages>(products, ring, locate);
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) sums[i] = sums[i] + products[i];
+      for (int i = 0; i < kChunks; ++i) accumulators[i] = accumulators[i] + products[i];
     } else {
-      take<kStages>(sums, ring, locate);
+      take<kStages>(accumulators, ring, locate);
     }
   }
 

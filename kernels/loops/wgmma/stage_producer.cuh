@@ -1,5 +1,5 @@
-// The one thread that keeps the wgmma loop's ring filled: records by bulk copy, and x through a
-// tensor map.
+// The producer is the one thread that keeps the wgmma loop's ring filled through TMA. It fetches
+// records as bulk copies, and x through a tensor map.
 #pragma once
 
 #include "kernels/loops/tile_coordinates.cuh"
@@ -9,17 +9,17 @@
 
 namespace needlefish::kernels {
 
-// The tiles of a block of the wgmma loop, and its records of each strip. Sharers take one of the
-// grid's tiles together, each its own run of the tokens.
+// BlockWork gives a block its tiles, and its range of each strip's records. Blocks that multicast
+// their weights take one tile of the grid together, each with its own run of the tokens.
 template <Tiling kTiling>
 struct BlockWork {
   NEEDLEFISH_DEVICE static int first_tile() { return blockIdx.x / cluster_blocks(kTiling); }
   NEEDLEFISH_DEVICE static int tile_step() { return gridDim.x / kTiling.sharers; }
-  NEEDLEFISH_DEVICE static int sharer() { return blockIdx.x % kTiling.sharers; }
+  NEEDLEFISH_DEVICE static int multicast_rank() { return blockIdx.x % kTiling.sharers; }
 
   NEEDLEFISH_DEVICE static Tile tile(const LinearArguments& args, int index) {
     Tile tile = tile_at(args.grid, index);
-    tile.token_tile = tile.token_tile * kTiling.sharers + sharer();
+    tile.token_tile = tile.token_tile * kTiling.sharers + multicast_rank();
     return tile;
   }
 
@@ -28,8 +28,8 @@ struct BlockWork {
   }
 };
 
-// For a consumer warp: calls `consume` with each tile of experts that the producer announces, and
-// then fills its share of the rows that no expert takes.
+// A consumer warp calls `consume` with each tile of experts that the producer announces. It then
+// fills its share of the rows that no expert takes.
 template <Operands kOperands, Tiling kTiling, class Consume>
 NEEDLEFISH_DEVICE void for_each_expert_tile(const LinearArguments& args,
                                             const StageRing<kOperands, kTiling>& ring,
@@ -39,14 +39,15 @@ NEEDLEFISH_DEVICE void for_each_expert_tile(const LinearArguments& args,
     auto words = load_shared<Words<kExpertTileBytes>>(ring.expert_tile());
 #pragma unroll
     for (u32& word : words.word) word = uniform(word);
-    const Placement<kOperands, kTiling> tile(args, bit_cast<ExpertTile>(words));
+    const TileCoordinates<kOperands, kTiling> tile(args, bit_cast<ExpertTile>(words));
     if (tile.width == 0) {
-      if constexpr (kOperands.quantizes_y) return;  // The next layer reads no such row.
+      if constexpr (kOperands.quantizes_y) return;  // The next layer reads no unused row.
       return fill_rows_from<kOperands, math_warps(kTiling) * kLanes>(args, tile.begin, tile.expert,
                                                                      blockIdx.x, gridDim.x);
     }
     consume(tile);
-    __syncwarp();  // Or ptxas takes the ring to differ by lane, and copies it for each wgmma.
+    // Without this, ptxas assumes that the ring differs by lane, and copies it for each wgmma.
+    __syncwarp();
   }
 }
 
@@ -54,32 +55,32 @@ template <Operands kOperands, Tiling kTiling>
 class StageProducer {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlices = kTiling.slices;
-  static constexpr int kSharers = kTiling.sharers;
+  static constexpr int kMulticastBlocks = kTiling.sharers;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
-  using Place = Placement<kOperands, kTiling>;
+  using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Weights = Source<kOperands>;
   using Maps = typename Weights::Maps;
 
  public:
-  // What needs no barrier, to be done while others set those up. Returns the block's first tile.
-  NEEDLEFISH_DEVICE static Place look_ahead(const LinearArguments& args, const Maps& maps,
-                                            bool is_producer_warp) {
-    const Place tile(args, Work::tile(args, Work::first_tile()));
+  // This work needs no barrier, so it overlaps their set-up. The result is the block's first tile.
+  NEEDLEFISH_DEVICE static Coordinates look_ahead(const LinearArguments& args, const Maps& maps,
+                                                  bool is_producer_warp) {
+    const Coordinates tile(args, Work::tile(args, Work::first_tile()));
     if (is_producer_warp && elect_one()) {
       Weights::prefetch(maps);
       const int rows = rows_of(args, tile);
-      if (kSharers == 1 || rows > 0) prefetch_map(x_map(maps, rows));
+      if (kMulticastBlocks == 1 || rows > 0) prefetch_map(x_map(maps, rows));
     }
     return tile;
   }
 
   // A whole warp calls this.
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const Maps& maps,
-                                    const Place& first_tile) {
+                                    const Coordinates& first_tile) {
     if constexpr (kOperands.is_grouped) {
       produce_for_experts(args, maps);
     } else if (elect_one()) {
@@ -88,10 +89,11 @@ class StageProducer {
   }
 
  private:
-  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps, Place tile) {
+  NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps,
+                                        Coordinates tile) {
     const auto [begin, end] = Work::records(args);
     Ring ring(shared_base());
-    int early = 0;  // Stages that have their weights already.
+    int early = 0;  // This many stages have their weights already.
     if (weights_are_ready(kOperands, args)) {
       Ring ahead = ring;
 #pragma unroll 1
@@ -118,18 +120,21 @@ class StageProducer {
       }
       index += Work::tile_step();
       if (!is_persistent(kTiling) || index >= args.grid.tiles) break;
-      tile = Place(args, Work::tile(args, index));
+      tile = Coordinates(args, Work::tile(args, index));
     }
 
-    if constexpr (kSharers > 1) {  // The block must outlive the others' arrivals at its barriers.
+    if constexpr (kMulticastBlocks > 1) {
+      // The block must stay until the cluster's other blocks have arrived at its
+      // barriers.
       for (int stage = 0; stage < kTiling.stages; ++stage, ring.advance()) ring.wait_until_empty();
     }
   }
 
-  // The warp finds each tile, and its first stage tells the consumers. An empty one ends them.
+  // The whole warp finds each tile, and the tile's first stage announces it to the consumers. A
+  // tile of no width ends their loop.
   NEEDLEFISH_DEVICE static void produce_for_experts(const LinearArguments& args, const Maps& maps) {
-    static_assert(is_persistent(kTiling) && kSharers == 1);
-    Ring ring(shared_base());  // Only the elected lane's moves on.
+    static_assert(is_persistent(kTiling) && kMulticastBlocks == 1);
+    Ring ring(shared_base());  // Only the elected lane advances its ring.
     wait_for_previous_kernel();
     ExpertSchedule<kOperands, kTiling> schedule(args);
 #pragma unroll 1
@@ -139,7 +144,7 @@ class StageProducer {
         ring.wait_until_empty();
         store_shared(ring.expert_tile(), found);
         if (found.width == 0) ring.full().arrive();
-        const Place tile(args, found);
+        const Coordinates tile(args, found);
 #pragma unroll 1
         for (int record = 0; found.width > 0 && record < args.strip_records; ++record) {
           ring.wait_until_empty();
@@ -157,10 +162,11 @@ class StageProducer {
     return kSlices == 1 ? 1 : min(kSlices, end - record);
   }
 
-  // A sharer's last tile may have none. An expert's takes its neighbours' rows as well.
-  NEEDLEFISH_DEVICE static int rows_of(const LinearArguments& args, const Place& tile) {
+  // The result is the number of rows of x to fetch. With multicast, a block's last tile may have
+  // none. An expert's tile also fetches its neighbours' rows.
+  NEEDLEFISH_DEVICE static int rows_of(const LinearArguments& args, const Coordinates& tile) {
     const int rows = min(kTokens, args.m - (kOperands.is_grouped ? 0 : tile.token));
-    return kSharers == 1 ? rows : max(rows, 0);
+    return kMulticastBlocks == 1 ? rows : max(rows, 0);
   }
 
   // Rows beyond M keep what the stage holds, and are never stored.
@@ -170,12 +176,13 @@ class StageProducer {
 
   NEEDLEFISH_DEVICE static int x_tails_bytes(int rows) { return x_tails_pitch(rows) * kXTailBytes; }
 
-  // Also announces all that the stage will receive.
+  // This also tells the stage's barrier how many bytes to expect, those of x included.
   NEEDLEFISH_DEVICE static void fetch_weights(const LinearArguments& args, const Maps& maps,
-                                              const Place& tile, int record, int slices,
+                                              const Coordinates& tile, int record, int slices,
                                               const Ring& ring) {
-    // For the warps that have no strip, and have left. Any later, a sharer's warps could be a round
-    // ahead of it.
+    // Warps that have no strip in a narrow tile have exited, so the producer arrives for them. It
+    // must do so before the copy, or the warps of another block in the multicast could run a whole
+    // round ahead.
     constexpr bool kWarpsLeave = !kTiling.swaps && !kOperands.is_grouped;
     const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs;
     if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(Ring::arrivals(absent_warps));
@@ -183,28 +190,28 @@ class StageProducer {
     ring.full().arrive_expecting(
         slices * (tile.width * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
 #pragma unroll(Weights::kUnrollsFetches ? kTiling.width : 1)
-    for (int first = 0; first < kTiling.width; first += kSharers) {
-      const int strip = first + Work::sharer();
+    for (int first = 0; first < kTiling.width; first += kMulticastBlocks) {
+      const int strip = first + Work::multicast_rank();
       if (strip > 0 && strip >= tile.width) break;
       const RecordIndex index = tile.record(strip, record);
       if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
         const u8* const from = Weights::address_of(args, index);
-        stream_bytes<kSharers>(ring.codes(strip), from, Ring::kCodesBytes, ring.full());
-        stream_bytes<kSharers>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
-                               ring.full());
+        stream_bytes<kMulticastBlocks>(ring.codes(strip), from, Ring::kCodesBytes, ring.full());
+        stream_bytes<kMulticastBlocks>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
+                                       ring.full());
       } else {
-        Weights::template fetch<kSharers, kSlices>(ring.record(strip, 0), args, maps, index, slices,
-                                                   ring.full());
+        Weights::template fetch<kMulticastBlocks, kSlices>(ring.record(strip, 0), args, maps, index,
+                                                           slices, ring.full());
       }
     }
   }
 
   NEEDLEFISH_DEVICE static void fetch_x(const LinearArguments& args, const TensorMaps& maps,
-                                        const Place& tile, int record, int slices,
+                                        const Coordinates& tile, int record, int slices,
                                         const Ring& ring) {
     const int rows = rows_of(args, tile);
     const int token = tile.token;
-    if (kSharers > 1 && rows == 0) return;
+    if (kMulticastBlocks > 1 && rows == 0) return;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (slice > 0 && slice >= slices) break;

@@ -31,7 +31,7 @@ class StageRing {
 
   NEEDLEFISH_DEVICE SharedAddress base() const { return base_; }
 
-  // [slice][box] of x, and [strip][slice] records.
+  // A stage holds x as [slice][box], and the records as [strip][slice].
   NEEDLEFISH_DEVICE SharedAddress x_box(int slice, int box) const {
     return base_ + (stage_ * kSlices + slice) * kXBytes + box * kBoxBytes;
   }
@@ -41,7 +41,8 @@ class StageRing {
            (strip * kSlices + slice) * kRecordBytes;
   }
 
-  // If the tiling swaps, records are taken apart, so that the strips' codes form one tile.
+  // If the tiling swaps, records are taken apart, so that the codes of all strips form one B
+  // operand.
   NEEDLEFISH_DEVICE SharedAddress codes(int strip) const {
     return record(0, 0) + strip * kCodesBytes;
   }
@@ -54,7 +55,7 @@ class StageRing {
     return base_ + kXTailsOffset + (stage_ * kSlices + slice) * kXTailsBytes;
   }
 
-  // The tile that begins with this stage, if one does.
+  // A stage that begins a tile of experts describes the tile here.
   NEEDLEFISH_DEVICE SharedAddress expert_tile() const {
     return base_ + kExpertTilesOffset + stage_ * kExpertTileBytes;
   }
@@ -62,7 +63,8 @@ class StageRing {
   NEEDLEFISH_DEVICE Barrier full() const { return {base_ + kBarriersOffset + stage_ * 16}; }
   NEEDLEFISH_DEVICE Barrier empty() const { return {full().address + 8}; }
 
-  // What the empty barrier counts from that many warps of each sharer.
+  // The empty barrier counts this many arrivals from that many warps in each block of the
+  // multicast.
   static constexpr int arrivals(int warps) { return warps * kLanes * kTiling.sharers; }
 
   NEEDLEFISH_DEVICE static void init_full(SharedAddress base) {
@@ -76,7 +78,7 @@ class StageRing {
       StageRing(base, stage).empty().init(arrivals(warps));
   }
 
-  // Each lane answers for its own loads, in each block that writes to the stage. That is as quick
+  // Each lane arrives for its own loads, in each block that writes to the stage. That is as quick
   // as one arrival for the warp, and racecheck can follow it.
   NEEDLEFISH_DEVICE static void release(Barrier empty) {
     if constexpr (kTiling.sharers == 1) {
@@ -90,7 +92,7 @@ class StageRing {
   NEEDLEFISH_DEVICE void wait_until_full() const { full().wait(parity_); }
   NEEDLEFISH_DEVICE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
 
-  // For a consumer that has no part in the tile.
+  // A consumer that has no part in a tile still releases the tile's stages.
   NEEDLEFISH_DEVICE void pass_over(int stages) {
 #pragma unroll 1
     for (; stages > 0; --stages, advance()) {

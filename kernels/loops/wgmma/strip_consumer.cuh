@@ -19,50 +19,52 @@ class StripConsumer {
   static constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
 
   using Weights = Decoder<kOperands, kScaling>;
-  using Sum = Sums<kOperands, kScaling>;
+  using Accumulator = AccumulatorChunk<kOperands, kScaling>;
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
-  using Place = Placement<kOperands, kTiling>;
+  using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Staged = StagedOutput<kOperands, kTiling>;
-  using Split = SplitSum<kOperands, kTiling>;
+  using Reduction = SplitKReduction<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMap& y_map, int warp) {
-    const Seat seat{warp / kStripSlabs / kSlices, warp / kStripSlabs % kSlices, warp % kStripSlabs};
+    const WarpPosition position{warp / kStripSlabs / kSlices, warp / kStripSlabs % kSlices,
+                                warp % kStripSlabs};
     if constexpr (kSplitsK) {
-      consume_part_of_k(args, seat, warp);
+      consume_part_of_k(args, position, warp);
     } else if constexpr (kOperands.is_grouped) {
-      consume_for_experts(args, y_map, seat);
+      consume_for_experts(args, y_map, position);
     } else {
-      consume_tiles(args, y_map, seat);
+      consume_tiles(args, y_map, position);
     }
   }
 
  private:
-  NEEDLEFISH_DEVICE static int slab_channel(int first_band, Seat seat) {
-    return (first_band + seat.strip) * kStripChannels + seat.slab * kSlabChannels;
+  NEEDLEFISH_DEVICE static int slab_channel(int first_band, WarpPosition position) {
+    return (first_band + position.strip) * kStripChannels + position.slab * kSlabChannels;
   }
 
   NEEDLEFISH_DEVICE static void consume_tiles(const LinearArguments& args, const TensorMap& y_map,
-                                              Seat seat) {
-    const Staged staged(seat.strip, seat.slab);
+                                              WarpPosition position) {
+    const Staged staged(position.strip, position.slab);
     Ring ring(uniform(shared_base()));
     for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Place tile(args, Work::tile(args, index));
-      if (seat.strip >= tile.width) break;  // Later tiles are no wider.
-      consume_tile(args, y_map, tile, staged, ring, seat);
+      const Coordinates tile(args, Work::tile(args, index));
+      // Later tiles are no wider, so this warp has finished.
+      if (position.strip >= tile.width) break;
+      consume_tile(args, y_map, tile, staged, ring, position);
     }
     if constexpr (kStagesOutput) staged.finish();
   }
 
   NEEDLEFISH_DEVICE static void consume_for_experts(const LinearArguments& args,
-                                                    const TensorMap& y_map, Seat seat) {
+                                                    const TensorMap& y_map, WarpPosition position) {
     static_assert(!kStagesOutput, "the copy engine cannot stop at the end of an expert's rows");
     Ring ring(uniform(shared_base()));
-    for_each_expert_tile(args, ring, [&](const Place& tile) {
-      if (seat.strip < tile.width) {
-        consume_tile(args, y_map, tile, Staged(seat.strip, seat.slab), ring, seat);
+    for_each_expert_tile(args, ring, [&](const Coordinates& tile) {
+      if (position.strip < tile.width) {
+        consume_tile(args, y_map, tile, Staged(position.strip, position.slab), ring, position);
       } else {
         ring.pass_over(args.strip_records);
       }
@@ -70,49 +72,53 @@ class StripConsumer {
   }
 
   NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
-                                             const Place& tile, const Staged& staged, Ring& ring,
-                                             Seat seat) {
-    const Corner corner{tile.token, tile.end, slab_channel(tile.first_band, seat), tile.begin};
-    const int channel = corner.channel + lane_channel(lane_index());
-    ChannelTerms<kOperands, kScaling> terms;
-    // A loop with two roads has no registers to spare for the epilogue's terms.
-    constexpr bool kHoldsTerms = kScaling != Scaling::kByStrip;
-    if constexpr (kHoldsTerms) {
-      terms.load(args, channel, tile.expert);
+                                             const Coordinates& tile, const Staged& staged,
+                                             Ring& ring, WarpPosition position) {
+    const OutputOrigin origin{tile.token, tile.end, slab_channel(tile.first_band, position),
+                              tile.begin};
+    const int channel = origin.channel + lane_channel(lane_index());
+    ChannelParameters<kOperands, kScaling> parameters;
+    // A loop with two roads has no registers to spare for the epilogue's parameters.
+    constexpr bool kHoldsParameters = kScaling != Scaling::kByStrip;
+    if constexpr (kHoldsParameters) {
+      parameters.load(args, channel, tile.expert);
     } else {
-      terms.prefetch(args, channel, tile.expert);
+      parameters.prefetch(args, channel, tile.expert);
     }
-    const Tokens tokens(seat.strip);
+    const Tokens tokens(position.strip);
     tokens.template fetch<kWarpgroupThreads>(args, tile.token, threadIdx.x % kWarpgroupThreads);
     Weights weights;
     weights.start(args, channel, tile.expert);
 
-    Sum sums[kChunks] = {};
-    multiply(sums, weights, ring, args.strip_records, seat);
+    Accumulator accumulators[kChunks] = {};
+    multiply(accumulators, weights, ring, args.strip_records, position);
 
-    if constexpr (!kHoldsTerms) terms.load(args, channel, tile.expert);
-    terms.arrive();
+    if constexpr (!kHoldsParameters) parameters.load(args, channel, tile.expert);
+    parameters.arrive();
     Tokens::finish_fetch();
-    const auto values = [&](int i) { return terms.apply(sums[i], tokens.of_chunk(i)); };
-    if constexpr (kStagesOutput) {  // Which begins and ends with a barrier.
-      store_staged(staged, y_map, corner, seat, values);
+    const auto values = [&](int i) {
+      return parameters.apply(accumulators[i], tokens.of_chunk(i));
+    };
+    if constexpr (kStagesOutput) {  // A staged store begins and ends with a barrier of its own.
+      store_staged(staged, y_map, origin, position, values);
     } else {
-      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
-      store_values<kOperands, kChunks>(args, corner, values);
-      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(seat.strip);
+      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
+      store_values<kOperands, kChunks>(args, origin, values);
+      if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
     }
   }
 
   template <class GetChunk>
   NEEDLEFISH_DEVICE static void store_staged(const Staged& staged, const TensorMap& y_map,
-                                             Corner corner, Seat seat, GetChunk chunk) {
+                                             OutputOrigin origin, WarpPosition position,
+                                             GetChunk chunk) {
     constexpr int kBoxChunks = kTiling.staged_tokens / kChunkTokens;
     static_assert(kChunks % kBoxChunks == 0);
-    const int channel = seat.slab * kSlabChannels + lane_channel(lane_index());
+    const int channel = position.slab * kSlabChannels + lane_channel(lane_index());
 #pragma unroll
     for (int first = 0; first < kChunks; first += kBoxChunks) {
-      staged.store(y_map, corner.token + first * kChunkTokens,
-                   corner.channel - seat.slab * kSlabChannels, [&](SharedAddress box) {
+      staged.store(y_map, origin.token + first * kChunkTokens,
+                   origin.channel - position.slab * kSlabChannels, [&](SharedAddress box) {
 #pragma unroll
                      for (int i = 0; i < kBoxChunks; ++i) {
                        const Chunk values = chunk(first + i);
@@ -129,41 +135,43 @@ class StripConsumer {
     }
   }
 
-  NEEDLEFISH_DEVICE static void consume_part_of_k(const LinearArguments& args, Seat seat,
-                                                  int warp) {
+  NEEDLEFISH_DEVICE static void consume_part_of_k(const LinearArguments& args,
+                                                  WarpPosition position, int warp) {
     const Tile tile = tile_at(args.grid, Work::first_tile());
-    Split split;
-    split.load_terms(args, tile);
-    if (seat.strip < tile.width) {
+    Reduction reduction;
+    reduction.load_parameters(args, tile);
+    if (position.strip < tile.width) {
       const auto [begin, end] = Work::records(args);
       Weights weights;
-      weights.start(args, slab_channel(tile.first_band, seat) + lane_channel(lane_index()),
+      weights.start(args, slab_channel(tile.first_band, position) + lane_channel(lane_index()),
                     /*expert=*/0);
-      Sum sums[kChunks] = {};
+      Accumulator accumulators[kChunks] = {};
       Ring ring(uniform(shared_base()));
-      multiply(sums, weights, ring, ceil_div(end - begin - seat.slice, kSlices), seat);
-      Split::wait_for_inboxes();
-      Split::send(sums, seat.strip * kStripSlabs + seat.slab, seat.slice);
+      multiply(accumulators, weights, ring, ceil_div(end - begin - position.slice, kSlices),
+               position);
+      Reduction::wait_for_buffers();
+      Reduction::send(accumulators, position.strip * kStripSlabs + position.slab, position.slice);
     } else {
-      Split::wait_for_inboxes();
+      Reduction::wait_for_buffers();
     }
-    split.add_and_store(args, tile, warp);
+    reduction.add_and_store(args, tile, warp);
   }
 
-  NEEDLEFISH_DEVICE static void multiply(Sum (&sums)[kChunks], Weights& weights, Ring& ring,
-                                         int stages, Seat seat) {
+  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kChunks], Weights& weights,
+                                         Ring& ring, int stages, WarpPosition position) {
     if constexpr (kScaling != Scaling::kByStrip) {
-      StripProduct<kOperands, kTiling, kScaling>::multiply(sums, weights, ring, stages, seat);
-      Source<kOperands>::order_channels(sums);
+      StripProduct<kOperands, kTiling, kScaling>::multiply(accumulators, weights, ring, stages,
+                                                           position);
+      Source<kOperands>::order_channels(accumulators);
     } else if (weights.folds()) {
       ChunkOf<int> whole[kChunks] = {};
       StripProduct<kOperands, kTiling, Scaling::kInWeights>::multiply(whole, weights.folding, ring,
-                                                                      stages, seat);
+                                                                      stages, position);
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) sums[i] = to_floats(whole[i]);
+      for (int i = 0; i < kChunks; ++i) accumulators[i] = to_floats(whole[i]);
     } else {
-      StripProduct<kOperands, kTiling, Scaling::kOnSums>::multiply(sums, weights.exact, ring,
-                                                                   stages, seat);
+      StripProduct<kOperands, kTiling, Scaling::kOnSums>::multiply(accumulators, weights.exact,
+                                                                   ring, stages, position);
     }
   }
 };

@@ -1,9 +1,9 @@
 // The wgmma loop's consumer with the operands swapped: x is A, and a warpgroup owns 64 tokens of
-// all the tile's strips. It is for a compressed x, since only A can be sparse, and for x with a
-// scale for each record. A lane then needs two of those, and not one for each column, whose loads
-// would take shared memory from the tensor cores.
+// all the tile's strips. It takes tiles in turn, has TokenProduct multiply each, and stores it.
 //
-// It takes tiles in turn, has TokenProduct multiply each, and stores it.
+// A compressed x needs this form, since only A can be sparse. So does x with a scale for each
+// record: a lane then loads two scales, and not one for each column, which would take shared
+// memory's bandwidth from the tensor cores.
 #pragma once
 
 #include "kernels/epilogue/parameters.cuh"
@@ -20,24 +20,26 @@ class TokenConsumer {
   static constexpr bool kStagesOutput = stages_output(kTiling, kOperands);
   static constexpr int kWarpTokens = staged_box_tokens(kTiling);
   static_assert(is_persistent(kTiling));
-  static_assert(channel_pairs(kTiling) <= kWarpgroupThreads, "a thread loads the terms of a pair");
+  static_assert(channel_pairs(kTiling) <= kWarpgroupThreads,
+                "a thread loads the parameters of a pair");
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kTiling>;
-  using Place = Placement<kOperands, kTiling>;
-  using Terms = ChannelTerms<kOperands, Scaling::kOnSums>;
+  using Coordinates = TileCoordinates<kOperands, kTiling>;
+  using Parameters = ChannelParameters<kOperands, Scaling::kOnSums>;
   using Product = TokenProduct<kOperands, kTiling>;
-  using TileSums = typename Product::TileSums;
+  using TileAccumulators = typename Product::TileAccumulators;
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMap& y_map, int warp) {
     Ring ring(uniform(shared_base()));
     if constexpr (kOperands.is_grouped) {
-      for_each_expert_tile(args, ring,
-                           [&](const Place& tile) { consume_tile(args, y_map, tile, ring, warp); });
+      for_each_expert_tile(args, ring, [&](const Coordinates& tile) {
+        consume_tile(args, y_map, tile, ring, warp);
+      });
     } else {
       for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-        consume_tile(args, y_map, Place(args, Work::tile(args, index)), ring, warp);
+        consume_tile(args, y_map, Coordinates(args, Work::tile(args, index)), ring, warp);
       }
     }
     if constexpr (kStagesOutput) wait_for_box_reads();
@@ -45,7 +47,7 @@ class TokenConsumer {
 
  private:
   NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
-                                             const Place& tile, Ring& ring, int warp) {
+                                             const Coordinates& tile, Ring& ring, int warp) {
     const int warpgroup = warp / 4;
     const int token = tile.token + warpgroup * kWarpgroupRows;
     if (token >= tile.end || token + kWarpgroupRows <= tile.begin) {
@@ -57,43 +59,44 @@ class TokenConsumer {
     product.load_traits(args, tile.first_band, tile.width, tile.expert);
     const int channel = 2 * (threadIdx.x % kWarpgroupThreads);
     const bool has_pair = channel < tile.width * kStripChannels;
-    Terms terms;
-    if (has_pair) terms.load(args, tile.first_band * kStripChannels + channel, tile.expert);
+    Parameters parameters;
+    if (has_pair) parameters.load(args, tile.first_band * kStripChannels + channel, tile.expert);
     TokenPair tokens;
     if constexpr (kOperands.token_terms == TokenTerms::kScale) {
       const auto scale = [&](int row) { return args.x_scales[min(token + row, args.m - 1)]; };
       tokens.scales = {scale(lane_token()), scale(lane_token() + 8)};
     }
 
-    TileSums sums;
-    product.multiply(sums, ring, args.strip_records, tile.width);
+    TileAccumulators accumulators;
+    product.multiply(accumulators, ring, args.strip_records, tile.width);
 
-    // Share the channels' terms, once all four warps have finished with the previous tile's.
-    terms.arrive();
+    // Share the channels' parameters, once all four warps have finished with the previous tile's.
+    parameters.arrive();
     sync_warpgroup(warpgroup);
-    if (has_pair) terms.write(channel_table(channel));
+    if (has_pair) parameters.write(channel_table(channel));
     sync_warpgroup(warpgroup);
 
     // TMA stops at the end of y, but not at the ends of an expert's rows.
     const int warp_token = tile.token + warp * kWarpTokens;
     const bool owns_box = warp_token >= tile.begin && warp_token + kWarpTokens <= tile.end;
     if constexpr (kOperands.quantizes_y) {
-      store_quantized(args, tile, sums, tokens, warp);
+      store_quantized(args, tile, accumulators, tokens, warp);
     } else if (kStagesOutput && (!kOperands.is_grouped || owns_box)) {
-      store_staged(y_map, tile, sums, tokens, warp);
+      store_staged(y_map, tile, accumulators, tokens, warp);
     } else {
-      store_directly(args, tile, sums, tokens, warp_token);
+      store_directly(args, tile, accumulators, tokens, warp_token);
     }
   }
 
-  NEEDLEFISH_DEVICE static void store_staged(const TensorMap& y_map, const Place& tile,
-                                             const TileSums& sums, TokenPair tokens, int warp) {
+  NEEDLEFISH_DEVICE static void store_staged(const TensorMap& y_map, const Coordinates& tile,
+                                             const TileAccumulators& accumulators, TokenPair tokens,
+                                             int warp) {
     const WarpStagedOutput<kOperands, kTiling> staged(warp);
 #pragma unroll
     for (int strip = 0; strip < kTiling.width; ++strip) {
       if (strip >= tile.width) break;
       const auto fill = [&](SharedAddress box) {
-        finish_strip(sums, strip, tokens, [&](int second, int slab, auto four) {
+        finish_strip(accumulators, strip, tokens, [&](int second, int slab, auto four) {
           using Box = StagedOutput<kOperands, kTiling>;
           store_shared(box + Box::offset_of(warp_row(second), lane_channels(slab)), four);
         });
@@ -103,31 +106,33 @@ class TokenConsumer {
     }
   }
 
-  NEEDLEFISH_DEVICE static void store_directly(const LinearArguments& args, const Place& tile,
-                                               const TileSums& sums, TokenPair tokens,
-                                               int warp_token) {
+  NEEDLEFISH_DEVICE static void store_directly(const LinearArguments& args, const Coordinates& tile,
+                                               const TileAccumulators& accumulators,
+                                               TokenPair tokens, int warp_token) {
 #pragma unroll
     for (int strip = 0; strip < kTiling.width; ++strip) {
       if (strip >= tile.width) break;
-      finish_strip(sums, strip, tokens, [&](int second, int slab, auto four) {
+      finish_strip(accumulators, strip, tokens, [&](int second, int slab, auto four) {
         const int token = warp_token + warp_row(second);
-        const int corner = tile.first_band * kStripChannels;
+        const int origin = tile.first_band * kStripChannels;
         const int within = strip * kStripChannels + lane_channels(slab);
         u16* const output =
-            output_at<kOperands>(args, token, corner) + output_column(kOperands, within);
+            output_at<kOperands>(args, token, origin) + output_column(kOperands, within);
         const bool has_row = token >= tile.begin && token < tile.end;
-        store_four(output, four, has_row ? args.n - corner - within : 0);
+        store_four(output, four, has_row ? args.n - origin - within : 0);
       });
     }
   }
 
-  NEEDLEFISH_DEVICE static void store_quantized(const LinearArguments& args, const Place& tile,
-                                                const TileSums& sums, TokenPair tokens, int warp) {
+  NEEDLEFISH_DEVICE static void store_quantized(const LinearArguments& args,
+                                                const Coordinates& tile,
+                                                const TileAccumulators& accumulators,
+                                                TokenPair tokens, int warp) {
     static_assert(can_quantize_y(kTiling, kOperands) && kStagesOutput);
     QuantizedOutput<kOperands.y> output;
 #pragma unroll
     for (int strip = 0; strip < kTiling.width; ++strip) {
-      finish_strip(sums, strip, tokens, [&](int second, int slab, u32 two) {
+      finish_strip(accumulators, strip, tokens, [&](int second, int slab, u32 two) {
         output.values[second][strip * kStripSlabs + slab] = {two};
       });
     }
@@ -137,7 +142,7 @@ class TokenConsumer {
         WarpStagedOutput<kOperands, kTiling>(warp).first_box());
   }
 
-  // Stores the outputs of four channels, or of as many of them as `channels` says that there are.
+  // This stores the outputs of four channels, or of `channels` if those are fewer.
   template <class Four>
   NEEDLEFISH_DEVICE static void store_four(u16* output, Four four, int channels) {
     if constexpr (kOperands.y_alignment == 16) {
@@ -151,20 +156,21 @@ class TokenConsumer {
     }
   }
 
-  // The lane's first or second token, among its warp's.
+  // The result is the row of the lane's first or second token, among its warp's 16.
   NEEDLEFISH_DEVICE static int warp_row(int second) { return lane_index() / 4 + 8 * second; }
 
-  // Calls store(first or second token, slab, the outputs of the lane's four channels).
+  // The callback is store(first or second token, slab, the outputs of the lane's four channels).
   template <class Store>
-  NEEDLEFISH_DEVICE static void finish_strip(const TileSums& sums, int strip, TokenPair tokens,
-                                             Store store) {
+  NEEDLEFISH_DEVICE static void finish_strip(const TileAccumulators& accumulators, int strip,
+                                             TokenPair tokens, Store store) {
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab) {
       const int channel = lane_channels(slab);
-      const auto finish = [&](int pair, float2 even, float2 odd) -> uint2 {  // Of both tokens.
-        Terms terms;
-        terms.read(channel_table(strip * kStripChannels + channel + 2 * pair));
-        const Chunk values = terms.apply({even.x, even.y, odd.x, odd.y}, tokens);
+      const auto finish = [&](int pair, float2 even, float2 odd) -> uint2 {
+        // The result has one word for each token.
+        Parameters parameters;
+        parameters.read(channel_table(strip * kStripChannels + channel + 2 * pair));
+        const Chunk values = parameters.apply({even.x, even.y, odd.x, odd.y}, tokens);
         return {finished_pair<kOperands>(values.x, values.z),
                 finished_pair<kOperands>(values.y, values.w)};
       };
@@ -175,8 +181,8 @@ class TokenConsumer {
           return uint2{first, second};
         }
       };
-      const Chunk even = sums[strip * kStripChunks + 2 * slab];
-      const Chunk odd = sums[strip * kStripChunks + 2 * slab + 1];
+      const Chunk even = accumulators[strip * kStripChunks + 2 * slab];
+      const Chunk odd = accumulators[strip * kStripChunks + 2 * slab + 1];
       const uint2 first = finish(0, {even.x, even.z}, {odd.x, odd.z});
       const uint2 second = finish(1, {even.y, even.w}, {odd.y, odd.w});
       store(0, slab, joined(first.x, second.x));

@@ -1,8 +1,9 @@
 // The loop over K of a warpgroup whose A operand is 64 tokens of x, and whose B is the FP8 weights
 // of all the tile's strips.
 //
-// Columns are the rows of the weights' tile. So chunk 2s has the even channels of slab s and the
-// next chunk the odd ones, and in the two a lane has four adjacent channels of two tokens.
+// The accumulators' columns follow the order of the stored channels. Chunk 2s therefore has the
+// even channels of slab s, and the next chunk the odd ones. In those two chunks, a lane has four
+// adjacent channels of two tokens.
 #pragma once
 
 #include "kernels/loops/wgmma/sparse_product.cuh"
@@ -14,12 +15,12 @@ namespace needlefish::kernels {
 
 inline constexpr int kStripChunks = 2 * kStripSlabs;
 
-// A lane's first token among its warpgroup's 64. The other is 8 on.
+// A lane's first token is this one of its warpgroup's 64. Its second is 8 further on.
 NEEDLEFISH_DEVICE int lane_token() {
   return threadIdx.x % kWarpgroupThreads / kLanes * 16 + lane_index() / 4;
 }
 
-// The first of a lane's four channels in a slab, counted within the strip.
+// The result is the first of a lane's four channels in a slab, counted within the strip.
 NEEDLEFISH_DEVICE int lane_channels(int slab) {
   return slab * kSlabChannels + 2 * lane_column(lane_index());
 }
@@ -43,7 +44,7 @@ class TokenProduct {
   using Ring = StageRing<kOperands, kTiling>;
 
  public:
-  using TileSums = Chunk[kWidth * kStripChunks];
+  using TileAccumulators = Chunk[kWidth * kStripChunks];
 
   // `rows` is the number of the warpgroup's tokens that x has.
   NEEDLEFISH_DEVICE TokenProduct(int warpgroup, int rows) : warpgroup_(warpgroup), rows_(rows) {}
@@ -55,46 +56,49 @@ class TokenProduct {
     }
   }
 
-  // Takes `records` stages from the ring. Strips that are absent make sums that mean nothing.
-  NEEDLEFISH_DEVICE void multiply(TileSums& sums, Ring& ring, int records, int strips) {
+  // This takes `records` stages from the ring. The accumulators of absent strips mean nothing.
+  NEEDLEFISH_DEVICE void multiply(TileAccumulators& accumulators, Ring& ring, int records,
+                                  int strips) {
     if (kWidth == 1 || strips == kWidth) {
-      multiply_strips<kWidth>(sums, ring, records);
+      multiply_strips<kWidth>(accumulators, ring, records);
     } else {
-      multiply_strips<larger(kWidth - 1, 1)>(sums, ring, records);
+      multiply_strips<larger(kWidth - 1, 1)>(accumulators, ring, records);
     }
   }
 
  private:
   template <int kStrips>
-  NEEDLEFISH_DEVICE void multiply_strips(TileSums& all_sums, Ring& ring, int records) {
-    Chunk sums[kStrips * kStripChunks] = {};
+  NEEDLEFISH_DEVICE void multiply_strips(TileAccumulators& all_accumulators, Ring& ring,
+                                         int records) {
+    Chunk accumulators[kStrips * kStripChunks] = {};
     if constexpr (kIsSparse) {
-      multiply_compressed<kStrips>(sums, ring, records);
+      multiply_compressed<kStrips>(accumulators, ring, records);
     } else if (kScaleType == Element::kNone || __all_sync(~0u, (traits_ & kBlockTrait) != 0)) {
 #pragma unroll 4
-      for (; records > 0; --records, ring.advance()) add_record<kStrips, true>(sums, ring);
+      for (; records > 0; --records, ring.advance()) add_record<kStrips, true>(accumulators, ring);
     } else {
 #pragma unroll 1
-      for (; records > 0; --records, ring.advance()) add_record<kStrips, false>(sums, ring);
+      for (; records > 0; --records, ring.advance()) add_record<kStrips, false>(accumulators, ring);
     }
 #pragma unroll
     for (int i = 0; i < kWidth * kStripChunks; ++i) {
-      all_sums[i] = i < kStrips * kStripChunks ? sums[i] : Chunk{};
+      all_accumulators[i] = i < kStrips * kStripChunks ? accumulators[i] : Chunk{};
     }
   }
 
   template <int kStrips>
-  NEEDLEFISH_DEVICE void multiply_compressed(Chunk (&sums)[kStrips * kStripChunks], Ring& ring,
-                                             int records) const {
-    using Tiles =
-        SparseTiles<kOperands, kTiling, kStepBytes, tile_offset(kFormat, 0, 2 * kStepBytes)>;
+  NEEDLEFISH_DEVICE void multiply_compressed(Chunk (&accumulators)[kStrips * kStripChunks],
+                                             Ring& ring, int records) const {
+    using Sparse =
+        SparseProduct<kOperands, kTiling, kStepBytes, tile_offset(kFormat, 0, 2 * kStepBytes)>;
     const bool has_row = lane_token() + lane_index() % 2 * 8 < rows_;
-    const auto patterns_at = [&](SharedAddress word) -> u32 {  // Which must be valid in any row.
+    const auto patterns_at = [&](SharedAddress word) -> u32 {
+      // The metadata must be valid even in a row beyond M.
       const u32 bits = load_shared<u32>(word);
       return has_row ? bits : quad_pattern(0, 1) * 0x11111111;
     };
-    Tiles::template multiply<kStrips * kStripChunks>(
-        sums, ring, records, [&](const Ring& stage) -> SparseRecord {
+    Sparse::template multiply<kStrips * kStripChunks>(
+        accumulators, ring, records, [&](const Ring& stage) -> SparseRecord {
           // A token's quads are in order, and lanes share them out as pattern_place() has it.
           const SharedAddress word = x_tail(stage, lane_index() % 2) + lane_index() % 4 / 2 * 4;
           return {x_of(stage),
@@ -103,10 +107,12 @@ class TokenProduct {
         });
   }
 
-  // Both forms give the same bits, since which strips share a tile depends on M.
+  // The block-scaled form and the general one must give the same bits, because which strips share a
+  // tile depends on M.
   template <int kStrips, bool kIsBlockScaled>
-  NEEDLEFISH_DEVICE void add_record(Chunk (&sums)[kStrips * kStripChunks], const Ring& ring) const {
-    // Three strips' sums and products take as many registers as four strips' sums and two's.
+  NEEDLEFISH_DEVICE void add_record(Chunk (&accumulators)[kStrips * kStripChunks],
+                                    const Ring& ring) const {
+    // A narrow tile of three strips has registers for all of its products, so it makes one pass.
     constexpr int kPassStrips =
         kStrips < kWidth ? kStrips : pass_columns(kTiling, kOperands) / kStripChannels;
     ring.wait_until_full();
@@ -126,12 +132,12 @@ class TokenProduct {
                            /*accumulates=*/step > 0);
       }
       wgmma_commit();
-      wgmma_wait<1>();  // Waits for nothing, but keeps the loads below from delaying a wgmma.
+      wgmma_wait<1>();  // This waits for nothing, but keeps the loads below from delaying a wgmma.
 
       if (kHasXScales && first == 0) {
         tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
       }
-      float2 scales[kPassStrips][kStripScales];  // Each is for the lane's two tokens.
+      float2 scales[kPassStrips][kStripScales];  // Each pair is for the lane's two tokens.
 #pragma unroll
       for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
         const float2 channels = weight_scales(ring, first + strip, 0);
@@ -147,22 +153,22 @@ class TokenProduct {
       if (kIsBlockScaled && is_last) Ring::release(ring.empty());
 #pragma unroll
       for (int i = 0; i < kPassStrips * kStripChunks; ++i) {
-        Chunk& sum = sums[first * kStripChunks + i];
+        Chunk& sum = accumulators[first * kStripChunks + i];
         if constexpr (kIsBlockScaled) {
           add_product(sum, products[i], scales[i / kStripChunks][i % kStripScales], {1, 1});
         } else {
           add_product(sum, products[i], tokens, column_scales(ring, first * kStripChunks + i));
         }
-        pin(sum);  // Or two passes' products would be held at once.
+        pin(sum);  // Without this, two passes' products would be held at once.
       }
       if (!kIsBlockScaled && is_last) {
-        fence_for_copy_engine();  // No wgmma has waited for these loads.
+        fence_for_tma();  // No wgmma has waited for these loads.
         Ring::release(ring.empty());
       }
     }
   }
 
-  // Of a channel and the next.
+  // The result has the scales of a channel and of the next one.
   NEEDLEFISH_DEVICE static float2 weight_scales(const Ring& ring, int strip, int channel) {
     if constexpr (kScaleType == Element::kNone) {
       return {1, 1};
@@ -173,7 +179,7 @@ class TokenProduct {
     }
   }
 
-  // Of a lane's two columns in one of the tile's chunks.
+  // The result has the scales of a lane's two columns in one of the tile's chunks.
   NEEDLEFISH_DEVICE static float2 column_scales(const Ring& ring, int chunk) {
     const int channel = lane_channels(chunk % kStripChunks / 2);
     const float2 first = weight_scales(ring, chunk / kStripChunks, channel);
@@ -186,7 +192,7 @@ class TokenProduct {
     return MatrixDescriptor::of_box(rows, Ring::kBoxRowBytes);
   }
 
-  // Of the lane's first or second token.
+  // The scale or the metadata of the lane's first or second token is at this address.
   NEEDLEFISH_DEVICE SharedAddress x_tail(const Ring& ring, int token) const {
     return ring.x_tails(0) + (warpgroup_ * kWarpgroupRows + lane_token() + 8 * token) *
                                  x_tail_bytes(kTiling, kOperands);
@@ -194,7 +200,8 @@ class TokenProduct {
 
   int warpgroup_;
   int rows_;
-  u32 traits_ = kBlockTrait;  // Of one of the tile's strips. Between them, the lanes have all.
+  // Each lane holds the traits of one of the tile's strips, and the warp has them all.
+  u32 traits_ = kBlockTrait;
 };
 
 }  // namespace needlefish::kernels

@@ -2,7 +2,7 @@
 //
 // A producer thread keeps a ring of stages filled, and warpgroups of one of two kinds consume them.
 // A block that has all of K is persistent: its producer runs on into the next tile while the
-// consumers store this one. A block that shares K has one tile, and its sums meet in SplitSum.
+// consumers store this one. With split-K, a block has one tile, which ends in SplitKReduction.
 #pragma once
 
 #include "kernels/loops/wgmma/stage_producer.cuh"
@@ -21,7 +21,7 @@ class WgmmaLoop {
   using Producer = StageProducer<kOperands, kTiling>;
   using Consumer =
       Choose<kTiling.swaps, TokenConsumer<kOperands, kTiling>, StripConsumer<kOperands, kTiling>>;
-  using Split = SplitSum<kOperands, kTiling>;
+  using Reduction = SplitKReduction<kOperands, kTiling>;
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args,
@@ -33,7 +33,7 @@ class WgmmaLoop {
       if constexpr (kMovesRegisters) shrink_registers<producer_registers(kTiling, kOperands)>();
       if (warp == kConsumerWarps) Producer::run(args, maps, first_tile);
       __syncwarp();
-      Split::wait_for_inboxes(/*is_math_warp=*/false);
+      Reduction::wait_for_buffers(/*is_math_warp=*/false);
     } else {
       init_barriers(warp);
       meet();
@@ -44,7 +44,7 @@ class WgmmaLoop {
   }
 
  private:
-  // The first copy waits for this, so three warps share it.
+  // The first copy waits for the barriers, so three warps share their set-up.
   NEEDLEFISH_DEVICE static void init_barriers(int warp) {
     const auto init_in_warp = [&](int chosen, auto init) {
       if (warp == chosen && elect_one()) {
@@ -54,7 +54,7 @@ class WgmmaLoop {
     };
     init_in_warp(0, [] { Ring::init_full(shared_base()); });
     init_in_warp(1, [] { Ring::init_empty(shared_base(), kConsumerWarps); });
-    init_in_warp(2, [] { Split::init_barrier(); });
+    init_in_warp(2, [] { Reduction::init_barrier(); });
   }
 
   // After this, all the barriers that a warp will use are ready.
@@ -65,7 +65,7 @@ class WgmmaLoop {
       cluster_arrive();
       cluster_wait();
     }
-    Split::start();
+    Reduction::start();
     allow_next_kernel();
   }
 };
