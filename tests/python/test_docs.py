@@ -1,18 +1,23 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+EXPORT = ROOT / "docs" / "export.md"
 
 
-def examples(page):
-    """But those that need several processes, as test_tensor_parallel.py starts them."""
-    pattern = r"^```python\n(?!# torchrun)(.*?)^```"
+def examples(page, language="python"):
+    """Examples that need several processes are left to the tests of tensor parallelism."""
+    pattern = rf"^```{language}\n(?!# torchrun)(.*?)^```"
     return re.findall(pattern, page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
@@ -21,7 +26,16 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def run_examples(page):
+    names = {}
+    for index, example in enumerate(examples(page)):
+        exec(compile(example, f"{page.name}, example {index + 1}", "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != EXPORT], ids=lambda p: p.name
+)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     for model in re.findall(r'"(HuggingFaceTB/[\w.-]+)"', "".join(examples(page))):
         try:
@@ -29,9 +43,17 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         except OSError:
             pytest.skip(f"needs {model} from the Hugging Face Hub")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for index, example in enumerate(examples(page)):
-        exec(compile(example, f"{page.name}, example {index + 1}", "exec"), names)
+    run_examples(page)
+
+
+def test_an_exported_package_gives_the_same_sum_without_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    model = run_examples(EXPORT)["model"]
+    (source,), (commands,) = examples(EXPORT, "cpp"), examples(EXPORT, "sh")
+    Path("run.cpp").write_text(source, "utf-8")
+    printed = subprocess.check_output(["sh", "-ec", commands], text=True)
+    assert float(printed) == pytest.approx(model(torch.ones(3, 512)).sum().item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
