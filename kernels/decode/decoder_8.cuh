@@ -98,7 +98,8 @@ class Decoder8 {
   static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;
   static constexpr float kLargestCode =
       highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
-  static_assert(kFormat.code == Code::kInt4ToInt8 || kFormat.code == Code::kInt4ToFp8);
+  static_assert(is_tile(kFormat.code) || kFormat.code == Code::kInt4ToInt8 ||
+                kFormat.code == Code::kInt4ToFp8);
   using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,
                        Choose<kFolds, FoldedInt4, WidenedInt4<kFormat>>>;
 

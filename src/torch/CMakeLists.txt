@@ -6,14 +6,11 @@ execute_process(
   OUTPUT_VARIABLE torch_folder
   COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(needlefish_torch_dependencies INTERFACE)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # The binding uses PyTorch 2.11's stable ABI, whichever release provides the headers.
-target_compile_definitions(needlefish_torch_dependencies INTERFACE
-  TORCH_TARGET_VERSION=0x020B000000000000)
-target_include_directories(needlefish_torch_dependencies SYSTEM INTERFACE ${torch_folder}/include)
-# The installed library needs no search path: importing torch has already loaded libtorch_cpu.
-target_link_libraries(needlefish_torch_dependencies INTERFACE
-  needlefish ${torch_folder}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
+add_compile_definitions(TORCH_TARGET_VERSION=0x020B000000000000)
+include_directories(SYSTEM ${torch_folder}/include)
 
 add_library(needlefish_torch MODULE
   arguments.cpp
@@ -28,10 +25,9 @@ add_library(needlefish_torch MODULE
   marlin_orders.cpp
   pack.cpp
   weights.cpp)
-set_target_properties(needlefish_torch PROPERTIES
-  CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON)
-target_link_libraries(needlefish_torch PRIVATE needlefish_torch_dependencies)
+# The installed library needs no search path: importing torch has already loaded libtorch_cpu.
+target_link_libraries(needlefish_torch PRIVATE
+  needlefish ${torch_folder}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
 
 if(NEEDLEFISH_BUILD_CUDA)
   target_sources(needlefish_torch PRIVATE
@@ -44,7 +40,7 @@ if(NEEDLEFISH_BUILD_CUDA)
   if(NEEDLEFISH_BUILD_TESTS)
     # This is the only file of the binding that a build without CUDA has and this one lacks.
     add_library(needlefish_torch_without_cuda OBJECT without_cuda.cpp)
-    target_link_libraries(needlefish_torch_without_cuda PRIVATE needlefish_torch_dependencies)
+    target_link_libraries(needlefish_torch_without_cuda PRIVATE needlefish)
   endif()
 else()
   target_sources(needlefish_torch PRIVATE without_cuda.cpp)

@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "core/errors.h"
 #include "cuda/backend.h"
 #include "cuda/possible_kernels.h"
 #include "cuda/runtime/kernel_cache.h"
+#include "layout/arguments.h"
 #include "runtime_mock_driver.h"
 #include "runtime_support.h"
 
@@ -181,9 +183,11 @@ TEST_F(Warming, CompilesAllThatCallsWould) {
       launched.merge(compare(given, architecture_named(name)));
     }
   }
+  const std::string compresses =
+      concatenate("pruning)(", static_cast<int>(layout::Pruning::kCompresses), ")");
   for (const char* kind :
        {"needlefish_small_m", "needlefish_wgmma", "needlefish_mma", "needlefish_add_parts",
-        "needlefish_prepare", ".is_regular = false", ".widens = true", "Pruning::kCompresses",
+        "needlefish_prepare", ".is_regular = false", ".widens = true", compresses.c_str(),
         ".y_alignment = 2", "needlefish_route"}) {
     EXPECT_TRUE(testing::Value(launched, testing::Contains(testing::HasSubstr(kind)))) << kind;
   }
