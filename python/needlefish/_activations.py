@@ -14,6 +14,13 @@ class QuantizedActivations:
 
     `x[m,k] = (codes[m,k] - zero_points[m]) * scales[m, k // activation group size]`
 
+    The constructor takes codes that were made elsewhere. Their scales and zero points replace any
+    static ones of the weight. Scales may have either sign, and be row-major or column-major. Codes
+    are copied if they are not contiguous. An "-a2of4" layer uses them as they are, without pruning.
+
+    A NaN code gives a row of NaN. A zero point out of range raises on the CPU, and gives a row of
+    NaN on a GPU.
+
     Attributes:
         codes: [..., K]. int8 for "a8" and "a4", and float8_e4m3fn for "afp8".
         scales: float32 [..., G], where G is ceil(K / 128) with "-ag128", and otherwise 1.

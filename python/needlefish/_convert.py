@@ -49,6 +49,26 @@ def quantize_(
     fails, none is changed. If there is none to quantise, it warns. It leaves, and names, the layers
     that the model keeps in float32 or whose weight it computes with itself. Returns `model`.
 
+    These layers always stay float:
+
+    - a subclass with its own `forward`, other than Falcon's, and a layer with a computed weight;
+    - the projections of `nn.MultiheadAttention`;
+    - experts, if the scheme is "w16a16" or if they compute something that `Experts` does not;
+    - a layer whose weight the model computes with. Reading the weight's shape, type or device, or
+      passing it to `F.linear`, does not count. Uses are found in the source of each `forward`, and
+      of the methods and functions that it names.
+
+    The output head is `get_output_embeddings()`, a layer named `lm_head`, or a layer that is tied
+    to an embedding. Routers are Transformers' router modules, and the linear layers beside experts
+    that are named `gate`, `*_gate` or `*router*`. A module of experts has no `.weight` for a filter
+    to read. On the CPU, "w16a16" keeps a float32 weight in 16 bits if that loses nothing.
+
+    With "-relu2", a layer gets the whole scheme if its input is a squared ReLU's output that
+    nothing else uses, and that activation becomes `nn.Identity`. If the output is first multiplied
+    by a gate, the layer gets the scheme without "-relu2". A layer gets neither option if it is
+    shared, or if a module further out calls it or its activation directly. A model with no suitable
+    layer is refused.
+
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
         scheme: Such as "w4a16-g128". With "-relu2", each of Transformers' squared ReLUs moves into

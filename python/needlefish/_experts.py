@@ -70,7 +70,12 @@ def expert_block(
 
 
 class Experts(PackedModule):
-    """The experts of a mixture, each `down(activation(gate_up(x)))`, without their router."""
+    """The experts of a mixture, each `down(activation(gate_up(x)))`, without their router.
+
+    With a gated `activation`, the even rows of `gate_up` are the gate and the odd rows are up. Each
+    layer's output is rounded to x's type. `gate_up_bias` and `down_bias` have a row for each
+    expert. A state dict holds expert e in the portable form, under `gate_up.<e>` and `down.<e>`.
+    """
 
     _weight_names = ("gate_up", "down")
     gate_up: PackedExperts

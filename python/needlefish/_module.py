@@ -11,7 +11,11 @@ from needlefish._packed_weight import PackedWeight, as_parameter, linear
 
 
 class Linear(PackedModule):
-    """`y = x Wᵀ + b` with a packed weight. Its state dict holds the portable form."""
+    """`y = x Wᵀ + b` with a packed weight. Its state dict holds the portable form.
+
+    The layer has `weight`, `bias`, `fast_accum`, `in_features` and `out_features`. The weight is a
+    frozen parameter. The layer moves, copies and pickles as any module does.
+    """
 
     _weight_names = ("weight",)
     weight: PackedWeight

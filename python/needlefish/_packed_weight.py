@@ -28,6 +28,14 @@ class PackedWeight(Tensor):
     It is a tensor so that it can be a module's frozen parameter: it moves, copies, pickles and
     compiles, but takes part in no arithmetic other than `linear`. Its dtype is only a label, for
     models that read it: one PackedWeight serves every type of x.
+
+    `.scheme` is its scheme. `.to()` between the CPU and a GPU repacks it. `F.linear` accepts it,
+    and other arithmetic raises `NotImplementedError`. `torch.empty_like` gives the same layout or,
+    from the meta device, the layout that `quantize` would give a weight of its dtype.
+
+    `copy_` needs the same shape and layout. It cannot be traced, so it breaks a compiled graph. A
+    backward pass raises if `copy_` or `load_state_dict` has overwritten the weight since the
+    forward pass.
     """
 
     _bytes: Tensor  # uint8 [nbytes]
@@ -184,6 +192,11 @@ def pack(
     """Lays `weight` out for `device`. A list of experts, of one scheme and shape, gives [E, N, K].
 
     `dtype` labels the result. It defaults to the scales' type, or bfloat16 if that has 8 bits.
+
+    A list holds up to 4096 experts. They must also agree on the type of their scales and on which
+    optional fields they have, but each has its own `group_index` and static scales. `packed[e]` is
+    one expert, which `linear` takes. It shares the memory, so `packed[e].copy_(...)` replaces that
+    expert. `unpack()` returns the list.
     """
     is_list = isinstance(weight, list | tuple)
     parts: Any = weight if is_list else [weight]
@@ -223,6 +236,13 @@ def linear(
     fast_accum: bool = False,
 ) -> Tensor:
     """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
+
+    "swiglu" is `silu(gate) * up`. "geglu" and "geglu_tanh" are `gelu(gate) * up`, in the erf and
+    the tanh form. "swiglu_clamped" is gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with the
+    gate at most 7 and up within ±7.
+
+    The CPU uses PyTorch's threads. A GPU uses the current stream and PyTorch's allocator. Sparse
+    and nested tensors raise `NotImplementedError`.
 
     Args:
         x: [..., K] with any strides: float16, bfloat16, or on the CPU float32. The weight's
@@ -266,7 +286,20 @@ def linear(
 
 
 def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivations:
-    """Quantises x as `linear(x, weight)` would, so that several layers can share the work."""
+    """Quantises x as `linear(x, weight)` would, so that several layers can share the work.
+
+    Any layer with the same K, activation type and activation options takes the result in place of
+    x. On a GPU, the scales of "-ag128" are column-major: call `.contiguous()` if you need rows.
+
+    A code is `round(x * (1 / scale)) + zero_point`, clamped to the range of the codes. Each step is
+    in float32, with ties to even, and every device makes the same bits. A dynamic scale is the
+    largest magnitude over the highest code. With "-azp" it is the token's range, zero included,
+    over the range of the codes. A scale is at least 2⁻¹²⁶, so a token of zeros gives the bias.
+
+    With "-a2of4" the codes include their zeros. A tie goes to the first of a pair of columns, and
+    then to one column from each pair. With "-relu2", relu(x)² is rounded to x's type, and the two
+    survivors are chosen from relu(x). A layer refuses codes that differ from it on "-relu2".
+    """
     require_type("quantize_activations", "x", x, Tensor)
     require_type("quantize_activations", "weight", weight, PackedWeight)
     _refuse_rows("quantize_activations", weight)

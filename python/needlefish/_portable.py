@@ -1,7 +1,7 @@
 """A QuantizedWeight as a few plain tensors, for state dicts and pickles.
 
 Files in this form outlive the release that wrote them: a change needs a new version, and the old
-versions stay readable. docs/python.md specifies it.
+versions stay readable. docs/formats.md specifies it.
 """
 
 import json

@@ -24,6 +24,14 @@ class QuantizedWeight:
 
     `W[n,k] = (value(codes[n,k]) - zero_points[n,G(k)]) * scales[n,G(k)] * channel_scales[n]`
 
+    The constructor takes tensors that were quantised elsewhere, and checks them. Codes and integer
+    zero points must be below 2^bits. Every float must be finite, FP8 codes included, and a GPU
+    needs scales below 2¹²⁰. `input_scale` must be at least 2⁻¹²⁶. `==` compares bits.
+
+    G is `ceil(K / group size)`. With a `group_index`, G is free, and groups may be uneven or empty.
+    With "-t" and "-b", each row holds its own copy of the scales. With "-2of4", a pruned weight
+    holds the code of zero. Both of FP8's zeros then count as zero, and both unpack as +0.
+
     Attributes:
         scheme: Such as "w4a16-g128".
         codes: uint8 [N, K], one code a byte: an unsigned integer, or the bits of an FP8 or FP4.
@@ -75,7 +83,10 @@ class QuantizedWeight:
         return self.codes.shape
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Returns W as [N, K] in host memory, each exact product rounded once to `dtype`."""
+        """Returns W as [N, K] in host memory, each exact product rounded once to `dtype`.
+
+        float64 is exact, unless float zero points or channel scales give a product over 53 bits.
+        """
         require_type("dequantize", "dtype", dtype, torch.dtype)
         if dtype == torch.float64:
             return self._dequantize_to_float64()
@@ -86,6 +97,12 @@ class QuantizedWeight:
         """`q[rows]` or `q[rows, columns]`, with the same values.
 
         A cut inside a group adds a group_index or, if the scheme allows none, makes groups smaller.
+
+        A cut with a group_index keeps every group's scales. "-ag128" cannot be cut inside a group,
+        and "-2of4" and "-a2of4" can be cut only at multiples of 4. Rows may have a step.
+
+        With float activations, the outputs of shards of K sum to the whole. Quantised activations
+        get their scales from each shard.
         """
         from needlefish._slicing import sliced  # It builds on this class.
 
@@ -164,6 +181,19 @@ def quantize(
     A scheme with "-as" needs `input_scale`, and one with "-as-azp" `input_zero_point` too.
     One with "-2of4" keeps the two largest magnitudes in every four, unless `keep` chooses: it is
     [N, K], and a bool mask, or float scores of which the highest stay.
+
+    The weight is float32, float16 or bfloat16, and must be finite. The work is done on the host. A
+    GPU weight of up to 512 MiB gets there through pinned memory, which PyTorch keeps for later
+    calls. Each scale comes from the largest magnitude in its group:
+
+    - Integer scales are float16 for a float16 weight and otherwise bfloat16, and are rounded up.
+      Without zero points they may be negative.
+    - "wfp8" has the same types of scale. Each is the magnitude over 448, rounded up.
+    - "nvfp4" takes the magnitude over 6, times a divisor for the whole weight that makes the
+      largest scale 448. That divisor is kept in `channel_scales`.
+    - "mxfp4" takes the least power of two that is at least a seventh of the magnitude.
+
+    A mask in `keep` may keep fewer than two in four, but not more. Scores may not be NaN.
     """
     facts = describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
     static = (

@@ -24,6 +24,35 @@ def fuse(model: Model) -> Model:
     That joins q, k and v, and gate and up with their gating. It joins only what the source of each
     forward shows to be safe; `not_fused` says why it left the rest. The state dict keeps its names.
     If it can join nothing, it warns.
+
+    Layers are joined only if all of these hold:
+
+    - The forward has not been replaced, and its source file still compiles to the code that runs.
+      Its only decorators are Transformers' `deprecate_kwarg` and `use_kernelized_func`.
+    - Each call is `self.layer(x)`, on the same variable in the same block. The call is the layer's
+      only use, and is not conditional.
+    - Only assignments lie between the calls, and none of them can write to x under any name. They
+      may call PyTorch's functions, activations, norms and dropouts, linear layers, and
+      Transformers' activations and RMSNorms. Those must have no hooks, and may be given only the
+      layers' outputs and numbers.
+    - Each layer is a `Linear` itself, with no hooks. Neither it nor its weight is shared, and no
+      other method of its parent, nor a forward further out, names it.
+    - The weights agree on device, scheme, type of scales, act-order, static scales of x,
+      `fast_accum` and having a bias.
+
+    The gating moves into the kernel if the forward computes `activation(gate) * up`, nothing else
+    reads the two factors, and the activation is SiLU or GELU with no hooks.
+
+    The parent gains a child, such as `fused_q_proj_k_proj_v_proj`, which holds the only copy of the
+    weights and biases. The parent's class becomes a subclass of the same name. The original layers
+    stay at their paths, with no `weight`. Their `bias` is a view, or a copy in a layer that holds
+    both gate and up. Calling one of them computes all the joined rows, and keeps its own.
+
+    With more than one token, q, k and v are copied out of the joint output, since a forward may
+    rely on their strides. `torch.compile` can merge those copies into later operators. Saving needs
+    host memory for a packed copy of the fused weights. Loading a state dict refuses parts that no
+    longer agree. A pickle whose joins the installed forward no longer allows loads with a warning,
+    and runs that forward, which is slower than before fusing.
     """
     require_type("fuse", "model", model, nn.Module)
     if not join_layers(model):

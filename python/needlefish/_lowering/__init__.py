@@ -11,6 +11,25 @@ def lower(program: ExportedProgram) -> ExportedProgram:
 
     A layer takes in the quantisers of `torch.ops.quantized_decomposed` round it, and a ReLU after
     it. One that does not match is left alone; `not_lowered` says why. `program` is not changed.
+
+    A layer is an `aten.linear`, `addmm`, `mm` or `matmul` with a constant weight, before or after
+    `run_decompositions()`. Dynamic shapes stay dynamic, and unused constants are dropped.
+
+    - A float weight becomes "w16a16", in 16 bits if that loses nothing. An int8 or uint8 weight
+      behind `dequantize_per_tensor`, `_per_channel` or `_per_channel_group` becomes "w4" if its
+      values fit 4 bits and otherwise "w8", with "-zp" if it needs zero points.
+    - x is dynamic int8 behind `choose_qparams_per_token_asymmetric`, `quantize_per_token` and
+      `dequantize_per_token`. It is static int8 behind `quantize_per_tensor` and
+      `dequantize_per_tensor`, and a `choose_qparams` before those stays in the graph. The layer
+      reads any other int8 codes that reach it through `dequantize_per_tensor` or `_per_token`.
+    - After an int8 x, a `quantize_per_tensor` of y to int8 with constant parameters joins the
+      layer, and the next layer reads those codes. If a `dequantize_per_tensor` ends the chain, y is
+      floats that are rounded to that grid.
+
+    A layer stays if its weight is computed, is not finite or is changed by the program. It also
+    stays on a GPU, in float64, in a branch or a loop, and as an `addmm` with `alpha`, `beta` or a
+    bias of several rows. uint8 activations, weight scales along K and fractional zero points are
+    not matched: quantise to int8, per output channel.
     """
     require_type("lower", "program", program, ExportedProgram)
     return rewrite(program)[0]

@@ -35,6 +35,29 @@ def from_pretrained(
 ) -> "PreTrainedModel":
     """Loads a Transformers model, one layer at a time, with `Linear` and `Experts` if quantised.
 
+    The model's class is the one that the config's `architectures` names. If Transformers spells it
+    otherwise, as it does Kimi-K2.5's, the name's ending chooses the class. A task for which
+    Transformers has no class is refused. A layer with a float weight and no scales stays float,
+    whatever the config says. A quantised router module is dequantised, with a warning.
+
+    Besides missing, misshapen and damaged tensors, these raise `ValueError`: an unknown tensor
+    below the path of a linear layer or of quantised experts, such as `up_proj.lora_A.weight`; a
+    second copy of a tensor, with and without the "model." prefix; a file that holds a state dict of
+    needlefish's layers; and more layers than the config counts, unless they are draft layers. Draft
+    layers have "mtp" in their path, or they follow the last layer, have modules of their own, and
+    are counted by a setting such as `num_nextn_predict_layers`.
+
+    With `scheme`, the few float layers that Transformers splits, fuses or ties are quantised last.
+    Experts are read one projection of one layer at a time, which takes a byte a weight until it is
+    packed, besides the stored tensor if that is fused.
+
+    With `tp_plan`, each rank has an equal share of the rows or columns of every linear layer in the
+    model's own plan, and of every quantised expert's intermediate size. The output head is shared
+    out unless it is tied or the ranks do not divide the vocabulary. Each rank has the whole of
+    everything else, float experts included. With `scheme`, weights are quantised whole and then
+    cut. With dynamically quantised activations, a layer that is cut by columns takes each token's
+    scale from its own columns. The plan may cut only plain linear layers and a value for each head.
+
     Args:
         path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8, mxfp4, QQQ or float checkpoint.
         device: For the whole model. The default is the CPU.
@@ -80,6 +103,24 @@ def save_pretrained(
     """Writes a model with quantised layers to `folder`, all or nothing. Returns the format.
 
     What `from_pretrained` found and did not use, such as draft layers, is written too.
+
+    Float draft layers, cache scales such as `k_scale`, unused tensors and a processor's files are
+    written as they were. Quantised draft layers are written in the new format. If one cannot be
+    decoded, the folder keeps the old format, and another `format` is refused. Unknown settings stay
+    in `quantization_config`, and those that the new format cannot express go under its
+    `needlefish_unapplied` key.
+
+    Each expert's gate, up and down are stored as linear layers, except in "mxfp4". So block scales
+    that were stored fused can be saved only if no block spans gate and up. GPT-2's `Conv1D` layers
+    are stored as [N, K]. A "w16a16" layer is stored as floats, and a head is tied again.
+
+    The files are first written to a hidden `.needlefish-*` folder. An error or Ctrl-C leaves
+    `folder` as it was. If the process dies while files move, the folder has no `config.json`, and
+    the next save or load moves the old files back. A folder that exists stays the same directory.
+
+    `overwrite` removes the old checkpoint's weights, shards, indices, generation config and
+    quantisation configs. It removes the old tokenizer's or processor's files, chat templates
+    included, only if it writes new ones. Other files, such as `adapter_model.safetensors`, stay.
 
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.

@@ -99,7 +99,27 @@ def bench(
         typer.Option(help="Show a file that --json wrote, and time nothing. May be repeated."),
     ] = None,
 ) -> None:
-    """Time linear layers beside dense PyTorch, and check every element of the results."""
+    """Time linear layers beside dense PyTorch, and check every element of the results.
+
+    By default it times llama-3-8b at M = 1,16,32,64,128,256,1024,4096 on a
+    GPU, and llama-3.2-1b at M = 1,8,64 on the CPU. llama-3-70b-tp8 is one
+    rank's share under 8-way tensor parallelism.
+
+    GB/s counts the packed weight, x and y. "error" is the largest error over
+    the largest exact output, or WRONG if any element is outside its bound.
+
+    --json writes "reports", one for each scheme. Each has the run's options,
+    "results" for each layer and M with the kernel's "configuration", and
+    "totals" for each model and M. With peers, each of those has "peers" and
+    "best_peer", and the report has "peer_notes". --plot needs matplotlib.
+
+    Peers get the same codes and scales, and use their own tuning. Humming's,
+    GemLite's and ONNX Runtime's times include quantising x, and the others'
+    do not. A line under the tables names each peer that is absent, refuses a
+    shape, fails or is wrong, and none of those changes the exit status. A
+    peer over 10 times as slow as both ours and dense is not timed at larger
+    M. No peer is timed with --act-order.
+    """
     for option, path in (("--json", json_path), ("--plot", plot_path)):
         if path is not None and not path.parent.is_dir():
             raise ValueError(f"{option} must be in a folder that exists, got {str(path)!r}")

@@ -40,7 +40,23 @@ def check(
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
 ) -> None:
-    """Say whether a model will run, in what memory, and how well it predicts a text."""
+    """Say whether a model will run, in what memory, and how well it predicts a text.
+
+    Without --text, it reads only configs and tensor headers, so it cannot see
+    damaged values, and --device cuda needs no GPU. "Bits a weight" counts the
+    scales, zero points and padding of the quantised layers. "Memory" leaves
+    out activations and the attention cache.
+
+    With --text, the text is cut into consecutive windows, and every token but
+    the first is predicted once. Each window begins with the tokenizer's start
+    token, if it adds one. No chat template is applied. Line ends are
+    normalised and a byte-order mark is dropped. All the models must be causal
+    language models with one vocabulary, and fit on the device at once.
+
+    KL divergence is the mean of KL(float || quantised) over the whole
+    vocabulary, in nats a token. The exit status is 1 if the model will not
+    load, or if a perplexity is not finite.
+    """
     for each in scheme or ():
         describe_scheme("check", each)
     if text is None and (against, context, max_tokens) != (None, None, None):

@@ -23,7 +23,12 @@ _BATCHES = {"cpu": (1, 16), "cuda": (1, 16, 128, 1024)}
 
 
 def doctor() -> None:
-    """Say what this machine has, which kernels will run on it, and what is missing."""
+    """Say what this machine has, which kernels will run on it, and what is missing.
+
+    On each device it runs a w4a16-g128, w4a8-g128, wfp8afp8 and w8a8-2of4
+    layer at several M, and checks the results. A machine without a GPU
+    passes. The exit status is 1 if a device cannot run, or is wrong.
+    """
     _show("needlefish", needlefish.__version__)
     _show("Python", platform.python_version())
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"

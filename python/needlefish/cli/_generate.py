@@ -27,7 +27,12 @@ def generate(
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
 ) -> None:
-    """Stream a causal language model's likeliest tokens. A float model is quantised first."""
+    """Stream a causal language model's likeliest tokens. A float model is quantised first.
+
+    Of the model's generation config, only the end tokens and stop strings
+    apply. The text goes to standard output, and sizes and speed to standard
+    error. The prompt and the new tokens must fit in the model's context.
+    """
     if scheme is not None:
         describe_scheme("generate", scheme)
     try:

@@ -38,7 +38,12 @@ def quantize(
         bool, typer.Option("--overwrite", help="Replace the checkpoint that is in OUT.")
     ] = False,
 ) -> None:
-    """Quantise a float Hugging Face model, and save it as a checkpoint."""
+    """Quantise a float Hugging Face model, and save it as a checkpoint.
+
+    The output head, the routers of experts and all other tensors keep the
+    model's type. The work runs on the CPU, and needs memory for the packed
+    model and one file of up to 4 GiB. OUT may never be MODEL.
+    """
     describe_scheme("quantize", scheme)
     _check_folder(model, out, overwrite)
     checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme)

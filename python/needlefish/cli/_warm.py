@@ -49,7 +49,17 @@ def warm(
         int | None, typer.Option(min=1, help="Kernels at a time. By default, one for each core.")
     ] = None,
 ) -> None:
-    """Compile every GPU kernel that a model can need, so that no request waits for one."""
+    """Compile every GPU kernel that a model can need, so that no request waits for one.
+
+    It covers each linear layer, fused and not, and each layer of experts: at
+    every M, with or without a bias or batch invariance, and for any strides
+    of x. Where only a checkpoint's values settle its kernels, as with zero
+    points and act-order, it compiles every case.
+
+    A shard needs kernels of its own if its outputs are not a multiple of 8,
+    if it cuts a group, or if it has a single group. --tensor-parallel adds
+    those. The exit status is 1 if the cache cannot be written.
+    """
     if scheme is not None:
         describe_scheme("warm", scheme)
     if arch is not None and device is not None:
