@@ -41,8 +41,8 @@ test-python: build-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 
 # The tests that use Transformers. They run with both ends of the versions that it may have.
-MODEL_TESTS := $(wildcard $(patsubst %,tests/python/test_%.py,architectures checkpoint_* cli_models \
-	convert fusion* model_sweep sparse_models tensor_parallel))
+MODEL_TESTS := $(addprefix tests/python/,files formats models fusion loading saving \
+	cli/test_cli_models.py)
 OLDEST := $(abspath $(VENV))/oldest-transformers
 
 # The newer huggingface-hub has a plugin for pytest, which the older one cannot run.
@@ -62,7 +62,8 @@ test-newest: wheel
 
 sweep-models: build-tests
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) \
-		-m 'sweep or not sweep' -o tmp_path_retention_policy=failed tests/python/test_model_sweep.py
+		-m 'sweep or not sweep' -o tmp_path_retention_policy=failed \
+		tests/python/models/test_model_sweep.py
 
 # Has GPTQModel and AutoRound write tests/python/data/written again. They need their own PyTorch.
 written-checkpoints:
@@ -82,7 +83,7 @@ test-vllm:
 
 test-vllm-here: build
 	$(INSTALL) pytest vllm
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -o pythonpath=tests/python tests/vllm
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest tests/vllm
 
 test-wheel: wheel
 	tests/install.sh borrow $(BUILD)/dist/*.whl $(BIN)/python

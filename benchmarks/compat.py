@@ -16,11 +16,11 @@ import typer
 from torch import Tensor
 
 import needlefish as nf
-from needlefish.cli import _timing
-from needlefish.cli._bench import _choose_models, _parse_batches
-from needlefish.cli._machine import device_name
+from needlefish._bench import timing
+from needlefish._bench.machine import device_name
+from needlefish._bench.reference import Reference
+from needlefish._bench.shapes import choose_models, parse_batches
 from needlefish.cli._options import choose_device
-from needlefish.cli._reference import Reference
 from needlefish.compat import marlin
 from needlefish.compat import torchao as ao
 from needlefish.compat._fields import pack_fields
@@ -240,15 +240,15 @@ class Contender:
         self._multiply = product.multiply
         self._tokens = tokens(product.x_kind, product.dtype, most_tokens, k, device)
         self._reference = Reference(nf.quantize(product.values.float(), "w16a16"), device)
-        count = _timing.copies_for(sum(t.nbytes for t in product.weight))
+        count = timing.copies_for(sum(t.nbytes for t in product.weight))
         self._copies = [[t.clone() for t in product.weight] for _ in range(count)]
 
-    def calls(self, m: int) -> list[_timing.Call]:
+    def calls(self, m: int) -> list[timing.Call]:
         x, scales, _ = (t[:m] for t in self._tokens)
         return [partial(self._multiply, x, scales, *weight) for weight in self._copies]
 
-    def is_right(self, timing: _timing.Timing) -> bool:
-        first, *others = timing.outputs
+    def is_right(self, timed: timing.Timing) -> bool:
+        first, *others = timed.outputs
         (accuracy,) = self._reference.check(self._tokens[2][: len(first)], [first[:, self._rows]])
         are_alike = all(torch.equal(first, y) for y in others)
         return accuracy.correct and are_alike and bool(first.isfinite().all())
@@ -258,15 +258,15 @@ def measure(
     contenders: list[Contender], m: int, n: int, device: torch.device
 ) -> list[tuple[float, bool]]:
     """The time of each, and whether it is right. As many take turns as have room for outputs."""
-    step = max(1, MOST_OUTPUT_BYTES // (_timing.KEPT_OUTPUTS * m * n * 2))
+    step = max(1, MOST_OUTPUT_BYTES // (timing.KEPT_OUTPUTS * m * n * 2))
     results = []
     for first in range(0, len(contenders), step):
         turn = contenders[first : first + step]
         calls = [each.calls(m) for each in turn]
         if device.type == "cuda":
-            timings = _timing.time_on_gpu(calls, device, back_to_back=False)
+            timings = timing.time_on_gpu(calls, device, back_to_back=False)
         else:
-            timings = _timing.time_on_cpu(calls)
+            timings = timing.time_on_cpu(calls)
         results += [(t.microseconds, c.is_right(t)) for c, t in zip(turn, timings, strict=True)]
         del timings
     return results
@@ -292,12 +292,12 @@ def main(
     per_layer: Annotated[bool, typer.Option("--per-layer")] = False,
     device: str | None = None,
 ) -> None:
-    cases, batches, target = case or list(CASES), _parse_batches(m), choose_device(device)
+    cases, batches, target = case or list(CASES), parse_batches(m), choose_device(device)
     if unknown := set(cases) - CASES.keys():
         raise typer.BadParameter(f"--case must be of {', '.join(CASES)}, got {sorted(unknown)}")
     if (n or 0) % STRIP or (k is not None and (k % GROUP or k <= GROUP)):
         raise typer.BadParameter(f"N must be in 64s, and K two or more 128s, got {n} and {k}")
-    models = _choose_models(
+    models = choose_models(
         model or (None if n or k else ["llama-3-8b", "llama-3-70b"]), n, k, target
     )
     torch.manual_seed(0)

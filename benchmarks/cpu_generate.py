@@ -12,7 +12,7 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import needlefish as nf
-from needlefish._convert import pack_output_head
+from needlefish._models.convert import pack_output_head
 
 PROMPT = "Why is the sky blue? Explain it to a child of ten, and then to a physicist."
 

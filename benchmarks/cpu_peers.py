@@ -16,12 +16,12 @@ import torch
 import typer
 
 import needlefish as nf
-from needlefish.cli import _timing
-from needlefish.cli._peers import OneDnn, OnnxRuntime, Task, TorchInt4
+from needlefish._bench import timing
+from needlefish._bench.peers import OneDnn, OnnxRuntime, Task, TorchInt4
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
-COLD_BYTES = _timing.ROTATED_BYTES
+COLD_BYTES = timing.ROTATED_BYTES
 PEER_ERROR = 0.02  # Of the norm of y. Each side rounds x in its own way.
 
 # The peer of each scheme, and the type of x that suits it best.
@@ -36,7 +36,7 @@ PEERS |= {name: (None, getattr(torch, name)) for name in ("float32", "float16", 
 
 
 def median_seconds(layers: Iterator[Layer], x: torch.Tensor) -> float:
-    return _timing.burst(partial(layer, x) for layer in layers).microseconds / 1e6
+    return timing.burst(partial(layer, x) for layer in layers).microseconds / 1e6
 
 
 def compare(scheme: str, n: int, k: int, batches: list[int], rounds: int) -> None:
@@ -45,7 +45,7 @@ def compare(scheme: str, n: int, k: int, batches: list[int], rounds: int) -> Non
     q = nf.quantize(weight, scheme) if kind else nf.quantize(weight.to(dtype), "w16a16")
     peer = kind(q, Task(scheme, weight.device, dtype)) if kind else None
     name = peer.name if peer else "PyTorch"
-    copies = min(_timing.copies_for(nf.pack(q).nbytes), 64)
+    copies = min(timing.copies_for(nf.pack(q).nbytes), 64)
     layers = [nf.Linear(nf.pack(q)) for _ in range(copies)]
     weights = [peer.copy() if peer else [q.codes.clone()] for _ in range(copies)]
     for m in batches:
@@ -59,7 +59,7 @@ def compare(scheme: str, n: int, k: int, batches: list[int], rounds: int) -> Non
             y, peer_y = (next(side)().float() for side in sides)
         if not (y - peer_y).norm() <= PEER_ERROR * peer_y.norm():
             raise RuntimeError(f"{scheme} at M = {m} disagrees with {name}")
-        pairs = [[_timing.burst(side).microseconds for side in sides] for _ in range(rounds)]
+        pairs = [[timing.burst(side).microseconds for side in sides] for _ in range(rounds)]
         ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
         low, middle, high = statistics.quantiles([b / a for a, b in pairs])
         print(

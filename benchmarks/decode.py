@@ -18,7 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import needlefish as nf
-from needlefish.cli._machine import device_name
+from needlefish._bench.machine import device_name
 from needlefish.cli._options import choose_device
 
 SHAPES = {

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import needlefish as nf
-from needlefish._activation_functions import GATED
-from needlefish._packed_weight import _wrap
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli._reference import Reference
-from needlefish.cli._token_reference import TokenReference
+from needlefish._bench.reference import Reference
+from needlefish._bench.token_reference import TokenReference
+from needlefish._core.activation_functions import GATED
+from needlefish._core.packed_weight import _wrap
+from needlefish._core.scheme import SchemeFacts
 
 DTYPE = torch.bfloat16
 DENSE = "w16a16"

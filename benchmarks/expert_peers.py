@@ -8,11 +8,11 @@ import torch
 from expert_layers import DTYPE, Routing, Stack, take
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.cli._peers._deep_gemm import DeepGemm, by_columns
-from needlefish.cli._peers._humming import Humming
-from needlefish.cli._peers._peer import BLOCK, Product, Task, compile_in_processes
+from needlefish._bench.peers.deep_gemm import DeepGemm, by_columns
+from needlefish._bench.peers.humming import Humming
+from needlefish._bench.peers.peer import BLOCK, Product, Task, compile_in_processes
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
 
 _TILE_ROWS = 128  # DeepGEMM needs each expert's rows to start at a multiple of this.
 

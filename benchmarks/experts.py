@@ -19,13 +19,13 @@ from expert_peers import PEERS, GroupedPeer
 from torch import Tensor
 
 import needlefish as nf
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli import _timing
-from needlefish.cli._bench import _parse_batches
-from needlefish.cli._machine import device_name
+from needlefish._bench import timing
+from needlefish._bench.machine import device_name
+from needlefish._bench.peers.peer import Task, compilers
+from needlefish._bench.rivals import first_line
+from needlefish._bench.shapes import parse_batches
+from needlefish._core.scheme import SchemeFacts
 from needlefish.cli._options import choose_device
-from needlefish.cli._peers._peer import Task, compilers
-from needlefish.cli._rivals import first_line
 
 
 class Model(NamedTuple):
@@ -61,8 +61,8 @@ class Job:
     def run(self) -> None:
         self.call(*self.weights)
 
-    def cold_calls(self, routing: Routing) -> list[_timing.Call]:
-        count = _timing.copies_for(int(routing.share * sum(w.nbytes for w in self.weights)))
+    def cold_calls(self, routing: Routing) -> list[timing.Call]:
+        count = timing.copies_for(int(routing.share * sum(w.nbytes for w in self.weights)))
         return [partial(self.call, *(w.clone() for w in self.weights)) for _ in range(count)]
 
 
@@ -70,11 +70,11 @@ def measure(jobs: Sequence[Job], routing: Routing) -> list[Result]:
     contenders = [job.cold_calls(routing) for job in jobs]
     device = routing.offsets.device
     if device.type == "cuda":
-        timings = _timing.time_on_gpu(contenders, device, back_to_back=False)
+        timings = timing.time_on_gpu(contenders, device, back_to_back=False)
     else:
-        timings = _timing.time_on_cpu(contenders)
+        timings = timing.time_on_cpu(contenders)
     pairs = zip(jobs, timings, strict=True)
-    return [Result(timing.microseconds, job.is_right(timing.outputs)) for job, timing in pairs]
+    return [Result(timed.microseconds, job.is_right(timed.outputs)) for job, timed in pairs]
 
 
 def random_x(stack: Stack, rows: int) -> Tensor:
@@ -90,7 +90,7 @@ def gemm(stack: Stack, routing: Routing) -> Job:
 def peer_gemm(peer: GroupedPeer, stack: Stack, routing: Routing) -> Job:
     x = random_x(stack, len(routing.experts))
     call, places = peer.grouped_product(x, stack.tokens(x), routing)
-    _timing.rehearse([partial(call, *peer.tensors)], x.device)
+    timing.rehearse([partial(call, *peer.tensors)], x.device)
     return Job(
         call, peer.tensors, lambda ys: stack.is_peer_right(x, routing, [y[places] for y in ys])
     )
@@ -179,7 +179,7 @@ def time_model(
 ) -> bool:
     torch.manual_seed(0)
     # Fewest tokens first: many draw so much power that clocks fall.
-    routings = [Routing.typical(m, model.experts, device) for m in _parse_batches(model.tokens)]
+    routings = [Routing.typical(m, model.experts, device) for m in parse_batches(model.tokens)]
     dense = stacks_of(model, DENSE, device)
     contests = [Contest(model, Task(each, device, DTYPE), dense, kinds) for each in schemes]
     if device.type == "cuda":

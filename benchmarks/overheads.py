@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 import needlefish as nf
-from needlefish.cli._bench import MODELS
+from needlefish._bench.shapes import MODELS
 
 SCHEME = "w4a16-g128"
 DTYPE = torch.bfloat16

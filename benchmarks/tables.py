@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import typer
 
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli._results import Report, Result, load, total
+from needlefish._bench.results import Report, Result, load, total
+from needlefish._core.scheme import SchemeFacts
 
 BYTES_A_MICROSECOND = 3.1e6
 # About the best that any library sustains, by whether x is quantised and an operand is sparse.

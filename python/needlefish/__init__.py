@@ -2,17 +2,19 @@
 
 import typing as _typing
 
-from needlefish._activations import QuantizedActivations
-from needlefish._convert import quantize_
-from needlefish._experts import Experts, grouped_linear
+from needlefish import _pickled
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.experts import Experts, grouped_linear
+from needlefish._core.invariance import is_batch_invariant, set_batch_invariant
+from needlefish._core.module import Linear
+from needlefish._core.packed_weight import PackedWeight, linear, pack, quantize_activations
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._fusion import fuse, not_fused
-from needlefish._invariance import is_batch_invariant, set_batch_invariant
+from needlefish._loading import from_pretrained
 from needlefish._lowering import lower, not_lowered
-from needlefish._module import Linear
-from needlefish._packed_weight import PackedWeight, linear, pack, quantize_activations
-from needlefish._quantized_weight import QuantizedWeight, quantize
-from needlefish._squared_relu import dropped_activations
-from needlefish.checkpoints import from_pretrained, save_pretrained
+from needlefish._models.convert import quantize_
+from needlefish._models.squared_relu import dropped_activations
+from needlefish._saving import save_pretrained
 
 __all__ = [
     "Experts",
@@ -36,6 +38,8 @@ __all__ = [
     "save_pretrained",
     "set_batch_invariant",
 ]
+
+_pickled.register()
 
 if _typing.TYPE_CHECKING:
     __version__: str

@@ -7,6 +7,8 @@ import inspect
 import io
 import pickle
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,8 +17,9 @@ import typer
 
 import needlefish as nf
 from checkpoint_files import Checkpoint
-from needlefish import _float_layers, cli
-from needlefish.checkpoints import _parallel
+from needlefish import _pickled, cli
+from needlefish._loading import parallel
+from needlefish._models import float_layers
 from needlefish.compat import marlin, torchao
 
 LISTING = Path(__file__).parent / "data" / "public_names.txt"
@@ -73,7 +76,7 @@ class Gated(torch.nn.Module):
 
 
 def pickled_names():
-    """Saved models name these, so they cannot move, though their modules are private."""
+    """Saved models name these, so each path must stay importable, though it is private."""
     names = set()
 
     class Recorder(pickle.Unpickler):
@@ -87,8 +90,8 @@ def pickled_names():
     values = (
         nf.fuse(loaded),
         # The hooks of tp_plan, which needs several processes.
-        (_parallel._add_outputs, _parallel._gather_outputs, _parallel._take_inputs),
-        _float_layers._dequantize_state,  # The hook of a layer that must stay float.
+        (parallel._add_outputs, parallel._gather_outputs, parallel._take_inputs),
+        float_layers._dequantize_state,  # The hook of a layer that must stay float.
         weight,
         nf.quantize_activations(torch.ones(16), nf.pack(weight)),
         nf.Linear(nf.pack(weight)),
@@ -96,6 +99,7 @@ def pickled_names():
         nf.fuse(nf.quantize_(Gated(), "w8a8")),
     )
     Recorder(io.BytesIO(pickle.dumps(values))).load()
+    names.update(f"pickle needlefish.{path}" for path in _pickled.MOVED)
     return sorted(name for name in names if name.startswith("pickle needlefish."))
 
 
@@ -115,6 +119,18 @@ def public_names():
 
 def test_the_public_names_are_those_listed():
     assert public_names() == LISTING.read_text("utf-8").splitlines()
+
+
+def test_a_new_process_finds_every_name_that_a_pickle_may_hold():
+    paths = re.findall(r"(?m)^pickle (.+)\.(\w+)$", LISTING.read_text("utf-8"))
+    assert ("needlefish.checkpoints._quantizer", "_Quantizer") in paths
+    # From the last, so that needlefish itself is first imported by an old path.
+    script = f"""
+import io, pickle
+for module, name in {paths[::-1]}:
+    assert pickle.Unpickler(io.BytesIO()).find_class(module, name).__name__ == name
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_version_is_the_projects():

@@ -151,5 +151,5 @@ def test_a_stored_lowered_program_runs():
 def test_the_bytes_of_a_stored_gpu_program_unpack_without_a_gpu():
     with safetensors.safe_open(DATA / "packed_cuda_v1.safetensors", "pt") as file:
         layouts = file.metadata()
-        found = {n: nf._operators.unpack(file.get_tensor(n), layouts[n]) for n in layouts}
+        found = {n: nf._core.operators.unpack(file.get_tensor(n), layouts[n]) for n in layouts}
     assert found == {name: q for name, q in weights().items() if name != "floats"}

@@ -3,6 +3,7 @@
 import ast
 import re
 import subprocess
+from graphlib import TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,43 +12,134 @@ import pytest
 import needlefish
 
 ROOT = Path(__file__).parents[2]
+PACKAGE = ROOT / "python" / "needlefish"
+
+# Each folder of C++, and those that it may include besides itself and its own subfolders.
 BASE = {"layout", "needlefish", "core"}
+DEVICE = {"layout", "kernels/ptx"}
+LOOP = {*DEVICE, "kernels/sources", "kernels/epilogue", "kernels/experts", "kernels/loops"}
 INCLUDES = {
-    "src/layout": {"layout"},
-    "include/needlefish": {"needlefish"},
-    "src/core": BASE,
-    "src/formats": {*BASE, "formats"},
-    "kernels": {"layout", "kernels"},
-    "src/cuda": {*BASE, "cuda"},
-    "src/cpu": {*BASE, "cpu"},
-    "src/api": {*BASE, "cuda", "cpu", "api"},
+    "layout": set(),
+    "needlefish": set(),
+    "core": BASE,
+    "formats": BASE,
+    "edge": BASE,
+    "cpu": BASE,
+    "cuda": BASE,
+    "api": {*BASE, "cpu", "cuda"},
+    "torch": {*BASE, "formats", "edge", "cpu", "cuda", "api"},
+    "kernels/ptx": {"layout"},
+    "kernels/decode": DEVICE,
+    "kernels/prologue": DEVICE,
+    "kernels/sources": {*DEVICE, "kernels/decode"},
+    "kernels/epilogue": {*DEVICE, "kernels/sources"},
+    "kernels/experts": {*DEVICE, "kernels/prologue", "kernels/epilogue"},
+    "kernels/loops": LOOP,
+    "kernels/loops/mma": LOOP,
+    "kernels/loops/wgmma": LOOP,
 }
-PACKAGES = ["_lowering", "_fusion", "checkpoints", "compat", "_vllm", "cli"]
+
+# Each part of the Python package, and those that it may import besides itself.
+CHECKPOINTS = {"_core", "_files", "_formats"}
+MODELS = {"_core", "_transformers", "_models"}
+IMPORTS = {
+    "_core": set(),
+    "_files": {"_core"},
+    "_formats": CHECKPOINTS,
+    "_transformers": set(),
+    "_models": MODELS,
+    "_fusion": MODELS,
+    "_loading": {*CHECKPOINTS, *MODELS},
+    "_saving": {*CHECKPOINTS, *MODELS, "_fusion", "_loading"},
+    "_lowering": {"_core"},
+    "_vllm": CHECKPOINTS,
+    "_bench": {"_core"},
+    "_pickled": set(),
+    "compat": MODELS,
+    "cli": {*CHECKPOINTS, *MODELS, "_fusion", "_loading", "_saving", "_vllm", "_bench", "__init__"},
+    "__init__": {"_core", "_models", "_fusion", "_loading", "_saving", "_lowering", "_pickled"},
+}
+USERS_OF_TRANSFORMERS = {"_transformers", "_loading", "_saving", "cli"}
 
 
-@pytest.mark.parametrize("folder", INCLUDES)
-def test_a_folder_includes_only_those_above_it(folder):
-    for path in filter(Path.is_file, (ROOT / folder).rglob("*")):
-        included = re.findall(r'^#include "(\w+)/', path.read_text("utf-8"), re.MULTILINE)
-        assert set(included) <= INCLUDES[folder], path
+def cpp_includes():
+    """By each file's name, as an #include spells it, the project's files that it includes."""
+    roots = {"include": ROOT / "include", "src": ROOT / "src", "kernels": ROOT}
+    return {
+        path.relative_to(root).as_posix(): set(
+            re.findall(r'(?m)^#include "(.+)"', path.read_text("utf-8"))
+        )
+        for folder, root in roots.items()
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".cpp", ".cu", ".cuh")
+    }
+
+
+def folder_of(name):
+    """The innermost one that has a rule."""
+    folders = [folder for folder in INCLUDES if name.startswith(f"{folder}/")]
+    assert folders, f"{name} needs a rule in INCLUDES"
+    return max(folders, key=len)
 
 
 def imported_names(path):
+    """Those in functions and under TYPE_CHECKING too."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (prefix + alias.name for alias in node.names)
 
 
-def test_a_package_imports_only_those_before_it():
-    def rank(name):
-        return PACKAGES.index(name) if name in PACKAGES else -1
+def python_imports():
+    """By each file's path in the package, the package's files that it imports."""
+    paths = {path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")}
+    modules = {
+        ".".join(("needlefish", *path.with_suffix("").parts)).removesuffix(".__init__"): path
+        for path in paths
+    }
+    return {
+        path: {
+            modules.get(name) or modules[name.rpartition(".")[0]]
+            for name in imported_names(PACKAGE / path)
+            if name.partition(".")[0] == "needlefish"
+        }
+        for path in paths
+    }
 
-    root = ROOT / "python" / "needlefish"
-    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        for name in imported_names(path):
-            if name.startswith("needlefish."):
-                assert rank(name.split(".")[1]) <= rank(path.relative_to(root).parts[0]), path
+
+def part_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def test_a_folder_includes_only_those_that_it_may():
+    for name, included in cpp_includes().items():
+        folder = folder_of(name)
+        assert set(map(folder_of, included)) <= {folder, *INCLUDES[folder]}, name
+
+
+def test_a_package_imports_only_those_that_it_may():
+    for path, imported in python_imports().items():
+        part = part_of(path)
+        assert set(map(part_of, imported)) <= {part, *IMPORTS[part]}, path
+        if any(name.partition(".")[0] == "transformers" for name in imported_names(PACKAGE / path)):
+            assert part in USERS_OF_TRANSFORMERS, path
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [cpp_includes, python_imports, INCLUDES.copy, IMPORTS.copy],
+    ids=["headers", "modules", "folders", "packages"],
+)
+def test_nothing_imports_in_a_circle(graph):
+    edges = {node: targets - {node} for node, targets in graph().items()}
+    assert any(edges.values())
+    TopologicalSorter(edges).prepare()  # Its CycleError names the files in the circle.
+
+
+def test_the_tests_have_the_folders_of_the_package():
+    folders = {path.parent.name for path in (ROOT / "tests" / "python").glob("*/test_*.py")}
+    assert folders <= {part.lstrip("_") for part in IMPORTS}
 
 
 def test_the_binding_needs_none_of_pytorchs_cpp_symbols():
@@ -81,7 +173,8 @@ def uses_of_internals(path):
 
 
 def test_only_the_adapter_uses_transformers_internals():
-    root = ROOT / "python" / "needlefish"
-    users = {path.relative_to(root): set(uses_of_internals(path)) for path in root.rglob("*.py")}
+    users = {
+        path.relative_to(PACKAGE): set(uses_of_internals(path)) for path in PACKAGE.rglob("*.py")
+    }
     assert users[Path("_transformers", "loading.py")]
     assert {p: uses for p, uses in users.items() if uses and p.parts[0] != "_transformers"} == {}

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from test_sparse_models import with_bitmasks
 
 import needlefish as nf
 from checkpoint_files import Checkpoint, float_model, quantized_layers, random_weight, vectors
 from models import AS_MISTRAL, FORMATS, GOLDEN, dense, linear
-from test_sparse_models import with_bitmasks
 
 OURS = "NeedlefishLinearMethod"
 QKV = "model.layers.0.self_attn.qkv_proj"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from needlefish._library import ops
-from needlefish._packed_weight import PackedWeight
+from needlefish._core.library import ops
+from needlefish._core.packed_weight import PackedWeight
 
 
 def device_name(device: torch.device) -> str:

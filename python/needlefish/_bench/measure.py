@@ -1,29 +1,21 @@
 """Times and checks linear layers beside dense PyTorch."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
-from needlefish._activations import QuantizedActivations
-from needlefish._packed_weight import linear, pack, quantize_activations
-from needlefish._quantized_weight import UNQUANTIZED
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli import _machine, _timing
-from needlefish.cli._reference import Reference
-from needlefish.cli._results import Result
-from needlefish.cli._rivals import Entry, Rivals
-from needlefish.cli._variant import Variant
-
-
-class Shape(NamedTuple):
-    n: int
-    k: int
-
-
-Models = Mapping[str, Mapping[str, Shape]]
+from needlefish._bench import machine, timing
+from needlefish._bench.reference import Reference
+from needlefish._bench.results import Result
+from needlefish._bench.rivals import Entry, Rivals
+from needlefish._bench.shapes import Models, Shape
+from needlefish._bench.variant import Variant
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.packed_weight import linear, pack, quantize_activations
+from needlefish._core.quantized_weight import UNQUANTIZED
+from needlefish._core.scheme import SchemeFacts
 
 
 def measure(
@@ -48,7 +40,7 @@ def measure(
     ]
     if device.type == "cuda":
         calls = ((layer.packed, m) for layer in layers for m in batches)
-        _machine.precompile(calls, dtype, variant.fast_accum)
+        machine.precompile(calls, dtype, variant.fast_accum)
     rivals.precompile(batches)
     for m in sorted(batches):
         for layer in layers:
@@ -73,8 +65,8 @@ class _Layer:
         quantized = variant.random_weight(*shape, generator)
         self.packed = pack(quantized, generator.device)
         self._reference = Reference(quantized, generator.device)
-        self._packed_copies = _timing.cold_copies(self.packed)
-        self._dense_copies = _timing.cold_copies(self._reference.dense(dtype))
+        self._packed_copies = timing.cold_copies(self.packed)
+        self._dense_copies = timing.cold_copies(self._reference.dense(dtype))
         self._rivals = rivals
         self._entries = rivals.load(f"{model} {name}", quantized)
 
@@ -93,7 +85,7 @@ class _Layer:
         (ours, dense), theirs = self._time(contenders, x, tokens, back_to_back)
         slowest = max(ours.microseconds, dense.microseconds)
         peers = self._rivals.judge(theirs, x, tokens, self._reference, slowest)
-        configuration = _machine.configuration(self.packed, m, fast_accum)
+        configuration = machine.configuration(self.packed, m, fast_accum)
         if tokens is None:
             accuracy, dense_accuracy = self._reference.check(x, ours.outputs, dense.outputs)
         else:
@@ -116,30 +108,30 @@ class _Layer:
             error=accuracy.error,
             correct=accuracy.correct,
             dense_correct=dense_accuracy.correct,
-            cold=len(self._packed_copies) * self.packed.nbytes > _timing.ROTATED_BYTES,
+            cold=len(self._packed_copies) * self.packed.nbytes > timing.ROTATED_BYTES,
             peers=peers,
         )
 
     def _time(
         self,
-        contenders: Sequence[Sequence[_timing.Call]],
+        contenders: Sequence[Sequence[timing.Call]],
         x: torch.Tensor,
         tokens: QuantizedActivations | None,
         back_to_back: bool,
-    ) -> tuple[list[_timing.Timing], list[tuple[Entry, _timing.Timing]]]:
+    ) -> tuple[list[timing.Timing], list[tuple[Entry, timing.Timing]]]:
         """Returns the timings of the contenders, and of the peers that took turns with them."""
-        on_gpu = partial(_timing.time_on_gpu, device=x.device, back_to_back=back_to_back)
+        on_gpu = partial(timing.time_on_gpu, device=x.device, back_to_back=back_to_back)
         if ready := self._rivals.rehearse(self._entries, x, tokens):
             entries = [entry for entry, _ in ready]
             everyone = [*contenders, *(calls for _, calls in ready)]
             try:
-                timings = on_gpu(everyone) if x.is_cuda else _timing.time_in_bursts(everyone)
+                timings = on_gpu(everyone) if x.is_cuda else timing.time_in_bursts(everyone)
             except Exception as error:  # If it is ours, it comes again below.
                 self._rivals.withdraw(entries, len(x), error)
             else:
                 count = len(contenders)
                 return timings[:count], list(zip(entries, timings[count:], strict=True))
-        return on_gpu(contenders) if x.is_cuda else _timing.time_on_cpu(contenders), []
+        return on_gpu(contenders) if x.is_cuda else timing.time_on_cpu(contenders), []
 
 
 def _check_memory(
@@ -148,8 +140,8 @@ def _check_memory(
     shapes = [shape for layers in models.values() for shape in layers.values()]
     weights = sum(n * k for n, k in shapes) * (dtype.itemsize + 2)  # Dense, codes and packed.
     weights += sum(n * variant.groups(k) for n, k in shapes) * 16  # Scales and zero points, twice.
-    weights += 2 * _timing.ROTATED_BYTES * len(shapes)
-    outputs = 2 * _timing.KEPT_OUTPUTS * dtype.itemsize
+    weights += 2 * timing.ROTATED_BYTES * len(shapes)
+    outputs = 2 * timing.KEPT_OUTPUTS * dtype.itemsize
     inputs = 29  # x, its codes, and three times in float64.
     needed = weights + max(m * (n * outputs + k * inputs) for n, k in shapes)
     if device.type == "cuda":

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from needlefish.cli._results import Report
+from needlefish._bench.results import Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

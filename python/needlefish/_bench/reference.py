@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli._token_reference import TokenReference
+from needlefish._bench.token_reference import TokenReference
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import SchemeFacts
 
 # Rounding errors meet the random signs of x, so by Hoeffding's inequality their sum passes this
 # many times their root sum of squares in about one element of 10¹⁴. A bound that adds up absolute

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.cli import _timing
-from needlefish.cli._peers import LIBRARIES, Peer, Task
-from needlefish.cli._reference import Reference
-from needlefish.cli._results import PeerResult
+from needlefish._bench import timing
+from needlefish._bench.peers import LIBRARIES, Peer, Task
+from needlefish._bench.reference import Reference
+from needlefish._bench.results import PeerResult
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
 
 # A kernel for few tokens can take seconds a call at large M, and it would not catch up there.
 _HOPELESS = 10
@@ -63,7 +63,7 @@ class Rivals:
         for kind in self._kinds:
             with self._guard(kind.name, "did not take the weight", layer):
                 peer = kind(weight, self._task)
-                count = _timing.copies_for(_bytes(peer))
+                count = timing.copies_for(_bytes(peer))
                 count = min(count, kind.most_copies or count)
                 entries.append(Entry(peer, layer, [peer.copy() for _ in range(count)]))
         self._entries += entries
@@ -77,9 +77,9 @@ class Rivals:
 
     def rehearse(
         self, entries: Sequence[Entry], x: torch.Tensor, tokens: QuantizedActivations | None
-    ) -> list[tuple[Entry, list[_timing.Call]]]:
+    ) -> list[tuple[Entry, list[timing.Call]]]:
         """Returns the calls of those that can be timed at this M."""
-        ready: list[tuple[Entry, list[_timing.Call]]] = []
+        ready: list[tuple[Entry, list[timing.Call]]] = []
         for entry in entries:
             if entry.is_hopeless:
                 reason = f"was not timed, being over {_HOPELESS} times as slow at a smaller M"
@@ -87,8 +87,8 @@ class Rivals:
                 continue
             with self._guard(entry.peer.name, "did not run", entry.layer, len(x)):
                 product = entry.peer.product(x, tokens)
-                calls: list[_timing.Call] = [partial(product, *copy) for copy in entry.copies]
-                _timing.rehearse(calls, x.device)
+                calls: list[timing.Call] = [partial(product, *copy) for copy in entry.copies]
+                timing.rehearse(calls, x.device)
                 ready.append((entry, calls))
         return ready
 
@@ -100,28 +100,28 @@ class Rivals:
 
     def judge(
         self,
-        timings: Sequence[tuple[Entry, _timing.Timing]],
+        timings: Sequence[tuple[Entry, timing.Timing]],
         x: torch.Tensor,
         tokens: QuantizedActivations | None,
         reference: Reference,
         slowest_of_ours_and_dense: float,
     ) -> list[PeerResult]:
         results = []
-        for entry, timing in timings:
+        for entry, timed in timings:
             peer = entry.peer
-            entry.is_hopeless = timing.microseconds > _HOPELESS * slowest_of_ours_and_dense
+            entry.is_hopeless = timed.microseconds > _HOPELESS * slowest_of_ours_and_dense
             with self._guard(peer.name, "could not be checked", entry.layer, len(x)):
-                outputs = [peer.finish(output, tokens) for output in timing.outputs]
+                outputs = [peer.finish(output, tokens) for output in timed.outputs]
                 accuracy = reference.check_peer(x, outputs, peer.slack)
                 if not accuracy.correct:
                     self._note(peer.name, "gave a wrong result", entry.layer, len(x))
                 result = PeerResult(
                     name=peer.name,
-                    microseconds=timing.microseconds,
+                    microseconds=timed.microseconds,
                     includes_quantizing=None if tokens is None else peer.quantizes(self._task),
                     error=accuracy.error,
                     correct=accuracy.correct,
-                    cold=len(entry.copies) * _bytes(peer) > _timing.ROTATED_BYTES,
+                    cold=len(entry.copies) * _bytes(peer) > timing.ROTATED_BYTES,
                 )
                 results.append(result)
         return results

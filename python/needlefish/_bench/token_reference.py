@@ -2,9 +2,9 @@
 
 import torch
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._scheme_facts import SchemeFacts
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import SchemeFacts
 
 _ROUNDINGS = 2.0**-21  # The quantiser's few steps in float32.
 

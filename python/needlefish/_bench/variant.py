@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight, quantize
-from needlefish._scheme_facts import describe_scheme
-from needlefish.cli._token_reference import highest_code
+from needlefish._bench.token_reference import highest_code
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._core.scheme import describe_scheme
 
 _SPREAD = 0.02  # Of a language model's weights.
 # The quantiser's scales have 16 bits. This fills the low bits of wider ones, so that they count.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from needlefish._checks import require_type
+from needlefish._core.checks import require_type
 
 
 @dataclass(frozen=True, eq=False)

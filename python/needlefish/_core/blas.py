@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from needlefish._activation_functions import FUNCTIONS, output_columns
-from needlefish._invariance import is_batch_invariant
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.activation_functions import FUNCTIONS, output_columns
+from needlefish._core.invariance import is_batch_invariant
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
 
 # By layout, the type of the rows.
 TYPES = {f"rows:v1:{dtype}": dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}

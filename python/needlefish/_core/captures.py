@@ -9,8 +9,8 @@ import gc
 import torch
 from torch import Tensor
 
-from needlefish import _blas
-from needlefish._library import ops
+from needlefish._core import blas
+from needlefish._core.library import ops
 
 _addresses: set[int] = set()  # Of the storages that our operators have read during a capture.
 
@@ -18,7 +18,7 @@ _addresses: set[int] = set()  # Of the storages that our operators have read dur
 def may_be_replayed(packed: Tensor, layout: str) -> bool:
     """Whether a graph that still exists may read these bytes."""
     # PyTorch's BLAS multiplies plain rows, and does not tell us when it is captured.
-    is_unobserved = packed.is_cuda and layout in _blas.TYPES
+    is_unobserved = packed.is_cuda and layout in blas.TYPES
     if not (is_unobserved or (_is_real(packed) and _address(packed) in _captured())):
         return False
     if _any_graph_exists():

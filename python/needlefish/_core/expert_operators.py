@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._library import ops
-from needlefish._operators import autocast, require_device
+from needlefish._core.library import ops
+from needlefish._core.operators import autocast, require_device
 
 _Operator = Callable[..., Tensor]
 

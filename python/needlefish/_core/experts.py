@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from needlefish import _expert_operators as operators
-from needlefish._activation_functions import output_columns
-from needlefish._activations import QuantizedActivations
-from needlefish._checks import require_type
-from needlefish._operators import may_need_grad
-from needlefish._packed_module import PackedModule
-from needlefish._packed_weight import PackedExperts, PackedWeight, as_parameter
+from needlefish._core import expert_operators as operators
+from needlefish._core.activation_functions import output_columns
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.checks import require_type
+from needlefish._core.operators import may_need_grad
+from needlefish._core.packed_module import PackedModule
+from needlefish._core.packed_weight import PackedExperts, PackedWeight, as_parameter
 
 
 def grouped_linear(

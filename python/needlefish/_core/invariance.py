@@ -1,7 +1,7 @@
 """The switch that makes a row's bits independent of the rest of its batch."""
 
-from needlefish._checks import require_type
-from needlefish._library import ops
+from needlefish._core.checks import require_type
+from needlefish._core.library import ops
 
 _mode = False  # The operators have their own copy, but the compiler can trace only this one.
 

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import torch
 
-from needlefish._refusals import restore_value_errors
+from needlefish._core.refusals import restore_value_errors
 
 torch.ops.load_library(str(files("needlefish") / "libneedlefish_torch.so"))
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from needlefish._activations import QuantizedActivations
-from needlefish._checks import require_type
-from needlefish._packed_module import PackedModule
-from needlefish._packed_weight import PackedWeight, as_parameter, linear
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.checks import require_type
+from needlefish._core.packed_module import PackedModule
+from needlefish._core.packed_weight import PackedWeight, as_parameter, linear
 
 
 class Linear(PackedModule):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from needlefish._activation_functions import FUNCTIONS, output_columns
-from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, from_operands
+from needlefish._core.activation_functions import FUNCTIONS, output_columns
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import QuantizedWeight, from_operands
 
 _Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 

@@ -6,10 +6,13 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from needlefish import _captures, _own_save, _portable
-from needlefish._checks import errors_of, require_type
-from needlefish._packed_weight import PackedWeight, as_parameter, pack, unpack_parts
-from needlefish._scheme_facts import SchemeFacts
+from needlefish._core import captures, portable
+from needlefish._core.checks import errors_of, require_type
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack, unpack_parts
+from needlefish._core.scheme import SchemeFacts
+
+# Each of these is called before a module gives its state dict, and may raise to prevent that.
+state_dict_checks: list[Callable[[], None]] = []
 
 _Self = TypeVar("_Self", bound="PackedModule")
 
@@ -50,12 +53,13 @@ class PackedModule(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        _own_save.refuse_if_saving()
+        for check in state_dict_checks:
+            check()
         for name in self._weight_names:
             weight = getattr(self, name)
             stems = _stems(prefix + name, weight)
             for stem, part in zip(stems, unpack_parts(weight), strict=True):
-                destination.update(_portable.to_state(stem, part, weight.device))
+                destination.update(portable.to_state(stem, part, weight.device))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._weight_names:
             del destination[prefix + name]
@@ -75,7 +79,7 @@ class PackedModule(torch.nn.Module):
         for name in self._weight_names:
             key, current = prefix + name, getattr(self, name)
             stems = _stems(key, current)
-            parts = {stem: _portable.take_from_state(state_dict, stem) for stem in stems}
+            parts = {stem: portable.take_from_state(state_dict, stem) for stem in stems}
             if state_dict.pop(key, None) is not None:
                 error_msgs.append(
                     f"{key}: a quantised layer loads the portable form, got a plain weight. "
@@ -87,7 +91,7 @@ class PackedModule(torch.nn.Module):
                 except (ValueError, TypeError) as error:
                     error_msgs.append(str(error))
             else:
-                missing_keys.extend(each for s in stems for each in _portable.required_keys(s))
+                missing_keys.extend(each for s in stems for each in portable.required_keys(s))
 
         replaced = [n for n in loaded if assign or loaded[n]._layout != getattr(self, n)._layout]
         biases = [name for name in self._parameters if assign and prefix + name in state_dict]
@@ -112,7 +116,7 @@ class PackedModule(torch.nn.Module):
         `relaid` is the new weight if its layout is why the parameter `name` would be replaced.
         """
         weights = (getattr(self, each) for each in self._weight_names)
-        if not any(_captures.may_be_replayed(each._bytes, each._layout) for each in weights):
+        if not any(captures.may_be_replayed(each._bytes, each._layout) for each in weights):
             return
         cause = "assign=True"
         if relaid is not None:
@@ -129,7 +133,7 @@ def _pack_like(
     weights = []
     for stem, tensors in parts.items():
         with errors_of(stem):
-            weights.append(_portable.decode(tensors))
+            weights.append(portable.decode(tensors))
             _require_fit(weights[-1].scheme, weights[-1].shape, current)
     with errors_of(stem):
         device = tensors["format"].device if assign else current.device

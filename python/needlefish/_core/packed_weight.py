@@ -10,14 +10,14 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
-from needlefish import _blas, _operators, _portable
-from needlefish._activations import QuantizedActivations
-from needlefish._captures import newly_allocated
-from needlefish._checks import require_type
-from needlefish._library import ops
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
-from needlefish._scheme_facts import describe_scheme
-from needlefish._slicing import require_alike
+from needlefish._core import blas, operators, portable
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.captures import newly_allocated
+from needlefish._core.checks import require_type
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.scheme import describe_scheme
+from needlefish._core.slicing import require_alike
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ class PackedWeight(Tensor):
     """
 
     _bytes: Tensor  # uint8 [nbytes]
-    _layout: str  # One of _blas.TYPES, or else for C++ to parse.
+    _layout: str  # One of blas.TYPES, or else for C++ to parse.
     _scheme: str
     _n: int  # shape[-2], without the cost of __torch_function__.
     _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
@@ -67,9 +67,9 @@ class PackedWeight(Tensor):
 
     def unpack(self) -> QuantizedWeight:
         """Returns what was packed, bit for bit."""
-        if self._layout in _blas.TYPES:
-            return _blas.unpack(self._bytes, self._layout, self._n)
-        return _operators.unpack(self._bytes, self._layout)
+        if self._layout in blas.TYPES:
+            return blas.unpack(self._bytes, self._layout, self._n)
+        return operators.unpack(self._bytes, self._layout)
 
     def requires_grad_(self, mode: bool = True) -> "PackedWeight":
         """Does nothing, so that `model.requires_grad_()` thaws only what can learn."""
@@ -106,8 +106,8 @@ class PackedWeight(Tensor):
         # The empty tensor carries the dtype and the device, where `map_location` can change it.
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         is_parameter = isinstance(self, torch.nn.Parameter)
-        parts = [_portable.encode(part) for part in unpack_parts(self)]
-        checksums = [_portable.checksum(part) for part in parts]
+        parts = [portable.encode(part) for part in unpack_parts(self)]
+        checksums = [portable.checksum(part) for part in parts]
         if isinstance(self, PackedExperts):
             return _unpickle_experts, (parts, checksums, like, is_parameter)
         return _unpickle, (parts[0], checksums[0], like, is_parameter)
@@ -212,7 +212,7 @@ def pack(
     if is_list:
         packed, layout = _pack_experts(parts, device.type)
     elif first.scheme == UNQUANTIZED and device.type == "cuda":
-        packed, layout = _blas.pack(first)
+        packed, layout = blas.pack(first)
     else:
         packed, layout = ops._pack(*first._operands(), device.type)
     shape = (len(parts), *first.shape) if is_list else first.shape
@@ -273,15 +273,15 @@ def linear(
         require_type("linear", "fast_accum", fast_accum, bool)
         assert isinstance(x, QuantizedActivations)
         return _linear_codes(x, weight, bias, activation, fast_accum)
-    if weight._layout in _blas.TYPES:
-        return _blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
+    if weight._layout in blas.TYPES:
+        return blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
     # As `may_need_grad`, without the call.
     if forward_ad._current_level >= 0:
-        _operators.refuse_tangents(x, bias)
+        operators.refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
-    operator = _operators.linear if needs_grad or is_exporting() else _operators.linear_forward
+    operator = operators.linear if needs_grad or is_exporting() else operators.linear_forward
     return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
 
 
@@ -304,14 +304,14 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     require_type("quantize_activations", "weight", weight, PackedWeight)
     _refuse_rows("quantize_activations", weight)
     if forward_ad._current_level >= 0:
-        _operators.refuse_tangents(x)
+        operators.refuse_tangents(x)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
-        x = _operators.autocast(x, torch.get_autocast_dtype(device_type))
+        x = operators.autocast(x, torch.get_autocast_dtype(device_type))
     source = None
     if (is_grad_enabled() and x.requires_grad) or is_exporting():
         source, x = x, x.detach()
-    tokens = _operators.quantize_activations(x, weight._bytes, weight._layout)
+    tokens = operators.quantize_activations(x, weight._bytes, weight._layout)
     is_squared = weight.scheme.endswith("-relu2")
     return QuantizedActivations(*tokens, x.dtype, _source=source, _is_squared=is_squared)
 
@@ -341,8 +341,8 @@ def _linear_codes(
     fast_accum: bool,
 ) -> Tensor:
     _refuse_rows("linear", weight)
-    needs_grad = _operators.may_need_grad(x._source, bias, x.scales, x.codes)
-    operator = _operators.linear_codes if needs_grad else _operators.linear_codes_forward
+    needs_grad = operators.may_need_grad(x._source, bias, x.scales, x.codes)
+    operator = operators.linear_codes if needs_grad else operators.linear_codes_forward
     shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
     return operator(*shared, *x._operands("linear", weight.scheme))
 
@@ -352,7 +352,7 @@ def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None 
 
 
 def _refuse_rows(operation: str, weight: PackedWeight) -> None:
-    if weight._layout in _blas.TYPES:  # The operators would fail sooner, at reading the layout.
+    if weight._layout in blas.TYPES:  # The operators would fail sooner, at reading the layout.
         raise ValueError(
             f"{operation}: the weight's scheme must have quantised activations, got {UNQUANTIZED}"
         )
@@ -388,12 +388,12 @@ def _unpickle_experts(
 
 def _decode_checked(tensors: Mapping[str, Tensor], checksum: int) -> QuantizedWeight:
     # torch.save's legacy format fills tensors only after this has run.
-    if (found := _portable.checksum(tensors)) != checksum:
+    if (found := portable.checksum(tensors)) != checksum:
         raise ValueError(
             f"loading a PackedWeight: its checksum must be {checksum}, got {found}; the file is "
             "damaged, or is in torch.save's legacy format"
         )
-    return _portable.decode(tensors)
+    return portable.decode(tensors)
 
 
 def _detach(weight: PackedWeight) -> PackedWeight:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from needlefish._checks import errors_of, host_tensor
-from needlefish._library import ops
-from needlefish._quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight
-from needlefish._scheme_facts import describe_scheme
+from needlefish._core.checks import errors_of, host_tensor
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight
+from needlefish._core.scheme import describe_scheme
 
 VERSION = 1
 _REQUIRED_NAMES = ("format", "codes", "scales")

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._checks import host_tensor, require_type
-from needlefish._library import ops
-from needlefish._scheme_facts import describe_scheme
+from needlefish._core.checks import host_tensor, require_type
+from needlefish._core.column_cuts import cut_groups
+from needlefish._core.library import ops
+from needlefish._core.scheme import describe_scheme
 
 UNQUANTIZED = "w16a16"
 
 _ROWS_AT_ONCE = 256
+ROW_NAMES = ("codes", "scales", "zero_points", "channel_scales")  # The tensors that have N rows.
 _STATIC_NAMES = ("input_scale", "input_zero_point")
 TENSOR_NAMES = ("codes", "scales", "zero_points", "group_index", "channel_scales", *_STATIC_NAMES)
 
@@ -104,9 +106,7 @@ class QuantizedWeight:
         With float activations, the outputs of shards of K sum to the whole. Quantised activations
         get their scales from each shard.
         """
-        from needlefish._slicing import sliced  # It builds on this class.
-
-        return sliced(self, index)
+        return _sliced(self, index)
 
     def __eq__(self, other: object) -> bool:
         """Whether the schemes are the same, and the tensors too, bit for bit."""
@@ -218,6 +218,27 @@ def narrowest(values: Tensor) -> Tensor:
             if all(torch.equal(part.to(dtype), part) for part in values.split(_ROWS_AT_ONCE)):
                 return values.to(dtype)
     return values
+
+
+def _sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
+    parts = index if isinstance(index, tuple) else (index, slice(None))
+    if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
+        raise TypeError(f"QuantizedWeight: an index must be one slice or two, got {index!r}")
+    rows, columns = (range(size)[part] for size, part in zip(weight.shape, parts, strict=True))
+    if not rows or not columns or rows.step < 1 or columns.step != 1:
+        raise ValueError(
+            "QuantizedWeight: slices must run forwards and not be empty, and that of columns must "
+            f"have no step, got {index!r} for the shape {list(weight.shape)}"
+        )
+    kept = slice(rows.start, rows.stop, min(rows.step, weight.shape[0]))  # A stride could overflow.
+    fields = {name: t[kept] for name in ROW_NAMES if (t := getattr(weight, name)) is not None}
+    fields["codes"] = fields["codes"][:, columns.start : columns.stop]
+    fields["scheme"], groups, fields["group_index"] = cut_groups(
+        weight.scheme, weight.group_index, weight.shape[1], columns
+    )
+    for name in fields.keys() & {"scales", "zero_points"}:
+        fields[name] = fields[name][:, groups]
+    return replace(weight, **fields)
 
 
 def _static_value(

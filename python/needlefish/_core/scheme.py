@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from needlefish._checks import require_type
-from needlefish._library import ops
+from needlefish._core.checks import require_type
+from needlefish._core.library import ops
 
 
 class SchemeFacts(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import regex
 
-from needlefish.checkpoints._errors import show
+from needlefish._files.errors import show
 
 _MATCH_SECONDS = 2
 _NUMBERS_IN_KEY = 2  # A layer's and an expert's.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from needlefish._checks import either
-from needlefish.checkpoints._errors import show
+from needlefish._core.checks import either
+from needlefish._files.errors import show
 
 Default = TypeVar("Default")
 

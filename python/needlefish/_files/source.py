@@ -12,10 +12,17 @@ from huggingface_hub.errors import (  # type: ignore[attr-defined]
     HTTPError,
 )
 
-from needlefish.checkpoints._errors import show
+from needlefish._files.errors import show
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
 
 
 class Folder:

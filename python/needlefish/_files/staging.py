@@ -14,10 +14,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._kept import PROCESSOR_FILES
-from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG, Folder
-from needlefish.checkpoints._tensors import INDEX_SUFFIX, WEIGHTS, read_index
+from needlefish._files.config import SETTINGS_FILES, find_settings
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, Folder
+from needlefish._files.tensors import INDEX_SUFFIX, WEIGHTS, read_index
 
 _SCRATCH_PREFIX = ".needlefish-"
 _RANDOM_NAME = "[a-z0-9_]" * 8  # As tempfile makes it.
@@ -25,7 +24,7 @@ _RANDOM_NAME = "[a-z0-9_]" * 8  # As tempfile makes it.
 _NEW = "new"
 _ARRIVING = "arriving.json"
 _LOCK = "lock"
-_SETTINGS_FILES = (*_config.FILES, "quantization_config.json", GENERATION_CONFIG)
+_CONFIG_FILES = (*SETTINGS_FILES, "quantization_config.json", GENERATION_CONFIG)
 # A tokenizer may be read from these, and be saved without them.
 VOCABULARY_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tiktoken.model"),
@@ -65,7 +64,7 @@ def weight_files(folder: Path) -> set[str]:
     present = {path.name for path in folder.iterdir() if not path.is_dir()}
     whole = {path.name for pattern in _WEIGHTS for path in folder.glob(pattern)} | {*_WEIGHTS}
     with suppress(ValueError):  # A damaged checkpoint can be replaced too.
-        if settings := _config.find_settings(source, source.read_json(CONFIG) or {}):
+        if settings := find_settings(source, source.read_json(CONFIG) or {}):
             whole.add(f"{settings.get('model_file_base_name') or 'model'}.safetensors")
     indices = {name + INDEX_SUFFIX for name in whole} & present
     shards = {path.name for pattern in _SHARDS for path in folder.glob(pattern)}
@@ -205,7 +204,7 @@ def _move_in(folder: Path, scratch: Path) -> None:
     """The config leaves first and arrives last, so that no mixture of two checkpoints can load."""
     new, old = scratch / _NEW, _old_files(scratch)
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
-    replaced = {*arriving, *weight_files(folder), *_SETTINGS_FILES}
+    replaced = {*arriving, *weight_files(folder), *_CONFIG_FILES}
     for files in (_TOKENIZER_FILES, PROCESSOR_FILES):  # Each set is replaced whole, or not at all.
         if replaced & {*files}:
             replaced.update(files)

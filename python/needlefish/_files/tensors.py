@@ -13,8 +13,8 @@ import torch
 from huggingface_hub.errors import SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
-from needlefish.checkpoints._errors import show
-from needlefish.checkpoints._source import Folder
+from needlefish._files.errors import show
+from needlefish._files.source import Folder
 
 WEIGHTS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"

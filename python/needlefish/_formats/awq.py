@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._dynamic import DynamicRules
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._gptq import SUFFIXES, require_int32_words, take_layer
-from needlefish.checkpoints._patterns import Patterns
-from needlefish.checkpoints._schemes import scheme_name
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import (
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.errors import located
+from needlefish._files.patterns import Patterns
+from needlefish._files.settings import Settings
+from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.schemes import scheme_name
+from needlefish._formats.common.stored import (
     LayerTensors,
     Layout,
     Outline,
     StoredLayer,
     encode,
 )
-from needlefish.checkpoints._writer import ANY, SavedLayer
+from needlefish._formats.common.writer import ANY, SavedLayer
+from needlefish._formats.gptq import SUFFIXES, require_int32_words, take_layer
 
 
 class AwqReader:

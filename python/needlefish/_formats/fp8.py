@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._activations import input_tensors, take_inputs
-from needlefish.checkpoints._dynamic import DynamicRules
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import (
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.errors import located
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES
+from needlefish._formats.common.activations import input_tensors, take_inputs
+from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.stored import (
     LayerTensors,
     Layout,
     Outline,
@@ -18,8 +19,7 @@ from needlefish.checkpoints._stored import (
     encode,
     with_squeezed,
 )
-from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._writer import ANY, SavedLayer, require_one_scheme
+from needlefish._formats.common.writer import ANY, SavedLayer, require_one_scheme
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._activations import take_inputs
-from needlefish.checkpoints._dynamic import DynamicRules
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._schemes import scheme_name
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import (
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.errors import located
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES
+from needlefish._formats.common.activations import take_inputs
+from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.schemes import scheme_name
+from needlefish._formats.common.stored import (
     LayerTensors,
     Layout,
     Outline,
@@ -20,9 +21,8 @@ from needlefish.checkpoints._stored import (
     encode,
     plain_group_index,
 )
-from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._vllm_reading import joined_layers
-from needlefish.checkpoints._writer import ANY, SavedLayer, as_pattern, commonest
+from needlefish._formats.common.vllm_reading import joined_layers
+from needlefish._formats.common.writer import ANY, SavedLayer, as_pattern, commonest
 
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zero_points": "qzeros"}  # AWQ's too.
 

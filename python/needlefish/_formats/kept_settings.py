@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._vllm_reading import REASON_KEY
-from needlefish.checkpoints._writer import SavedLayer, with_any_expert
+from needlefish._files.settings import Settings
+from needlefish._formats.common.vllm_reading import REASON_KEY
+from needlefish._formats.common.writer import SavedLayer, with_any_expert
 
 # Our own key. It holds what the saved format has no words for, and lists the tensors of that.
 UNAPPLIED_KEY = "needlefish_unapplied"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import LayerTensors, Layout, Outline, StoredLayer, encode
-from needlefish.checkpoints._writer import ANY, SavedLayer
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.settings import Settings
+from needlefish._formats.common.stored import LayerTensors, Layout, Outline, StoredLayer, encode
+from needlefish._formats.common.writer import ANY, SavedLayer
 
 SCHEME = "mxfp4"
 

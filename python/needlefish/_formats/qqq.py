@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._dynamic import DynamicRules
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import LayerTensors, Layout, Outline, StoredLayer, encode
-from needlefish.checkpoints._writer import SavedLayer, require_one_scheme
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.errors import located
+from needlefish._files.settings import Settings
+from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.stored import LayerTensors, Layout, Outline, StoredLayer, encode
+from needlefish._formats.common.writer import SavedLayer, require_one_scheme
 
 GROUPED_SCHEME = "w4a8-g128"
 

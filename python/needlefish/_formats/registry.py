@@ -1,20 +1,15 @@
-"""Finds a checkpoint's quantisation settings, and the reader for them."""
+"""Chooses the reader for a checkpoint's quantisation settings."""
 
 from collections.abc import Callable
-from typing import Any
 
-from needlefish.checkpoints._awq import AwqReader
-from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
-from needlefish.checkpoints._fp8 import make_fp8_reader
-from needlefish.checkpoints._gptq import GptqReader
-from needlefish.checkpoints._mxfp4 import Mxfp4Reader
-from needlefish.checkpoints._qqq import QqqReader
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._source import CONFIG, Folder
-from needlefish.checkpoints._stored import Reader
-
-KEYS = ("quantization_config", "compression_config")
-FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+from needlefish._files.settings import Settings
+from needlefish._formats.awq import AwqReader
+from needlefish._formats.common.stored import Reader
+from needlefish._formats.compressed_tensors.reader import CompressedTensorsReader
+from needlefish._formats.fp8 import make_fp8_reader
+from needlefish._formats.gptq import GptqReader
+from needlefish._formats.mxfp4 import Mxfp4Reader
+from needlefish._formats.qqq import QqqReader
 
 _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
@@ -33,21 +28,6 @@ _RUN_TIME_STEPS = {
     "rotation_config": "rotations",  # AutoRound
     "spinquant_config": "rotations",
 }
-
-
-def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
-    """None for a float checkpoint."""
-    outer = Settings(config, source.place(CONFIG))
-    found = [
-        settings
-        for section in (outer, outer.section("text_config"))
-        for key in KEYS
-        if section and (settings := section.section(key))
-    ]
-    for file in FILES:
-        if values := source.read_json(file):
-            found.append(Settings(values, source.place(file)))
-    return Settings(found[0].values, found[0].place, found[1:]) if found else None
 
 
 def make_reader(settings: Settings) -> Reader:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from needlefish._checks import require_type
+from needlefish._core.checks import require_type
+from needlefish._core.module import Linear
 from needlefish._fusion._layers import FusedLinear, FusedPart
 from needlefish._fusion._parent import FusedParent, fused_class
 from needlefish._fusion._plan import Survey, plan
-from needlefish._module import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
 

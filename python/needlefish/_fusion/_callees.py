@@ -11,7 +11,7 @@ from needlefish._transformers.modules import is_activation_or_norm
 _SEALED_MODULES = {
     *("torch", "torch._C._nn", "torch.nn.functional"),
     *(f"torch.nn.modules.{kind}" for kind in ("activation", "dropout", "linear", "normalization")),
-    *("needlefish._module", "needlefish._fusion._layers"),
+    *("needlefish._core.module", "needlefish._fusion._layers"),
 }
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from needlefish._fusion._gating import Gating, find_gating
 from needlefish._fusion._source import Source, Unfusable
-from needlefish._syntax import (
+from needlefish._models.syntax import (
     always_evaluated,
     blocks,
     child_name,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn import functional
 
-from needlefish._syntax import always_evaluated, dotted_name, stored_names
+from needlefish._models.syntax import always_evaluated, dotted_name, stored_names
 from needlefish._transformers import modules
 
 # An expression and, if its value is unpacked, the number of one item.

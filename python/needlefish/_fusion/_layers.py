@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from needlefish import _own_save, _portable
-from needlefish._module import Linear
-from needlefish._packed_weight import as_parameter, linear, pack
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._slicing import concatenate, interleave
+from needlefish._core import portable
+from needlefish._core.module import Linear
+from needlefish._core.packed_weight import as_parameter, linear, pack
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.slicing import concatenate, interleave
+from needlefish._models import own_save
 
 _EVEN, _ODD = slice(0, None, 2), slice(1, None, 2)
 
@@ -65,11 +66,11 @@ class FusedLinear(Linear):
         """Takes the parts' entries out of `state`, and returns them as one `Linear`'s."""
         weights, biases, device = {}, {}, self.weight.device
         for name, prefix in prefixes.items():
-            if tensors := _portable.take_from_state(state, f"{prefix}weight"):
-                weights[name], device = _portable.decode(tensors), tensors["format"].device
+            if tensors := portable.take_from_state(state, f"{prefix}weight"):
+                weights[name], device = portable.decode(tensors), tensors["format"].device
                 self._require_shape(name, "weight", weights[name].shape, self.in_features)
             else:
-                missing += _portable.required_keys(f"{prefix}weight")
+                missing += portable.required_keys(f"{prefix}weight")
             if self.bias is not None and f"{prefix}bias" in state:
                 biases[name] = state.pop(f"{prefix}bias")
                 self._require_shape(name, "bias", biases[name].shape)
@@ -79,7 +80,7 @@ class FusedLinear(Linear):
         joined: dict[str, Tensor] = {}
         if weights:
             parts = [weights.get(name) or self.weight_of(name) for name in self.rows]
-            joined |= _portable.to_state("weight", _join_weights(parts, self.activation), device)
+            joined |= portable.to_state("weight", _join_weights(parts, self.activation), device)
         if biases and self.bias is not None:
             like = next(iter(biases.values()))
             for name in self.rows.keys() - biases.keys():
@@ -161,9 +162,9 @@ class FusedPart(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        _own_save.refuse_if_saving()
+        own_save.refuse_if_saving()
         weight, device = self._whole.weight_of(self._name), self._whole.weight.device
-        destination |= _portable.to_state(f"{prefix}weight", weight, device)
+        destination |= portable.to_state(f"{prefix}weight", weight, device)
         if (bias := self.bias) is not None:
             destination[f"{prefix}bias"] = bias.detach().clone()  # Files share no memory.
 

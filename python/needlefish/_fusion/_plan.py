@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from torch import nn
 
-from needlefish._checks import first_difference
+from needlefish._core.checks import first_difference
+from needlefish._core.module import Linear
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.slicing import difference
 from needlefish._fusion._callees import is_observed, is_sealed, look_up
 from needlefish._fusion._forward import Forward, Join, read_forward
 from needlefish._fusion._gating import gated_form
 from needlefish._fusion._source import Unfusable
-from needlefish._module import Linear
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._slicing import difference
-from needlefish._syntax import names_in
+from needlefish._models.syntax import names_in
 
 
 class Fusion(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from needlefish._syntax import nested_code
+from needlefish._models.syntax import nested_code
 from needlefish._transformers.modules import passes_call_on
 
 

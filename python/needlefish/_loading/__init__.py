@@ -1,7 +1,4 @@
-"""Hugging Face model folders, loaded and saved.
-
-Each function imports its work when called, because importing Transformers takes seconds.
-"""
+"""Loads a checkpoint into a model of Transformers."""
 
 import os
 import warnings
@@ -11,12 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from needlefish.checkpoints._errors import located
+from needlefish._files.errors import located
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-__all__ = ["from_pretrained", "save_pretrained"]
+    from transformers import PreTrainedModel
 
 Device = torch.device | str | int
 
@@ -71,11 +66,13 @@ def from_pretrained(
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether to run Python code that the checkpoint brings.
     """
-    from needlefish.checkpoints import _folder, _load
+    # These imports wait for the call, because importing Transformers takes seconds.
+    from needlefish._files import staging
+    from needlefish._loading import load
 
     with located("from_pretrained"):
-        _folder.restore_if_torn(Path(path_or_hub_id))
-        model, notes = _load.load(
+        staging.restore_if_torn(Path(path_or_hub_id))
+        model, notes = load.load(
             path_or_hub_id,
             device=device,
             dtype=dtype,
@@ -89,51 +86,3 @@ def from_pretrained(
     for note in notes:
         warnings.warn(f"from_pretrained: {note}", stacklevel=2)
     return model
-
-
-def save_pretrained(
-    model: "PreTrainedModel",
-    folder: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    tokenizer: "PreTrainedTokenizerBase | None" = None,
-    overwrite: bool = False,
-    max_shard_bytes: int = 4 * 2**30,
-) -> str:
-    """Writes a model with quantised layers to `folder`, all or nothing. Returns the format.
-
-    What `from_pretrained` found and did not use, such as draft layers, is written too.
-
-    Float draft layers, cache scales such as `k_scale`, unused tensors and a processor's files are
-    written as they were. Quantised draft layers are written in the new format. If one cannot be
-    decoded, the folder keeps the old format, and another `format` is refused. Unknown settings stay
-    in `quantization_config`, and those that the new format cannot express go under its
-    `needlefish_unapplied` key.
-
-    Each expert's gate, up and down are stored as linear layers, except in "mxfp4". So block scales
-    that were stored fused can be saved only if no block spans gate and up. GPT-2's `Conv1D` layers
-    are stored as [N, K]. A "w16a16" layer is stored as floats, and a head is tied again.
-
-    The files are first written to a hidden `.needlefish-*` folder. An error or Ctrl-C leaves
-    `folder` as it was. If the process dies while files move, the folder has no `config.json`, and
-    the next save or load moves the old files back. A folder that exists stays the same directory.
-
-    `overwrite` removes the old checkpoint's weights, shards, indices, generation config and
-    quantisation configs. It removes the old tokenizer's or processor's files, chat templates
-    included, only if it writes new ones. Other files, such as `adapter_model.safetensors`, stay.
-
-    Args:
-        model: From `from_pretrained` or `quantize_`, on any devices.
-        folder: A new or empty one, unless `overwrite` is true.
-        format: "compressed-tensors", "gptq", "awq", "fp8", "qqq" or "mxfp4". The default is the
-            first, but "gptq" for act-order and for a group size that does not divide K, "fp8" if
-            that is the size of "-ag128", "qqq" for its two levels of scales, and "mxfp4" for a
-            gpt-oss that has only its experts quantised, in that scheme.
-        tokenizer: Saved with the model.
-        overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
-        max_shard_bytes: The size of a weights file, which is also the host memory needed.
-    """
-    from needlefish.checkpoints import _save
-
-    with located("save_pretrained"):
-        return _save.save(model, folder, format, tokenizer, overwrite, max_shard_bytes)

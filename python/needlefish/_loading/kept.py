@@ -6,17 +6,9 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._source import CONFIG, Folder
-from needlefish.checkpoints._tensors import Header, Read
-
-PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-)
+from needlefish._files.config import find_settings
+from needlefish._files.source import CONFIG, PROCESSOR_FILES, Folder
+from needlefish._files.tensors import Header, Read
 
 _ATTRIBUTE = "_kept"
 
@@ -46,7 +38,7 @@ class Kept(TypedDict):
 
 def keep(model: nn.Module, unused: Unused, source: Folder, read: Read) -> None:
     """Reads everything now, since the files may be gone or replaced by the time of saving."""
-    settings = _config.find_settings(source, source.read_json(CONFIG) or {})
+    settings = find_settings(source, source.read_json(CONFIG) or {})
     paths = {name: source.fetch(name) for name in PROCESSOR_FILES}
     vars(model)[_ATTRIBUTE] = Kept(
         tensors={name: read(header) for name, header in unused.headers.items()},

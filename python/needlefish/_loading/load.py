@@ -10,26 +10,26 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from needlefish import _own_save
-from needlefish._convert import quantize_
-from needlefish._float_experts import GATE_UP, STACKS, become_experts
-from needlefish._float_layers import accept_portable_state, is_conv1d
-from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._quantized_weight import QuantizedWeight, quantize
-from needlefish._squared_relu import SquaredRelus
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._files.errors import first_of, located
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder, open_source
+from needlefish._files.tensors import Header, Read, tensor_reader
+from needlefish._formats.common.stored import StoredLayer, decode, read_unapplied
+from needlefish._formats.compressed_tensors.bitmask import read_expanded
+from needlefish._loading.description import LayerDescription
+from needlefish._loading.kept import keep
+from needlefish._loading.parallel import Cut, Sharding, join_group
+from needlefish._loading.plan import Plan, PlannedLayer
+from needlefish._loading.planned import StoredStack
+from needlefish._loading.quantizer import LoadingConfig
+from needlefish._loading.request import checked_device, make_plan
+from needlefish._models import own_save
+from needlefish._models.convert import quantize_
+from needlefish._models.float_experts import GATE_UP, STACKS, become_experts
+from needlefish._models.float_layers import accept_portable_state, is_conv1d
+from needlefish._models.squared_relu import SquaredRelus
 from needlefish._transformers.quantizer import Deferred, remove_quantizer
-from needlefish.checkpoints import _kept
-from needlefish.checkpoints._bitmask import read_expanded
-from needlefish.checkpoints._description import LayerDescription
-from needlefish.checkpoints._errors import first_of, located
-from needlefish.checkpoints._parallel import Cut, Sharding, join_group
-from needlefish.checkpoints._plan import Plan, PlannedLayer
-from needlefish.checkpoints._quantizer import LoadingConfig
-from needlefish.checkpoints._request import checked_device, make_plan
-from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG, Folder, open_source
-from needlefish.checkpoints._stored import StoredLayer, decode, read_unapplied
-from needlefish.checkpoints._stored_stack import StoredStack
-from needlefish.checkpoints._tensors import Header, Read, tensor_reader
 
 _C_LIBRARY = ctypes.CDLL(None)
 _INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -169,13 +169,13 @@ def load(
         )
         _keep_unapplied(model, plan, read)
         if not sharding:  # A rank's share cannot be saved.
-            _kept.keep(model, plan.unused, source, read)
+            keep(model, plan.unused, source, read)
     if missing := report["missing_keys"]:  # Transformers has given them random values.
         raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
 
     model.name_or_path = model.config.name_or_path = source.name
     _finish_layers(model, plan)
-    _own_save.guard(model)
+    own_save.guard(model)
     if sharding:
         sharding.apply(model, stream.cut_keys)
     elif not plan.layers and not plan.stacks:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from needlefish._files.errors import show
 from needlefish._transformers import loading
-from needlefish.checkpoints._errors import show
 
 _TASK = re.compile(r"For[A-Z]\w+$|LMHeadModel$")
 # The auto classes of models that write text, each with the configs that it takes.

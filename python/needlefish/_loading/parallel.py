@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from needlefish._float_experts import DOWN, GATE_UP, STACKS, Rows
-from needlefish._float_layers import weight_shape
-from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._slicing import concatenate, share_of_columns
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.slicing import concatenate, share_of_columns
+from needlefish._files.errors import first_of, located
+from needlefish._loading.plan import Plan
+from needlefish._models.float_experts import DOWN, GATE_UP, STACKS, Rows
+from needlefish._models.float_layers import weight_shape
 from needlefish._transformers.loading import set_rank_count
-from needlefish.checkpoints._errors import first_of, located
-from needlefish.checkpoints._plan import Plan
 
 _GATHERED = ("colwise_gather_output", "colwise_rep")
 _SPLIT_INPUT = ("rowwise_split_input", "rowwise_rep")

@@ -9,22 +9,22 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from needlefish._float_experts import DOWN, STACKS, Form, scheme_for_experts
-from needlefish._float_layers import default_filter, is_conv1d, weight_shape
-from needlefish._scheme_facts import SchemeFacts
-from needlefish._squared_relu import SquaredRelus
-from needlefish.checkpoints import _unused
-from needlefish.checkpoints._description import Description, LayerDescription
-from needlefish.checkpoints._errors import first_of, located
-from needlefish.checkpoints._kept import Unused
-from needlefish.checkpoints._kept_settings import listed_tensors, narrow_scale_types
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._skeleton import Skeleton
-from needlefish.checkpoints._stacks import FoundStack, find_stacks
-from needlefish.checkpoints._stored import LayerTensors, Outline, Reader, StoredLayer
-from needlefish.checkpoints._stored_stack import StoredStack
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
-from needlefish.checkpoints._writer import with_any_expert
+from needlefish._core.scheme import SchemeFacts
+from needlefish._files.errors import first_of, located
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES, Header
+from needlefish._formats.common.stored import LayerTensors, Outline, Reader, StoredLayer
+from needlefish._formats.common.writer import with_any_expert
+from needlefish._formats.kept_settings import listed_tensors, narrow_scale_types
+from needlefish._loading import unused
+from needlefish._loading.description import Description, LayerDescription
+from needlefish._loading.kept import Unused
+from needlefish._loading.planned import StoredStack
+from needlefish._loading.skeleton import Skeleton
+from needlefish._loading.stacks import FoundStack, find_stacks
+from needlefish._models.float_experts import DOWN, STACKS, Form, scheme_for_experts
+from needlefish._models.float_layers import default_filter, is_conv1d, weight_shape
+from needlefish._models.squared_relu import SquaredRelus
 
 # Of every method, read or not. A model that dropped such a tensor would be wrong.
 _QUANTIZED_SUFFIX = re.compile(
@@ -167,7 +167,7 @@ class Plan:
 
     def _set_aside(self, headers: dict[str, Header], listed: set[str]) -> dict[str, Header]:
         """Takes draft layers, surplus ones and `listed` scales. Returns the other tensors."""
-        drafts, surplus = _unused.find_extra_layers(self.skeleton, headers.values())
+        drafts, surplus = unused.find_extra_layers(self.skeleton, headers.values())
         self.unused.add(*drafts)
         if surplus:
             self._problems.append(
@@ -240,7 +240,7 @@ class Plan:
         for suffix, header in tensors.items():
             if not self._add_plain(header, suffix, in_layer=layer is not None):
                 others[suffix] = header
-        if all(_unused.is_early_cache_scale(header.name) for header in others.values()):
+        if all(unused.is_early_cache_scale(header.name) for header in others.values()):
             self._add_unapplied(*others.values())
             return
         key = keys[0] if keys and not converted else path
@@ -267,9 +267,9 @@ class Plan:
             if outer := self._enclosing_layer(header.name.rpartition(".")[0]):
                 self._problems.append(f"{header}: is no part of {outer}")
                 return True
-            if _unused.is_expected(skeleton, header.name):
+            if unused.is_expected(skeleton, header.name):
                 self.unused.add(header)
-            elif _unused.is_cache_scale(header.name):
+            elif unused.is_cache_scale(header.name):
                 self._add_unapplied(header)
             elif is_quantized or (in_layer and self._reader):
                 return False
@@ -327,7 +327,7 @@ class Plan:
         tensors.untaken.pop("bias", None)
         stored = self._reader.read_layer(tensors)
         for suffix, header in list(tensors.untaken.items()):
-            if _unused.is_early_cache_scale(header.name):
+            if unused.is_early_cache_scale(header.name):
                 self._add_unapplied(tensors.untaken.pop(suffix))
         if stored is None and spare_bias is None and not tensors.untaken:
             scales = [header for suffix, header in headers.items() if suffix != "weight"]

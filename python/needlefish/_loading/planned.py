@@ -6,18 +6,18 @@ from functools import cache
 
 import torch
 
-from needlefish._float_experts import Form, joined
-from needlefish._quantized_weight import QuantizedWeight, quantize
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stored import (
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._core.slicing import in_common_form
+from needlefish._files.errors import located
+from needlefish._files.tensors import Header, Read
+from needlefish._formats.common.stored import (
     Outline,
     StoredLayer,
     Unapplied,
     plain_group_index,
     read_unapplied,
 )
-from needlefish.checkpoints._tensors import Header, Read
+from needlefish._models.float_experts import Form, joined
 
 Decode = Callable[[StoredLayer, Read], QuantizedWeight]
 
@@ -78,18 +78,6 @@ class StoredStack:
             [read_unapplied(each, read_slice) for each in layers if isinstance(each, StoredLayer)]
             for layers in self.experts
         ]
-
-
-def in_common_form(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer."""
-    if not all(SchemeFacts.of(each.scheme).prunes_weights for each in weights):
-        weights = [_with_scheme(each, each.scheme.replace("-2of4", "")) for each in weights]
-    asymmetric = next((each.scheme for each in weights if each.zero_points is not None), None)
-    return [_with_scheme(each, asymmetric or each.scheme) for each in weights]
-
-
-def _with_scheme(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
-    return weight if weight.scheme == scheme else replace(weight, scheme=scheme)
 
 
 def _slice_reader(read: Read) -> Read:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from needlefish import _own_save
-from needlefish._float_experts import STACKS
-from needlefish._module import Linear
+from needlefish._core.module import Linear
+from needlefish._models import own_save
+from needlefish._models.float_experts import STACKS
 from needlefish._transformers.quantizer import (
     QuantizationConfigMixin,
     Quantizer,
@@ -95,7 +95,7 @@ class _Quantizer(Quantizer):
 
     def is_serializable(self) -> bool:
         """Only the model's own save_pretrained asks, which would write what nothing can load."""
-        _own_save.refuse()
+        own_save.refuse()
 
     @property
     def is_trainable(self) -> bool:

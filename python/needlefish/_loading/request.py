@@ -4,18 +4,19 @@ from typing import Any
 
 import torch
 
-from needlefish._checks import require_type
-from needlefish._quantized_weight import UNQUANTIZED
-from needlefish._scheme_facts import describe_scheme
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._bitmask import join_bitmasks
-from needlefish.checkpoints._compressed_tensors import CompressedTensorsReader
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._plan import Plan
-from needlefish.checkpoints._size_limits import check_computed
-from needlefish.checkpoints._skeleton import Skeleton
-from needlefish.checkpoints._source import CONFIG, Folder
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
+from needlefish._core.checks import require_type
+from needlefish._core.quantized_weight import UNQUANTIZED
+from needlefish._core.scheme import describe_scheme
+from needlefish._files.config import find_settings
+from needlefish._files.errors import located
+from needlefish._files.source import CONFIG, Folder
+from needlefish._files.tensors import FLOAT_TYPES, Header, read_headers
+from needlefish._formats import registry
+from needlefish._formats.compressed_tensors.bitmask import join_bitmasks
+from needlefish._formats.compressed_tensors.reader import CompressedTensorsReader
+from needlefish._loading.plan import Plan
+from needlefish._loading.size_limits import check_computed
+from needlefish._loading.skeleton import Skeleton
 
 
 def make_plan(
@@ -45,8 +46,8 @@ def make_plan(
     config = source.read_json(CONFIG)
     if config is None:
         raise ValueError(f"{source.place(CONFIG)}: the file is missing")
-    settings = _config.find_settings(source, config)
-    reader = _config.make_reader(settings) if settings else None
+    settings = find_settings(source, config)
+    reader = registry.make_reader(settings) if settings else None
     is_compressed = isinstance(reader, CompressedTensorsReader) and reader.has_bitmasks
     if isinstance(reader, CompressedTensorsReader) and scheme is not None and not reader.quantizes:
         reader = None  # It is only sparse.

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from needlefish.checkpoints._errors import show
-from needlefish.checkpoints._tensors import Header
+from needlefish._files.errors import show
+from needlefish._files.tensors import Header
 
 # Transformers makes a Python object for each of these, even on the meta device.
 _MOST = {

@@ -13,19 +13,25 @@ import transformers
 from torch import nn
 from transformers import AutoConfig
 
-from needlefish._float_experts import STACKS, Form, holds_float_experts, read_form
-from needlefish._float_layers import KEPT_IN_FLOAT32, READ_BY_PARENT, is_called_linear, is_plain
+from needlefish._files.config import SETTINGS_KEYS
+from needlefish._files.errors import located
+from needlefish._files.source import CONFIG, Folder
+from needlefish._files.tensors import Header
+from needlefish._loading import size_limits
+from needlefish._loading.model_class import make_model
+from needlefish._models.float_experts import STACKS, Form, holds_float_experts, read_form
+from needlefish._models.float_layers import (
+    KEPT_IN_FLOAT32,
+    READ_BY_PARENT,
+    is_called_linear,
+    is_plain,
+)
+from needlefish._models.weight_uses import find_read_layers
 from needlefish._transformers import loading
 from needlefish._transformers.modules import is_router
-from needlefish._weight_uses import find_read_layers
-from needlefish.checkpoints import _config, _size_limits
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._model_class import make_model
-from needlefish.checkpoints._source import CONFIG, Folder
-from needlefish.checkpoints._tensors import Header
 
 # Transformers would choose another quantiser by the first, and refuse the folder by the last.
-_OVERRIDDEN = (*_config.KEYS, "transformers_weights")
+_OVERRIDDEN = (*SETTINGS_KEYS, "transformers_weights")
 # By the others it may fetch and run code.
 _UNHEEDED = re.compile(
     "|".join([*_OVERRIDDEN, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
@@ -42,13 +48,13 @@ class Skeleton:
         trust_remote_code: bool,
     ) -> None:
         with located(source.place(CONFIG)):
-            _size_limits.check_counts(values)
+            size_limits.check_counts(values)
         try:
             self.config = _make_config(source, values, trust_remote_code)
             config = copy.deepcopy(self.config)
-            with torch.device("meta"), _size_limits.bounded_building(headers.values()):
+            with torch.device("meta"), size_limits.bounded_building(headers.values()):
                 self.model = make_model(config, headers, dtype, trust_remote_code)
-        except _size_limits.TooLarge as error:
+        except size_limits.TooLarge as error:
             raise ValueError(f"{source.place(CONFIG)}: {error}") from None
         except Exception as error:  # A wrong value fails wherever the model's code meets it.
             cause = str(error).partition("\nException raised from")[0]  # Then comes a C++ stack.

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from needlefish._float_experts import DOWN, GATE_UP, Form
-from needlefish.checkpoints._skeleton import Skeleton
-from needlefish.checkpoints._stored import (
+from needlefish._files.tensors import FLOAT_TYPES, Header
+from needlefish._formats.common.stored import (
     LayerTensors,
     Reader,
     StoredLayer,
 )
-from needlefish.checkpoints._stored_stack import ExpertSlice, StoredStack
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
+from needlefish._loading.planned import ExpertSlice, StoredStack
+from needlefish._loading.skeleton import Skeleton
+from needlefish._models.float_experts import DOWN, GATE_UP, Form
 
 # The names of an expert's linear layers, by stack.
 LAYER_NAMES = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}

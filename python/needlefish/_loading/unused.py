@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from needlefish.checkpoints._skeleton import Skeleton
-from needlefish.checkpoints._tensors import Header
+from needlefish._files.tensors import Header
+from needlefish._loading.skeleton import Skeleton
 
 # Draft layers predict further tokens (MTP). They have a name of their own, or follow the last
 # layer and are counted by one of these settings.

@@ -2,7 +2,7 @@
 
 from torch.export import ExportedProgram
 
-from needlefish._checks import require_type
+from needlefish._core.checks import require_type
 from needlefish._lowering._rewrite import rewrite
 
 

@@ -6,7 +6,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from needlefish import _operators
+from needlefish._core import operators
+from needlefish._core.packed_weight import pack
 from needlefish._lowering._layers import PRODUCTS, Layer, match_layer
 from needlefish._lowering._nodes import (
     MismatchError,
@@ -20,7 +21,6 @@ from needlefish._lowering._nodes import (
 )
 from needlefish._lowering._program import Program
 from needlefish._lowering._weights import read_weight
-from needlefish._packed_weight import pack
 
 
 def rewrite(original: ExportedProgram) -> tuple[ExportedProgram, dict[str, str]]:
@@ -57,9 +57,9 @@ class _Rewriter:
         if layer.int8_x:
             y_grid = layer.y_grid or (None, 0)
             options = (layer.dtype, *self._x_grid(layer), *y_grid, layer.returns_codes)
-            y = program.add_call(_operators.edge_linear, (*shared, *options), last)
+            y = program.add_call(operators.edge_linear, (*shared, *options), last)
         else:
-            y = program.add_call(_operators.linear, (*shared, False), last)
+            y = program.add_call(operators.linear, (*shared, False), last)
         if not same_sizes(example(y).shape, example(last).shape):
             sizes = list(arguments(layer.views[-1]).values())[1]
             y = program.add_call(torch.ops.aten.view.default, (y, [*sizes[:-1], n]), last)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, narrowest, quantize
 from needlefish._lowering._nodes import MismatchError, arguments, example, operator_name, source
 from needlefish._lowering._program import Program
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, narrowest, quantize
 
 _PER_TENSOR = "quantized_decomposed.dequantize_per_tensor"
 _PER_CHANNEL = "quantized_decomposed.dequantize_per_channel"

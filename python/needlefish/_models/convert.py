@@ -7,9 +7,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from needlefish import _own_save
-from needlefish._checks import errors_of, require_type
-from needlefish._float_experts import (
+from needlefish._core.checks import errors_of, require_type
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.quantized_weight import UNQUANTIZED, narrowest, quantize
+from needlefish._core.scheme import SchemeFacts, describe_scheme
+from needlefish._models import own_save
+from needlefish._models.float_experts import (
     STACKS,
     Form,
     become_experts,
@@ -18,7 +21,7 @@ from needlefish._float_experts import (
     read_form,
     scheme_for_experts,
 )
-from needlefish._float_layers import (
+from needlefish._models.float_layers import (
     Filter,
     become_linear,
     default_filter,
@@ -27,10 +30,7 @@ from needlefish._float_layers import (
     select_layers,
     sort_layers,
 )
-from needlefish._packed_weight import PackedWeight, as_parameter, pack
-from needlefish._quantized_weight import UNQUANTIZED, narrowest, quantize
-from needlefish._scheme_facts import SchemeFacts, describe_scheme
-from needlefish._squared_relu import SquaredRelus
+from needlefish._models.squared_relu import SquaredRelus
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -116,7 +116,7 @@ def quantize_(
         become_linear(layer, packed[keys[name]], fast_accum)
         if squared_relus and SchemeFacts.of(schemes[name]).has_squared_relu:
             squared_relus.remove(name)
-    _own_save.guard(model)
+    own_save.guard(model)
     if not layers and not experts:
         warnings.warn(
             f"quantize_: changed nothing, because this {type(model).__name__} has no float layer "

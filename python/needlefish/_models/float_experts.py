@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from needlefish._activation_functions import GATED
-from needlefish._experts import Experts
-from needlefish._packed_weight import PackedWeight
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._scheme_facts import SchemeFacts
-from needlefish._slicing import interleave
+from needlefish._core.activation_functions import GATED
+from needlefish._core.experts import Experts
+from needlefish._core.packed_weight import PackedWeight
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import SchemeFacts
+from needlefish._core.slicing import interleave
 from needlefish._transformers.modules import experts_traits, follow_class_change
 
 Rows = TypeVar("Rows", Tensor, QuantizedWeight)

@@ -8,17 +8,17 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from needlefish import _portable
-from needlefish._float_experts import find_routers
-from needlefish._module import Linear
-from needlefish._packed_weight import PackedWeight
+from needlefish._core import portable
+from needlefish._core.module import Linear
+from needlefish._core.packed_weight import PackedWeight
+from needlefish._models.float_experts import find_routers
+from needlefish._models.weight_uses import find_read_layers
 from needlefish._transformers.modules import (
     follow_class_change,
     is_conv1d_class,
     is_model,
     is_plain_linear_class,
 )
-from needlefish._weight_uses import find_read_layers
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -78,8 +78,8 @@ def accept_portable_state(layer: nn.Module) -> None:
 
 # Pickles name this function: keep it importable from here.
 def _dequantize_state(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    if tensors := _portable.take_from_state(state, f"{prefix}weight"):
-        weight = _portable.decode(tensors).dequantize(layer.get_parameter("weight").dtype)
+    if tensors := portable.take_from_state(state, f"{prefix}weight"):
+        weight = portable.decode(tensors).dequantize(layer.get_parameter("weight").dtype)
         weight = weight.T.contiguous() if is_conv1d(layer) else weight
         state[f"{prefix}weight"] = weight.to(tensors["format"].device)
 

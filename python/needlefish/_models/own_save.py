@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from torch import nn
 
-from needlefish._packed_weight import PackedWeight
+from needlefish._core.packed_module import state_dict_checks
+from needlefish._core.packed_weight import PackedWeight
 from needlefish._transformers.modules import MODELING
 
 # The modules and names of the classes whose `from_pretrained` would leave such layers random.
@@ -47,3 +48,6 @@ def refuse_if_saving() -> None:
         )
         if is_saving and caller.f_globals.get("__name__") in _SAVING_MODULES:
             refuse()
+
+
+state_dict_checks.append(refuse_if_saving)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from needlefish._checks import require_type
-from needlefish._module import Linear
-from needlefish._scheme_facts import SchemeFacts
+from needlefish._core.checks import require_type
+from needlefish._core.module import Linear
+from needlefish._core.scheme import SchemeFacts
+from needlefish._models.weight_uses import used_from_outside
 from needlefish._transformers.modules import is_squared_relu
-from needlefish._weight_uses import used_from_outside
 
 
 class _ChildTracer(fx.Tracer):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from needlefish._syntax import dotted_name, names_in
+from needlefish._models.syntax import dotted_name, names_in
 
 # What a packed weight answers as a float one does.
 _FACTS = {

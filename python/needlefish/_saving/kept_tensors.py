@@ -11,14 +11,20 @@ from functools import cached_property
 
 from torch import Tensor
 
-from needlefish._float_experts import STACKS
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints import _config
-from needlefish.checkpoints._kept import Kept
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import LayerTensors, Reader, StoredLayer, decode, read_unapplied
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
-from needlefish.checkpoints._writer import ANY, SavedLayer, with_any_expert
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES, Header
+from needlefish._formats import registry
+from needlefish._formats.common.stored import (
+    LayerTensors,
+    Reader,
+    StoredLayer,
+    decode,
+    read_unapplied,
+)
+from needlefish._formats.common.writer import ANY, SavedLayer, with_any_expert
+from needlefish._loading.kept import Kept
+from needlefish._models.float_experts import STACKS
 
 _PLACE = "the loaded checkpoint"
 _CODE_SUFFIXES = ("qweight", "weight_packed", "B", "weight")
@@ -52,7 +58,7 @@ class KeptTensors:
 
     @cached_property
     def reader(self) -> Reader:
-        return _config.make_reader(Settings(self._kept["settings"], _PLACE))
+        return registry.make_reader(Settings(self._kept["settings"], _PLACE))
 
     @property
     def layers(self) -> list[SavedLayer]:

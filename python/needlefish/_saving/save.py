@@ -15,28 +15,31 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from needlefish._checks import host_tensor, require_type
-from needlefish._float_experts import holds_float_experts
-from needlefish._float_layers import is_conv1d
+from needlefish._core.checks import host_tensor, require_type
+from needlefish._core.packed_weight import PackedWeight
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._files import staging
+from needlefish._files.config import SETTINGS_KEYS
+from needlefish._files.errors import first_of, located
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from needlefish._formats import mxfp4
+from needlefish._formats.awq import AwqWriter
+from needlefish._formats.common.vllm_reading import guarded_config
+from needlefish._formats.common.writer import ANY, SavedLayer, Writer
+from needlefish._formats.compressed_tensors.writer import CompressedTensorsWriter, irregularity
+from needlefish._formats.fp8 import Fp8Writer
+from needlefish._formats.gptq import GptqWriter
+from needlefish._formats.kept_settings import saved_settings
+from needlefish._formats.qqq import GROUPED_SCHEME, QqqWriter
 from needlefish._fusion import unfused
-from needlefish._packed_weight import PackedWeight
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._loading.kept import kept_by
+from needlefish._models.float_experts import holds_float_experts
+from needlefish._models.float_layers import is_conv1d
+from needlefish._saving import transformers_reading
+from needlefish._saving.kept_tensors import KeptTensors
+from needlefish._saving.saved_experts import SavedStack, take_experts
 from needlefish._transformers import loading
 from needlefish._transformers.modules import is_router, was_conv1d
-from needlefish.checkpoints import _config, _folder, _mxfp4, _transformers_reading
-from needlefish.checkpoints._awq import AwqWriter
-from needlefish.checkpoints._compressed_tensors_writer import CompressedTensorsWriter, irregularity
-from needlefish.checkpoints._errors import first_of, located
-from needlefish.checkpoints._fp8 import Fp8Writer
-from needlefish.checkpoints._gptq import GptqWriter
-from needlefish.checkpoints._kept import PROCESSOR_FILES, kept_by
-from needlefish.checkpoints._kept_settings import saved_settings
-from needlefish.checkpoints._kept_tensors import KeptTensors
-from needlefish.checkpoints._qqq import GROUPED_SCHEME, QqqWriter
-from needlefish.checkpoints._saved_experts import SavedStack, take_experts
-from needlefish.checkpoints._source import CONFIG, GENERATION_CONFIG
-from needlefish.checkpoints._vllm_reading import guarded_config
-from needlefish.checkpoints._writer import ANY, SavedLayer, Writer
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
 
@@ -46,7 +49,7 @@ _WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
     "awq": AwqWriter,
     "fp8": Fp8Writer,
     "qqq": QqqWriter,
-    "mxfp4": _mxfp4.Mxfp4Writer,
+    "mxfp4": mxfp4.Mxfp4Writer,
 }
 
 
@@ -72,8 +75,8 @@ def save(
             "tp_plan to save it"
         )
     target = Path(folder).resolve()
-    _folder.recover(target)
-    _folder.check_target(target, overwrite)
+    staging.recover(target)
+    staging.check_target(target, overwrite)
     with unfused(model):
         return _write(model, target, format, tokenizer, overwrite, max_shard_bytes)
 
@@ -108,7 +111,7 @@ def _write(
     format, writer = make_writer(format, layers + unused.layers, float_paths)
     if format == "compressed-tensors":  # It alone has several forms for a layer.
         by_name = {
-            name: [_transformers_reading.suitable_form(model, layer) for layer in each]
+            name: [transformers_reading.suitable_form(model, layer) for layer in each]
             for name, each in by_name.items()
         }
         layers = [layer for each in by_name.values() for layer in each]
@@ -116,9 +119,9 @@ def _write(
     written = guarded_config(writer.config, layers, config.model_type)
     settings = saved_settings(written, kept["settings"], layers + unused.layers, unused.unapplied)
 
-    with _folder.staged(target, overwrite) as new:
+    with staging.staged(target, overwrite) as new:
         values = _config_values(model, config, new) | {"quantization_config": settings}
-        _transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
+        transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
         (new / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
         _write_companions(model, tokenizer, kept["files"], new)
         if _was_loaded_from(tokenizer, target):
@@ -127,7 +130,7 @@ def _write(
             _encoded(tensors | unused.plain, by_name, stacks, writer),
             (_encode(*each, writer) for each in unused.weights()),
         )
-        _folder.write_shards(new, encoded, max_shard_bytes)
+        staging.write_shards(new, encoded, max_shard_bytes)
     return format
 
 
@@ -143,7 +146,7 @@ def _required_format(
                 f"hold it, got {asked}"
             )
         return method
-    is_mxfp4 = all(ANY in each.path and each.outline.scheme == _mxfp4.SCHEME for each in layers)
+    is_mxfp4 = all(ANY in each.path and each.outline.scheme == mxfp4.SCHEME for each in layers)
     if asked is None and is_mxfp4 and model_type == "gpt_oss":
         return "mxfp4"  # Other loaders know no other for it.
     return asked
@@ -265,7 +268,7 @@ def _config_values(model: PreTrainedModel, config: Any, folder: Path) -> dict[st
     """Also writes the model's own code to `folder`, if it has any."""
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
-    for key in (*_config.KEYS, _transformers_reading.TRANSFORMERS_WEIGHTS_KEY):
+    for key in (*SETTINGS_KEYS, transformers_reading.TRANSFORMERS_WEIGHTS_KEY):
         vars(config).pop(key, None)
     loading.save_remote_code(model, folder, config)
     values: dict[str, Any] = json.loads(config.to_json_string())
@@ -293,7 +296,7 @@ def _was_loaded_from(tokenizer: Any, folder: Path) -> bool:
 
 def _keep_vocabulary(old: Path, new: Path) -> None:
     """For a tokenizer that is saved where it was loaded, so that its other files are not stale."""
-    for name in _folder.VOCABULARY_FILES:
+    for name in staging.VOCABULARY_FILES:
         if (old / name).is_file() and not (new / name).exists():
             shutil.copyfile(old / name, new / name)
 
@@ -320,7 +323,7 @@ def _encoded(
 ) -> Iterator[dict[str, torch.Tensor]]:
     addresses = set()
     for name, tensor in tensors.items():
-        if name in stacks and isinstance(writer, _mxfp4.Mxfp4Writer):
+        if name in stacks and isinstance(writer, mxfp4.Mxfp4Writer):
             yield stacks[name].fused(layers[name][0], writer)
         elif name in stacks:
             yield from (_encode(*each, writer) for each in stacks[name].per_expert(layers[name]))

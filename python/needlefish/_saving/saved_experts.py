@@ -10,16 +10,23 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from needlefish._experts import Experts
-from needlefish._float_experts import DOWN, GATE_UP, STACKS, Form, holds_float_experts, read_form
-from needlefish._packed_weight import PackedExperts
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
-from needlefish._slicing import concatenate
+from needlefish._core.experts import Experts
+from needlefish._core.packed_weight import PackedExperts
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._core.slicing import concatenate
+from needlefish._files.errors import located
+from needlefish._formats.common.stored import Unapplied
+from needlefish._formats.common.writer import ANY, SavedLayer, Writer
+from needlefish._loading.stacks import LAYER_NAMES, NUMBERED_NAMES
+from needlefish._models.float_experts import (
+    DOWN,
+    GATE_UP,
+    STACKS,
+    Form,
+    holds_float_experts,
+    read_form,
+)
 from needlefish._transformers import loading
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stacks import LAYER_NAMES, NUMBERED_NAMES
-from needlefish.checkpoints._stored import Unapplied
-from needlefish.checkpoints._writer import ANY, SavedLayer, Writer
 
 
 @dataclass(frozen=True)

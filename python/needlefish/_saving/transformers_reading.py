@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from needlefish._float_experts import DOWN, holds_float_experts
-from needlefish._float_layers import is_conv1d
+from needlefish._formats.common.writer import ANY, SavedLayer
+from needlefish._loading.stacks import LAYER_NAMES, NUMBERED_NAMES
+from needlefish._models.float_experts import DOWN, holds_float_experts
+from needlefish._models.float_layers import is_conv1d
 from needlefish._transformers import loading
 from needlefish._transformers.modules import was_conv1d
-from needlefish.checkpoints._stacks import LAYER_NAMES, NUMBERED_NAMES
-from needlefish.checkpoints._writer import ANY, SavedLayer
 
 # Transformers takes this setting for the name of the weights' file, and shows it in its error.
 TRANSFORMERS_WEIGHTS_KEY = "transformers_weights"

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from needlefish.checkpoints._config import find_settings, make_reader
-from needlefish.checkpoints._source import open_source
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, read_headers
+from needlefish._files.config import find_settings
+from needlefish._files.source import open_source
+from needlefish._files.tensors import FLOAT_TYPES, Header, read_headers
+from needlefish._formats.registry import make_reader
 
 _METHODS = ("gptq", "awq", "compressed-tensors", "fp8")
 

@@ -77,7 +77,7 @@ class NeedlefishConfig(QuantizationConfig):
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-        from needlefish import set_batch_invariant
+        from needlefish._core.invariance import set_batch_invariant
         from needlefish._vllm._experts import experts_method
         from needlefish._vllm._linear import linear_method
 

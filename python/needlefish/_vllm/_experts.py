@@ -10,15 +10,14 @@ from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from needlefish._experts import expert_block
-from needlefish._packed_weight import pack
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._slicing import interleave, share_of_columns
+from needlefish._core.experts import expert_block
+from needlefish._core.packed_weight import pack
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.slicing import in_common_form, interleave, share_of_columns
+from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, add_placeholders, refuse_scales
 from needlefish._vllm._packed import PackedStore
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stored_stack import in_common_form
 
 Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from vllm.logger import init_logger
 
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._files.errors import located
+from needlefish._files.tensors import FLOAT_TYPES, Header
+from needlefish._formats.common.stored import LayerTensors, Reader, decode, plain_group_index
+from needlefish._formats.compressed_tensors.bitmask import join_bitmasks, read_expanded
 from needlefish._vllm._checkpoint import Source
-from needlefish.checkpoints._bitmask import join_bitmasks, read_expanded
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stored import LayerTensors, Reader, decode, plain_group_index
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
 
 logger = init_logger("vllm.needlefish")  # vLLM shows only loggers below its own.
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
-from needlefish import _blas, _operators
-from needlefish._invariance import is_batch_invariant
-from needlefish._packed_weight import pack
-from needlefish._quantized_weight import UNQUANTIZED, QuantizedWeight
-from needlefish._slicing import concatenate, difference, share_of_columns
+from needlefish._core import blas, operators
+from needlefish._core.invariance import is_batch_invariant
+from needlefish._core.packed_weight import pack
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._core.slicing import concatenate, difference, share_of_columns
+from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
 from needlefish._vllm._inbox import (
@@ -24,7 +25,6 @@ from needlefish._vllm._inbox import (
     refuse_scales,
 )
 from needlefish._vllm._packed import PackedStore
-from needlefish.checkpoints._errors import located
 
 ShardId = str | int | tuple[int, ...] | None
 
@@ -100,10 +100,10 @@ class NeedlefishLinearMethod(LinearMethodBase):
         outputs, first = [], 0
         for packed, layout, n in self._operands:
             part = None if bias is None else bias[first : first + n]
-            if layout in _blas.TYPES:
-                outputs.append(_blas.linear(x, packed, layout, n, part, None))
+            if layout in blas.TYPES:
+                outputs.append(blas.linear(x, packed, layout, n, part, None))
             else:
-                outputs.append(_operators.linear_forward(x, packed, layout, n, part, None, False))
+                outputs.append(operators.linear_forward(x, packed, layout, n, part, None, False))
             first += n
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 

@@ -3,7 +3,7 @@
 import torch
 from vllm.config import get_current_vllm_config
 
-from needlefish._packed_weight import PackedWeight
+from needlefish._core.packed_weight import PackedWeight
 from needlefish._vllm._inbox import not_loaded
 
 

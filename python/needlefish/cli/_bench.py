@@ -1,6 +1,5 @@
 """`needlefish bench`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,41 +7,21 @@ from typing import Annotated
 
 import torch
 import typer
-from rich import box
-from rich.table import Column, Table
 
-from needlefish._invariance import is_batch_invariant, set_batch_invariant
-from needlefish.cli import _options, _results
-from needlefish.cli._machine import device_name
-from needlefish.cli._measure import Models, Shape, measure
-from needlefish.cli._peer_table import print_peers
-from needlefish.cli._peers import LIBRARIES, Task
-from needlefish.cli._plot import check_can_plot, plot
-from needlefish.cli._results import Report, Result
-from needlefish.cli._rivals import Rivals
-from needlefish.cli._variant import Variant
+from needlefish._bench import results
+from needlefish._bench.machine import device_name
+from needlefish._bench.measure import measure
+from needlefish._bench.peers import LIBRARIES, Task
+from needlefish._bench.plot import check_can_plot, plot
+from needlefish._bench.results import Report
+from needlefish._bench.rivals import Rivals
+from needlefish._bench.shapes import MODELS, Models, choose_models, parse_batches
+from needlefish._bench.tables import print_report
+from needlefish._bench.variant import Variant
+from needlefish._core.invariance import is_batch_invariant, set_batch_invariant
+from needlefish.cli import _options
 
-
-def _llama_block(
-    hidden: int, key_value: int, intermediate: int, ranks: int = 1
-) -> dict[str, Shape]:
-    """One rank's share under tensor parallelism, which splits N and then K."""
-    return {
-        "qkv": Shape((hidden + 2 * key_value) // ranks, hidden),
-        "o": Shape(hidden, hidden // ranks),
-        "gate_up": Shape(2 * intermediate // ranks, hidden),
-        "down": Shape(hidden, intermediate // ranks),
-    }
-
-
-MODELS = {
-    "llama-3.2-1b": _llama_block(2048, 512, 8192),
-    "llama-3-8b": _llama_block(4096, 1024, 14336),
-    "llama-3-70b-tp8": _llama_block(8192, 1024, 28672, ranks=8),
-    "llama-3-70b": _llama_block(8192, 1024, 28672),
-}
 _DEFAULT_SCHEME = "w4a16-g128"
-_DEFAULT_MODEL = {"cpu": "llama-3.2-1b", "cuda": "llama-3-8b"}
 _DEFAULT_BATCHES = {"cpu": "1,8,64", "cuda": "1,16,32,64,128,256,1024,4096"}
 
 
@@ -130,9 +109,9 @@ def bench(
         kinds = (scheme, scale_dtype, act_order, quantized_input, fast_accum, batch_invariant)
         if any((*kinds, dtype, model, n, k, m, device, back_to_back, peers, peer, json_path)):
             raise ValueError("--load times nothing, so it goes only with --plot")
-        reports = [report for path in load for report in _results.load(path)]
+        reports = [report for path in load for report in results.load(path)]
         for report in reports:
-            _print(report)
+            print_report(_options.plain_console(), report)
     else:
         target = _options.choose_device(device)
         for option, is_on in (("--back-to-back", back_to_back), ("--fast-accum", fast_accum)):
@@ -144,35 +123,21 @@ def bench(
             Variant.checked(name, scale_type, act_order, x_type, quantized_input, fast_accum)
             for name in scheme or [_DEFAULT_SCHEME]
         ]
-        models = _choose_models(model, n, k, target)
-        batches = _parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m)
+        models = choose_models(model, n, k, target)
+        batches = parse_batches(_DEFAULT_BATCHES[target.type] if m is None else m)
         libraries = _choose_libraries(peers, peer)
         reports = []
         for variant in variants:
             with _invariance(batch_invariant):
                 report = _run(models, batches, variant, target, x_type, back_to_back, libraries)
             reports.append(report)
-            _print(reports[-1])
+            print_report(_options.plain_console(), reports[-1])
             if json_path is not None:  # Each time, so that a later failure loses nothing.
-                _results.save(reports, json_path)
+                results.save(reports, json_path)
 
     if plot_path is not None:
         plot(reports, plot_path)
     _fail_if_wrong(reports)
-
-
-def _choose_models(
-    names: list[str] | None, n: int | None, k: int | None, device: torch.device
-) -> Models:
-    if n is None and k is None:
-        names = names or [_DEFAULT_MODEL[device.type]]
-        for name in names:
-            if name not in MODELS:
-                raise ValueError(f"--model must be one of {', '.join(MODELS)}, got {name!r}")
-        return {name: MODELS[name] for name in names}
-    if n is None or k is None or names:
-        raise ValueError(f"give --model, or both --n and --k, got model={names}, n={n}, k={k}")
-    return {f"N = {n}, K = {k}": {"linear": Shape(n, k)}}
 
 
 def _choose_libraries(everyone: bool, names: list[str] | None) -> list[str]:
@@ -180,12 +145,6 @@ def _choose_libraries(everyone: bool, names: list[str] | None) -> list[str]:
         if name not in LIBRARIES:
             raise ValueError(f"--peer must be one of {', '.join(LIBRARIES)}, got {name!r}")
     return names or (list(LIBRARIES) if everyone else [])
-
-
-def _parse_batches(text: str) -> list[int]:
-    if not re.fullmatch(r"[1-9][0-9]{0,17}(, ?[1-9][0-9]{0,17})*", text):
-        raise ValueError(f"--m must be positive integers between commas, got {text!r}")
-    return sorted({int(part) for part in text.split(",")})
 
 
 @contextmanager
@@ -209,7 +168,7 @@ def _run(
 ) -> Report:
     task = Task(variant.scheme, device, dtype, variant.quantized_input, variant.fast_accum)
     rivals = Rivals(libraries, task, variant.act_order)
-    results = _options.progress(
+    timed = _options.progress(
         measure(models, batches, variant, device, dtype, back_to_back=back_to_back, rivals=rivals),
         f"Timing {variant.scheme}",
         total=len(batches) * sum(map(len, models.values())),
@@ -222,47 +181,11 @@ def _run(
         dtype=_options.type_name(dtype),
         back_to_back=back_to_back,
         torch_version=str(torch.__version__),
-        results=list(results),
+        results=list(timed),
         quantized_input=variant.quantized_input,
         fast_accum=variant.fast_accum,
         batch_invariant=is_batch_invariant(),
         peer_notes=rivals.notes,
-    )
-
-
-def _print(report: Report) -> None:
-    console = _options.plain_console()
-    method = ", back to back" if report.back_to_back else ""
-    headings = ("M", "layer", "µs", "GB/s", "TFLOP/s", "error", "dense µs", "speed-up")
-    for model in report.models:
-        title = f"{model}: {report.label}, {report.dtype} activations, {report.device}{method}"
-        console.print(title, soft_wrap=True)
-        columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
-        table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
-        for layers in report.by_m(model).values():
-            for result in layers:
-                table.add_row(*_cells(result))
-            if len(layers) > 1:
-                table.add_row(*_cells(_results.total(layers)), style="bold", end_section=True)
-        console.print(table)
-        if report.peer_notes:
-            print_peers(console, report, model)
-    for note in report.peer_notes:
-        console.print(note, soft_wrap=True)
-    if not all(r.cold and all(peer.cold for peer in r.peers) for r in report.results):
-        console.print("Weights this small may have stayed in a cache.")
-
-
-def _cells(result: Result) -> tuple[str, ...]:
-    return (
-        str(result.m),
-        result.layer,
-        f"{result.microseconds:.1f}",
-        f"{result.gigabytes_per_second:.1f}",
-        f"{result.teraflops:.{3 if result.teraflops < 1 else 1}f}",
-        f"{result.error:.1e}" if result.correct else "WRONG",
-        f"{result.dense_microseconds:.1f}",
-        f"{result.speed_up:.2f}",
     )
 
 

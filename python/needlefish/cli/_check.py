@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from needlefish._scheme_facts import describe_scheme
+from needlefish._core.scheme import describe_scheme
 from needlefish.cli import _layer_table, _options, _quality
 from needlefish.cli._models import Checkpoint
 

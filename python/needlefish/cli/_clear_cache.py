@@ -1,6 +1,6 @@
 """`needlefish clear-cache`."""
 
-from needlefish._library import ops
+from needlefish._core.library import ops
 
 
 def clear_cache() -> None:

@@ -10,12 +10,13 @@ import torch
 import typer
 
 import needlefish
-from needlefish._library import ops
-from needlefish._packed_weight import linear, pack, quantize_activations
-from needlefish._quantized_weight import quantize
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.cli import _machine, _options
-from needlefish.cli._reference import Reference
+from needlefish._bench import machine
+from needlefish._bench.reference import Reference
+from needlefish._core.library import ops
+from needlefish._core.packed_weight import linear, pack, quantize_activations
+from needlefish._core.quantized_weight import quantize
+from needlefish._core.scheme import SchemeFacts
+from needlefish.cli import _options
 
 _SCHEMES = ("w4a16-g128", "w4a8-g128", "wfp8afp8", "w8a8-2of4")  # Each kind of instruction.
 _SHAPE = (2048, 2048)
@@ -34,7 +35,7 @@ def doctor() -> None:
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     _show("PyTorch", f"{torch.__version__}, built {build}")
 
-    _show("CPU", _machine.device_name(torch.device("cpu")))
+    _show("CPU", machine.device_name(torch.device("cpu")))
     _show("  can run", ops._instruction_sets())
     healthy = _probe("  kernels", partial(_run_kernels, "cpu"))
 
@@ -101,7 +102,7 @@ def _run_scheme(scheme: str, device: torch.device) -> Iterator[str]:
     weight, reference = pack(quantized, device), Reference(quantized, device)
     for m in _BATCHES[device.type]:
         x = torch.randn((m, _SHAPE[1]), generator=generator).to(device, dtype)
-        outputs, configuration = [linear(x, weight)], _machine.configuration(weight, m)
+        outputs, configuration = [linear(x, weight)], machine.configuration(weight, m)
         if SchemeFacts.of(scheme).quantizes_activations:
             tokens = quantize_activations(x, weight)
             accuracy = reference.check_quantized(x, tokens, outputs, configuration)

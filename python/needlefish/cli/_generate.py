@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from needlefish._convert import pack_output_head
+from needlefish._bench.machine import device_name
+from needlefish._core.scheme import describe_scheme
 from needlefish._fusion import join_layers
-from needlefish._scheme_facts import describe_scheme
+from needlefish._models.convert import pack_output_head
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._errors import failing_as
-from needlefish.cli._machine import device_name
 from needlefish.cli._models import Checkpoint, name_layers
 
 

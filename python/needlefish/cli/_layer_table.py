@@ -9,7 +9,7 @@ from itertools import groupby
 
 import torch
 
-from needlefish.checkpoints._description import Description, LayerDescription
+from needlefish._loading.description import Description, LayerDescription
 from needlefish.cli import _options
 from needlefish.cli._terminal import escape, one_line
 

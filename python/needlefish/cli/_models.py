@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from needlefish._experts import Experts
-from needlefish._module import Linear
-from needlefish.checkpoints import from_pretrained
-from needlefish.checkpoints._errors import first_of, located
+from needlefish._core.experts import Experts
+from needlefish._core.module import Linear
+from needlefish._files.errors import first_of, located
+from needlefish._loading import from_pretrained
 from needlefish.cli._errors import failing_as
 from needlefish.cli._options import DEFAULT_SCHEME
 from needlefish.cli._terminal import report
@@ -36,8 +36,8 @@ class Checkpoint:
     ) -> None:
         import transformers
 
-        from needlefish.checkpoints._request import make_plan
-        from needlefish.checkpoints._source import open_source
+        from needlefish._files.source import open_source
+        from needlefish._loading.request import make_plan
 
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from needlefish._library import ops
+from needlefish._core.library import ops
 
 Item = TypeVar("Item")
 

@@ -7,12 +7,12 @@ from typing import Annotated
 import torch
 import typer
 
-from needlefish import _quantized_weight
-from needlefish._float_experts import GATE_UP
-from needlefish._scheme_facts import describe_scheme
-from needlefish.checkpoints import save_pretrained
-from needlefish.checkpoints._description import Description
-from needlefish.checkpoints._errors import located
+from needlefish._core import quantized_weight
+from needlefish._core.scheme import describe_scheme
+from needlefish._files.errors import located
+from needlefish._loading.description import Description
+from needlefish._models.float_experts import GATE_UP
+from needlefish._saving import save_pretrained
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
@@ -66,13 +66,13 @@ def quantize(
 
 
 def _weight_bytes(out: Path) -> int:
-    from needlefish.checkpoints._folder import weight_files
+    from needlefish._files.staging import weight_files
 
     return sum((out / name).stat().st_size for name in weight_files(out))
 
 
 def _check_folder(model: str, out: Path, overwrite: bool) -> None:
-    from needlefish.checkpoints._folder import check_target, is_empty, recover
+    from needlefish._files.staging import check_target, is_empty, recover
 
     if out.exists() and not out.is_dir():
         raise ValueError(f"quantize: OUT must be a folder, got the file {out}")
@@ -86,8 +86,8 @@ def _check_folder(model: str, out: Path, overwrite: bool) -> None:
 
 def _check_format(format: str | None, description: Description) -> None:
     """Offers the writer a blank layer of each shape, so that it refuses before the download."""
-    from needlefish.checkpoints._save import make_writer
-    from needlefish.checkpoints._writer import SavedLayer
+    from needlefish._formats.common.writer import SavedLayer
+    from needlefish._saving.save import make_writer
 
     blanks: dict[object, SavedLayer] = {}
     for layer in description.layers:
@@ -97,7 +97,7 @@ def _check_format(format: str | None, description: Description) -> None:
         if layer.experts and layer.path.endswith(GATE_UP):
             n //= 2  # Gate and up are saved apart.
         if (layer.scheme, n, k) not in blanks:
-            weight = _quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme)
+            weight = quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme)
             blanks[layer.scheme, n, k] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
         make_writer(format, list(blanks.values()), [])

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from needlefish._float_experts import GATE_UP, Form
+from needlefish._core.library import ops
+from needlefish._core.scheme import describe_scheme
+from needlefish._core.slicing import share_forms
 from needlefish._fusion._plan import possible_fusions
-from needlefish._library import ops
-from needlefish._scheme_facts import describe_scheme
-from needlefish._slicing import share_forms
+from needlefish._models.float_experts import GATE_UP, Form
 from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
 
 if TYPE_CHECKING:
-    from needlefish.checkpoints._plan import Plan, PlannedLayer, PlannedStack
-    from needlefish.checkpoints._stored import Outline, StoredLayer
+    from needlefish._formats.common.stored import Outline, StoredLayer
+    from needlefish._loading.plan import Plan, PlannedLayer, PlannedStack
 
 _Kernel = tuple[str, str, str]  # Its entry, text and target.
 _Call = tuple["Outline", str | None, bool]  # A weight, its activation, and whether it is an expert.

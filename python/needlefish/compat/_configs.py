@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish.compat._affine import MappingType, choose_qparams_affine, quantize_affine
 from needlefish.compat._checks import Checks
 from needlefish.compat._quads import QUAD, two_largest_magnitudes

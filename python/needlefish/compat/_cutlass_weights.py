@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._fields import unpack_fields
 from needlefish.compat._quads import QUAD

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from needlefish._library import ops
+from needlefish._core.library import ops
 
 HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 16

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish.compat import _in_place
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._in_place import HALVES, Product

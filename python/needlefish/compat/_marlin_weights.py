@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish.compat._checks import FLOATS, INT32, Checks
 from needlefish.compat._marlin_24 import SPARSE_TILE_INPUTS, check_meta, expand_codes
 from needlefish.compat._marlin_packing import check_permutation, tiled_sizes, unpack_in_order

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from needlefish import _own_save
-from needlefish._checks import errors_of
-from needlefish._float_layers import become_linear, select_layers
-from needlefish._packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.checks import errors_of
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._models import own_save
+from needlefish._models.float_layers import become_linear, select_layers
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._configs import Config
 from needlefish.compat._quads import QUAD, two_largest_magnitudes
@@ -79,7 +79,7 @@ def _convert(
 
     for name, layer in layers.items():
         become_linear(layer, packed[keys[name]], config._fast_accum)
-    _own_save.guard(model)
+    own_save.guard(model)
     if device is not None:
         model.to(device)
 

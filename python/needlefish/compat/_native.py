@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._packed_weight import linear, pack
-from needlefish._quantized_weight import QuantizedWeight
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.packed_weight import linear, pack
+from needlefish._core.quantized_weight import QuantizedWeight
 
 
 def multiply(x: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from needlefish._library import ops
+from needlefish._core.library import ops
 
 
 @dataclass(frozen=True)

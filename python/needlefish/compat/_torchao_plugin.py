@@ -8,9 +8,9 @@ from torchao.quantization.transform_module import (  # type: ignore[import-untyp
     register_quantize_module_handler,
 )
 
-from needlefish._checks import require_type
-from needlefish._convert import quantize_
-from needlefish._scheme_facts import describe_scheme
+from needlefish._core.checks import require_type
+from needlefish._core.scheme import describe_scheme
+from needlefish._models.convert import quantize_
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 import typer
 
 import needlefish as nf
-from needlefish.cli import _timing
+from needlefish._bench import timing
 
 BLOCK_FP8 = "wfp8afp8-b128x128-ag128"
 SMALL = {"model": ["deepseek-v3"], "experts": 9, "hidden": 256, "inner": 128, "tokens": "5"}
@@ -18,10 +18,10 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def experts(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    monkeypatch.setattr(_timing, "_CPU_MICROSECONDS", 0)
-    monkeypatch.setattr(_timing, "_MIN_CPU_CALLS", 2)
-    monkeypatch.setattr(_timing, "MAX_COPIES", 2)
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    monkeypatch.setattr(timing, "_CPU_MICROSECONDS", 0)
+    monkeypatch.setattr(timing, "_MIN_CPU_CALLS", 2)
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
     return importlib.import_module("experts")
 
 

@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import needlefish as nf
-from needlefish.cli import _reference, _timing
-from needlefish.cli._variant import Variant
+from needlefish._bench import timing
+from needlefish._bench.reference import _CHUNK_ELEMENTS, Reference
+from needlefish._bench.variant import Variant
 from reference import exact_weight
 
 CPU = torch.device("cpu")
@@ -56,7 +57,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(_timing, "_capture_stream", lambda device: None)
+    monkeypatch.setattr(timing, "_capture_stream", lambda device: None)
     return state
 
 
@@ -66,7 +67,7 @@ def contenders():
 
 
 def test_the_spacer_and_the_launch_are_subtracted(gpu):
-    first, second = _timing.time_on_gpu(contenders(), CPU, back_to_back=False)
+    first, second = timing.time_on_gpu(contenders(), CPU, back_to_back=False)
     assert (first.microseconds, second.microseconds) == pytest.approx((10, 25))
     assert [y[0].item() for y in first.outputs] == [0, 1, 4, 9, 16, 25, 36] * 3
     kernels = [node[0].overloadpacket for node in gpu.graphs[1].nodes]
@@ -74,28 +75,28 @@ def test_the_spacer_and_the_launch_are_subtracted(gpu):
 
 
 def test_back_to_back_has_no_spacer(gpu):
-    _, timing = _timing.time_on_gpu(contenders(), CPU, back_to_back=True)
-    assert timing.microseconds == pytest.approx(25 + LAUNCH_MICROSECONDS / 16)
+    _, timed = timing.time_on_gpu(contenders(), CPU, back_to_back=True)
+    assert timed.microseconds == pytest.approx(25 + LAUNCH_MICROSECONDS / 16)
 
 
 def test_outputs_that_replays_never_write_stay_poisoned(gpu):
     stale = torch.zeros(2)
-    (timing,) = _timing.time_on_gpu([[lambda: stale]], CPU, back_to_back=False)
-    assert timing.outputs[0].isnan().all()
+    (timed,) = timing.time_on_gpu([[lambda: stale]], CPU, back_to_back=False)
+    assert timed.outputs[0].isnan().all()
 
 
 def test_copies_of_a_packed_weight_are_distinct_and_pass_the_rotated_size(monkeypatch):
     weight = nf.pack(nf.quantize(torch.randn(64, 128), "w4a16"))
-    monkeypatch.setattr(_timing, "ROTATED_BYTES", 5 * weight.nbytes)
-    assert len({copy._bytes.data_ptr() for copy in _timing.cold_copies(weight)}) == 6
+    monkeypatch.setattr(timing, "ROTATED_BYTES", 5 * weight.nbytes)
+    assert len({copy._bytes.data_ptr() for copy in timing.cold_copies(weight)}) == 6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_check_sees_one_lost_group_of_one_channel_in_a_late_output(dtype, monkeypatch):
-    monkeypatch.setitem(_reference._CHUNK_ELEMENTS, "cpu", 2 * 28672)
+    monkeypatch.setitem(_CHUNK_ELEMENTS, "cpu", 2 * 28672)
     torch.manual_seed(0)
     quantized = nf.quantize(torch.randn(5, 28672) * 0.02, "w4a16-g128-zp")
-    reference = _reference.Reference(quantized, CPU)
+    reference = Reference(quantized, CPU)
     assert torch.equal(reference.dense(torch.float32), quantized.dequantize())
 
     x = torch.randn(16, 28672).to(dtype)
@@ -123,7 +124,7 @@ def test_the_check_allows_folding_only_where_it_is_done_and_still_sees_a_lost_gr
     scheme, fast_accum, k
 ):
     quantized = nf.quantize(torch.randn(3, k) * 0.02, scheme)
-    reference = _reference.Reference(quantized, CPU)
+    reference = Reference(quantized, CPU)
     x = torch.randn(128, k)
     tokens = nf.quantize_activations(x, nf.pack(quantized))
     right = on_tensor_cores(quantized, tokens, fast_accum)
@@ -141,7 +142,7 @@ def test_the_check_allows_folding_only_where_it_is_done_and_still_sees_a_lost_gr
 @pytest.mark.parametrize("scheme", ["w4a4", "w8a8-azp", "w8a8-as-azp", "wfp8afp8-ag128"])
 def test_the_check_sees_a_wrong_quantiser_even_if_the_product_follows_it(scheme):
     quantized = Variant(scheme, torch.float16, False).random_weight(4, 200, torch.Generator())
-    reference, weight = _reference.Reference(quantized, CPU), nf.pack(quantized)
+    reference, weight = Reference(quantized, CPU), nf.pack(quantized)
     x = torch.randn(3, 200)
 
     def is_correct(tokens):
@@ -165,7 +166,7 @@ def test_the_reference_decodes_every_scheme(scheme, act_order, device):
     weight = variant.random_weight(9, 200, torch.Generator(device).manual_seed(0))
     weights = [weight, replace(weight, channel_scales=torch.rand(9), channel_scales_divide=False)]
     for each in weights:
-        dense = _reference.Reference(each, torch.device(device)).dense(torch.float64)
+        dense = Reference(each, torch.device(device)).dense(torch.float64)
         assert torch.equal(dense.cpu(), exact_weight(each))
 
 
@@ -180,7 +181,7 @@ def test_a_variant_has_scales_that_need_their_type_and_shuffled_whole_groups(sca
 
 def test_the_check_allows_for_weights_that_underflow():
     values = torch.logspace(-7, -3, 100)[:, None]
-    reference = _reference.Reference(nf.quantize(values, "wfp8a16"), CPU)
+    reference = Reference(nf.quantize(values, "wfp8a16"), CPU)
     x = torch.tensor([[1000.0]], dtype=torch.float16)
     y = (x.float() @ reference.dense(torch.float16).float().T).half()
     assert [each.correct for each in reference.check(x, [y], [y * 1.02])] == [True, False]

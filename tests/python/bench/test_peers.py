@@ -11,15 +11,14 @@ import torch
 
 import needlefish as nf
 from command_line import run
-from needlefish.cli import _rivals, _timing
-from needlefish.cli._bench import MODELS
-from needlefish.cli._measure import Shape
-from needlefish.cli._peers import LIBRARIES, Task, TorchInt4
-from needlefish.cli._peers._deep_gemm import by_columns
-from needlefish.cli._peers._humming import _words
-from needlefish.cli._peers._pytorch_codes import TorchFp8, TorchInt8
-from needlefish.cli._reference import Reference
-from needlefish.cli._variant import Variant
+from needlefish._bench import rivals, timing
+from needlefish._bench.peers import LIBRARIES, Task, TorchInt4
+from needlefish._bench.peers.deep_gemm import by_columns
+from needlefish._bench.peers.humming import _words
+from needlefish._bench.peers.pytorch_codes import TorchFp8, TorchInt8
+from needlefish._bench.reference import Reference
+from needlefish._bench.shapes import MODELS, Shape
+from needlefish._bench.variant import Variant
 
 CPU = torch.device("cpu")
 NEEDS_VNNI = pytest.mark.skipif(
@@ -51,10 +50,10 @@ ON_A_GPU = {
 @pytest.fixture(autouse=True)
 def quick_timing(monkeypatch):
     for name in ("_CPU_MICROSECONDS", "_BURST_MICROSECONDS", "_PAUSE_SECONDS"):
-        monkeypatch.setattr(_timing, name, 0)
-    monkeypatch.setattr(_timing, "MAX_COPIES", 2)
-    monkeypatch.setattr(_timing, "_BURSTS", 2)
-    monkeypatch.setattr(_rivals, "_HOPELESS", math.inf)
+        monkeypatch.setattr(timing, name, 0)
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
+    monkeypatch.setattr(timing, "_BURSTS", 2)
+    monkeypatch.setattr(rivals, "_HOPELESS", math.inf)
     monkeypatch.setitem(MODELS, "tiny", {"up": Shape(64, 384), "down": Shape(32, 128)})
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, several take milliseconds to meet.
@@ -147,7 +146,7 @@ def test_we_are_timed_alone_if_all_cannot_run_together(bench, monkeypatch):
     def exhausted(contenders):
         raise torch.OutOfMemoryError("no memory")
 
-    monkeypatch.setattr(_timing, "time_in_bursts", exhausted)
+    monkeypatch.setattr(timing, "time_in_bursts", exhausted)
     report = bench("--peer", "pytorch")
     assert [(result["correct"], result["peers"]) for result in report["results"]] == [
         (True, [])
@@ -165,7 +164,7 @@ def test_a_wrong_peer_is_never_the_best(bench, monkeypatch, factor):
 
 
 def test_a_hopeless_peer_is_left_out_of_larger_m_with_a_line(bench, monkeypatch):
-    monkeypatch.setattr(_rivals, "_HOPELESS", 0)
+    monkeypatch.setattr(rivals, "_HOPELESS", 0)
     report = bench("--peer", "pytorch")
     assert [names(result) for result in report["totals"]] == [["PyTorch int4"], []]
     assert "as slow at a smaller M (tiny up at M = 5; tiny down at M = 5)" in report["text"]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from needlefish.cli._bench import MODELS
-from needlefish.cli._results import PeerResult, Report, Result, save
+from needlefish._bench.results import PeerResult, Report, Result, save
+from needlefish._bench.shapes import MODELS
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "tables.py"
+SCRIPT = Path(__file__).parents[3] / "benchmarks" / "tables.py"
 
 
 def report_of(scheme, bits_a_weight, quantized_input=False):

@@ -8,18 +8,18 @@ import torch
 
 import needlefish as nf
 from command_line import run
-from needlefish.cli import _doctor, _measure, _timing
-from needlefish.cli._bench import MODELS
-from needlefish.cli._measure import Shape
-from needlefish.cli._variant import Variant
+from needlefish._bench import measure, timing
+from needlefish._bench.shapes import MODELS, Shape
+from needlefish._bench.variant import Variant
+from needlefish.cli import _doctor
 
 SMALL_LAYER = ("--n", "33", "--k", "232", "--device", "cpu")
 
 
 @pytest.fixture(autouse=True)
 def quick_timing(monkeypatch):
-    monkeypatch.setattr(_timing, "_CPU_MICROSECONDS", 0)
-    monkeypatch.setattr(_timing, "MAX_COPIES", 3)
+    monkeypatch.setattr(timing, "_CPU_MICROSECONDS", 0)
+    monkeypatch.setattr(timing, "MAX_COPIES", 3)
 
 
 def spoil_one_element(x, weight, **options):
@@ -103,7 +103,7 @@ def test_bench_times_the_quantiser_unless_told_not_to(quantized_input, device, m
         calls.add((type(x), fast_accum))
         return nf.linear(x, weight, fast_accum=fast_accum)
 
-    monkeypatch.setattr(_measure, "linear", spy)
+    monkeypatch.setattr(measure, "linear", spy)
     fast_accum = device == "cuda"
     options = ["--quantized-input"] * quantized_input + ["--fast-accum"] * fast_accum
     layer = ("-n", "33", "-k", "232", "-m", "3,300", "--device", device)
@@ -119,7 +119,7 @@ def test_bench_is_invariant_only_while_it_times(device, monkeypatch):
         modes.add(nf.is_batch_invariant())
         return nf.linear(x, weight)
 
-    monkeypatch.setattr(_measure, "linear", spy)
+    monkeypatch.setattr(measure, "linear", spy)
     layer = ("-n", "33", "-k", "232", "-m", "3,300", "--device", device)
     assert ", batch invariant, " in run("bench", *layer, "--batch-invariant").out
     assert modes == {True}
@@ -177,7 +177,7 @@ def test_bench_plots_saved_reports_and_keeps_their_text(tmp_path):
 )
 @pytest.mark.parametrize("scheme", ["w4a16-g128", "w4a4"])
 def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil, scheme):
-    monkeypatch.setattr(_measure, "linear", spoil)
+    monkeypatch.setattr(measure, "linear", spoil)
     path = tmp_path / "report.json"
     output = run("bench", *SMALL_LAYER, "--scheme", scheme, "--m", "5", "--json", path, status=1)
     assert "WRONG" in output.out

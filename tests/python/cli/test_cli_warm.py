@@ -13,8 +13,8 @@ import needlefish as nf
 from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight, vectors
 from command_line import run
 from expert_files import Mixture
-from needlefish._library import ops
-from needlefish._slicing import concatenate, interleave
+from needlefish._core.library import ops
+from needlefish._core.slicing import concatenate, interleave
 from needlefish.cli import _models, _warm
 from reference import group_size
 

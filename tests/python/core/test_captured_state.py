@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import needlefish as nf
-from needlefish import _captures
+from needlefish._core import captures
 from problems import capture
 
 KINDS = ["layer", "experts", "fused"]
@@ -57,7 +57,7 @@ class HostGraph:
         self.model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
         self.x, self.y = x, model(x)
         weights = (each for each in model.parameters() if isinstance(each, nf.PackedWeight))
-        _captures._addresses.update(each._bytes.data_ptr() for each in weights)
+        captures._addresses.update(each._bytes.data_ptr() for each in weights)
 
     def replay(self):
         self.y.copy_(self.model(self.x))
@@ -66,7 +66,7 @@ class HostGraph:
 @pytest.fixture
 def record(device, monkeypatch):
     """Captures a model's call, and returns the graph and its output."""
-    monkeypatch.setattr(_captures, "_addresses", set())
+    monkeypatch.setattr(captures, "_addresses", set())
     if device == "cuda":
         return lambda model, x: capture(lambda: model(x))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", HostGraph)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish._refusals import raising_value_errors
+from needlefish._core.refusals import raising_value_errors
 from operands import random_weight
 from problems import ops
 

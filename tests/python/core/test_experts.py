@@ -100,9 +100,9 @@ def test_each_expert_has_its_own_act_order(scheme):
     ]
     check_grouped(experts, [2, 20, 1])
     assert nf.pack(experts).unpack() == experts
-    for_gpu, layout = nf._packed_weight._pack_experts(experts, "cuda")
+    for_gpu, layout = nf._core.packed_weight._pack_experts(experts, "cuda")
     rows = for_gpu[:, : torch.ops.needlefish._packed_bytes(layout)]
-    assert [nf._operators.unpack(row, layout) for row in rows] == experts
+    assert [nf._core.operators.unpack(row, layout) for row in rows] == experts
 
 
 def test_the_number_of_threads_changes_no_bit(request):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import needlefish as nf
-from needlefish import _blas
-from needlefish._packed_weight import _wrap
+from needlefish._core import blas
+from needlefish._core.packed_weight import _wrap
 
 each_weight_type = pytest.mark.parametrize(
     "weight_type", [torch.float32, torch.float16, torch.bfloat16], ids=str
@@ -54,7 +54,7 @@ def test_the_bits_survive_moving_and_saving(device, weight_type):
 def test_the_gpu_form_runs_on_any_device():
     weight, x, bias = torch.randn(9, 20).bfloat16(), torch.randn(3, 20), torch.randn(9)
     q = nf.quantize(weight, "w16a16")
-    packed, layout = _blas.pack(q)
+    packed, layout = blas.pack(q)
     rows = _wrap(packed, q.shape, layout, q.scheme, weight.dtype)
     assert rows.unpack() == q
     check_product(nf.linear(x, rows, bias, "relu"), x, weight, bias)
@@ -69,7 +69,7 @@ def test_the_gpu_form_runs_on_any_device():
 
 
 def gpu_form(weight):
-    packed, layout = _blas.pack(nf.quantize(weight, "w16a16"))
+    packed, layout = blas.pack(nf.quantize(weight, "w16a16"))
     return _wrap(packed, weight.shape, layout, "w16a16", weight.dtype)
 
 

@@ -6,7 +6,7 @@ from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
 import needlefish as nf
-from needlefish._activation_functions import GATED
+from needlefish._core.activation_functions import GATED
 from problems import problem
 from reference import GATE_FACTORS, activated, unit_roundoff
 

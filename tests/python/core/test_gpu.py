@@ -28,8 +28,8 @@ def first_call_inside_a_capture():
 
 
 def run_alone(function, **variables):
-    folder = str(Path(__file__).parent)
-    code = f"import sys; sys.path.insert(0, {folder!r}); import test_gpu; "
+    folders = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "support")]
+    code = f"import sys; sys.path[:0] = {folders!r}; import test_gpu; "
     code += f"test_gpu.{function.__name__}()"
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, check=True, timeout=120

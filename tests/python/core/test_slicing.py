@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish._slicing import concatenate, interleave
+from needlefish._core.slicing import concatenate, interleave
 from operands import ROADS, SCHEMES, random_weight, random_x
 from problems import Problem
 from reference import activation_element

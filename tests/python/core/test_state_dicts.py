@@ -14,7 +14,7 @@ import needlefish as nf
 from operands import DECODERS, ROADS, SCHEMES, random_weight
 from problems import problem
 
-GOLDEN = Path(__file__).parent / "data" / "portable_v1.safetensors"
+GOLDEN = Path(__file__).parents[1] / "data" / "portable_v1.safetensors"
 
 
 def model_of(q, device="cpu", bias=None):

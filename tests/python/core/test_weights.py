@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish._quantized_weight import from_operands
+from needlefish._core.quantized_weight import from_operands
 from operands import DECODERS, SCHEMES, random_weight
 from problems import ops
 from reference import (

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import regex
 
-from needlefish.checkpoints._patterns import Patterns
+from needlefish._files.patterns import Patterns
 
 PIECES = ["1", "2", "12", "a", r"\.", ".", ".*", r"\d", r"\d+", "[^.]+", "$", "(1|a)", "(?:2)"]
 PIECES += ["1?", "2*", "1{2}", "[12]", "|", "(1|2)?", "(?!1)", r"\x31"]

@@ -13,11 +13,12 @@ from transformers.initialization import no_init_weights
 
 import needlefish as nf
 from checkpoint_files import quantized_layers, vectors
-from needlefish.checkpoints import _config, _stored
-from needlefish.checkpoints._qqq import QqqWriter
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._tensors import Header
-from needlefish.checkpoints._writer import SavedLayer
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import Header
+from needlefish._formats import registry
+from needlefish._formats.common import stored as _stored
+from needlefish._formats.common.writer import SavedLayer
+from needlefish._formats.qqq import QqqWriter
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -59,7 +60,7 @@ def test_single_layers_decode_exactly_and_encode_to_the_same_bytes(file, count, 
             if key.startswith(f"{name}.")
         }
         layer = _stored.LayerTensors(name, name, ["Linear"], expected.shape, headers)
-        stored = _config.make_reader(Settings(settings_of(file, case), file)).read_layer(layer)
+        stored = registry.make_reader(Settings(settings_of(file, case), file)).read_layer(layer)
         weight, note = _stored.decode(stored, lambda header: tensors[header.name])
         assert (layer.untaken, note) == ({}, None), name
         weight = nf.pack(weight, device).unpack()
@@ -79,7 +80,7 @@ def test_qqq_decodes_multiplies_and_encodes_to_the_same_bytes(case, group_size, 
     }
     layer = _stored.LayerTensors(case, case, ["Linear"], (128, 256), headers)
     settings = Settings({"quant_method": "qqq", "wbits": 4, "group_size": group_size}, "qqq")
-    stored = _config.make_reader(settings).read_layer(layer)
+    stored = registry.make_reader(settings).read_layer(layer)
     weight, _ = _stored.decode(stored, lambda header: tensors[header.name])
     assert layer.untaken == {}
 

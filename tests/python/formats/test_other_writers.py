@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:from_pretrained", "ignore:.*against ..fp4 weights"),
 ]
 
-WRITTEN = Path(__file__).parent / "data/written"  # By `make written-checkpoints`.
+WRITTEN = Path(__file__).parents[1] / "data/written"  # By `make written-checkpoints`.
 CT = "compressed-tensors"
 
 

@@ -75,7 +75,7 @@ def ranks(root):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, Path(__file__).with_name("sharded_rank.py"), root]
+    command = [sys.executable, Path(__file__).parents[1] / "support/sharded_rank.py", root]
     processes = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r}) for r in "01"]
     try:
         assert [process.wait(timeout=900) for process in processes] == [0, 0]

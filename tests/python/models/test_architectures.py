@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn import functional
 
 import needlefish as nf
-from needlefish._float_layers import become_linear
-from needlefish._weight_uses import find_read_layers
-from needlefish.checkpoints._request import make_plan
-from needlefish.checkpoints._size_limits import bounded_building
-from needlefish.checkpoints._source import open_source
+from needlefish._files.source import open_source
+from needlefish._loading.request import make_plan
+from needlefish._loading.size_limits import bounded_building
+from needlefish._models.float_layers import become_linear
+from needlefish._models.weight_uses import find_read_layers
 from tiny_models import make_lossless, run, tiny_model
 
 pytestmark = pytest.mark.usefixtures("_one_thread")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import needlefish as nf
-from needlefish._convert import pack_output_head
+from needlefish._models.convert import pack_output_head
 from needlefish.compat import torchao
 from reference import expect
 

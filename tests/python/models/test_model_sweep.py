@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish._float_layers import is_called_linear
+from needlefish._models.float_layers import is_called_linear
 from tiny_models import ARCHITECTURES, run, tiny_model
 
 pytestmark = [pytest.mark.usefixtures("_one_thread"), pytest.mark.filterwarnings("ignore")]

@@ -22,9 +22,11 @@ from checkpoint_files import (
     quantized_layers,
     vectors,
 )
-from needlefish.checkpoints import _bitmask, _config, _stored
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._tensors import Header
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import Header
+from needlefish._formats import registry
+from needlefish._formats.common import stored as _stored
+from needlefish._formats.compressed_tensors import bitmask
 from reference import kept
 
 pytestmark = [
@@ -312,10 +314,10 @@ def test_the_golden_layers_decode_exactly(device):
         cases = json.loads(opened.metadata()["cases"])
         types = {name: opened.get_slice(name).get_dtype() for name in tensors}
     headers = {k: Header(k, "", "", types[k], tuple(t.shape)) for k, t in tensors.items()}
-    headers = _bitmask.join_bitmasks(headers)
+    headers = bitmask.join_bitmasks(headers)
 
     def read(header):
-        return _bitmask.read_expanded(lambda stored: tensors[stored.name], header)
+        return bitmask.read_expanded(lambda stored: tensors[stored.name], header)
 
     assert len(cases) == 5
     for name, case in cases.items():
@@ -332,7 +334,7 @@ def test_the_golden_layers_decode_exactly(device):
             group |= {"weights": {"type": "float", "strategy": "channel"}, "format": None}
             settings["sparsity_config"] = case
         layer = _stored.LayerTensors(name, name, ["Linear"], expected.shape, own)
-        stored = _config.make_reader(Settings(settings, name)).read_layer(layer)
+        stored = registry.make_reader(Settings(settings, name)).read_layer(layer)
         weight, note = _stored.decode(stored, read)
         assert (layer.untaken, note, weight.scheme[-5:]) == ({}, None, "-2of4"), name
         weight = nf.pack(weight, device).unpack()

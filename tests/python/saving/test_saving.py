@@ -29,14 +29,14 @@ from checkpoint_files import (
     quantized_layers,
     random_weight,
 )
-from needlefish._convert import pack_output_head
-from needlefish.checkpoints import _folder
+from needlefish._files import staging
+from needlefish._models.convert import pack_output_head
 from needlefish.compat import torchao
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
 CT = "compressed-tensors"
-SAVED_V1 = Path(__file__).parent / "data/saved_v1"
+SAVED_V1 = Path(__file__).parents[1] / "data/saved_v1"
 FINGERPRINTS = json.loads((SAVED_V1 / "fingerprints.json").read_text())
 
 
@@ -241,7 +241,7 @@ def test_the_old_folder_stays_whole_if_the_process_dies(exists, occupied):
     model, before = nf.quantize_(float_model(), "w8a16"), contents(occupied)
     target = occupied if exists else occupied.parent / "new"
     save = partial(nf.save_pretrained, model, target, overwrite=True, max_shard_bytes=20_000)
-    assert is_killed(save, _folder, "save_file", call=1)
+    assert is_killed(save, staging, "save_file", call=1)
     visible = {k: v for k, v in contents(occupied).items() if ".needlefish-" not in str(k)}
     assert (visible, target.exists()) == (before, exists)
 
@@ -253,14 +253,14 @@ def test_a_save_that_is_stopped_leaves_nothing(fault, exists, occupied, monkeypa
     expected, before, save_file = (
         logits(model),
         sorted(occupied.parent.rglob("*")),
-        _folder.save_file,
+        staging.save_file,
     )
 
     def stop_after(*arguments, **options):
         save_file(*arguments, **options)
         raise fault
 
-    monkeypatch.setattr(_folder, "save_file", stop_after)
+    monkeypatch.setattr(staging, "save_file", stop_after)
     target = occupied if exists else occupied.parent / "new"
     with pytest.raises(fault):
         nf.save_pretrained(model, target, overwrite=True, max_shard_bytes=20_000)
@@ -360,9 +360,9 @@ def test_recovery_leaves_a_running_save_and_links_alone(tmp_path):
     (folder / ".needlefish-abcdefgh-old").symlink_to(elsewhere)
     with pytest.raises(ValueError, match=r"config\.json: .*killed.*\.needlefish-abcdefgh-old"):
         nf.from_pretrained(folder)
-    with _folder.staged(folder, overwrite=False) as new:
+    with staging.staged(folder, overwrite=False) as new:
         (new / "config.json").write_text("{}")
-        _folder.recover(folder)
+        staging.recover(folder)
     assert (folder / "config.json").read_text() == "{}"
     assert (elsewhere / "notes").read_text() == "mine"
 
@@ -427,13 +427,13 @@ def test_a_folder_that_exists_stays_the_same_directory(tmp_path, monkeypatch):
 
 
 def test_a_file_that_appears_during_the_save_is_not_overwritten(tmp_path, monkeypatch):
-    save_file = _folder.save_file
+    save_file = staging.save_file
 
     def intrude(*arguments, **options):
         save_file(*arguments, **options)
         (tmp_path / "config.json").write_text("theirs")
 
-    monkeypatch.setattr(_folder, "save_file", intrude)
+    monkeypatch.setattr(staging, "save_file", intrude)
     with pytest.raises(FileExistsError):
         nf.save_pretrained(nf.quantize_(float_model(), "w8a16"), tmp_path)
     assert contents(tmp_path) == {tmp_path / "config.json": b"theirs"}

@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import save_file
 
 import needlefish as nf
-from needlefish.checkpoints._request import make_plan
-from needlefish.checkpoints._source import open_source
+from needlefish._files.source import open_source
+from needlefish._loading.request import make_plan
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 LLAMA = {

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import needlefish as nf
 from expert_files import TOKENS, logits
-from needlefish.checkpoints import _load
+from needlefish._loading import load
 
 
 def error_of(call):
@@ -28,7 +28,7 @@ def observe(folder, options):
         packed.append(nf.pack(*arguments))
         return packed[-1]
 
-    _load.pack = pack
+    load.pack = pack
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.cli._peers._peer import BLOCK, Peer, Product, Task, compilers
+from needlefish._bench.peers.peer import BLOCK, Peer, Product, Task, compilers
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
 
 _FP4_SCALES = {"nvfp4": "float8e4m3", "mxfp4": "float8e8m0"}
 _TENSOR_NAMES = ("weight", "weight_scale", "zero_point", "weight_scale_2")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.cli._peers._peer import Peer, Product, Task
+from needlefish._bench.peers.peer import Peer, Product, Task
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
 
 _FLOAT_ARITHMETIC, _INT8_ARITHMETIC = 1, 4  # Its accuracy levels.
 

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._scheme_facts import SchemeFacts
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import SchemeFacts
 
 Product = Callable[..., Tensor]
 BLOCK = 128  # The side of the only blocks of scales that any peer takes.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from needlefish._activations import QuantizedActivations
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.cli._peers._peer import BLOCK, Peer, Product, Task
+from needlefish._bench.peers.peer import BLOCK, Peer, Product, Task
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.quantized_weight import QuantizedWeight
 
 
 def _has_bytes_on_both_sides(task: Task) -> bool:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from needlefish._scheme_facts import describe_scheme
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import LayerTensors, StoredLayer, Unapplied
-from needlefish.checkpoints._tensors import FLOAT_TYPES
-from needlefish.checkpoints._writer import SavedLayer
+from needlefish._core.scheme import describe_scheme
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES
+from needlefish._formats.common.stored import LayerTensors, StoredLayer, Unapplied
+from needlefish._formats.common.writer import SavedLayer
 
 STATIC_TYPES = (*FLOAT_TYPES, "I8", "U8", "I32", "F8_E4M3")
 

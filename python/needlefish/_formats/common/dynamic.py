@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from needlefish.checkpoints._patterns import Patterns
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import LayerTensors
+from needlefish._files.patterns import Patterns
+from needlefish._files.settings import Settings
+from needlefish._formats.common.stored import LayerTensors
 
 Rule = TypeVar("Rule")
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
 
-from needlefish._library import ops
-from needlefish._quantized_weight import QuantizedWeight, from_operands
-from needlefish._scheme_facts import SchemeFacts, describe_scheme
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import QuantizedWeight, from_operands
+from needlefish._core.scheme import SchemeFacts, describe_scheme
+from needlefish._files.errors import located
+from needlefish._files.tensors import FLOAT_TYPES, Header, Read
 
 Shape = tuple[int, ...]
 

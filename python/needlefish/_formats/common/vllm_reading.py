@@ -8,7 +8,7 @@ a setting that vLLM refuses and that other readers, our plugin among them, accep
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from needlefish.checkpoints._writer import ANY, SavedLayer
+from needlefish._formats.common.writer import ANY, SavedLayer
 
 REASON_KEY = "needlefish_vllm_would_misread"
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish._scheme_facts import SchemeFacts
-from needlefish.checkpoints._schemes import split_suffix
-from needlefish.checkpoints._stored import Outline, Unapplied, plain_group_index
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import SchemeFacts
+from needlefish._formats.common.schemes import split_suffix
+from needlefish._formats.common.stored import Outline, Unapplied, plain_group_index
 
 Value = TypeVar("Value", bound=Hashable)
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from needlefish._library import ops
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stored import LayerTensors
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header, Read
+from needlefish._core.library import ops
+from needlefish._files.errors import located
+from needlefish._files.tensors import FLOAT_TYPES, Header, Read
+from needlefish._formats.common.stored import LayerTensors
 
 FORMAT = "sparse-24-bitmask"
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from needlefish._scheme_facts import describe_scheme
-from needlefish.checkpoints import _bitmask
-from needlefish.checkpoints._activations import STATIC_TYPES, take_inputs, take_outputs
-from needlefish.checkpoints._errors import show
-from needlefish.checkpoints._patterns import Patterns
-from needlefish.checkpoints._schemes import SUFFIXES, scheme_name
-from needlefish.checkpoints._settings import Settings
-from needlefish.checkpoints._stored import (
+from needlefish._core.scheme import describe_scheme
+from needlefish._files.errors import show
+from needlefish._files.patterns import Patterns
+from needlefish._files.settings import Settings
+from needlefish._files.tensors import FLOAT_TYPES, Header
+from needlefish._formats.common.activations import STATIC_TYPES, take_inputs, take_outputs
+from needlefish._formats.common.schemes import SUFFIXES, scheme_name
+from needlefish._formats.common.stored import (
     LayerTensors,
     Layout,
     Outline,
     StoredLayer,
     with_squeezed,
 )
-from needlefish.checkpoints._tensors import FLOAT_TYPES, Header
+from needlefish._formats.compressed_tensors import bitmask
 
 # Our own: by group, the end of the scheme that its dense codes are to have.
 SUFFIXES_KEY = "needlefish_scheme_suffixes"
@@ -115,7 +115,7 @@ class CompressedTensorsReader:
             # Pruning shows in the tensors' shapes. The other method adds constants to the model.
             experts.word("method", allowed=("prune",), default=None)
         sparsity = settings.section("sparsity_config") or Settings({}, settings.place)
-        sparse_formats = ("dense", _bitmask.FORMAT)
+        sparse_formats = ("dense", bitmask.FORMAT)
         self.has_bitmasks = (
             sparsity.word("format", allowed=sparse_formats, default="dense") != "dense"
         )

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from needlefish._quantized_weight import QuantizedWeight
-from needlefish.checkpoints._activations import input_settings, input_tensors
-from needlefish.checkpoints._compressed_tensors import (
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.errors import located
+from needlefish._formats.common.activations import input_settings, input_tensors
+from needlefish._formats.common.stored import Layout, encode
+from needlefish._formats.common.writer import ANY, SavedLayer, as_pattern, commonest
+from needlefish._formats.compressed_tensors.reader import (
     FIRST_STREAM_RELEASE,
     FP4_FORMATS,
     SUFFIXES_KEY,
 )
-from needlefish.checkpoints._errors import located
-from needlefish.checkpoints._stored import Layout, encode
-from needlefish.checkpoints._writer import ANY, SavedLayer, as_pattern, commonest
 
 _HEADS = ("lm_head", "embed_out")
 

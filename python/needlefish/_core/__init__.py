@@ -1,0 +1,1 @@
+"""Weights, operators and modules. This package knows nothing of checkpoints or Transformers."""

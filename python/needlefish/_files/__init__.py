@@ -1,0 +1,1 @@
+"""A checkpoint's files: where they are, their settings and tensors, and writing them safely."""

@@ -1,0 +1,1 @@
+"""The checkpoint formats, which `registry` lists. They know nothing of Transformers."""

@@ -1,0 +1,1 @@
+"""The format of the compressed-tensors package, which llm-compressor writes."""
