@@ -1,0 +1,51 @@
+"""The module that stands in for `nn.Linear`."""
+
+from typing import Any
+
+import torch
+
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.checks import require_type
+from needlefish._core.packed_module import PackedModule
+from needlefish._core.packed_weight import PackedWeight, as_parameter, linear
+
+
+class Linear(PackedModule):
+    """`y = x Wᵀ + b` with a packed weight. Its state dict holds the portable form.
+
+    The layer has `weight`, `bias`, `fast_accum`, `in_features` and `out_features`. The weight is a
+    frozen parameter. The layer moves, copies and pickles as any module does.
+    """
+
+    _weight_names = ("weight",)
+    weight: PackedWeight
+    bias: torch.nn.Parameter | None
+    fast_accum: bool = False  # Passed to `linear`.
+
+    def __init__(
+        self, weight: PackedWeight, bias: torch.Tensor | None = None, *, fast_accum: bool = False
+    ) -> None:
+        super().__init__()
+        require_type("Linear", "weight", weight, PackedWeight)
+        require_type("Linear", "fast_accum", fast_accum, bool)
+        if weight.dim() != 2:
+            raise ValueError(f"Linear: weight must be [N, K], got {list(weight.shape)}")
+        self.weight = as_parameter(weight)
+        self._register_bias("bias", bias, weight)
+        self.out_features, self.in_features = weight.shape
+        self.fast_accum = fast_accum
+
+    def forward(self, input: torch.Tensor | QuantizedActivations) -> torch.Tensor:
+        # Module.__getattr__ would take a tenth of the call. A parametrised bias still needs it.
+        parameters: dict[str, Any] = self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        return linear(input, parameters["weight"], bias, fast_accum=self.fast_accum)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, scheme={self.weight.scheme!r}"
+        ) + (", fast_accum=True" if self.fast_accum else "")
+
+
+torch.serialization.add_safe_globals([Linear])

@@ -1,0 +1,476 @@
+"""A weight laid out for one device, and the product with it."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.compiler import is_exporting
+
+from needlefish._core import blas, operators, portable
+from needlefish._core.activations import QuantizedActivations
+from needlefish._core.captures import newly_allocated
+from needlefish._core.checks import require_type
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.scheme import describe_scheme
+from needlefish._core.slicing import require_alike
+
+aten = torch.ops.aten
+
+
+class PackedWeight(Tensor):
+    """A quantised [N, K] weight in its device's private layout. `pack` makes one.
+
+    It is a tensor so that it can be a module's frozen parameter: it moves, copies, pickles and
+    compiles, but takes part in no arithmetic other than `linear`. Its dtype is only a label, for
+    models that read it: one PackedWeight serves every type of x.
+
+    `.scheme` is its scheme. `.to()` between the CPU and a GPU repacks it. `F.linear` accepts it,
+    and other arithmetic raises `NotImplementedError`. `torch.empty_like` gives the same layout or,
+    from the meta device, the layout that `quantize` would give a weight of its dtype.
+
+    `copy_` needs the same shape and layout. It cannot be traced, so it breaks a compiled graph. A
+    backward pass raises if `copy_` or `load_state_dict` has overwritten the weight since the
+    forward pass.
+    """
+
+    _bytes: Tensor  # uint8 [nbytes]
+    _layout: str  # One of blas.TYPES, or else for C++ to parse.
+    _scheme: str
+    _n: int  # shape[-2], without the cost of __torch_function__.
+    _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
+
+    def __new__(cls, weight: "PackedWeight", requires_grad: bool = False) -> "PackedWeight":
+        """Returns an alias of `weight`. Accelerate rebuilds parameters with this call."""
+        require_type("PackedWeight", "weight", weight, PackedWeight)
+        return weight._with_bytes(weight._bytes).requires_grad_(requires_grad)
+
+    def __init__(self, weight: "PackedWeight", requires_grad: bool = False) -> None:
+        pass
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that it takes on its device."""
+        return self._bytes.numel()
+
+    def element_size(self) -> float:  # type: ignore[override]
+        """The mean bytes of a weight, so that its product with `numel()` is still `nbytes`."""
+        return self.nbytes / self.numel()
+
+    def unpack(self) -> QuantizedWeight:
+        """Returns what was packed, bit for bit."""
+        if self._layout in blas.TYPES:
+            return blas.unpack(self._bytes, self._layout, self._n)
+        return operators.unpack(self._bytes, self._layout)
+
+    def requires_grad_(self, mode: bool = True) -> "PackedWeight":
+        """Does nothing, so that `model.requires_grad_()` thaws only what can learn."""
+        return self
+
+    # The base class would reach for a storage, which a wrapper does not have.
+    def share_memory_(self) -> "PackedWeight":
+        self._bytes.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._bytes.is_shared())
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # The base class would take the new tensor's shape and type, and keep the old bytes.
+        raise TypeError("PackedWeight: data cannot be assigned; use copy_, or replace the weight")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"PackedWeight({self._scheme!r}, shape={tuple(self.shape)}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        copy = self._with_bytes(newly_allocated(self._bytes.clone()))
+        return as_parameter(copy) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # The empty tensor carries the dtype and the device, where `map_location` can change it.
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        parts = [portable.encode(part) for part in unpack_parts(self)]
+        checksums = [portable.checksum(part) for part in parts]
+        if isinstance(self, PackedExperts):
+            return _unpickle_experts, (parts, checksums, like, is_parameter)
+        return _unpickle, (parts[0], checksums[0], like, is_parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, torch.dtype]]:
+        return ["_bytes"], (self._layout, self._scheme, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: Mapping[str, Tensor],
+        context: tuple[str, str, torch.dtype],
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> "PackedWeight":
+        return _wrap(inner["_bytes"], shape, *context)
+
+    # Defining this also keeps nn.TransformerEncoderLayer off its fused path, which reads weights.
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.nn.functional.linear:
+            return _functional_linear(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if func.overloadpacket is aten.to:  # Arrives whole only in inference mode.
+            return func.decompose(*args, **kwargs)
+        if func in _HANDLERS:
+            return _HANDLERS[func](*args, **kwargs)
+        raise NotImplementedError(
+            f"a PackedWeight can be moved, copied and given to linear, got {func}. Use "
+            "unpack().dequantize() for its values, or have quantize_'s filter skip this layer"
+        )
+
+    def _converted(self, convert: Callable[[Tensor], Any]) -> "PackedWeight":
+        """`convert(self)` as a parameter: the same one for all layers that share this weight."""
+        last = self._last_conversion
+        if last is not None and last[0] is convert and (shared := last[1]()) is not None:
+            return shared
+        converted = as_parameter(convert(self))
+        self._last_conversion = (convert, weakref.ref(converted))
+        return converted
+
+    def _with_bytes(self, packed: Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
+        return _wrap(packed, self.shape, self._layout, self._scheme, dtype or self.dtype)
+
+
+class PackedExperts(PackedWeight):
+    """[E, N, K], whose bytes have a row for each expert. Rows end in padding."""
+
+    def unpack(self) -> list[QuantizedWeight]:  # type: ignore[override]
+        return list(unpack_parts(self))
+
+    def __getitem__(self, expert: SupportsIndex) -> PackedWeight:  # type: ignore[override]
+        """Shares its memory."""
+        if not hasattr(expert, "__index__"):
+            raise TypeError(f"PackedWeight: an index must be one integer, got {expert!r}")
+        count, index = self.shape[0], expert.__index__()
+        if not -count <= index < count:
+            raise IndexError(f"PackedWeight: there are {count} experts, got the index {index}")
+        packed = self._bytes[index, : ops._packed_bytes(self._layout)]
+        return _wrap(packed, self.shape[1:], self._layout, self._scheme, self.dtype)
+
+    def __iter__(self) -> Iterator[PackedWeight]:
+        return (self[expert] for expert in range(self.shape[0]))
+
+
+def pack(
+    weight: QuantizedWeight | Sequence[QuantizedWeight],
+    device: torch.device | str | int = "cpu",
+    dtype: torch.dtype | None = None,
+) -> PackedWeight:
+    """Lays `weight` out for `device`. A list of experts, of one scheme and shape, gives [E, N, K].
+
+    `dtype` labels the result. It defaults to the scales' type, or bfloat16 if that has 8 bits.
+
+    A list holds up to 4096 experts. They must also agree on the type of their scales and on which
+    optional fields they have, but each has its own `group_index` and static scales. `packed[e]` is
+    one expert, which `linear` takes. It shares the memory, so `packed[e].copy_(...)` replaces that
+    expert. `unpack()` returns the list.
+    """
+    is_list = isinstance(weight, list | tuple)
+    parts: Any = weight if is_list else [weight]
+    if not parts:
+        raise ValueError("pack: there must be at least one expert, got an empty list")
+    for part in parts:
+        require_type("pack", "each expert" if is_list else "weight", part, QuantizedWeight)
+    first: QuantizedWeight = parts[0]
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
+    if is_list:
+        packed, layout = _pack_experts(parts, device.type)
+    elif first.scheme == UNQUANTIZED and device.type == "cuda":
+        packed, layout = blas.pack(first)
+    else:
+        packed, layout = ops._pack(*first._operands(), device.type)
+    shape = (len(parts), *first.shape) if is_list else first.shape
+    default = first.scales.dtype if first.scales.element_size() > 1 else torch.bfloat16
+    return _wrap(newly_allocated(packed.to(device)), shape, layout, first.scheme, dtype or default)
+
+
+def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
+    """One expert at a time, or the weight itself."""
+    if isinstance(weight, PackedExperts):
+        return (expert.unpack() for expert in weight)
+    return iter([weight.unpack()])
+
+
+def linear(
+    x: Tensor | QuantizedActivations,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    fast_accum: bool = False,
+) -> Tensor:
+    """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
+
+    "swiglu" is `silu(gate) * up`. "geglu" and "geglu_tanh" are `gelu(gate) * up`, in the erf and
+    the tanh form. "swiglu_clamped" is gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with the
+    gate at most 7 and up within ±7.
+
+    The CPU uses PyTorch's threads. A GPU uses the current stream and PyTorch's allocator. Sparse
+    and nested tensors raise `NotImplementedError`.
+
+    Args:
+        x: [..., K] with any strides: float16, bfloat16, or on the CPU float32. The weight's
+            scheme says whether it is quantised first, unless it comes quantised.
+        weight: On x's device.
+        bias: [N], of x's type.
+        activation: "relu", "silu" or "gelu" (the erf form). Or a gated one that gives
+            [..., N / 2], from the gate in even rows of the weight and up in odd ones: "swiglu",
+            "geglu", "geglu_tanh" or "swiglu_clamped". "none" is the same as None.
+        fast_accum: With 8-bit activations on a GPU, gives up precision for speed. Long FP8 sums
+            stay in the tensor cores, and the group scales of any int4 weight may be folded.
+    """
+    # At small M this function takes longer than the kernel, so the checks make no Python call.
+    if not (
+        isinstance(x, Tensor)
+        and isinstance(weight, PackedWeight)
+        and (bias is None or isinstance(bias, Tensor))
+        and (activation is None or isinstance(activation, str))
+        and (fast_accum is False or fast_accum is True)
+    ):
+        if not isinstance(x, QuantizedActivations):
+            require_type("linear", "x", x, Tensor)
+        require_type("linear", "weight", weight, PackedWeight)
+        if bias is not None:
+            require_type("linear", "bias", bias, Tensor)
+        if activation is not None:
+            require_type("linear", "activation", activation, str)
+        require_type("linear", "fast_accum", fast_accum, bool)
+        assert isinstance(x, QuantizedActivations)
+        return _linear_codes(x, weight, bias, activation, fast_accum)
+    if weight._layout in blas.TYPES:
+        return blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
+    # As `may_need_grad`, without the call.
+    if forward_ad._current_level >= 0:
+        operators.refuse_tangents(x, bias)
+    needs_grad = is_grad_enabled() and (
+        x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    operator = operators.linear if needs_grad or is_exporting() else operators.linear_forward
+    return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
+
+
+def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivations:
+    """Quantises x as `linear(x, weight)` would, so that several layers can share the work.
+
+    Any layer with the same K, activation type and activation options takes the result in place of
+    x. On a GPU, the scales of "-ag128" are column-major: call `.contiguous()` if you need rows.
+
+    A code is `round(x * (1 / scale)) + zero_point`, clamped to the range of the codes. Each step is
+    in float32, with ties to even, and every device makes the same bits. A dynamic scale is the
+    largest magnitude over the highest code. With "-azp" it is the token's range, zero included,
+    over the range of the codes. A scale is at least 2⁻¹²⁶, so a token of zeros gives the bias.
+
+    With "-a2of4" the codes include their zeros. A tie goes to the first of a pair of columns, and
+    then to one column from each pair. With "-relu2", relu(x)² is rounded to x's type, and the two
+    survivors are chosen from relu(x). A layer refuses codes that differ from it on "-relu2".
+    """
+    require_type("quantize_activations", "x", x, Tensor)
+    require_type("quantize_activations", "weight", weight, PackedWeight)
+    _refuse_rows("quantize_activations", weight)
+    if forward_ad._current_level >= 0:
+        operators.refuse_tangents(x)
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        x = operators.autocast(x, torch.get_autocast_dtype(device_type))
+    source = None
+    if (is_grad_enabled() and x.requires_grad) or is_exporting():
+        source, x = x, x.detach()
+    tokens = operators.quantize_activations(x, weight._bytes, weight._layout)
+    is_squared = weight.scheme.endswith("-relu2")
+    return QuantizedActivations(*tokens, x.dtype, _source=source, _is_squared=is_squared)
+
+
+def as_parameter(weight: PackedWeight) -> PackedWeight:
+    if isinstance(weight, torch.nn.Parameter):
+        return weight
+    return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
+
+
+def _pack_experts(experts: Sequence[QuantizedWeight], family: str) -> tuple[Tensor, str]:
+    require_alike(experts)
+    indices = [q.group_index for q in experts if q.group_index is not None]
+    packed, layout = ops._plan_experts(
+        *experts[0]._operands(), len(experts), torch.stack(indices) if indices else None, family
+    )
+    for row, expert in zip(packed, experts, strict=True):
+        ops._pack_expert(*expert._operands(), row, layout)
+    return packed, layout
+
+
+def _linear_codes(
+    x: QuantizedActivations,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+) -> Tensor:
+    _refuse_rows("linear", weight)
+    needs_grad = operators.may_need_grad(x._source, bias, x.scales, x.codes)
+    operator = operators.linear_codes if needs_grad else operators.linear_codes_forward
+    shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
+    return operator(*shared, *x._operands("linear", weight.scheme))
+
+
+def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    return linear(input, weight, bias)
+
+
+def _refuse_rows(operation: str, weight: PackedWeight) -> None:
+    if weight._layout in blas.TYPES:  # The operators would fail sooner, at reading the layout.
+        raise ValueError(
+            f"{operation}: the weight's scheme must have quantised activations, got {UNQUANTIZED}"
+        )
+
+
+def _wrap(
+    packed: Tensor, shape: Sequence[int], layout: str, scheme: str, dtype: torch.dtype
+) -> PackedWeight:
+    require_type("PackedWeight", "dtype", dtype, torch.dtype)
+    if not dtype.is_floating_point:
+        raise TypeError(f"PackedWeight: dtype must be a floating-point type, got {dtype}")
+    kind = PackedWeight if len(shape) == 2 else PackedExperts
+    weight = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=packed.device)
+    weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[-2]
+    return weight
+
+
+# Pickles name these two functions: keep them importable from here.
+def _unpickle(
+    tensors: Mapping[str, Tensor], checksum: int, like: Tensor, is_parameter: bool
+) -> PackedWeight:
+    weight = pack(_decode_checked(tensors, checksum), like.device, like.dtype)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def _unpickle_experts(
+    parts: list[Mapping[str, Tensor]], checksums: list[int], like: Tensor, is_parameter: bool
+) -> PackedWeight:
+    experts = [_decode_checked(*pair) for pair in zip(parts, checksums, strict=True)]
+    weight = pack(experts, like.device, like.dtype)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def _decode_checked(tensors: Mapping[str, Tensor], checksum: int) -> QuantizedWeight:
+    # torch.save's legacy format fills tensors only after this has run.
+    if (found := portable.checksum(tensors)) != checksum:
+        raise ValueError(
+            f"loading a PackedWeight: its checksum must be {checksum}, got {found}; the file is "
+            "damaged, or is in torch.save's legacy format"
+        )
+    return portable.decode(tensors)
+
+
+def _detach(weight: PackedWeight) -> PackedWeight:
+    # A view shares its base's version counter, which an inference tensor cannot hold.
+    with torch.inference_mode(weight.is_inference()):
+        return weight._with_bytes(weight._bytes)
+
+
+def _to_copy(
+    weight: PackedWeight,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> PackedWeight:
+    device = device or weight.device
+    if device.type in (weight.device.type, "meta"):
+        return weight._with_bytes(newly_allocated(weight._bytes.to(device, copy=True)), dtype)
+    return pack(weight.unpack(), device, dtype or weight.dtype)
+
+
+def _empty_like(
+    weight: PackedWeight,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> PackedWeight:
+    device = device or weight.device
+    if device.type == "meta":
+        return weight._with_bytes(weight._bytes.to(device), dtype)
+    # Packed bytes can hold column indices, so they are never left uninitialised.
+    if not weight.is_meta:  # A copy has the layout that copy_ needs, whatever the scales' type.
+        return _to_copy(weight, dtype=dtype, device=device)
+    float_type = weight.dtype if weight.dtype.itemsize == 2 else torch.float32
+    zeros = torch.zeros((), dtype=float_type, device="cpu").expand(weight.shape[-2:])
+    facts = describe_scheme("empty_like", weight.scheme)
+    quantized = quantize(
+        zeros,
+        weight.scheme,
+        input_scale=1 if facts.has_input_scale else None,
+        input_zero_point=0 if facts.has_input_zero_point else None,
+    )
+    parts = [quantized] * weight.shape[0] if isinstance(weight, PackedExperts) else quantized
+    return pack(parts, device, dtype or weight.dtype)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedWeight:
+    if not isinstance(target, PackedWeight) or not isinstance(source, PackedWeight):
+        raise TypeError(
+            "copy_: both tensors must be PackedWeights, "
+            f"got {type(target).__name__} and {type(source).__name__}"
+        )
+    if is_fake(target._bytes):  # The traced graph would go on reading the old bytes.
+        raise NotImplementedError("copy_: a PackedWeight cannot be written in traced code")
+    if source.shape != target.shape:
+        raise ValueError(
+            f"copy_: the source must have the shape {list(target.shape)}, got {list(source.shape)}"
+        )
+    if source.device.type != target.device.type:
+        source = _to_copy(source, device=target.device)
+    if source._layout != target._layout:
+        raise ValueError(
+            f"copy_: the source must have the layout {target._layout!r}, got {source._layout!r}"
+        )
+    target._bytes.copy_(source._bytes, non_blocking)
+    # This runs below autograd, which must know that bytes saved for a backward pass have changed.
+    torch.autograd.graph.increment_version(target._bytes)
+    return target
+
+
+_HANDLERS: dict[object, Callable[..., PackedWeight]] = {
+    aten.detach.default: _detach,
+    aten.clone.default: _to_copy,
+    aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy,
+}
+
+torch.serialization.add_safe_globals([_unpickle, _unpickle_experts])

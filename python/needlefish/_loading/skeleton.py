@@ -1,0 +1,175 @@
+"""The model that a checkpoint's config describes, without its weights."""
+
+import copy
+import json
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig
+
+from needlefish._files.config import SETTINGS_KEYS
+from needlefish._files.errors import located
+from needlefish._files.source import CONFIG, Folder
+from needlefish._files.tensors import Header
+from needlefish._loading import size_limits
+from needlefish._loading.model_class import make_model
+from needlefish._models.float_experts import STACKS, Form, holds_float_experts, read_form
+from needlefish._models.float_layers import (
+    KEPT_IN_FLOAT32,
+    READ_BY_PARENT,
+    is_called_linear,
+    is_plain,
+)
+from needlefish._models.weight_uses import find_read_layers
+from needlefish._transformers import loading
+from needlefish._transformers.modules import is_router
+
+# Transformers would choose another quantiser by the first, and refuse the folder by the last.
+_OVERRIDDEN = (*SETTINGS_KEYS, "transformers_weights")
+# By the others it may fetch and run code.
+_UNHEEDED = re.compile(
+    "|".join([*_OVERRIDDEN, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
+)
+
+
+class Skeleton:
+    def __init__(
+        self,
+        source: Folder,
+        values: dict[str, Any],
+        headers: dict[str, Header],
+        dtype: torch.dtype,
+        trust_remote_code: bool,
+    ) -> None:
+        with located(source.place(CONFIG)):
+            size_limits.check_counts(values)
+        try:
+            self.config = _make_config(source, values, trust_remote_code)
+            config = copy.deepcopy(self.config)
+            with torch.device("meta"), size_limits.bounded_building(headers.values()):
+                self.model = make_model(config, headers, dtype, trust_remote_code)
+        except size_limits.TooLarge as error:
+            raise ValueError(f"{source.place(CONFIG)}: {error}") from None
+        except Exception as error:  # A wrong value fails wherever the model's code meets it.
+            cause = str(error).partition("\nException raised from")[0]  # Then comes a C++ stack.
+            raise ValueError(
+                f"{source.place(CONFIG)}: Transformers cannot build this model: "
+                f"{type(error).__name__}: {cause}"
+            ) from error
+        self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
+        self.ties = loading.current_ties(self.model)  # To their sources.
+        modules = self.model.named_modules()
+        # By path: the form of each module of experts, or why it must stay as it is.
+        self.experts = {
+            path: read_form(each) for path, each in modules if holds_float_experts(each)
+        }
+        self._read_layers = find_read_layers(self.model)
+        self._dtype = dtype
+        self.conversions = loading.Conversions(self.model, self.tensors)
+
+    def computed_tensors(self, stored_names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Those that loading makes from the config, and so whose shape no stored tensor checks."""
+        optional = {key: each for key, each in self.tensors.items() if self.is_optional(key)}
+        for name in stored_names if optional else ():
+            for key in self.targets(name)[0]:
+                optional.pop(key, None)
+        return loading.transient_buffers(self.model) | optional
+
+    def check_converted(self, headers: dict[str, Header]) -> None:
+        """Refuses stored tensors that Transformers would fuse or split into a wrong shape."""
+        stored = {name: header.shape for name, header in headers.items()}
+        for key, shape in self.conversions.converted_shapes(stored):
+            if key in self.tensors and shape != (expected := list(self.tensors[key].shape)):
+                raise ValueError(
+                    f"{key}: the config makes its shape {expected}, but its stored parts make "
+                    f"{shape}"
+                )
+
+    def targets(self, name: str) -> tuple[list[str], bool]:
+        """The tensors that a stored one fills, and whether it is first split, fused or reshaped."""
+        conversion = self.conversions.of(name)
+        return conversion.keys, bool(conversion.operations)
+
+    def conversion(self, name: str) -> tuple[str | None, list[Any], int]:
+        """A stored tensor's first target, what is done to it, and its place among the sources."""
+        keys, operations, place = self.conversions.of(name)
+        return keys[0] if keys else None, operations, place
+
+    def linear_layer(self, key: str) -> nn.Module | None:
+        """The layer whose weight this is, if a `Linear` can stand in for it."""
+        path, _, name = key.rpartition(".")
+        layer: nn.Module = self.model.get_submodule(path)
+        return layer if name == "weight" and is_called_linear(layer) and is_plain(layer) else None
+
+    def router(self, key: str) -> nn.Module | None:
+        """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
+        path, _, name = key.rpartition(".")
+        module: nn.Module = self.model.get_submodule(path)
+        is_matrix = name == "weight" and self.tensors[key].dim() == 2
+        return module if is_matrix and is_router(module) else None
+
+    def why_float(self, key: str) -> str | None:
+        """For the weight of a linear layer or a router: why it cannot be packed, if it cannot."""
+        layer = self.linear_layer(key)
+        if layer is None:
+            return "a router runs as floats"
+        if self.stays_float32(key, self._dtype):
+            return KEPT_IN_FLOAT32
+        return READ_BY_PARENT if layer in self._read_layers else None
+
+    def form_of(self, key: str) -> Form | str | None:
+        """None unless `key` is that of a stack of experts."""
+        path, _, name = key.rpartition(".")
+        return self.experts.get(path) if name in STACKS else None
+
+    def is_unusual_linear(self, key: str) -> bool:
+        """Whether it is a stack of experts, or the weight of a layer with a forward of its own."""
+        module, tensor = self.model.get_submodule(key.rpartition(".")[0]), self.tensors[key]
+        is_stack = tensor.dim() == 3 and "experts" in key
+        return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))
+
+    def is_optional(self, key: str) -> bool:
+        return loading.may_be_missing(self.model, key)
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the model expects to leave this stored tensor, as it does a draft head's."""
+        return loading.may_be_unused(self.model, name)
+
+    def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
+        is_built_so = dtype != torch.float32 and self.tensors[key].dtype == torch.float32
+        return is_built_so or loading.stays_float32(self.model, key, dtype)
+
+
+def _heeded(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _heeded(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not _UNHEEDED.fullmatch(key)
+    }
+
+
+def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool) -> Any:
+    if trust_remote_code:
+        config = AutoConfig.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=True
+        )
+        for section in (config, config.get_text_config(decoder=True)):
+            for key in _OVERRIDDEN:
+                vars(section).pop(key, None)
+        return config
+    if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError("it needs code of its own, which runs only with trust_remote_code=True")
+    if "model_type" not in values:
+        raise ValueError("model_type is missing")
+    # AutoConfig amends older configs, but only as it reads a file.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(_heeded(values)))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = source.name
+    return config
