@@ -1,6 +1,7 @@
-// How long a plan will take on a Hopper GPU.
+// How long a plan will take on a GPU.
 #pragma once
 
+#include "cuda/cost_constants.h"
 #include "cuda/plan.h"
 
 namespace needlefish::cuda {
@@ -11,7 +12,11 @@ inline constexpr int kLargestEvenCluster = 2;
 // The runs of at most `tokens` rows that the problem's experts have, if rows go to them at random.
 std::int64_t likely_runs(const Problem& problem, int tokens);
 
+// Hopper has its own. All other GPUs run the same loops, and share theirs.
+const CostConstants& costs_of(const Architecture& architecture);
+
 // Good for ranking plans. `benchmarks/sweep` measures what it stands for.
 double expected_microseconds(const Plan& plan, const Problem& problem);
+double expected_microseconds(const Plan& plan, const Problem& problem, const CostConstants& costs);
 
 }  // namespace needlefish::cuda
