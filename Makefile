@@ -22,7 +22,7 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 .PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
 	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz test-oldest-transformers \
-	test-newest sweep-models written-checkpoints
+	test-newest sweep-models written-checkpoints tune
 
 demo: build
 	$(BIN)/needlefish bench
@@ -134,7 +134,7 @@ test-arm: | $(VENV)/.build-tools emulators
 	$(call emulate,$(ARM),cortex-a53,portable,$(BUILD)/arm,$(BRIEFLY))
 
 # The library as it ships, on the first x86-64 and on the first with AVX2.
-test-old-x86: EMULATED := $(EMULATED):Shard/*:Chooser.*:Gpu*:*EveryDecoder*
+test-old-x86: EMULATED := $(EMULATED):Shard/*:Chooser.*:Tuning.*:Gpu*:*EveryDecoder*
 test-old-x86: build-tests emulators
 	$(call emulate,x86_64,Opteron_G1,portable,$(BUILD),$(EMULATED))
 	$(call emulate,x86_64,$(HASWELL),avx2+portable,$(BUILD),$(BRIEFLY))
@@ -148,6 +148,16 @@ memcheck: build-tests
 	for tool in memcheck racecheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
 		--tool $$tool --kernel-name kns=needlefish --error-exitcode 1 \
 		$(BIN)/python -m pytest -m sanitize || exit; done
+
+# Refits the cost model to this GPU. It needs a CUDA toolkit.
+TUNE_POINTS ?= hopper
+TUNE_SECONDS ?= 900
+tune: | $(VENV)/.build-tools
+	$(BIN)/cmake -B $(BUILD)/tune -G Ninja -DNEEDLEFISH_BUILD_BENCHMARKS=ON
+	$(BIN)/cmake --build $(BUILD)/tune
+	$(BIN)/python benchmarks/tuning/points.py $(TUNE_POINTS) >$(BUILD)/tune/points.txt
+	cd $(BUILD)/tune && benchmarks/sweep $(TUNE_SECONDS) <points.txt >results.txt
+	$(BUILD)/tune/benchmarks/tuning/fit_costs src/cuda/fitted_costs.h <$(BUILD)/tune/results.txt
 
 lint: lint-python lint-cpp
 

@@ -1,73 +1,74 @@
-// Times tilings one by one, for calibrating the cost model: `sweep SCHEME [OPTION...] < points`.
-// x and the scales are bf16. The options are `float16` for the scales, `fast` for fast_accum, and
-// `given` to leave out the quantisation of x. A point is one of
-//
-//   N K M small|wgmma|mma tokens width slices cluster blocks_per_sm stages staged_tokens
-//         token_warps swaps folds sharers
-//   N K M chosen
-//   N K M all
-//
-// and is written back with the tiling that ran, its parts of K, the time in microseconds, the
-// model's estimate, and the largest error as a share of its bound. That leaves no room for
-// folding, so tilings that fold come out near 1. The method is that of `needlefish bench`.
+// Times tilings one by one, for fitting the cost model: `sweep [SECONDS|compile] < list > results`.
+// tuning/sweep_file.h describes both texts. With a limit of SECONDS, each section gets its share of
+// the time and drops its last calls. `compile` only fills the caches of kernels, for a later run.
+// The method is that of `needlefish bench`, in shorter bursts.
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <array>
-#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <iostream>
+#include <limits>
 #include <map>
+#include <numeric>
+#include <random>
 #include <thread>
 
+#include "benchmarks/tuning/background.h"
+#include "benchmarks/tuning/sweep_file.h"
+#include "core/errors.h"
 #include "core/float_bits.h"
-#include "cuda/chooser.h"
 #include "cuda/cost_model.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launch.h"
+#include "cuda/readable_x.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
-#include "cuda/tilings.h"
+#include "cuda/runtime/module.h"
+#include "cuda/sections.h"
 #include "needlefish/quantize.h"
 
 namespace {
 
 using namespace needlefish;
+using namespace needlefish::tuning;
 using BFloat16 = __nv_bfloat16;
+using Clock = std::chrono::steady_clock;
 
-constexpr std::array kLoopNames{"small", "wgmma", "mma"};
-constexpr std::int64_t kDistinctRows =
-    5 * 128;  // Whole blocks. A weight repeats them, to save time.
-constexpr std::size_t kRotatedBytes = 256 << 20;
-constexpr int kCheckedElements = 1 << 14;
+constexpr std::int64_t kDistinctRows = 3 * 128;  // Whole blocks, which a weight repeats.
+constexpr double kRotatedBytes = 200 << 20;
+constexpr int kCheckedElements = 1 << 11;
+constexpr double kBurstMicroseconds = 300;
+constexpr int kReplays = 3;  // After one that is not timed.
+constexpr double kRestShare =
+    1;  // Of a point's length, so that none pays for the last one's power.
 
 void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
+struct Free {
+  void operator()(void* data) const { cudaFree(data); }
+};
+
 template <class T>
-T* allocate(std::size_t count) {
+using DeviceArray = std::unique_ptr<T[], Free>;
+
+template <class T>
+DeviceArray<T> allocate(std::size_t count) {
   void* data = nullptr;
   check(cudaMalloc(&data, count * sizeof(T)));
-  return static_cast<T*>(data);
+  return DeviceArray<T>(static_cast<T*>(data));
 }
 
-template <class Values>
-auto* upload(const Values& values) {
-  auto* const data = allocate<typename Values::value_type>(values.size());
-  check(cudaMemcpy(data, values.data(), values.size() * sizeof *data, cudaMemcpyDefault));
+template <class T>
+DeviceArray<T> upload(const std::vector<T>& values) {
+  DeviceArray<T> data = allocate<T>(values.size());
+  check(cudaMemcpy(data.get(), values.data(), values.size() * sizeof(T), cudaMemcpyDefault));
   return data;
-}
-
-void on_all_cores(std::int64_t count, const RangeTask& task) {
-  std::atomic<std::int64_t> next = 0;
-  std::vector<std::jthread> threads;
-  for (unsigned i = 0; i < std::thread::hardware_concurrency(); ++i) {
-    threads.emplace_back([&] {
-      for (std::int64_t index = next++; index < count; index = next++) task(index, index + 1);
-    });
-  }
 }
 
 __host__ __device__ std::uint64_t mix(std::uint64_t value) {
@@ -103,7 +104,8 @@ struct Input {
     const int zero_point = quantized.zero_points == nullptr ? 0 : quantized.zero_points[token];
     const float value = is_fp8 ? float(reinterpret_cast<const __nv_fp8_e4m3&>(code))
                                : static_cast<std::int8_t>(code) - zero_point;
-    return value * quantized.scales[has_groups ? token * ((k + 127) / 128) + column / 128 : token];
+    return value *
+           quantized.scales[has_groups ? column / 128 * quantized.scale_pitch + token : token];
   }
 };
 
@@ -127,74 +129,24 @@ __global__ void compare(Input x, const float* rows, const BFloat16* y, std::int6
   atomicMax(worst, __float_as_int(fabsf(float(y[element]) - sum) / bound) & 0x7FFFFFFF);
 }
 
-struct Format {
-  Scheme scheme;
-  FloatType source_type;  // Which the scales take.
-  bool fast_accum;
-  bool is_given;
-
-  [[nodiscard]] PackedLayout layout_for(std::int64_t n, std::int64_t k) const {
-    return plan_layout(quantized_info({nullptr, source_type, n, k, k, 1}, scheme), {},
-                       DeviceFamily::kCuda);
-  }
-};
-
-template <class T>
-void repeat_rows(const std::vector<T>& rows, std::vector<T>& all) {
-  if (rows.empty()) return;
-  on_all_cores(layout::ceil_div(all.size(), rows.size()), [&](std::int64_t i, std::int64_t) {
-    const std::size_t first = i * rows.size();
-    std::copy_n(rows.begin(), std::min(rows.size(), all.size() - first), all.begin() + first);
-  });
-}
-
-// A random weight, in enough copies that none stays in L2.
-struct Layer {
-  Layer(const Format& format, std::int64_t n, std::int64_t k) : layout(format.layout_for(n, k)) {
-    std::vector<float> values(kDistinctRows * k);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      store_float(values.data(), format.source_type, i, 0.02f * random_normal(i));
-    }
-    const QuantizedWeight distinct = quantize(
-        {values.data(), format.source_type, kDistinctRows, k, k, 1}, format.scheme, on_all_cores);
-    dequantize(distinct.view(), FloatType::kFloat32, std::as_writable_bytes(std::span(values)),
-               on_all_cores);
-    rows = upload(values);
-
-    QuantizedWeight weight(layout.info);
-    repeat_rows(distinct.codes, weight.codes);
-    repeat_rows(distinct.scales, weight.scales);
-    repeat_rows(distinct.zero_points, weight.zero_points);
-    repeat_rows(distinct.channel_scales, weight.channel_scales);
-    std::vector<std::byte> bytes(packed_bytes(layout));
-    pack(weight.view(), layout, bytes, on_all_cores);
-    const std::size_t count = std::clamp<std::size_t>(kRotatedBytes / bytes.size() + 1, 2, 256);
-    for (std::size_t i = 0; i < count; ++i) {
-      copies.emplace_back(i == 0 ? upload(bytes) : upload(copies[0]), bytes.size());
-    }
-  }
-
-  PackedLayout layout;
-  std::vector<std::span<const std::byte>> copies;
-  float* rows;
-};
-
-// The median time of `call`, and of the tiny kernel after it, in a graph of many.
+// The median time of `call`, and of the tiny kernel after it, in a graph of many. The graph is made
+// at once, and runs no sooner than `start`.
 template <class Call>
-double time_calls(cudaStream_t stream, int calls, int replays, Call call) {
-  static float* const counter = allocate<float>(32);
+double time_calls(cudaStream_t stream, int calls, int replays, Clock::time_point start, Call call) {
+  static const DeviceArray<float> counter = allocate<float>(32);
   cudaGraph_t graph;
   cudaGraphExec_t executable;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
   for (int i = 0; i < calls; ++i) {
     call(i);
-    tiny<<<1, 32, 0, stream>>>(counter);
+    tiny<<<1, 32, 0, stream>>>(counter.get());
   }
   check(cudaStreamEndCapture(stream, &graph));
   check(cudaGraphInstantiate(&executable, graph));
   std::vector<cudaEvent_t> events(replays + 1);
-  for (cudaEvent_t& event : events) {
-    check(cudaEventCreate(&event));
+  for (cudaEvent_t& event : events) check(cudaEventCreate(&event));
+  std::this_thread::sleep_until(start);
+  for (cudaEvent_t event : events) {
     check(cudaGraphLaunch(executable, stream));
     check(cudaEventRecord(event, stream));
   }
@@ -210,134 +162,332 @@ double time_calls(cudaStream_t stream, int calls, int replays, Call call) {
   return milliseconds[replays / 2] * 1e3 / calls;
 }
 
-struct Point {
-  std::int64_t k;
-  cuda::Problem problem;
-  cuda::Plan plan;
+// The distinct rows of every weight that has their K.
+struct Rows {
+  Rows(const Format& format, std::int64_t k)
+      : layout(format.layout_for(kDistinctRows, k)),
+        values(kDistinctRows * k),
+        packed(packed_bytes(layout)) {
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const float size = format.has_outliers && i % k == 0 ? 2.0f : 0.02f;
+      store_float(values.data(), format.scale_type, i, size * random_normal(i));
+    }
+    const QuantizedWeight weight =
+        quantize({values.data(), format.scale_type, kDistinctRows, k, k, 1}, format.scheme);
+    dequantize(weight.view(), FloatType::kFloat32, std::as_writable_bytes(std::span(values)));
+    pack(weight.view(), layout, packed);
+  }
+
+  PackedLayout layout;
+  std::vector<float> values;
+  std::vector<std::byte> packed;
 };
 
-std::vector<Point> read_points(const Format& format) {
-  std::vector<Point> points;
-  std::string loop;
-  for (std::int64_t n, k, m; std::cin >> n >> k >> m >> loop;) {
-    const LinearCall outline{.x = {nullptr, FloatType::kBFloat16, m, k, k},
-                             .weight = {.layout = format.layout_for(n, k)},
-                             .fast_accum = format.fast_accum};
-    const cuda::Problem problem = cuda::problem_of(cuda::product_of(outline), Context{});
-    if (loop == "all") {  // That the model does not rule out.
-      const double limit = 1.3 * cuda::expected_microseconds(cuda::choose_plan(problem), problem);
-      for (const layout::Tiling& tiling :
-           cuda::tilings_for(problem.operands, problem.architecture)) {
-        const cuda::Plan plan = cuda::plan_with(tiling, problem);
-        if (tiling.tokens < m + 16 && cuda::expected_microseconds(plan, problem) <= limit) {
-          points.push_back({k, problem, plan});
-        }
+struct DeviceRows {
+  explicit DeviceRows(const Rows& rows)
+      : sections(rows.layout), values(upload(rows.values)), packed(upload(rows.packed)) {}
+
+  cuda::Sections sections;
+  DeviceArray<float> values;
+  DeviceArray<std::byte> packed;
+};
+
+// Fills `size` bytes with copies of the first `period`.
+void repeat(std::byte* bytes, std::size_t period, std::size_t size) {
+  for (std::size_t done = period; done < size; done *= 2) {
+    check(cudaMemcpyAsync(bytes + done, bytes, std::min(done, size - done), cudaMemcpyDefault));
+  }
+}
+
+// Gives what packing the repeated rows would, in far less time.
+void make_weight(const DeviceRows& rows, const PackedLayout& layout, std::byte* weight) {
+  const cuda::Sections &from = rows.sections, to(layout);
+  const auto stretch = [&](std::size_t source, std::size_t period, std::size_t begin,
+                           std::size_t end) {
+    if (begin == end) return;
+    check(cudaMemcpyAsync(weight + begin, rows.packed.get() + source, std::min(period, end - begin),
+                          cudaMemcpyDefault));
+    repeat(weight + begin, period, end - begin);
+  };
+  const std::size_t channel_bytes = kDistinctRows * sizeof(float);
+  stretch(0, from.channel_scales, 0, to.channel_scales);
+  stretch(from.channel_scales, channel_bytes, to.channel_scales, to.channel_extras);
+  stretch(from.channel_extras, channel_bytes, to.channel_extras, to.static_scale);
+  stretch(from.static_scale, from.factors - from.static_scale, to.static_scale, to.factors);
+  stretch(from.strip_traits, from.strips * sizeof(layout::u32), to.strip_traits, to.end);
+}
+
+// The calls in a graph, and the copies of the weight that they rotate through to keep it out of L2.
+struct Burst {
+  Burst(const Format& format, const Contest& contest)
+      : stride(expert_stride(format.layout_for(contest.problem.n, contest.k))),
+        copy_bytes(stride * std::max(format.experts, 1)) {
+    const cuda::Problem& problem = contest.problem;
+    const double time = cuda::expected_microseconds(contest.points.front().plan, problem);
+    const double read_bytes = stride * std::clamp<double>(format.experts, 1, problem.m);
+    const double cold_copies = std::ceil(kRotatedBytes / read_bytes);
+    const double wanted = std::ceil(kBurstMicroseconds / time);
+    copies = static_cast<int>(std::min(cold_copies, 2 * wanted));
+    calls = copies * std::max(static_cast<int>(wanted) / copies, 1);
+    point_microseconds = time * calls * (kReplays + 1);
+  }
+
+  std::size_t stride;
+  std::size_t copy_bytes;
+  int copies;
+  int calls;
+  double point_microseconds;
+};
+
+double expected_length(const Section& section) {
+  double length = 0;
+  for (const Contest& contest : section.contests) {
+    length += Burst(section.format, contest).point_microseconds * contest.points.size();
+  }
+  return length;
+}
+
+std::vector<std::int32_t> random_offsets(int experts, std::int64_t m) {
+  std::vector<std::int32_t> offsets(experts);
+  for (std::int64_t row = 0; row < m; ++row) ++offsets[mix(row) % experts];
+  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
+  return offsets;
+}
+
+// The GPU, with memory for the largest calls of a sweep.
+class Bench {
+ public:
+  explicit Bench(const Sweep& sweep) {
+    std::size_t x_size = 1, y_size = 1, weight_bytes = 1;
+    for (const auto& [format, contests] : sweep.sections) {
+      for (const Contest& contest : contests) {
+        const Burst burst(format, contest);
+        x_size = std::max<std::size_t>(x_size, (contest.problem.m + 3) * contest.k);
+        y_size = std::max<std::size_t>(y_size, contest.problem.m * contest.problem.n);
+        weight_bytes = std::max(weight_bytes, burst.copies * burst.copy_bytes);
       }
-      continue;
     }
-    if (loop == "chosen") {
-      points.push_back({k, problem, cuda::choose_plan(problem)});
-      continue;
-    }
-    const auto name = std::ranges::find(kLoopNames, loop);
-    layout::Tiling t{.loop = static_cast<layout::MainLoop>(name - kLoopNames.begin())};
-    std::cin >> t.tokens >> t.width >> t.slices >> t.cluster >> t.blocks_per_sm >> t.stages >>
-        t.staged_tokens >> t.token_warps >> t.swaps >> t.folds >> t.sharers;
-    if (!std::cin || name == kLoopNames.end()) throw std::runtime_error("bad point: " + loop);
-    if (const auto fitted = cuda::fit(t, problem.operands, problem.architecture)) {
-      points.push_back({k, problem, cuda::plan_with(*fitted, problem)});
-    }
+    x_ = allocate<BFloat16>(x_size);
+    y_ = allocate<BFloat16>(y_size);
+    weights_ = allocate<std::byte>(weight_bytes);
+    scratch_ = allocate<std::byte>(4 * x_size + (32 << 20));
+    codes_ = allocate<std::uint8_t>(x_size);
+    scales_ = allocate<float>(x_size);
+    zero_points_ = allocate<int>(x_size);
+    fill_random<<<layout::ceil_div<std::size_t>(x_size, 256), 256>>>(x_.get(), x_size);
+    check(cudaStreamCreate(&stream_));
+    context_.stream = stream_;
+    tiny_time_ = time_calls(stream_, 256, 21, Clock::now(), [](int) {});
   }
-  return points;
-}
 
-void compile_all(const std::vector<Point>& points) {
-  std::map<std::string, cuda::KernelSource> distinct;
-  for (const auto& [k, problem, plan] : points) {
-    const cuda::KernelSource source =
-        cuda::linear_source(problem.operands, plan.tiling, problem.architecture);
-    distinct.emplace(source.text, source);
-  }
-  on_all_cores(distinct.size(), [&](std::int64_t i, std::int64_t) {
-    cuda::compile_cached(std::next(distinct.begin(), i)->second);
-  });
-}
+  void run(const Format& format, Contest contest, const DeviceRows& rows) {
+    const std::int64_t m = contest.problem.m, n = contest.problem.n, k = contest.k;
+    const Burst burst(format, contest);
+    const PackedLayout layout = format.layout_for(n, k);
+    make_weight(rows, layout, weights_.get());
+    repeat(weights_.get(), burst.stride, burst.copies * burst.copy_bytes);
+    const auto offsets = format.experts > 0 ? upload(random_offsets(format.experts, m)) : nullptr;
+    const MatrixView x{x_.get(), FloatType::kBFloat16, m, k, k, 1};
+    const Input input = input_of(x, {layout, {weights_.get(), packed_bytes(layout)}});
+    const ActivationView given = format.is_given ? input.quantized : ActivationView{};
+    const auto product_of = [&](int call) {
+      const std::byte* const copy = weights_.get() + call % burst.copies * burst.copy_bytes;
+      if (format.experts > 0) {
+        return cuda::product_of(GroupedCall{.x = x,
+                                            .experts = {layout, {copy, burst.copy_bytes}},
+                                            .offsets = offsets.get(),
+                                            .y = y_.get(),
+                                            .fast_accum = format.fast_accum,
+                                            .quantized_x = given});
+      }
+      return cuda::product_of(LinearCall{.x = x,
+                                         .weight = {layout, {copy, packed_bytes(layout)}},
+                                         .y = y_.get(),
+                                         .quantized_x = given,
+                                         .fast_accum = format.fast_accum});
+    };
 
-void sweep(const Format& format, const std::vector<Point>& points) {
-  std::int64_t x_size = 0, y_size = 0;
-  for (const Point& point : points) {
-    x_size = std::max(x_size, point.problem.m * point.k);
-    y_size = std::max(y_size, point.problem.m * point.problem.n);
-  }
-  BFloat16* const x = allocate<BFloat16>(x_size);
-  BFloat16* const y = allocate<BFloat16>(y_size);
-  int* const worst = allocate<int>(1);
-  fill_random<<<layout::ceil_div<std::int64_t>(x_size, 256), 256>>>(x, x_size);
-  cudaStream_t stream;
-  check(cudaStreamCreate(&stream));
-  void* const scratch = allocate<BFloat16>(2 * x_size + (16 << 20));
-  const ActivationBuffers quantized{
-      allocate<std::uint8_t>(x_size), allocate<float>(x_size),
-      format.scheme.activation_zero_points ? allocate<int>(x_size) : nullptr};
-  Input input{.values = x,
-              .is_fp8 = format.scheme.activation == ActivationElement::kFp8,
-              .has_groups = format.scheme.activation_group_size != 0};
-  if (format.scheme.activation != ActivationElement::kFloat) {
-    input.quantized = {quantized.codes, quantized.scales, quantized.zero_points};
-  }
-  const Context context{.family = DeviceFamily::kCuda, .stream = stream};
-  const double tiny_time = time_calls(stream, 256, 21, [](int) {});
-  std::fprintf(stderr, "tiny kernel: %.2f us\n", tiny_time);
-
-  std::map<std::pair<std::int64_t, std::int64_t>, Layer> layers;
-  for (const auto& [k, problem, plan] : points) {
-    const std::int64_t m = problem.m, n = problem.n;
-    const layout::Tiling& tiling = plan.tiling;
-    const Layer& layer = layers.try_emplace({n, k}, format, n, k).first->second;
-    check(cudaMemsetAsync(y, 0xFF, m * n * sizeof *y, stream));
-    check(cudaMemsetAsync(worst, 0, sizeof *worst, stream));
-    const MatrixView x_view{x, FloatType::kBFloat16, m, k, k, 1};
-    if (input.quantized.codes != nullptr) {
-      quantize_activations(x_view, {layer.layout, layer.copies[0]}, quantized, context);
+    // The GPU warms as it goes, which must not favour the plans that the model does.
+    std::ranges::shuffle(contest.points, generator_);
+    for (Point& point : contest.points) {
+      check(cudaMemsetAsync(y_.get(), 0xFF, m * n * sizeof(BFloat16), stream_));
+      const double time = time_calls(stream_, burst.calls, kReplays, rested_, [&](int call) {
+        cuda::launch_product(product_of(call), point.plan, scratch_.get(),
+                             contest.problem.architecture, context_);
+      });
+      const double rest = kRestShare * time * burst.calls * (kReplays + 1);
+      rested_ = Clock::now() + std::chrono::microseconds(std::lround(rest));
+      point.microseconds = time - tiny_time_;
+      point.error = largest_error(input, rows, m, n, k);
+      std::cout << line_of(contest, point);
     }
-    const int copies = layer.copies.size();
-    const int calls = layout::round_up(2e-12 * m * n * k > 0.2 ? 4 : 24, copies);
-    const double time = time_calls(stream, calls, 5, [&](int i) {
-      const LinearCall call{.x = x_view,
-                            .weight = {layer.layout, layer.copies[i % copies]},
-                            .y = y,
-                            .quantized_x = format.is_given ? input.quantized : ActivationView{},
-                            .fast_accum = format.fast_accum};
-      cuda::launch_product(cuda::product_of(call), plan, static_cast<std::byte*>(scratch),
-                           problem.architecture, context);
-    });
-    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream>>>(input, layer.rows,
-                                                                                y, m, n, k, worst);
+    std::cout.flush();
+  }
+
+ private:
+  Input input_of(const MatrixView& x, const PackedView& weight) {
+    const Scheme& scheme = weight.layout.info.scheme;
+    Input input{.values = x_.get(),
+                .is_fp8 = scheme.activation == ActivationElement::kFp8,
+                .has_groups = scheme.activation_group_size != 0};
+    if (scheme.activation == ActivationElement::kFloat) return input;
+    const ActivationBuffers buffers{codes_.get(), scales_.get(),
+                                    scheme.activation_zero_points ? zero_points_.get() : nullptr,
+                                    layout::x_tails_pitch(x.rows)};
+    quantize_activations(x, weight, buffers, context_);
+    input.quantized = {buffers.codes, buffers.scales, buffers.zero_points, buffers.scale_pitch};
+    return input;
+  }
+
+  float largest_error(const Input& input, const DeviceRows& rows, std::int64_t m, std::int64_t n,
+                      int k) {
+    check(cudaMemsetAsync(worst_.get(), 0, sizeof(int), stream_));
+    compare<<<std::min<std::int64_t>(m * n, kCheckedElements), 32, 0, stream_>>>(
+        input, rows.values.get(), y_.get(), m, n, k, worst_.get());
     float error = 0;
-    check(cudaMemcpy(&error, worst, sizeof error, cudaMemcpyDeviceToHost));
-    std::printf("%ld %ld %ld %s %d %d %d %d %d %d %d %d %d %d %d %d %.2f %.2f %.2f\n", n, k, m,
-                kLoopNames[static_cast<int>(tiling.loop)], tiling.tokens, tiling.width,
-                tiling.slices, tiling.cluster, tiling.blocks_per_sm, tiling.stages,
-                tiling.staged_tokens, tiling.token_warps, tiling.swaps, tiling.folds,
-                tiling.sharers, plan.parts, time - tiny_time,
-                cuda::expected_microseconds(plan, problem), error);
-    std::fflush(stdout);
+    check(cudaMemcpy(&error, worst_.get(), sizeof error, cudaMemcpyDeviceToHost));
+    return error;
   }
+
+  DeviceArray<BFloat16> x_, y_;
+  DeviceArray<std::byte> weights_, scratch_;
+  DeviceArray<std::uint8_t> codes_;
+  DeviceArray<float> scales_;
+  DeviceArray<int> zero_points_, worst_ = allocate<int>(1);
+  cudaStream_t stream_;  // It waits for the default stream, on which weights are made.
+  Context context_{.family = DeviceFamily::kCuda};
+  double tiny_time_;
+  Clock::time_point rested_;
+  std::mt19937 generator_;
+};
+
+// What the host makes for a section, while the GPU is timing those before it.
+struct Supplies {
+  std::vector<std::shared_future<void>> kernels;
+  std::map<std::int64_t, std::future<Rows>> rows;  // By K.
+};
+
+std::vector<cuda::KernelSource> kernels_of(const Format& format, const Contest& contest) {
+  const auto& [k, problem, points] = contest;
+  const LinearCall outline{.x = {nullptr, FloatType::kBFloat16, problem.m, k, k},
+                           .weight = {.layout = format.layout_for(problem.n, k)}};
+  cuda::Product product = cuda::product_of(outline);
+  product.operands = problem.operands;
+  std::vector<cuda::KernelSource> kernels;
+  for (const Point& point : points) {
+    const layout::Tiling& tiling = point.plan.tiling;
+    kernels.push_back(cuda::linear_source(problem.operands, tiling, problem.architecture));
+    if (point.plan.parts > 1) {
+      kernels.push_back(cuda::add_parts_source(
+          problem.operands, scaling_of(tiling, problem.operands), problem.architecture));
+    }
+    std::ranges::move(cuda::ReadableX::possible_kernels(
+                          product, compresses_x(tiling, problem.operands), problem.architecture),
+                      std::back_inserter(kernels));
+  }
+  return kernels;
+}
+
+void keep_compiled(const cuda::KernelSource& source) {
+  cuda::compile_cached(source);
+  if (source.architecture.starts_with("compute_")) {  // The driver compiles it too, and keeps it.
+    const cuda::ContextGuard guard(0);
+    cuda::load_kernel(source, 0);
+  }
+}
+
+std::vector<Supplies> order_supplies(const Sweep& sweep, bool with_rows, Background& background) {
+  std::vector<Supplies> all;
+  std::map<std::string, std::shared_future<void>> compiled;
+  for (const Section& section : sweep.sections) {
+    Supplies& supplies = all.emplace_back();
+    for (const Contest& contest : section.contests) {
+      for (const cuda::KernelSource& source : kernels_of(section.format, contest)) {
+        std::shared_future<void>& kernel = compiled[source.text];
+        if (!kernel.valid()) kernel = background.run([source] { keep_compiled(source); });
+        supplies.kernels.push_back(kernel);
+      }
+    }
+    for (const Contest& contest : section.contests) {
+      if (!with_rows || supplies.rows.contains(contest.k)) continue;
+      supplies.rows[contest.k] = background.run([&] { return Rows(section.format, contest.k); });
+    }
+  }
+  return all;
+}
+
+// Waits for them. GPU time is too dear for one that does not compile to end a sweep.
+bool has_kernels(const Supplies& supplies) {
+  try {
+    for (const auto& kernel : supplies.kernels) kernel.get();
+    return true;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "sweep: %s\n", error.what());
+    return false;
+  }
+}
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// Returns whether every section had its kernels.
+bool time_all(const Sweep& sweep, std::vector<Supplies>& supplies, Clock::time_point start,
+              double seconds) {
+  const cuda::ContextGuard guard(0);
+  Bench bench(sweep);
+  std::cout << lines_of(sweep.gpu);
+  bool is_whole = true;
+  double length_left = 0;
+  for (const Section& section : sweep.sections) length_left += expected_length(section);
+  for (std::size_t i = 0; i < sweep.sections.size() && seconds_since(start) < seconds; ++i) {
+    const auto& [format, contests] = sweep.sections[i];
+    const double length = expected_length(sweep.sections[i]);
+    const double share = length / std::exchange(length_left, length_left - length);
+    if (!has_kernels(supplies[i])) {
+      is_whole = false;
+      continue;
+    }
+    std::map<std::int64_t, DeviceRows> rows;
+    for (auto& [k, made] : supplies[i].rows) rows.emplace(k, made.get());
+
+    const double began = seconds_since(start);
+    const double end = began + (seconds - began) * share;
+    std::cout << line_of(format);
+    std::size_t done = 0;
+    for (; done < contests.size() && seconds_since(start) < end; ++done) {
+      bench.run(format, contests[done], rows.at(contests[done].k));
+    }
+    std::fprintf(stderr, "%s: %zu of %zu calls, from %.1f to %.1f s\n", format.text.c_str(), done,
+                 contests.size(), began, seconds_since(start));
+  }
+  return is_whole;
+}
+
+double seconds_named(const std::string& text) {
+  char* end = nullptr;
+  const double seconds = std::strtod(text.c_str(), &end);
+  require(*end == '\0' && seconds > 0, "the argument must be a count of seconds or compile, got ",
+          Quoted{text});
+  return seconds;
 }
 
 }  // namespace
 
 int main(int count, char** arguments) try {
-  const auto has = [&](std::string_view option) {
-    return std::find(arguments + 1, arguments + count, option) != arguments + count;
-  };
-  const Format format{Scheme::parse(count > 1 ? arguments[1] : "w4a16-g128"),
-                      has("float16") ? FloatType::kFloat16 : FloatType::kBFloat16, has("fast"),
-                      has("given")};
-  const std::vector<Point> points = read_points(format);
-  compile_all(points);
-  sweep(format, points);
+  const Clock::time_point start = Clock::now();
+  require(count <= 2, "usage: sweep [SECONDS|compile] < list > results");
+  const bool only_compiles = count == 2 && std::string_view(arguments[1]) == "compile";
+  const double seconds = count == 2 && !only_compiles ? seconds_named(arguments[1])
+                                                      : std::numeric_limits<double>::infinity();
+  const cuda::DeviceInfo& device = cuda::device_info(0);
+  const Sweep sweep =
+      read_list(std::cin, {cuda::architecture_of(0), device.multiprocessors, device.name});
+  Background background;
+  std::vector<Supplies> supplies = order_supplies(sweep, !only_compiles, background);
+  if (only_compiles) return std::ranges::all_of(supplies, has_kernels) ? 0 : 1;
+  return time_all(sweep, supplies, start, seconds) ? 0 : 1;
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+  std::fprintf(stderr, "sweep: %s\n", error.what());
   return 1;
 }

@@ -6,6 +6,10 @@ else()
 endif()
 include(GoogleTest)
 
+if(NEEDLEFISH_BUILD_CUDA)
+  add_subdirectory("${PROJECT_SOURCE_DIR}/benchmarks/tuning" tuning)
+endif()
+
 # Compiling the tests takes far longer than running them.
 add_compile_options(-O1)
 
@@ -32,5 +36,8 @@ set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP package)
 set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRED package)
 
 if(NEEDLEFISH_BUILD_CUDA)
+  target_link_libraries(needlefish_tests PRIVATE needlefish_tuning)
+  set_source_files_properties(cuda_tuning_test.cpp PROPERTIES COMPILE_DEFINITIONS
+    NEEDLEFISH_FITTED_COSTS="${PROJECT_SOURCE_DIR}/src/cuda/fitted_costs.h")
   include(runtime_tests.cmake)
 endif()

@@ -1,0 +1,84 @@
+#include "benchmarks/tuning/candidates.h"
+
+#include <algorithm>
+
+#include "cuda/chooser.h"
+#include "cuda/cost_model.h"
+#include "cuda/tilings.h"
+#include "layout/arguments.h"
+
+namespace needlefish::tuning {
+namespace {
+
+constexpr std::int64_t kMostScratchBytes = 16 << 20;
+
+constexpr double kHopelessRatio = 1.6;  // To the least expected time.
+// A long call has fewer plans timed. Its model is the simplest, and its points cost the most.
+constexpr double kContestMicroseconds = 6000;
+constexpr int kFewestPlans = 10;
+constexpr int kMostPlans = 22;
+
+void add_plans(const layout::Tiling& tiling, const cuda::Problem& problem,
+               std::vector<cuda::Plan>& plans) {
+  const std::int64_t most_parts =
+      cuda::can_have_parts(tiling, problem.operands)
+          ? std::clamp<std::int64_t>(kMostScratchBytes / cuda::part_bytes(problem.m, problem.n), 1,
+                                     layout::kMostParts)
+          : 1;
+  cuda::Plan plan = cuda::plan_with(tiling, problem);
+  for (plan.parts = 1; plan.parts <= most_parts; ++plan.parts) plans.push_back(plan);
+}
+
+int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const cuda::Problem& problem) {
+  const bool widens =
+      problem.architecture.is_hopper() && problem.operands.format.code == layout::Code::kInt4ToFp8;
+  const std::int64_t m = widens ? std::max<std::int64_t>(problem.m, 16) : problem.m;
+  const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
+  return (holding != tilings.end() ? *holding : tilings.back()).tokens;
+}
+
+// Whether it is the smallest of its kind that holds M. Some kinds have few counts of tokens.
+bool is_next_of_its_kind(const layout::Tiling& tiling, const std::vector<layout::Tiling>& tilings,
+                         const cuda::Problem& problem) {
+  return std::ranges::none_of(tilings, [&](const layout::Tiling& other) {
+    return other.loop == tiling.loop && other.swaps == tiling.swaps && other.tokens >= problem.m &&
+           other.tokens < tiling.tokens;
+  });
+}
+
+}  // namespace
+
+std::vector<cuda::Plan> eligible_plans(const cuda::Problem& problem) {
+  const auto tilings = cuda::tilings_for(problem.operands, problem.architecture);
+  const int most_tokens = most_useful_tokens(tilings, problem);
+  std::vector<cuda::Plan> plans;
+  for (const layout::Tiling& tiling : tilings) {
+    if (tiling.tokens <= most_tokens) add_plans(tiling, problem, plans);
+  }
+  return plans;
+}
+
+std::vector<cuda::Plan> plans_worth_timing(const cuda::Problem& problem) {
+  const auto tilings = cuda::tilings_for(problem.operands, problem.architecture);
+  const int most_tokens = most_useful_tokens(tilings, problem);
+  std::vector<cuda::Plan> plans = eligible_plans(problem);
+  for (const layout::Tiling& tiling : tilings) {
+    if (tiling.tokens > most_tokens && tiling.tokens <= 2 * most_tokens &&
+        is_next_of_its_kind(tiling, tilings, problem)) {
+      add_plans(tiling, problem, plans);
+    }
+  }
+  const auto expected = [&](const cuda::Plan& plan) {
+    return cuda::expected_microseconds(plan, problem);
+  };
+  std::ranges::stable_sort(plans, {}, expected);
+  const double least = expected(plans.front());
+  std::erase_if(plans,
+                [&](const cuda::Plan& plan) { return expected(plan) > kHopelessRatio * least; });
+  const int most =
+      std::clamp(static_cast<int>(kContestMicroseconds / least), kFewestPlans, kMostPlans);
+  if (std::ssize(plans) > most) plans.resize(most);
+  return plans;
+}
+
+}  // namespace needlefish::tuning
