@@ -1,5 +1,9 @@
 // The product of bfloat16 x and either bfloat16 weights or codes of up to 4 bits, on processors
 // that multiply pairs of bfloat16.
+//
+// Their instruction, vdpbf16ps, is no less exact than float32, but flushes subnormals to zero. A
+// row that it might harm takes the float product: with 4-bit weights, one that has a nonzero
+// magnitude below 2^-117.
 #include <algorithm>
 #include <cmath>
 #include <cstring>

@@ -1,4 +1,5 @@
-// Sorts the tokens' choices by expert, runs both layers on those rows, and adds each token's up.
+// A block of experts sorts the tokens' choices by expert, runs both layers on those rows, and sums
+// the rows of each token.
 #include <algorithm>
 #include <cstddef>
 #include <memory>

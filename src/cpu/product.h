@@ -42,7 +42,7 @@ class Product {
   virtual ~Product() = default;
 
   [[nodiscard]] virtual RowBlocking blocking() const = 0;
-  // Of those that are `left`.
+  // How many of the panels that are `left` to multiply together.
   [[nodiscard]] virtual std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const = 0;
 
   // Reads `rows` of the pass that starts at row `pass_first` of x. Where a row's sums will lack a
@@ -53,7 +53,7 @@ class Product {
   virtual void multiply(Range rows, Range panels, float* sums) const = 0;
 };
 
-// Null for a dense weight.
+// The kernel that expands a 2:4 weight's codes, or null for a dense weight.
 inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernels) {
   if (scheme.sparsity != Sparsity::kWeights) return nullptr;
   if (takes_nibbles(scheme.weight)) return kernels.to_nibbles;
@@ -69,11 +69,11 @@ struct AlikeRows {
   bool suit_bfloat16;
 };
 
-// As many as there are, from `first` on.
+// The longest such run of rows that starts at `first`.
 AlikeRows find_alike_rows(const Gemm& call, std::int64_t first);
 std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set);
 
-// For schemes that multiplies_integers() accepts.
+// The integer product is for schemes that multiplies_integers() accepts.
 std::unique_ptr<Product> make_integer_product(const Gemm& call, const InstructionSet& set);
 
 }  // namespace needlefish::cpu

@@ -1,4 +1,8 @@
 // Blocking and threading, for every product and instruction set.
+//
+// With one row, reading the weights takes all the time, so the kernels take several panels at once.
+// One Zen 3 core reads 13 GB/s from one stream and 20 from four, and one Sapphire Rapids core reads
+// 8 from one and 14 from eight.
 #pragma once
 
 #include <span>

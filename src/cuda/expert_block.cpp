@@ -1,5 +1,5 @@
-// Sorts the tokens' choices by expert, runs both layers on those rows, and adds each token's up.
-// The counts never leave the device.
+// A block of experts sorts the tokens' choices by expert, runs both layers on those rows, and sums
+// the rows of each token. The counts never leave the device.
 #include <algorithm>
 #include <array>
 #include <tuple>
@@ -102,7 +102,7 @@ bool can_quantize_hidden(const Block& block, const layout::Tiling& first_tiling)
          second.quantizer.pruning == layout::Pruning::kNone;
 }
 
-// `variant` is what tells one source of this call site from another.
+// Launches a routing kernel. `variant` tells apart the kernels that one call site may ask for.
 template <class Variant, class Source>
 void launch_step(Variant variant, Source source, LaunchShape shape,
                  layout::RoutingArguments arguments, const Architecture& architecture,

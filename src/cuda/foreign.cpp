@@ -15,7 +15,7 @@ using layout::Element;
 using layout::kRecordInputs;
 using layout::Plane;
 
-// Callers check their arguments by name. This is what keeps the kernels within the arrays.
+// This check keeps the kernels within the arrays. Callers give users the more helpful errors.
 const layout::u8* checked(std::string_view name, ForeignCall::Bytes array, std::int64_t bytes) {
   require(std::ssize(array) == bytes && rows_are_aligned(array.data(), 0, 16), "linear: the ", name,
           " must be ", bytes, " aligned bytes, got ", array.size());
@@ -68,7 +68,7 @@ layout::ForeignWeight weight_of(const ForeignCall& call, layout::RecordFormat fo
   const bool is_marlin = format.order == layout::Order::kMarlin;
   const int k_step = is_marlin ? kRecordInputs / codes.rows : 32;
   require(k % k_step == 0 && (!is_marlin || call.n % layout::kStripChannels == 0),
-          "linear: a foreign weight must be whole tiles, got ", call.n, " x ", k);
+          "linear: a foreign weight must be whole blocks of its layout, got ", call.n, " x ", k);
   if (is_marlin) {
     set(Plane::kCodes, "codes", call.codes, k / k_step, across_strips(Plane::kCodes));
   } else {

@@ -24,11 +24,11 @@ struct ForeignCall {
   Bytes zero_points;
   bool zero_points_are_floats;
   Bytes channel_scales;
-  Bytes groups;          // [K] int32. Without it, groups are equal, and fit slots.
+  Bytes groups;          // [K] int32. If it is empty, groups are equal and fit slots.
   Bytes source_columns;  // [K] int32.
-  // x's type is y's. With 8-bit codes for x, it has `x_scales`, and its strides count bytes.
+  // x has y's type. An x of 8-bit codes comes with `x_scales`, and its strides count bytes.
   MatrixView x;
-  bool x_is_packed;  // Two codes to a byte.
+  bool x_is_packed;  // Whether a byte of x holds two codes.
   Bytes x_scales;
   Bytes bias;
   void* y;  // [M, N] or, for CUTLASS's sparse product, [N, M].

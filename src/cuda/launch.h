@@ -10,14 +10,16 @@
 
 namespace needlefish::cuda {
 
-// A multiple of 16. It holds x, if that must be made, and then the parts of K, if there are any.
+// Scratch memory holds any copy of x, and then any split-K accumulators. Its size is a multiple of
+// 16 bytes.
 std::int64_t scratch_bytes(const Product& product, const Plan& plan);
 
-// M is at least 1. The device's context is current.
+// Queues a planned product, whose M is at least 1. The device's context must be current.
 void launch_product(const Product& product, const Plan& plan, std::byte* scratch,
                     const Architecture& architecture, const Context& context);
 
-// A whole call, with the context's scratch memory. `configuration` is as in plan_named().
+// Plans and queues a whole call, with the context's scratch memory. `configuration` is as in
+// plan_named().
 void run_product(const Product& product, const Context& context, std::string_view configuration);
 
 }  // namespace needlefish::cuda

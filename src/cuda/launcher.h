@@ -23,7 +23,7 @@ class KernelTable {
       const std::shared_lock lock(mutex_);
       if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
     }
-    CUkernel kernel = load();  // Unlocked: compiling must not hold up other threads' calls.
+    CUkernel kernel = load();  // No lock is held, so compiling holds up no other thread.
     const std::unique_lock lock(mutex_);
     return kernels_.try_emplace(key, kernel).first->second;
   }

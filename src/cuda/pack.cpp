@@ -1,4 +1,4 @@
-// Between the plain form of a weight and the GPU's records, on the host.
+// Packing and unpacking convert between a portable weight and the GPU's records, on the host.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -13,7 +13,7 @@ namespace {
 
 using layout::kStripChannels;
 
-// The bytes may have been through anything, and these are used as indices.
+// The stored tables are used as indices, so they are checked in case the bytes are damaged.
 std::vector<std::int32_t> read_indices(const std::byte* source, std::int64_t count,
                                        std::int32_t lowest, std::int64_t end) {
   std::vector<std::int32_t> indices(count);
@@ -43,7 +43,7 @@ void pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int6
               std::byte{0});
   layout::u32 traits = ~0U;
   for (std::int64_t row = strip * kStripChannels; row < (strip + 1) * kStripChannels; ++row) {
-    // Rows beyond N too, since the tensor cores need valid patterns.
+    // Rows beyond N are packed too, since the tensor cores need valid sparsity metadata.
     if (row % 2 == 0) pack_codes(weight, geometry, row, packed);
     if (row < weight.info.n) traits &= pack_scales(weight, geometry, row, packed);
   }

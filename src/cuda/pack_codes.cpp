@@ -92,7 +92,7 @@ struct SharedOperand {
   }
 };
 
-// Int4 for FP8, whose codes are stored as selectors.
+// Int4 codes for FP8 x are stored as selectors into the decoder's table.
 struct Selectors {
   static constexpr int kMiddle = middle_code(WeightElement::kInt4);
 
@@ -153,7 +153,7 @@ class Quads {
         std::int64_t record)
       : geometry_(geometry), zero_points_(zero_points), even_row_(even_row), record_(record) {}
 
-  // Halves `codes`, and writes their patterns.
+  // Leaves only the kept half of `codes`, and writes their sparsity metadata.
   void compress(CodePair& codes, std::byte* record) const {
     CodePair kept{};
     PatternPair patterns;

@@ -1,4 +1,4 @@
-// Between rows of a plain weight and their places in the records.
+// These functions move rows of a portable weight to and from their places in the records.
 #pragma once
 
 #include <cstddef>
@@ -22,13 +22,14 @@ struct Geometry {
   static int channel_of(std::int64_t row) { return static_cast<int>(row % layout::kStripChannels); }
 };
 
-// An even row and the next, which share their words. Unpacking needs their zero points first.
+// Codes move for an even row and the next together, because the two share their words. Unpacking
+// needs their zero points first.
 void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
                 std::byte* packed);
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight);
 
-// A row's scales, at both levels, its zero points, and what kernels need worked out from them.
+// Packs a row's scales at both levels, its zero points, and what kernels need worked out from them.
 // Returns the traits that the row allows its strip to have.
 layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
                         std::byte* packed);

@@ -63,7 +63,7 @@ void check_magnitude(double scale, std::int64_t row) {
           " in row ", row);
 }
 
-// What is taken out of a row's scales: its only one, or else a power of two.
+// The factor that is taken out of a row's scales: its only scale, or else a power of two.
 float common_factor(const QuantizedView& weight, layout::RecordFormat format, std::int64_t row) {
   const double largest = largest_scale(weight, format, row);
   check_magnitude(largest, row);
@@ -146,7 +146,7 @@ bool pack_largest_weight(const QuantizedView& weight, const Geometry& geometry, 
   return std::ranges::all_of(slots, [&](SlotReach slot) { return folds_closely(slot, largest); });
 }
 
-// The weight has one group.
+// Stores the sum of a row's decoded codes, for a weight that has one group.
 void pack_weight_sum(const QuantizedView& weight, const Sections& sections, std::int64_t row,
                      std::byte* packed) {
   const auto codes = weight.codes.subspan(row * weight.info.k, weight.info.k);

@@ -17,7 +17,7 @@ struct Problem {
   int multiprocessors = 0;
   Architecture architecture;
   bool rows_split_sectors = false;  // Whether rows of x start in the middle of 32 bytes.
-  int experts = 0;                  // That share the M rows, if the operands are grouped.
+  int experts = 0;                  // The experts that share the M rows, if it is grouped.
   bool is_invariant = false;        // Whether a row must get the same bits at every M.
 
   friend bool operator==(const Problem&, const Problem&) = default;
@@ -25,9 +25,9 @@ struct Problem {
 
 struct Plan {
   layout::Tiling tiling;
-  layout::TileGrid grid{};  // With experts, its runs of tokens are as many as are likely.
-  std::int64_t blocks = 0;  // For each part.
-  int parts = 1;            // Of K, which meet in scratch memory.
+  layout::TileGrid grid{};  // With experts, it has the likely number of runs of tokens.
+  std::int64_t blocks = 0;  // The thread blocks of each part.
+  int parts = 1;            // The parts of a split-K that is reduced through scratch memory.
 };
 
 constexpr bool can_have_parts(const layout::Tiling& tiling, const layout::Operands& operands) {
@@ -35,7 +35,7 @@ constexpr bool can_have_parts(const layout::Tiling& tiling, const layout::Operan
          !transposes_output(operands.format);
 }
 
-// The scratch memory that one part takes.
+// The scratch memory that the accumulators of one split-K part take.
 constexpr std::int64_t part_bytes(std::int64_t m, std::int64_t n) {
   return m * layout::round_up<std::int64_t>(n, 2) * std::int64_t{sizeof(float)};
 }

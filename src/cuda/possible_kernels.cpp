@@ -11,7 +11,8 @@
 namespace needlefish::cuda {
 namespace {
 
-// With a group_index, the sizes of its groups decide the slot's.
+// With a group_index, the size of a slot depends on the sizes of the groups, which are unknown
+// here.
 std::vector<SlotShape> possible_slots(const WeightInfo& info) {
   if (!info.has_group_index) return {plan_slots(info, {})};
   std::vector<SlotShape> shapes;
@@ -24,7 +25,7 @@ std::vector<SlotShape> possible_slots(const WeightInfo& info) {
   return shapes;
 }
 
-// Follows launch_product().
+// This list must match what launch_product() launches.
 void add_kernels(const Product& product, const Architecture& architecture,
                  std::vector<KernelSource>& kernels) {
   const layout::Operands& operands = product.operands;

@@ -13,7 +13,7 @@ namespace {
 
 using layout::TokenTerms;
 
-// Leaves room for a last tile, in the 32-bit coordinates of the kernels and TMA.
+// This limit leaves room for a last tile in the 32-bit coordinates of the kernels and TMA.
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
 
 static_assert(kMaxExperts == layout::kMostExperts);
@@ -62,7 +62,7 @@ layout::SourceRows rows_in_order(const MatrixView& x) {
           x.rows);
   return {.x = x.data,
           .source_column = nullptr,
-          .row_stride = x.rows == 1 ? 0 : x.row_stride,  // Whatever it was, nothing steps by it.
+          .row_stride = x.rows == 1 ? 0 : x.row_stride,  // The stride of a single row is unused.
           .column_stride = x.column_stride,
           .m = static_cast<int>(x.rows),
           .k = static_cast<int>(x.columns),

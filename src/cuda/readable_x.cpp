@@ -50,7 +50,7 @@ layout::Quantizer quantizer_of(const Product& product, bool is_regular, bool com
 
 void launch_prepare(const layout::SourceRows& rows, std::byte* prepared, std::int64_t pitch,
                     const Architecture& architecture, const Context& context) {
-  // A block for each row pays once there are rows for most SMs.
+  // Giving each row a block is faster once there are rows for most SMs.
   constexpr int kMostRowBytes = 96 * 1024;
   const int row_bytes = rows.k * 2;
   const bool through_shared = rows.source_column != nullptr && rows.m >= 64 &&
@@ -152,7 +152,7 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
     return;
   }
   std::byte* const terms = scratch + rows.m * pitch;
-  // Zero points or patterns: no scheme has both.
+  // Zero points or sparsity metadata follow the scales. No scheme has both.
   std::byte* const after_scales = terms + scales_bytes(product);
   const layout::QuantizeArguments arguments{
       .rows = rows,

@@ -1,5 +1,6 @@
-// x as the main loops need it: aligned rows, in the packed order of columns, quantised if the
-// scheme says so. It is the caller's own where that will do, and otherwise made in scratch memory.
+// The prologue's result, which is x as the main loops need it: aligned rows, in the packed order of
+// columns, and quantised if the scheme says so. The caller's own x is used if it suits. Otherwise a
+// kernel makes a copy in scratch memory.
 #pragma once
 
 #include <cstddef>
@@ -15,17 +16,17 @@ namespace needlefish::cuda {
 // Whether loads of `bytes` take rows whole, and so never reach past the end of x.
 bool has_whole_loads(const layout::SourceRows& rows, int element_bytes, int bytes);
 
-// Of a copy. The copy engine is several times as quick on rows that start at a line.
+// The pitch of a copy of x. TMA is several times as quick on rows that start at a cache line.
 std::int64_t pitch_for(std::int64_t row_bytes);
 
 struct ReadableX {
-  // Only plans. If scratch_bytes is not zero, make() must follow.
+  // The constructor launches nothing. If scratch_bytes is not zero, make() must follow.
   ReadableX(const Product& product, bool compresses);
 
   void make(const Product& product, std::byte* scratch, const Architecture& architecture,
             const Context& context);
 
-  // All that make() can launch for this product, whatever the address and strides of x.
+  // The kernels that make() can launch for this product, whatever the address and strides of x.
   static std::vector<KernelSource> possible_kernels(const Product& product, bool compresses,
                                                     const Architecture& architecture);
 

@@ -70,7 +70,7 @@ layout::RecordFormat format_of(const PackedLayout& packed) {
     return format;
   }
   if (info.scheme.zero_points == ZeroPoints::kInteger) format.zero_point = Element::kUInt8;
-  if (info.groups == 1) format.scale = Element::kNone;  // It is the channel scale.
+  if (info.groups == 1) format.scale = Element::kNone;  // The one scale is the channel's.
   return format;
 }
 

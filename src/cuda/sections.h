@@ -11,8 +11,8 @@
 //   slot groups     int32, the group of each slot; likewise
 //   strip traits    32 bits for each strip, if the format has any; from version 2 of the layout
 //
-// Each that kernels read in vectors starts at a multiple of 16 bytes. Only unpack reads the factors
-// and the slot groups.
+// Each section that kernels read in vectors starts at a multiple of 16 bytes. Only unpack reads the
+// factors and the slot groups.
 #pragma once
 
 #include <cstddef>
@@ -31,7 +31,7 @@ struct Sections {
     return static_cast<std::size_t>((strip * strip_records + record) * record_bytes(format));
   }
 
-  // For a call whose y has this type.
+  // The operands of a call whose y has this type.
   [[nodiscard]] layout::Operands operands(FloatType type, bool fast_accum) const;
 
   [[nodiscard]] bool has_weight_sums() const {

@@ -35,7 +35,7 @@ layout::TensorMap encode(const Matrix& matrix, int box_rows, int box_bytes, bool
             sizes.data(), &row_bytes, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a tensor to the copy engine");
+        "encoding a tensor map for TMA");
   return std::bit_cast<layout::TensorMap>(encoded);
 }
 

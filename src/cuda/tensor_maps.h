@@ -1,4 +1,4 @@
-// Describes a product's tensors to Hopper's copy engine.
+// Tensor maps describe a product's tensors to TMA, Hopper's tensor memory accelerator.
 #pragma once
 
 #include <cstdint>

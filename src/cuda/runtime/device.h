@@ -7,7 +7,7 @@ namespace needlefish::cuda {
 
 struct DeviceInfo {
   std::string name;
-  int major = 0;  // Of the compute capability, as is `minor`.
+  int major = 0;  // The compute capability is major.minor.
   int minor = 0;
   int multiprocessors = 0;
   int shared_bytes_per_multiprocessor = 0;

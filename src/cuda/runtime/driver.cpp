@@ -76,7 +76,7 @@ Driver open_driver() {
   return api;
 }
 
-// Never released: the kernels loaded into it serve until the process ends.
+// The context is never released, because its kernels serve until the process ends.
 CUcontext retain_primary_context(CUdevice device) {
   CUcontext context = nullptr;
   check(driver().retain_primary_context(&context, device), "opening the GPU's context");

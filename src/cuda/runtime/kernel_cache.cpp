@@ -61,9 +61,9 @@ class Digest {
   __uint128_t state_ = (__uint128_t{0x6c62272e07bb0142} << 64) + 0x62b821756295c58d;
 };
 
-// Of what is the same for every kernel. The compiler is known by its size and first page, where
-// the linker put its build ID: that tells patch releases apart, survives a reinstall, and spares a
-// process whose kernels are all cached from loading 100 MB of NVRTC.
+// The digest of what all kernels share. The compiler is known by its size and its first page, which
+// holds its build ID. That tells patch releases apart, survives a reinstall, and spares a process
+// whose kernels are all cached from loading 100 MB of NVRTC.
 Digest toolchain_digest() {
   std::string first_page(4096, '\0');
   std::ifstream(nvrtc_path(), std::ios::binary)
@@ -103,7 +103,7 @@ struct Descriptor {
   int number;
 };
 
-// Empty unless the file is this user's alone: it holds code that the process will run.
+// The file holds code that the process will run, so it is read only if it is this user's alone.
 std::string read_private_file(const fs::path& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};

@@ -1,4 +1,4 @@
-// From a kernel's source to a handle that can be launched.
+// Loading turns a kernel's source into a handle that can be launched.
 #pragma once
 
 #include <cuda.h>
