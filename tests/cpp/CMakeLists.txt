@@ -13,12 +13,11 @@ endif()
 # Compiling the tests takes far longer than running them.
 add_compile_options(-O1)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-list(FILTER test_sources EXCLUDE REGEX "/runtime_[^/]*$")
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
 if(NOT NEEDLEFISH_BUILD_CUDA)
-  list(FILTER test_sources EXCLUDE REGEX "/cuda_[^/]*$")
+  list(FILTER test_sources EXCLUDE REGEX "/cuda/[^/]*$")
 endif()
-add_executable(needlefish_tests fuzz_targets.cpp support.cpp ${test_sources})
+add_executable(needlefish_tests fuzz/fuzz_targets.cpp support/support.cpp ${test_sources})
 target_link_libraries(needlefish_tests PRIVATE needlefish::needlefish GTest::gtest_main)
 gtest_discover_tests(needlefish_tests DISCOVERY_MODE PRE_TEST)
 
@@ -37,7 +36,7 @@ set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRE
 
 if(NEEDLEFISH_BUILD_CUDA)
   target_link_libraries(needlefish_tests PRIVATE needlefish_tuning)
-  set_source_files_properties(cuda_tuning_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  set_source_files_properties(cuda/tuning_test.cpp PROPERTIES COMPILE_DEFINITIONS
     NEEDLEFISH_FITTED_COSTS="${PROJECT_SOURCE_DIR}/src/cuda/fitted_costs.h")
-  include(runtime_tests.cmake)
+  add_subdirectory(cuda/runtime)
 endif()

@@ -13,8 +13,8 @@
 #include "cuda/possible_kernels.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "layout/arguments.h"
-#include "runtime_mock_driver.h"
-#include "runtime_support.h"
+#include "tests/cpp/cuda/runtime/mock_driver.h"
+#include "tests/cpp/cuda/runtime/support.h"
 
 namespace needlefish::cuda {
 namespace {

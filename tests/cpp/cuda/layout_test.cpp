@@ -12,7 +12,7 @@
 #include "cuda/sections.h"
 #include "layout/tile_grid.h"
 #include "needlefish/quantize.h"
-#include "support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "core/errors.h"
 #include "cpu/backend.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -19,7 +19,7 @@
 #include "cpu/instruction_sets.h"
 #include "needlefish/linear.h"
 #include "needlefish/quantize.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -14,7 +14,7 @@
 #include <string>
 
 #include "cuda/kernel_source.h"
-#include "runtime_mock_driver.h"
+#include "tests/cpp/cuda/runtime/mock_driver.h"
 
 namespace needlefish::test {
 

@@ -8,7 +8,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "needlefish/packed_weight.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -9,7 +9,7 @@
 #include "cuda/runtime/compiler.h"
 #include "cuda/runtime/embedded_headers.h"
 #include "cuda/runtime/nvrtc_library.h"
-#include "runtime_support.h"
+#include "tests/cpp/cuda/runtime/support.h"
 
 namespace needlefish::cuda {
 namespace {

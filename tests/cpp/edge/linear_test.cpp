@@ -6,7 +6,7 @@
 
 #include "core/scales.h"
 #include "edge/linear.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -14,7 +14,7 @@
 #include "core/parallel.h"
 #include "needlefish/linear.h"
 #include "needlefish/scheme.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -15,7 +15,7 @@
 #include "core/errors.h"
 #include "cuda/chooser.h"
 #include "cuda/cost_model.h"
-#include "support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish::tuning {
 namespace {

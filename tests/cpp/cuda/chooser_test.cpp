@@ -12,7 +12,7 @@
 #include "cuda/tilings.h"
 #include "layout/shared_plan.h"
 #include "needlefish/quantize.h"
-#include "support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -1,20 +1,21 @@
 # These tests are a program of their own, because each forks a process that must not yet have opened
 # the driver or NVRTC.
-add_library(needlefish_mock_driver SHARED runtime_mock_driver.cpp)
+add_library(needlefish_mock_driver SHARED mock_driver.cpp)
 set_target_properties(needlefish_mock_driver PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
+target_include_directories(needlefish_mock_driver PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(needlefish_mock_driver SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 
-add_library(needlefish_mock_nvrtc SHARED runtime_mock_nvrtc.cpp)
+add_library(needlefish_mock_nvrtc SHARED mock_nvrtc.cpp)
 target_include_directories(needlefish_mock_nvrtc SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 
 add_executable(needlefish_runtime_tests
-  runtime_cache_test.cpp
-  runtime_compiler_test.cpp
-  runtime_driver_test.cpp
-  runtime_warm_test.cpp)
+  cache_test.cpp
+  compiler_test.cpp
+  driver_test.cpp
+  warm_test.cpp)
 target_include_directories(needlefish_runtime_tests SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 target_compile_definitions(needlefish_runtime_tests PRIVATE
   NEEDLEFISH_MOCK_DRIVER="$<TARGET_FILE:needlefish_mock_driver>"

@@ -1,5 +1,5 @@
 // As much of the driver as the runtime uses, with the real one's rules on contexts and captures.
-#include "runtime_mock_driver.h"
+#include "tests/cpp/cuda/runtime/mock_driver.h"
 
 #include <array>
 #include <cstddef>

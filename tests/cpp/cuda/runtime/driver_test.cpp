@@ -8,8 +8,8 @@
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/module.h"
 #include "cuda/runtime/nvrtc_library.h"
-#include "runtime_mock_driver.h"
-#include "runtime_support.h"
+#include "tests/cpp/cuda/runtime/mock_driver.h"
+#include "tests/cpp/cuda/runtime/support.h"
 
 namespace needlefish::cuda {
 namespace {

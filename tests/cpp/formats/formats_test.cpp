@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "core/errors.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/cpp/fuzz_targets.h"
+#include "tests/cpp/fuzz/fuzz_targets.h"
 
 #include <algorithm>
 #include <array>

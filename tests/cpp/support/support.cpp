@@ -1,4 +1,4 @@
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

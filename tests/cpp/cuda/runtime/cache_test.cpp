@@ -13,7 +13,7 @@
 #include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/runtime/nvrtc_library.h"
-#include "runtime_support.h"
+#include "tests/cpp/cuda/runtime/support.h"
 
 namespace needlefish::cuda {
 namespace {

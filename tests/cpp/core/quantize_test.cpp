@@ -11,7 +11,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/scales.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

@@ -17,7 +17,7 @@
 #include "cpu/backend.h"
 #include "cpu/packed_layout.h"
 #include "needlefish/linear.h"
-#include "tests/cpp/support.h"
+#include "tests/cpp/support/support.h"
 
 namespace needlefish {
 namespace {

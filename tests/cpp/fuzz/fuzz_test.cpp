@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "tests/cpp/fuzz_targets.h"
+#include "tests/cpp/fuzz/fuzz_targets.h"
 
 namespace needlefish::testing_support {
 namespace {
