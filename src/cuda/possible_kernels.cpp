@@ -11,8 +11,7 @@
 namespace needlefish::cuda {
 namespace {
 
-// With a group_index, the size of a slot depends on the sizes of the groups, which are unknown
-// here.
+// With a group_index, the size of a slot depends on its groups, which are unknown here.
 std::vector<SlotShape> possible_slots(const WeightInfo& info) {
   if (!info.has_group_index) return {plan_slots(info, {})};
   std::vector<SlotShape> shapes;
