@@ -27,6 +27,16 @@ static_assert(kBlockPositions % kLargestSlot == 0);
 constexpr std::int64_t kBandRows = 240;
 constexpr std::int64_t kPanelsAtOnce = 4;
 
+const DecoderKernels& decoder_for(const WeightInfo& info, const FloatKernels& kernels) {
+  const Scheme& scheme = info.scheme;
+  if (scheme == kUnquantized) {
+    if (info.scale_type == ScaleType::kFloat32) return kernels.float32;
+    return info.scale_type == ScaleType::kFloat16 ? kernels.float16 : kernels.bfloat16;
+  }
+  const ElementKernels& element = kernels.quantized[static_cast<std::size_t>(scheme.weight)];
+  return scheme.zero_points == ZeroPoints::kFloat ? element.float_zero_points : element.usual;
+}
+
 // Whether a tiny scale could make a decoded weight lose bits as a subnormal. A weight that is a
 // whole number of steps cannot.
 bool has_fractional_steps(const Scheme& scheme) {
@@ -60,7 +70,7 @@ class FloatProduct final : public Product {
       : call_(call),
         kernels_(kernels),
         rows_for_codes_(batch_invariant ? 0 : kernels.most_rows_for_codes),
-        decoder_(kernels.decoder_for(call.weight.layout.info)),
+        decoder_(decoder_for(call.weight.layout.info, kernels)),
         expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
@@ -190,7 +200,7 @@ class FloatProduct final : public Product {
   const FloatKernels& kernels_;
   // Up to this many rows decode in registers, where the order of sums depends on their number.
   std::int64_t rows_for_codes_;
-  DecoderKernels decoder_;
+  const DecoderKernels& decoder_;
   Expand expand_;
   Sections sections_;
   ColumnTables tables_;

@@ -1,6 +1,7 @@
 // The micro-kernels of each instruction set, and the choice among them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -30,8 +31,16 @@ struct ExpansionKernels {
   Expand to_bytes;
 };
 
+struct ElementKernels {
+  DecoderKernels usual;
+  DecoderKernels float_zero_points{};  // Only integers have these.
+};
+
 struct FloatKernels {
-  DecoderKernels (*decoder_for)(const WeightInfo& info);
+  std::array<ElementKernels, kWeightElements.size()> quantized;  // Indexed by WeightElement.
+  DecoderKernels float32;
+  DecoderKernels float16;
+  DecoderKernels bfloat16;
   ExpansionKernels expansion;
   // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,

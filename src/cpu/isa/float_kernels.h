@@ -23,7 +23,10 @@ template <typename Isa>
 class FloatKernelsOf {
  public:
   static constexpr FloatKernels table() {
-    return {.decoder_for = decoder_for,
+    return {.quantized = decoders_by_element(),
+            .float32 = unquantized_kernels_of<Float32Decoder<Isa>>(),
+            .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
+            .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
             .expansion = ExpansionOf<Isa>::table(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
@@ -54,27 +57,29 @@ class FloatKernelsOf {
     return {multiply_unquantized<Isa::kCodeRows, 1, Decoder>, decode<Decoder>, kRowPanels};
   }
 
-  static DecoderKernels decoder_for(const WeightInfo& info) {
-    switch (info.scheme.weight) {
+  static constexpr ElementKernels decoders_of(WeightElement element) {
+    switch (element) {
       case WeightElement::kInt2:
       case WeightElement::kInt3:
       case WeightElement::kInt4:
-        return info.scheme.zero_points == ZeroPoints::kFloat
-                   ? kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>()
-                   : kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>();
+        return {kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
+                kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>()};
       case WeightElement::kInt8:
-        return kernels_of<Int8Decoder<Isa>>();
+        return {kernels_of<Int8Decoder<Isa>>(), kernels_of<Int8Decoder<Isa>>()};
       case WeightElement::kFp8:
-        return kernels_of<Fp8Decoder<Isa>>();
+        return {kernels_of<Fp8Decoder<Isa>>()};
       case WeightElement::kFp4:
-        return kernels_of<Fp4Decoder<Isa>>();
+        return {kernels_of<Fp4Decoder<Isa>>()};
       case WeightElement::kFloat:
         break;
     }
-    if (info.scale_type == ScaleType::kFloat32)
-      return unquantized_kernels_of<Float32Decoder<Isa>>();
-    return info.scale_type == ScaleType::kFloat16 ? unquantized_kernels_of<Float16Decoder<Isa>>()
-                                                  : unquantized_kernels_of<Bfloat16Decoder<Isa>>();
+    return {};
+  }
+
+  static constexpr auto decoders_by_element() {
+    decltype(FloatKernels::quantized) decoders{};
+    for (std::size_t i = 0; i < decoders.size(); ++i) decoders[i] = decoders_of(kWeightElements[i]);
+    return decoders;
   }
 
   static Floats load(const float* source) {
