@@ -18,6 +18,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
+# A switch that leaves out an enumerator is an error, so the compiler lists what a new one needs.
+add_compile_options(-Werror=switch)
 
 include(GNUInstallDirs)
 
@@ -26,8 +28,8 @@ add_library(needlefish STATIC
   src/api/checks.cpp
   src/api/experts.cpp
   src/api/layout_text.cpp
-  src/api/linear.cpp
   src/api/pack.cpp
+  src/api/run.cpp
   src/core/bit_packing.cpp
   src/core/checks.cpp
   src/core/column_plan.cpp
@@ -65,11 +67,12 @@ target_include_directories(needlefish PUBLIC
 )
 
 add_subdirectory(src/cpu)
+add_subdirectory(src/edge)
 if(NEEDLEFISH_BUILD_CUDA)
   add_subdirectory(src/cuda)
   target_compile_definitions(needlefish PUBLIC "$<BUILD_INTERFACE:NEEDLEFISH_HAS_CUDA>")
-elseif(NEEDLEFISH_BUILD_TORCH OR NEEDLEFISH_BUILD_BENCHMARKS)
-  message(FATAL_ERROR "The PyTorch binding and the benchmarks need NEEDLEFISH_BUILD_CUDA")
+elseif(NEEDLEFISH_BUILD_BENCHMARKS)
+  message(FATAL_ERROR "The benchmarks need NEEDLEFISH_BUILD_CUDA")
 endif()
 
 if(NEEDLEFISH_BUILD_TORCH)

@@ -1,27 +1,31 @@
-// What each family of devices provides.
+// What each family of devices provides. Shared code asks a back end for its capabilities, and never
+// which one it is.
 #pragma once
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 #include "core/expert_block.h"
-#include "needlefish/experts.h"
-#include "needlefish/linear.h"
+#include "core/gemm.h"
+#include "needlefish/capabilities.h"
 
 namespace needlefish {
 
 struct Backend {
-  int layout_version;  // The one that it plans. It runs all earlier ones too.
+  Capabilities capabilities;
+  int layout_version;  // The version that it plans. It runs all earlier ones too.
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
-  void (*linear)(const LinearCall&, const Context&);
+  void (*linear)(const Gemm&, const Context&, std::string_view configuration);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
                                const Context&);
-  void (*grouped_linear)(const GroupedCall&, const Context&);
+  void (*grouped_linear)(const GroupedGemm&, const Context&, std::string_view configuration);
   void (*expert_block)(const ExpertBlockCall&, const Context&);
 };
 
+// Throws if this build has none for the family.
 const Backend& backend_of(DeviceFamily family);
 
 }  // namespace needlefish
