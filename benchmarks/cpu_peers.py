@@ -18,6 +18,7 @@ import typer
 import needlefish as nf
 from needlefish._bench import timing
 from needlefish._bench.peers import OneDnn, OnnxRuntime, Task, TorchInt4
+from needlefish._core.scheme import Scheme
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,7 +44,7 @@ def compare(scheme: str, n: int, k: int, batches: list[int], rounds: int) -> Non
     kind, dtype = PEERS[scheme]
     weight = torch.randn(n, k)
     q = nf.quantize(weight, scheme) if kind else nf.quantize(weight.to(dtype), "w16a16")
-    peer = kind(q, Task(scheme, weight.device, dtype)) if kind else None
+    peer = kind(q, Task(Scheme.parse(scheme), weight.device, dtype)) if kind else None
     name = peer.name if peer else "PyTorch"
     copies = min(timing.copies_for(nf.pack(q).nbytes), 64)
     layers = [nf.Linear(nf.pack(q)) for _ in range(copies)]

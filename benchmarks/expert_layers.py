@@ -11,7 +11,7 @@ from needlefish._bench.reference import Reference
 from needlefish._bench.token_reference import TokenReference
 from needlefish._core.activation_functions import GATED
 from needlefish._core.packed_weight import _wrap
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 
 DTYPE = torch.bfloat16
 DENSE = "w16a16"
@@ -56,7 +56,7 @@ class Stack:
     def __init__(self, scheme: str, count: int, n: int, k: int, device: torch.device) -> None:
         values = torch.randn(DISTINCT, n, k, dtype=DTYPE, device=device) / k**0.5
         self.scheme, self.k = scheme, k
-        self.quantizes = SchemeFacts.of(scheme).quantizes_activations
+        self.quantizes = Scheme.parse(scheme).quantizes_activations
         self.distinct = [nf.quantize(each, scheme) for each in values]
         self.references = [Reference(each, device) for each in self.distinct]
         self.sources = torch.arange(count, device=device) % DISTINCT

@@ -24,7 +24,7 @@ from needlefish._bench.machine import device_name
 from needlefish._bench.peers.peer import Task, compilers
 from needlefish._bench.rivals import first_line
 from needlefish._bench.shapes import parse_batches
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 from needlefish.cli._options import choose_device
 
 
@@ -126,8 +126,8 @@ class Contest:
     def __init__(
         self, model: Model, task: Task, dense: list[Stack], kinds: Sequence[type[GroupedPeer]]
     ) -> None:
-        self._scheme, self._dense = task.scheme, dense
-        self._stacks = stacks_of(model, task.scheme, task.device)
+        self._scheme, self._dense = str(task.scheme), dense
+        self._stacks = stacks_of(model, str(task.scheme), task.device)
         self._peers: dict[str, list[GroupedPeer]] = {}
         for kind in kinds:
             if kind.runs(task):
@@ -181,7 +181,9 @@ def time_model(
     # Fewest tokens first: many draw so much power that clocks fall.
     routings = [Routing.typical(m, model.experts, device) for m in parse_batches(model.tokens)]
     dense = stacks_of(model, DENSE, device)
-    contests = [Contest(model, Task(each, device, DTYPE), dense, kinds) for each in schemes]
+    contests = [
+        Contest(model, Task(Scheme.parse(each), device, DTYPE), dense, kinds) for each in schemes
+    ]
     if device.type == "cuda":
         jobs = [job for contest in contests for job in contest.compilations(routings)]
         with compilers() as pool:
@@ -234,7 +236,7 @@ def main(
     require_among("--model", models, list(MODELS))
     require_among("--peer", peer_names, list(PEERS))
     for name in schemes:
-        if name == DENSE or (name != BLOCK_FP8 and SchemeFacts.of(name).quantizes_activations):
+        if name == DENSE or (name != BLOCK_FP8 and Scheme.parse(name).quantizes_activations):
             raise typer.BadParameter(
                 f"--scheme must quantise only the weight, or be {BLOCK_FP8}, got {name!r}"
             )

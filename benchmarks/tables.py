@@ -10,7 +10,7 @@ import torch
 import typer
 
 from needlefish._bench.results import Report, Result, load, total
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 
 BYTES_A_MICROSECOND = 3.1e6
 # About the best that any library sustains, by whether x is quantised and an operand is sparse.
@@ -19,11 +19,11 @@ TERAFLOPS = {(False, False): 800, (True, False): 1480, (False, True): 1100, (Tru
 
 def limit(report: Report, layer: Result) -> float:
     """The longer of reading the weight and of the arithmetic, in µs."""
-    facts = SchemeFacts.of(report.scheme)
+    scheme = Scheme.parse(report.scheme)
     y_size = getattr(torch, report.dtype).itemsize
     x_size = 1 if report.quantized_input else y_size
     weight_bytes = layer.bytes - layer.m * (layer.k * x_size + layer.n * y_size)
-    rate = TERAFLOPS[facts.quantizes_activations, facts.is_sparse] * 1e6
+    rate = TERAFLOPS[scheme.quantizes_activations, scheme.is_sparse] * 1e6
     return max(weight_bytes / BYTES_A_MICROSECOND, layer.operations / rate)
 
 

@@ -34,16 +34,17 @@ void check_static_size(std::string_view operation, const Scheme& scheme, std::st
 
 void check_static_values(std::string_view operation, const QuantizedView& weight) {
   for (const float scale : weight.input_scale) {
-    require(std::isfinite(scale) && scale >= layout::kLeastTokenScale, operation,
-            ": input_scale, which comes from calibration, must be finite and at least 2^-126, got ",
-            scale);
+    require(std::isfinite(scale) && scale >= layout::kLeastTokenScale, operation, ": ",
+            FieldName{"input_scale"},
+            ", which comes from calibration, must be finite and at least 2^-126, got ", scale);
   }
   const layout::TokenCode code = token_code(weight.info.scheme.activation);
   const auto lowest = static_cast<int>(layout::lowest_code(code));
   const auto highest = static_cast<int>(layout::highest_code(code));
   for (const std::int32_t zero_point : weight.input_zero_point) {
-    require(zero_point >= lowest && zero_point <= highest, operation,
-            ": input_zero_point must be from ", lowest, " to ", highest, ", got ", zero_point);
+    require(zero_point >= lowest && zero_point <= highest, operation, ": ",
+            FieldName{"input_zero_point"}, " must be from ", lowest, " to ", highest, ", got ",
+            zero_point);
   }
 }
 
@@ -93,17 +94,20 @@ void check_scale_type(std::string_view operation, const WeightInfo& info) {
   }
 }
 
-// `scales` are the row's, and are overwritten.
+// `scales` are the row's.
 void check_channel_scale(std::string_view operation, const QuantizedView& weight, std::int64_t row,
-                         std::span<float> scales) {
+                         std::span<const float> scales) {
   const float channel_scale = weight.channel_scales[row];
-  require(std::isfinite(channel_scale), operation, ": channel_scales must be finite, got ",
-          channel_scale, " at row ", row);
+  require(std::isfinite(channel_scale), operation, ": ", FieldName{"channel_scales"},
+          " must be finite, got ", channel_scale, " at row ", row);
   if (weight.info.channel_scales != ChannelScales::kDivide) return;
-  require(channel_scale != 0, operation, ": channel_scales that divide must not be zero, got ",
-          channel_scale, " at row ", row);
-  for (float& scale : scales) scale /= channel_scale;
-  check_finite(operation, "scales / channel_scales", row, scales);
+  require(channel_scale != 0, operation, ": ", FieldName{"channel_scales"},
+          " that divide must not be zero, got ", channel_scale, " at row ", row);
+  for (std::int64_t group = 0; group < std::ssize(scales); ++group) {
+    const float scale = scales[group] / channel_scale;
+    require(std::isfinite(scale), operation, ": scales / ", FieldName{"channel_scales"},
+            " must be finite, got ", scale, " at row ", row, ", column ", group);
+  }
 }
 
 // `floats` is scratch for G of them.
@@ -142,8 +146,8 @@ void check_fp8_codes(std::string_view operation, std::string_view name, std::int
   for (const std::uint8_t code : codes) largest = std::max<std::uint8_t>(largest, code & kNan);
   if (largest != kNan) return;
   for (std::int64_t column = 0; column < std::ssize(codes); ++column) {
-    require((codes[column] & kNan) != kNan, operation, ": FP8 ", name, " must not be NaN, got ",
-            codes[column], " at row ", row, ", column ", column);
+    require((codes[column] & kNan) != kNan, operation, ": FP8 ", FieldName{name},
+            " must not be NaN, got ", codes[column], " at row ", row, ", column ", column);
   }
 }
 
@@ -178,8 +182,8 @@ void check_info(std::string_view operation, const WeightInfo& info) {
             " needs K to be a multiple of 4, got ", info.k);
   }
   require(!info.has_group_index || takes_group_index(info.scheme), operation,
-          ": 2:4 sparsity, -relu2 and groups of activations exclude a group_index, got one with ",
-          info.scheme);
+          ": 2:4 sparsity, -relu2 and groups of activations exclude a ", FieldName{"group_index"},
+          ", got one with ", info.scheme);
   if (!quantizes_activations(info.scheme)) return;
   require(info.k <= kMaxQuantizedInputs, operation,
           ": with quantised activations K must be at most ", kMaxQuantizedInputs, ", got ", info.k);
@@ -219,9 +223,8 @@ void check_group_index(std::string_view operation, const WeightInfo& info,
   check_group_index_size(operation, info, std::ssize(group_index));
   for (std::int64_t column = 0; column < std::ssize(group_index); ++column) {
     const std::int32_t group = group_index[column];
-    require(group >= 0 && group < info.groups, operation,
-            ": group_index must be from 0 to G - 1 = ", info.groups - 1, ", got ", group,
-            " at column ", column);
+    require(group >= 0 && group < info.groups, operation, ": ", FieldName{"group_index"},
+            " must be from 0 to G - 1 = ", info.groups - 1, ", got ", group, " at column ", column);
   }
   if (info.has_group_index && quantizes_activations(info.scheme)) {
     check_slots(operation, info, plan_slots(info, group_index));
@@ -239,8 +242,8 @@ void check_codes(std::string_view operation, std::string_view name, WeightElemen
   for (const std::uint8_t code : codes) used_bits |= code;
   if (used_bits <= largest) return;
   for (std::int64_t column = 0; column < std::ssize(codes); ++column) {
-    require(codes[column] <= largest, operation, ": ", name, " must be from 0 to ", largest,
-            ", got ", codes[column], " at row ", row, ", column ", column);
+    require(codes[column] <= largest, operation, ": ", FieldName{name}, " must be from 0 to ",
+            largest, ", got ", codes[column], " at row ", row, ", column ", column);
   }
 }
 
@@ -250,8 +253,8 @@ void check_finite(std::string_view operation, std::string_view name, std::int64_
   for (const float value : values) non_finite |= static_cast<int>(!std::isfinite(value));
   if (non_finite == 0) return;
   for (std::int64_t column = 0; column < std::ssize(values); ++column) {
-    require(std::isfinite(values[column]), operation, ": ", name, " must be finite, got ",
-            values[column], " at row ", row, ", column ", column);
+    require(std::isfinite(values[column]), operation, ": ", FieldName{name},
+            " must be finite, got ", values[column], " at row ", row, ", column ", column);
   }
 }
 

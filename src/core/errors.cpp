@@ -5,6 +5,28 @@
 #include <cstddef>
 
 namespace needlefish {
+namespace {
+
+std::optional<Refusal>& kept_refusal() {
+  thread_local std::optional<Refusal> refusal;
+  return refusal;
+}
+
+}  // namespace
+
+std::string_view Refusal::rule() const {
+  constexpr std::string_view kSeparator = ": ";
+  const std::string_view message = what();
+  const std::size_t end = message.find(kSeparator);
+  return end == std::string_view::npos ? message : message.substr(end + kSeparator.size());
+}
+
+void throw_refusal(const Refusal& refusal) {
+  kept_refusal() = refusal;
+  throw Refusal(refusal);
+}
+
+const std::optional<Refusal>& last_refusal() { return kept_refusal(); }
 
 std::string to_string(Quoted quoted) {
   constexpr std::size_t kLongest = 96;

@@ -3,6 +3,8 @@
 #include <exception>
 #include <mutex>
 
+#include "core/errors.h"
+
 namespace needlefish {
 
 void run_parallel(const ParallelFor& parallel_for, std::int64_t count, const RangeTask& task) {
@@ -25,7 +27,11 @@ void run_parallel(const ParallelFor& parallel_for, std::int64_t count, const Ran
       }
     }
   });
-  if (failure) std::rethrow_exception(failure);
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const Refusal& refusal) {
+    throw_refusal(refusal);  // Another thread may have thrown it, and this one must keep it too.
+  }
 }
 
 }  // namespace needlefish

@@ -86,7 +86,7 @@ void rescale(std::string_view operation, float factor, std::span<std::byte> scal
     float scale = 0;
     std::memcpy(&scale, &scales[offset], sizeof scale);
     const float scaled = scale * factor;
-    require(scaled / factor == scale, operation, ": scales times ", factor,
+    require(scaled / factor == scale, operation, ": ", FieldName{"scales"}, " times ", factor,
             " must be exact in float32, got ", scale);
     std::memcpy(&scales[offset], &scaled, sizeof scaled);
   }

@@ -27,6 +27,7 @@ add_library(needlefish_torch MODULE
   linear.cpp
   marlin_orders.cpp
   pack.cpp
+  schemes.cpp
   weights.cpp)
 set_target_properties(needlefish_torch PROPERTIES
   CXX_VISIBILITY_PRESET hidden

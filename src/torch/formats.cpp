@@ -6,6 +6,7 @@
 
 #include "core/checks.h"
 #include "core/errors.h"
+#include "core/names.h"
 #include "needlefish/experts.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/sparse_formats.h"
@@ -40,15 +41,15 @@ std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
 
 // What pack would allocate, if act-order keeps the groups' sizes, as its writers do.
 int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale_type,
-                      bool has_group_index, bool has_channel_scales, bool gpu, int64_t experts) {
+                      bool has_group_index, bool has_channel_scales, const Text& family,
+                      int64_t experts) {
   const WeightInfo info =
       info_of("pack", scheme, n, k, scale_type, has_group_index, has_channel_scales);
   std::vector<std::int32_t> group_index(has_group_index ? k : 0);
   for (int64_t i = 0; i < std::ssize(group_index); ++i) {
     group_index[i] = static_cast<std::int32_t>((k - 1 - i) / columns_per_group(info));
   }
-  const DeviceFamily family = gpu ? DeviceFamily::kCuda : DeviceFamily::kCpu;
-  const PackedLayout layout = plan_layout(info, group_index, family);
+  const PackedLayout layout = plan_layout(info, group_index, parse_device_family("pack", family));
   return static_cast<int64_t>(experts == 0 ? packed_bytes(layout)
                                            : experts * expert_stride(layout));
 }
@@ -138,7 +139,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "Tensor? channel_scales, Tensor? input_scale, Tensor? input_zero_point";
   define(library, "_stored_shapes(", kLayout, ", ", kOutline,
          ") -> (int, int, int, int, int, int)");
-  define(library, "_planned_bytes(", kOutline, ", bool gpu, int experts) -> int");
+  define(library, "_planned_bytes(", kOutline, ", str family, int experts) -> int");
   define(library, "_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ",
          kFieldResults);
   define(

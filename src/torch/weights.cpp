@@ -1,10 +1,7 @@
 // Private operators that make and read portable weights. Every tensor here is in host memory.
 #include "core/bit_packing.h"
 #include "core/checks.h"
-#include "core/codes.h"
 #include "core/errors.h"
-#include "core/scales.h"
-#include "core/token_code.h"
 #include "needlefish/prune.h"
 #include "needlefish/quantize.h"
 #include "torch/fields.h"
@@ -22,24 +19,11 @@ MatrixView matrix_of(std::string_view operation, std::string_view name, const Te
           .column_stride = tensor.stride(1)};
 }
 
-// The fields of Python's SchemeFacts, with the type by name.
-auto describe_scheme(const Text& text) {
-  const Scheme scheme = Scheme::parse(text);
-  std::string zero_points = "none";
-  if (scheme.zero_points == ZeroPoints::kInteger) zero_points = "integer";
-  if (scheme.zero_points == ZeroPoints::kFloat) zero_points = "float";
-  const bool fp4 = scheme.weight == WeightElement::kFp4;
-  std::int64_t activation_bits = scheme.activation == ActivationElement::kInt4 ? 4 : 8;
-  if (scheme.activation == ActivationElement::kFloat) activation_bits = 16;
-  return std::tuple(std::string(fp4 ? to_string(fp4_scale_type(scheme)) : ""),
-                    std::int64_t{code_bits(scheme.weight)}, is_integer(scheme.weight),
-                    std::int64_t{scheme.group_size}, scheme.per_tensor,
-                    std::int64_t{scheme.block_rows}, takes_group_index(scheme),
-                    std::int64_t{zero_code(scheme.weight)}, zero_points, activation_bits,
-                    is_integer(scheme.activation), std::int64_t{scheme.activation_group_size},
-                    scheme.activation_zero_points, scheme.static_activations,
-                    has_input_zero_point(scheme), scheme.sparsity == Sparsity::kWeights,
-                    scheme.sparsity == Sparsity::kActivations, scheme.squared_relu);
+// The message, field and rule of this thread's last refusal. All are empty if it has had none.
+std::tuple<std::string, std::string, std::string> describe_last_refusal() {
+  const auto& refusal = last_refusal();
+  if (!refusal) return {};
+  return {refusal->what(), std::string(refusal->field.name), std::string(refusal->rule())};
 }
 
 void validate_weight(const QuantizedView& weight) { validate(weight, torch_threads); }
@@ -100,9 +84,7 @@ Tensor unpack_code_bits(const Text& scheme, const Tensor& bits, std::int64_t col
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
-  library.def(
-      "_describe_scheme(str scheme) -> (str, int, bool, int, bool, int, bool, int, str, int, bool, "
-      "int, bool, bool, bool, bool, bool, bool)");
+  library.def("_last_refusal() -> (str, str, str)");
   define(library, "_validate(", kFieldArguments, ") -> ()");
   library.def("_prune(Tensor weight, Tensor keep) -> Tensor");
   define(library, "_quantize(Tensor weight, str scheme) -> ", kFieldResults);
@@ -112,7 +94,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
-  library.impl("_describe_scheme", TORCH_BOX(&describe_scheme));
+  library.impl("_last_refusal", TORCH_BOX(&describe_last_refusal));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {

@@ -15,7 +15,7 @@ from needlefish._bench.variant import Variant
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.packed_weight import linear, pack, quantize_activations
 from needlefish._core.quantized_weight import UNQUANTIZED
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 
 
 def measure(
@@ -75,7 +75,7 @@ class _Layer:
         x = self._random((m, k))
         fast_accum = self._variant.fast_accum
         tokens = None
-        if SchemeFacts.of(self.packed.scheme).quantizes_activations:
+        if Scheme.parse(self.packed.scheme).quantizes_activations:
             tokens = quantize_activations(x, self.packed)
         given = tokens if tokens and self._variant.quantized_input else x
         contenders = [

@@ -9,7 +9,7 @@ import torch
 from needlefish._bench.token_reference import TokenReference
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import MXFP4, NVFP4, Scheme
 
 # Rounding errors meet the random signs of x, so by Hoeffding's inequality their sum passes this
 # many times their root sum of squares in about one element of 10¹⁴. A bound that adds up absolute
@@ -41,23 +41,23 @@ class Reference:
     """The exact weight, decoded by PyTorch alone."""
 
     def __init__(self, weight: QuantizedWeight, device: torch.device) -> None:
-        facts = self._facts = SchemeFacts.of(weight.scheme)
+        scheme = self._scheme = Scheme.parse(weight.scheme)
         k = weight.shape[1]
         self._tokens = TokenReference(weight)
         self._is_on_gpu = device.type == "cuda"
         self._codes = weight.codes.to(device)
-        self._values = _code_values(weight.scheme).to(device)
+        self._values = _code_values(self._scheme).to(device)
         self._scales = _exact_scales(weight, device)
         self._scale_type = weight.scales.dtype
         self._zero_points = None if weight.zero_points is None else weight.zero_points.to(device)
-        if self._zero_points is None and facts.zero_code:
-            self._values -= facts.zero_code
+        if self._zero_points is None and scheme.weight.zero_code:
+            self._values -= scheme.weight.zero_code
         # A float zero point's distance to its nearest code is rounded too, twice at most. No
         # weight is fewer steps from zero than that distance.
-        self._roundings = 3 if facts.zero_points == "float" else 1
+        self._roundings = 3 if scheme.zero_points == "float" else 1
         group = weight.group_index
         if group is None:
-            group = torch.arange(k) // (facts.group_size or k)
+            group = torch.arange(k) // (scheme.group_size or k)
         self._group = group.to(device, torch.int64)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
@@ -93,9 +93,9 @@ class Reference:
         allowance = self._decoding_to(x.dtype)
         # It may round its scales, its zero points and the parts of K to the type of x.
         slack += 3 * torch.finfo(x.dtype).eps / 2
-        if self._facts.quantizes_activations:
+        if self._scheme.quantizes_activations:
             # Rounding a normal x costs about 1% of its norm in int8, and 2.7% in FP8.
-            slack += 2.0**-6 if self._facts.has_integer_activations else 2.0**-5
+            slack += 2.0**-6 if self._scheme.has_integer_activations else 2.0**-5
         allowance = replace(allowance, relative=allowance.relative + slack)
         (accuracy,) = self._judge(x.double(), allowance, [outputs])
         return accuracy
@@ -113,7 +113,7 @@ class Reference:
     def _on_tensor_cores(self, folds: bool, fast_accum: bool) -> _Allowance:
         # What the 8-bit instructions cannot take is widened to float16.
         allowance = self._decoding_to(torch.float16)
-        if self._facts.has_integer_activations:
+        if self._scheme.has_integer_activations:
             if not folds:
                 return allowance
             codes = 0.75 if self._zero_points is None else 1
@@ -182,13 +182,13 @@ class Reference:
         return [slice(row, row + step) for row in range(0, self._codes.shape[0], step)]
 
 
-def _code_values(scheme: str) -> torch.Tensor:
+def _code_values(scheme: Scheme) -> torch.Tensor:
     """What each code stands for, before any zero point."""
-    if scheme in ("nvfp4", "mxfp4"):
+    if scheme in (NVFP4, MXFP4):
         magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float64)
         return torch.cat((magnitudes, -magnitudes))
     codes = torch.arange(256).to(torch.uint8)
-    is_fp8 = SchemeFacts.of(scheme).has_fp8_weights
+    is_fp8 = scheme.has_fp8_weights
     return (codes.view(torch.float8_e4m3fn) if is_fp8 else codes).double()
 
 

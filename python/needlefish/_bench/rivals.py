@@ -134,7 +134,7 @@ class Rivals:
             self._lines.append(f"{kind.name} is not installed: {advice}")
             return
         line = f"{kind.name}: {kind.packages[0]} {version}."
-        if self._task.facts.quantizes_activations:
+        if self._task.scheme.quantizes_activations:
             verb = "includes" if kind.quantizes(self._task) else "leaves out"
             scales = "" if kind.applies_scales else " and scaling y"
             line += f" Its time {verb} quantising x{scales}."

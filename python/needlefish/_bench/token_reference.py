@@ -4,29 +4,29 @@ import torch
 
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 
 _ROUNDINGS = 2.0**-21  # The quantiser's few steps in float32.
 
 
-def highest_code(facts: SchemeFacts) -> int:
-    return (1 << facts.activation_bits - 1) - 1 if facts.has_integer_activations else 448
+def highest_code(scheme: Scheme) -> int:
+    return (1 << scheme.activation_bits - 1) - 1 if scheme.has_integer_activations else 448
 
 
 class TokenReference:
     def __init__(self, weight: QuantizedWeight) -> None:
-        self._facts = SchemeFacts.of(weight.scheme)
+        self._scheme = Scheme.parse(weight.scheme)
         self._static_scale = weight.input_scale
         self._static_zero_point = weight.input_zero_point
-        self._highest = highest_code(self._facts)
-        self._lowest = -self._highest - self._facts.has_integer_activations
+        self._highest = highest_code(self._scheme)
+        self._lowest = -self._highest - self._scheme.has_integer_activations
 
     def decode(self, x: torch.Tensor, tokens: QuantizedActivations) -> tuple[torch.Tensor, bool]:
         """Returns their values in float64, and whether they are the scheme's nearest to x."""
-        x = x.relu() if self._facts.has_squared_relu else x
-        x = _pruned(x) if self._facts.prunes_activations else x
-        x = x.square() if self._facts.has_squared_relu else x
-        size = self._facts.activation_group_size or x.shape[1]
+        x = x.relu() if self._scheme.has_squared_relu else x
+        x = _pruned(x) if self._scheme.prunes_activations else x
+        x = x.square() if self._scheme.has_squared_relu else x
+        size = self._scheme.activation_group_size or x.shape[1]
         zero_points = 0 if tokens.zero_points is None else tokens.zero_points
         values = tokens.codes.double().sub_(zero_points)
         verdicts = []
@@ -43,7 +43,7 @@ class TokenReference:
         if self._static_scale is not None:
             return self._static_scale.to(x.device)
         low, high = (each.double() for each in x.aminmax(dim=1, keepdim=True))
-        if self._facts.has_activation_zero_points:
+        if self._scheme.has_activation_zero_points:
             return (high.clamp(min=0) - low.clamp(max=0)) / (self._highest - self._lowest)
         return high.maximum(-low) / self._highest
 
@@ -52,7 +52,7 @@ class TokenReference:
             zero = 0 if self._static_zero_point is None else int(self._static_zero_point)
             wanted.clamp_(self._lowest - zero, self._highest - zero)
         errors = (steps - wanted).abs_().sub_(_ROUNDINGS * (self._highest - self._lowest))
-        if self._facts.has_integer_activations:
+        if self._scheme.has_integer_activations:
             return (errors <= 0.5).all()
         return (errors <= wanted.abs_().mul_(2.0**-4).clamp_(min=2.0**-10)).all()
 

@@ -6,7 +6,7 @@ import torch
 
 from needlefish._bench.token_reference import highest_code
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 
 _SPREAD = 0.02  # Of a language model's weights.
 # The quantiser's scales have 16 bits. This fills the low bits of wider ones, so that they count.
@@ -33,24 +33,24 @@ class Variant:
         quantized_input: bool = False,
         fast_accum: bool = False,
     ) -> "Variant":
-        facts = describe_scheme("bench", scheme)
-        if scale_type and facts.scale_type:
+        parsed = parse_scheme("bench", scheme)
+        if scale_type and parsed.scale_type:
             raise ValueError(f"--scale-dtype needs a scheme with a choice of scales, got {scheme}")
-        if act_order and not facts.group_size:
+        if act_order and not parsed.group_size:
             raise ValueError(f"--act-order needs a scheme with groups, got {scheme}")
-        if act_order and facts.activation_group_size:
+        if act_order and parsed.activation_group_size:
             raise ValueError(f"--act-order excludes groups of activations, got {scheme}")
-        if quantized_input and not facts.quantizes_activations:
+        if quantized_input and not parsed.quantizes_activations:
             raise ValueError(f"--quantized-input needs quantised activations, got {scheme}")
-        if quantized_input and facts.prunes_activations:
+        if quantized_input and parsed.prunes_activations:
             raise ValueError(f"--quantized-input would time the dense kernel, got {scheme}")
-        may_fold = facts.quantizes_activations and facts.group_size and facts.bits <= 4
-        if fast_accum and not (facts.has_fp8_activations or may_fold):
+        may_fold = parsed.quantizes_activations and parsed.group_size and parsed.bits <= 4
+        if fast_accum and not (parsed.has_fp8_activations or may_fold):
             raise ValueError(
                 "--fast-accum needs FP8 activations, or integer ones and grouped weights of up to "
                 f"4 bits, got {scheme}"
             )
-        scale_type = facts.scale_type or scale_type or _half_type(x_type)
+        scale_type = parsed.scale_type or scale_type or _half_type(x_type)
         return Variant(scheme, scale_type, act_order, quantized_input, fast_accum)
 
     def groups(self, k: int) -> int:
@@ -60,13 +60,13 @@ class Variant:
         device = generator.device
         dtype = _half_type(self.scale_type)  # The quantiser's scales follow it.
         values = torch.randn((n, k), generator=generator, device=device, dtype=dtype)
-        facts = describe_scheme("bench", self.scheme)
-        static_scale = _STATIC_RANGE / highest_code(facts)
+        parsed = parse_scheme("bench", self.scheme)
+        static_scale = _STATIC_RANGE / highest_code(parsed)
         weight = quantize(
             values.mul_(_SPREAD),
             self.scheme,
-            input_scale=static_scale if facts.has_input_scale else None,
-            input_zero_point=_STATIC_ZERO_POINT if facts.has_input_zero_point else None,
+            input_scale=static_scale if parsed.has_input_scale else None,
+            input_zero_point=_STATIC_ZERO_POINT if parsed.has_input_zero_point else None,
         )
         if self.scale_type == torch.float32:
             zero_points = weight.zero_points
@@ -80,7 +80,7 @@ class Variant:
         return weight
 
     def _group_size(self, k: int) -> int:
-        return describe_scheme("bench", self.scheme).group_size or k
+        return parse_scheme("bench", self.scheme).group_size or k
 
 
 def _half_type(dtype: torch.dtype) -> torch.dtype:

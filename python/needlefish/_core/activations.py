@@ -44,9 +44,9 @@ class QuantizedActivations:
             require_type("QuantizedActivations", "zero_points", self.zero_points, Tensor)
         require_type("QuantizedActivations", "dtype", self.dtype, torch.dtype)
 
-    def _operands(self, operation: str, scheme: str) -> tuple[object, ...]:
+    def _operands(self, operation: str, scheme: str, has_squared_relu: bool) -> tuple[object, ...]:
         """What an operator on codes takes after the arguments of its twin on floats."""
-        if self._is_squared not in (None, scheme.endswith("-relu2")):
+        if self._is_squared not in (None, has_squared_relu):
             raise ValueError(
                 f"{operation}: shared codes must be made for a scheme that agrees on -relu2, got "
                 f"others for {scheme}"

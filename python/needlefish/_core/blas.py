@@ -8,12 +8,17 @@ from needlefish._core.activation_functions import FUNCTIONS, output_columns
 from needlefish._core.invariance import is_batch_invariant
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
 
-# By layout, the type of the rows.
-TYPES = {f"rows:v1:{dtype}": dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
+# The type of the rows in each layout.
+TYPES = {
+    "rows:v1:torch.float32": torch.float32,
+    "rows:v1:torch.float16": torch.float16,
+    "rows:v1:torch.bfloat16": torch.bfloat16,
+}
+_LAYOUTS = {dtype: layout for layout, dtype in TYPES.items()}
 
 
 def pack(weight: QuantizedWeight) -> tuple[Tensor, str]:
-    return weight.codes.flatten().view(torch.uint8), f"rows:v1:{weight.codes.dtype}"
+    return weight.codes.flatten().view(torch.uint8), _LAYOUTS[weight.codes.dtype]
 
 
 def unpack(packed: Tensor, layout: str, n: int) -> QuantizedWeight:
@@ -42,7 +47,7 @@ def linear(
 
 
 def _check_bias(bias: Tensor, x: Tensor, n: int) -> None:
-    """As our kernels do. PyTorch would broadcast it."""
+    """Checks it as our kernels do, since PyTorch would broadcast it."""
     if bias.shape != (n,):
         raise ValueError(f"linear: bias must be [N] = [{n}], got {list(bias.shape)}")
     if bias.device != x.device:

@@ -43,7 +43,8 @@ def grouped_linear(
     if isinstance(x, QuantizedActivations):
         needs_grad = may_need_grad(x._source, bias, x.scales, x.codes)
         operator = operators.grouped_codes if needs_grad else operators.grouped_codes_forward
-        return operator(x.codes, *shared, *x._operands("grouped_linear", weight.scheme))
+        tokens = x._operands("grouped_linear", weight.scheme, weight._has_squared_relu)
+        return operator(x.codes, *shared, *tokens)
     _require_tensors("grouped_linear", x=x)
     needs_grad = may_need_grad(x, bias)
     operator = operators.grouped_linear if needs_grad else operators.grouped_linear_forward

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from needlefish._core.activation_functions import FUNCTIONS, output_columns
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import QuantizedWeight, from_operands
+from needlefish._core.scheme import Scheme
 
 _Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
@@ -198,7 +199,8 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
         grad = _through_activation(ctx.activation, _before_activation(ctx, saved), grad)
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
-        if "-a2of4" in ctx.layout or "-relu2" in ctx.layout:
+        scheme = Scheme.of_layout(ctx.layout)
+        if scheme.prunes_activations or scheme.has_squared_relu:
             raise NotImplementedError(f"linear: x has no gradient through {ctx.layout}; detach it")
         grads[x_index] = grad @ _dense_weight(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
     if bias_index in needed:

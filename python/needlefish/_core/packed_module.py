@@ -9,7 +9,7 @@ from torch import Tensor
 from needlefish._core import captures, portable
 from needlefish._core.checks import errors_of, require_type
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack, unpack_parts
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 
 # Each of these is called before a module gives its state dict, and may raise to prevent that.
 state_dict_checks: list[Callable[[], None]] = []
@@ -149,7 +149,7 @@ def _stems(key: str, weight: PackedWeight) -> list[str]:
 def _require_fit(scheme: str, shape: torch.Size, current: PackedWeight) -> None:
     if shape != current.shape[-2:]:
         raise ValueError(f"the shape must be {list(current.shape[-2:])}, got {list(shape)}")
-    if SchemeFacts.of(scheme).has_squared_relu != SchemeFacts.of(current.scheme).has_squared_relu:
+    if Scheme.parse(scheme).has_squared_relu != current._has_squared_relu:
         raise ValueError(
             f"the squared ReLU would be lost or applied twice: convert the model as it was "
             f"saved, got {scheme} for a layer of {current.scheme}"

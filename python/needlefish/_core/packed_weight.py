@@ -16,7 +16,7 @@ from needlefish._core.captures import newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import Scheme
 from needlefish._core.slicing import require_alike
 
 aten = torch.ops.aten
@@ -41,6 +41,7 @@ class PackedWeight(Tensor):
     _bytes: Tensor  # uint8 [nbytes]
     _layout: str  # One of blas.TYPES, or else for C++ to parse.
     _scheme: str
+    _has_squared_relu: bool  # torch.compile cannot trace the parser of schemes.
     _n: int  # shape[-2], without the cost of __torch_function__.
     _last_conversion: tuple[object, Callable[[], "PackedWeight | None"]] | None = None
 
@@ -312,7 +313,7 @@ def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivation
     if (is_grad_enabled() and x.requires_grad) or is_exporting():
         source, x = x, x.detach()
     tokens = operators.quantize_activations(x, weight._bytes, weight._layout)
-    is_squared = weight.scheme.endswith("-relu2")
+    is_squared = weight._has_squared_relu
     return QuantizedActivations(*tokens, x.dtype, _source=source, _is_squared=is_squared)
 
 
@@ -344,7 +345,7 @@ def _linear_codes(
     needs_grad = operators.may_need_grad(x._source, bias, x.scales, x.codes)
     operator = operators.linear_codes if needs_grad else operators.linear_codes_forward
     shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
-    return operator(*shared, *x._operands("linear", weight.scheme))
+    return operator(*shared, *x._operands("linear", weight.scheme, weight._has_squared_relu))
 
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -367,6 +368,7 @@ def _wrap(
     kind = PackedWeight if len(shape) == 2 else PackedExperts
     weight = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=packed.device)
     weight._bytes, weight._layout, weight._scheme, weight._n = packed, layout, scheme, shape[-2]
+    weight._has_squared_relu = Scheme.parse(scheme).has_squared_relu
     return weight
 
 
@@ -430,12 +432,12 @@ def _empty_like(
         return _to_copy(weight, dtype=dtype, device=device)
     float_type = weight.dtype if weight.dtype.itemsize == 2 else torch.float32
     zeros = torch.zeros((), dtype=float_type, device="cpu").expand(weight.shape[-2:])
-    facts = describe_scheme("empty_like", weight.scheme)
+    scheme = Scheme.parse(weight.scheme)
     quantized = quantize(
         zeros,
         weight.scheme,
-        input_scale=1 if facts.has_input_scale else None,
-        input_zero_point=0 if facts.has_input_zero_point else None,
+        input_scale=1 if scheme.has_input_scale else None,
+        input_zero_point=0 if scheme.has_input_zero_point else None,
     )
     parts = [quantized] * weight.shape[0] if isinstance(weight, PackedExperts) else quantized
     return pack(parts, device, dtype or weight.dtype)

@@ -15,7 +15,7 @@ import torch
 from needlefish._core.checks import errors_of, host_tensor
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import TENSOR_NAMES, UNQUANTIZED, QuantizedWeight
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 
 VERSION = 1
 _REQUIRED_NAMES = ("format", "codes", "scales")
@@ -48,17 +48,17 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     if missing := [name for name in _REQUIRED_NAMES if name not in host]:
         raise ValueError(f"{_OPERATION}: {missing} must be present, got only {sorted(host)}")
     scheme, (n, k), names, divide = _read_header(host.pop("format"))
-    facts = describe_scheme(_OPERATION, scheme)
+    parsed = parse_scheme(_OPERATION, scheme)
     # The optional tensors have defaults, so one that was lost would otherwise go unnoticed.
     if sorted(host) != names:
         raise ValueError(f"{_OPERATION}: format lists the tensors {names}, got {sorted(host)}")
     scales = host["scales"]
     if scales.dim() != 2:
         raise ValueError(f"{_OPERATION}: scales must be [N, G], got {list(scales.shape)}")
-    if facts.scale_type is not None and scales.dtype == torch.uint8:
-        scales = scales.view(facts.scale_type)
+    if parsed.scale_type is not None and scales.dtype == torch.uint8:
+        scales = scales.view(parsed.scale_type)
     zero_points = host.get("zero_points")
-    if zero_points is not None and facts.zero_points == "integer":
+    if zero_points is not None and parsed.zero_points == "integer":
         zero_points = _unpack_bits(scheme, "zero_points", zero_points, scales.shape[1])
     codes = host["codes"]
     if scheme != UNQUANTIZED:

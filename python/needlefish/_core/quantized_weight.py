@@ -10,7 +10,7 @@ from torch import Tensor
 from needlefish._core.checks import host_tensor, require_type
 from needlefish._core.column_cuts import cut_groups
 from needlefish._core.library import ops
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import Scheme, parse_scheme
 
 UNQUANTIZED = "w16a16"
 
@@ -61,7 +61,7 @@ class QuantizedWeight:
     input_zero_point: Tensor | None = None
 
     def __post_init__(self) -> None:
-        facts = describe_scheme("QuantizedWeight", self.scheme)
+        scheme = parse_scheme("QuantizedWeight", self.scheme)
         require_type("QuantizedWeight", "channel_scales_divide", self.channel_scales_divide, bool)
         for name in TENSOR_NAMES:
             tensor = getattr(self, name)
@@ -72,9 +72,9 @@ class QuantizedWeight:
                 object.__setattr__(
                     self, name, tensor.flatten() if name in _STATIC_NAMES else tensor
                 )
-        if self.zero_points is None and facts.zero_points != "none":
-            filled = torch.full_like(self.scales, facts.zero_code, dtype=torch.uint8)
-            if facts.zero_points == "float":
+        if self.zero_points is None and scheme.has_zero_points:
+            filled = torch.full_like(self.scales, scheme.weight.zero_code, dtype=torch.uint8)
+            if scheme.zero_points == "float":
                 filled = filled.to(self.scales.dtype)
             object.__setattr__(self, "zero_points", filled)
         ops._validate(*self._operands())
@@ -127,19 +127,18 @@ class QuantizedWeight:
         return {**vars(self), "scales": self.scales.view(torch.uint8) if narrow else self.scales}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        scale_type = describe_scheme("QuantizedWeight", state["scheme"]).scale_type
+        scale_type = parse_scheme("QuantizedWeight", state["scheme"]).scale_type
         scales = state["scales"].view(scale_type) if scale_type else state["scales"]
         vars(self).update(state, scales=scales)
 
     def _dequantize_to_float64(self) -> Tensor:
         """The library has no such type, but the codes' values are exact in float32."""
-        facts = describe_scheme("dequantize", self.scheme)
+        scheme = Scheme.parse(self.scheme)
         groups = self.group_index
         if groups is None:
-            k = self.shape[1]
-            groups = torch.arange(k, device="cpu") // (facts.group_size or k)
+            groups = plain_group_index(scheme, self.shape[1])
         # An integer zero point stays: it marks the pruned weights, and subtracting it is exact.
-        float_zeros = self.zero_points if facts.zero_points == "float" else None
+        float_zeros = self.zero_points if scheme.zero_points == "float" else None
         unscaled = replace(
             self,
             scales=torch.ones_like(self.scales),
@@ -166,6 +165,18 @@ _OPERAND_NAMES = [field.name for field in fields(QuantizedWeight)]
 def from_operands(operands: Sequence[Any]) -> QuantizedWeight:
     """The inverse of `_operands`, for what an operator returns."""
     return QuantizedWeight(**dict(zip(_OPERAND_NAMES, operands, strict=True)))
+
+
+def with_scheme(weight: QuantizedWeight, scheme: Scheme, **changes: Any) -> QuantizedWeight:
+    """As `dataclasses.replace`, but it spares the checks if nothing changes."""
+    if not changes and str(scheme) == weight.scheme:
+        return weight
+    return replace(weight, scheme=str(scheme), **changes)
+
+
+def plain_group_index(scheme: Scheme, k: int) -> Tensor:
+    """The group_index that says the same as None."""
+    return torch.arange(k, dtype=torch.int32, device="cpu") // (scheme.group_size or k)
 
 
 def quantize(
@@ -195,16 +206,16 @@ def quantize(
 
     A mask in `keep` may keep fewer than two in four, but not more. Scores may not be NaN.
     """
-    facts = describe_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
+    parsed = parse_scheme("quantize", scheme)  # Refuses a bad one before the weight is copied.
     static = (
-        _static_value(scheme, "input_scale", input_scale, facts.has_input_scale, torch.float32),
+        _static_value(scheme, "input_scale", input_scale, parsed.has_input_scale, torch.float32),
         _static_value(
-            scheme, "input_zero_point", input_zero_point, facts.has_input_zero_point, torch.int32
+            scheme, "input_zero_point", input_zero_point, parsed.has_input_zero_point, torch.int32
         ),
     )
     on_host = host_tensor("quantize", "weight", weight, reuse_memory=True)
     if keep is not None:
-        if not facts.prunes_weights:
+        if not parsed.prunes_weights:
             raise ValueError(f"quantize: keep needs a scheme with -2of4, got {scheme}")
         keep = host_tensor("quantize", "keep", keep).contiguous()
         on_host = ops._prune(on_host, keep)
@@ -233,12 +244,12 @@ def _sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
     kept = slice(rows.start, rows.stop, min(rows.step, weight.shape[0]))  # A stride could overflow.
     fields = {name: t[kept] for name in ROW_NAMES if (t := getattr(weight, name)) is not None}
     fields["codes"] = fields["codes"][:, columns.start : columns.stop]
-    fields["scheme"], groups, fields["group_index"] = cut_groups(
-        weight.scheme, weight.group_index, weight.shape[1], columns
+    scheme, groups, fields["group_index"] = cut_groups(
+        Scheme.parse(weight.scheme), weight.group_index, weight.shape[1], columns
     )
     for name in fields.keys() & {"scales", "zero_points"}:
         fields[name] = fields[name][:, groups]
-    return replace(weight, **fields)
+    return with_scheme(weight, scheme, **fields)
 
 
 def _static_value(

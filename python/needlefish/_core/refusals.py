@@ -1,24 +1,30 @@
-"""Keeps the C++ library's refusals of bad arguments `ValueError`s.
+"""The C++ library's refusals of bad arguments: keeps them `ValueError`s, and gives their parts.
 
-PyTorch 2.11 makes one of an operator's `std::invalid_argument`. Later releases make it a
-`RuntimeError`, and their stable ABI cannot throw anything better. Only the wording is left to tell
-it by, which is that of `src/core/errors.h`.
+PyTorch 2.11 makes a `ValueError` of an operator's `std::invalid_argument`. Later releases make a
+`RuntimeError`, and their stable ABI passes on nothing but the text. So the library keeps each
+thread's last refusal, and an error is that refusal if it has that text.
 """
 
-import re
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-_REFUSAL = re.compile(r".*, got ")
-# These have the same form, but the fault is the machine's.
-_LACK = re.compile(r"NVRTC was not found|linear: the GPU kernels need")
+
+class Refusal(NamedTuple):
+    field: str  # The weight's tensor that is at fault, such as "scales". It may be empty.
+    rule: str  # The message without its operation.
+
+
+def refusal_behind(error: Exception) -> Refusal | None:
+    """Returns None unless `error` is the last refusal that the library made in this thread."""
+    message, field, rule = torch.ops.needlefish._last_refusal()
+    return Refusal(field, rule) if message and message == str(error) else None
 
 
 def restore_value_errors(ops: Any) -> None:
-    """For the namespace's operators themselves, which exported and compiled code calls too."""
+    """Wraps the namespace's operators themselves, since exported and compiled code calls them."""
     if _keeps_value_errors(ops):
         return
     for qualified in torch._C._dispatch_get_all_op_names():
@@ -35,9 +41,8 @@ def raising_value_errors(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            message = str(error)
-            if type(error) is RuntimeError and _REFUSAL.match(message) and not _LACK.match(message):
-                raise ValueError(message) from None
+            if type(error) is RuntimeError and refusal_behind(error):
+                raise ValueError(str(error)) from None
             raise
 
     return call
@@ -45,7 +50,7 @@ def raising_value_errors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _keeps_value_errors(ops: Any) -> bool:
     try:
-        ops._describe_scheme("")
+        ops._parse_scheme("")
     except (ValueError, RuntimeError) as error:
         return isinstance(error, ValueError)
     raise AssertionError("an empty scheme must be refused")

@@ -1,60 +1,163 @@
-"""What Python needs to know of a scheme, which only C++ parses."""
+"""Schemes as values. Only C++ reads and writes their text, and says which of them exist."""
 
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
 
+# Each of these lists a C++ enumeration, in its order.
+Activation = Literal["float", "int4", "int8", "fp8"]
+ZeroPoints = Literal["none", "integer", "float"]
+Sparsity = Literal["none", "weights", "activations"]
 
-class SchemeFacts(NamedTuple):
-    """torch.compile cannot trace the parser, so code that it traces reads a scheme's text."""
+INTEGER_ACTIVATIONS: dict[int, Activation] = {4: "int4", 8: "int8"}  # By their bits.
 
-    scale_type: torch.dtype | None  # None unless the scheme allows only one.
+
+class Element(NamedTuple):
+    """The number format of a weight's codes: a row of the table in elements.h."""
+
+    spelling: str
     bits: int
     is_integer: bool
-    group_size: int  # 0 for one scale a row.
-    per_tensor: bool
-    block_rows: int
-    takes_group_index: bool
     zero_code: int  # The code of zero, unless a zero point says otherwise.
-    zero_points: Literal["none", "integer", "float"]
-    activation_bits: int  # 16 if they stay float.
-    has_integer_activations: bool
-    activation_group_size: int
-    has_activation_zero_points: bool
-    has_input_scale: bool
-    has_input_zero_point: bool
-    prunes_weights: bool
-    prunes_activations: bool
-    has_squared_relu: bool
+
+
+_ELEMENTS = tuple(Element(*ops._describe_element(i)) for i in range(ops._count_elements()))
+INTEGERS = {element.bits: element for element in _ELEMENTS if element.is_integer}  # By their bits.
+
+# These fields travel to and from C++ as their positions in these tuples.
+_CHOICES: dict[object, tuple[Any, ...]] = {
+    Element: _ELEMENTS,
+    bool: (False, True),
+    **{kind: get_args(kind) for kind in (Activation, ZeroPoints, Sparsity)},
+}
+
+# PyTorch leaks each string that an operator returns, so no call is made twice.
+_remembered = lru_cache(maxsize=1024)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The fields of the struct in scheme.h, in its order. `str` gives the text that users see.
+
+    Any fields can be combined, but only a scheme that exists can be parsed again or used.
+    """
+
+    weight: Element
+    activation: Activation = "float"
+    group_size: int = 0  # The columns of a group or block; 0 for all of a row.
+    zero_points: ZeroPoints = "none"
+    per_tensor: bool = False
+    block_rows: int = 0
+    has_input_scale: bool = False  # -as
+    has_activation_zero_points: bool = False
+    activation_group_size: int = 0
+    sparsity: Sparsity = "none"
+    has_squared_relu: bool = False
 
     @staticmethod
-    @lru_cache(maxsize=1024)  # PyTorch leaks each string that an operator returns.
-    def of(scheme: str) -> "SchemeFacts":
-        scale_type, *others = ops._describe_scheme(scheme.encode(errors="replace"))
-        return SchemeFacts(getattr(torch, scale_type) if scale_type else None, *others)
+    @_remembered
+    def parse(text: str) -> "Scheme":
+        numbers = zip(fields(Scheme), ops._parse_scheme(text.encode(errors="replace")), strict=True)
+        return Scheme(*(_CHOICES[f.type][n] if f.type in _CHOICES else n for f, n in numbers))
+
+    @staticmethod
+    @_remembered
+    def of_layout(layout: str) -> "Scheme":
+        return Scheme.parse(ops._scheme_of_layout(layout))
+
+    def __str__(self) -> str:
+        return _spell(self)
+
+    def checked(self) -> "Scheme":
+        """Returns it if it exists, and otherwise raises a `ValueError` that says why not."""
+        return Scheme.parse(str(self))
+
+    @property
+    def dense(self) -> "Scheme":
+        """The scheme of the same codes, with no sparsity and no squared ReLU."""
+        return replace(self, sparsity="none", has_squared_relu=False)
+
+    @property
+    def bits(self) -> int:
+        return self.weight.bits
+
+    @property
+    def is_integer(self) -> bool:
+        return self.weight.is_integer
 
     @property
     def has_fp8_weights(self) -> bool:
-        return self.bits == 8 and not self.is_integer
+        return self.weight == FP8
 
     @property
-    def is_sparse(self) -> bool:
-        return self.prunes_weights or self.prunes_activations
+    def has_zero_points(self) -> bool:
+        return self.zero_points != "none"
+
+    @property
+    def scale_type(self) -> torch.dtype | None:
+        """The type of the scales, if the scheme allows only one."""
+        return _describe(self)[0]
+
+    @property
+    def takes_group_index(self) -> bool:
+        return _describe(self)[1]
+
+    @property
+    def activation_bits(self) -> int:
+        return {"float": 16, "int4": 4, "int8": 8, "fp8": 8}[self.activation]
 
     @property
     def quantizes_activations(self) -> bool:
-        return self.activation_bits < 16
+        return self.activation != "float"
+
+    @property
+    def has_integer_activations(self) -> bool:
+        return self.activation in INTEGER_ACTIVATIONS.values()
 
     @property
     def has_fp8_activations(self) -> bool:
-        return self.quantizes_activations and not self.has_integer_activations
+        return self.activation == "fp8"
+
+    @property
+    def has_input_zero_point(self) -> bool:
+        return self.has_input_scale and self.has_activation_zero_points
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparsity != "none"
+
+    @property
+    def prunes_weights(self) -> bool:
+        return self.sparsity == "weights"
+
+    @property
+    def prunes_activations(self) -> bool:
+        return self.sparsity == "activations"
 
 
-def describe_scheme(operation: str, scheme: str) -> SchemeFacts:
-    """For a scheme that a caller gave."""
+FP8 = Scheme.parse("wfp8a16").weight
+NVFP4 = Scheme.parse("nvfp4")
+MXFP4 = Scheme.parse("mxfp4")
+
+
+def parse_scheme(operation: str, scheme: str) -> Scheme:
+    """Parses the `scheme` argument of a public function."""
     require_type(operation, "scheme", scheme, str)
-    return SchemeFacts.of(scheme)
+    return Scheme.parse(scheme)
+
+
+@_remembered
+def _spell(scheme: Scheme) -> str:
+    values = ((field.type, getattr(scheme, field.name)) for field in fields(scheme))
+    return str(ops._spell_scheme([_CHOICES[t].index(v) if t in _CHOICES else v for t, v in values]))
+
+
+@_remembered
+def _describe(scheme: Scheme) -> tuple[torch.dtype | None, bool]:
+    scale_type, takes_group_index = ops._describe_scheme(str(scheme))
+    return getattr(torch, scale_type) if scale_type else None, takes_group_index

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from needlefish._core.checks import first_difference
 from needlefish._core.column_cuts import cut_form
-from needlefish._core.quantized_weight import ROW_NAMES, QuantizedWeight, same_bits
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.quantized_weight import ROW_NAMES, QuantizedWeight, same_bits, with_scheme
+from needlefish._core.scheme import Scheme
 
 _SHARED_FIELDS = ("group_index", "input_scale", "input_zero_point")
 
@@ -20,19 +20,18 @@ def share_of_columns(weight: QuantizedWeight, rank: int, ranks: int) -> Quantize
     if ranks == 1:
         return weight
     k = weight.shape[1]
-    share_forms(weight.scheme, k, weight.group_index is not None, ranks)
+    share_forms(Scheme.parse(weight.scheme), k, weight.group_index is not None, ranks)
     return weight[:, k // ranks * rank : k // ranks * (rank + 1)]
 
 
-def share_forms(scheme: str, k: int, has_group_index: bool, ranks: int) -> set[tuple[str, bool]]:
-    """Of the ranks' equal shares of the columns: each scheme, and whether it has a group_index."""
+def share_forms(
+    scheme: Scheme, k: int, has_group_index: bool, ranks: int
+) -> set[tuple[Scheme, bool]]:
+    """The scheme of each rank's equal share of the columns, and whether it has a group_index."""
     each = k // ranks
     shares = (range(each * rank, each * (rank + 1)) for rank in range(ranks))
-    try:
-        return {cut_form(scheme, has_group_index, columns) for columns in shares}
-    except ValueError as error:
-        rule = str(error).removeprefix("QuantizedWeight: ")
-        raise ValueError(f"{ranks} ranks cannot share K = {k}: {rule}") from None
+    operation = f"{ranks} ranks cannot share K = {k}"
+    return {cut_form(operation, scheme, has_group_index, columns) for columns in shares}
 
 
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -61,15 +60,15 @@ def difference(weights: Sequence[QuantizedWeight]) -> str | None:
 
 
 def in_common_form(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer."""
-    if not all(SchemeFacts.of(each.scheme).prunes_weights for each in weights):
-        weights = [_with_scheme(each, each.scheme.replace("-2of4", "")) for each in weights]
-    asymmetric = next((each.scheme for each in weights if each.zero_points is not None), None)
-    return [_with_scheme(each, asymmetric or each.scheme) for each in weights]
+    """Gives weights that were stored alike one scheme again.
 
-
-def _with_scheme(weight: QuantizedWeight, scheme: str) -> QuantizedWeight:
-    return weight if weight.scheme == scheme else replace(weight, scheme=scheme)
+    Decoding drops zero points that say nothing, and a wrong guess of 2:4, layer by layer.
+    """
+    schemes = [Scheme.parse(weight.scheme) for weight in weights]
+    if not all(scheme.prunes_weights for scheme in schemes):
+        schemes = [replace(s, sparsity="none") if s.prunes_weights else s for s in schemes]
+    asymmetric = next((scheme for scheme in schemes if scheme.has_zero_points), None)
+    return [with_scheme(w, asymmetric or s) for w, s in zip(weights, schemes, strict=True)]
 
 
 def require_alike(experts: Sequence[QuantizedWeight]) -> None:

@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any
 
 import huggingface_hub as hub
 import torch
@@ -14,31 +13,13 @@ from huggingface_hub.errors import SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
 from needlefish._files.errors import show
+from needlefish._files.header import Header, Read
 from needlefish._files.source import Folder
 
 WEIGHTS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.safetensors")
-
-# By the names that headers give them.
-FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
-
-
-@dataclass(frozen=True)
-class Header:
-    name: str
-    file: str
-    place: str  # The file, as errors name it.
-    dtype: str
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.name}"
-
-
-class Read(Protocol):
-    def __call__(self, header: Header, /) -> torch.Tensor: ...
 
 
 def read_headers(source: Folder, base_name: str | None, download: bool) -> dict[str, Header]:

@@ -1,33 +1,97 @@
 """Checkpoints of the method "fp8"."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._files.errors import located
+from needlefish._core.quantized_weight import (
+    QuantizedWeight,
+)
+from needlefish._core.scheme import FP8, Scheme
+from needlefish._files.header import FLOAT_TYPES
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import FLOAT_TYPES
 from needlefish._formats.common.activations import input_tensors, take_inputs
 from needlefish._formats.common.dynamic import DynamicRules
-from needlefish._formats.common.stored import (
-    LayerTensors,
-    Layout,
-    Outline,
-    StoredLayer,
-    encode,
-    with_squeezed,
+from needlefish._formats.common.format import Format, Part
+from needlefish._formats.common.layout import BYTES
+from needlefish._formats.common.stored import Arrays, StoredLayer, with_squeezed
+from needlefish._formats.common.writer import (
+    ANY,
+    SavedLayer,
+    Writer,
+    require_one_scheme,
 )
-from needlefish._formats.common.writer import ANY, SavedLayer, require_one_scheme
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
+_INVERSE_KEYS = ("weight_scale_semantics", "weight_scale_method")  # Only GPTQModel writes these.
 
 Block = tuple[int, int]
 
 
-class Fp8Reader:
-    method = "fp8"
+class Fp8Writer(Writer):
+    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
+        first = layers[0]
+        scheme = first.scheme
+        by_tensor = scheme.per_tensor and not scheme.activation_group_size
+        by_block = scheme.block_rows and (
+            scheme.has_input_scale or scheme.activation_group_size == scheme.group_size
+        )
+        if scheme.is_integer or not scheme.has_fp8_activations or not (by_tensor or by_block):
+            raise ValueError(
+                f"{first.path}: fp8 holds wfp8afp8 with -t, -t-as, -b<rows>x128-ag128 or "
+                f"-b<rows>x<columns>-as, got {scheme}"
+            )
+        require_one_scheme("fp8", layers)
+        for layer in layers:
+            if layer.outline.has_group_index:
+                raise ValueError(f"{layer.path}: fp8 holds no act-order, got a group_index")
+            BYTES.shapes(layer.path, layer.outline)
+        self.config = {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "static" if scheme.has_input_scale else "dynamic",
+            "weight_block_size": [scheme.block_rows, scheme.group_size] if by_block else None,
+            "ignored_layers": [path for path in float_paths if ANY not in path],
+        }
+
+    def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+        arrays = BYTES.encode(weight)
+        tensors = {suffix: tensor.reshape(()) for suffix, tensor in input_tensors(arrays).items()}
+        tensors["weight"] = arrays["codes"].view(torch.float8_e4m3fn)
+        if layer.scheme.per_tensor:
+            return tensors | {"weight_scale": arrays["scales"].reshape(())}
+        return tensors | {"weight_scale_inv": arrays["scales"]}
+
+    def bar_vllm(self, key: str) -> None:
+        """Only vLLM minds the case of this setting."""
+        self.config["activation_scheme"] = self.config["activation_scheme"].upper()
+
+
+class Fp8(Format):
+    name = "fp8"
+    layout_keys = (
+        *("fmt", "format", "activation_scheme", "weight_block_size", "extra_config", "dynamic"),
+        *("ignored_layers", "modules_to_not_convert", "modules_to_convert", *_INVERSE_KEYS),
+    )
+    parts: ClassVar = {
+        "weight": Part("codes", row_axis=0, counts_rows=True),
+        "weight_scale": Part("scales", row_axis=0),
+        "weight_scale_inv": Part("scales", row_axis=0),
+        "input_scale": Part("input_scale"),
+    }
+    writer = Fp8Writer
+
+    def __init__(self, settings: Settings) -> None:
+        is_inverse = any(settings.get(key) is not None for key in _INVERSE_KEYS)
+        self._dialect = _Inverse(settings) if is_inverse else _Usual(settings)
+
+    def take(self, layer: StoredLayer) -> None:
+        self._dialect.take(layer)
+
+
+class _Usual:
+    """The method as most writers mean it: its scales multiply, and activations are FP8 too."""
 
     def __init__(self, settings: Settings) -> None:
         settings.word("fmt", allowed=_E4M3, default=None)
@@ -46,43 +110,38 @@ class Fp8Reader:
             inputs |= {"strategy": "group", "group_size": self._block[1]}
         self._inputs = Settings(inputs, settings.place)
 
-    def read_layer(self, layer: LayerTensors) -> StoredLayer:
+    def take(self, layer: StoredLayer) -> None:
         # Both names are of multipliers.
         names = ["weight_scale_inv", "weight_scale"][:: 1 if self._block else -1]
         suffix = next((name for name in names if name in layer.untaken), names[0])
-        stored = _take_weight(layer, suffix, self._block, self._scale_types)
-        self._take_inputs(layer, stored)
-        return stored
-
-    def _take_inputs(self, layer: LayerTensors, stored: StoredLayer) -> None:
+        _take_weight(layer, suffix, self._block, self._scale_types)
+        layer.decoder = BYTES.decode
         if self._static and "input_scale" not in layer.untaken:
-            if "activation_scale" in layer.untaken:  # As Transformers names it.
+            if "activation_scale" in layer.untaken:  # Transformers names it so.
                 layer.untaken["input_scale"] = layer.untaken.pop("activation_scale")
         elif not self._static and "input_scale" in layer.untaken:
             raise ValueError(f"{layer.peek('input_scale')}: needs a static activation_scheme")
-        take_inputs(layer, stored, self._inputs)
-        if self._powers_of_two and not self._static and not stored.unapplied:
-            stored.notes.append(
+        take_inputs(layer, self._inputs)
+        if self._powers_of_two and not self._static and not layer.unapplied:
+            layer.notes.append(
                 "the checkpoint's scale_fmt asks for powers of two, but the activations' scales "
                 "will not be rounded to them"
             )
 
 
-class InverseFp8Reader:
-    """GPTQModel's use of the method's name: its scales divide, and activations stay float."""
-
-    method = "fp8"
-    KEYS = ("weight_scale_semantics", "weight_scale_method")  # No other writer has these.
+class _Inverse:
+    """The method as GPTQModel means it: its scales divide, and activations stay float."""
 
     def __init__(self, settings: Settings) -> None:
         self._blocks = DynamicRules(settings, self._parse_block)
 
-    def read_layer(self, layer: LayerTensors) -> StoredLayer:
-        block = self._blocks.rule_for(layer)
-        stored = _take_weight(layer, "weight_scale_inv", block, FLOAT_TYPES)
-        stored.outline = stored.outline._replace(scale_type=torch.float32)
-        stored.scales_divide = True
-        return stored
+    def take(self, layer: StoredLayer) -> None:
+        _take_weight(layer, "weight_scale_inv", self._blocks.rule_for(layer), FLOAT_TYPES)
+        layer.scale_type, layer.decoder = torch.float32, self._decode
+
+    @staticmethod
+    def _decode(layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:
+        return BYTES.decode(layer, arrays | {"scales": arrays["scales"].float().reciprocal()})
 
     @staticmethod
     def _parse_block(settings: Settings) -> Block | None:
@@ -95,27 +154,20 @@ class InverseFp8Reader:
         return settings.block("weight_block_size") if method == "block" else None
 
 
-def make_fp8_reader(settings: Settings) -> Fp8Reader | InverseFp8Reader:
-    is_inverse = any(settings.get(key) is not None for key in InverseFp8Reader.KEYS)
-    return InverseFp8Reader(settings) if is_inverse else Fp8Reader(settings)
-
-
 def _take_weight(
-    layer: LayerTensors, scale_suffix: str, block: Block | None, scale_types: Collection[str]
-) -> StoredLayer:
+    layer: StoredLayer, scale_suffix: str, block: Block | None, scale_types: Collection[str]
+) -> None:
     if block:
-        scheme = "wfp8a16-b{}x{}".format(*block)
+        layer.scheme = Scheme(FP8, block_rows=block[0], group_size=block[1])
     else:
         by_row = layer.peek(scale_suffix).shape in ((layer.n, 1), (layer.n,)) and layer.n > 1
-        scheme = "wfp8a16" if by_row else "wfp8a16-t"
-    layout = Layout("bytes")
-    outline = Outline(scheme, layer.n, layer.k, layer.scale_type(scale_suffix))
-    codes, scales, _ = layer.stored_shapes(layout, outline)
-    arrays = {
+        layer.scheme = Scheme(FP8, per_tensor=not by_row)
+    layer.scale_type = layer.float_type(scale_suffix)
+    codes, scales, _ = BYTES.shapes(layer, layer.outline)
+    layer.arrays = {
         "codes": layer.take("weight", ["F8_E4M3"], codes),
         "scales": layer.take(scale_suffix, scale_types, *with_squeezed(scales)),
     }
-    return StoredLayer("fp8", layout, outline, arrays)
 
 
 def _refuse_other_blocks(settings: Settings, block: Block | None) -> None:
@@ -125,39 +177,3 @@ def _refuse_other_blocks(settings: Settings, block: Block | None) -> None:
         own = extra.section(name)
         if own and own.get("bits") in (None, 8) and own.block("group_size") not in (None, block):
             own.refuse("group_size", "the weight_block_size of the other layers")
-
-
-class Fp8Writer:
-    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
-        first = layers[0]
-        facts = first.facts
-        by_tensor = facts.per_tensor and not facts.activation_group_size
-        by_block = facts.block_rows and (
-            first.is_static or facts.activation_group_size == first.group_size
-        )
-        if facts.is_integer or not facts.has_fp8_activations or not (by_tensor or by_block):
-            raise ValueError(
-                f"{first.path}: fp8 holds wfp8afp8 with -t, -t-as, -b<rows>x128-ag128 or "
-                f"-b<rows>x<columns>-as, got {first.outline.scheme}"
-            )
-        require_one_scheme("fp8", layers)
-        for layer in layers:
-            with located(layer.path):
-                if layer.outline.has_group_index:
-                    raise ValueError("fp8 holds no act-order, got a group_index")
-                layer.outline.stored_shapes(Layout("bytes"))
-        self.config = {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "static" if first.is_static else "dynamic",
-            "weight_block_size": [facts.block_rows, first.group_size] if by_block else None,
-            "ignored_layers": [path for path in float_paths if ANY not in path],
-        }
-
-    def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-        arrays = encode(weight, "bytes")
-        tensors = {suffix: tensor.reshape(()) for suffix, tensor in input_tensors(arrays).items()}
-        tensors["weight"] = arrays["codes"].view(torch.float8_e4m3fn)
-        if layer.facts.per_tensor:
-            return tensors | {"weight_scale": arrays["scales"].reshape(())}
-        return tensors | {"weight_scale_inv": arrays["scales"]}

@@ -2,57 +2,41 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._files.errors import located
+from needlefish._core.scheme import INTEGERS, Scheme
 from needlefish._files.settings import Settings
 from needlefish._formats.common.dynamic import DynamicRules
-from needlefish._formats.common.stored import LayerTensors, Layout, Outline, StoredLayer, encode
-from needlefish._formats.common.writer import SavedLayer, require_one_scheme
-
-GROUPED_SCHEME = "w4a8-g128"
+from needlefish._formats.common.format import Format, Part
+from needlefish._formats.common.layout import Layout
+from needlefish._formats.common.stored import Outline, StoredLayer
+from needlefish._formats.common.writer import SavedLayer, Writer, require_one_scheme
 
 _GROUP_SIZE = 128
+GROUPED_SCHEME = Scheme(INTEGERS[4], "int8", _GROUP_SIZE)
 _LAYOUT = Layout("qqq")
 
 
-class QqqReader:
-    method = "qqq"
-
-    def __init__(self, settings: Settings) -> None:
-        self._schemes = DynamicRules(settings, _parse_scheme)
-
-    def read_layer(self, layer: LayerTensors) -> StoredLayer:
-        scheme = self._schemes.rule_for(layer)
-        outline = _as_stored(Outline(scheme, layer.n, layer.k, torch.float32))
-        codes, scales, _ = layer.stored_shapes(_LAYOUT, outline)
-        arrays = {"codes": layer.take("B", ["I32"], codes)}
-        channels = layer.take("s_channel", ["F32"], (1, layer.n))
-        if _has_groups(outline):
-            arrays |= {"scales": layer.take("s_group", ["F16"], scales), "channel_scales": channels}
-        else:
-            arrays["scales"] = channels
-            if "s_group" in layer.untaken:
-                layer.take("s_group", ["F16", "F32"], (0,))
-        return StoredLayer("qqq", _LAYOUT, outline, arrays)
-
-
-class QqqWriter:
+class QqqWriter(Writer):
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         for layer in layers:
-            with located(layer.path):
-                _as_stored(layer.outline).stored_shapes(_LAYOUT)
+            _LAYOUT.shapes(layer.path, _as_stored(layer.outline))
         require_one_scheme("QQQ", layers)
-        self.config = {"quant_method": "qqq", "wbits": 4, "group_size": layers[0].group_size or -1}
+        self.config = {
+            "quant_method": "qqq",
+            "wbits": 4,
+            "group_size": layers[0].scheme.group_size or -1,
+        }
 
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         if not _has_groups(layer.outline):
-            arrays = encode(replace(weight, scales=weight.scales.float()), "qqq")
+            arrays = _LAYOUT.encode(replace(weight, scales=weight.scales.float()))
             no_groups = torch.empty(0, dtype=torch.float16, device="cpu")
             return {"B": arrays["codes"], "s_channel": arrays["scales"], "s_group": no_groups}
-        arrays = encode(_in_two_levels(weight), "qqq")
+        arrays = _LAYOUT.encode(_in_two_levels(weight))
         return {
             "B": arrays["codes"],
             "s_channel": arrays["channel_scales"],
@@ -60,7 +44,40 @@ class QqqWriter:
         }
 
 
-def _parse_scheme(settings: Settings) -> str:
+class Qqq(Format):
+    name = "qqq"
+    layout_keys = ("wbits", "bits", "group_size", "sym", "desc_act", "dynamic")
+    parts: ClassVar = {
+        "B": Part("codes"),
+        "s_group": Part("scales"),
+        "s_channel": Part("channel_scales"),
+    }
+    writer = QqqWriter
+    is_served = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._schemes = DynamicRules(settings, _parse_scheme)
+
+    def take(self, layer: StoredLayer) -> None:
+        layer.scheme, layer.decoder = self._schemes.rule_for(layer), _LAYOUT.decode
+        outline = _as_stored(layer.outline)
+        layer.scale_type, layer.has_channel_scales = outline.scale_type, outline.has_channel_scales
+        codes, scales, _ = _LAYOUT.shapes(layer, outline)
+        layer.arrays["codes"] = layer.take("B", ["I32"], codes)
+        channels = layer.take("s_channel", ["F32"], (1, layer.n))
+        if _has_groups(outline):
+            layer.arrays["scales"] = layer.take("s_group", ["F16"], scales)
+            layer.arrays["channel_scales"] = channels
+        else:
+            layer.arrays["scales"] = channels
+            if "s_group" in layer.untaken:
+                layer.take("s_group", ["F16", "F32"], (0,))
+
+    def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        return [(columns // 2, 16 * rows)]
+
+
+def _parse_scheme(settings: Settings) -> Scheme:
     settings.bits("wbits", "bits", allowed=(4,))
     if not settings.flag("sym", default=True):
         settings.refuse("sym", "true, since QQQ stores no zero points")
@@ -69,7 +86,7 @@ def _parse_scheme(settings: Settings) -> str:
     group_size = settings.group_size("group_size")
     if group_size not in (0, _GROUP_SIZE):
         settings.refuse("group_size", f"-1 or {_GROUP_SIZE}")
-    return GROUPED_SCHEME if group_size else "w4a8"
+    return replace(GROUPED_SCHEME, group_size=_GROUP_SIZE if group_size else 0)
 
 
 def _has_groups(outline: Outline) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from needlefish._files.config import find_settings
+from needlefish._files.header import Header, Read
 from needlefish._files.source import CONFIG, PROCESSOR_FILES, Folder
-from needlefish._files.tensors import Header, Read
 
 _ATTRIBUTE = "_kept"
 
@@ -18,7 +18,7 @@ class Unused:
     """The stored tensors that the model does not load."""
 
     headers: dict[str, Header] = field(default_factory=dict)  # By name.
-    unapplied: list[str] = field(default_factory=list)  # Those that a format's reader would take.
+    unapplied: list[str] = field(default_factory=list)  # The names of those that lie in a layer.
 
     def add(self, *headers: Header, is_unapplied: bool = False) -> None:
         self.headers |= {header.name: header for header in headers}
@@ -41,7 +41,7 @@ def keep(model: nn.Module, unused: Unused, source: Folder, read: Read) -> None:
     settings = find_settings(source, source.read_json(CONFIG) or {})
     paths = {name: source.fetch(name) for name in PROCESSOR_FILES}
     vars(model)[_ATTRIBUTE] = Kept(
-        tensors={name: read(header) for name, header in unused.headers.items()},
+        tensors={name: header.load(read) for name, header in unused.headers.items()},
         stored_types={name: header.dtype for name, header in unused.headers.items()},
         unapplied=unused.unapplied,
         settings=settings.merged() if settings else {},

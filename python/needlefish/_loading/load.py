@@ -5,23 +5,23 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
-from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._core.scheme import Scheme
 from needlefish._files.errors import first_of, located
+from needlefish._files.header import Header, Read
 from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder, open_source
-from needlefish._files.tensors import Header, Read, tensor_reader
-from needlefish._formats.common.stored import StoredLayer, decode, read_unapplied
-from needlefish._formats.compressed_tensors.bitmask import read_expanded
-from needlefish._loading.description import LayerDescription
+from needlefish._files.tensors import tensor_reader
+from needlefish._formats.common.stored import StoredLayer
 from needlefish._loading.kept import keep
 from needlefish._loading.parallel import Cut, Sharding, join_group
-from needlefish._loading.plan import Plan, PlannedLayer
-from needlefish._loading.planned import StoredStack
+from needlefish._loading.plan import Plan
+from needlefish._loading.planned import PlannedWeight
 from needlefish._loading.quantizer import LoadingConfig
 from needlefish._loading.request import checked_device, make_plan
 from needlefish._models import own_save
@@ -48,37 +48,34 @@ class _Stream:
     def __init__(self, plan: Plan, read: Read, cuts: Mapping[str, Cut]) -> None:
         self.state: dict[str, Deferred] = {}
         self.packed_bytes: dict[str, int] = {}  # By key.
-        self.shapes: dict[str, tuple[int, ...]] = {}  # By key, of what is packed or cut.
-        self.cut_keys: set[str] = set()  # Those of `cuts` that it sees to.
-        self.disagreements: dict[str, list[str]] = defaultdict(list)
+        self.shapes: dict[str, tuple[int, ...]] = {}  # By key, for what is packed or cut.
+        self.cut_keys: set[str] = set()  # The keys in `cuts` that are cut as they are read.
         self._read, self._cuts, self._dtype = read, cuts, plan.dtype
 
-        floats = cuts.keys() - plan.layers.keys() - plan.stacks.keys()
+        floats = cuts.keys() - plan.weights.keys()
         cut_names = {plan.stored_name(key): key for key in floats}
         for name, header in plan.plain.items():
             self._add(name, cut_names.get(name, ""), partial(self._plain, header))
         for key, stored in plan.dequantized.items():
             is_transposed = is_conv1d(plan.skeleton.model.get_submodule(key.rpartition(".")[0]))
             self._add(key, key, partial(self._dequantized, stored, is_transposed))
-        for key, layer in plan.layers.items():
-            if layer.weight is not None:
-                name = plan.skeleton.conversions.weight_name(layer.description.path)
-                self._add(name, key, partial(self._layer, layer))
-                self._expect_packed(key, key, layer.description)
-        for key, stack in plan.stacks.items():
-            if stack.weight is not None:
-                name = key.removesuffix(stack.weight.name) + STACKS[stack.weight.name]
-                self._add(name, key, partial(self._stack, stack.description.path, stack.weight))
-                self._expect_packed(name, key, stack.description)
+        for key, weight in plan.weights.items():
+            if not weight.experts:
+                continue
+            if weight.form:  # A stack takes the name that it has in `Experts`.
+                name = packed_key = f"{weight.module_path}.{STACKS[weight.name]}"
+            else:
+                name, packed_key = (
+                    plan.skeleton.conversions.weight_name(weight.description.path),
+                    key,
+                )
+            self._add(name, key, partial(self._packed, weight))
+            whole, count = (weight.outline.n, weight.outline.k), weight.description.experts
+            shape = cuts[key].shape(whole) if key in cuts else whole
+            self.shapes[packed_key] = (count, *shape) if count else shape
+            self.packed_bytes[packed_key] = weight.description.nbytes
         for key in self.cut_keys & floats:
             self.shapes[key] = cuts[key].shape(plan.skeleton.tensors[key].shape)
-
-    def _expect_packed(self, name: str, key: str, description: LayerDescription) -> None:
-        """`name` is what the tensor of `key` is called once it is packed."""
-        assert description.shape is not None
-        shape = self._cuts[key].shape(description.shape) if key in self._cuts else description.shape
-        self.shapes[name] = (description.experts, *shape) if description.experts else shape
-        self.packed_bytes[name] = description.nbytes
 
     def _add(self, name: str, key: str, make: Callable[..., torch.Tensor]) -> None:
         if key in self._cuts:
@@ -88,40 +85,21 @@ class _Stream:
 
     def _plain(self, header: Header, cut: Cut, device: Any, dtype: torch.dtype) -> torch.Tensor:
         # What is read has any alignment, and the bits of a BLAS product depend on that.
-        return cut(self._read(header)).to(device=device, dtype=dtype, copy=True)
+        return cut(header.load(self._read)).to(device=device, dtype=dtype, copy=True)
 
     def _dequantized(
         self, stored: StoredLayer, is_transposed: bool, cut: Cut, device: Any, dtype: torch.dtype
     ) -> torch.Tensor:
-        weight = self._decode(stored, self._read).dequantize(dtype)
+        weight = stored.decode(self._read).dequantize(dtype)
         return cut(weight.T.contiguous() if is_transposed else weight).to(device)
 
-    def _layer(self, layer: PlannedLayer, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
-        stored = layer.weight
-        assert stored is not None
-        if isinstance(stored, StoredLayer):
-            weight, place = self._decode(stored, self._read), stored.arrays["scales"]
-        else:
-            values, place = self._read(stored), stored
-            with located(place):
-                weight = quantize(values.t() if layer.transposed else values, layer.outline.scheme)
-            del values
+    def _packed(self, weight: PlannedWeight, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
+        experts = weight.read(self._read)
+        arrays = next(weight.layers).arrays
+        place = weight.description.path if weight.form else arrays.get("scales", arrays["codes"])
         with located(place):
-            return as_parameter(pack(cut(weight), device, self._dtype))
-
-    def _stack(
-        self, path: str, stack: StoredStack, cut: Cut, device: Any, _: torch.dtype
-    ) -> PackedWeight:
-        experts = stack.read(self._read, self._decode)
-        with located(path):
-            return as_parameter(pack([cut(each) for each in experts], device, self._dtype))
-
-    def _decode(self, stored: StoredLayer, read: Read) -> QuantizedWeight:
-        weight, note = decode(stored, read)
-        if note:
-            place = stored.arrays.get("zero_points", stored.arrays["codes"])
-            self.disagreements[note].append(str(place))
-        return weight
+            shares = [cut(each) for each in experts]
+            return as_parameter(pack(shares if weight.form else shares[0], device, self._dtype))
 
 
 def load(
@@ -152,8 +130,7 @@ def load(
         _check_covered(plan, device_map)
     sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
 
-    with tensor_reader(source) as read_stored:
-        read = partial(read_expanded, read_stored)
+    with tensor_reader(source) as read:
         stream = _Stream(plan, read, sharding.cuts if sharding else {})
         model, report = type(plan.skeleton.model).from_pretrained(
             None,
@@ -162,7 +139,7 @@ def load(
             dtype=plan.dtype,
             device_map=device_map,
             max_memory=None if max_memory is None else dict(max_memory),
-            # Even with no such layer, since it also makes Transformers read one tensor at a time.
+            # A float model needs it too, as it makes Transformers read one tensor at a time.
             quantization_config=LoadingConfig(stream.packed_bytes, stream.shapes),
             generation_config=_generation_config(source),
             output_loading_info=True,
@@ -178,33 +155,29 @@ def load(
     own_save.guard(model)
     if sharding:
         sharding.apply(model, stream.cut_keys)
-    elif not plan.layers and not plan.stacks:
+    elif not plan.weights:
         remove_quantizer(model)
-    found = [f"{first_of(places)}: {note}" for note, places in stream.disagreements.items()]
-    return model, plan.notes + (sharding.notes if sharding else []) + found
+    return model, plan.notes + (sharding.notes if sharding else []) + _surprises(plan)
 
 
 def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
     """Quantises what exists only once loaded, and finishes experts and squared ReLUs."""
-    late: dict[str, set[str]] = defaultdict(set)
+    late: dict[Scheme, set[str]] = defaultdict(set)
     squaring = []
-    for layer in plan.layers.values():
-        if layer.weight is None:
-            late[layer.outline.scheme].add(layer.module_path)
-        elif layer.outline.facts.has_squared_relu:
-            squaring.append(layer.module_path)
+    for weight in plan.weights.values():
+        module = model.get_submodule(weight.module_path)
+        if not weight.experts:
+            late[weight.outline.scheme].add(weight.module_path)
+        elif weight.form and weight.name == GATE_UP:
+            gate_up, down = (getattr(module, name) for name in STACKS.values())
+            become_experts(module, weight.form, gate_up, down)
+        elif weight.outline.scheme.has_squared_relu:
+            squaring.append(weight.module_path)
     for key in plan.dequantized:
         if plan.skeleton.linear_layer(key):
             accept_portable_state(model.get_submodule(key.removesuffix(".weight")))
-    for path in plan.skeleton.experts:
-        stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)
-        if stack and stack.weight:
-            gate_up, down = (getattr(experts, name) for name in STACKS.values())
-            become_experts(experts, stack.weight.form, gate_up, down)
-        elif stack:
-            late[stack.outline.scheme].add(path)
     for scheme, paths in late.items():
-        quantize_(model, scheme, lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
+        quantize_(model, str(scheme), lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
     if squaring:
         squared_relus = SquaredRelus(model)
         for path in squaring:
@@ -250,13 +223,19 @@ def _generation_config(source: Folder) -> GenerationConfig:
     return config
 
 
+def _surprises(plan: Plan) -> list[str]:
+    """How the data that was decoded disagreed with the config."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for layer in chain(*(each.layers for each in plan.weights.values()), plan.dequantized.values()):
+        if layer.surprise:
+            place = layer.arrays.get("zero_points", layer.arrays["codes"])
+            places[layer.surprise].append(str(place))
+    return [f"{first_of(each)}: {surprise}" for surprise, each in places.items()]
+
+
 def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
-    for layer in plan.layers.values():
-        if isinstance(layer.weight, StoredLayer) and layer.weight.unapplied:
-            module = model.get_submodule(layer.module_path)
-            vars(module)["_unapplied"] = read_unapplied(layer.weight, read)
-    for key, stack in plan.stacks.items():
-        if stack.weight and any(each.unapplied for each in stack.quantized_layers):
-            module = model.get_submodule(key.rpartition(".")[0])
-            kept = vars(module).setdefault("_unapplied", {})
-            kept[stack.weight.name] = stack.weight.read_unapplied(read)
+    for weight in plan.weights.values():
+        if any(layer.unapplied for layer in weight.layers):
+            tensors = weight.read_unapplied(read)
+            kept = vars(model.get_submodule(weight.module_path)).setdefault("_unapplied", {})
+            kept.update({weight.name: tensors} if weight.form else tensors[0][0])

@@ -65,8 +65,8 @@ class Sharding:
         self.cuts: dict[str, Cut] = {}  # By key in the model.
         self.notes: list[str] = []
         self._plan = plan
-        self._styles: dict[str, str] = {}  # Of the linear layers that are cut, by path.
-        self._experts = {key.rpartition(".")[0] for key in plan.stacks}
+        self._styles: dict[str, str] = {}  # The style of each linear layer that is cut, by path.
+        self._experts = {weight.module_path for weight in plan.weights.values() if weight.form}
 
         skeleton = plan.skeleton
         for path in self._experts:
@@ -108,15 +108,16 @@ class Sharding:
 
     def _cut_experts(self, path: str) -> None:
         """Every rank has a part of every expert. Gate and up alternate, so they are cut as one."""
-        down = self._plan.stacks[f"{path}.{DOWN}"]
+        down = self._plan.weights[f"{path}.{DOWN}"]
         with located(path):
             _require_divisible("the experts' intermediate size", down.outline.k)
         self.cuts |= {f"{path}.{GATE_UP}": Cut(), f"{path}.{DOWN}": Cut(dim=1)}
         if (bias := f"{path}.{GATE_UP}_bias") in self._plan.skeleton.tensors:
-            if down.weight is None:  # It is cut once it is that of an Experts.
+            assert down.form is not None
+            if not down.experts:  # The bias is cut later, once the module is an `Experts`.
                 self.cuts[f"{path}.gate_up_bias"] = Cut(dim=1)
             else:
-                self.cuts[bias] = Cut(dim=1, pieces=1 if down.weight.form.is_interleaved else 2)
+                self.cuts[bias] = Cut(dim=1, pieces=1 if down.form.is_interleaved else 2)
 
     def _add(self, name: str, style: str, modules: dict[str, nn.Module]) -> None:
         skeleton = self._plan.skeleton

@@ -1,66 +1,31 @@
 """Matches a checkpoint's tensor headers with its model, before any weight is read."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import nn
 
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import NVFP4, Scheme
 from needlefish._files.errors import first_of, located
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import FLOAT_TYPES, Header
-from needlefish._formats.common.stored import LayerTensors, Outline, Reader, StoredLayer
+from needlefish._formats.common.format import Format
+from needlefish._formats.common.stored import Outline, StoredLayer
 from needlefish._formats.common.writer import with_any_expert
 from needlefish._formats.kept_settings import listed_tensors, narrow_scale_types
+from needlefish._formats.registry import is_quantized_suffix
 from needlefish._loading import unused
 from needlefish._loading.description import Description, LayerDescription
 from needlefish._loading.kept import Unused
-from needlefish._loading.planned import StoredStack
+from needlefish._loading.planned import PlannedWeight
 from needlefish._loading.skeleton import Skeleton
 from needlefish._loading.stacks import FoundStack, find_stacks
-from needlefish._models.float_experts import DOWN, STACKS, Form, scheme_for_experts
+from needlefish._models.float_experts import DOWN, STACKS, Form
 from needlefish._models.float_layers import default_filter, is_conv1d, weight_shape
-from needlefish._models.squared_relu import SquaredRelus
+from needlefish._models.squared_relu import SquaredRelus, without_squared_relu
 
-# Of every method, read or not. A model that dropped such a tensor would be wrong.
-_QUANTIZED_SUFFIX = re.compile(
-    r"qweight|qzeros|scales|g_idx|B|B_24|B_meta|s_channel|s_group|compressed|bitmask|scale_packed"
-    r"|weight_(packed|shape|g_idx)|(weight|input)_(scale|global_scale|zero_point).*"
-    r"|.*_(blocks|scales|scale_inv)"
-)
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
-
-
-@dataclass(frozen=True)
-class PlannedLayer:
-    """A layer that will be quantised."""
-
-    description: LayerDescription
-    outline: Outline
-    module_path: str
-    weight: StoredLayer | Header | None  # None if it is float, and exists only once loaded.
-    transposed: bool = False  # A float weight that is stored as [K, N].
-
-    @property
-    def quantized_layers(self) -> list[StoredLayer]:
-        return [self.weight] if isinstance(self.weight, StoredLayer) else []
-
-
-@dataclass(frozen=True)
-class PlannedStack:
-    """One projection of a module's experts, that will be quantised."""
-
-    description: LayerDescription
-    outline: Outline  # Of one expert.
-    weight: StoredStack | None  # None if it is float, and exists only once loaded.
-
-    @property
-    def quantized_layers(self) -> list[StoredLayer]:
-        return self.weight.quantized_layers if self.weight else []
 
 
 class Plan:
@@ -69,23 +34,22 @@ class Plan:
     def __init__(
         self,
         skeleton: Skeleton,
-        reader: Reader | None,
+        format: Format | None,
         headers: dict[str, Header],
-        gpu: bool,
+        device_type: str,
         dtype: torch.dtype,
-        scheme: str | None,
+        scheme: Scheme | None,
         settings: Settings | None,
     ) -> None:
         self.skeleton = skeleton
         self.dtype = dtype
-        self.layers: dict[str, PlannedLayer] = {}  # By the key of the weight in the model.
-        self.stacks: dict[str, PlannedStack] = {}  # Likewise.
-        self.dequantized: dict[str, StoredLayer] = {}  # Likewise: stored quantised, but run float.
+        self.weights: dict[str, PlannedWeight] = {}  # By key in the model.
+        self.dequantized: dict[str, StoredLayer] = {}  # These are stored quantised, but run float.
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
         self.unused = Unused()
         self.notes: list[str] = []
-        self._reader = reader
-        self._gpu = gpu
+        self._format = format
+        self._device_type = device_type
         self._scale_types = narrow_scale_types(settings)
         self._sources: dict[str, Header] = {}  # By key in the model.
         self._converted: set[str] = set()  # Keys that are not stored as they are.
@@ -124,7 +88,7 @@ class Plan:
         return [layer.problem for layer in self._refused.values() if layer.problem] + self._problems
 
     def stored_name(self, key: str) -> str | None:
-        """Of a float tensor of the model, if it is stored as it is."""
+        """The checkpoint's name for a float tensor of the model, if it is stored as it is."""
         return self._sources[key].name if key in self._sources else None
 
     @cached_property
@@ -138,10 +102,8 @@ class Plan:
         for key, tensor in skeleton.tensors.items():
             element_bytes = 4 if skeleton.stays_float32(key, self.dtype) else tensor.element_size()
             nbytes = 0 if key in skeleton.ties else tensor.numel() * element_bytes
-            if key in self.layers:
-                layers.append(self.layers[key].description)
-            elif key in self.stacks:
-                layers.append(self.stacks[key].description)
+            if key in self.weights:
+                layers.append(self.weights[key].description)
             elif key in refused:
                 layers.append(refused.pop(key))
             elif isinstance(form := skeleton.form_of(key), Form):
@@ -157,7 +119,7 @@ class Plan:
                 other_bytes += nbytes
         return Description(
             architecture=type(skeleton.model).__name__,
-            method=self._reader.method if self._reader else None,
+            method=self._format.name if self._format else None,
             dtype=self.dtype,
             layers=[*layers, *refused.values()],
             other_bytes=other_bytes,
@@ -185,7 +147,7 @@ class Plan:
         self._unapplied_scales += [header.name for header in scales]
 
     def _add_experts(
-        self, path: str, found: dict[str, FoundStack], scheme: str | None
+        self, path: str, found: dict[str, FoundStack], scheme: Scheme | None
     ) -> list[FoundStack]:
         """Returns the stacks that it takes. Transformers loads the others, as floats."""
         form = self.skeleton.experts[path]
@@ -203,27 +165,39 @@ class Plan:
                     raise ValueError(f"{stack}: needlefish cannot run these experts: {form}")
                 self._add_stack(key, stack, form, None if is_quantized else scheme)
             except ValueError as error:
-                format = self._reader.method if self._reader else "unknown"
+                format = self._format.name if self._format else "unknown"
                 name = stack.path if stack else key
                 self._refused[key] = LayerDescription(name, format, problem=str(error))
         self._converted.update(keys)  # So that they are not reported as missing.
         return list(stacks.values())
 
-    def _add_stack(self, key: str, found: FoundStack, form: Form, scheme: str | None) -> None:
-        if scheme is not None:
-            floats = found.floats(form)
-            _, n, k = form.shape(self.skeleton.tensors[key])
-            outline = _outline(scheme_for_experts(scheme), (n, k), floats[0][0].dtype == "F16")
-            stack, format = StoredStack(found.name, form, outline, floats), "float"
-        elif self._reader is None:
+    def _add_stack(self, key: str, found: FoundStack, form: Form, scheme: Scheme | None) -> None:
+        """`scheme` is given for float experts, and None for quantised ones."""
+        if scheme is None and self._format is None:
             raise ValueError(f"{found}: its experts are quantised, but no config says how")
+        experts = found.experts(form)
+        layers = [layer for each in experts for layer in each]
+        _, n, k = form.shape(self.skeleton.tensors[key])
+        for layer in layers:
+            if scheme is not None:
+                layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES, (layer.n, layer.k))
+                for stray in layer.untaken.values():
+                    raise ValueError(f"{stray}: is no part of a float expert")
+                continue
+            weight = layer.untaken.get("weight")
+            if weight is None or weight.dtype not in FLOAT_TYPES:
+                self._read(layer)
+            if not layer.is_quantized:
+                raise ValueError(
+                    f"{layer}: is float, but other weights of its layer's experts are not"
+                )
+        if scheme is None:
+            outline = _common_outline(layers)._replace(n=n)
         else:
-            stack = found.quantized(form, self._reader)
-            format = stack.quantized_layers[0].format
+            is_half = layers[0].arrays["codes"].dtype == "F16"
+            outline = _outline(without_squared_relu(scheme), (n, k), is_half)
         with located(found):
-            count, stored = len(stack.experts), stack.quantized_layers
-            description = self._describe(found.path, format, stack.outline, stored, count)
-        self.stacks[key] = PlannedStack(description, stack.outline, stack)
+            self._add_weight(key, found.path, outline, experts)
 
     def _may_quantize(self, path: str) -> bool:
         skeleton = self.skeleton
@@ -244,7 +218,7 @@ class Plan:
             self._add_unapplied(*others.values())
             return
         key = keys[0] if keys and not converted else path
-        format = self._reader.method if self._reader else "unknown"
+        format = self._format.name if self._format else "unknown"
         try:
             if layer is None:
                 raise ValueError(_no_layer(next(iter(others.values())), keys, converted))
@@ -262,7 +236,7 @@ class Plan:
         """Returns false for a tensor that only a quantised layer could explain."""
         skeleton = self.skeleton
         keys, converted = skeleton.targets(header.name)
-        is_quantized = _QUANTIZED_SUFFIX.fullmatch(suffix) is not None
+        is_quantized = is_quantized_suffix(suffix)
         if not keys:
             if outer := self._enclosing_layer(header.name.rpartition(".")[0]):
                 self._problems.append(f"{header}: is no part of {outer}")
@@ -271,7 +245,7 @@ class Plan:
                 self.unused.add(header)
             elif unused.is_cache_scale(header.name):
                 self._add_unapplied(header)
-            elif is_quantized or (in_layer and self._reader):
+            elif is_quantized or (in_layer and self._format):
                 return False
             elif outer := self._enclosing_layer(header.name):
                 self._problems.append(f"{header}: is no part of {outer}")
@@ -310,76 +284,72 @@ class Plan:
             keys, _ = self.skeleton.targets(f"{name}.weight")
             if keys and self.skeleton.linear_layer(keys[0]):
                 return f"the linear layer {name}"
-            if self.stacks and self.skeleton.conversion(f"{name}.{DOWN}")[0] in self.stacks:
+            key = self.skeleton.key_of(f"{name}.{DOWN}") if self.skeleton.experts else None
+            if key in self.weights and self.weights[key].form:
                 return f"the experts {name}"
         return None
 
-    def _add_layer(self, path: str, key: str, layer: nn.Module, headers: dict[str, Header]) -> None:
-        if self._reader is None:
+    def _add_layer(
+        self, path: str, key: str, module: nn.Module, headers: dict[str, Header]
+    ) -> None:
+        if self._format is None:
             header = next(iter(headers.values()))
             raise ValueError(f"{header}: is quantised, but no config says how")
+        class_names = {"Linear", *(cls.__name__ for cls in type(module).__mro__)}
         module_path = key.removesuffix(".weight")
-        class_names = {"Linear", *(cls.__name__ for cls in type(layer).__mro__)}
-        shape = weight_shape(layer)
-        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-        spare_bias = headers.get("bias")
-        tensors = LayerTensors(path, module_path, class_names, shape, headers)
-        tensors.untaken.pop("bias", None)
-        stored = self._reader.read_layer(tensors)
-        for suffix, header in list(tensors.untaken.items()):
-            if unused.is_early_cache_scale(header.name):
-                self._add_unapplied(tensors.untaken.pop(suffix))
-        if stored is None and spare_bias is None and not tensors.untaken:
+        layer = StoredLayer(path, weight_shape(module), headers, module_path, class_names)
+        self._read(layer)
+        if not layer.is_quantized:
             scales = [header for suffix, header in headers.items() if suffix != "weight"]
             self._add_unapplied(*scales, is_in_layer=True)
-            return
-        if stored is None or tensors.untaken:
-            stray = next(iter(tensors.untaken.values()), spare_bias)
-            raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
-        if path in self._scale_types and stored.outline.scale_type == torch.float32:
-            stored.outline = stored.outline._replace(scale_type=self._scale_types[path])
-        if spare_bias:
-            stored.zeros.append(spare_bias)
-        if stored.loaded_outline.facts.has_squared_relu and not self._squared_relus.feeds(
-            module_path
-        ):
-            raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
-        if self.skeleton.why_float(key):
-            scales = [header for role, header in stored.arrays.items() if role.startswith("input")]
-            scales += [h for side in stored.unapplied.values() for h in side["tensors"].values()]
+        elif self.skeleton.why_float(key):
+            scales = [header for role, header in layer.arrays.items() if role.startswith("input")]
+            scales += [h for side in layer.unapplied.values() for h in side["tensors"].values()]
             self._add_unapplied(*scales, is_in_layer=True)
-            self.dequantized[key] = stored
-            return
-        with located(tensors):
-            description = self._describe(path, stored.format, stored.loaded_outline, [stored])
-        self.layers[key] = PlannedLayer(description, stored.loaded_outline, module_path, stored)
+            self.dequantized[key] = layer
+        else:
+            with located(layer):
+                self._add_weight(key, path, layer.outline, [[layer]])
 
-    def _describe(
-        self,
-        path: str,
-        format: str,
-        outline: Outline,
-        stored: Sequence[StoredLayer] = (),
-        experts: int = 0,
-    ) -> LayerDescription:
-        return LayerDescription(
+    def _read(self, layer: StoredLayer) -> None:
+        """Has the format take the tensors of a linear layer, or of a projection of an expert."""
+        assert self._format is not None
+        self._format.read(layer, may_stay=lambda header: unused.is_early_cache_scale(header.name))
+        self._add_unapplied(*layer.untaken.values())
+        if layer.scale_type == torch.float32:
+            layer.scale_type = self._scale_types.get(layer.path, layer.scale_type)
+        if layer.scheme.has_squared_relu and not self._squared_relus.feeds(layer.module_path):
+            raise ValueError(f"{layer}: is saved as -relu2, but no squared ReLU feeds it")
+
+    def _add_weight(
+        self, key: str, path: str, outline: Outline, experts: list[list[StoredLayer]]
+    ) -> None:
+        """`path` is the weight's in the checkpoint."""
+        module_path, _, name = key.rpartition(".")
+        form = self.skeleton.form_of(key)
+        assert not isinstance(form, str)
+        count = len(self.skeleton.tensors[key]) if form else 0
+        description = LayerDescription(
             path,
-            format,
-            outline.scheme,
+            experts[0][0].format if experts else "float",
+            str(outline.scheme),
             (outline.n, outline.k),
-            outline.packed_bytes(self._gpu, experts),
+            outline.packed_bytes(self._device_type, count),
             act_order=outline.has_group_index,
-            as_calibrated=not any(layer.notes for layer in stored),
-            experts=experts,
+            as_calibrated=not any(layer.notes for layers in experts for layer in layers),
+            experts=count,
+        )
+        is_transposed = is_conv1d(self.skeleton.model.get_submodule(module_path))
+        self.weights[key] = PlannedWeight(
+            module_path, name, form, outline, experts, description, is_transposed
         )
 
     def _find_missing(self, places: list[str]) -> None:
         skeleton = self.skeleton
         # A quantised head is no longer the embedding, whatever the config says.
-        skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & self.layers.keys()}
-        filled = (
-            self._sources.keys() | self._converted | self.layers.keys() | self.dequantized.keys()
-        )
+        linear = {key for key, weight in self.weights.items() if weight.form is None}
+        skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & linear}
+        filled = self._sources.keys() | self._converted | linear | self.dequantized.keys()
         filled |= {source for key, source in skeleton.ties.items() if key in filled}
         filled |= {key for key, source in skeleton.ties.items() if source in filled}
         for key in skeleton.tensors:
@@ -392,13 +362,13 @@ class Plan:
             else:
                 self._problems.append(problem)
 
-    def _add_scheme(self, scheme: str) -> None:
+    def _add_scheme(self, scheme: Scheme) -> None:
         skeleton = self.skeleton
         wanted = default_filter(skeleton.model)
         shared = {*skeleton.ties, *skeleton.ties.values()}
         left = []
-        schemes: dict[str, str] = {}
-        if SchemeFacts.of(scheme).has_squared_relu:
+        schemes: dict[str, Scheme] = {}
+        if scheme.has_squared_relu:
             paths = [path for path, _ in skeleton.model.named_modules()]
             schemes = self._squared_relus.schemes("the model", paths, scheme)
         for key in skeleton.tensors:
@@ -414,22 +384,24 @@ class Plan:
                 header = None if key in shared else self._sources.get(key)
                 is_half = header.dtype == "F16" if header else self.dtype == torch.float16
                 outline = _outline(schemes.get(module_path, scheme), weight_shape(layer), is_half)
+                path, experts = self._stored_path(key), []
+                if header:
+                    stored = StoredLayer(path, weight_shape(layer), {"weight": header}, module_path)
+                    stored.arrays["codes"] = stored.take("weight", _PLAIN_TYPES)
+                    experts = [[stored]]
                 with located(module_path):
-                    description = self._describe(self._stored_path(key), "float", outline)
-                self.layers[key] = PlannedLayer(
-                    description, outline, module_path, header, is_conv1d(layer)
-                )
+                    self._add_weight(key, path, outline, experts)
         if left:
             self.notes.append(
                 f"{first_of(left)} stays float: the model keeps it in float32, or uses it "
                 "otherwise than as a linear layer"
             )
-        self._add_scheme_to_experts(scheme_for_experts(scheme))
-        if not self.layers and not self.stacks and not self.problems:
+        self._add_scheme_to_experts(without_squared_relu(scheme))
+        if not self.weights and not self.problems:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
 
-    def _add_scheme_to_experts(self, scheme: str) -> None:
-        """For those that are not read a stack at a time."""
+    def _add_scheme_to_experts(self, scheme: Scheme) -> None:
+        """Adds the stacks that cannot be read one at a time, and are quantised once loaded."""
         left: dict[str, list[str]] = defaultdict(list)
         for path, form in self.skeleton.experts.items():
             if not (isinstance(form, Form) and self._may_quantize(path)):
@@ -437,20 +409,18 @@ class Plan:
                 left[reason].append(path)
                 continue
             for key in (f"{path}.{name}" for name in STACKS):
-                if key not in self.stacks and key not in self._refused:
-                    count, n, k = form.shape(self.skeleton.tensors[key])
+                if key not in self.weights and key not in self._refused:
+                    _, n, k = form.shape(self.skeleton.tensors[key])
                     outline = _outline(scheme, (n, k), self.dtype == torch.float16)
                     with located(key):
-                        description = self._describe(key, "float", outline, experts=count)
-                    self.stacks[key] = PlannedStack(description, outline, None)
+                        self._add_weight(key, key, outline, [])
         self.notes += [f"{first_of(paths)} stays float: {why}" for why, paths in left.items()]
 
     def _add_notes(self) -> None:
         paths: dict[str, list[str]] = defaultdict(list)
-        planned: list[PlannedLayer | PlannedStack] = [*self.layers.values(), *self.stacks.values()]
-        for each in planned:
-            for note in dict.fromkeys(n for layer in each.quantized_layers for n in layer.notes):
-                paths[note].append(each.description.path)
+        for weight in self.weights.values():
+            for note in dict.fromkeys(note for layer in weight.layers for note in layer.notes):
+                paths[note].append(weight.description.path)
         for key in self.dequantized:
             reason = self.skeleton.why_float(key)
             paths[f"{reason}, so it is dequantised, and will be saved so"].append(key)
@@ -470,10 +440,22 @@ class Plan:
         return (self.stored_name(key) or key).removesuffix(".weight")
 
 
-def _outline(scheme: str, shape: tuple[int, int], is_half: bool) -> Outline:
-    """Of what `quantize` will make."""
+def _outline(scheme: Scheme, shape: tuple[int, int], is_half: bool) -> Outline:
+    """The outline of what `quantize` will make."""
     scale_type = torch.float16 if is_half else torch.bfloat16
-    return Outline(scheme, *shape, scale_type, False, scheme == "nvfp4")
+    return Outline(scheme, *shape, scale_type, False, scheme == NVFP4)
+
+
+def _common_outline(layers: list[StoredLayer]) -> Outline:
+    """The outline of the layers of a stack, which must be alike but for act-order."""
+    kinds = [f"{layer.scheme} with scales of {layer.scale_type}" for layer in layers]
+    for layer, kind in zip(layers, kinds, strict=True):
+        if kind != kinds[0]:
+            raise ValueError(
+                f"{layer.arrays['codes']}: a layer's experts must be quantised alike, got "
+                f"{kind} beside {kinds[0]} in {layers[0].arrays['codes'].name}"
+            )
+    return layers[0].outline._replace(has_group_index=any(each.has_group_index for each in layers))
 
 
 def _holds_codes(header: Header, target: torch.Tensor) -> bool:

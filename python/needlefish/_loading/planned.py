@@ -1,25 +1,19 @@
-"""One projection of a module's experts as a file stores it, and the reading of it."""
+"""A weight of the model that will be packed: where it is stored, and how it is read."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
-from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._core.quantized_weight import QuantizedWeight, plain_group_index, quantize
+from needlefish._core.scheme import Scheme
 from needlefish._core.slicing import in_common_form
 from needlefish._files.errors import located
-from needlefish._files.tensors import Header, Read
-from needlefish._formats.common.stored import (
-    Outline,
-    StoredLayer,
-    Unapplied,
-    plain_group_index,
-    read_unapplied,
-)
+from needlefish._files.header import Header, Read
+from needlefish._formats.common.stored import Outline, StoredLayer, Unapplied
+from needlefish._loading.description import LayerDescription
 from needlefish._models.float_experts import Form, joined
-
-Decode = Callable[[StoredLayer, Read], QuantizedWeight]
 
 
 @dataclass(frozen=True)
@@ -30,63 +24,67 @@ class ExpertSlice(Header):
     expert: int
     is_transposed: bool
 
+    def load(self, read: Read) -> torch.Tensor:
+        tensor = self.whole.load(read)[self.expert]
+        return tensor.T.contiguous() if self.is_transposed else tensor
+
     def __str__(self) -> str:
         return f"{self.whole}[{self.expert}]"
 
 
 @dataclass(frozen=True)
-class StoredStack:
-    """Each expert's layers: quantised ones, or float [N, K] weights to give `outline`'s scheme."""
+class PlannedWeight:
+    """The weight of a linear layer, or a stack: one projection of all of a module's experts.
 
-    name: str  # GATE_UP or DOWN.
-    form: Form
-    outline: Outline  # Of one expert.
-    experts: list[list[StoredLayer]] | list[list[Header]]
+    A linear layer counts as a single expert with one stored layer.
+    """
+
+    module_path: str
+    name: str  # "weight", GATE_UP or DOWN.
+    form: Form | None  # None for a linear layer.
+    outline: Outline  # The outline of one expert.
+    # The stored layers of each expert, which are two if gate and up are stored apart. It is empty
+    # if the weight is float and exists only once Transformers has split, fused or tied it.
+    experts: list[list[StoredLayer]]
+    description: LayerDescription
+    is_transposed: bool  # Whether a float layer is stored as [K, N].
 
     @property
-    def quantized_layers(self) -> list[StoredLayer]:
-        return [each for parts in self.experts for each in parts if isinstance(each, StoredLayer)]
+    def layers(self) -> Iterator[StoredLayer]:
+        return (layer for layers in self.experts for layer in layers)
 
-    def read(self, read: Read, decode: Decode) -> list[QuantizedWeight]:
-        """Each expert's weight, as `Experts` takes it."""
-        read_slice = _slice_reader(read)
+    def read(self, read: Read) -> list[QuantizedWeight]:
+        """Returns each expert's weight, decoded or quantised, and ready to pack."""
+        read = self._reader(read)
         weights = []
         for layers in self.experts:
-            parts = []
-            for layer in layers:
-                if isinstance(layer, StoredLayer):
-                    place, weight = layer.arrays["codes"], decode(layer, read_slice)
-                    parts += self.form.parts(self.name, weight) if len(layers) == 1 else [weight]
-                else:
-                    place, values = layer, read_slice(layer)
-                    rows = self.form.parts(self.name, values) if len(layers) == 1 else [values]
-                    with located(place):
-                        parts += [quantize(each, self.outline.scheme) for each in rows]
+            parts = [part for layer in layers for part in self._read_parts(layer, read)]
+            place = layers[-1].arrays["codes"]
             with located(f"{place}: an expert's gate and up become one weight"):
                 weights.append(joined(in_common_form(parts)))
-        indexed = next((each for each in weights if each.group_index is not None), None)
-        if indexed is not None:
-            plain = plain_group_index(indexed.scheme, indexed.shape[1])
+        if indexed := next((each for each in weights if each.group_index is not None), None):
+            plain = plain_group_index(Scheme.parse(indexed.scheme), indexed.shape[1])
             weights = [
                 w if w.group_index is not None else replace(w, group_index=plain) for w in weights
             ]
         return in_common_form(weights)
 
     def read_unapplied(self, read: Read) -> list[list[dict[str, Unapplied]]]:
-        read_slice = _slice_reader(read)
-        return [
-            [read_unapplied(each, read_slice) for each in layers if isinstance(each, StoredLayer)]
-            for layers in self.experts
-        ]
+        read = self._reader(read)
+        return [[layer.read_unapplied(read) for layer in layers] for layers in self.experts]
 
+    def _reader(self, read: Read) -> Read:
+        """Keeps fused tensors, since the library reads all of a tensor for any slice of it."""
+        return cache(read) if isinstance(next(self.layers).arrays["codes"], ExpertSlice) else read
 
-def _slice_reader(read: Read) -> Read:
-    read_once = cache(read)  # The library reads all of a tensor for any slice of it.
-
-    def read_slice(header: Header) -> torch.Tensor:
-        if not isinstance(header, ExpertSlice):
-            return read(header)
-        tensor = read_once(header.whole)[header.expert]
-        return tensor.T.contiguous() if header.is_transposed else tensor
-
-    return read_slice
+    def _read_parts(self, layer: StoredLayer, read: Read) -> list[QuantizedWeight]:
+        """A fused gate and up come apart first, so that they are quantised with no shared scale."""
+        form = self.form if len(self.experts[0]) == 1 else None
+        if layer.is_quantized:
+            weight = layer.decode(read)
+            return form.parts(self.name, weight) if form else [weight]
+        values = layer.arrays["codes"].load(read)
+        parts = form.parts(self.name, values) if form else [values]
+        scheme = str(self.outline.scheme)
+        with located(layer.arrays["codes"]):
+            return [quantize(part.t() if self.is_transposed else part, scheme) for part in parts]

@@ -6,14 +6,13 @@ import torch
 
 from needlefish._core.checks import require_type
 from needlefish._core.quantized_weight import UNQUANTIZED
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._files.config import find_settings
 from needlefish._files.errors import located
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.source import CONFIG, Folder
-from needlefish._files.tensors import FLOAT_TYPES, Header, read_headers
-from needlefish._formats import registry
-from needlefish._formats.compressed_tensors.bitmask import join_bitmasks
-from needlefish._formats.compressed_tensors.reader import CompressedTensorsReader
+from needlefish._files.tensors import read_headers
+from needlefish._formats.registry import open_format
 from needlefish._loading.plan import Plan
 from needlefish._loading.size_limits import check_computed
 from needlefish._loading.skeleton import Skeleton
@@ -33,7 +32,8 @@ def make_plan(
     method raises `ValueError`.
     """
     require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
-    if scheme is not None and describe_scheme("from_pretrained", scheme).has_input_scale:
+    parsed = None if scheme is None else parse_scheme("from_pretrained", scheme)
+    if parsed and parsed.has_input_scale:
         raise ValueError(
             f"a scheme must not have a static scale, which comes from calibration, got {scheme}"
         )
@@ -47,22 +47,20 @@ def make_plan(
     if config is None:
         raise ValueError(f"{source.place(CONFIG)}: the file is missing")
     settings = find_settings(source, config)
-    reader = registry.make_reader(settings) if settings else None
-    is_compressed = isinstance(reader, CompressedTensorsReader) and reader.has_bitmasks
-    if isinstance(reader, CompressedTensorsReader) and scheme is not None and not reader.quantizes:
-        reader = None  # It is only sparse.
-    if reader and scheme is not None:
-        raise ValueError(f"a scheme needs a float checkpoint, got a {reader.method} one")
+    format = open_format(settings) if settings else None
+    if format and format.quantizes and parsed:
+        raise ValueError(f"a scheme needs a float checkpoint, got a {format.name} one")
     base_name = settings.values.get("model_file_base_name") if settings else None
     headers = read_headers(source, base_name, download)
     _refuse_state_dict(headers)
-    if is_compressed:
-        headers = join_bitmasks(headers)
+    if format:
+        headers = format.join(headers)
     if dtype is None:
         dtype = _stored_dtype(config, headers)
         dtype = dtype if dtype in types else torch.bfloat16
     skeleton = Skeleton(source, config, headers, dtype, trust_remote_code)
-    plan = Plan(skeleton, reader, headers, gpu, dtype, scheme, settings)
+    format = None if parsed else format  # The checkpoint is float, though it may be stored sparse.
+    plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, parsed, settings)
     if not plan.problems:  # Those name the tensor, and so say more.
         with located(source.place(CONFIG)):
             check_computed(skeleton.computed_tensors(headers), headers.values())

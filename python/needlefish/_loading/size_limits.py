@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 
 from needlefish._files.errors import show
-from needlefish._files.tensors import Header
+from needlefish._files.header import Header
 
 # Transformers makes a Python object for each of these, even on the meta device.
 _MOST = {

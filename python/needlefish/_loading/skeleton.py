@@ -15,8 +15,8 @@ from transformers import AutoConfig
 
 from needlefish._files.config import SETTINGS_KEYS
 from needlefish._files.errors import located
+from needlefish._files.header import Header
 from needlefish._files.source import CONFIG, Folder
-from needlefish._files.tensors import Header
 from needlefish._loading import size_limits
 from needlefish._loading.model_class import make_model
 from needlefish._models.float_experts import STACKS, Form, holds_float_experts, read_form
@@ -96,10 +96,9 @@ class Skeleton:
         conversion = self.conversions.of(name)
         return conversion.keys, bool(conversion.operations)
 
-    def conversion(self, name: str) -> tuple[str | None, list[Any], int]:
-        """A stored tensor's first target, what is done to it, and its place among the sources."""
-        keys, operations, place = self.conversions.of(name)
-        return keys[0] if keys else None, operations, place
+    def key_of(self, name: str) -> str | None:
+        """The first tensor of the model that a stored one fills."""
+        return next(iter(self.conversions.of(name).keys), None)
 
     def linear_layer(self, key: str) -> nn.Module | None:
         """The layer whose weight this is, if a `Linear` can stand in for it."""

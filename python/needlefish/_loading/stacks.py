@@ -10,13 +10,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from needlefish._files.tensors import FLOAT_TYPES, Header
-from needlefish._formats.common.stored import (
-    LayerTensors,
-    Reader,
-    StoredLayer,
-)
-from needlefish._loading.planned import ExpertSlice, StoredStack
+from needlefish._files.header import FLOAT_TYPES, Header
+from needlefish._formats.common.stored import StoredLayer
+from needlefish._loading.planned import ExpertSlice
 from needlefish._loading.skeleton import Skeleton
 from needlefish._models.float_experts import DOWN, GATE_UP, Form
 
@@ -32,7 +28,7 @@ _LAYER_SUFFIXES = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 class _Spot(NamedTuple):
     """Where a stored layer belongs."""
 
-    key: str  # Of the stack, in the model.
+    key: str  # The stack's key in the model.
     expert: int | None = None  # None if it is fused.
     part: int = 0  # 1 for up.
     may_be_transposed: bool = False  # Transformers tells by its shape.
@@ -61,7 +57,7 @@ class FoundStack:
 
     @property
     def path(self) -> str:
-        """In the checkpoint, as if it were fused."""
+        """The stack's path in the checkpoint, as if it were fused."""
         first = self._layers[0]
         if first.spot.expert is None:
             return first.path
@@ -75,29 +71,8 @@ class FoundStack:
     def __str__(self) -> str:
         return f"{self.place}: {self._layers[0].path}"
 
-    def quantized(self, form: Form, reader: Reader) -> StoredStack:
-        experts = [[_read_layer(reader, each) for each in parts] for parts in self._arrange(form)]
-        first, *others = (layer for parts in experts for layer in parts)
-        for other in others:
-            if _kind(other) != _kind(first):
-                raise ValueError(
-                    f"{other.arrays['codes']}: a layer's experts must be quantised alike, got "
-                    f"{_kind(other)} beside {_kind(first)} in {first.arrays['codes'].name}"
-                )
-        act_order = any(layer.outline.has_group_index for layer in (first, *others))
-        n = form.shape(self._stack)[1]
-        outline = first.loaded_outline._replace(n=n, has_group_index=act_order)
-        return StoredStack(self.name, form, outline, experts)
-
-    def floats(self, form: Form) -> list[list[Header]]:
-        experts = []
-        for parts in self._arrange(form):
-            experts.append([each.take("weight", FLOAT_TYPES, (each.n, each.k)) for each in parts])
-            for stray in (header for each in parts for header in each.untaken.values()):
-                raise ValueError(f"{stray}: is no part of a float expert")
-        return experts
-
-    def _arrange(self, form: Form) -> list[list[LayerTensors]]:
+    def experts(self, form: Form) -> list[list[StoredLayer]]:
+        """The stored layers of each expert, with all their tensors untaken."""
         count, n, k = form.shape(self._stack)
         first = self._layers[0]
         by_spot: dict[tuple[int | None, int], _Layer] = {}
@@ -113,20 +88,20 @@ class FoundStack:
         if first.spot.expert is None:
             path = f"{self.module_path}.{self.name}"
             slices = self._slices(first, form)
-            return [[LayerTensors(first.path, path, ["Linear"], (n, k), each)] for each in slices]
+            return [[StoredLayer(first.path, (n, k), each, path)] for each in slices]
 
         prefix, _, first_name = first.path.rsplit(".", 2)
         numbered = NUMBERED_NAMES[self.name]
         names = numbered if first_name in numbered else LAYER_NAMES[self.name]
 
-        def tensors(expert: int, part: int) -> LayerTensors:
+        def stored(expert: int, part: int) -> StoredLayer:
             if (expert, part) not in by_spot:
                 raise ValueError(f"{self.place}: {prefix}.{expert}.{names[part]}: is missing")
             layer = by_spot[expert, part]
             path = f"{self.module_path}.{expert}.{names[part]}"
-            return LayerTensors(layer.path, path, ["Linear"], (n // len(names), k), layer.headers)
+            return StoredLayer(layer.path, (n // len(names), k), layer.headers, path)
 
-        return [[tensors(expert, part) for part in range(len(names))] for expert in range(count)]
+        return [[stored(expert, part) for part in range(len(names))] for expert in range(count)]
 
     def _slices(self, layer: _Layer, form: Form) -> list[dict[str, Header]]:
         count = len(self._stack)
@@ -150,7 +125,7 @@ class FoundStack:
 
 
 def find_stacks(skeleton: Skeleton, headers: dict[str, Header]) -> dict[str, FoundStack]:
-    """By the key of the stack in the model."""
+    """Returns each stack by its key in the model."""
     if not skeleton.experts:
         return {}
 
@@ -184,7 +159,7 @@ def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
     if key is None:  # Quantisers take apart even the experts that a float checkpoint has fused.
         for stack, names in LAYER_NAMES.items():
             if name in names:
-                key, part = skeleton.conversion(f"{prefix}.{stack}")[0], names.index(name)
+                key, part = skeleton.key_of(f"{prefix}.{stack}"), names.index(name)
     elif not conversion.stacks_experts(concatenated=key.endswith(GATE_UP)):
         return None
     return _Spot(key, expert, part) if key is not None and skeleton.form_of(key) else None
@@ -200,25 +175,3 @@ def _fused(skeleton: Skeleton, path: str) -> _Spot | None:
         ):
             return _Spot(conversion.keys[0], may_be_transposed=bool(conversion.operations))
     return None
-
-
-def _read_layer(reader: Reader, tensors: LayerTensors) -> StoredLayer:
-    weight = tensors.untaken.get("weight")
-    is_float = weight is not None and weight.dtype in FLOAT_TYPES
-    # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-    spare_bias = tensors.untaken.pop("bias", None)
-    stored = None if is_float else reader.read_layer(tensors)
-    if stored is None:
-        raise ValueError(f"{tensors}: is float, but other weights of its layer's experts are not")
-    for stray in tensors.untaken.values():
-        raise ValueError(f"{stray}: is no part of this {reader.method} layer")
-    if stored.loaded_outline.facts.has_squared_relu:
-        raise ValueError(f"{tensors}: is saved as -relu2, but no squared ReLU feeds it")
-    if spare_bias:
-        stored.zeros.append(spare_bias)
-    return stored
-
-
-def _kind(layer: StoredLayer) -> str:
-    outline = layer.loaded_outline
-    return f"{outline.scheme} with scales of {outline.scale_type}"

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from needlefish._files.tensors import Header
+from needlefish._files.header import Header
 from needlefish._loading.skeleton import Skeleton
 
 # Draft layers predict further tokens (MTP). They have a name of their own, or follow the last

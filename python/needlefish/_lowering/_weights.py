@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, narrowest, quantize
+from needlefish._core.scheme import INTEGERS, Scheme
 from needlefish._lowering._nodes import MismatchError, arguments, example, operator_name, source
 from needlefish._lowering._program import Program
 
@@ -64,12 +65,12 @@ def read_weight(program: Program, weight: WeightSource, int8_x: bool) -> Quantiz
         scales = given["scales"].reshape(n, -1)
         zero_points = given["zero_points"]
         zero_points = torch.zeros(1, 1) if zero_points is None else zero_points.reshape(n, -1)
-    group = f"-g{k // scales.shape[1]}" if scales.shape[1] > 1 else ""
-    return _integer_weight(codes, scales, zero_points.expand_as(scales), group, int8_x)
+    group_size = k // scales.shape[1] if scales.shape[1] > 1 else 0
+    return _integer_weight(codes, scales, zero_points.expand_as(scales), group_size, int8_x)
 
 
 def _integer_weight(
-    codes: Tensor, scales: Tensor, zero_points: Tensor, group: str, int8_x: bool
+    codes: Tensor, scales: Tensor, zero_points: Tensor, group_size: int, int8_x: bool
 ) -> QuantizedWeight:
     """The values decide the width: 4 bits travel in int8, whatever range the node declares."""
     if not torch.equal(zero_points, zero_points.long()):
@@ -85,9 +86,15 @@ def _integer_weight(
         )
     zero_codes = (zero_points.long() + offset).to(torch.uint8)
     is_symmetric = bool((zero_codes == 2 ** (bits - 1)).all())
-    options = f"{group}{'' if is_symmetric else '-zp'}"
+    scheme = Scheme(
+        INTEGERS[bits],
+        "int8" if int8_x else "float",
+        group_size,
+        "none" if is_symmetric else "integer",
+        has_activation_zero_points=int8_x,
+    )
     return QuantizedWeight(
-        f"w{bits}a8{options}-azp" if int8_x else f"w{bits}a16{options}",
+        str(scheme),
         codes.to(torch.uint8) + offset,  # Wraps, as the cast did.
         narrowest(scales.float()),
         None if is_symmetric else zero_codes,

@@ -10,7 +10,7 @@ from torch import nn
 from needlefish._core.checks import errors_of, require_type
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
 from needlefish._core.quantized_weight import UNQUANTIZED, narrowest, quantize
-from needlefish._core.scheme import SchemeFacts, describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._models import own_save
 from needlefish._models.float_experts import (
     STACKS,
@@ -19,7 +19,6 @@ from needlefish._models.float_experts import (
     holds_float_experts,
     joined,
     read_form,
-    scheme_for_experts,
 )
 from needlefish._models.float_layers import (
     Filter,
@@ -30,7 +29,7 @@ from needlefish._models.float_layers import (
     select_layers,
     sort_layers,
 )
-from needlefish._models.squared_relu import SquaredRelus
+from needlefish._models.squared_relu import SquaredRelus, without_squared_relu
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,7 +78,7 @@ def quantize_(
         keep: By layer name, `quantize`'s mask or scores, shaped like that layer's weight.
     """
     require_type("quantize_", "model", model, nn.Module)
-    facts = describe_scheme("quantize_", scheme)
+    parsed = parse_scheme("quantize_", scheme)
     require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
@@ -92,10 +91,10 @@ def quantize_(
     keep = keep or {}
     if unknown := keep.keys() - layers.keys():
         raise ValueError(f"quantize_: keep must name layers to quantise, got {unknown.pop()!r}")
-    schemes = dict.fromkeys(layers, scheme)
-    squared_relus = SquaredRelus(model) if facts.has_squared_relu else None
+    schemes = dict.fromkeys(layers, parsed)
+    squared_relus = SquaredRelus(model) if parsed.has_squared_relu else None
     if squared_relus:
-        schemes = squared_relus.schemes("quantize_", layers, scheme)
+        schemes = squared_relus.schemes("quantize_", layers, parsed)
 
     keys = {
         name: (id(layer.weight), is_conv1d(layer), schemes[name], id(keep.get(name)))
@@ -104,9 +103,9 @@ def quantize_(
     packed: dict[object, PackedWeight] = {}  # Layers that share a weight still do after.
     for name, layer in layers.items():
         if keys[name] not in packed:
-            packed[keys[name]] = _pack_layer(name, layer, schemes[name], keep.get(name))
+            packed[keys[name]] = _pack_layer(name, layer, str(schemes[name]), keep.get(name))
     stacks = {
-        name: _pack_stacks(name, *each, scheme_for_experts(scheme))
+        name: _pack_stacks(name, *each, str(without_squared_relu(parsed)))
         for name, each in experts.items()
     }
 
@@ -114,7 +113,7 @@ def quantize_(
         become_experts(module, form, *stacks[name], fast_accum)
     for name, layer in layers.items():
         become_linear(layer, packed[keys[name]], fast_accum)
-        if squared_relus and SchemeFacts.of(schemes[name]).has_squared_relu:
+        if squared_relus and schemes[name].has_squared_relu:
             squared_relus.remove(name)
     own_save.guard(model)
     if not layers and not experts:

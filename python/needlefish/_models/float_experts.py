@@ -10,7 +10,6 @@ from needlefish._core.activation_functions import GATED
 from needlefish._core.experts import Experts
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import SchemeFacts
 from needlefish._core.slicing import interleave
 from needlefish._transformers.modules import experts_traits, follow_class_change
 
@@ -79,13 +78,6 @@ def read_form(module: Any) -> Form | str:
             if found.shape == ours.shape and torch.allclose(found.double(), ours, 1e-6, 1e-6):
                 return form
     return f"the gate of {name} is none of {', '.join(GATED)}"
-
-
-def scheme_for_experts(scheme: str) -> str:
-    """No squared ReLU feeds them, so they get what any such layer of a model does."""
-    if not SchemeFacts.of(scheme).has_squared_relu:
-        return scheme
-    return scheme.removesuffix("-relu2").removesuffix("-a2of4")
 
 
 def joined(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:

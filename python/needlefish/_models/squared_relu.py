@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import fx, nn
 
 from needlefish._core.checks import require_type
 from needlefish._core.module import Linear
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 from needlefish._models.weight_uses import used_from_outside
 from needlefish._transformers.modules import is_squared_relu
 
@@ -42,10 +43,9 @@ class SquaredRelus:
     def feeds(self, path: str) -> bool:
         return path in self._fed
 
-    def schemes(self, operation: str, paths: Iterable[str], scheme: str) -> dict[str, str]:
+    def schemes(self, operation: str, paths: Iterable[str], scheme: Scheme) -> dict[str, Scheme]:
         """What converting a model with a "-relu2" `scheme` gives each of these layers."""
-        gated = scheme.removesuffix("-relu2")
-        plain = gated.removesuffix("-a2of4")
+        gated, plain = replace(scheme, has_squared_relu=False), without_squared_relu(scheme)
         special = dict.fromkeys(self._gated, gated) | dict.fromkeys(self._fed, scheme)
         schemes = {path: special.get(path, plain) for path in paths}
         if set(schemes.values()) <= {plain}:
@@ -56,7 +56,7 @@ class SquaredRelus:
         return schemes
 
     def remove(self, path: str) -> None:
-        """For a layer that now applies it."""
+        """Removes the squared ReLU before a layer that now applies it itself."""
         parent, name = self._fed[path]
         setattr(parent, name, nn.Identity())
 
@@ -74,6 +74,13 @@ class SquaredRelus:
                 self._gated.add(prefix + layer)
             else:
                 self._fed[prefix + layer] = parent, activation
+
+
+def without_squared_relu(scheme: Scheme) -> Scheme:
+    """What a model's scheme gives to experts, and to any layer that no squared ReLU reaches."""
+    if not scheme.has_squared_relu:
+        return scheme
+    return replace(scheme, has_squared_relu=False) if scheme.prunes_weights else scheme.dense
 
 
 def _follow(parent: nn.Module, arguments: dict[str, Any]) -> set[tuple[str, str | None]]:
@@ -119,11 +126,11 @@ def dropped_activations(model: nn.Module) -> Iterator[dict[str, float]]:
 
     hooks = [
         layer.register_forward_pre_hook(
-            partial(count, name, facts.has_squared_relu), with_kwargs=True
+            partial(count, name, scheme.has_squared_relu), with_kwargs=True
         )
         for name, layer in model.named_modules()
         if isinstance(layer, Linear)
-        and (facts := SchemeFacts.of(layer.weight.scheme)).prunes_activations
+        and (scheme := Scheme.parse(layer.weight.scheme)).prunes_activations
     ]
     if not hooks:
         raise ValueError('dropped_activations: the model must have "-a2of4" layers, got none')

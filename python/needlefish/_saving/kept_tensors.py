@@ -12,22 +12,18 @@ from functools import cached_property
 from torch import Tensor
 
 from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import FLOAT_TYPES, Header
-from needlefish._formats import registry
+from needlefish._formats.common.format import Format
 from needlefish._formats.common.stored import (
-    LayerTensors,
-    Reader,
     StoredLayer,
-    decode,
-    read_unapplied,
 )
 from needlefish._formats.common.writer import ANY, SavedLayer, with_any_expert
+from needlefish._formats.registry import FORMATS, open_format
 from needlefish._loading.kept import Kept
 from needlefish._models.float_experts import STACKS
 
 _PLACE = "the loaded checkpoint"
-_CODE_SUFFIXES = ("qweight", "weight_packed", "B", "weight")
 _CODE_TYPES = ("I32", "I8", "U8", "F8_E4M3")
 _STACK_SUFFIXES = (*STACKS, *(f"{name}_blocks" for name in STACKS))
 
@@ -50,25 +46,27 @@ class KeptTensors:
             path, _, suffix = name.rpartition(".")
             dtype = kept["stored_types"][name]
             by_path[path][suffix] = Header(name, _PLACE, _PLACE, dtype, tuple(tensor.shape))
+        known = (s for each in FORMATS for s, part in each.parts.items() if part.role == "codes")
+        code_suffixes = dict.fromkeys([*known, *_STACK_SUFFIXES])
         for path, headers in by_path.items():
-            for suffix in (*_CODE_SUFFIXES, *_STACK_SUFFIXES) if kept["settings"] else ():
+            for suffix in code_suffixes if kept["settings"] else ():
                 codes = headers.get(suffix)
                 if codes and codes.dtype in _CODE_TYPES and not self._add(path, headers, codes):
                     self.undecoded.append(codes.name)
 
     @cached_property
-    def reader(self) -> Reader:
-        return registry.make_reader(Settings(self._kept["settings"], _PLACE))
+    def format(self) -> Format:
+        return open_format(Settings(self._kept["settings"], _PLACE))
 
     @property
     def layers(self) -> list[SavedLayer]:
         return [layer for layer, _ in self._stored]
 
     def weights(self) -> Iterator[tuple[SavedLayer, QuantizedWeight]]:
-        return ((layer, decode(stored, self._read)[0]) for layer, stored in self._stored)
+        return ((layer, stored.decode(self._read)) for layer, stored in self._stored)
 
     def float_paths(self) -> list[str]:
-        """Of every float matrix, since a loader that uses one may take it for a linear layer."""
+        """The paths of all float matrices, since a loader may take any for a linear layer."""
         paths = []
         for name, tensor in self.plain.items():
             path, _, suffix = with_any_expert(name).rpartition(".")
@@ -82,41 +80,33 @@ class KeptTensors:
         return list(dict.fromkeys(paths))
 
     def _drop_calibration(self, path: str) -> None:
-        """For a float layer that has since been quantised, and so has scales of its own."""
+        """Drops the scales of a float layer that has since been quantised, and has its own."""
         for name in self._kept["unapplied"]:
             if name.rpartition(".")[0] == path:
                 self.plain.pop(name, None)
 
     def _add(self, path: str, headers: dict[str, Header], codes: Header) -> bool:
-        """Whether the layer could be decoded. No module gives its shape, so the reader judges."""
+        """Whether the layer could be decoded. No module gives its shape, so the format judges."""
         for shape in self._shapes(headers, codes):
-            tensors = LayerTensors(path, path, ["Linear"], shape, headers)
+            layer = StoredLayer(path, shape, headers)
             with suppress(ValueError):
-                if stored := self.reader.read_layer(tensors):
-                    weight, unapplied = (
-                        decode(stored, self._read)[0],
-                        read_unapplied(stored, self._read),
-                    )
-                    self._stored.append((SavedLayer.of(path, path, weight, unapplied), stored))
-                    for suffix in headers.keys() - tensors.untaken.keys():
+                self.format.take(layer)
+                if layer.is_quantized:
+                    weight, unapplied = layer.decode(self._read), layer.read_unapplied(self._read)
+                    self._stored.append((SavedLayer.of(path, path, weight, unapplied), layer))
+                    for suffix in headers.keys() - layer.untaken.keys():
                         del self.plain[headers[suffix].name]
                     return True
         return False
 
     def _shapes(self, headers: dict[str, Header], codes: Header) -> list[tuple[int, int]]:
-        """Each [N, K] that some format would store as `codes`."""
+        """Each [N, K] that the format may store as `codes`."""
         if len(codes.shape) != 2:
             return []
-        if (shape := headers.get("weight_shape")) and shape.shape == (2,):
-            return [tuple(self._read(shape).tolist())]
-        rows, columns = codes.shape
-        return [
-            (rows, columns),  # Bytes.
-            (rows, 2 * columns),  # FP4.
-            (8 * columns, rows),  # AWQ.
-            (columns // 2, 16 * rows),  # QQQ.
-            *((columns, 32 * rows // bits) for bits in (2, 3, 4, 8)),  # GPTQ.
-        ]
+        for suffix, part in self.format.parts.items():
+            if part.role == "shape" and (shape := headers.get(suffix)) and shape.shape == (2,):
+                return [tuple(self._read(shape).tolist())]
+        return self.format.shapes_of(*codes.shape)
 
     def _read(self, header: Header) -> Tensor:
         return self._kept["tensors"][header.name]

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -17,40 +17,27 @@ from transformers import PreTrainedModel
 
 from needlefish._core.checks import host_tensor, require_type
 from needlefish._core.packed_weight import PackedWeight
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
 from needlefish._files import staging
 from needlefish._files.config import SETTINGS_KEYS
 from needlefish._files.errors import first_of, located
 from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
-from needlefish._formats import mxfp4
-from needlefish._formats.awq import AwqWriter
-from needlefish._formats.common.vllm_reading import guarded_config
+from needlefish._formats.common import vllm_reading
 from needlefish._formats.common.writer import ANY, SavedLayer, Writer
-from needlefish._formats.compressed_tensors.writer import CompressedTensorsWriter, irregularity
-from needlefish._formats.fp8 import Fp8Writer
-from needlefish._formats.gptq import GptqWriter
+from needlefish._formats.compressed_tensors.writer import CompressedTensorsWriter
 from needlefish._formats.kept_settings import saved_settings
-from needlefish._formats.qqq import GROUPED_SCHEME, QqqWriter
+from needlefish._formats.registry import format_for_model, make_writer, writer_named
 from needlefish._fusion import unfused
 from needlefish._loading.kept import kept_by
 from needlefish._models.float_experts import holds_float_experts
 from needlefish._models.float_layers import is_conv1d
 from needlefish._saving import transformers_reading
 from needlefish._saving.kept_tensors import KeptTensors
-from needlefish._saving.saved_experts import SavedStack, take_experts
+from needlefish._saving.weights import SavedWeight, linear_weight, take_experts
 from needlefish._transformers import loading
 from needlefish._transformers.modules import is_router, was_conv1d
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
-
-_WRITERS: dict[str, Callable[[Sequence[SavedLayer], Sequence[str]], Writer]] = {
-    "compressed-tensors": CompressedTensorsWriter,
-    "gptq": GptqWriter,
-    "awq": AwqWriter,
-    "fp8": Fp8Writer,
-    "qqq": QqqWriter,
-    "mxfp4": mxfp4.Mxfp4Writer,
-}
 
 
 def save(
@@ -65,8 +52,8 @@ def save(
     require_type("save_pretrained", "model", model, PreTrainedModel)
     require_type("save_pretrained", "overwrite", overwrite, bool)
     require_type("save_pretrained", "max_shard_bytes", max_shard_bytes, int)
-    if format is not None and format not in _WRITERS:
-        raise ValueError(f"format must be one of {list(_WRITERS)}, got {format!r}")
+    if format is not None:
+        writer_named(format)
     if max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes must be positive, got {max_shard_bytes}")
     if (ranks := loading.rank_count(model)) > 1:
@@ -90,14 +77,8 @@ def _write(
     max_shard_bytes: int,
 ) -> str:
     config = copy.deepcopy(model.config)
-    tensors, keys, stacks = _stored_tensors(model, config)
-    by_name = {
-        name: stacks[name].layers(name)
-        if name in stacks
-        else [_saved_layer(model, name, keys[name], tensor)]
-        for name, tensor in tensors.items()
-        if isinstance(tensor, PackedWeight)
-    }
+    tensors, keys, weights = _stored_tensors(model, config)
+    by_name = {name: weight.layers(name) for name, weight in weights.items()}
     layers = [layer for each in by_name.values() for layer in each]
     if not layers:
         raise ValueError("the model must have quantised layers, got none; see quantize_")
@@ -109,15 +90,15 @@ def _write(
 
     format = _required_format(format, config.model_type, layers, unused)
     format, writer = make_writer(format, layers + unused.layers, float_paths)
-    if format == "compressed-tensors":  # It alone has several forms for a layer.
+    if isinstance(writer, CompressedTensorsWriter):  # It alone has several forms for a layer.
         by_name = {
             name: [transformers_reading.suitable_form(model, layer) for layer in each]
             for name, each in by_name.items()
         }
         layers = [layer for each in by_name.values() for layer in each]
         format, writer = make_writer(format, layers + unused.layers, float_paths)
-    written = guarded_config(writer.config, layers, config.model_type)
-    settings = saved_settings(written, kept["settings"], layers + unused.layers, unused.unapplied)
+    vllm_reading.bar_misreading(writer, layers, config.model_type)
+    settings = saved_settings(writer, kept["settings"], layers + unused.layers, unused.unapplied)
 
     with staging.staged(target, overwrite) as new:
         values = _config_values(model, config, new) | {"quantization_config": settings}
@@ -127,7 +108,7 @@ def _write(
         if _was_loaded_from(tokenizer, target):
             _keep_vocabulary(target, new)
         encoded = chain(
-            _encoded(tensors | unused.plain, by_name, stacks, writer),
+            _encoded(tensors | unused.plain, by_name, weights, writer),
             (_encode(*each, writer) for each in unused.weights()),
         )
         staging.write_shards(new, encoded, max_shard_bytes)
@@ -137,25 +118,22 @@ def _write(
 def _required_format(
     asked: str | None, model_type: str, layers: list[SavedLayer], unused: KeptTensors
 ) -> str | None:
-    """None if the layers' schemes are left to decide."""
+    """Returns None if the layers' schemes are left to decide."""
     if unused.undecoded:
-        method = unused.reader.method
+        method = unused.format.name
         if asked not in (None, method):
             raise ValueError(
                 f"{first_of(unused.undecoded)}: the model does not use it, and only {method} can "
                 f"hold it, got {asked}"
             )
         return method
-    is_mxfp4 = all(ANY in each.path and each.outline.scheme == mxfp4.SCHEME for each in layers)
-    if asked is None and is_mxfp4 and model_type == "gpt_oss":
-        return "mxfp4"  # Other loaders know no other for it.
-    return asked
+    return asked or format_for_model(model_type, layers)
 
 
 def _stored_tensors(
     model: PreTrainedModel, config: Any
-) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedStack]]:
-    """By their names in a checkpoint: the tensors, the model's keys, and the stacks of experts."""
+) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedWeight]]:
+    """By their names in a checkpoint: the tensors, the model's keys, and the packed weights."""
     # The model's state dict would unpack every weight at once.
     state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     transient = loading.transient_buffers(model)
@@ -185,7 +163,12 @@ def _stored_tensors(
     order = {key: number for number, key in enumerate(state)}
     named = {name: keys.get(id(tensor), name) for name, tensor in tensors.items()}
     tensors = dict(sorted(tensors.items(), key=lambda item: order.get(named[item[0]], -1)))
-    return tensors, named, {name: stacks[key] for name, key in named.items() if key in stacks}
+    weights = {
+        name: stacks.get(named[name]) or linear_weight(model, named[name], tensor)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, PackedWeight)
+    }
+    return tensors, named, weights
 
 
 def _is_prepacked(weight: object) -> bool:
@@ -206,17 +189,8 @@ def _restore_floats(model: nn.Module, state: dict[str, torch.Tensor], ties: dict
             state[key] = weight.T if was_conv1d(layer) else weight  # Conv1D's is [K, N].
 
 
-def _saved_layer(model: PreTrainedModel, name: str, key: str, weight: PackedWeight) -> SavedLayer:
-    path, module_path = name.removesuffix(".weight"), key.removesuffix(".weight")
-    with located(path):
-        if weight.is_meta:
-            raise ValueError("must hold data, got a weight on the meta device")
-        unapplied = vars(model.get_submodule(module_path)).get("_unapplied", {})
-        return SavedLayer.of(path, module_path, weight.unpack(), unapplied)
-
-
 def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
-    """Of float linear layers, in the checkpoint and in the model: loaders match either."""
+    """The paths of float linear layers, in the checkpoint and the model: loaders match either."""
     names = {key: name for name, key in keys.items()}
     paths: dict[str, None] = {}
     for path, module in model.named_modules():
@@ -230,38 +204,11 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
 
 
 def _float_expert_paths(model: PreTrainedModel, float_names: list[str]) -> list[str]:
-    """Of the modules and of the linear layers that other loaders see in them, likewise."""
+    """The paths of float experts, and of the linear layers that other loaders see in them."""
     paths = [path for path, module in model.named_modules() if holds_float_experts(module)]
     if paths:
         paths += [found[1] for name in float_names if (found := _FIRST_EXPERT.match(name))]
     return [each for path in dict.fromkeys(paths) for each in (path, f"{path}.{ANY}.{ANY}")]
-
-
-def make_writer(
-    format: str | None, layers: list[SavedLayer], float_paths: list[str]
-) -> tuple[str, Writer]:
-    if noted := next((layer for layer in layers if layer.suffix), None):
-        if format not in (None, "compressed-tensors"):
-            raise ValueError(
-                f"{noted.path}: only compressed-tensors holds {noted.suffix}, got {format}"
-            )
-        format = "compressed-tensors"
-    if format is None and (fallback := _fallback(layers)):
-        format, reason = fallback
-        with located(f"compressed-tensors does not hold {reason}; as {format}"):
-            return format, _WRITERS[format](layers, float_paths)
-    format = format or "compressed-tensors"
-    return format, _WRITERS[format](layers, float_paths)
-
-
-def _fallback(layers: list[SavedLayer]) -> tuple[str, str] | None:
-    """The format to try if compressed-tensors cannot hold a layer, and what it cannot hold."""
-    for layer in layers:
-        if layer.outline.scheme == GROUPED_SCHEME and layer.outline.has_channel_scales:
-            return "qqq", "channel scales"
-        if reason := irregularity(layer):
-            return "fp8" if layer.facts.activation_group_size else "gptq", reason
-    return None
 
 
 def _config_values(model: PreTrainedModel, config: Any, folder: Path) -> dict[str, Any]:
@@ -295,7 +242,7 @@ def _was_loaded_from(tokenizer: Any, folder: Path) -> bool:
 
 
 def _keep_vocabulary(old: Path, new: Path) -> None:
-    """For a tokenizer that is saved where it was loaded, so that its other files are not stale."""
+    """Keeps the other files of a tokenizer that is saved where it was loaded, as none is stale."""
     for name in staging.VOCABULARY_FILES:
         if (old / name).is_file() and not (new / name).exists():
             shutil.copyfile(old / name, new / name)
@@ -305,8 +252,7 @@ def _encode(layer: SavedLayer, weight: QuantizedWeight, writer: Writer) -> dict[
     with located(layer.path):
         if not layer.outline.has_group_index and weight.group_index is not None:
             weight = replace(weight, group_index=None)
-        if layer.suffix:
-            weight = replace(weight, scheme=layer.outline.scheme)
+        weight = with_scheme(weight, layer.outline.scheme)
         if layer.has_wide_scales:
             weight = replace(weight, scales=weight.scales.float())
         encoded = writer.tensors(layer, weight)
@@ -318,17 +264,15 @@ def _encode(layer: SavedLayer, weight: QuantizedWeight, writer: Writer) -> dict[
 def _encoded(
     tensors: dict[str, torch.Tensor],
     layers: dict[str, list[SavedLayer]],
-    stacks: dict[str, SavedStack],
+    weights: dict[str, SavedWeight],
     writer: Writer,
 ) -> Iterator[dict[str, torch.Tensor]]:
     addresses = set()
     for name, tensor in tensors.items():
-        if name in stacks and isinstance(writer, mxfp4.Mxfp4Writer):
-            yield stacks[name].fused(layers[name][0], writer)
-        elif name in stacks:
-            yield from (_encode(*each, writer) for each in stacks[name].per_expert(layers[name]))
-        elif isinstance(tensor, PackedWeight):
-            yield _encode(layers[name][0], tensor.unpack(), writer)
+        if name in weights and writer.fuses_experts:
+            yield weights[name].fused(layers[name][0], writer)
+        elif name in weights:
+            yield from (_encode(*each, writer) for each in weights[name].per_expert(layers[name]))
         else:
             host = host_tensor(name, "the tensor", tensor).contiguous()
             address = host.untyped_storage().data_ptr()

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from needlefish._core.scheme import NVFP4
 from needlefish._formats.common.writer import ANY, SavedLayer
 from needlefish._loading.stacks import LAYER_NAMES, NUMBERED_NAMES
 from needlefish._models.float_experts import DOWN, holds_float_experts
@@ -25,6 +26,9 @@ TRANSFORMERS_WEIGHTS_KEY = "transformers_weights"
 # The compressed-tensors package refuses unknown settings of weights, in whichever program.
 _GROUP_KEY = "needlefish_only"
 
+# Transformers loads a checkpoint of any other method as if it were float.
+_READ_METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "mxfp4")
+
 _BLOCKS = re.compile(r".*?\.(?=[0-9]+\.)")
 
 
@@ -34,7 +38,7 @@ def suitable_form(model: PreTrainedModel, layer: SavedLayer) -> SavedLayer:
         return layer
     # SigLIP initialises each layer's `weight` even when loading, and a packed layer has none.
     parent = model.get_submodule(layer.module_path.rpartition(".")[0])
-    is_unpacked = layer.facts.is_integer and type(parent).__name__.startswith("Siglip")
+    is_unpacked = layer.scheme.is_integer and type(parent).__name__.startswith("Siglip")
     # Transformers 5.17 dequantises a layer that it renames to the type of the stored scales.
     has_wide_scales = (
         layer.path != layer.module_path
@@ -56,7 +60,7 @@ def bar_misreading(
         config[TRANSFORMERS_WEIGHTS_KEY] = (
             f"use needlefish.from_pretrained, since Transformers would {reason}"
         )
-    if any(layer.facts.prunes_activations for layer in layers):
+    if any(layer.scheme.prunes_activations for layer in layers):
         weights = next(iter(settings["config_groups"].values()))["weights"]
         weights[_GROUP_KEY] = "-a2of4 layers prune their activations"
 
@@ -68,10 +72,10 @@ def _misreading(
     names: Collection[str],
 ) -> str | None:
     method = settings["quant_method"]
-    if any(layer.facts.prunes_activations for layer in layers):
+    if any(layer.scheme.prunes_activations for layer in layers):
         return "not prune the activations of -a2of4 layers"
-    if method == "qqq":
-        return "skip QQQ's weights"
+    if method not in _READ_METHODS:
+        return f"skip {method.upper()}'s weights"
     if reason := _misreading_of_experts(method, model, layers):
         return reason
     linear = [layer for layer in layers if ANY not in layer.path]
@@ -92,7 +96,7 @@ def _misreading(
 def _misreading_of_experts(
     method: str, model: PreTrainedModel, layers: Sequence[SavedLayer]
 ) -> str | None:
-    """It dequantises experts as it stacks them, all by the settings of one group."""
+    """Transformers dequantises experts as it stacks them, all by the settings of one group."""
     if method == "mxfp4":
         is_gpt_oss = model.config.model_type == "gpt_oss"
         return None if is_gpt_oss else "take these mxfp4 experts for gpt-oss's"
@@ -104,10 +108,10 @@ def _misreading_of_experts(
         or not _stacks_experts(model, experts[0].module_path.partition(f".{ANY}")[0])
     ):
         return "skip the quantised experts"
-    if method != "compressed-tensors" or all(e.facts.has_fp8_weights for e in experts or layers):
+    if method != "compressed-tensors" or all(e.scheme.has_fp8_weights for e in experts or layers):
         return None
     schemes = {layer.outline.scheme for layer in experts}
-    if "nvfp4" in schemes:
+    if NVFP4 in schemes:
         return "skip the global scales of nvfp4 experts"
     if len(schemes) > 1:
         return "give all experts one scheme"
@@ -118,14 +122,22 @@ def _misreading_of_experts(
 
 
 def _stacks_experts(model: PreTrainedModel, path: str) -> bool:
-    """Whether it loads the experts at `path` from a linear layer of each."""
+    """Whether Transformers loads the experts at `path` from a linear layer of each."""
     names = (*LAYER_NAMES[DOWN], *NUMBERED_NAMES[DOWN])
     return any(loading.converts(model, f"{path}.0.{name}.weight") for name in names)
 
 
 def _misreading_of_gptq(model: nn.Module, linear: Sequence[SavedLayer]) -> str | None:
-    """It gives one scheme to every linear layer of one list of blocks, and to no other."""
-    if len({(layer.facts.bits, layer.group_size, layer.symmetric) for layer in linear}) > 1:
+    """Transformers gives one scheme to the linear layers of one list of blocks, and no others."""
+    if (
+        len(
+            {
+                (layer.scheme.bits, layer.scheme.group_size, layer.scheme.zero_points)
+                for layer in linear
+            }
+        )
+        > 1
+    ):
         return "ignore GPTQ's dynamic rules"
     blocks = {_blocks(layer.module_path) for layer in linear}
     if len(blocks) > 1 or None in blocks:
@@ -137,11 +149,11 @@ def _misreading_of_gptq(model: nn.Module, linear: Sequence[SavedLayer]) -> str |
 
 
 def _misreading_of_fp8(layers: Sequence[SavedLayer]) -> str | None:
-    if layers[0].facts.per_tensor or layers[0].is_static:
+    if layers[0].scheme.per_tensor or layers[0].scheme.has_input_scale:
         return "skip fp8's weight_scale and input_scale"
     # Without a recent GPU it divides a weight evenly among its scales, and raises if it cannot.
-    sides = {(each.outline.n, each.facts.block_rows) for each in layers}
-    sides |= {(each.outline.k, each.group_size) for each in layers}
+    sides = {(each.outline.n, each.scheme.block_rows) for each in layers}
+    sides |= {(each.outline.k, each.scheme.group_size) for each in layers}
     uneven = [(size, -(-size // block)) for size, block in sides if size > block and size % block]
     if uneven and all(size % count == 0 for size, count in uneven):
         return "misplace the scales of fp8 blocks that do not divide their weight"

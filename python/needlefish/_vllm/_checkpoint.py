@@ -3,14 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from needlefish._core.scheme import Scheme
 from needlefish._files.config import find_settings
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.source import open_source
-from needlefish._files.tensors import FLOAT_TYPES, Header, read_headers
-from needlefish._formats.registry import make_reader
-
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8")
+from needlefish._files.tensors import read_headers
+from needlefish._formats.registry import FORMATS, open_format
 
 # vLLM loads these itself: biases, and the scales of its attention cache.
 _LEFT_TO_VLLM = re.compile(r".*bias|(q|k|v|kv|prob)_(scale|zero_point)")
@@ -43,13 +44,13 @@ class Checkpoint:
         # vLLM writes "" for a method that is not given.
         given = {key: value for key, value in values.items() if value != ""}
         settings = find_settings(folder, {"quantization_config": given})
-        rule = f"{model}: needlefish serves checkpoints of {', '.join(_METHODS)}"
+        served = ", ".join(format.name for format in FORMATS if format.is_served)
+        rule = f"{model}: needlefish serves checkpoints of {served}"
         if settings is None:
             raise ValueError(f"{rule}, got a float one. `needlefish quantize` converts it")
-        self.reader = make_reader(settings)
-        self.method = self.reader.method
-        if self.method not in _METHODS:
-            raise ValueError(f"{rule}, got {self.method}")
+        self.format = open_format(settings)
+        if not self.format.is_served:
+            raise ValueError(f"{rule}, got {self.format.name}")
 
         by_path: dict[str, dict[str, Header]] = defaultdict(dict)
         base_name = settings.values.get("model_file_base_name")
@@ -57,7 +58,7 @@ class Checkpoint:
             path, _, suffix = name.rpartition(".")
             if suffix == "scale_packed":  # Its rows are tiled, and vLLM's models may reorder rows.
                 raise ValueError(f"{header}: marlin-24 is not served; load it and save it again")
-            is_cache_scale = self.method == "fp8" and suffix == "output_scale"
+            is_cache_scale = self.format.name == "fp8" and suffix == "output_scale"
             if path and not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
                 by_path[path][suffix] = header
         self._sources = {path: Source(path, headers) for path, headers in by_path.items()}
@@ -75,6 +76,6 @@ class Checkpoint:
         return self._sources.get(name) or self._sources.get(name.partition(".")[2])
 
 
-def latent_scheme(scheme: str) -> str:
-    """Of `kv_b_proj`. MLA multiplies it by the identity, which a static scale would round."""
-    return scheme.replace("-as", "")
+def latent_scheme(scheme: Scheme) -> Scheme:
+    """The scheme of `kv_b_proj`. MLA gives it the identity as x, which a static scale rounds."""
+    return replace(scheme, has_input_scale=False)

@@ -96,7 +96,7 @@ class NeedlefishConfig(QuantizationConfig):
         """vLLM's own, for scales of the attention cache. It might refuse the weights' settings."""
         from vllm.model_executor.layers.quantization import get_quantization_config
 
-        method = self._checkpoint.method
+        method = self._checkpoint.format.name
         if method == "fp8":
             values = {"quant_method": method, "activation_scheme": "dynamic"}
         elif method == "compressed-tensors":

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from needlefish._vllm._checkpoint import Checkpoint, Source
-from needlefish._vllm._inbox import Inbox, add_placeholders, not_loaded
+from needlefish._vllm._inbox import Inbox, not_loaded
 
 # Sparse attention, as in DeepSeek-V3.2, makes one float matrix of these. Each rank has all of it.
 DEQUANTIZED_LAYERS = (".indexer.wk", ".indexer.weights_proj")
@@ -19,13 +19,13 @@ class DequantizedLinearMethod(UnquantizedLinearMethod):
     def __init__(self, checkpoint: Checkpoint, source: Source) -> None:
         super().__init__()
         self._source = source
-        self._inbox = Inbox(checkpoint.reader)
+        self._inbox = Inbox(checkpoint.format)
         self._is_loaded = False
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().create_weights(layer, *args, **kwargs)
         weight, load = layer.weight, partial(self._load, layer, layer.weight.shape)
-        add_placeholders(layer, "", [self._source], load)
+        self._inbox.add_placeholders(layer, "", [self._source], load)
         weight.weight_loader = partial(load, "weight")
         layer.weight = weight
 

@@ -16,7 +16,7 @@ from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.slicing import in_common_form, interleave, share_of_columns
 from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source
-from needlefish._vllm._inbox import Inbox, add_placeholders, refuse_scales
+from needlefish._vllm._inbox import Inbox, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
 Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
@@ -73,7 +73,7 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._sources = sources
         self._activation = activation
-        self._inbox = Inbox(checkpoint.reader, keeps_group_index=True)
+        self._inbox = Inbox(checkpoint.format, keeps_group_index=True)
         self._pieces: dict[Key, QuantizedWeight] = {}  # Until all have come, by local number.
 
     def maybe_roundup_sizes(
@@ -85,7 +85,7 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         self.store = PackedStore(layer.layer_name)
         for prefix, shards in (("w13_", (_GATE, _UP)), ("w2_", (_DOWN,))):
             sources = [source for (_, shard), source in self._sources.items() if shard in shards]
-            add_placeholders(layer, prefix, sources, partial(self._load, layer))
+            self._inbox.add_placeholders(layer, prefix, sources, partial(self._load, layer))
             if hasattr(layer, name := f"{prefix}weight_scale_inv"):
                 getattr(layer, name).quant_method = "block"  # To be transposed with its stack.
 

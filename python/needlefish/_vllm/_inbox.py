@@ -14,11 +14,17 @@ import torch
 from torch import Tensor, nn
 from vllm.logger import init_logger
 
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.quantized_weight import (
+    UNQUANTIZED,
+    QuantizedWeight,
+    plain_group_index,
+    quantize,
+)
 from needlefish._files.errors import located
-from needlefish._files.tensors import FLOAT_TYPES, Header
-from needlefish._formats.common.stored import LayerTensors, Reader, decode, plain_group_index
-from needlefish._formats.compressed_tensors.bitmask import join_bitmasks, read_expanded
+from needlefish._files.header import FLOAT_TYPES, Header
+from needlefish._formats.common.format import Format, Part
+from needlefish._formats.common.stored import StoredLayer
+from needlefish._formats.registry import FORMATS
 from needlefish._vllm._checkpoint import Source
 
 logger = init_logger("vllm.needlefish")  # vLLM shows only loggers below its own.
@@ -32,24 +38,32 @@ _TYPES = FLOAT_TYPES | {
     "I64": torch.int64,
 }
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
-
-# The dimension that runs along N, by suffix. Of the first kind, it has exactly N elements.
-_WHOLE_DIMENSIONS = {"scales": 1, "weight": 0, "weight_packed": 0, "compressed": 0}
-_ROW_DIMENSIONS = _WHOLE_DIMENSIONS | {
-    **dict.fromkeys(("qweight", "qzeros"), 1),
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_zero_point", "bitmask"), 0),
-}
-_SCALE_SUFFIXES = ("scales", "weight_scale", "weight_scale_inv")  # Each format has one of them.
+_FLOAT_PARTS = {"weight": Part("codes", row_axis=0, counts_rows=True)}
 
 
 class Inbox:
     """Holds each source's tensors until the last of them has come."""
 
-    def __init__(self, reader: Reader, *, keeps_group_index: bool = False) -> None:
+    def __init__(self, format: Format, *, keeps_group_index: bool = False) -> None:
         """Decoding drops an act-order that is no reordering, but experts must all be cut alike."""
-        self._reader = reader
+        self._format = format
+        self._parts = {**_FLOAT_PARTS, **format.parts}
         self._keeps_group_index = keeps_group_index
         self._waiting: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
+
+    def add_placeholders(
+        self, layer: nn.Module, prefix: str, sources: Iterable[Source], load: Callable[..., object]
+    ) -> None:
+        """Gives each suffix of `sources` an empty parameter, which passes it and more to `load`."""
+        # A reload then calls `load` again. vLLM's own way counts the elements of parameters.
+        vars(layer)["_skip_layerwise_reload"] = True
+        headers = {suffix: h for source in sources for suffix, h in source.headers.items()}
+        for suffix, header in headers.items():
+            parameter = _placeholder(partial(load, suffix), _TYPES.get(header.dtype))
+            axis = self._parts[suffix].row_axis if suffix in self._parts else None
+            if axis is not None and max(header.shape, default=1) > 1:
+                vars(parameter)["output_dim"] = axis  # Falcon reorders the rows of such tensors.
+            layer.register_parameter(prefix + suffix, parameter)
 
     def receive(
         self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
@@ -69,31 +83,40 @@ class Inbox:
         path = source.path
         # Not the file's headers, since a model may have split or transposed what the file holds.
         named = {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
-        joined = join_bitmasks({name: _header(name, source, t) for name, t in named.items()})
+        joined = self._format.join({name: _header(name, source, t) for name, t in named.items()})
         headers = {name.rpartition(".")[2]: header for name, header in joined.items()}
-        read = partial(read_expanded, lambda header: named[header.name])
-        shape = (n or _stored_rows(source, headers), k)
-        layer = LayerTensors(path, path, ["Linear"], shape, headers)
+        layer = StoredLayer(path, (n or self._count_rows(source, headers), k), headers)
 
-        is_float = Source(path, headers).is_float
-        stored = None if is_float else self._reader.read_layer(layer)
-        if is_float:
-            layer.take("weight", FLOAT_TYPES, shape)
-        if layer.untaken:
-            stray = next(iter(layer.untaken.values()))
-            raise ValueError(f"{stray}: is no part of this {self._reader.method} layer")
-        if stored is None:
+        def read(header: Header) -> Tensor:
+            return named[header.name]
+
+        if Source(path, headers).is_float:
+            layer.take("weight", FLOAT_TYPES, (layer.n, k))
+            self._format.refuse_strays(layer.untaken.values())
+        else:
+            self._format.read(layer)
+        if not layer.is_quantized:
+            values = headers["weight"].load(read)
             with located(source):
-                return quantize(read(headers["weight"]), UNQUANTIZED)
-        if stored.loaded_outline.facts.has_squared_relu:
+                return quantize(values, UNQUANTIZED)
+        if layer.scheme.has_squared_relu:
             raise ValueError(f"{source}: is saved as -relu2, which vLLM's model would apply twice")
-        weight, disagreement = decode(stored, read)
-        for note in filter(None, [*stored.notes, disagreement]):
+        weight = layer.decode(read)
+        for note in filter(None, [*layer.notes, layer.surprise]):
             logger.warning_once("needlefish: in some layers %s", note)
-        was_dropped = stored.outline.has_group_index and weight.group_index is None
+        was_dropped = layer.has_group_index and weight.group_index is None
         if was_dropped and self._keeps_group_index:
-            return replace(weight, group_index=plain_group_index(weight.scheme, k))
+            return replace(weight, group_index=plain_group_index(layer.scheme, k))
         return weight
+
+    def _count_rows(self, source: Source, headers: Mapping[str, Header]) -> int:
+        axes = {suffix: part.row_axis for suffix, part in self._parts.items() if part.counts_rows}
+        for suffix, axis in axes.items():
+            if axis is not None and suffix in headers and len(headers[suffix].shape) == 2:
+                return headers[suffix].shape[axis]
+        raise ValueError(
+            f"{source}: must have a matrix named {' or '.join(axes)}, got {list(headers)}"
+        )
 
 
 class _KeepsItsLoader(nn.Parameter):
@@ -111,21 +134,6 @@ class _KeepsItsLoader(nn.Parameter):
             vars(self)[name] = vars(self).pop("own_loader")
         if take := vars(self)["take_loader"]:
             take(value)
-
-
-def add_placeholders(
-    layer: nn.Module, prefix: str, sources: Iterable[Source], load: Callable[..., object]
-) -> None:
-    """Gives each suffix of `sources` an empty parameter, which passes it and more to `load`."""
-    # A reload then calls `load` again. vLLM's own way counts the elements of parameters.
-    vars(layer)["_skip_layerwise_reload"] = True
-    headers = {suffix: h for source in sources for suffix, h in source.headers.items()}
-    for suffix, header in headers.items():
-        parameter = _placeholder(partial(load, suffix), _TYPES.get(header.dtype))
-        if suffix in _ROW_DIMENSIONS and max(header.shape, default=1) > 1:
-            # Falcon reorders the rows of each tensor that has this.
-            vars(parameter)["output_dim"] = _ROW_DIMENSIONS[suffix]
-        layer.register_parameter(prefix + suffix, parameter)
 
 
 def intercept_loaders(
@@ -147,7 +155,7 @@ def not_loaded(name: str) -> ValueError:
 
 
 def refuse_scales(layer: nn.Module, name: str, prefixes: Iterable[str]) -> None:
-    """For a layer that is taken to be float because the checkpoint has nothing by its name.
+    """Guards a layer that is taken to be float because the checkpoint has nothing by its name.
 
     Were it quantised under another name, some models would skip its scales without a word.
     """
@@ -157,8 +165,10 @@ def refuse_scales(layer: nn.Module, name: str, prefixes: Iterable[str]) -> None:
             f"{name}: is quantised, but needlefish found no layer by this name in the checkpoint"
         )
 
+    parts = [each for format in FORMATS if format.is_served for each in format.parts.items()]
+    suffixes = dict.fromkeys(suffix for suffix, part in parts if part.role == "scales")
     for prefix in prefixes:
-        for suffix in _SCALE_SUFFIXES:
+        for suffix in suffixes:
             layer.register_parameter(prefix + suffix, _placeholder(refuse, None))
 
 
@@ -171,12 +181,3 @@ def _placeholder(load: Callable[..., object], dtype: torch.dtype | None) -> nn.P
 def _header(name: str, source: Source, tensor: Tensor) -> Header:
     dtype = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
     return Header(name, "", source.place, dtype, tuple(tensor.shape))
-
-
-def _stored_rows(source: Source, headers: Mapping[str, Header]) -> int:
-    for suffix, dimension in _WHOLE_DIMENSIONS.items():
-        if suffix in headers and len(headers[suffix].shape) == 2:
-            return headers[suffix].shape[dimension]
-    raise ValueError(
-        f"{source}: must have a matrix named {' or '.join(_WHOLE_DIMENSIONS)}, got {list(headers)}"
-    )

@@ -1,7 +1,6 @@
 """vLLM's linear layers and output head: replicated, parallel or fused."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,14 +11,14 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from needlefish._core import blas, operators
 from needlefish._core.invariance import is_batch_invariant
 from needlefish._core.packed_weight import pack
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
+from needlefish._core.scheme import Scheme
 from needlefish._core.slicing import concatenate, difference, share_of_columns
 from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
 from needlefish._vllm._inbox import (
     Inbox,
-    add_placeholders,
     intercept_loaders,
     logger,
     refuse_scales,
@@ -60,7 +59,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
 
     def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._inbox = Inbox(checkpoint.reader)
+        self._inbox = Inbox(checkpoint.format)
         self._pieces: dict[int, QuantizedWeight] = {}  # Until all have come, by first output.
 
     def create_weights(
@@ -77,7 +76,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         self._shares = input_size // input_size_per_partition  # 1 unless K is split.
         self._load_as_vllm = weight_loader
         self.store = PackedStore(layer.prefix)
-        add_placeholders(layer, "", self._sources, partial(self._load, layer))
+        self._inbox.add_placeholders(layer, "", self._sources, partial(self._load, layer))
         if layer.prefix.endswith(".in_proj"):  # Mamba2 may bring its own choice of a rank's rows.
             choose_rows = partial(setattr, self, "_load_as_vllm")
             intercept_loaders(layer, partial(self._load, layer), choose_rows)
@@ -186,5 +185,5 @@ def _runs(rows: Sequence[int]) -> list[tuple[int, slice]]:
 
 
 def _without_static_scale(weight: QuantizedWeight) -> QuantizedWeight:
-    scheme = latent_scheme(weight.scheme)
-    return replace(weight, scheme=scheme, input_scale=None, input_zero_point=None)
+    scheme = latent_scheme(Scheme.parse(weight.scheme))
+    return with_scheme(weight, scheme, input_scale=None, input_zero_point=None)

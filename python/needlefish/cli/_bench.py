@@ -19,6 +19,7 @@ from needlefish._bench.shapes import MODELS, Models, choose_models, parse_batche
 from needlefish._bench.tables import print_report
 from needlefish._bench.variant import Variant
 from needlefish._core.invariance import is_batch_invariant, set_batch_invariant
+from needlefish._core.scheme import Scheme
 from needlefish.cli import _options
 
 _DEFAULT_SCHEME = "w4a16-g128"
@@ -166,7 +167,9 @@ def _run(
     back_to_back: bool,
     libraries: list[str],
 ) -> Report:
-    task = Task(variant.scheme, device, dtype, variant.quantized_input, variant.fast_accum)
+    task = Task(
+        Scheme.parse(variant.scheme), device, dtype, variant.quantized_input, variant.fast_accum
+    )
     rivals = Rivals(libraries, task, variant.act_order)
     timed = _options.progress(
         measure(models, batches, variant, device, dtype, back_to_back=back_to_back, rivals=rivals),

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish.cli import _layer_table, _options, _quality
 from needlefish.cli._models import Checkpoint
 
@@ -58,7 +58,7 @@ def check(
     load, or if a perplexity is not finite.
     """
     for each in scheme or ():
-        describe_scheme("check", each)
+        parse_scheme("check", each)
     if text is None and (against, context, max_tokens) != (None, None, None):
         raise ValueError("check: --against, --context and --max-tokens need --text, got none")
     content = None if text is None else _quality.read_text(text)

@@ -15,7 +15,7 @@ from needlefish._bench.reference import Reference
 from needlefish._core.library import ops
 from needlefish._core.packed_weight import linear, pack, quantize_activations
 from needlefish._core.quantized_weight import quantize
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import Scheme
 from needlefish.cli import _options
 
 _SCHEMES = ("w4a16-g128", "w4a8-g128", "wfp8afp8", "w8a8-2of4")  # Each kind of instruction.
@@ -103,7 +103,7 @@ def _run_scheme(scheme: str, device: torch.device) -> Iterator[str]:
     for m in _BATCHES[device.type]:
         x = torch.randn((m, _SHAPE[1]), generator=generator).to(device, dtype)
         outputs, configuration = [linear(x, weight)], machine.configuration(weight, m)
-        if SchemeFacts.of(scheme).quantizes_activations:
+        if Scheme.parse(scheme).quantizes_activations:
             tokens = quantize_activations(x, weight)
             accuracy = reference.check_quantized(x, tokens, outputs, configuration)
         else:

@@ -9,7 +9,7 @@ import torch
 import typer
 
 from needlefish._bench.machine import device_name
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._fusion import join_layers
 from needlefish._models.convert import pack_output_head
 from needlefish.cli import _layer_table, _options
@@ -34,7 +34,7 @@ def generate(
     error. The prompt and the new tokens must fit in the model's context.
     """
     if scheme is not None:
-        describe_scheme("generate", scheme)
+        parse_scheme("generate", scheme)
     try:
         prompt.encode()
     except UnicodeEncodeError as error:

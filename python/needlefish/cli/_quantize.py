@@ -8,8 +8,10 @@ import torch
 import typer
 
 from needlefish._core import quantized_weight
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._files.errors import located
+from needlefish._formats.common.writer import SavedLayer
+from needlefish._formats.registry import make_writer, writers
 from needlefish._loading.description import Description
 from needlefish._models.float_experts import GATE_UP
 from needlefish._saving import save_pretrained
@@ -17,13 +19,9 @@ from needlefish.cli import _layer_table, _options
 from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
 
-
-class Format(str, Enum):
-    COMPRESSED_TENSORS = "compressed-tensors"
-    GPTQ = "gptq"
-    AWQ = "awq"
-    FP8 = "fp8"
-    QQQ = "qqq"
+# A format that holds only fused experts cannot hold what this command makes.
+_NAMES = [name for name, writer in writers().items() if not writer.fuses_experts]
+Format = Enum("Format", {name: name for name in _NAMES})  # type: ignore[misc]
 
 
 def quantize(
@@ -44,7 +42,7 @@ def quantize(
     model's type. The work runs on the CPU, and needs memory for the packed
     model and one file of up to 4 GiB. OUT may never be MODEL.
     """
-    describe_scheme("quantize", scheme)
+    parse_scheme("quantize", scheme)
     _check_folder(model, out, overwrite)
     checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme)
     checkpoint.require_loadable()
@@ -86,9 +84,6 @@ def _check_folder(model: str, out: Path, overwrite: bool) -> None:
 
 def _check_format(format: str | None, description: Description) -> None:
     """Offers the writer a blank layer of each shape, so that it refuses before the download."""
-    from needlefish._formats.common.writer import SavedLayer
-    from needlefish._saving.save import make_writer
-
     blanks: dict[object, SavedLayer] = {}
     for layer in description.layers:
         if not (layer.scheme and layer.shape):

@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from needlefish._core.library import ops
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._core.slicing import share_forms
+from needlefish._formats.common.stored import Outline
 from needlefish._fusion._plan import possible_fusions
-from needlefish._models.float_experts import GATE_UP, Form
+from needlefish._loading.planned import PlannedWeight
+from needlefish._models.float_experts import GATE_UP
 from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
 
 if TYPE_CHECKING:
-    from needlefish._formats.common.stored import Outline, StoredLayer
-    from needlefish._loading.plan import Plan, PlannedLayer, PlannedStack
+    from needlefish._loading.plan import Plan
 
 _Kernel = tuple[str, str, str]  # Its entry, text and target.
-_Call = tuple["Outline", str | None, bool]  # A weight, its activation, and whether it is an expert.
+_Call = tuple[Outline, str | None, bool]  # A weight, its activation, and whether it is an expert.
 
 
 def warm(
@@ -61,7 +62,7 @@ def warm(
     those. The exit status is 1 if the cache cannot be written.
     """
     if scheme is not None:
-        describe_scheme("warm", scheme)
+        parse_scheme("warm", scheme)
     if arch is not None and device is not None:
         raise ValueError(f"warm: give --device or --arch, got {device!r} and {arch!r}")
     gpu = _options.parse_device(device or "cuda")
@@ -85,7 +86,7 @@ def warm(
         calls = {*_layer_calls(plan), *_expert_calls(plan)}
         calls |= {shard for call in calls for shard in _shards(call, tensor_parallel)}
         for each, activation, is_experts in calls:
-            weight = (each.scheme, each.n, each.k, each.scale_type, each.has_group_index)
+            weight = (str(each.scheme), each.n, each.k, each.scale_type, each.has_group_index)
             settings = (float_type, activation, fast_accum, gpu.index, arch, is_experts)
             kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
     start = time.perf_counter()
@@ -103,7 +104,7 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
     from needlefish._vllm._checkpoint import latent_scheme
 
     families: dict[str, dict[str, set[Outline]]] = defaultdict(dict)
-    for layer in plan.layers.values():
+    for layer in (weight for weight in plan.weights.values() if not weight.form):
         parent, _, name = layer.module_path.rpartition(".")
         families[parent][name] = _outlines(layer)
         yield from ((outline, None, False) for outline in families[parent][name])
@@ -121,16 +122,14 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
 
 
 def _expert_calls(plan: "Plan") -> Iterator[_Call]:
-    for key, stack in plan.stacks.items():
-        path, _, name = key.rpartition(".")
-        form = plan.skeleton.experts[path]
-        assert isinstance(form, Form)
-        activation = form.activation if name == GATE_UP else None
-        yield from ((each, activation, True) for each in _outlines(stack))
+    for stack in plan.weights.values():
+        if stack.form:
+            activation = stack.form.activation if stack.name == GATE_UP else None
+            yield from ((each, activation, True) for each in _outlines(stack))
 
 
 def _shards(call: _Call, ranks: int) -> Iterator[_Call]:
-    """By rows and by columns, since which it will be is the server's choice."""
+    """Cuts it both by rows and by columns, since the server chooses which."""
     whole, activation, is_experts = call
     if whole.n % (2 * ranks if activation else ranks) == 0:
         yield whole._replace(n=whole.n // ranks), activation, is_experts
@@ -145,21 +144,10 @@ def _shards(call: _Call, ranks: int) -> Iterator[_Call]:
         yield whole._replace(scheme=scheme, k=k, has_group_index=is_indexed), None, is_experts
 
 
-def _outlines(planned: "PlannedLayer | PlannedStack") -> set["Outline"]:
-    """What it, or one of its experts, may be once loaded."""
-    schemes = {each for layer in planned.quantized_layers for each in _schemes(layer)}
-    return {planned.outline._replace(scheme=each) for each in schemes} or {planned.outline}
-
-
-def _schemes(stored: "StoredLayer") -> set[str]:
-    """Only its values settle zero points and sparsity."""
-    schemes = {stored.outline.scheme}
-    if "zero_points" in stored.arrays and stored.outline.facts.zero_points == "none":
-        schemes.add(f"{stored.outline.scheme}-zp")
-    if stored.layout.format == "awq":
-        schemes.add(stored.outline.scheme.removesuffix("-zp"))
-    suffixes = {stored.suffix, ""} if stored.is_guess else {stored.suffix}
-    return {a + b for a in schemes for b in suffixes}
+def _outlines(weight: PlannedWeight) -> set[Outline]:
+    """What it, or one of its experts, may be once its data has settled zero points and sparsity."""
+    others = {scheme for layer in weight.layers for scheme in layer.other_schemes}
+    return {weight.outline, *(weight.outline._replace(scheme=scheme) for scheme in others)}
 
 
 def _compile(kernels: set[_Kernel], jobs: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import INTEGERS, Scheme
 from needlefish.compat._affine import MappingType, choose_qparams_affine, quantize_affine
 from needlefish.compat._checks import Checks
 from needlefish.compat._quads import QUAD, two_largest_magnitudes
@@ -132,7 +133,8 @@ def _sparse_int4(weight: Tensor, group_size: int) -> QuantizedWeight:
         pruned, MappingType.SYMMETRIC, block, torch.uint8, 0, 15, _LEAST_INT4_SCALE
     )
     codes = quantize_affine(pruned, block, scales, zeros, torch.uint8, 0, 15)
-    return QuantizedWeight(f"w4a16-g{group_size}-2of4", codes, scales.reshape(len(weight), -1))
+    scheme = Scheme(INTEGERS[4], group_size=group_size, sparsity="weights")
+    return QuantizedWeight(str(scheme), codes, scales.reshape(len(weight), -1))
 
 
 def _dense_int4(weight: Tensor, group_size: int) -> QuantizedWeight:
@@ -146,7 +148,7 @@ def _dense_int4(weight: Tensor, group_size: int) -> QuantizedWeight:
     # The zero point of a nearly constant group is too large for float16.
     dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
     return QuantizedWeight(
-        f"w4a16-g{group_size}-fzp",
+        str(Scheme(INTEGERS[4], group_size=group_size, zero_points="float")),
         codes.to(torch.uint8).flatten(1),
         scales[..., 0].to(dtype),
         zero_points[..., 0].to(dtype),

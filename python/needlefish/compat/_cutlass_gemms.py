@@ -6,7 +6,7 @@ from torch import Tensor
 
 from needlefish.compat import _in_place
 from needlefish.compat._checks import FLOATS, Checks
-from needlefish.compat._cutlass_weights import check_int4_rows, int4_codes
+from needlefish.compat._cutlass_weights import check_int4_rows, int4_codes, int4_scheme
 from needlefish.compat._in_place import HALVES, Product
 from needlefish.compat._native import sum_products
 from needlefish.compat._quads import QUAD
@@ -134,7 +134,7 @@ def _plan_rowwise(
             )
             return _in_place.multiply(y, product)
         x = input if input_bits == 8 else unpack_int4(input)
-        sums = sum_products(f"w4a{input_bits}", x, int4_codes(weight))
+        sums = sum_products(int4_scheme(input_bits), x, int4_codes(weight))
         sums *= input_scale[..., None]
         sums *= weight_scale.flatten()
         return (sums if bias is None else sums + bias).to(dtype)

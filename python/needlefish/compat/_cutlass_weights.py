@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import INTEGER_ACTIVATIONS, INTEGERS, Scheme
 from needlefish.compat._checks import FLOATS, Checks
 from needlefish.compat._fields import unpack_fields
 from needlefish.compat._quads import QUAD
@@ -19,7 +20,7 @@ def from_rowwise_scaled(
     check_int4_rows(check, weight, weight_scale)
     check.finite("weight_scale", weight_scale)
     scales = weight_scale.reshape(-1, 1).clone()
-    return QuantizedWeight(f"w4a{activation_bits}", int4_codes(weight), scales)
+    return QuantizedWeight(int4_scheme(activation_bits), int4_codes(weight), scales)
 
 
 def from_sparse24_fp8(
@@ -47,6 +48,10 @@ def check_int4_rows(check: Checks, weight: Tensor, weight_scale: Tensor) -> None
     check.require(weight.numel() > 0, "weight", "have elements", list(weight.shape))
     check.quantized_inputs("weight", 2 * weight.shape[1])
     check.vector("weight_scale", weight_scale, FLOATS, weight.shape[0])
+
+
+def int4_scheme(activation_bits: int) -> str:
+    return str(Scheme(INTEGERS[4], INTEGER_ACTIVATIONS[activation_bits]))
 
 
 def int4_codes(weight: Tensor) -> Tensor:

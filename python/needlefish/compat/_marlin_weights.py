@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import INTEGERS, Scheme, ZeroPoints
 from needlefish.compat._checks import FLOATS, INT32, Checks
 from needlefish.compat._marlin_24 import SPARSE_TILE_INPUTS, check_meta, expand_codes
 from needlefish.compat._marlin_packing import check_permutation, tiled_sizes, unpack_in_order
@@ -98,10 +99,10 @@ def dense_weight(
             check_permutation(check, "perm", columns)
             unsorted = columns.argsort()
             codes, group_index = codes[unsorted], groups[unsorted]
-        suffix, zero_points = _zero_points(check, zeros, bits)
-        scheme = f"w{bits}a16{_group_option(k, count)}{suffix}"
+        kind, zero_points = _zero_points(check, zeros, bits)
+        scheme = Scheme(INTEGERS[bits], group_size=_group_size(k, count), zero_points=kind)
         scales = scale_order(count).restore(b_scales)
-        return QuantizedWeight(scheme, codes.T, scales.T, zero_points, group_index)
+        return QuantizedWeight(str(scheme), codes.T, scales.T, zero_points, group_index)
 
     return StoredWeight(k, n, decode)
 
@@ -119,7 +120,8 @@ def sparse_weight(
         check.finite("b_scales", b_scales)
         codes = expand_codes(check, b_q_weight, "b_meta", b_meta, bits)
         scales = sparse_scale_order(count).restore(b_scales)
-        return QuantizedWeight(f"w{bits}a16{_group_option(k, count)}-2of4", codes, scales.T)
+        scheme = Scheme(INTEGERS[bits], group_size=_group_size(k, count), sparsity="weights")
+        return QuantizedWeight(str(scheme), codes, scales.T)
 
     return StoredWeight(k, n, decode)
 
@@ -154,7 +156,7 @@ def qqq_weight(check: Checks, b_q_weight: Tensor, s_ch: Tensor, s_group: Tensor)
             return QuantizedWeight("w4a8", codes.T, 16 * channels.T)
         check.finite("s_group", s_group)
         return QuantizedWeight(
-            f"w4a8{_group_option(k, len(s_group))}",
+            str(Scheme(INTEGERS[4], "int8", _group_size(k, len(s_group)))),
             unpack_in_order(b_q_weight, QQQ_GROUPED, 4).T,
             GROUPED_SCALES.restore(s_group).T,
             channel_scales=channels[0],
@@ -163,14 +165,16 @@ def qqq_weight(check: Checks, b_q_weight: Tensor, s_ch: Tensor, s_group: Tensor)
     return StoredWeight(k, n, decode)
 
 
-def _zero_points(check: Checks, zeros: Tensor | None, bits: int) -> tuple[str, Tensor | None]:
-    """The scheme's option, and [N, G]."""
+def _zero_points(
+    check: Checks, zeros: Tensor | None, bits: int
+) -> tuple[ZeroPoints, Tensor | None]:
+    """Returns their kind, and their values as [N, G]."""
     if zeros is None:
-        return "", None
+        return "none", None
     if zeros.is_floating_point():
         check.finite("b_zeros", zeros)
-        return "-fzp", scale_order(len(zeros)).restore(zeros).T
-    return "-zp", GROUPED_SCALES.restore(unpack_in_order(zeros, WORD[bits], bits)).T
+        return "float", scale_order(len(zeros)).restore(zeros).T
+    return "integer", GROUPED_SCALES.restore(unpack_in_order(zeros, WORD[bits], bits)).T
 
 
 def _unless_empty(check: Checks, name: str, tensor: Tensor | None) -> Tensor | None:
@@ -197,5 +201,5 @@ def _count_groups(check: Checks, name: str, scales: Tensor, n: int, k: int | Non
     return count
 
 
-def _group_option(k: int, count: int) -> str:
-    return f"-g{(k + count - 1) // count}" if count > 1 else ""
+def _group_size(k: int, count: int) -> int:
+    return (k + count - 1) // count if count > 1 else 0

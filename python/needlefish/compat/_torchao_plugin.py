@@ -9,7 +9,7 @@ from torchao.quantization.transform_module import (  # type: ignore[import-untyp
 )
 
 from needlefish._core.checks import require_type
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import parse_scheme
 from needlefish._models.convert import quantize_
 
 
@@ -21,7 +21,7 @@ class NeedlefishConfig(AOBaseConfig):  # type: ignore[misc]
     fast_accum: bool = False
 
     def __post_init__(self) -> None:
-        describe_scheme("NeedlefishConfig", self.scheme)
+        parse_scheme("NeedlefishConfig", self.scheme)
         require_type("NeedlefishConfig", "fast_accum", self.fast_accum, bool)
 
 

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/errors.h"
 #include "cuda/runtime/per_device.h"
 #include "cuda/runtime/symbol.h"
 
@@ -102,10 +103,8 @@ std::string cuda_version_name(int version) {
 
 void check_device(int device) {
   const int count = driver().device_count;
-  if (device < 0 || device >= count) {
-    throw std::invalid_argument("the GPU's number must be from 0 to " + std::to_string(count - 1) +
-                                ", got " + std::to_string(device));
-  }
+  require(device >= 0 && device < count, "the GPU's number must be from 0 to ", count - 1, ", got ",
+          device);
 }
 
 CUdevice device_handle(int device) {

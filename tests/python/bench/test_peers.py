@@ -19,6 +19,7 @@ from needlefish._bench.peers.pytorch_codes import TorchFp8, TorchInt8
 from needlefish._bench.reference import Reference
 from needlefish._bench.shapes import MODELS, Shape
 from needlefish._bench.variant import Variant
+from needlefish._core.scheme import Scheme
 
 CPU = torch.device("cpu")
 NEEDS_VNNI = pytest.mark.skipif(
@@ -173,7 +174,7 @@ def test_a_hopeless_peer_is_left_out_of_larger_m_with_a_line(bench, monkeypatch)
 def test_each_scheme_meets_only_the_gpu_peers_that_run_it():
     kinds = [kind for kinds in LIBRARIES.values() for kind in kinds if "cuda" in kind.devices]
     for scheme, expected in ON_A_GPU.items():
-        task = Task(scheme, torch.device("cuda"), torch.bfloat16)
+        task = Task(Scheme.parse(scheme), torch.device("cuda"), torch.bfloat16)
         assert {kind.name for kind in kinds if kind.runs(task)} == expected, scheme
 
 
@@ -183,7 +184,7 @@ def test_gpu_peers_whose_operators_the_cpu_has_pass_a_check_that_sees_a_lost_gro
     weight = Variant(scheme, torch.bfloat16, False).random_weight(64, 512, generator)
     x = torch.randn(3, 512, generator=generator).bfloat16()
     tokens = nf.quantize_activations(x, nf.pack(weight))
-    peer, reference = kind(weight, Task(scheme, CPU, x.dtype)), Reference(weight, CPU)
+    peer, reference = kind(weight, Task(Scheme.parse(scheme), CPU, x.dtype)), Reference(weight, CPU)
     y = peer.finish(peer.product(x, tokens)(*peer.copy()), tokens)
     assert reference.check_peer(x, [y]).correct
     lost = x[:, :128] @ weight.dequantize(x.dtype)[:, :128].T

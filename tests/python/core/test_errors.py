@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import needlefish as nf
-from needlefish._core.refusals import raising_value_errors
+from needlefish._core.refusals import raising_value_errors, refusal_behind
 from operands import random_weight
 from problems import ops
 
@@ -16,24 +16,44 @@ def raises(kind, *parts):
     return pytest.raises(kind, match=".*".join(map(re.escape, parts)))
 
 
-@pytest.mark.parametrize(
-    ("error", "kind"),
-    [
-        (RuntimeError("linear: x must be [..., K] with K = 32, got [1, 3]"), ValueError),
-        (RuntimeError("PyTorch could not allocate [8] of float32"), RuntimeError),
-        (RuntimeError("compiling linear for sm_90 failed:\nexpected a name, got 1"), RuntimeError),
-        (RuntimeError("linear: the GPU kernels need Ampere or later, got T4"), RuntimeError),
-        (RuntimeError("NVRTC was not found: it must name a file, got 'a'"), RuntimeError),
-        (NotImplementedError("linear: vmap can batch x alone, got a bias"), NotImplementedError),
-    ],
-)
-def test_only_a_refusal_becomes_a_value_error_where_pytorch_loses_its_type(error, kind):
+def raised_through_the_wrapper(error):
     def operator():
         raise error
 
-    with pytest.raises(kind) as caught:
+    with pytest.raises((ValueError, RuntimeError)) as caught:
         raising_value_errors(operator)()
-    assert (caught.type, str(caught.value)) == (kind, str(error))
+    assert str(caught.value) == str(error)
+    return caught.type
+
+
+def test_only_a_refusal_becomes_a_value_error_where_pytorch_loses_its_type():
+    with pytest.raises(ValueError, match="x must be") as caught:
+        nf.linear(torch.ones(1, 3), nf.pack(nf.quantize(torch.ones(4, 32), "w8a16")))
+    assert raised_through_the_wrapper(RuntimeError(str(caught.value))) is ValueError
+    for error in (
+        RuntimeError("PyTorch could not allocate [8] of float32"),
+        RuntimeError("compiling linear for sm_90 failed:\nexpected a name, got 1"),
+        RuntimeError("linear: the GPU kernels need Ampere or later, got T4"),
+        RuntimeError("NVRTC was not found: it must name a file, got 'a'"),
+        NotImplementedError("linear: vmap can batch x alone, got a bias"),
+    ):
+        assert raised_through_the_wrapper(error) is type(error)
+
+
+@pytest.mark.parametrize("field", ["scales", "channel_scales"])
+def test_a_refusal_gives_its_field_as_data_whichever_thread_found_it(field):
+    tensors = {"scales": torch.ones(4096, 1), "channel_scales": torch.ones(4096)}
+    tensors[field][-1] = torch.nan
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        with pytest.raises(ValueError, match="finite") as caught:
+            nf.QuantizedWeight("w8a16", u8(4096, 8), **tensors)
+    finally:
+        torch.set_num_threads(threads)
+    refusal = refusal_behind(caught.value)
+    assert (refusal.field, f"QuantizedWeight: {refusal.rule}") == (field, str(caught.value))
+    assert refusal_behind(ValueError("QuantizedWeight: another, got 1")) is None
 
 
 def u8(*shape, value=0):

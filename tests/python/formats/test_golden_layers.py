@@ -13,12 +13,13 @@ from transformers.initialization import no_init_weights
 
 import needlefish as nf
 from checkpoint_files import quantized_layers, vectors
+from needlefish._files.header import Header
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import Header
-from needlefish._formats import registry
-from needlefish._formats.common import stored as _stored
+from needlefish._formats.common.layout import Layout
+from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.common.writer import SavedLayer
 from needlefish._formats.qqq import QqqWriter
+from needlefish._formats.registry import open_format
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -59,14 +60,16 @@ def test_single_layers_decode_exactly_and_encode_to_the_same_bytes(file, count, 
             for key, tensor in tensors.items()
             if key.startswith(f"{name}.")
         }
-        layer = _stored.LayerTensors(name, name, ["Linear"], expected.shape, headers)
-        stored = registry.make_reader(Settings(settings_of(file, case), file)).read_layer(layer)
-        weight, note = _stored.decode(stored, lambda header: tensors[header.name])
-        assert (layer.untaken, note) == ({}, None), name
+        layer = StoredLayer(name, expected.shape, headers)
+        open_format(Settings(settings_of(file, case), file)).take(layer)
+        weight = layer.decode(lambda header: tensors[header.name])
+        assert (layer.untaken, layer.surprise) == ({}, None), name
         weight = nf.pack(weight, device).unpack()
         assert torch.equal(weight.dequantize(expected.dtype), expected), name
-        for role, array in _stored.encode(weight, stored.layout.format).items():
-            original = tensors[stored.arrays[role].name].flatten().view(torch.uint8)
+        layout = {"gptq": layer.format, "awq": "awq"}.get(file, "bytes")
+        layout = "words" if layer.format == "pack-quantized" else layout
+        for role, array in Layout(layout).encode(weight).items():
+            original = tensors[layer.arrays[role].name].flatten().view(torch.uint8)
             assert torch.equal(array.flatten().view(torch.uint8), original), (name, role)
 
 
@@ -78,10 +81,10 @@ def test_qqq_decodes_multiplies_and_encodes_to_the_same_bytes(case, group_size, 
         suffix: Header(suffix, "qqq", "qqq", dtype, tuple(tensors[suffix].shape))
         for suffix, dtype in zip(tensors, ("I32", "F32", "F16"), strict=True)
     }
-    layer = _stored.LayerTensors(case, case, ["Linear"], (128, 256), headers)
+    layer = StoredLayer(case, (128, 256), headers)
     settings = Settings({"quant_method": "qqq", "wbits": 4, "group_size": group_size}, "qqq")
-    stored = registry.make_reader(settings).read_layer(layer)
-    weight, _ = _stored.decode(stored, lambda header: tensors[header.name])
+    open_format(settings).take(layer)
+    weight = layer.decode(lambda header: tensors[header.name])
     assert layer.untaken == {}
 
     expected = golden[f"{case}.w_ref"].t()

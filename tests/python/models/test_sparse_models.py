@@ -22,11 +22,11 @@ from checkpoint_files import (
     quantized_layers,
     vectors,
 )
+from needlefish._files.header import Header
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import Header
-from needlefish._formats import registry
-from needlefish._formats.common import stored as _stored
+from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.compressed_tensors import bitmask
+from needlefish._formats.registry import open_format
 from reference import kept
 
 pytestmark = [
@@ -317,7 +317,7 @@ def test_the_golden_layers_decode_exactly(device):
     headers = bitmask.join_bitmasks(headers)
 
     def read(header):
-        return bitmask.read_expanded(lambda stored: tensors[stored.name], header)
+        return header.load(lambda stored: tensors[stored.name])
 
     assert len(cases) == 5
     for name, case in cases.items():
@@ -333,10 +333,10 @@ def test_the_golden_layers_decode_exactly(device):
         if name == "bitmask_fp8":
             group |= {"weights": {"type": "float", "strategy": "channel"}, "format": None}
             settings["sparsity_config"] = case
-        layer = _stored.LayerTensors(name, name, ["Linear"], expected.shape, own)
-        stored = registry.make_reader(Settings(settings, name)).read_layer(layer)
-        weight, note = _stored.decode(stored, read)
-        assert (layer.untaken, note, weight.scheme[-5:]) == ({}, None, "-2of4"), name
+        layer = StoredLayer(name, expected.shape, own)
+        open_format(Settings(settings, name)).take(layer)
+        weight = layer.decode(read)
+        assert (layer.untaken, layer.surprise, weight.scheme[-5:]) == ({}, None, "-2of4"), name
         weight = nf.pack(weight, device).unpack()
         assert torch.equal(weight.dequantize(expected.dtype), expected), name
 

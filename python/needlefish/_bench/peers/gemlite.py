@@ -19,18 +19,18 @@ class GemLite(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        facts = task.facts
-        if not task.is_plain or task.facts.has_input_scale:
+        scheme = task.scheme
+        if not task.is_plain or task.scheme.has_input_scale:
             return False
-        if facts.activation_group_size:
+        if scheme.activation_group_size:
             return task.has_fp8_blocks
         if task.has_byte_rows:
-            is_alike = facts.is_integer == facts.has_integer_activations
-            return is_alike or not facts.quantizes_activations
-        widths = (2, 4) if facts.has_fp8_activations else (2, 4, 8)
-        takes_groups = task.facts.group_size in (0, 32, 64, 128, 256)
-        takes_codes = facts.is_integer and facts.bits in widths
-        return takes_codes and takes_groups and not facts.has_integer_activations
+            is_alike = scheme.is_integer == scheme.has_integer_activations
+            return is_alike or not scheme.quantizes_activations
+        widths = (2, 4) if scheme.has_fp8_activations else (2, 4, 8)
+        takes_groups = task.scheme.group_size in (0, 32, 64, 128, 256)
+        takes_codes = scheme.is_integer and scheme.bits in widths
+        return takes_codes and takes_groups and not scheme.has_integer_activations
 
     @staticmethod
     def quantizes(task: Task) -> bool:
@@ -61,7 +61,7 @@ class GemLite(Peer):
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         self._require_type(torch.bfloat16, torch.float16)
-        self._require_multiples(64, max(self.task.facts.group_size, 128))
+        self._require_multiples(64, max(self.task.scheme.group_size, 128))
         layer = self._layer(weight)
         self._settings = layer.get_meta_args()
         return [tensor.data for tensor in layer.get_tensor_args()]
@@ -74,17 +74,17 @@ class GemLite(Peer):
     def _layer(self, weight: QuantizedWeight) -> Any:
         from gemlite import helper
 
-        task, facts = self.task, self.task.facts
+        task, scheme = self.task, self.task.scheme
         place: dict[str, Any] = {"device": task.device, "dtype": task.dtype}
         scales = weight.scales.to(**place)
         if task.has_byte_rows or task.has_fp8_blocks:
             codes = self._byte_codes(weight)
-            if not facts.quantizes_activations:
+            if not scheme.quantizes_activations:
                 return helper.A16W8(**place).from_weights(codes, scales=scales)
-            fp8 = not facts.is_integer and codes.dtype
+            fp8 = not scheme.is_integer and codes.dtype
             maker = helper.A8W8_dynamic(**place, fp8=fp8, block_quant=task.has_fp8_blocks)
             scales = weight.scales[:: BLOCK if task.has_fp8_blocks else 1]
             return maker.from_weights(codes, scales=scales)
-        kind = helper.A8Wn_HQQ_INT_dynamic if facts.has_fp8_activations else helper.A16Wn_HQQ_INT
-        maker = kind(**place, W_nbits=facts.bits)
+        kind = helper.A8Wn_HQQ_INT_dynamic if scheme.has_fp8_activations else helper.A16Wn_HQQ_INT
+        maker = kind(**place, W_nbits=scheme.bits)
         return maker.from_weights(weight.codes, scales, self._zero_points(weight))

@@ -11,8 +11,9 @@ from torch import Tensor
 from needlefish._bench.peers.peer import BLOCK, Peer, Product, Task, compilers
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.scheme import MXFP4, NVFP4
 
-_FP4_SCALES = {"nvfp4": "float8e4m3", "mxfp4": "float8e8m0"}
+_FP4_SCALES = {NVFP4: "float8e4m3", MXFP4: "float8e8m0"}
 _TENSOR_NAMES = ("weight", "weight_scale", "zero_point", "weight_scale_2")
 
 
@@ -23,17 +24,17 @@ class Humming(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        facts = task.facts
-        if not task.is_plain or task.facts.has_input_scale or facts.bits > 8:
+        scheme = task.scheme
+        if not task.is_plain or task.scheme.has_input_scale or scheme.bits > 8:
             return False
-        if not facts.quantizes_activations:
+        if not scheme.quantizes_activations:
             return True
-        if task.facts.zero_points == "float":
+        if task.scheme.zero_points == "float":
             return False
         # Each weight's code, less its zero point, must be exact in the type of x's codes.
-        if facts.has_fp8_activations:
-            return not facts.is_integer or facts.bits <= 4
-        return facts.is_integer and not (facts.bits == 8 and task.has_zero_points)
+        if scheme.has_fp8_activations:
+            return not scheme.is_integer or scheme.bits <= 4
+        return scheme.is_integer and not (scheme.bits == 8 and task.scheme.has_zero_points)
 
     @staticmethod
     def quantizes(task: Task) -> bool:
@@ -46,7 +47,7 @@ class Humming(Peer):
         jobs: dict[object, Callable[[], object]] = {}
         for peer in peers:
             device = peer.task.device
-            if peer.task.facts.quantizes_activations:
+            if peer.task.scheme.quantizes_activations:
                 x = torch.zeros(1, peer.k, dtype=peer.task.dtype, device=device)
                 jobs[peer.k] = partial(peer._quantize, x)
             for m in reversed(batches):  # Large tiles take the longest.
@@ -61,7 +62,7 @@ class Humming(Peer):
 
         task = self.task
         self._require_type(torch.bfloat16, torch.float16)
-        self._require_multiples(64, max(task.facts.group_size, 64))
+        self._require_multiples(64, max(task.scheme.group_size, 64))
         layer = HummingLayer(
             shape_n=self.n,
             shape_k=self.k,
@@ -103,7 +104,7 @@ class Humming(Peer):
     @property
     def _options(self) -> dict[str, Any]:
         # In that order, the scales of x's groups can be loaded by TMA.
-        return {"use_m_major_input_scale": bool(self.task.facts.activation_group_size)}
+        return {"use_m_major_input_scale": bool(self.task.scheme.activation_group_size)}
 
     def _tuning(self, m: int) -> str:
         """Left to itself it chooses the same, but first compiles its choices for every M."""
@@ -115,38 +116,38 @@ class Humming(Peer):
     def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         from humming.forward import may_process_input
 
-        has_groups = bool(self.task.facts.activation_group_size)
+        has_groups = bool(self.task.scheme.activation_group_size)
         codes, of_groups, of_tokens = may_process_input(self._config, x, m_major_scale=has_groups)
         return codes, of_groups if has_groups else of_tokens
 
     @property
     def _has_blocks(self) -> bool:
-        facts = self.task.facts
-        return not facts.is_integer and facts.block_rows == self.task.facts.group_size == BLOCK
+        scheme = self.task.scheme
+        return not scheme.is_integer and scheme.block_rows == self.task.scheme.group_size == BLOCK
 
     def _weight_format(self) -> dict[str, Any]:
-        scheme, facts = self.task.scheme, self.task.facts
-        floats = "float8e4m3" if facts.bits == 8 else "float4e2m1"
+        scheme = self.task.scheme
+        floats = "float8e4m3" if scheme.bits == 8 else "float4e2m1"
         return {
-            "dtype": f"uint{facts.bits}" if facts.is_integer else floats,
-            "group_size": facts.group_size,
+            "dtype": f"uint{scheme.bits}" if scheme.is_integer else floats,
+            "group_size": scheme.group_size,
             "group_size_n": BLOCK if self._has_blocks else 0,
             "scale_dtype": _FP4_SCALES.get(scheme),
-            "scale_2_type": "tensor" if scheme == "nvfp4" else None,
-            "has_zero_point": self.task.has_zero_points,
-            "is_fp_zero_point": facts.zero_points == "float",
+            "scale_2_type": "tensor" if scheme == NVFP4 else None,
+            "has_zero_point": self.task.scheme.has_zero_points,
+            "is_fp_zero_point": scheme.zero_points == "float",
         }
 
     def _input_format(self) -> dict[str, Any]:
-        facts = self.task.facts
-        if not facts.quantizes_activations:
+        scheme = self.task.scheme
+        if not scheme.quantizes_activations:
             return {}
-        dtype = "int8" if facts.has_integer_activations else "float8e4m3"
-        return {"dtype": dtype, "group_size": facts.activation_group_size}
+        dtype = "int8" if scheme.has_integer_activations else "float8e4m3"
+        return {"dtype": dtype, "group_size": scheme.activation_group_size}
 
     def _plain_tensors(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         """As its checkpoints hold them."""
-        device, dtype, bits = self.task.device, self.task.dtype, self.task.facts.bits
+        device, dtype, bits = self.task.device, self.task.dtype, self.task.scheme.bits
         scales = weight.scales.to(device)
         if self._has_blocks:
             scales = scales[::BLOCK].float()

@@ -22,10 +22,10 @@ class OnnxRuntime(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        facts = task.facts
-        is_int4 = facts.is_integer and facts.bits == 4 and facts.zero_points != "float"
-        takes_x = task.is_plain and not (facts.has_fp8_activations or facts.has_input_scale)
-        return is_int4 and takes_x and facts.group_size in (16, 32, 64, 128, 256)
+        scheme = task.scheme
+        is_int4 = scheme.is_integer and scheme.bits == 4 and scheme.zero_points != "float"
+        takes_x = task.is_plain and not (scheme.has_fp8_activations or scheme.has_input_scale)
+        return is_int4 and takes_x and scheme.group_size in (16, 32, 64, 128, 256)
 
     @staticmethod
     def quantizes(task: Task) -> bool:
@@ -33,7 +33,7 @@ class OnnxRuntime(Peer):
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         self._require_type(torch.float32)
-        self._require_multiples(1, self.task.facts.group_size)
+        self._require_multiples(1, self.task.scheme.group_size)
         codes = _nibbles(weight.codes).view(*weight.scales.shape, -1)
         zero_points = [] if weight.zero_points is None else [_nibbles(weight.zero_points)]
         return codes, weight.scales.float(), *zero_points
@@ -59,7 +59,7 @@ class OnnxRuntime(Peer):
             numpy_helper.from_array(tensor.numpy(), name)
             for tensor, name in zip(self.tensors, ("codes", "scales", "zero_points"), strict=False)
         ]
-        quantizes = self.task.facts.quantizes_activations
+        quantizes = self.task.scheme.quantizes_activations
         node = helper.make_node(
             "MatMulNBits",
             ["x", *(constant.name for constant in constants)],
@@ -68,7 +68,7 @@ class OnnxRuntime(Peer):
             N=self.n,
             K=self.k,
             bits=4,
-            block_size=self.task.facts.group_size,
+            block_size=self.task.scheme.group_size,
             accuracy_level=_INT8_ARITHMETIC if quantizes else _FLOAT_ARITHMETIC,
         )
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", self.k])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import SchemeFacts
+from needlefish._core.scheme import FP8, Scheme
 
 Product = Callable[..., Tensor]
 BLOCK = 128  # The side of the only blocks of scales that any peer takes.
@@ -34,39 +34,35 @@ def compile_in_processes(jobs: Sequence[Callable[[], None]]) -> None:
 
 @dataclass(frozen=True)
 class Task:
-    scheme: str
+    scheme: Scheme
     device: torch.device
     dtype: torch.dtype
     quantized_input: bool = False
     fast_accum: bool = False
 
     @property
-    def facts(self) -> SchemeFacts:
-        return SchemeFacts.of(self.scheme)
-
-    @property
     def is_plain(self) -> bool:
         """Whether x is float or has symmetric 8-bit codes, with no sparsity and no squared ReLU."""
-        return self.has_plain_tokens and not self.facts.is_sparse
+        return self.has_plain_tokens and not self.scheme.is_sparse
 
     @property
     def has_plain_tokens(self) -> bool:
-        facts = self.facts
-        is_special = facts.prunes_activations or facts.has_squared_relu
-        return facts.activation_bits >= 8 and not (is_special or facts.has_activation_zero_points)
+        scheme = self.scheme
+        is_special = scheme.prunes_activations or scheme.has_squared_relu
+        return scheme.activation_bits >= 8 and not (is_special or scheme.has_activation_zero_points)
 
     @property
     def has_byte_rows(self) -> bool:
         """Whether the weight is symmetric int8 or FP8, with one scale a row."""
-        return self.facts.bits == 8 and not self.facts.group_size and not self.has_zero_points
+        return (
+            self.scheme.bits == 8 and not self.scheme.group_size and not self.scheme.has_zero_points
+        )
 
     @property
     def has_fp8_blocks(self) -> bool:
-        return self.scheme == f"wfp8afp8-b{BLOCK}x{BLOCK}-ag{BLOCK}"
-
-    @property
-    def has_zero_points(self) -> bool:
-        return self.facts.zero_points != "none"
+        return self.scheme == Scheme(
+            FP8, "fp8", BLOCK, block_rows=BLOCK, activation_group_size=BLOCK
+        )
 
 
 class Peer(ABC):
@@ -130,12 +126,12 @@ class Peer(ABC):
     def _byte_codes(self, weight: QuantizedWeight) -> Tensor:
         """8-bit codes in the type of their values."""
         codes = weight.codes.to(self.task.device)
-        if self.task.facts.is_integer:
+        if self.task.scheme.is_integer:
             return (codes ^ 0x80).view(torch.int8)  # Subtracts 128.
         return codes.view(torch.float8_e4m3fn)
 
     def _zero_points(self, weight: QuantizedWeight) -> Tensor:
         """In float32, and for symmetric codes too."""
         if weight.zero_points is None:
-            return torch.full(weight.scales.shape, float(self.task.facts.zero_code))
+            return torch.full(weight.scales.shape, float(self.task.scheme.weight.zero_code))
         return weight.zero_points.float()

@@ -13,14 +13,14 @@ from needlefish._core.quantized_weight import QuantizedWeight
 
 def _has_bytes_on_both_sides(task: Task) -> bool:
     """Whether the weight and x are both int8 or both FP8, with one scale a row."""
-    facts = task.facts
-    is_alike = facts.quantizes_activations and facts.is_integer == facts.has_integer_activations
-    has_rows = task.has_byte_rows and not facts.activation_group_size
+    scheme = task.scheme
+    is_alike = scheme.quantizes_activations and scheme.is_integer == scheme.has_integer_activations
+    has_rows = task.has_byte_rows and not scheme.activation_group_size
     return is_alike and has_rows and task.has_plain_tokens
 
 
 def _is_w8a8(task: Task) -> bool:
-    return _has_bytes_on_both_sides(task) and task.is_plain and task.facts.is_integer
+    return _has_bytes_on_both_sides(task) and task.is_plain and task.scheme.is_integer
 
 
 def _with_rows(values: Tensor, rows: int) -> Tensor:
@@ -38,12 +38,12 @@ class TorchFp8(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        has_rows = _has_bytes_on_both_sides(task) and task.is_plain and not task.facts.is_integer
+        has_rows = _has_bytes_on_both_sides(task) and task.is_plain and not task.scheme.is_integer
         return has_rows or task.has_fp8_blocks
 
     @property
     def _has_two_scales(self) -> bool:
-        return self.task.facts.per_tensor and self.task.facts.has_input_scale
+        return self.task.scheme.per_tensor and self.task.scheme.has_input_scale
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         scales = weight.scales.to(self.task.device, torch.float32)
@@ -109,7 +109,7 @@ class TorchSparse(_Unscaled):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        return _has_bytes_on_both_sides(task) and task.facts.is_sparse
+        return _has_bytes_on_both_sides(task) and task.scheme.is_sparse
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         self._require_multiples(32, 32)

@@ -21,13 +21,13 @@ class TorchInt4(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        facts = task.facts
-        is_int4 = facts.is_integer and facts.bits == 4 and not facts.quantizes_activations
-        return is_int4 and task.is_plain and task.facts.group_size in (32, 64, 128, 256)
+        scheme = task.scheme
+        is_int4 = scheme.is_integer and scheme.bits == 4 and not scheme.quantizes_activations
+        return is_int4 and task.is_plain and task.scheme.group_size in (32, 64, 128, 256)
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         device = self.task.device
-        self._require_multiples(16, self.task.facts.group_size)
+        self._require_multiples(16, self.task.scheme.group_size)
         codes = weight.codes.to(device)
         if device.type == "cuda":
             self._require_type(torch.bfloat16)
@@ -44,7 +44,7 @@ class TorchInt4(Peer):
     def product(self, x: Tensor, tokens: QuantizedActivations | None) -> Product:
         on_gpu = self.task.device.type == "cuda"
         multiply = aten._weight_int4pack_mm if on_gpu else aten._weight_int4pack_mm_for_cpu
-        group_size = self.task.facts.group_size
+        group_size = self.task.scheme.group_size
         return lambda codes, pairs: multiply(x, codes, group_size, pairs)
 
 
@@ -54,8 +54,8 @@ class TorchInt8Weights(Peer):
 
     @staticmethod
     def runs(task: Task) -> bool:
-        is_int8 = task.has_byte_rows and task.facts.is_integer
-        return is_int8 and task.is_plain and not task.facts.quantizes_activations
+        is_int8 = task.has_byte_rows and task.scheme.is_integer
+        return is_int8 and task.is_plain and not task.scheme.quantizes_activations
 
     def _pack(self, weight: QuantizedWeight) -> Sequence[Tensor]:
         self._require_multiples(4, 64)

@@ -1,58 +1,59 @@
 """How a checkpoint quantises a layer's activations, in compressed-tensors' words."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from needlefish._core.scheme import describe_scheme
+from needlefish._core.scheme import Activation, Scheme
+from needlefish._files.header import FLOAT_TYPES
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import FLOAT_TYPES
-from needlefish._formats.common.stored import LayerTensors, StoredLayer, Unapplied
-from needlefish._formats.common.writer import SavedLayer
+from needlefish._formats.common.stored import StoredLayer, Unapplied
 
 STATIC_TYPES = (*FLOAT_TYPES, "I8", "U8", "I32", "F8_E4M3")
 
-_ELEMENTS = {("int", 4): "4", ("int", 8): "8", ("float", 8): "fp8"}
+_ELEMENTS: dict[tuple[str, int], Activation] = {
+    ("int", 4): "int4",
+    ("int", 8): "int8",
+    ("float", 8): "fp8",
+}
 _STRATEGIES = ("tensor", "token", "group", "tensor_group", "channel", "block", "attn_head")
 
 
-def take_inputs(layer: LayerTensors, stored: StoredLayer, settings: Settings) -> None:
-    """Gives `stored`, whose scheme leaves x float so far, the activations of `settings`."""
-    scheme = _scheme_for(stored, settings)
+def take_inputs(layer: StoredLayer, settings: Settings) -> None:
+    """Gives `layer`, whose scheme leaves x float so far, the activations of `settings`."""
+    scheme = _scheme_for(layer, settings)
     if scheme is None:
-        _take_unapplied(layer, stored, "input", settings)
-        stored.notes.append(
+        _take_unapplied(layer, "input", settings)
+        layer.notes.append(
             f"no scheme quantises activations as the checkpoint does ({_summary(settings)}, "
-            f"against {stored.outline.scheme} weights), so they stay float, which is more exact"
+            f"against {layer.scheme} weights), so they stay float, which is more exact"
         )
         return
-    stored.outline = stored.outline._replace(scheme=scheme)
-    facts = describe_scheme("read", scheme)
-    if facts.has_input_scale:
-        stored.arrays["input_scale"] = layer.take("input_scale", FLOAT_TYPES, (1,), ())
+    layer.scheme = scheme
+    if scheme.has_input_scale:
+        layer.arrays["input_scale"] = layer.take("input_scale", FLOAT_TYPES, (1,), ())
     else:
         layer.untaken.pop("input_scale", None)  # Left from calibration, and computed on each call.
         if _strategy(settings) == "tensor":
-            stored.notes.append(
+            layer.notes.append(
                 "the checkpoint gives all of a batch's activations one scale, but each token will "
                 "have its own, which is more exact"
             )
-    if facts.has_input_zero_point:
-        stored.arrays["input_zero_point"] = layer.take("input_zero_point", ["I8"], (1,), ())
+    if scheme.has_input_zero_point:
+        layer.arrays["input_zero_point"] = layer.take("input_zero_point", ["I8"], (1,), ())
     elif "input_zero_point" in layer.untaken:
-        stored.zeros.append(layer.take("input_zero_point", STATIC_TYPES))
+        layer.zeros.append(layer.take("input_zero_point", STATIC_TYPES))
 
 
-def take_outputs(layer: LayerTensors, stored: StoredLayer, settings: Settings) -> None:
-    _take_unapplied(layer, stored, "output", settings)
-    stored.notes.append(
+def take_outputs(layer: StoredLayer, settings: Settings) -> None:
+    _take_unapplied(layer, "output", settings)
+    layer.notes.append(
         "the checkpoint quantises the layer's outputs, but they stay float, which is more exact"
     )
 
 
-def _take_unapplied(
-    layer: LayerTensors, stored: StoredLayer, side: str, settings: Settings
-) -> None:
+def _take_unapplied(layer: StoredLayer, side: str, settings: Settings) -> None:
     needed = []
     if settings.get("dynamic") == "local":
         needed = ["global_scale"]
@@ -64,27 +65,26 @@ def _take_unapplied(
         if name in needed or (name != "zero_point" and suffix in layer.untaken):
             tensors[suffix] = layer.take(suffix, STATIC_TYPES)
         elif suffix in layer.untaken:
-            stored.zeros.append(layer.take(suffix, STATIC_TYPES))
-    stored.unapplied[side] = Unapplied(settings=dict(settings.values), tensors=tensors)
+            layer.zeros.append(layer.take(suffix, STATIC_TYPES))
+    layer.unapplied[side] = Unapplied(settings=dict(settings.values), tensors=tensors)
 
 
-def input_settings(layer: SavedLayer) -> dict[str, Any]:
-    """For a layer whose scheme quantises activations."""
-    facts = layer.facts
+def input_settings(scheme: Scheme) -> dict[str, Any]:
+    """The settings of a scheme that quantises activations."""
     settings = {
-        "num_bits": facts.activation_bits,
-        "type": "int" if facts.has_integer_activations else "float",
-        "symmetric": not facts.has_activation_zero_points,
-        "dynamic": not layer.is_static,
-        "strategy": "tensor" if layer.is_static else "token",
+        "num_bits": scheme.activation_bits,
+        "type": "int" if scheme.has_integer_activations else "float",
+        "symmetric": not scheme.has_activation_zero_points,
+        "dynamic": not scheme.has_input_scale,
+        "strategy": "tensor" if scheme.has_input_scale else "token",
     }
-    if facts.activation_group_size:
-        settings |= {"strategy": "group", "group_size": facts.activation_group_size}
+    if scheme.activation_group_size:
+        settings |= {"strategy": "group", "group_size": scheme.activation_group_size}
     return settings
 
 
 def input_tensors(arrays: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Of a weight's encoded arrays. Writers give the scale the type of the weight's scales."""
+    """Picks x's tensors from a weight's arrays. Its scale gets the type of theirs, if exact."""
     tensors = {role: array.flatten() for role, array in arrays.items() if role.startswith("input")}
     if (scale := tensors.get("input_scale")) is not None:
         narrow = scale.to(arrays["scales"].dtype)
@@ -92,27 +92,27 @@ def input_tensors(arrays: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _scheme_for(stored: StoredLayer, settings: Settings) -> str | None:
-    """None if ours would round activations more coarsely, or have no use for a stored scale."""
+def _scheme_for(layer: StoredLayer, settings: Settings) -> Scheme | None:
+    """Returns None if ours would round activations more coarsely, or ignore a stored scale."""
     element, strategy = _ELEMENTS.get(_element(settings)), _strategy(settings)
-    weights = stored.outline.scheme
-    if element is None or "a16" not in weights or settings.get("dynamic") == "local":
+    if element is None or settings.get("dynamic") == "local":
         return None
     dynamic = settings.flag("dynamic", default=False)
-    if strategy == "tensor" or (strategy == "token" and dynamic):
-        options = "" if dynamic else "-as"
-    elif strategy == "group" and dynamic and not stored.outline.has_group_index:
-        options = f"-ag{settings.group_size('group_size')}"
-    else:
+    group_size = settings.group_size("group_size") if strategy == "group" else None
+    by_group = bool(group_size) and dynamic and not layer.has_group_index
+    if not (strategy == "tensor" or (strategy == "token" and dynamic) or by_group):
         return None
-    if not settings.flag("symmetric", default=True):
-        options += "-azp"
-    scheme = weights.replace("a16", f"a{element}") + options
+    scheme = replace(
+        layer.scheme,
+        activation=element,
+        has_input_scale=not dynamic,
+        has_activation_zero_points=not settings.flag("symmetric", default=True),
+        activation_group_size=group_size or 0,
+    )
     try:
-        describe_scheme("read", scheme)
+        return scheme.checked()
     except ValueError:
         return None
-    return scheme
 
 
 def _element(settings: Settings) -> tuple[str, int]:
@@ -129,7 +129,7 @@ def _strategy(settings: Settings) -> str:
 
 
 def _summary(settings: Settings) -> str:
-    """Such as "dynamic float8 by group of 64"."""
+    """Returns words such as "dynamic float8 by group of 64"."""
     kind, bits = _element(settings)
     words = ["dynamic" if settings.get("dynamic") else "static", f"{kind}{bits}"]
     if not settings.flag("symmetric", default=True):

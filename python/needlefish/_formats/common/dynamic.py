@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from needlefish._files.patterns import Patterns
 from needlefish._files.settings import Settings
-from needlefish._formats.common.stored import LayerTensors
+from needlefish._formats.common.stored import StoredLayer
 
 Rule = TypeVar("Rule")
 
@@ -30,7 +30,7 @@ class DynamicRules(Generic[Rule]):
     def all(self) -> list[Rule]:
         return [self._base, *self._rules.values()]
 
-    def rule_for(self, layer: LayerTensors) -> Rule:
+    def rule_for(self, layer: StoredLayer) -> Rule:
         position = self._patterns.first_match(layer.path, layer.module_path)
         if position is None:
             return self._base

@@ -6,9 +6,8 @@ a setting that vLLM refuses and that other readers, our plugin among them, accep
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from needlefish._formats.common.writer import ANY, SavedLayer
+from needlefish._formats.common.writer import ANY, SavedLayer, Writer
 
 REASON_KEY = "needlefish_vllm_would_misread"
 
@@ -36,25 +35,11 @@ def joined_layers(layers: Sequence[SavedLayer]) -> Iterator[tuple[str, list[Save
                 yield f"{parent}.{name}", found
 
 
-def guarded_config(
-    config: dict[str, Any], layers: Sequence[SavedLayer], model_type: str
-) -> dict[str, Any]:
-    """A writer's config, which vLLM will either read as `layers` or refuse."""
-    method = config["quant_method"]
-    reason = next(_misreadings(method, layers, model_type), None)
-    if reason is None:
-        return config
-    config = config | {REASON_KEY: reason}
-    if method == "compressed-tensors":  # A group with no weights and no layers.
-        config["config_groups"] = config["config_groups"] | {REASON_KEY: {"targets": ["re:$"]}}
-    elif method == "gptq":  # Act-order, in a rule that matches no layer.
-        rule = {f"+:{REASON_KEY}$": {"desc_act": True, "group_size": 128}}
-        config["dynamic"] = config.get("dynamic", {}) | rule
-    elif method == "awq":  # Only vLLM has no default for it.
-        del config["zero_point"]
-    elif method == "fp8":  # Only vLLM minds the case.
-        config["activation_scheme"] = config["activation_scheme"].upper()
-    return config
+def bar_misreading(writer: Writer, layers: Sequence[SavedLayer], model_type: str) -> None:
+    """Amends the writer's config, so that vLLM will either read it as `layers` or refuse it."""
+    if reason := next(_misreadings(writer.config["quant_method"], layers, model_type), None):
+        writer.config[REASON_KEY] = reason
+        writer.bar_vllm(REASON_KEY)
 
 
 def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> Iterator[str]:
@@ -74,5 +59,5 @@ def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> 
 
 def _has_byte_codes(layer: SavedLayer) -> bool:
     """Such codes are stored under the name of a float weight."""
-    facts = layer.facts
-    return facts.has_fp8_weights or (facts.bits == 8 and facts.quantizes_activations)
+    scheme = layer.scheme
+    return scheme.has_fp8_weights or (scheme.bits == 8 and scheme.quantizes_activations)

@@ -1,17 +1,17 @@
 """What the writers of all formats share."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import SchemeFacts
-from needlefish._formats.common.schemes import split_suffix
-from needlefish._formats.common.stored import Outline, Unapplied, plain_group_index
+from needlefish._core.quantized_weight import QuantizedWeight, plain_group_index
+from needlefish._core.scheme import NVFP4, Scheme
+from needlefish._formats.common.stored import Outline, Unapplied
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -26,13 +26,9 @@ class SavedLayer:
 
     path: str  # In the checkpoint.
     module_path: str
-    outline: Outline  # Of the dense codes.
-    suffix: str  # What the scheme has beyond that, such as "-2of4".
-    facts: SchemeFacts
-    group_size: int
-    symmetric: bool
+    scheme: Scheme
+    outline: Outline  # Files hold dense codes, so this has `scheme.dense`.
     has_zero_point_0: bool
-    is_static: bool
     unapplied: Mapping[str, Unapplied]
     divisors: tuple[float, ...] = ()  # NVFP4's global scale, of each expert if it stands for all.
     is_unpacked: bool = False  # Whether compressed-tensors gives each integer code a byte.
@@ -44,36 +40,47 @@ class SavedLayer:
     ) -> "SavedLayer":
         n, k = weight.shape
         index = weight.group_index
-        act_order = index is not None and not torch.equal(
-            index, plain_group_index(weight.scheme, k)
-        )
+        scheme = Scheme.parse(weight.scheme)
+        act_order = index is not None and not torch.equal(index, plain_group_index(scheme, k))
         channels = weight.channel_scales
-        facts = SchemeFacts.of(weight.scheme)
-        scheme, suffix = split_suffix(weight.scheme)
-        if facts.quantizes_activations:  # The layer may have had another weight when it was loaded.
+        if scheme.quantizes_activations:  # The layer may have had another weight when loaded.
             unapplied = {side: kept for side, kept in unapplied.items() if side != "input"}
         return SavedLayer(
             path=path,
             module_path=module_path,
-            outline=Outline(scheme, n, k, weight.scales.dtype, act_order, channels is not None),
-            suffix=suffix,
-            facts=facts,
-            group_size=facts.group_size,
-            symmetric=weight.zero_points is None,
+            scheme=scheme,
+            outline=Outline(
+                scheme.dense, n, k, weight.scales.dtype, act_order, channels is not None
+            ),
             has_zero_point_0=weight.zero_points is not None and not weight.zero_points.all(),
-            is_static=weight.input_scale is not None,
             unapplied=unapplied,
-            divisors=() if channels is None or scheme != "nvfp4" else (channels[0].item(),),
+            divisors=() if channels is None or scheme != NVFP4 else (channels[0].item(),),
         )
 
 
-class Writer(Protocol):
-    """Made from the quantised layers and the float ones' paths, refusing what it cannot hold."""
+class Writer(ABC):
+    """Writes one checkpoint's layers in one format."""
 
-    config: dict[str, Any]
+    # Whether it holds nothing but experts, with each projection of them all in one tensor.
+    fuses_experts: ClassVar[bool] = False
+    # Whether its config can state the `unapplied` activations of a layer.
+    states_unapplied: ClassVar[bool] = False
 
+    config: dict[str, Any]  # The quantization_config.
+
+    @abstractmethod
+    def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
+        """Sets `config`, and refuses what the format cannot hold before anything is written."""
+
+    @abstractmethod
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-        """By suffix."""
+        """The layer's tensors, by suffix."""
+
+    def bar_vllm(self, key: str) -> None:  # noqa: B027
+        """Changes `config` so that only vLLM's own loader refuses it. `key` is a free name."""
+
+    def adopt(self, settings: dict[str, Any], groups: dict[str, Any]) -> None:  # noqa: B027
+        """Moves into `settings` those of the loaded checkpoint's unused groups that it can hold."""
 
 
 def require_one_scheme(format: str, layers: Sequence[SavedLayer]) -> None:

@@ -6,8 +6,8 @@ import torch
 
 from needlefish._core.library import ops
 from needlefish._files.errors import located
-from needlefish._files.tensors import FLOAT_TYPES, Header, Read
-from needlefish._formats.common.stored import LayerTensors
+from needlefish._files.header import FLOAT_TYPES, Header, Read
+from needlefish._formats.common.stored import StoredLayer
 
 FORMAT = "sparse-24-bitmask"
 
@@ -19,6 +19,14 @@ class BitmaskWeight(Header):
     kept: Header
     bitmask: Header
     stored_shape: Header
+
+    def load(self, read: Read) -> torch.Tensor:
+        if (shape := read(self.stored_shape).flatten().tolist()) != list(self.shape):
+            raise ValueError(f"{self.stored_shape}: must be {list(self.shape)}, got {shape}")
+        kept, bitmask = read(self.kept), read(self.bitmask)
+        with located(self.bitmask):
+            weight: torch.Tensor = ops._expand_bitmask(kept, bitmask)
+        return weight
 
 
 def join_bitmasks(headers: dict[str, Header]) -> dict[str, Header]:
@@ -35,7 +43,7 @@ def join_bitmasks(headers: dict[str, Header]) -> dict[str, Header]:
             raise ValueError(f"{kept}: must be [N, K / 2], got {list(kept.shape)}")
         n, k = kept.shape[0], 2 * kept.shape[1]
         parts = {s: joined.pop(f"{path}.{s}") for s in _SUFFIXES if f"{path}.{s}" in joined}
-        layer = LayerTensors(path, path, (), (n, k), parts)
+        layer = StoredLayer(path, (n, k), parts)
         joined[f"{path}.weight"] = BitmaskWeight(
             f"{path}.weight",
             kept.file,
@@ -47,14 +55,3 @@ def join_bitmasks(headers: dict[str, Header]) -> dict[str, Header]:
             layer.take("shape", ["I64", "I32"], (2, 1), (2,)),
         )
     return joined
-
-
-def read_expanded(read: Read, header: Header) -> torch.Tensor:
-    if not isinstance(header, BitmaskWeight):
-        return read(header)
-    if (shape := read(header.stored_shape).flatten().tolist()) != list(header.shape):
-        raise ValueError(f"{header.stored_shape}: must be {list(header.shape)}, got {shape}")
-    kept, bitmask = read(header.kept), read(header.bitmask)
-    with located(header.bitmask):
-        weight: torch.Tensor = ops._expand_bitmask(kept, bitmask)
-    return weight

@@ -2,34 +2,34 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 
-from needlefish._core.scheme import describe_scheme
-from needlefish._files.errors import show
+from needlefish._core.library import ops
+from needlefish._core.quantized_weight import QuantizedWeight, from_operands, with_scheme
+from needlefish._core.scheme import FP8, INTEGERS, MXFP4, NVFP4, Scheme
+from needlefish._files.errors import located, show
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.patterns import Patterns
 from needlefish._files.settings import Settings
-from needlefish._files.tensors import FLOAT_TYPES, Header
 from needlefish._formats.common.activations import STATIC_TYPES, take_inputs, take_outputs
-from needlefish._formats.common.schemes import SUFFIXES, scheme_name
-from needlefish._formats.common.stored import (
-    LayerTensors,
-    Layout,
-    Outline,
-    StoredLayer,
-    with_squeezed,
-)
+from needlefish._formats.common.format import Format, Part
+from needlefish._formats.common.layout import BYTES, Layout
+from needlefish._formats.common.stored import Arrays, StoredLayer, with_squeezed
 from needlefish._formats.compressed_tensors import bitmask
+from needlefish._formats.compressed_tensors.writer import (
+    FIRST_STREAM_RELEASE,
+    FP4_FORMATS,
+    SUFFIXES,
+    SUFFIXES_KEY,
+    CompressedTensorsWriter,
+)
 
-# Our own: by group, the end of the scheme that its dense codes are to have.
-SUFFIXES_KEY = "needlefish_scheme_suffixes"
-FP4_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
-
-# Releases up to 0.17.1 put ten 3-bit fields in a word, and those from 0.18 write a stream of bits.
-_LAST_TEN_A_WORD_RELEASE = (0, 17, 1)
-FIRST_STREAM_RELEASE = (0, 18, 0)
+_LAST_TEN_A_WORD_RELEASE = (0, 17, 1)  # Up to this release, a word holds ten 3-bit codes.
 
 _FORMATS = (
     "pack-quantized",
@@ -81,11 +81,11 @@ PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
 @dataclass(frozen=True)
 class _Group:
     format: str | None
-    scheme: str | None  # None if it leaves weights alone.
+    scheme: Scheme | None  # None if it leaves weights alone.
     act_order: bool
-    inputs: Settings | None  # Of activations, if they are quantised.
+    inputs: Settings | None  # The settings of activations, if they are quantised.
     outputs: Settings | None
-    suffix: str
+    suffix: str | None  # One of SUFFIXES.
 
 
 class _Targets:
@@ -96,7 +96,7 @@ class _Targets:
         self._expressions = sorted(each for each in self._names if each.startswith("re:"))
         self._patterns = Patterns((each[3:] for each in self._expressions), place)
 
-    def best_match(self, layer: LayerTensors) -> str | None:
+    def best_match(self, layer: StoredLayer) -> str | None:
         """A path beats an expression, which beats a class, whatever the order of the list."""
         paths = (layer.path, layer.module_path)
         if named := self._names.intersection(paths):
@@ -106,8 +106,27 @@ class _Targets:
         return min(self._names.intersection(layer.class_names), default=None)
 
 
-class CompressedTensorsReader:
-    method = "compressed-tensors"
+class CompressedTensors(Format):
+    name = "compressed-tensors"
+    other_names = ("compressed_tensors", "sparseml")
+    implied_by = ("config_groups", "sparsity_config")
+    layout_keys = (
+        *("config_groups", "format", "ignore", "version", "quantization_status"),
+        *("sparsity_config", "quantization_config", SUFFIXES_KEY),
+    )
+    parts: ClassVar = {
+        "weight": Part("codes", row_axis=0, counts_rows=True),
+        "weight_packed": Part("codes", row_axis=0, counts_rows=True),
+        "weight_scale": Part("scales", row_axis=0),
+        "weight_zero_point": Part("zero_points", row_axis=0),
+        "weight_g_idx": Part("group_index"),
+        "weight_global_scale": Part("channel_scales"),
+        "weight_shape": Part("shape"),
+        "scale_packed": Part("scales"),
+        "compressed": Part("kept values", row_axis=0, counts_rows=True),
+        "bitmask": Part("bitmask", row_axis=0),
+    }
+    writer = CompressedTensorsWriter
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -116,10 +135,10 @@ class CompressedTensorsReader:
             experts.word("method", allowed=("prune",), default=None)
         sparsity = settings.section("sparsity_config") or Settings({}, settings.place)
         sparse_formats = ("dense", bitmask.FORMAT)
-        self.has_bitmasks = (
+        self._has_bitmasks = (
             sparsity.word("format", allowed=sparse_formats, default="dense") != "dense"
         )
-        self._says_sparse = self.has_bitmasks or sparsity.get("sparsity_structure") == "2:4"
+        self._says_sparse = self._has_bitmasks or sparsity.get("sparsity_structure") == "2:4"
         self._left_dense = _Targets(sparsity.texts("ignore"), sparsity.place)
         suffixes = settings.section(SUFFIXES_KEY) or Settings({}, settings.place)
         if settings.get("config_groups") is None:  # The earliest files nest the rest.
@@ -131,79 +150,105 @@ class CompressedTensorsReader:
             for name in groups.values:
                 group = _group_settings(groups, name)
                 suffix = suffixes.word(name, allowed=SUFFIXES, default=None)
-                parsed = _parse_group(group, format, f"-{suffix}" if suffix else "")
+                parsed = _parse_group(group, format, suffix)
                 self._groups |= dict.fromkeys(group.texts("targets"), parsed)
         self._targets = _Targets(self._groups, settings.place)
+        self.quantizes = bool(self._groups)
 
-    @property
-    def quantizes(self) -> bool:
-        return bool(self._groups)
+    def join(self, headers: dict[str, Header]) -> dict[str, Header]:
+        return bitmask.join_bitmasks(headers) if self._has_bitmasks else headers
 
-    def read_layer(self, layer: LayerTensors) -> StoredLayer | None:
+    def take(self, layer: StoredLayer) -> None:
         group = self._group_for(layer)
         if group is not None and group.format == "dense":
-            layer.take("weight", FLOAT_TYPES)
+            layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES)
             for suffix in filter(_MEASURED_SUFFIX.fullmatch, list(layer.untaken)):
-                del layer.untaken[suffix]  # Measured, and not applied.
-            return None
+                del layer.untaken[suffix]  # It was measured, and not applied.
+            return
         if group is None or group.scheme is None:
             raise ValueError(f"{layer}: has quantised tensors, but no config group's weights")
-        scheme = group.scheme
+        scheme = layer.scheme = group.scheme
         is_fp4 = scheme in FP4_FORMATS
-        format = group.format or _implied_format(scheme, layer)
+        format = layer.format = group.format or _implied_format(scheme, layer)
         if format != FP4_FORMATS.get(scheme) and (is_fp4 or format in FP4_FORMATS.values()):
             raise ValueError(f"{layer}: the format must suit {scheme}, got {format!r}")
-
         if format == "marlin-24":
-            return _read_marlin_24(layer, group, scheme)
+            return _take_marlin_24(layer, group)
 
-        outline = Outline(
-            scheme,
-            layer.n,
-            layer.k,
-            describe_scheme("read", scheme).scale_type or layer.scale_type("weight_scale"),
-            has_group_index=group.act_order,
-            has_channel_scales=scheme == "nvfp4",
-        )
-        layout = Layout("bytes")
-        if format == "pack-quantized":
-            layout = _word_layout(layer, outline, self._settings)
-        stored = StoredLayer(format, layout, outline, _take_arrays(layer, layout, outline))
-        if layout.format == "words":
-            stored.shape = layer.take("weight_shape", ["I64", "I32"], (2,))
-        if "weight_zero_point" in layer.untaken:  # Older writers kept a symmetric weight's.
-            stored.zeros.append(layer.take("weight_zero_point", STATIC_TYPES))
+        layer.scale_type = scheme.scale_type or layer.float_type("weight_scale")
+        layer.has_group_index, layer.has_channel_scales = group.act_order, scheme == NVFP4
+        layout = _word_layout(layer, self._settings) if format == "pack-quantized" else BYTES
+        _take_arrays(layer, layout)
+        layer.decoder = partial(_decode, layout)
         if group.inputs:
-            take_inputs(layer, stored, group.inputs)
+            take_inputs(layer, group.inputs)
         if group.outputs:
-            take_outputs(layer, stored, group.outputs)
-        stored.suffix = group.suffix
-        if self._says_sparse and not group.suffix and not self._left_dense.best_match(layer):
-            stored.guess_sparse()
-        return stored
+            take_outputs(layer, group.outputs)
+        if group.suffix:
+            sparsity, is_squared = SUFFIXES[group.suffix]
+            scheme = replace(layer.scheme, sparsity=sparsity, has_squared_relu=is_squared)
+            with located(layer):
+                layer.scheme = scheme.checked()
+        elif self._says_sparse and not self._left_dense.best_match(layer):
+            _guess_sparse(layer)
 
-    def _group_for(self, layer: LayerTensors) -> _Group | None:
+    def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        return [(rows, columns), (rows, 2 * columns)]  # FP4 has two codes in a byte.
+
+    def _group_for(self, layer: StoredLayer) -> _Group | None:
         target = None if self._ignored.best_match(layer) else self._targets.best_match(layer)
         return None if target is None else self._groups[target]
 
 
-def _read_marlin_24(layer: LayerTensors, group: _Group, scheme: str) -> StoredLayer:
-    if not re.fullmatch(r"w[48]a16(-g\d+)?", scheme) or group.act_order or group.inputs:
+def _guess_sparse(layer: StoredLayer) -> None:
+    """The config says 2:4 of the whole model, which may be wrong of this layer."""
+    sparse = replace(layer.scheme, sparsity="weights")
+    with suppress(ValueError):
+        layer.outline._replace(scheme=sparse).packed_bytes("cpu")
+        layer.other_schemes.append(layer.scheme)
+        layer.scheme = sparse
+
+
+def _decode(layout: Layout, layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:
+    if "shape" in arrays and (stored := arrays["shape"].tolist()) != [layer.n, layer.k]:
+        raise ValueError(
+            f"{layer.arrays['shape']}: the config makes it {[layer.n, layer.k]}, got {stored}"
+        )
+    if "group_index" in arrays and (arrays["group_index"] == -1).all():
+        del arrays["group_index"]  # The package writes this as a placeholder.
+    weight = layout.decode(layer, arrays, layer.scheme.dense)
+    try:
+        return with_scheme(weight, layer.scheme)
+    except ValueError:
+        if layer.scheme.dense not in layer.other_schemes:
+            raise
+        layer.surprise = "the config says 2:4, but the weight is not, so it stays dense"
+        return weight
+
+
+def _take_marlin_24(layer: StoredLayer, group: _Group) -> None:
+    scheme, n, k = layer.scheme, layer.n, layer.k
+    held = [Scheme(INTEGERS[bits], group_size=scheme.group_size) for bits in (4, 8)]
+    if scheme not in held or group.act_order or group.inputs:
         raise ValueError(
             f"{layer}: marlin-24 holds symmetric 4- or 8-bit weights alone, by channel or in "
             f"groups without act-order, got {scheme}"
         )
-    n, k = layer.n, layer.k
     if n % 64 or k % 32:
         raise ValueError(f"{layer}: marlin-24 needs N in 64s and K in 32s, got {n} and {k}")
-    groups = -(-k // (describe_scheme("read", scheme).group_size or k))
-    outline = Outline(scheme, n, k, layer.scale_type("scale_packed"))
-    arrays = {
-        "codes": layer.take("weight_packed", ["I32"], (k // 32, n * int(scheme[1]) // 2)),
+    groups = -(-k // (scheme.group_size or k))
+    layer.scheme, layer.decoder = replace(scheme, sparsity="weights"), _decode_marlin_24
+    layer.scale_type = layer.float_type("scale_packed")
+    layer.arrays = {
+        "codes": layer.take("weight_packed", ["I32"], (k // 32, n * scheme.bits // 2)),
         "meta": layer.take("meta", ["I16"], (k // 32, 2 * n)),
         "scales": layer.take("scale_packed", FLOAT_TYPES, (groups, n)),
     }
-    return StoredLayer("marlin-24", Layout("marlin-24"), outline, arrays, suffix="-2of4")
+
+
+def _decode_marlin_24(layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:
+    stored = (arrays[role] for role in ("codes", "meta", "scales"))
+    return from_operands(ops._decode_marlin_24(str(layer.scheme), layer.n, layer.k, *stored))
 
 
 def _group_settings(groups: Settings, name: str) -> Settings:
@@ -216,7 +261,7 @@ def _group_settings(groups: Settings, name: str) -> Settings:
     return Settings(value, f"{groups.place}: {name}")
 
 
-def _parse_group(group: Settings, outer_format: str | None, suffix: str) -> _Group:
+def _parse_group(group: Settings, outer_format: str | None, suffix: str | None) -> _Group:
     format = group.word("format", allowed=_FORMATS, default=outer_format)
     weights = group.section("weights")
     return _Group(
@@ -236,7 +281,7 @@ def _has_act_order(weights: Settings) -> bool:
     return weights.word("actorder", allowed=kinds, default=None) in kinds[:2]
 
 
-def _parse_scheme(weights: Settings) -> str:
+def _parse_scheme(weights: Settings) -> Scheme:
     is_integer = weights.word("type", allowed=("int", "float"), default="int") == "int"
     bits = weights.bits("num_bits", allowed=(2, 3, 4, 8) if is_integer else (4, 8), default=8)
     symmetric = weights.flag("symmetric", default=True)
@@ -247,36 +292,43 @@ def _parse_scheme(weights: Settings) -> str:
     strategy = weights.word("strategy", allowed=_STRATEGIES, default=implied)
 
     if bits == 4 and not is_integer:
-        fp4: dict[object, str] = {("tensor_group", 16): "nvfp4", ("group", 32): "mxfp4"}
+        fp4: dict[object, Scheme] = {("tensor_group", 16): NVFP4, ("group", 32): MXFP4}
         if (strategy, group_size) not in fp4:
             weights.refuse("group_size", "16 with 'tensor_group', or 32 with 'group', for FP4")
         return fp4[strategy, group_size]
     if strategy == "tensor_group":
         weights.refuse("strategy", "another for weights that are not FP4")
-    sharing = "-t" if strategy == "tensor" else ""
+    rows, columns = 0, 0
     if strategy == "group":
-        sharing = f"-g{group_size or weights.refuse('group_size', 'positive for groups')}"
+        columns = group_size or weights.refuse("group_size", "positive for groups")
     if strategy == "block":
-        block = weights.block("block_structure") or weights.refuse("block_structure", "given")
-        sharing = "-b{}x{}".format(*block)
-    return scheme_name(bits if is_integer else "fp8", 0) + sharing + ("" if symmetric else "-zp")
+        rows, columns = weights.block("block_structure") or weights.refuse(
+            "block_structure", "given"
+        )
+    return Scheme(
+        INTEGERS[bits] if is_integer else FP8,
+        group_size=columns,
+        zero_points="none" if symmetric else "integer",
+        per_tensor=strategy == "tensor",
+        block_rows=rows,
+    )
 
 
-def _implied_format(scheme: str, layer: LayerTensors) -> str:
+def _implied_format(scheme: Scheme, layer: StoredLayer) -> str:
     is_packed = "weight_packed" in layer.untaken
     return FP4_FORMATS.get(scheme, "pack-quantized" if is_packed else "naive-quantized")
 
 
-def _word_layout(layer: LayerTensors, outline: Outline, settings: Settings) -> Layout:
+def _word_layout(layer: StoredLayer, settings: Settings) -> Layout:
     """The tensors tell older writers' layouts from today's, or failing that the version does."""
     zero_points = layer.untaken.get("weight_zero_point")
     stream = Layout("words", byte_zero_points=zero_points is not None and zero_points.dtype == "I8")
-    if outline.facts.bits != 3:
+    if layer.scheme.bits != 3:
         return stream
     tens = stream._replace(ten_codes_a_word=True)
     codes = layer.peek("weight_packed")
-    stream_codes, _, stream_zero_points = layer.stored_shapes(stream, outline)
-    tens_codes, _, tens_zero_points = layer.stored_shapes(tens, outline)
+    stream_codes, _, stream_zero_points = stream.shapes(layer, layer.outline)
+    tens_codes, _, tens_zero_points = tens.shapes(layer, layer.outline)
     if codes.shape != tens_codes:
         return stream
     if codes.shape != stream_codes:
@@ -297,28 +349,31 @@ def _word_layout(layer: LayerTensors, outline: Outline, settings: Settings) -> L
     )
 
 
-def _take_arrays(layer: LayerTensors, layout: Layout, outline: Outline) -> dict[str, Header]:
-    codes, scales, zero_points = layer.stored_shapes(layout, outline)
-    if layout.format == "words":
+def _take_arrays(layer: StoredLayer, layout: Layout) -> None:
+    codes, scales, zero_points = layout.shapes(layer, layer.outline)
+    if layout != BYTES:
         suffix, dtype = "weight_packed", "I32"
-    elif outline.scheme in FP4_FORMATS:
+    elif layer.scheme in FP4_FORMATS:
         suffix, dtype = "weight_packed", "U8"
     else:
-        suffix, dtype = "weight", "F8_E4M3" if outline.facts.has_fp8_weights else "I8"
+        suffix, dtype = "weight", "F8_E4M3" if layer.scheme.has_fp8_weights else "I8"
     byte_scales = {torch.float8_e4m3fn: ["F8_E4M3"], torch.float8_e8m0fnu: ["U8", "F8_E8M0"]}
-    scale_types = byte_scales.get(outline.scale_type, [*FLOAT_TYPES])
-    arrays = {
+    scale_types = byte_scales.get(layer.scale_type, [*FLOAT_TYPES])
+    arrays = layer.arrays = {
         "codes": layer.take(suffix, [dtype], codes),
         "scales": layer.take("weight_scale", scale_types, *with_squeezed(scales)),
     }
-    if outline.facts.zero_points == "integer":
-        shared = outline.facts.per_tensor or outline.facts.block_rows > 0
-        in_words = layout.format == "words" and not layout.byte_zero_points and not shared
+    if layer.scheme.zero_points == "integer":
+        shared = layer.scheme.per_tensor or layer.scheme.block_rows > 0
+        in_words = layout != BYTES and not layout.byte_zero_points and not shared
         arrays["zero_points"] = layer.take(
             "weight_zero_point", ["I32" if in_words else "I8"], *with_squeezed(zero_points)
         )
-    if outline.has_group_index or "weight_g_idx" in layer.untaken:
+    if layer.has_group_index or "weight_g_idx" in layer.untaken:
         arrays["group_index"] = layer.take("weight_g_idx", ["I32"], (layer.k,))
-    if outline.has_channel_scales:
+    if layer.has_channel_scales:
         arrays["channel_scales"] = layer.take("weight_global_scale", ["F32"], (1,), ())
-    return arrays
+    if layout != BYTES:
+        arrays["shape"] = layer.take("weight_shape", ["I64", "I32"], (2,))
+    if "weight_zero_point" in layer.untaken:  # Older writers kept a symmetric weight's.
+        layer.zeros.append(layer.take("weight_zero_point", STATIC_TYPES))

@@ -1,35 +1,60 @@
 """Writes compressed-tensors checkpoints, as that package's current release reads them."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._files.errors import located
-from needlefish._formats.common.activations import input_settings, input_tensors
-from needlefish._formats.common.stored import Layout, encode
-from needlefish._formats.common.writer import ANY, SavedLayer, as_pattern, commonest
-from needlefish._formats.compressed_tensors.reader import (
-    FIRST_STREAM_RELEASE,
-    FP4_FORMATS,
-    SUFFIXES_KEY,
+from needlefish._core.quantized_weight import (
+    QuantizedWeight,
 )
+from needlefish._core.scheme import MXFP4, NVFP4, Scheme, Sparsity
+from needlefish._formats.common.activations import input_settings, input_tensors
+from needlefish._formats.common.layout import BYTES, Layout
+from needlefish._formats.common.writer import ANY, SavedLayer, Writer, as_pattern, commonest
+
+FP4_FORMATS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized"}
+FIRST_STREAM_RELEASE = (0, 18, 0)  # From this release on, 3-bit codes are a stream of bits.
+
+# The package has no words for sparse schemes or a squared ReLU, so their codes are stored as dense
+# ones. This key of our own gives each such group a suffix.
+SUFFIXES_KEY = "needlefish_scheme_suffixes"
+# The sparsity that each suffix stands for, and whether it has a squared ReLU.
+SUFFIXES: dict[str, tuple[Sparsity, bool]] = {
+    "2of4": ("weights", False),
+    "a2of4": ("activations", False),
+    "relu2": ("none", True),
+    "2of4-relu2": ("weights", True),
+    "a2of4-relu2": ("activations", True),
+}
 
 _HEADS = ("lm_head", "embed_out")
+_ATTENTION_TARGET = re.compile(r"(attention|attn)\$?$", re.IGNORECASE)
+# What "static" means as the kv_cache_scheme of the method fp8.
+_STATIC_FP8_CACHE = {
+    "num_bits": 8,
+    "type": "float",
+    "strategy": "tensor",
+    "dynamic": False,
+    "symmetric": True,
+}
 
 
-class CompressedTensorsWriter:
+class CompressedTensorsWriter(Writer):
+    states_unapplied = True
+
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
-        groups = []  # Each layer's, as text, so that equal ones can be counted.
+        groups = []  # Each layer's group is kept as text, so that equal ones can be counted.
         targets: dict[str, dict[str, None]] = {}
         for layer in layers:
-            with located(layer.path):
-                if reason := irregularity(layer):
-                    raise ValueError(f"compressed-tensors does not hold {reason}")
-                layer.outline.stored_shapes(Layout(_layout(layer)))
-            groups.append(json.dumps(_group(layer) | {SUFFIXES_KEY: layer.suffix}, sort_keys=True))
+            if reason := irregularity(layer):
+                raise ValueError(f"{layer.path}: compressed-tensors does not hold {reason}")
+            _layout(layer).shapes(layer.path, layer.outline)
+            groups.append(
+                json.dumps(_group(layer) | {SUFFIXES_KEY: suffix_of(layer.scheme)}, sort_keys=True)
+            )
             # Loaders differ in which of the two paths they match.
             targets.setdefault(groups[-1], {}).update({layer.path: None, layer.module_path: None})
         usual = commonest(groups)
@@ -41,9 +66,9 @@ class CompressedTensorsWriter:
             for number, (group, paths) in enumerate(targets.items())
         }
         # The package refuses keys that it does not know in a group, but not beside the groups.
-        suffixes = {name: group.pop(SUFFIXES_KEY)[1:] for name, group in config_groups.items()}
+        suffixes = {name: group.pop(SUFFIXES_KEY) for name, group in config_groups.items()}
         formats = {group["format"] for group in config_groups.values()}
-        self.config: dict[str, Any] = {
+        self.config = {
             "quant_method": "compressed-tensors",
             "version": ".".join(map(str, FIRST_STREAM_RELEASE)),  # It names the 3-bit layout.
             "quantization_status": "compressed",
@@ -56,85 +81,109 @@ class CompressedTensorsWriter:
 
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         layout = _layout(layer)
-        arrays = encode(weight, layout)
+        arrays = layout.encode(weight)
         codes = arrays["codes"]
         tensors = {"weight_scale": arrays["scales"]}
         if "zero_points" in arrays:
             tensors["weight_zero_point"] = arrays["zero_points"]
-        if layer.facts.per_tensor:
+        if layer.scheme.per_tensor:
             tensors = {suffix: tensor.flatten() for suffix, tensor in tensors.items()}
 
-        if layout == "words":
+        if layout != BYTES:
             tensors["weight_packed"] = codes
             tensors["weight_shape"] = torch.tensor(weight.shape, device="cpu")
-        elif weight.scheme in FP4_FORMATS:
+        elif layer.scheme in FP4_FORMATS:
             tensors["weight_packed"] = codes.view(torch.uint8)
         else:
-            tensors["weight"] = codes if layer.facts.is_integer else codes.view(torch.float8_e4m3fn)
-        if weight.scheme == "nvfp4":
+            tensors["weight"] = (
+                codes if layer.scheme.is_integer else codes.view(torch.float8_e4m3fn)
+            )
+        if layer.scheme == NVFP4:
             one = torch.ones(1, dtype=torch.float32, device="cpu")
             tensors["weight_global_scale"] = arrays.get("channel_scales", one).flatten()
-        if weight.scheme == "mxfp4":
+        if layer.scheme == MXFP4:
             tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
         return tensors | input_tensors(arrays)
+
+    def bar_vllm(self, key: str) -> None:
+        """Adds a group with no weights and no layers."""
+        self.config["config_groups"][key] = {"targets": ["re:$"]}
+
+    def adopt(self, settings: dict[str, Any], groups: dict[str, Any]) -> None:
+        if settings.get("kv_cache_scheme") == "static":
+            settings["kv_cache_scheme"] = _STATIC_FP8_CACHE
+        attention = [name for name, group in groups.items() if _targets_attention(group)]
+        settings["config_groups"] = settings["config_groups"] | {
+            f"attention_{number}": groups.pop(name) for number, name in enumerate(attention)
+        }
+
+
+def suffix_of(scheme: Scheme) -> str | None:
+    meaning = (scheme.sparsity, scheme.has_squared_relu)
+    return next((suffix for suffix in SUFFIXES if SUFFIXES[suffix] == meaning), None)
 
 
 def irregularity(layer: SavedLayer) -> str | None:
     """What this layer has that the package refuses, and that another format may hold."""
     if layer.outline.has_group_index:
         return "act-order (a group_index)"
-    weight_group_size = 0 if layer.facts.block_rows else layer.group_size
-    for size in (weight_group_size, layer.facts.activation_group_size):
+    weight_group_size = 0 if layer.scheme.block_rows else layer.scheme.group_size
+    for size in (weight_group_size, layer.scheme.activation_group_size):
         if size and layer.outline.k % size:
             return f"a group size that does not divide K, got {size} and {layer.outline.k}"
     return None
+
+
+def _targets_attention(group: Any) -> bool:
+    targets = group.get("targets") if isinstance(group, Mapping) else None
+    return bool(targets) and all(_ATTENTION_TARGET.search(str(each)) for each in targets or ())
 
 
 def _target(path: str) -> str:
     return f"re:{as_pattern(path)}" if ANY in path else path
 
 
-def _layout(layer: SavedLayer) -> str:
-    return "words" if _format(layer) == "pack-quantized" else "bytes"
+def _layout(layer: SavedLayer) -> Layout:
+    return Layout("words") if _format(layer) == "pack-quantized" else BYTES
 
 
 def _format(layer: SavedLayer) -> str:
-    """The one that the package would choose."""
-    if layer.outline.scheme in FP4_FORMATS:
-        return FP4_FORMATS[layer.outline.scheme]
+    """The format that the package would choose."""
+    if layer.scheme in FP4_FORMATS:
+        return FP4_FORMATS[layer.scheme]
     inputs = _activations(layer).get("input_activations")
     element = None if inputs is None else (inputs.get("type", "int"), inputs.get("num_bits", 8))
-    if not layer.facts.is_integer:
+    if not layer.scheme.is_integer:
         return "float-quantized" if element == ("float", 8) else "naive-quantized"
     if layer.is_unpacked:
         return "int-quantized"
-    return "int-quantized" if element == ("int", 8) and layer.facts.bits == 8 else "pack-quantized"
+    return "int-quantized" if element == ("int", 8) and layer.scheme.bits == 8 else "pack-quantized"
 
 
 def _group(layer: SavedLayer) -> dict[str, Any]:
     weights: dict[str, Any] = {
-        "num_bits": layer.facts.bits,
-        "type": "int" if layer.facts.is_integer else "float",
-        "symmetric": layer.symmetric,
+        "num_bits": layer.scheme.bits,
+        "type": "int" if layer.scheme.is_integer else "float",
+        "symmetric": not layer.scheme.has_zero_points,
         "dynamic": False,
-        "strategy": "tensor" if layer.facts.per_tensor else "channel",
+        "strategy": "tensor" if layer.scheme.per_tensor else "channel",
     }
-    if layer.facts.block_rows:
+    if layer.scheme.block_rows:
         weights |= {
             "strategy": "block",
-            "block_structure": [layer.facts.block_rows, layer.group_size],
+            "block_structure": [layer.scheme.block_rows, layer.scheme.group_size],
         }
-    elif layer.group_size:
-        weights |= {"strategy": "group", "group_size": layer.group_size}
-    if layer.outline.scheme == "nvfp4":
+    elif layer.scheme.group_size:
+        weights |= {"strategy": "group", "group_size": layer.scheme.group_size}
+    if layer.scheme == NVFP4:
         weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-    if layer.outline.scheme == "mxfp4":
+    if layer.scheme == MXFP4:
         weights |= {"scale_dtype": "torch.uint8"}
     return {"format": _format(layer), "weights": weights, **_activations(layer)}
 
 
 def _activations(layer: SavedLayer) -> dict[str, Any]:
     settings = {f"{side}_activations": kept["settings"] for side, kept in layer.unapplied.items()}
-    if layer.facts.quantizes_activations:
-        settings["input_activations"] = input_settings(layer)
+    if layer.scheme.quantizes_activations:
+        settings["input_activations"] = input_settings(layer.scheme)
     return settings

@@ -1,4 +1,4 @@
-"""Gives a model's `Experts` the names and the form that they have in a checkpoint."""
+"""Takes a model's packed weights apart into the layers that a checkpoint stores."""
 
 import copy
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from needlefish._core.experts import Experts
-from needlefish._core.packed_weight import PackedExperts
+from needlefish._core.packed_weight import PackedWeight, unpack_parts
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._core.slicing import concatenate
 from needlefish._files.errors import located
@@ -30,42 +30,51 @@ from needlefish._transformers import loading
 
 
 @dataclass(frozen=True)
-class SavedStack:
-    weight: PackedExperts  # [E, N, K]
+class SavedWeight:
+    """The weight of a linear layer, or a stack: one projection of all of a module's experts.
+
+    A linear layer counts as a single expert with one stored layer.
+    """
+
+    weight: PackedWeight
     module_path: str
-    name: str  # GATE_UP or DOWN.
-    form: Form  # Of the float module, which a loader will expect.
-    layer_names: tuple[str, ...]
-    unapplied: list[list[dict[str, Unapplied]]]  # Of each stored layer of each expert, or empty.
+    unapplied: list[list[dict[str, Unapplied]]]  # For each stored layer of each expert, or empty.
+    # Only a stack has these.
+    name: str = "weight"  # GATE_UP or DOWN.
+    form: Form | None = None  # The form of the float module, which a loader will expect.
+    layer_names: tuple[str, ...] = ()
 
     def layers(self, first_name: str) -> list[SavedLayer]:
-        """One for each of `layer_names`, which stands for all experts."""
-        path = first_name.removesuffix(f".0.{self.layer_names[0]}.weight")
-        merged: dict[str, SavedLayer] = {}
-        for expert in range(len(self.weight)):
-            for part, (name, weight) in enumerate(self._parts(expert)):
-                paths = (f"{path}.{ANY}.{name}", f"{self.module_path}.{ANY}.{name}")
-                layer = SavedLayer.of(*paths, weight, self._unapplied(expert, part))
-                known = merged.get(name, layer)
-                merged[name] = replace(
-                    layer if layer.outline.has_group_index else known,
-                    has_zero_point_0=layer.has_zero_point_0 or known.has_zero_point_0,
-                    divisors=(known.divisors if name in merged else ()) + layer.divisors,
-                )
+        """The layers that will be stored. In a stack, each stands for that of every expert."""
+        path, endings = first_name.removesuffix(".weight"), [""]
+        if self.form:
+            path = path.removesuffix(f".0.{self.layer_names[0]}")
+            endings = [f".{ANY}.{name}" for name in self.layer_names]
+        if self.weight.is_meta:
+            raise ValueError(f"{path}: must hold data, got a weight on the meta device")
+        merged: dict[int, SavedLayer] = {}
+        for _, part, weight, unapplied in self._parts():
+            paths = (path + endings[part], self.module_path + endings[part])
+            layer = SavedLayer.of(*paths, weight, unapplied)
+            known = merged.get(part, layer)
+            merged[part] = replace(
+                layer if layer.outline.has_group_index else known,
+                has_zero_point_0=layer.has_zero_point_0 or known.has_zero_point_0,
+                divisors=(known.divisors if part in merged else ()) + layer.divisors,
+            )
         return list(merged.values())
 
     def per_expert(self, layers: list[SavedLayer]) -> Iterator[tuple[SavedLayer, QuantizedWeight]]:
-        for expert in range(len(self.weight)):
-            for part, (_, weight) in enumerate(self._parts(expert)):
-                layer, own = layers[part], self._unapplied(expert, part)
-                unapplied = {side: own[side] for side in layer.unapplied}
-                path = layer.path.replace(ANY, str(expert))
-                yield replace(layer, path=path, unapplied=unapplied), weight
+        for expert, part, weight, own in self._parts():
+            layer = layers[part]
+            unapplied = {side: own[side] for side in layer.unapplied}
+            path = layer.path.replace(ANY, str(expert))
+            yield replace(layer, path=path, unapplied=unapplied), weight
 
     def fused(self, layer: SavedLayer, writer: Writer) -> dict[str, Tensor]:
+        assert self.form is not None
         arrays = defaultdict(list)
-        for expert in range(len(self.weight)):
-            weight = self.weight[expert].unpack()
+        for weight in unpack_parts(self.weight):
             if self.name == GATE_UP and not self.form.is_interleaved:
                 weight = concatenate([weight[0::2], weight[1::2]])
             for suffix, array in writer.tensors(layer, weight).items():
@@ -73,19 +82,21 @@ class SavedStack:
         path = layer.path.partition(f".{ANY}")[0]
         return {f"{path}.{self.name}_{s}": torch.stack(each) for s, each in arrays.items()}
 
-    def _parts(self, expert: int) -> Iterator[tuple[str, QuantizedWeight]]:
-        weight = self.weight[expert].unpack()
-        parts = self.form._replace(is_interleaved=True).parts(self.name, weight)
-        return zip(self.layer_names, parts, strict=True)
-
-    def _unapplied(self, expert: int, part: int) -> dict[str, Unapplied]:
-        if not self.unapplied:
-            return {}
-        layers = self.unapplied[expert]
-        return layers[part % len(layers)]  # A fused gate and up have one.
+    def _parts(self) -> Iterator[tuple[int, int, QuantizedWeight, dict[str, Unapplied]]]:
+        """Each stored layer's expert, its place in that expert, its weight and what it keeps."""
+        form = self.form and self.form._replace(is_interleaved=True)
+        for expert, whole in enumerate(unpack_parts(self.weight)):
+            kept = self.unapplied[expert] if self.unapplied else [{}]
+            for part, weight in enumerate(form.parts(self.name, whole) if form else [whole]):
+                yield expert, part, weight, kept[part % len(kept)]  # A fused gate and up have one.
 
 
-def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, SavedStack]:
+def linear_weight(model: PreTrainedModel, key: str, weight: PackedWeight) -> SavedWeight:
+    path = key.removesuffix(".weight")
+    return SavedWeight(weight, path, [[vars(model.get_submodule(path)).get("_unapplied", {})]])
+
+
+def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, SavedWeight]:
     """Gives each stack in `state` the key of its first stored layer, and returns them by that.
 
     Transformers can rename such a key as the checkpoint has it. Biases get the float module's keys.
@@ -107,7 +118,7 @@ def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, 
             state[key] = state.pop(f"{path}.{attribute}")
             unapplied = vars(module).get("_unapplied", {}).get(name, [])
             weight = getattr(module, attribute)
-            stacks[key] = SavedStack(weight, path, name, form, layer_names, unapplied)
+            stacks[key] = SavedWeight(weight, path, unapplied, name, form, layer_names)
             if (bias := state.pop(f"{path}.{attribute}_bias", None)) is not None:
                 if name == GATE_UP:
                     bias = bias[:, form.row_order(bias.shape[1]).argsort()]
