@@ -13,8 +13,8 @@ namespace needlefish::kernels {
 template <Quantizer kQuantizer>
 class RowQuantizer {
   static constexpr TokenCode kCode = kQuantizer.code;
-  static constexpr bool kHasZeroPoints = kQuantizer.parameters == TokenTerms::kScaleAndZeroPoint;
-  static constexpr bool kHasGroups = kQuantizer.parameters == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kHasZeroPoints = kQuantizer.terms == TokenTerms::kScaleAndZeroPoint;
+  static constexpr bool kHasGroups = kQuantizer.terms == TokenTerms::kScaleForEachRecord;
   static constexpr bool kCompresses = kQuantizer.pruning == Pruning::kCompresses;
   static constexpr int kGroupLanes = kRecordInputs / kPrepareVector;
 
