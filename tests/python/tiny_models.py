@@ -34,7 +34,8 @@ _SIZES = {
     r"first_k_dense_replace|num_dense_layers": 1,
     r"(\w+_)?(intermediate_size\w*|ffn_dim|ffn_hidden_size)|d_ff|d_inner|mlp_dim|dff": 128,
     r"(\w+_)?(hidden_size|embed_dim|embedding_size)|d_model|n_embd|dim|emb_dim|lru_width": 64,
-    r"word_embed_proj_dim|\w+_lora_rank": 64,
+    r"word_embed_proj_dim|\w+_lora_rank|projection_size": 64,
+    r"vision_output_dim|projector_(input|output)_dim": 64,
 }
 # Default configs leave these open, though their models need them.
 _NEEDED = {"head_dim", "num_experts_per_tok", "n_routed_experts", "vocab_size"}
@@ -51,6 +52,7 @@ _BY_ARCHITECTURE = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
@@ -60,6 +62,8 @@ _BY_ARCHITECTURE = {
     "mistral4": {"head_dim": 32},
     "mobilebert": {"intra_bottleneck_size": 64, "embedding_size": 32},
     "mamba2": {"num_heads": 8},
+    "nemotron": {"num_key_value_heads": 4},
+    "swin": {"depths": [2, 2], "num_heads": [2, 4], "image_size": 56},
     "wavlm": {"conv_dim": [32] * 7},
 }
 _DEPTH = re.compile(r"num_(hidden_|(en|de)coder_)?layers|n_layers?|(en|de)coder_layers|depth")
@@ -92,11 +96,21 @@ def _shrunk(settings, depth):
     return result
 
 
+def _with_rope_sections(settings, sections):
+    """Multimodal models have default ones in their code, which suit only their own heads."""
+    text = settings.get("text_config") or settings
+    if isinstance(rope := text.get("rope_parameters"), dict):
+        text["rope_parameters"] = rope | {"mrope_section": sections}
+    return settings
+
+
 def _configs(kind):
     """Guesses, of which the first that runs is used."""
     default = transformers.AutoConfig.for_model(kind).to_dict()
     for depth in (2, 6):
         yield _shrunk(default, depth) | _BY_ARCHITECTURE.get(kind, {})
+    for sections in ([2, 3, 3], [2, 1, 1]):
+        yield _with_rope_sections(_shrunk(default, 2), sections)
     # Only the depth is cut.
     yield {k: 2 if _DEPTH.fullmatch(k) and type(v) is int else v for k, v in default.items()}
 
