@@ -24,6 +24,7 @@ from needlefish.compat import marlin, torchao
 
 LISTING = Path(__file__).parent / "data" / "public_names.txt"
 HEADERS = Path(__file__).parents[2] / "include" / "needlefish"
+BRACES = r"{(?:[^{}]|{(?:[^{}]|{[^{}]*})*})*}"  # They nest up to three deep.
 
 
 def signature(function):
@@ -107,9 +108,9 @@ def cpp_declarations():
     """Each on one line, without comments or the bodies of functions."""
     for header in sorted(HEADERS.glob("*.h")):
         text = re.sub(r"(?m)^(#|namespace |}  // namespace).*|//.*", "", header.read_text("utf-8"))
-        text = re.sub(r"(\)(?: const)?) {[^{}]*}", r"\1;", " ".join(text.split()))
-        # Up to a semicolon outside braces, which nest two deep.
-        for declaration in re.findall(r"(?:[^;{}]|{(?:[^{}]|{[^{}]*})*})+;", text):
+        text = re.sub(rf" = \[\] {BRACES}\(\)", "", " ".join(text.split()))  # A computed constant.
+        text = re.sub(rf"(\)(?: const)?) {BRACES}", r"\1;", text)
+        for declaration in re.findall(rf"(?:[^;{{}}]|{BRACES})+;", text):
             yield f"{header.name}: {declaration.strip()}"
 
 
