@@ -24,6 +24,7 @@ add_library(needlefish_torch MODULE
   linear.cpp
   marlin_orders.cpp
   pack.cpp
+  schemes.cpp
   weights.cpp)
 # The installed library needs no search path: importing torch has already loaded libtorch_cpu.
 target_link_libraries(needlefish_torch PRIVATE
