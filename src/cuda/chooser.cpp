@@ -123,8 +123,11 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
     const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
     columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
   }
-  const layout::TileGrid grid = layout::make_tile_grid(
+  layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
+  grid.shares_bands = can_share_strips(tiling, problem.operands) && token_tiles == 1 &&
+                      grid.wide_columns > 0 &&
+                      2 * grid.wide_columns <= std::min(grid.columns, problem.multiprocessors);
   const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.sharers);
   // With experts, a block beyond the last tile clears the rows that none of them takes.
   const std::int64_t tiles =

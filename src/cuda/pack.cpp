@@ -1,6 +1,8 @@
 // Between the plain form of a weight and the GPU's records, on the host.
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include "core/errors.h"
@@ -36,8 +38,9 @@ ColumnPlan stored_plan(const PackedView& packed, const Sections& sections) {
                                     layout.info.k)};
 }
 
-void pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int64_t strip,
-                std::byte* packed) {
+// The result is the strip's own traits.
+layout::u32 pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int64_t strip,
+                       std::byte* packed) {
   const Sections& sections = geometry.sections;
   std::fill_n(packed + sections.record_offset(strip, 0), sections.record_offset(1, 0),
               std::byte{0});
@@ -47,9 +50,13 @@ void pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int6
     if (row % 2 == 0) pack_codes(weight, geometry, row, packed);
     if (row < weight.info.n) traits &= pack_scales(weight, geometry, row, packed);
   }
-  if (sections.has_traits()) {
-    std::memcpy(packed + sections.strip_traits + strip * sizeof traits, &traits, sizeof traits);
-  }
+  return traits;
+}
+
+void pack_traits(std::vector<layout::u32> traits, const Sections& sections, std::byte* packed) {
+  const layout::u32 common = std::reduce(traits.begin(), traits.end(), ~0U, std::bit_and());
+  for (layout::u32& own : traits) own &= common | layout::kFoldsClosely;
+  std::ranges::copy(std::as_bytes(std::span(traits)), packed + sections.strip_traits);
 }
 
 }  // namespace
@@ -72,11 +79,13 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
     std::ranges::copy(std::as_bytes(std::span(geometry.plan.slot_group)),
                       packed.data() + sections.slot_groups);
   }
+  std::vector<layout::u32> traits(sections.strips);
   run_parallel(parallel_for, sections.strips, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t strip = begin; strip < end; ++strip) {
-      pack_strip(weight, geometry, strip, packed.data());
+      traits[strip] = pack_strip(weight, geometry, strip, packed.data());
     }
   });
+  if (sections.has_traits()) pack_traits(std::move(traits), sections, packed.data());
 }
 
 double folding_share(const PackedView& packed) {

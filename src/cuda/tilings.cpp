@@ -95,9 +95,6 @@ constexpr std::array kPortableFamilies{
     Family{MainLoop::kMma,     16,  64,   4,    2,     1,      1,     3},
     Family{MainLoop::kMma,     64,  64,   2,    2,     1,      1,     3,     2},
     Family{MainLoop::kMma,     96, 128,   4,    1,     1,      1,     3,     2},
-};
-
-constexpr std::array kPortableByteFamilies{
     Family{MainLoop::kMma,    128, 128,   2,    1,     1,      1,     3,     4},
 };
 // clang-format on
@@ -114,7 +111,7 @@ struct Catalogue {
 
 constexpr Catalogue kHopper{kHopperTokens, kHopperFamilies, kHopperByteFamilies,
                             kHopperSwappedFamilies};
-constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies, kPortableByteFamilies};
+constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies};
 
 // Sums can be scaled after any step of mma.sync, but wgmma must drain for it.
 bool can_scale_sums(const Tiling& tiling, layout::RecordFormat format) {

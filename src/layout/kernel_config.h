@@ -123,6 +123,14 @@ constexpr bool is_persistent(Tiling tiling) {
   return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
 }
 
+// Two blocks can share a strip, each with half of its tokens. Both then decode it, so that pays
+// only where multiplying takes far longer than decoding.
+constexpr bool can_share_strips(Tiling tiling, Operands operands) {
+  return is_persistent(tiling) && operands.token_terms == TokenTerms::kNone &&
+         !operands.is_grouped && !is_foreign(operands.format) && !operands.format.is_sparse &&
+         tiling.width > 2 && tiling.tokens >= 96 && tiling.tokens % 32 == 0;
+}
+
 // In these kernels wgmma's A is sparse and needs no decoding, and no product needs a scale before
 // the epilogue.
 constexpr bool has_sparse_tiles(Tiling tiling, Operands operands) {
@@ -198,6 +206,13 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
 // for so many tokens.
 constexpr int slab_warps(Tiling tiling, Operands operands) {
   return may_scale_sums(scaling_of(tiling, operands)) ? 1 : smaller(tiling.token_warps, 2);
+}
+
+// Sparse wgmmas are so short that promoting takes much of the time, unless it overlaps them. Dense
+// ones gain nothing from turns.
+constexpr bool takes_turns(Tiling tiling, Operands operands) {
+  return takes_stage_pairs(tiling, operands) && !tiling.swaps &&
+         scaling_of(tiling, operands) == Scaling::kOnSums;
 }
 
 // A thread has this many registers if the wgmma loop's consumers get no more than the producer.

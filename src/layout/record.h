@@ -187,7 +187,8 @@ constexpr bool can_fold(RecordFormat format) {
 
 // What packing has found out about all of a strip's scales, as bits of a word. A kernel takes a
 // quicker road for a strip that has the trait, and a road that is right for any scales otherwise.
-inline constexpr u32 kFoldsClosely = 1;     // No weight moves by a quarter of its group's step.
+inline constexpr u32 kFoldsClosely = 1;  // No weight moves by a quarter of its group's step.
+// A strip has the next two only if all of the weight's strips do, so that a kernel need look once.
 inline constexpr u32 kScalesAlternate = 2;  // Even channels share their scales, as do odd ones.
 inline constexpr u32 kScalesAreShared = 4;  // All channels share their scales.
 

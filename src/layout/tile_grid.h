@@ -6,12 +6,17 @@
 
 namespace needlefish::layout {
 
+// A tile may share its last or its first band with its neighbour. It then takes the first or the
+// second half of that band's tokens.
+enum class SharedBand : u8 { kNone, kLast, kFirst };
+
 // A tile is a block of the output. Its channels are counted in bands, the narrowest tile that a
 // main loop can take.
 struct Tile {
   int token_tile;
   int first_band;
   int width;  // The width counts bands.
+  SharedBand shared = SharedBand::kNone;
 };
 
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
@@ -28,7 +33,8 @@ struct TileGrid {
   int wide_tiles;
   Divisor by_wide_columns;
   Divisor by_narrow_columns;
-  Divisor by_last_rows;  // This divides by the token tiles of the last, partial group.
+  Divisor by_last_rows;       // This divides by the token tiles of the last, partial group.
+  bool shares_bands = false;  // See tile_sharing_bands().
 };
 
 constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
@@ -69,6 +75,15 @@ constexpr Tile tile_at(const TileGrid& grid, int index) {
     column = static_cast<int>(place) + (wide ? 0 : grid.wide_columns);
   }
   return tile_in(grid, token_tile, column);
+}
+
+// With one run of tokens and few wide columns, some blocks would end a whole band after the rest.
+// This grid makes twice as many columns wide, and has each two of them share a band.
+constexpr Tile tile_sharing_bands(const TileGrid& grid, int column) {
+  const int first_band = column * grid.narrow_width + smaller(column / 2, grid.wide_columns);
+  if (column >= 2 * grid.wide_columns) return {0, first_band, grid.narrow_width};
+  const SharedBand shared = column % 2 == 0 ? SharedBand::kLast : SharedBand::kFirst;
+  return {0, first_band, grid.narrow_width + 1, shared};
 }
 
 struct RecordRange {

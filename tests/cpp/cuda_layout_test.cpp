@@ -256,19 +256,39 @@ TEST(GpuLayout, AStripFoldsOnlyIfNoWeightMovesByAQuarterOfItsStep) {
   }
 }
 
-TEST(GpuLayout, AStripSaysWhetherItsChannelsShareTheirScales) {
-  QuantizedWeight weight = random_weight("wfp8afp8-g128-ag128", 200, 256, FloatType::kFloat32);
-  for (std::int64_t index = 0; index < 400; ++index) {
-    const std::int64_t row = index / 2;
-    const bool differs = (row / 64 == 1 && row % 2 == 1) || index == 2 * 191 + 1;
-    store_float(weight.scales.data(), FloatType::kFloat32, index, differs ? 3 : 1 + index % 2);
+TEST(GpuLayout, EveryStripSaysWhetherAllStripsShareTheirScales) {
+  const auto traits_if = [](auto differs) {
+    QuantizedWeight weight = random_weight("wfp8afp8-g128-ag128", 200, 256, FloatType::kFloat32);
+    for (int row = 0; row < 200; ++row) {
+      const int strip = row / 64;
+      store_float(weight.scales.data(), FloatType::kFloat32, 2L * row, static_cast<float>(strip));
+      store_float(weight.scales.data(), FloatType::kFloat32, 2L * row + 1, differs(row) ? 9 : 5);
+    }
+    const PackedForGpu packed(weight);
+    EXPECT_EQ(traits_of(packed, 0), traits_of(packed, 3));
+    return traits_of(packed, 0);
+  };
+  EXPECT_EQ(traits_if([](int) { return false; }),
+            layout::kScalesAreShared | layout::kScalesAlternate);
+  EXPECT_EQ(traits_if([](int row) { return row / 64 == 1 && row % 2 == 1; }),
+            layout::kScalesAlternate);
+  EXPECT_EQ(traits_if([](int row) { return row == 191; }), 0);
+}
+
+TEST(GpuLayout, TilesThatShareBandsCoverEachHalfOnce) {
+  using enum layout::SharedBand;
+  const layout::TileGrid grid = layout::make_tile_grid(1, 448, 132);
+  std::vector<std::array<int, 2>> visits(448);
+  for (int index = 0; index < grid.tiles; ++index) {
+    const layout::Tile tile = tile_sharing_bands(grid, index);
+    EXPECT_EQ(tile.width, tile.shared == kNone ? 3 : 4);
+    for (int i = 0; i < tile.width; ++i) {
+      auto& halves = visits.at(tile.first_band + i);
+      if (tile.shared != kFirst || i > 0) ++halves[0];
+      if (tile.shared != kLast || i < tile.width - 1) ++halves[1];
+    }
   }
-  const PackedForGpu packed(weight);
-  constexpr layout::u32 kBoth = layout::kScalesAreShared | layout::kScalesAlternate;
-  EXPECT_EQ(traits_of(packed, 0), kBoth);
-  EXPECT_EQ(traits_of(packed, 1), layout::kScalesAlternate);
-  EXPECT_EQ(traits_of(packed, 2), 0);
-  EXPECT_EQ(traits_of(packed, 3), kBoth);  // Rows beyond N do not count.
+  EXPECT_EQ(std::ranges::count(visits, std::array{1, 1}), 448);
 }
 
 TEST(GpuLayout, CommonSchemesReachTheEightBitTensorCores) {

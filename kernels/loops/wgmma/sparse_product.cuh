@@ -62,6 +62,7 @@ class SparseProduct {
       records[i] = locate(ring);
       empty[i] = ring.empty();
     }
+    ring.turns.wait();
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 2 * kStages; ++step) {
@@ -70,6 +71,7 @@ class SparseProduct {
                          b + step % 2 * kBStep, /*accumulates=*/!kPromotes || step > 0);
     }
     wgmma_commit();
+    ring.turns.pass();
     wgmma_wait<0>();
     pin(products);
 #pragma unroll

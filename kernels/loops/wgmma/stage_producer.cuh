@@ -11,13 +11,16 @@ namespace needlefish::kernels {
 
 // BlockWork gives a block its tiles, and its range of each strip's records. Blocks that multicast
 // their weights take one tile of the grid together, each with its own run of the tokens.
-template <Tiling kTiling>
+template <Operands kOperands, Tiling kTiling>
 struct BlockWork {
   NEEDLEFISH_DEVICE static int first_tile() { return blockIdx.x / cluster_blocks(kTiling); }
   NEEDLEFISH_DEVICE static int tile_step() { return gridDim.x / kTiling.sharers; }
   NEEDLEFISH_DEVICE static int multicast_rank() { return blockIdx.x % kTiling.sharers; }
 
   NEEDLEFISH_DEVICE static Tile tile(const LinearArguments& args, int index) {
+    if (can_share_strips(kTiling, kOperands) && args.grid.shares_bands) {
+      return tile_sharing_bands(args.grid, index);
+    }
     Tile tile = tile_at(args.grid, index);
     tile.token_tile = tile.token_tile * kTiling.sharers + multicast_rank();
     return tile;
@@ -60,7 +63,7 @@ class StageProducer {
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
 
   using Ring = StageRing<kOperands, kTiling>;
-  using Work = BlockWork<kTiling>;
+  using Work = BlockWork<kOperands, kTiling>;
   using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Weights = Source<kOperands>;
   using Maps = typename Weights::Maps;

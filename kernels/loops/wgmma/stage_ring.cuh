@@ -1,6 +1,7 @@
 // A position in the ring of shared-memory stages between the producer and the consumers.
 #pragma once
 
+#include "kernels/loops/wgmma/turns.cuh"
 #include "kernels/ptx/sync.cuh"
 #include "layout/shared_plan.h"
 
@@ -107,6 +108,8 @@ class StageRing {
       parity_ ^= 1;
     }
   }
+
+  Turns<takes_turns(kTiling, kOperands)> turns;
 
  private:
   SharedAddress base_;

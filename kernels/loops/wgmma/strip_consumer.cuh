@@ -21,7 +21,7 @@ class StripConsumer {
   using Weights = Decoder<kOperands, kScaling>;
   using Accumulator = AccumulatorChunk<kOperands, kScaling>;
   using Ring = StageRing<kOperands, kTiling>;
-  using Work = BlockWork<kTiling>;
+  using Work = BlockWork<kOperands, kTiling>;
   using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Staged = StagedOutput<kOperands, kTiling>;
   using Reduction = SplitKReduction<kOperands, kTiling>;
@@ -50,9 +50,20 @@ class StripConsumer {
     const Staged staged(position.strip, position.slab);
     Ring ring(uniform(shared_base()));
     for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Coordinates tile(args, Work::tile(args, index));
+      const Tile found = Work::tile(args, index);
+      const Coordinates tile(args, found);
       // Later tiles are no wider, so this warp has finished.
       if (position.strip >= tile.width) break;
+      if constexpr (can_share_strips(kTiling, kOperands)) {
+        const bool is_first = found.shared == SharedBand::kFirst;
+        if (found.shared != SharedBand::kNone &&
+            position.strip == (is_first ? 0 : tile.width - 1)) {
+          WarpPosition half = position;
+          half.token = is_first ? kTiling.tokens / 2 : 0;
+          consume_tile<kChunks / 2>(args, y_map, tile, staged, ring, half);
+          continue;
+        }
+      }
       consume_tile(args, y_map, tile, staged, ring, position);
     }
     if constexpr (kStagesOutput) staged.finish();
@@ -71,11 +82,12 @@ class StripConsumer {
     });
   }
 
+  template <int kCount = kChunks>
   NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
                                              const Coordinates& tile, const Staged& staged,
                                              Ring& ring, WarpPosition position) {
-    const OutputOrigin origin{tile.token, tile.end, slab_channel(tile.first_band, position),
-                              tile.begin};
+    const OutputOrigin origin{tile.token + position.token, tile.end,
+                              slab_channel(tile.first_band, position), tile.begin};
     const int channel = origin.channel + lane_channel(lane_index());
     ChannelParameters<kOperands, kScaling> parameters;
     // A loop with two roads has no registers to spare for the epilogue's parameters.
@@ -90,8 +102,10 @@ class StripConsumer {
     Weights weights;
     weights.start(args, channel, tile.expert);
 
-    Accumulator accumulators[kChunks] = {};
+    Accumulator accumulators[kCount] = {};
+    ring.turns.start(position.strip, tile.width);
     multiply(accumulators, weights, ring, args.strip_records, position);
+    ring.turns.finish();
 
     if constexpr (!kHoldsParameters) parameters.load(args, channel, tile.expert);
     parameters.arrive();
@@ -100,23 +114,23 @@ class StripConsumer {
       return parameters.apply(accumulators[i], tokens.of_chunk(i));
     };
     if constexpr (kStagesOutput) {  // A staged store begins and ends with a barrier of its own.
-      store_staged(staged, y_map, origin, position, values);
+      store_staged<kCount>(staged, y_map, origin, position, values);
     } else {
       if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
-      store_values<kOperands, kChunks>(args, origin, values);
+      store_values<kOperands, kCount>(args, origin, values);
       if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
     }
   }
 
-  template <class GetChunk>
+  template <int kCount, class GetChunk>
   NEEDLEFISH_DEVICE static void store_staged(const Staged& staged, const TensorMap& y_map,
                                              OutputOrigin origin, WarpPosition position,
                                              GetChunk chunk) {
     constexpr int kBoxChunks = kTiling.staged_tokens / kChunkTokens;
-    static_assert(kChunks % kBoxChunks == 0);
+    static_assert(kCount % kBoxChunks == 0);
     const int channel = position.slab * kSlabChannels + lane_channel(lane_index());
 #pragma unroll
-    for (int first = 0; first < kChunks; first += kBoxChunks) {
+    for (int first = 0; first < kCount; first += kBoxChunks) {
       staged.store(y_map, origin.token + first * kChunkTokens,
                    origin.channel - position.slab * kSlabChannels, [&](SharedAddress box) {
 #pragma unroll
@@ -157,11 +171,12 @@ class StripConsumer {
     reduction.add_and_store(args, tile, warp);
   }
 
-  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kChunks], Weights& weights,
+  template <int kCount>
+  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kCount], Weights& weights,
                                          Ring& ring, int stages, WarpPosition position) {
     if constexpr (kScaling != Scaling::kByStrip) {
-      StripProduct<kOperands, kTiling, kScaling>::multiply(accumulators, weights, ring, stages,
-                                                           position);
+      StripProduct<kOperands, kTiling, kScaling, kCount>::multiply(accumulators, weights, ring,
+                                                                   stages, position);
       Source<kOperands>::order_channels(accumulators);
     } else if (weights.folds()) {
       ChunkOf<int> whole[kChunks] = {};

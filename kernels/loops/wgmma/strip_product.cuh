@@ -15,13 +15,16 @@ struct WarpPosition {
   int strip;
   int slice;
   int slab;
+  int token = 0;  // A warp that has only half of the tile's tokens starts at this one.
 };
 
-template <Operands kOperands, Tiling kTiling, Scaling kScaling>
+template <Operands kOperands, Tiling kTiling, Scaling kScaling,
+          int kChunks = kTiling.tokens / kChunkTokens>
 class StripProduct {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kScalesAccumulators = kScaling == Scaling::kOnSums;
-  static constexpr int kChunks = kTiling.tokens / kChunkTokens;
+  // A shared strip has half of the tokens. ptxas serialises its wgmmas unless they go one by one.
+  static constexpr bool kIsHalf = kChunks * kChunkTokens < kTiling.tokens;
   static constexpr int kPassChunks = pass_columns(kTiling, kOperands) / kChunkTokens;
   static constexpr int kProductSets = overlaps_passes(kTiling, kOperands) ? 2 : 1;
   static constexpr int kSteps = record_steps(kFormat);
@@ -33,14 +36,15 @@ class StripProduct {
   // batches' fragments, or ptxas serialises the wgmmas. A sparse record is one batch, and so is a
   // slot of 8-bit x, whose wgmmas must drain anyway.
   static constexpr int kLookUpRegisters = looks_up_groups(kFormat) ? 40 : 0;
-  static constexpr int kSpareRegisters = consumer_registers(kTiling, kOperands) -
-                                         4 * (kChunks + (kScalesAccumulators ? kPassChunks : 0)) -
-                                         kLookUpRegisters;
+  static constexpr int kSpareRegisters =
+      consumer_registers(kTiling, kOperands) - kTiling.tokens / 2 -
+      (kScalesAccumulators ? 4 * kPassChunks : 0) - kLookUpRegisters;
   static constexpr int kBatchSteps =
       kFormat.is_sparse || is_tile(kFormat.code) ||
               (kScalesAccumulators && bytes_of(kOperands.x) == 1)
           ? kSlotSteps
-          : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
+      : kIsHalf ? 1
+                : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
 
   using Weights = Decoder<kOperands, kScaling>;
   using Batch = Choose<is_tile(kFormat.code), MatrixDescriptor, Fragment>[kBatchSteps];
@@ -287,7 +291,8 @@ class StripProduct {
   }
 
   NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, WarpPosition position) {
-    return MatrixDescriptor::of_box(ring.x_box(position.slice, 0), Ring::kBoxRowBytes);
+    return MatrixDescriptor::of_box(
+        ring.x_box(position.slice, 0) + position.token * Ring::kBoxRowBytes, Ring::kBoxRowBytes);
   }
 };
 

@@ -24,7 +24,7 @@ class TokenConsumer {
                 "a thread loads the parameters of a pair");
 
   using Ring = StageRing<kOperands, kTiling>;
-  using Work = BlockWork<kTiling>;
+  using Work = BlockWork<kOperands, kTiling>;
   using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Parameters = ChannelParameters<kOperands, Scaling::kOnSums>;
   using Product = TokenProduct<kOperands, kTiling>;
@@ -33,13 +33,15 @@ class TokenConsumer {
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args, const TensorMap& y_map, int warp) {
     Ring ring(uniform(shared_base()));
+    const bool has_block_scales = Product::has_block_scales(args);
     if constexpr (kOperands.is_grouped) {
       for_each_expert_tile(args, ring, [&](const Coordinates& tile) {
-        consume_tile(args, y_map, tile, ring, warp);
+        consume_tile(args, y_map, tile, ring, warp, has_block_scales);
       });
     } else {
       for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-        consume_tile(args, y_map, Coordinates(args, Work::tile(args, index)), ring, warp);
+        consume_tile(args, y_map, Coordinates(args, Work::tile(args, index)), ring, warp,
+                     has_block_scales);
       }
     }
     if constexpr (kStagesOutput) wait_for_box_reads();
@@ -47,7 +49,8 @@ class TokenConsumer {
 
  private:
   NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
-                                             const Coordinates& tile, Ring& ring, int warp) {
+                                             const Coordinates& tile, Ring& ring, int warp,
+                                             bool has_block_scales) {
     const int warpgroup = warp / 4;
     const int token = tile.token + warpgroup * kWarpgroupRows;
     if (token >= tile.end || token + kWarpgroupRows <= tile.begin) {
@@ -55,8 +58,6 @@ class TokenConsumer {
     }
 
     // Start loading what the epilogue needs. Each thread takes one pair of channels.
-    Product product(warpgroup, args.m - token);
-    product.load_traits(args, tile.first_band, tile.width, tile.expert);
     const int channel = 2 * (threadIdx.x % kWarpgroupThreads);
     const bool has_pair = channel < tile.width * kStripChannels;
     Parameters parameters;
@@ -68,7 +69,8 @@ class TokenConsumer {
     }
 
     TileAccumulators accumulators;
-    product.multiply(accumulators, ring, args.strip_records, tile.width);
+    Product(warpgroup, args.m - token, has_block_scales)
+        .multiply(accumulators, ring, args.strip_records, tile.width);
 
     // Share the channels' parameters, once all four warps have finished with the previous tile's.
     parameters.arrive();

@@ -46,15 +46,20 @@ class TokenProduct {
  public:
   using TileAccumulators = Chunk[kWidth * kStripChunks];
 
-  // `rows` is the number of the warpgroup's tokens that x has.
-  NEEDLEFISH_DEVICE TokenProduct(int warpgroup, int rows) : warpgroup_(warpgroup), rows_(rows) {}
-
-  NEEDLEFISH_DEVICE void load_traits(const LinearArguments& args, int first_strip, int strips,
-                                     int expert) {
-    if constexpr (kScaleType != Element::kNone) {
-      traits_ = traits_of_strip(args, first_strip + min(lane_index(), strips - 1), expert);
+  // A whole warp asks this once, since the load would otherwise delay the start of each tile.
+  NEEDLEFISH_DEVICE static bool has_block_scales(const LinearArguments& args) {
+    if constexpr (kScaleType == Element::kNone) return true;
+    u32 traits = kBlockTrait;
+#pragma unroll 4
+    for (int expert = lane_index(); expert < max(args.experts.count, 1); expert += kLanes) {
+      traits &= traits_of_strip(args, 0, expert);
     }
+    return __all_sync(~0u, traits != 0);
   }
+
+  // `rows` is the number of the warpgroup's tokens that x has.
+  NEEDLEFISH_DEVICE TokenProduct(int warpgroup, int rows, bool has_block_scales)
+      : warpgroup_(warpgroup), rows_(rows), has_block_scales_(has_block_scales) {}
 
   // This takes `records` stages from the ring. The accumulators of absent strips mean nothing.
   NEEDLEFISH_DEVICE void multiply(TileAccumulators& accumulators, Ring& ring, int records,
@@ -73,7 +78,7 @@ class TokenProduct {
     Chunk accumulators[kStrips * kStripChunks] = {};
     if constexpr (kIsSparse) {
       multiply_compressed<kStrips>(accumulators, ring, records);
-    } else if (kScaleType == Element::kNone || __all_sync(~0u, (traits_ & kBlockTrait) != 0)) {
+    } else if (has_block_scales_) {
 #pragma unroll 4
       for (; records > 0; --records, ring.advance()) add_record<kStrips, true>(accumulators, ring);
     } else {
@@ -107,8 +112,7 @@ class TokenProduct {
         });
   }
 
-  // The block-scaled form and the general one must give the same bits, because which strips share a
-  // tile depends on M.
+  // Both forms give the same bits, so an expert gives those of `linear` on its weight alone.
   template <int kStrips, bool kIsBlockScaled>
   NEEDLEFISH_DEVICE void add_record(Chunk (&accumulators)[kStrips * kStripChunks],
                                     const Ring& ring) const {
@@ -200,8 +204,7 @@ class TokenProduct {
 
   int warpgroup_;
   int rows_;
-  // Each lane holds the traits of one of the tile's strips, and the warp has them all.
-  u32 traits_ = kBlockTrait;
+  bool has_block_scales_;
 };
 
 }  // namespace needlefish::kernels
