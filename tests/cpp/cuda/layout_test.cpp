@@ -240,7 +240,8 @@ TEST(GpuLayout, AStripFoldsOnlyIfNoWeightMovesByAQuarterOfItsStep) {
   std::vector<float> values = testing_support::normal_values(64 * kStrips * kColumns, 3);
   // Each strip has one weight that stands out further than the last strip's.
   for (std::int64_t strip = 1; strip < kStrips; ++strip) {
-    values.at((64 * strip + 5 * strip) * kColumns + 9) = 3 * std::pow(1.5F, strip);
+    values.at((64 * strip + 5 * strip) * kColumns + 9) =
+        3 * std::pow(1.5F, static_cast<float>(strip));
   }
   for (const char* scheme : {"w4a8-g128", "w4a8-g64", "w4a8-g128-zp", "w3a8-g32"}) {
     const QuantizedWeight weight =
