@@ -5,10 +5,16 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_sparse_models import with_bitmasks
 
 import needlefish as nf
-from checkpoint_files import Checkpoint, float_model, quantized_layers, random_weight, vectors
+from checkpoint_files import (
+    Checkpoint,
+    float_model,
+    quantized_layers,
+    random_weight,
+    vectors,
+    with_bitmasks,
+)
 from models import AS_MISTRAL, FORMATS, GOLDEN, dense, linear
 
 OURS = "NeedlefishLinearMethod"

@@ -15,7 +15,7 @@ _LONGEST_CAUSE = 200
 class PeerResult:
     name: str
     microseconds: float
-    includes_quantizing: bool | None  # Of x. None for a scheme that leaves x as it is.
+    includes_quantizing: bool | None  # Whether the time covers quantising x. None if x stays float.
     error: float  # Against the product of x itself, and not of its codes.
     correct: bool
     cold: bool
@@ -30,7 +30,7 @@ class Result:
     m: int
     microseconds: float
     dense_microseconds: float
-    bytes: int  # Of the packed weight, x and y.
+    bytes: int  # The size of the packed weight, x and y.
     operations: int
     error: float
     correct: bool
@@ -118,7 +118,7 @@ def total(layers: Sequence[Result]) -> Result:
 
 
 def _peer_totals(layers: Sequence[Result]) -> list[PeerResult]:
-    """Of those that ran every layer."""
+    """The totals of the peers that ran every layer."""
     by_name: dict[str, list[PeerResult]] = {}
     for layer in layers:
         for peer in layer.peers:

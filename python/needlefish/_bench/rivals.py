@@ -93,7 +93,7 @@ class Rivals:
         return ready
 
     def withdraw(self, entries: Sequence[Entry], m: int, error: Exception) -> None:
-        """For an error that came when all ran together, such as a lack of memory."""
+        """Handles an error that came when all the peers ran together, such as a lack of memory."""
         self._wait()  # A fault on the GPU may be anyone's, so it is raised as it is.
         for entry in entries:
             self._fail(entry.peer.name, "did not run beside the others", error, entry.layer, m)

@@ -61,7 +61,7 @@ def time_on_cpu(contenders: Sequence[Sequence[Call]]) -> list[Timing]:
 
 
 def time_in_bursts(contenders: Sequence[Sequence[Call]]) -> list[Timing]:
-    """As `time_on_cpu`, for contenders that do not share one pool of threads."""
+    """Works as `time_on_cpu` does, for contenders that do not share one pool of threads."""
     cycles = [cycle(calls) for calls in contenders]
     for calls in contenders:
         calls[-1]()

@@ -8,7 +8,7 @@ from needlefish._bench.token_reference import highest_code
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._core.scheme import parse_scheme
 
-_SPREAD = 0.02  # Of a language model's weights.
+_SPREAD = 0.02  # A language model's weights have about this standard deviation.
 # The quantiser's scales have 16 bits. This fills the low bits of wider ones, so that they count.
 _WIDENING = 1.001
 # What calibration might find for a standard normal x: a few of its values are clipped.

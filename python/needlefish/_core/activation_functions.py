@@ -37,7 +37,7 @@ FUNCTIONS.update(GATED.items())
 
 
 def output_columns(operation: str, n: int, activation: str | None) -> int:
-    """For callers that the library's own checks do not reach in time."""
+    """The width of y. It checks the activation, for callers that run before C++ does."""
     if activation not in FUNCTIONS:
         names = ", ".join(name for name in FUNCTIONS if name not in (None, "none"))
         raise ValueError(f"{operation}: the activation must be {names} or none, got {activation!r}")

@@ -12,7 +12,7 @@ from torch import Tensor
 from needlefish._core import blas
 from needlefish._core.library import ops
 
-_addresses: set[int] = set()  # Of the storages that our operators have read during a capture.
+_addresses: set[int] = set()  # Our operators have read these storages during a capture.
 
 
 def may_be_replayed(packed: Tensor, layout: str) -> bool:

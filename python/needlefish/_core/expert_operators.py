@@ -82,7 +82,7 @@ def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _register(
     with_gradient: Any, forward: _Operator, fake: _Operator, floats: tuple[int, ...]
 ) -> None:
-    """In pairs, as `linear` is. `floats` are the positions of x, or its dtype, and the biases."""
+    """Registers a pair of operators. `floats` are the positions of x or its dtype, and biases."""
     operator: Any
     for operator in (with_gradient, forward):
         torch.library.register_fake(operator, fake, lib=_library)

@@ -7,7 +7,7 @@ _mode = False  # The operators have their own copy, but the compiler can trace o
 
 
 def set_batch_invariant(mode: bool) -> None:
-    """For the whole process, and for code that has been compiled already.
+    """Sets the mode for the whole process, including code that has been compiled already.
 
     With True, the bits of a row of y depend on no other row of x, nor on their number, in `linear`
     and in experts. On a GPU, "w16a16" is then refused, because PyTorch's BLAS multiplies it.

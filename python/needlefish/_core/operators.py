@@ -181,7 +181,7 @@ def _before_activation(ctx: Any, saved: tuple[Any, ...]) -> torch.Tensor:
 
 
 def _through_activation(activation: str, y: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    """Not by torch.func.vjp, which refuses to run under hooks on saved tensors."""
+    """The gradient before the activation. torch.func.vjp fails under hooks on saved tensors."""
     is_recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         y = y if y.requires_grad else y.clone().requires_grad_()

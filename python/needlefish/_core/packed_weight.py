@@ -276,7 +276,7 @@ def linear(
         return _linear_codes(x, weight, bias, activation, fast_accum)
     if weight._layout in blas.TYPES:
         return blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
-    # As `may_need_grad`, without the call.
+    # These lines repeat `may_need_grad`, to spare the call.
     if forward_ad._current_level >= 0:
         operators.refuse_tangents(x, bias)
     needs_grad = is_grad_enabled() and (

@@ -168,7 +168,7 @@ def from_operands(operands: Sequence[Any]) -> QuantizedWeight:
 
 
 def with_scheme(weight: QuantizedWeight, scheme: Scheme, **changes: Any) -> QuantizedWeight:
-    """As `dataclasses.replace`, but it spares the checks if nothing changes."""
+    """Works as `dataclasses.replace` does, but spares the checks if nothing changes."""
     if not changes and str(scheme) == weight.scheme:
         return weight
     return replace(weight, scheme=str(scheme), **changes)
@@ -223,7 +223,7 @@ def quantize(
 
 
 def narrowest(values: Tensor) -> Tensor:
-    """In 16 bits if that loses nothing, as when a float32 model came from a 16-bit checkpoint."""
+    """Narrows float32 values to 16 bits if that is exact, as it is for a 16-bit checkpoint's."""
     if values.dtype == torch.float32 and not values.is_meta:
         for dtype in (torch.bfloat16, torch.float16):
             if all(torch.equal(part.to(dtype), part) for part in values.split(_ROWS_AT_ONCE)):

@@ -38,6 +38,8 @@ _CHOICES: dict[object, tuple[Any, ...]] = {
 
 # PyTorch leaks each string that an operator returns, so no call is made twice.
 _remembered = lru_cache(maxsize=1024)
+# A graph that is being traced must not record a question about a scheme as one of its steps.
+_untraced = torch._C._DisableTorchDispatch
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,16 @@ class Scheme:
     @staticmethod
     @_remembered
     def parse(text: str) -> "Scheme":
-        numbers = zip(fields(Scheme), ops._parse_scheme(text.encode(errors="replace")), strict=True)
-        return Scheme(*(_CHOICES[f.type][n] if f.type in _CHOICES else n for f, n in numbers))
+        with _untraced():
+            numbers = ops._parse_scheme(text.encode(errors="replace"))
+        pairs = zip(fields(Scheme), numbers, strict=True)
+        return Scheme(*(_CHOICES[f.type][n] if f.type in _CHOICES else n for f, n in pairs))
 
     @staticmethod
     @_remembered
     def of_layout(layout: str) -> "Scheme":
-        return Scheme.parse(ops._scheme_of_layout(layout))
+        with _untraced():
+            return Scheme.parse(ops._scheme_of_layout(layout))
 
     def __str__(self) -> str:
         return _spell(self)

@@ -59,12 +59,12 @@ class Settings:
         raise ValueError(f"{place}: {key} must be {rule}, got {show(value)}")
 
     def section(self, key: str) -> "Settings | None":
-        """None for an empty one too."""
+        """The nested object at `key`, or None if it is absent or empty."""
         place, _, value = self._find(key)
         return None if value in (None, {}) else Settings(value, f"{place}: {key}")
 
     def last_section(self, key: str) -> "Settings | None":
-        """From the last copy that has it, whether or not the others agree."""
+        """The section in the last copy that has it, whether or not the others agree."""
         holders = [each for each in (self, *self._copies) if each.values.get(key)]
         return Settings(holders[-1].values[key], f"{holders[-1].place}: {key}") if holders else None
 
@@ -82,7 +82,7 @@ class Settings:
         return int(value)
 
     def group_size(self, *keys: str) -> int | None:
-        """0 for one group a row, which configs write as -1."""
+        """The size of a group. It is 0 for one group a row, which configs write as -1."""
         value = self.get(*keys)
         if value is not None and value != -1 and not _is_size(value):
             self.refuse(keys, f"-1, or from 1 to {_LARGEST_SIZE}")
@@ -99,7 +99,7 @@ class Settings:
         return int(value[0]), int(value[1])
 
     def word(self, *keys: str, allowed: Collection[str], default: Default) -> str | Default:
-        """In lower case."""
+        """The value in lower case, which must be one of `allowed`."""
         value = self.get(*keys)
         if value is None:
             return default

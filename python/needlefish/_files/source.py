@@ -74,7 +74,7 @@ class Repository(Folder):
         super().__init__(name, self._snapshot.name)  # The cache names folders by commit.
 
     def names(self) -> list[str]:
-        """Those in the cache, if the Hub cannot be reached."""
+        """The repository's files, or only the cached ones if the Hub cannot be reached."""
         if self._names is None:
             try:
                 self._names = sorted(hub.list_repo_files(self.name, revision=self.revision))

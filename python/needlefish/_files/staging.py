@@ -19,7 +19,7 @@ from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES,
 from needlefish._files.tensors import INDEX_SUFFIX, WEIGHTS, read_index
 
 _SCRATCH_PREFIX = ".needlefish-"
-_RANDOM_NAME = "[a-z0-9_]" * 8  # As tempfile makes it.
+_RANDOM_NAME = "[a-z0-9_]" * 8  # The tempfile module makes such names.
 # A scratch folder holds the new files, a list of them once they start to move, and a lock.
 _NEW = "new"
 _ARRIVING = "arriving.json"
@@ -41,7 +41,7 @@ _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
 
 
 def is_empty(folder: Path) -> bool:
-    """But for scratch folders, which a process that died may have left."""
+    """Whether it holds nothing but scratch folders, which a process that died may have left."""
     return all(path.name.startswith(_SCRATCH_PREFIX) for path in folder.iterdir())
 
 

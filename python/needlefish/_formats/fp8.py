@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from needlefish._core.quantized_weight import (
-    QuantizedWeight,
-)
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.scheme import FP8, Scheme
 from needlefish._files.header import FLOAT_TYPES
 from needlefish._files.settings import Settings
@@ -16,12 +14,7 @@ from needlefish._formats.common.dynamic import DynamicRules
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.layout import BYTES
 from needlefish._formats.common.stored import Arrays, StoredLayer, with_squeezed
-from needlefish._formats.common.writer import (
-    ANY,
-    SavedLayer,
-    Writer,
-    require_one_scheme,
-)
+from needlefish._formats.common.writer import ANY, SavedLayer, Writer, require_one_scheme
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
 _INVERSE_KEYS = ("weight_scale_semantics", "weight_scale_method")  # Only GPTQModel writes these.

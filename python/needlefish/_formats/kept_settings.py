@@ -57,7 +57,7 @@ def saved_settings(
         unapplied_names: The kept tensors that lie in a layer and are no part of it.
     """
     if isinstance(nested := loaded.get("quantization_config"), Mapping):
-        loaded = {**loaded, **nested}  # As the earliest compressed-tensors files have it.
+        loaded = {**loaded, **nested}  # The earliest compressed-tensors files nest their settings.
     written, stale = writer.config, _LAYOUT_KEYS.union(*(format.layout_keys for format in FORMATS))
     others = {
         key: value

@@ -27,10 +27,10 @@ class Unused:
 
 
 class Kept(TypedDict):
-    """It is part of a pickled model, so it is a plain dict."""
+    """What a model keeps for saving. It is pickled with the model, so it is a plain dict."""
 
     tensors: dict[str, torch.Tensor]  # On the CPU, by their stored names.
-    stored_types: dict[str, str]  # As headers name them.
+    stored_types: dict[str, str]  # Each tensor's type, as its header names it.
     unapplied: list[str]
     settings: dict[str, Any]  # All of the checkpoint's quantisation settings.
     files: dict[str, bytes]  # The processor's.
@@ -50,7 +50,7 @@ def keep(model: nn.Module, unused: Unused, source: Folder, read: Read) -> None:
 
 
 def kept_by(model: nn.Module) -> Kept:
-    """It is empty for a model that `from_pretrained` did not load."""
+    """What the model keeps, which is nothing if `from_pretrained` did not load it."""
     nothing = Kept(tensors={}, stored_types={}, unapplied=[], settings={}, files={})
     kept: Kept = vars(model).get(_ATTRIBUTE, nothing)
     return kept

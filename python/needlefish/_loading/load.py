@@ -65,10 +65,8 @@ class _Stream:
             if weight.form:  # A stack takes the name that it has in `Experts`.
                 name = packed_key = f"{weight.module_path}.{STACKS[weight.name]}"
             else:
-                name, packed_key = (
-                    plan.skeleton.conversions.weight_name(weight.description.path),
-                    key,
-                )
+                name = plan.skeleton.conversions.weight_name(weight.description.path)
+                packed_key = key
             self._add(name, key, partial(self._packed, weight))
             whole, count = (weight.outline.n, weight.outline.k), weight.description.experts
             shape = cuts[key].shape(whole) if key in cuts else whole

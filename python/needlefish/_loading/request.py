@@ -61,7 +61,7 @@ def make_plan(
     skeleton = Skeleton(source, config, headers, dtype, trust_remote_code)
     format = None if parsed else format  # The checkpoint is float, though it may be stored sparse.
     plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, parsed, settings)
-    if not plan.problems:  # Those name the tensor, and so say more.
+    if not plan.problems:  # The plan's problems name the tensor, so they come first.
         with located(source.place(CONFIG)):
             check_computed(skeleton.computed_tensors(headers), headers.values())
         with located(source.name):

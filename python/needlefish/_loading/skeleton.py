@@ -74,7 +74,7 @@ class Skeleton:
         self.conversions = loading.Conversions(self.model, self.tensors)
 
     def computed_tensors(self, stored_names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Those that loading makes from the config, and so whose shape no stored tensor checks."""
+        """The tensors that loading computes from the config. No stored shape bounds their size."""
         optional = {key: each for key, each in self.tensors.items() if self.is_optional(key)}
         for name in stored_names if optional else ():
             for key in self.targets(name)[0]:
@@ -114,7 +114,7 @@ class Skeleton:
         return module if is_matrix and is_router(module) else None
 
     def why_float(self, key: str) -> str | None:
-        """For the weight of a linear layer or a router: why it cannot be packed, if it cannot."""
+        """Why the weight of a linear layer or a router cannot be packed, or None if it can."""
         layer = self.linear_layer(key)
         if layer is None:
             return "a router runs as floats"
@@ -123,7 +123,7 @@ class Skeleton:
         return READ_BY_PARENT if layer in self._read_layers else None
 
     def form_of(self, key: str) -> Form | str | None:
-        """None unless `key` is that of a stack of experts."""
+        """The entry of `experts` for the stack at `key`, or None for any other tensor."""
         path, _, name = key.rpartition(".")
         return self.experts.get(path) if name in STACKS else None
 

@@ -26,7 +26,7 @@ def is_cache_scale(name: str) -> bool:
 
 
 def is_early_cache_scale(name: str) -> bool:
-    """Such a name may also be that of a scale for the layer's outputs. The config tells."""
+    """Whether it has a cache scale's old name. The config may claim it for a layer's outputs."""
     return _EARLY_CACHE_SCALE.search(name) is not None
 
 

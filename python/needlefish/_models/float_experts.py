@@ -88,7 +88,7 @@ def joined(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
 def become_experts(
     module: Any, form: Form, gate_up: PackedWeight, down: PackedWeight, fast_accum: bool = False
 ) -> None:
-    """In place, so that hooks and references to the module survive."""
+    """Converts the module in place, so that its hooks and references to it survive."""
     gate_up_bias, down_bias = (module._parameters.get(f"{stack}_bias") for stack in STACKS)
     if gate_up_bias is not None and not form.is_interleaved:
         reordered = gate_up_bias.detach()[:, form.row_order(gate_up.shape[1])]

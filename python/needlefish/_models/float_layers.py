@@ -29,7 +29,7 @@ _NOT_PLAIN = "they have a forward of their own or a computed weight"
 
 
 def select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
-    """Those of the wanted layers that can be packed. It warns of the others."""
+    """Returns the wanted layers that can be packed, and warns of the others."""
     layers, left = sort_layers(model, wanted)
     for reason, names in left.items():
         warnings.warn(
@@ -60,7 +60,7 @@ def sort_layers(
 
 
 def _find_float32_layers(model: nn.Module) -> set[nn.Module]:
-    """Those of Transformers' 16-bit models. Their values may not fit in 16 bits."""
+    """The float32 layers of Transformers' 16-bit models. Their values may not fit in 16 bits."""
     return {
         layer
         for whole in filter(is_model, model.modules())
@@ -128,7 +128,7 @@ def weight_shape(layer: nn.Module) -> tuple[int, int]:
 
 
 def become_linear(layer: nn.Module, weight: PackedWeight, fast_accum: bool) -> None:
-    """In place, so that hooks and references to the layer survive."""
+    """Converts the layer in place, so that its hooks and references to it survive."""
     layer.__class__ = Linear
     layer.weight = weight
     layer.fast_accum = fast_accum  # type: ignore[assignment]

@@ -40,7 +40,7 @@ def guard(model: nn.Module) -> None:
 
 
 def refuse_if_saving() -> None:
-    """For a layer that is asked for its state, and whose model `guard` may never have seen."""
+    """Raises if such a `save_pretrained` is asking for the state of a model with no guard."""
     for (called, _), (caller, _) in pairwise(walk_stack(sys._getframe())):
         is_saving = (caller.f_code.co_name, called.f_code.co_name) == (
             "save_pretrained",

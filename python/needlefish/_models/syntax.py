@@ -52,7 +52,7 @@ def stored_names(*trees: ast.AST) -> set[str]:
 
 
 def dotted_name(node: ast.AST) -> tuple[str, ...]:
-    """Such as ("self", "act_fn"). Empty for any other kind of expression."""
+    """The parts of a name such as `self.act_fn`, or none for any other kind of expression."""
     match node:
         case ast.Name(name):
             return (name,)

@@ -136,7 +136,7 @@ def _reachable(module_class: type, method: str = "forward") -> list[FunctionType
 
 
 def _parse(function: FunctionType) -> list[ast.AST]:
-    """Empty if it has no source. A packed weight then refuses what it cannot serve."""
+    """Returns no tree if there is no source. A packed weight then refuses other uses itself."""
     try:
         source = inspect.getsource(function)
         # Inside a block, a method may keep its indentation.
@@ -168,7 +168,7 @@ def _is_served(weight: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
 
 
 def _aliases(trees: list[ast.AST]) -> dict[str, list[ast.expr]]:
-    """By name, the expressions that a variable or a parameter may stand for."""
+    """The expressions that each variable or parameter may stand for."""
     nodes = [node for tree in trees for node in ast.walk(tree)]
     parameters = {
         node.name: [each.arg for each in node.args.args if each.arg != "self"]

@@ -15,9 +15,7 @@ from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.settings import Settings
 from needlefish._formats.common.format import Format
-from needlefish._formats.common.stored import (
-    StoredLayer,
-)
+from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.common.writer import ANY, SavedLayer, with_any_expert
 from needlefish._formats.registry import FORMATS, open_format
 from needlefish._loading.kept import Kept

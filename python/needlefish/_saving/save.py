@@ -133,7 +133,7 @@ def _required_format(
 def _stored_tensors(
     model: PreTrainedModel, config: Any
 ) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedWeight]]:
-    """By their names in a checkpoint: the tensors, the model's keys, and the packed weights."""
+    """The tensors, the model's keys and the packed weights, each by its name in a checkpoint."""
     # The model's state dict would unpack every weight at once.
     state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     transient = loading.transient_buffers(model)

@@ -27,7 +27,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 class Conversion(NamedTuple):
     """What loading does with one stored tensor."""
 
-    keys: list[str]  # Of the model's tensors that it fills. Empty if the model has no use for it.
+    keys: list[str]  # The model's tensors that it fills, which are none if it is unused.
     operations: list[Any]  # What splits, fuses or reshapes it on the way.
     place: int = 0  # Among the stored tensors that are fused with it.
 
@@ -138,7 +138,7 @@ def configured_ties(model: PreTrainedModel) -> dict[str, str]:
 
 
 def transient_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Those that a model computes from its config, and that no checkpoint holds."""
+    """The buffers that a model computes from its config, and that no checkpoint holds."""
     return dict(model.named_non_persistent_buffers(remove_duplicate=False))
 
 

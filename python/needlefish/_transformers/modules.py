@@ -41,7 +41,7 @@ def is_conv1d_class(cls: type) -> bool:
 
 
 def was_conv1d(layer: nn.Module) -> bool:
-    """For a layer that has been converted in place, and so still has `Conv1D`'s attributes."""
+    """Whether a layer that was converted in place still has the attributes of a `Conv1D`."""
     return hasattr(layer, "nf")
 
 
@@ -82,7 +82,7 @@ def passes_call_on(wrapper: FunctionType) -> bool:
 
 
 def experts_traits(module: Any) -> ExpertsTraits | None:
-    """None unless its forward is the interface's, which fixes all arithmetic but the gate's."""
+    """Returns None unless its forward is the interface's, which fixes all but the gating."""
     scope = getattr(type(module).forward, "__globals__", {})
     is_replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
     if scope.get("__name__") != "transformers.integrations.moe" or is_replaced:

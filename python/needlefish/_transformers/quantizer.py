@@ -32,7 +32,7 @@ class Deferred:
 
 
 class Quantizer(HfQuantizer):
-    """For a state dict whose tensors arrive as the model will hold them."""
+    """A quantiser for a state dict whose tensors arrive as the model will hold them."""
 
     def prepare(self, model: Any) -> Collection[str]:
         """Changes the model while it has no data. Returns the keys that must not be tied."""
@@ -53,7 +53,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if hasattr(module, "config") and hasattr(module.config, "quantization_config"):
                 del module.config.quantization_config
-        if self._untied:  # Or a later tie_weights() would replace the head.
+        if self._untied:  # A later tie_weights() must not replace the head.
             model.config.tie_word_embeddings = False
         return model
 

@@ -33,7 +33,7 @@ _ACTIVATIONS = {
 
 
 def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "NeedlefishMoEMethod | None":
-    """None for float experts."""
+    """Returns None for float experts, which vLLM runs itself."""
     projections = {
         _GATE: layer.ckpt_gate_proj_name,
         _UP: layer.ckpt_up_proj_name,
@@ -90,7 +90,7 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
                 getattr(layer, name).quant_method = "block"  # To be transposed with its stack.
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """It describes weights to vLLM's own kernels."""
+        """Returns None, since only vLLM's own kernels need such a description."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.store.require_loaded()
@@ -151,7 +151,7 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
 
 
 def _in_stack(stacks: Source | None, projection: str) -> Source | None:
-    """For experts that are stored as [E, ...], which vLLM passes on one at a time."""
+    """Finds experts that are stored as [E, ...], which vLLM passes on one at a time."""
     if stacks is None or projection not in stacks.headers:
         return None
     headers = {

@@ -17,12 +17,7 @@ from needlefish._core.slicing import concatenate, difference, share_of_columns
 from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
-from needlefish._vllm._inbox import (
-    Inbox,
-    intercept_loaders,
-    logger,
-    refuse_scales,
-)
+from needlefish._vllm._inbox import Inbox, intercept_loaders, logger, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
 ShardId = str | int | tuple[int, ...] | None
@@ -37,7 +32,7 @@ _USUAL_FUSIONS = {
 def linear_method(
     checkpoint: Checkpoint, layer: Any, name: str, fusions: Mapping[str, list[str]]
 ) -> LinearMethodBase | None:
-    """None for a float layer."""
+    """Returns None for a float layer, which vLLM runs itself."""
     leaf = name.rpartition(".")[2]
     found = [checkpoint.find(name)]
     if found == [None]:

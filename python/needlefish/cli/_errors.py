@@ -14,7 +14,7 @@ def explain(error: BaseException) -> str:
 
 @contextmanager
 def failing_as(summary: str) -> Iterator[None]:
-    """For other libraries' work on a user's files, whose errors do not say what was being read."""
+    """Says what was being read when another library fails on a user's files."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit, BrokenPipeError):

@@ -53,7 +53,7 @@ def size(nbytes: int) -> str:
 
 
 def bits_a_weight(description: Description) -> float:
-    """In memory, over the quantised layers. Without any, it is the width of the float type."""
+    """The mean bits of a quantised weight in memory, or the float type's if there is none."""
     layers = [layer for layer in description.layers if layer.scheme]
     weights = sum(math.prod(each.shape) * (each.experts or 1) for each in layers if each.shape)
     if not weights:
@@ -81,7 +81,7 @@ def _alike(layers: Sequence[LayerDescription]) -> Iterator[tuple[str, int, Layer
 
 
 def _ranges(numbers: Sequence[int]) -> str:
-    """Such as "{0-2,5}"."""
+    """Returns text such as "{0-2,5}"."""
     parts = []
     for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]

@@ -126,7 +126,7 @@ class Checkpoint:
 
 
 def name_layers(model: torch.nn.Module) -> str:
-    """Such as "12 layers in w4a16 and 2 layers in w8a16"."""
+    """Returns text such as "12 layers in w4a16 and 2 layers in w8a16"."""
     counts = Counter(layer.weight.scheme for layer in model.modules() if isinstance(layer, Linear))
     names = [f"{n} layer{'s' if n > 1 else ''} in {scheme}" for scheme, n in counts.items()]
     if mixtures := sum(isinstance(layer, Experts) for layer in model.modules()):

@@ -9,7 +9,7 @@ import torch
 
 from needlefish.cli._errors import failing_as
 
-_CHUNK_ELEMENTS = 1 << 21  # Of logits, so that their float32 temporaries stay small.
+_CHUNK_ELEMENTS = 1 << 21  # Logits go in chunks of this size, to keep temporaries small.
 _FIRST_CHARACTERS = 4096
 
 

@@ -23,7 +23,7 @@ def escape(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """So that a name with line ends in it cannot pass for other output."""
+    """Keeps text on one line, so that a name with line ends cannot pass for other output."""
     return " ".join(filter(None, (part.strip() for part in re.split("[\r\n]", text))))
 
 
@@ -89,7 +89,7 @@ class _EscapedStream(io.TextIOBase):
             self._stream.write(shown)
             self._stream.flush()
         except OSError:
-            with suppress(OSError):  # Or Python would try again as it exits, and report that too.
+            with suppress(OSError):  # Python would otherwise try again as it exits, and report it.
                 self._stream.close()
             raise
         return len(text)

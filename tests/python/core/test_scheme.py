@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import needlefish as nf
 from needlefish._core.scheme import FP8, INTEGERS, MXFP4, NVFP4, Scheme
 
 
@@ -32,3 +35,13 @@ def test_each_field_has_its_spelling(text, scheme):
 def test_a_scheme_that_does_not_exist_is_refused_by_name(scheme):
     with pytest.raises(ValueError, match=f"got .?{scheme}"):
         scheme.checked()
+
+
+def test_a_traced_gradient_does_not_record_the_reading_of_its_scheme():
+    weight = nf.pack(nf.quantize(torch.ones(8, 64), "w4a16-g32"))
+    Scheme.parse.cache_clear()
+    Scheme.of_layout.cache_clear()
+    x = torch.ones(2, 64, requires_grad=True)
+    graph = make_fx(lambda x: torch.autograd.grad(nf.linear(x, weight).sum(), x))(x).graph
+    ours = [name for node in graph.nodes if (name := str(node.target)).startswith("needlefish.")]
+    assert ours == ["needlefish.linear.default", "needlefish._dense_weight.default"]

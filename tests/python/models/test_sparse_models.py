@@ -21,6 +21,7 @@ from checkpoint_files import (
     logits,
     quantized_layers,
     vectors,
+    with_bitmasks,
 )
 from needlefish._files.header import Header
 from needlefish._files.settings import Settings
@@ -252,23 +253,6 @@ def test_a_config_that_says_2_of_4_gets_the_sparse_kernels_where_it_is_right(tmp
     checkpoint.settings["sparsity_config"] = {"format": "dense", "sparsity_structure": "2:4"}
     with pytest.warns(UserWarning, match=r"and 12 more\): the config says 2:4"):
         checkpoint.check(nf.from_pretrained(checkpoint.write(tmp_path)))
-
-
-def with_bitmasks(tmp_path, model, settings, spoil=lambda tensors: None):
-    tensors = {}
-    for name, tensor in model.items():
-        path = name.removesuffix(".weight")
-        if not path.endswith("proj"):
-            tensors[name] = tensor.clone()
-            continue
-        mask = kept(tensor.float().abs())
-        tensors[f"{path}.compressed"] = tensor[mask].view(len(tensor), -1)
-        tensors[f"{path}.bitmask"] = (mask.unflatten(1, (-1, 8)) << torch.arange(8)).sum(2).byte()
-        tensors[f"{path}.shape"] = torch.tensor(tensor.shape)[:, None]
-    spoil(tensors)
-    sparsity = {"sparsity_config": {"format": "sparse-24-bitmask", "sparsity_structure": "2:4"}}
-    config = Checkpoint.make().config | {"quantization_config": settings | sparsity}
-    return Checkpoint(config, tensors, {}).write(tmp_path)
 
 
 def test_bitmasks_over_quantised_weights(tmp_path):

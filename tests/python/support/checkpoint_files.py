@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 import needlefish as nf
 from needlefish._files.source import open_source
 from needlefish._loading.request import make_plan
+from reference import kept
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 LLAMA = {
@@ -209,6 +210,23 @@ class Checkpoint:
             if not isinstance(parameter, nf.PackedWeight):
                 assert torch.equal(parameter.cpu(), self.tensors[name].to(parameter.dtype)), name
                 assert parameter.data_ptr() % 64 == 0, name  # Or results differ between loads.
+
+
+def with_bitmasks(tmp_path, model, settings, spoil=lambda tensors: None):
+    tensors = {}
+    for name, tensor in model.items():
+        path = name.removesuffix(".weight")
+        if not path.endswith("proj"):
+            tensors[name] = tensor.clone()
+            continue
+        mask = kept(tensor.float().abs())
+        tensors[f"{path}.compressed"] = tensor[mask].view(len(tensor), -1)
+        tensors[f"{path}.bitmask"] = (mask.unflatten(1, (-1, 8)) << torch.arange(8)).sum(2).byte()
+        tensors[f"{path}.shape"] = torch.tensor(tensor.shape)[:, None]
+    spoil(tensors)
+    sparsity = {"sparsity_config": {"format": "sparse-24-bitmask", "sparsity_structure": "2:4"}}
+    config = Checkpoint.make().config | {"quantization_config": settings | sparsity}
+    return Checkpoint(config, tensors, {}).write(tmp_path)
 
 
 def describe(name, device="cpu", scheme=None):

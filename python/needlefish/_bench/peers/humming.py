@@ -146,7 +146,7 @@ class Humming(Peer):
         return {"dtype": dtype, "group_size": scheme.activation_group_size}
 
     def _plain_tensors(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        """As its checkpoints hold them."""
+        """The weight's tensors, as Humming's checkpoints hold them."""
         device, dtype, bits = self.task.device, self.task.dtype, self.task.scheme.bits
         scales = weight.scales.to(device)
         if self._has_blocks:

@@ -25,7 +25,7 @@ def compilers() -> ThreadPoolExecutor:
 
 
 def compile_in_processes(jobs: Sequence[Callable[[], None]]) -> None:
-    """For a library that holds Python's lock while it compiles, and keeps its kernels on disk."""
+    """Runs the compilers of a library that holds Python's lock, and keeps its kernels on disk."""
     count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
     with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(job) for job in jobs]:
@@ -69,7 +69,7 @@ class Peer(ABC):
     """One kernel, with one weight. Any method but `runs` may raise, to refuse a shape or a type."""
 
     name: ClassVar[str]
-    packages: ClassVar[tuple[str, ...]] = ("torch",)  # As pip names them, its own first.
+    packages: ClassVar[tuple[str, ...]] = ("torch",)  # The names are pip's, with its own first.
     installation: ClassVar[str | None] = None  # What to do, if pip cannot install them.
     devices: ClassVar[tuple[str, ...]] = ("cuda",)
     applies_scales: ClassVar[bool] = True
@@ -131,7 +131,7 @@ class Peer(ABC):
         return codes.view(torch.float8_e4m3fn)
 
     def _zero_points(self, weight: QuantizedWeight) -> Tensor:
-        """In float32, and for symmetric codes too."""
+        """The zero points in float32. Symmetric codes get the code of zero."""
         if weight.zero_points is None:
             return torch.full(weight.scales.shape, float(self.task.scheme.weight.zero_code))
         return weight.zero_points.float()

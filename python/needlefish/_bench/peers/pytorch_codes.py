@@ -126,7 +126,7 @@ class TorchSparse(_Unscaled):
 
 
 class OneDnn(Peer):
-    """It takes one scale for all of x, so it is given codes of its own."""
+    """The kernel takes one scale for all of x, so it is given codes of its own."""
 
     name = "oneDNN int8"
     devices = ("cpu",)

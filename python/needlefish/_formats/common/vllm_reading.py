@@ -58,6 +58,6 @@ def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> 
 
 
 def _has_byte_codes(layer: SavedLayer) -> bool:
-    """Such codes are stored under the name of a float weight."""
+    """Whether its codes take a byte each, and so are stored under the name of a float weight."""
     scheme = layer.scheme
     return scheme.has_fp8_weights or (scheme.bits == 8 and scheme.quantizes_activations)

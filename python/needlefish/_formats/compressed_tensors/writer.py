@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from needlefish._core.quantized_weight import (
-    QuantizedWeight,
-)
+from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.scheme import MXFP4, NVFP4, Scheme, Sparsity
 from needlefish._formats.common.activations import input_settings, input_tensors
 from needlefish._formats.common.layout import BYTES, Layout
