@@ -4,6 +4,8 @@
 #include "cuda/chooser.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launch.h"
+#include "cuda/readable_x.h"
+#include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/tilings.h"
 
@@ -28,6 +30,13 @@ void linear(const Gemm& call, const Context& context, std::string_view configura
 void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view configuration) {
   if (call.x.rows > 0) run_product(product_of(call), context, configuration);
+}
+
+void quantize_activations(const MatrixView& x, const PackedView& weight,
+                          const ActivationBuffers& out, const Context& context) {
+  const Architecture architecture = architecture_of(context.device);
+  const ContextGuard guard(context.device);
+  quantize_into(out, x, weight, architecture, context);
 }
 
 std::vector<std::string> configurations(const PackedLayout& layout, const GemmOptions& options,

@@ -4,7 +4,6 @@
 #include <array>
 #include <tuple>
 
-#include "cuda/backend.h"
 #include "cuda/kernel_fields.h"
 #include "cuda/kernel_text.h"
 #include "cuda/launcher.h"
@@ -180,10 +179,8 @@ std::vector<KernelSource> ReadableX::possible_kernels(const Product& product, bo
           quantize_source(quantizer_of(product, /*is_regular=*/false, compresses), architecture)};
 }
 
-void quantize_activations(const MatrixView& x, const PackedView& weight,
-                          const ActivationBuffers& out, const Context& context) {
-  const Architecture architecture = architecture_of(context.device);
-  const ContextGuard guard(context.device);
+void quantize_into(const ActivationBuffers& out, const MatrixView& x, const PackedView& weight,
+                   const Architecture& architecture, const Context& context) {
   Product product = product_of(Gemm{.x = x, .weight = weight});
   product.quantizer.widens = false;
   const layout::SourceRows rows = rows_in_order(x);

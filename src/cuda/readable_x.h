@@ -19,6 +19,10 @@ bool has_whole_loads(const layout::SourceRows& rows, int element_bytes, int byte
 // The pitch of a copy of x. TMA is several times as quick on rows that start at a cache line.
 std::int64_t pitch_for(std::int64_t row_bytes);
 
+// Queues the quantiser alone, to fill a caller's arrays. The device's context must be current.
+void quantize_into(const ActivationBuffers& out, const MatrixView& x, const PackedView& weight,
+                   const Architecture& architecture, const Context& context);
+
 struct ReadableX {
   // The constructor launches nothing. If scratch_bytes is not zero, make() must follow.
   ReadableX(const Product& product, bool compresses);
