@@ -1,6 +1,6 @@
 // The schedule of a grouped call. Only the device knows how many rows each expert has, so a warp
-// works out which tile an index stands for. Tiles are ordered by expert, then by run of rows, then
-// by column.
+// works out which tile an index stands for. Tiles are ordered by expert, and within
+// each as tile_of_expert() has them.
 #pragma once
 
 #include "kernels/epilogue/store.cuh"
@@ -74,10 +74,11 @@ class ExpertSchedule {
       for (int i = 0; i < kLaneExperts; ++i) {
         const int end = __shfl_sync(~0u, bounds[i + 1], owner);
         if (run - before < runs_of(begin, end)) {
-          const int row = round_down(begin) + (run - before) * kTokens;
-          const Tile column = tile_in(args.grid, 0, index - run * args.grid.columns);
-          return {max(row, begin), min(row + kTiling.tokens, end), column.first_band,
-                  static_cast<u16>(column.width),
+          const Tile tile =
+              tile_of_expert(args.grid, index - before * args.grid.columns, runs_of(begin, end));
+          const int row = round_down(begin) + tile.token_tile * kTokens;
+          return {max(row, begin), min(row + kTiling.tokens, end), tile.first_band,
+                  static_cast<u16>(tile.width),
                   static_cast<u16>(first_expert_ + owner * kLaneExperts + i)};
         }
         before += runs_of(begin, end);

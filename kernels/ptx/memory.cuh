@@ -19,6 +19,13 @@ NEEDLEFISH_DEVICE u64 streaming_policy() {
   return policy;
 }
 
+// Weights are streamed, unless other blocks will soon read the same ones.
+NEEDLEFISH_DEVICE u64 weight_policy(bool is_read_again) {
+  u64 normal;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_read_again ? normal : streaming_policy();
+}
+
 // The result is zeros if the load is not enabled.
 NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
   Words<16> result{};

@@ -14,20 +14,19 @@ NEEDLEFISH_DEVICE void prefetch_map(const TensorMap& map) {
 // With kBlocks above 1, the copy is multicast to the same address in each block of the cluster, and
 // counts on each block's own barrier.
 template <int kBlocks>
-NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int bytes,
+NEEDLEFISH_DEVICE void stream_bytes(SharedAddress to, const void* from, int bytes, u64 policy,
                                     Barrier barrier) {
   if constexpr (kBlocks == 1) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier.address), "l"(streaming_policy())
+        "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy)
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier.address), "h"(u16{(1 << kBlocks) - 1}),
-        "l"(streaming_policy())
+        "l"(from), "r"(bytes), "r"(barrier.address), "h"(u16{(1 << kBlocks) - 1}), "l"(policy)
         : "memory");
   }
 }
@@ -50,22 +49,22 @@ NEEDLEFISH_DEVICE void load_box(SharedAddress to, const TensorMap& map, int row,
       : "memory");
 }
 
-// This form is for weights. It streams them, and multicasts as stream_bytes() does.
+// This form is for weights. It takes a cache policy, and multicasts as stream_bytes() does.
 template <int kBlocks>
 NEEDLEFISH_DEVICE void stream_box(SharedAddress to, const TensorMap& map, int row, int column,
-                                  Barrier barrier) {
+                                  u64 policy, Barrier barrier) {
   if constexpr (kBlocks == 1) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "l"(streaming_policy())
+        "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "l"(policy)
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
         "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "h"(u16{(1 << kBlocks) - 1}),
-        "l"(streaming_policy())
+        "l"(policy)
         : "memory");
   }
 }

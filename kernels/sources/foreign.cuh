@@ -36,7 +36,8 @@ class ForeignSource {
         const auto [row, byte] =
             corner_of(kFormat, plane, first.strip, first.record + i, args.foreign.group_records);
         stream_box<kBlocks>(to + i * record_bytes(kFormat) + box.offset,
-                            maps.planes[static_cast<int>(plane)], row, byte >> 2, barrier);
+                            maps.planes[static_cast<int>(plane)], row, byte >> 2,
+                            weight_policy(args.rereads_weights), barrier);
       });
     }
   }

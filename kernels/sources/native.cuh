@@ -35,7 +35,8 @@ struct NativeSource {
   NEEDLEFISH_DEVICE static void fetch(SharedAddress to, const LinearArguments& args,
                                       const Maps& /*maps*/, RecordIndex first, int count,
                                       Barrier barrier) {
-    stream_bytes<kBlocks>(to, address_of(args, first), count * kFetchedBytes, barrier);
+    stream_bytes<kBlocks>(to, address_of(args, first), count * kFetchedBytes,
+                          weight_policy(args.rereads_weights), barrier);
   }
 
   template <int kThreads>

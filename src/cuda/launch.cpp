@@ -28,6 +28,13 @@ void launch_add_parts(layout::LinearArguments arguments, const layout::Operands&
          parameters.data(), architecture, context);
 }
 
+// Two or three token tiles start together and stay in step, so streamed weights reach them all.
+// The tiles of experts drift apart, which matters once a tenth of the experts have several.
+bool rereads_weights(const Plan& plan, int experts) {
+  const int token_tiles = plan.grid.token_tiles * plan.tiling.sharers;
+  return experts == 0 ? token_tiles > 3 : token_tiles > experts + experts / 10;
+}
+
 }  // namespace
 
 std::int64_t scratch_bytes(const Product& product, const Plan& plan) {
@@ -60,6 +67,7 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
   arguments.parts = plan.parts;
   arguments.part_sums = scratch + x.scratch_bytes;
   arguments.weights_are_ready = x.scratch_bytes > 0;
+  arguments.rereads_weights = rereads_weights(plan, arguments.experts.count);
   layout::ForeignMaps maps = tiling.loop == layout::MainLoop::kWgmma
                                  ? encode_maps(arguments, x.columns, operands, tiling)
                                  : layout::ForeignMaps{};

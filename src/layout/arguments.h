@@ -52,6 +52,7 @@ struct LinearArguments {
   // Set if the previous kernel is ours and began only after all before it had ended. The weights
   // can then be fetched while it is still making x.
   bool weights_are_ready;
+  bool rereads_weights;  // Several tiles read each weight, so it should stay in L2 between them.
   Experts experts;
   ForeignWeight foreign;  // Stands in for the records.
 };

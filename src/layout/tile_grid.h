@@ -77,6 +77,16 @@ constexpr Tile tile_at(const TileGrid& grid, int index) {
   return tile_in(grid, token_tile, column);
 }
 
+// `index` counts the tiles of an expert that has `runs` token tiles. As in tile_at(), tiles that
+// read the same weights are neighbours.
+constexpr Tile tile_of_expert(const TileGrid& grid, u32 index, u32 runs) {
+  const u32 first_run = index / grid.columns / kTokenTilesTogether * kTokenTilesTogether;
+  const u32 together = smaller<u32>(kTokenTilesTogether, runs - first_run);
+  const u32 within = index - first_run * grid.columns;
+  return tile_in(grid, static_cast<int>(first_run + within % together),
+                 static_cast<int>(within / together));
+}
+
 // With one run of tokens and few wide columns, some blocks would end a whole band after the rest.
 // This grid makes twice as many columns wide, and has each two of them share a band.
 constexpr Tile tile_sharing_bands(const TileGrid& grid, int column) {

@@ -198,10 +198,12 @@ class StageProducer {
       if (strip > 0 && strip >= tile.width) break;
       const RecordIndex index = tile.record(strip, record);
       if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
+        const u64 policy = weight_policy(args.rereads_weights);
         const u8* const from = Weights::address_of(args, index);
-        stream_bytes<kMulticastBlocks>(ring.codes(strip), from, Ring::kCodesBytes, ring.full());
-        stream_bytes<kMulticastBlocks>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
+        stream_bytes<kMulticastBlocks>(ring.codes(strip), from, Ring::kCodesBytes, policy,
                                        ring.full());
+        stream_bytes<kMulticastBlocks>(ring.tail(strip), from + Ring::kCodesBytes, Ring::kTailBytes,
+                                       policy, ring.full());
       } else {
         Weights::template fetch<kMulticastBlocks, kSlices>(ring.record(strip, 0), args, maps, index,
                                                            slices, ring.full());

@@ -53,7 +53,10 @@ class TokenConsumer {
                                              bool has_block_scales) {
     const int warpgroup = warp / 4;
     const int token = tile.token + warpgroup * kWarpgroupRows;
-    if (token >= tile.end || token + kWarpgroupRows <= tile.begin) {
+    // Blocks find each other's weights in L2 only while they keep in step. A warpgroup with no rows
+    // of an expert therefore multiplies all the same, so that every tile takes as long.
+    const bool is_idle = token >= tile.end || token + kWarpgroupRows <= tile.begin;
+    if (is_idle && !(kOperands.is_grouped && args.rereads_weights)) {
       return ring.pass_over(args.strip_records);
     }
 

@@ -276,6 +276,19 @@ TEST(GpuLayout, EveryStripSaysWhetherAllStripsShareTheirScales) {
   EXPECT_EQ(traits_if([](int row) { return row == 191; }), 0);
 }
 
+TEST(GpuLayout, AnExpertsTilesCoverItOnceWithTheSameWeightsSideBySide) {
+  const layout::TileGrid grid = layout::make_tile_grid(1, 22, 6);
+  for (const int runs : {1, 3, 8, 19}) {
+    std::vector<int> visits(22UL * runs);
+    for (int index = 0; index < runs * grid.columns; ++index) {
+      const layout::Tile tile = tile_of_expert(grid, index, runs);
+      for (int i = 0; i < tile.width; ++i) ++visits.at(tile.token_tile * 22 + tile.first_band + i);
+    }
+    EXPECT_EQ(std::ranges::count(visits, 1), 22 * runs);
+    EXPECT_EQ(tile_of_expert(grid, std::min(runs, 8) - 1, runs).first_band, 0);
+  }
+}
+
 TEST(GpuLayout, TilesThatShareBandsCoverEachHalfOnce) {
   using enum layout::SharedBand;
   const layout::TileGrid grid = layout::make_tile_grid(1, 448, 132);
