@@ -158,7 +158,7 @@ tune: | $(VENV)/.build-tools
 	$(BIN)/cmake --build $(BUILD)/tune
 	$(BIN)/python benchmarks/tuning/points.py $(TUNE_POINTS) >$(BUILD)/tune/points.txt
 	cd $(BUILD)/tune && benchmarks/sweep $(TUNE_SECONDS) <points.txt >results.txt
-	$(BUILD)/tune/benchmarks/tuning/fit_costs src/cuda/fitted_costs.h <$(BUILD)/tune/results.txt
+	$(BUILD)/tune/benchmarks/tuning/fit_costs src/cuda/tuning/fitted_costs.h <$(BUILD)/tune/results.txt
 
 lint: lint-python lint-cpp
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "cuda/chooser.h"
-#include "cuda/cost_model.h"
-#include "cuda/tilings.h"
+#include "cuda/tuning/chooser.h"
+#include "cuda/tuning/cost_model.h"
+#include "cuda/tuning/tilings.h"
 #include "layout/arguments.h"
 
 namespace needlefish::tuning {

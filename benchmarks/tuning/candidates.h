@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cuda/plan.h"
+#include "cuda/tuning/plan.h"
 
 namespace needlefish::tuning {
 

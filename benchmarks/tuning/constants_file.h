@@ -1,4 +1,4 @@
-// The constants as an array, and as the text of src/cuda/fitted_costs.h.
+// The constants as an array, and as the text of src/cuda/tuning/fitted_costs.h.
 #pragma once
 
 #include <array>
@@ -6,7 +6,7 @@
 #include <string>
 
 #include "benchmarks/tuning/sweep_file.h"
-#include "cuda/cost_constants.h"
+#include "cuda/tuning/cost_constants.h"
 
 namespace needlefish::tuning {
 

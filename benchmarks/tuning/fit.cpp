@@ -5,7 +5,7 @@
 
 #include "benchmarks/tuning/constants_file.h"
 #include "benchmarks/tuning/least_squares.h"
-#include "cuda/cost_model.h"
+#include "cuda/tuning/cost_model.h"
 
 namespace needlefish::tuning {
 namespace {

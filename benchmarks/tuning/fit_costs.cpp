@@ -1,5 +1,5 @@
-// `fit_costs [src/cuda/fitted_costs.h] < results` reports how well the chooser does on a sweep.
-// Given that file, it then fits the constants, rewrites them there, and reports again.
+// `fit_costs [src/cuda/tuning/fitted_costs.h] < results` reports how well the chooser does on a
+// sweep. Given that file, it then fits the constants, rewrites them there, and reports again.
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -8,7 +8,7 @@
 #include "benchmarks/tuning/fit.h"
 #include "benchmarks/tuning/report.h"
 #include "core/errors.h"
-#include "cuda/cost_model.h"
+#include "cuda/tuning/cost_model.h"
 
 namespace {
 
@@ -37,7 +37,7 @@ void write_file(const char* path, const std::string& text) {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  require(count <= 2, "usage: fit_costs [src/cuda/fitted_costs.h] < results");
+  require(count <= 2, "usage: fit_costs [src/cuda/tuning/fitted_costs.h] < results");
   const Sweep sweep = read_results(std::cin);
   const Trials trials = trials_of(sweep);
   if (trials.wrong_points > 0) {

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "core/errors.h"
-#include "cuda/tilings.h"
+#include "cuda/tuning/tilings.h"
 
 namespace needlefish::tuning {
 namespace {

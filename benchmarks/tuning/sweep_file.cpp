@@ -8,10 +8,10 @@
 
 #include "benchmarks/tuning/candidates.h"
 #include "core/errors.h"
-#include "cuda/chooser.h"
-#include "cuda/cost_model.h"
-#include "cuda/product.h"
-#include "cuda/tilings.h"
+#include "cuda/launch/product.h"
+#include "cuda/tuning/chooser.h"
+#include "cuda/tuning/cost_model.h"
+#include "cuda/tuning/tilings.h"
 #include "needlefish/quantize.h"
 
 namespace needlefish::tuning {

@@ -17,7 +17,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/plan.h"
+#include "cuda/tuning/plan.h"
 #include "needlefish/packed_weight.h"
 
 namespace needlefish::tuning {

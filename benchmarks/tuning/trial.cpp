@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "benchmarks/tuning/candidates.h"
-#include "cuda/cost_model.h"
+#include "cuda/tuning/cost_model.h"
 
 namespace needlefish::tuning {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "benchmarks/tuning/sweep_file.h"
-#include "cuda/cost_constants.h"
+#include "cuda/tuning/cost_constants.h"
 
 namespace needlefish::tuning {
 

@@ -1,21 +1,20 @@
 target_sources(needlefish PRIVATE
-  architecture.cpp
-  chooser.cpp
-  cost_model.cpp
   expert_block.cpp
   foreign.cpp
-  kernel_text.cpp
-  launch.cpp
-  launcher.cpp
   linear.cpp
   pack.cpp
-  pack_codes.cpp
-  pack_scales.cpp
   possible_kernels.cpp
-  product.cpp
-  readable_x.cpp
-  sections.cpp
-  tensor_maps.cpp
-  tilings.cpp
+  launch/kernel_text.cpp
+  launch/launch.cpp
+  launch/launcher.cpp
+  launch/product.cpp
+  launch/readable_x.cpp
+  launch/tensor_maps.cpp
+  pack/codes.cpp
+  pack/scales.cpp
+  pack/sections.cpp
+  tuning/chooser.cpp
+  tuning/cost_model.cpp
+  tuning/tilings.cpp
 )
 add_subdirectory(runtime)

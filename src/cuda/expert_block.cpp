@@ -8,13 +8,13 @@
 #include "core/scales.h"
 #include "core/token_code.h"
 #include "cuda/backend.h"
-#include "cuda/chooser.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launch.h"
-#include "cuda/launcher.h"
-#include "cuda/readable_x.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launch.h"
+#include "cuda/launch/launcher.h"
+#include "cuda/launch/readable_x.h"
+#include "cuda/pack/sections.h"
 #include "cuda/runtime/module.h"
-#include "cuda/sections.h"
+#include "cuda/tuning/chooser.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "core/errors.h"
 #include "core/scales.h"
-#include "cuda/launcher.h"
-#include "cuda/sections.h"
+#include "cuda/launch/launcher.h"
+#include "cuda/pack/sections.h"
 
 namespace needlefish::cuda {
 namespace {

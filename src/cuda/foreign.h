@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include "cuda/product.h"
+#include "cuda/launch/product.h"
 
 namespace needlefish::cuda {
 

@@ -1,13 +1,13 @@
 // The back end's entry points for running a layer.
 #include "core/errors.h"
 #include "cuda/backend.h"
-#include "cuda/chooser.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launch.h"
-#include "cuda/readable_x.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launch.h"
+#include "cuda/launch/readable_x.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
-#include "cuda/tilings.h"
+#include "cuda/tuning/chooser.h"
+#include "cuda/tuning/tilings.h"
 
 namespace needlefish::cuda {
 namespace {

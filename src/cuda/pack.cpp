@@ -8,7 +8,7 @@
 #include "core/errors.h"
 #include "core/parallel.h"
 #include "cuda/backend.h"
-#include "cuda/pack_rows.h"
+#include "cuda/pack/rows.h"
 
 namespace needlefish::cuda {
 namespace {

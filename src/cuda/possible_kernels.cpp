@@ -4,9 +4,9 @@
 
 #include "core/column_plan.h"
 #include "cuda/backend.h"
-#include "cuda/kernel_text.h"
-#include "cuda/readable_x.h"
-#include "cuda/tilings.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/readable_x.h"
+#include "cuda/tuning/tilings.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/gemm.h"
-#include "cuda/architecture.h"
-#include "cuda/kernel_source.h"
+#include "cuda/runtime/architecture.h"
+#include "cuda/runtime/kernel_source.h"
 
 namespace needlefish::cuda {
 

@@ -37,6 +37,6 @@ set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRE
 if(NEEDLEFISH_BUILD_CUDA)
   target_link_libraries(needlefish_tests PRIVATE needlefish_tuning)
   set_source_files_properties(cuda/tuning_test.cpp PROPERTIES COMPILE_DEFINITIONS
-    NEEDLEFISH_FITTED_COSTS="${PROJECT_SOURCE_DIR}/src/cuda/fitted_costs.h")
+    NEEDLEFISH_FITTED_COSTS="${PROJECT_SOURCE_DIR}/src/cuda/tuning/fitted_costs.h")
   add_subdirectory(cuda/runtime)
 endif()

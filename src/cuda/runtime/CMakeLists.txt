@@ -5,6 +5,7 @@ set(embedded_headers ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
 needlefish_embed_headers(${embedded_headers})
 
 target_sources(needlefish PRIVATE
+  architecture.cpp
   cache_eviction.cpp
   compiler.cpp
   device.cpp

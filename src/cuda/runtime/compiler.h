@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/kernel_source.h"
+#include "cuda/runtime/kernel_source.h"
 
 namespace needlefish::cuda {
 

@@ -7,8 +7,8 @@
 
 #include <filesystem>
 
-#include "cuda/kernel_source.h"
 #include "cuda/runtime/compiler.h"
+#include "cuda/runtime/kernel_source.h"
 
 namespace needlefish::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/kernel_source.h"
+#include "cuda/runtime/kernel_source.h"
 
 namespace needlefish::cuda {
 

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "core/errors.h"
-#include "cuda/architecture.h"
+#include "cuda/runtime/architecture.h"
 #include "cuda/runtime/cache_eviction.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"

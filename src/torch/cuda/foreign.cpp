@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/errors.h"
-#include "cuda/chooser.h"
-#include "cuda/launch.h"
+#include "cuda/launch/launch.h"
+#include "cuda/tuning/chooser.h"
 #include "torch/bound_rows.h"
 
 namespace needlefish::binding {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "cuda/chooser.h"
-#include "cuda/cost_model.h"
-#include "cuda/sections.h"
-#include "cuda/tilings.h"
+#include "cuda/pack/sections.h"
+#include "cuda/tuning/chooser.h"
+#include "cuda/tuning/cost_model.h"
+#include "cuda/tuning/tilings.h"
 #include "layout/shared_plan.h"
 #include "needlefish/quantize.h"
 #include "tests/cpp/support/support.h"

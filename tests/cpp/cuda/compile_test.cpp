@@ -15,9 +15,9 @@
 #include <random>
 #include <span>
 
-#include "cuda/kernel_text.h"
+#include "cuda/launch/kernel_text.h"
 #include "cuda/runtime/compiler.h"
-#include "cuda/tilings.h"
+#include "cuda/tuning/tilings.h"
 
 namespace needlefish::cuda {
 namespace {

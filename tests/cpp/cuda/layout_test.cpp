@@ -9,7 +9,7 @@
 
 #include "core/codes.h"
 #include "core/scales.h"
-#include "cuda/sections.h"
+#include "cuda/pack/sections.h"
 #include "layout/tile_grid.h"
 #include "needlefish/quantize.h"
 #include "tests/cpp/support/support.h"

@@ -13,8 +13,8 @@
 #include "benchmarks/tuning/least_squares.h"
 #include "benchmarks/tuning/report.h"
 #include "core/errors.h"
-#include "cuda/chooser.h"
-#include "cuda/cost_model.h"
+#include "cuda/tuning/chooser.h"
+#include "cuda/tuning/cost_model.h"
 #include "tests/cpp/support/support.h"
 
 namespace needlefish::tuning {

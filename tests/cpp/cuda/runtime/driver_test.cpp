@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "cuda/launcher.h"
+#include "cuda/launch/launcher.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/module.h"

@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/kernel_source.h"
+#include "cuda/runtime/kernel_source.h"
 #include "tests/cpp/cuda/runtime/mock_driver.h"
 
 namespace needlefish::test {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/plan.h"
+#include "cuda/tuning/plan.h"
 
 namespace needlefish::cuda {
 

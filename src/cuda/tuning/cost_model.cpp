@@ -1,9 +1,9 @@
-#include "cuda/cost_model.h"
+#include "cuda/tuning/cost_model.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/fitted_costs.h"
+#include "cuda/tuning/fitted_costs.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "cuda/plan.h"
-#include "cuda/product.h"
+#include "cuda/launch/product.h"
+#include "cuda/tuning/plan.h"
 
 namespace needlefish::cuda {
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "cuda/architecture.h"
+#include "cuda/runtime/architecture.h"
 #include "cuda/runtime/driver.h"
 #include "needlefish/context.h"
 

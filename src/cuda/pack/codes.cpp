@@ -5,7 +5,7 @@
 
 #include "core/codes.h"
 #include "core/sparsity.h"
-#include "cuda/pack_rows.h"
+#include "cuda/pack/rows.h"
 
 namespace needlefish::cuda {
 namespace {

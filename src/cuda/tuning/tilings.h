@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/architecture.h"
+#include "cuda/runtime/architecture.h"
 #include "layout/kernel_config.h"
 
 namespace needlefish::cuda {

@@ -1,4 +1,4 @@
-#include "cuda/launcher.h"
+#include "cuda/launch/launcher.h"
 
 #include <array>
 #include <stdexcept>

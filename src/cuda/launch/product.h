@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/gemm.h"
-#include "cuda/plan.h"
+#include "cuda/tuning/plan.h"
 #include "layout/arguments.h"
 
 namespace needlefish::cuda {

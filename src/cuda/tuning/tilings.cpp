@@ -1,4 +1,4 @@
-#include "cuda/tilings.h"
+#include "cuda/tuning/tilings.h"
 
 #include <array>
 #include <span>

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cuda/architecture.h"
+#include "cuda/runtime/architecture.h"
 #include "layout/kernel_config.h"
 #include "layout/tile_grid.h"
 

@@ -1,4 +1,4 @@
-#include "cuda/architecture.h"
+#include "cuda/runtime/architecture.h"
 
 #include <algorithm>
 #include <array>

@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "cuda/architecture.h"
-#include "cuda/kernel_source.h"
-#include "cuda/product.h"
+#include "cuda/launch/product.h"
+#include "cuda/runtime/architecture.h"
+#include "cuda/runtime/kernel_source.h"
 
 namespace needlefish::cuda {
 

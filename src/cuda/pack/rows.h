@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/column_plan.h"
-#include "cuda/sections.h"
+#include "cuda/pack/sections.h"
 
 namespace needlefish::cuda {
 

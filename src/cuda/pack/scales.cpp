@@ -7,7 +7,7 @@
 #include "core/codes.h"
 #include "core/errors.h"
 #include "core/scales.h"
-#include "cuda/pack_rows.h"
+#include "cuda/pack/rows.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/sections.h"
+#include "cuda/pack/sections.h"
 
 #include <optional>
 #include <utility>

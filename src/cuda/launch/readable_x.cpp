@@ -1,12 +1,12 @@
-#include "cuda/readable_x.h"
+#include "cuda/launch/readable_x.h"
 
 #include <algorithm>
 #include <array>
 #include <tuple>
 
-#include "cuda/kernel_fields.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launcher.h"
+#include "cuda/launch/kernel_fields.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launcher.h"
 #include "cuda/runtime/module.h"
 
 namespace needlefish::cuda {

@@ -1,15 +1,15 @@
-#include "cuda/launch.h"
+#include "cuda/launch/launch.h"
 
 #include <array>
 #include <tuple>
 
-#include "cuda/chooser.h"
-#include "cuda/kernel_fields.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launcher.h"
-#include "cuda/readable_x.h"
+#include "cuda/launch/kernel_fields.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launcher.h"
+#include "cuda/launch/readable_x.h"
+#include "cuda/launch/tensor_maps.h"
 #include "cuda/runtime/module.h"
-#include "cuda/tensor_maps.h"
+#include "cuda/tuning/chooser.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {

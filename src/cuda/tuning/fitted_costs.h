@@ -1,7 +1,7 @@
 // The cost model's constants. `make tune` rewrites the numbers, and the line above each set.
 #pragma once
 
-#include "cuda/cost_constants.h"
+#include "cuda/tuning/cost_constants.h"
 
 namespace needlefish::cuda {
 

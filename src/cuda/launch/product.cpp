@@ -1,12 +1,12 @@
-#include "cuda/product.h"
+#include "cuda/launch/product.h"
 
 #include "core/errors.h"
 #include "core/scales.h"
 #include "core/token_code.h"
-#include "cuda/launcher.h"
-#include "cuda/readable_x.h"
+#include "cuda/launch/launcher.h"
+#include "cuda/launch/readable_x.h"
+#include "cuda/pack/sections.h"
 #include "cuda/runtime/device.h"
-#include "cuda/sections.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/tensor_maps.h"
+#include "cuda/launch/tensor_maps.h"
 
 #include <algorithm>
 #include <array>

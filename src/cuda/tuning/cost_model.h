@@ -1,8 +1,8 @@
 // How long a plan will take on a GPU.
 #pragma once
 
-#include "cuda/cost_constants.h"
-#include "cuda/plan.h"
+#include "cuda/tuning/cost_constants.h"
+#include "cuda/tuning/plan.h"
 
 namespace needlefish::cuda {
 

@@ -1,4 +1,4 @@
-#include "cuda/chooser.h"
+#include "cuda/tuning/chooser.h"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 #include <tuple>
 
 #include "core/errors.h"
-#include "cuda/cost_model.h"
-#include "cuda/tilings.h"
+#include "cuda/tuning/cost_model.h"
+#include "cuda/tuning/tilings.h"
 #include "layout/arguments.h"
 
 namespace needlefish::cuda {

@@ -1,4 +1,4 @@
-#include "cuda/kernel_text.h"
+#include "cuda/launch/kernel_text.h"
 
 #include <algorithm>
 #include <string>
@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "core/errors.h"
-#include "cuda/kernel_fields.h"
+#include "cuda/launch/kernel_fields.h"
 
 namespace needlefish::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // The few lines that instantiate a kernel. Only numbers and fixed names go into them.
 #pragma once
 
-#include "cuda/architecture.h"
-#include "cuda/kernel_source.h"
+#include "cuda/runtime/architecture.h"
+#include "cuda/runtime/kernel_source.h"
 #include "layout/arguments.h"
 
 namespace needlefish::cuda {
