@@ -16,6 +16,7 @@ PACKAGE = ROOT / "python" / "needlefish"
 
 # Each folder of C++, and those that it may include besides itself and its own subfolders.
 BASE = {"layout", "needlefish", "core"}
+CUDA_PARTS = {*BASE, "cuda/runtime", "cuda/pack", "cuda/tuning", "cuda/launch"}
 DEVICE = {"layout", "kernels/ptx"}
 LOOP = {*DEVICE, "kernels/sources", "kernels/epilogue", "kernels/experts", "kernels/loops"}
 INCLUDES = {
@@ -24,12 +25,16 @@ INCLUDES = {
     "core": BASE,
     "formats": BASE,
     "cpu": BASE,
-    "cuda": BASE,
+    "cuda/runtime": BASE,
+    "cuda/pack": BASE,
+    "cuda/tuning": {*BASE, "cuda/runtime"},
+    "cuda/launch": CUDA_PARTS,
+    "cuda": CUDA_PARTS,
     "api": {*BASE, "cpu", "cuda"},
     "edge": {*BASE, "cpu", "api"},
     # A build without CUDA leaves out torch/cuda, so the rest of the binding must not need cuda.
     "torch": {*BASE, "formats", "edge", "cpu", "api"},
-    "torch/cuda": {*BASE, "torch", "cuda"},
+    "torch/cuda": {*CUDA_PARTS, "cuda", "torch"},
     "kernels/ptx": {"layout"},
     "kernels/decode": DEVICE,
     "kernels/prologue": DEVICE,
