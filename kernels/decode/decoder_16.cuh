@@ -1,5 +1,10 @@
 // Turns a record's codes into A fragments of a 16-bit type: (value - zero point) * scale, rounded
 // once. With Scaling::kOnSums they come unscaled.
+//
+// A masked code, read as a 16-bit float, is a subnormal in proportion to its value. Packing moves
+// each channel's scales to the top of their type's range by a power of two, which loses no bit, and
+// the epilogue moves the accumulators back in fp32. Symmetric int4 in bf16 then takes nine
+// instructions for eight weights.
 #pragma once
 
 #include "kernels/decode/codecs.cuh"

@@ -202,10 +202,12 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
 }
 
 // In the mma loop, this many of the warps that share a strip divide its slabs, so that they decode
-// different weights. The rest divide the tokens. A kernel that scales accumulators has no registers
-// for so many tokens.
+// different weights. The rest divide the tokens. A kernel that scales accumulators, or looks up
+// groups, has no registers for so many tokens.
 constexpr int slab_warps(Tiling tiling, Operands operands) {
-  return may_scale_sums(scaling_of(tiling, operands)) ? 1 : smaller(tiling.token_warps, 2);
+  const bool is_tight =
+      may_scale_sums(scaling_of(tiling, operands)) || looks_up_groups(operands.format);
+  return is_tight ? 1 : smaller(tiling.token_warps, 2);
 }
 
 // Sparse wgmmas are so short that promoting takes much of the time, unless it overlaps them. Dense

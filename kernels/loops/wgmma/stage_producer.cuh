@@ -192,7 +192,9 @@ class StageProducer {
     const int rows = rows_of(args, tile);
     ring.full().arrive_expecting(
         slices * (tile.width * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
-#pragma unroll(Weights::kUnrollsFetches ? kTiling.width : 1)
+    // Records that are taken apart need two addresses each, and those of four strips would spill.
+    constexpr int kUnrolled = kTiling.swaps && kTiling.width == 4 ? 2 : kTiling.width;
+#pragma unroll(Weights::kUnrollsFetches ? kUnrolled : 1)
     for (int first = 0; first < kTiling.width; first += kMulticastBlocks) {
       const int strip = first + Work::multicast_rank();
       if (strip > 0 && strip >= tile.width) break;

@@ -1,5 +1,6 @@
 """Every kernel configuration, forced. This file runs early, and so compiles for the others."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -275,6 +276,16 @@ def test_sparse_operands(scheme):
     names = configurations(problems[0])
     pairs = [name for name in names if "-pair" in name]
     check_forced([(p, name) for p in problems for name in (names[0], names[-1], *pairs[-1:])])
+
+
+@pytest.mark.parametrize("whole_strips", [1, 2, 3])
+def test_blocks_that_share_a_strip(whole_strips):
+    """Each block has `whole_strips`, and five strips are left over."""
+    blocks = torch.cuda.get_device_properties(0).multi_processor_count
+    n = 64 * (whole_strips * blocks + 5) - 8
+    problems = [problem("cuda", torch.bfloat16, m, n, 256, exact=True) for m in (40, 96, 125)]
+    wide = re.compile(r"-t(96|128|160|192)-n(192|256)-s1-c1")
+    check_forced(forced(problems, lambda names: filter(wide.search, names)))
 
 
 @pytest.mark.sanitize
