@@ -45,8 +45,8 @@ def fuse(model: Model) -> Model:
 
     The parent gains a child, such as `fused_q_proj_k_proj_v_proj`, which holds the only copy of the
     weights and biases. The parent's class becomes a subclass of the same name. The original layers
-    stay at their paths, with no `weight`. Their `bias` is a view, or a copy in a layer that holds
-    both gate and up. Calling one of them computes all the joined rows, and keeps its own.
+    stay at their paths, with no `weight`. Their `bias` is a view, or a read-only copy in a layer
+    that holds both gate and up. Calling one computes all the joined rows, and keeps its own.
 
     With more than one token, q, k and v are copied out of the joint output, since a forward may
     rely on their strides. `torch.compile` can merge those copies into later operators. Saving needs

@@ -11,6 +11,7 @@ from needlefish._core.module import Linear
 from needlefish._core.packed_weight import as_parameter, linear, pack
 from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.slicing import concatenate, interleave
+from needlefish._fusion._read_only import ReadOnlyCopy
 from needlefish._models import own_save
 
 _EVEN, _ODD = slice(0, None, 2), slice(1, None, 2)
@@ -129,11 +130,14 @@ class FusedPart(nn.Module):
 
     @property
     def bias(self) -> Tensor | None:
-        """A view, so that writes take effect, unless its rows lie in two places."""
+        """A view, so that writes take effect, or a read-only copy if its rows lie in two places."""
         bias, (rows, *more) = self._whole.bias, self._whole.rows[self._name]
         if bias is None:
             return None
-        return self._whole.columns_of(self._name, bias) if more else bias[rows]
+        if not more:
+            return bias[rows]
+        with torch.inference_mode(False):
+            return self._whole.columns_of(self._name, bias).as_subclass(ReadOnlyCopy)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias", "fast_accum"):  # The call would never see it.

@@ -375,3 +375,36 @@ def test_a_part_can_be_called_but_has_no_weight(make):
 def test_only_a_module_is_taken(function):
     with pytest.raises(TypeError, match="model must be a Module, got str"):
         function("model")
+
+
+class GateAndUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both = nn.Linear(32, 64)
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, dim=-1)
+        return nn.functional.silu(gate) * up
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_bias_of_a_layer_with_both_gate_and_up_can_be_read_and_refuses_writes(mode):
+    block = nf.quantize_(GateAndUp(), "w8a16")
+    fused = nf.fuse(copy.deepcopy(block))
+    assert nf.not_fused(fused) == {}
+    writes = [
+        lambda bias: bias.zero_(),
+        lambda bias: bias.data.add_(1),
+        lambda bias: bias.detach()[3:5].fill_(1),
+        lambda bias: bias.__setitem__(0, 1),
+        lambda bias: setattr(bias, "data", torch.ones(64)),
+        lambda bias: torch.add(torch.ones(64), 1, out=bias.data),
+        nn.init.zeros_,
+    ]
+    with mode():
+        for write in writes:
+            with pytest.raises(RuntimeError, match="cannot be written; use load_state_dict"):
+                write(fused.both.bias)
+        assert torch.equal(fused.both.bias, block.both.bias)
+        assert torch.equal((fused.both.bias * 2).add_(1), block.both.bias * 2 + 1)
+    assert type(fused.state_dict()["both.bias"]) is torch.Tensor
