@@ -1,5 +1,5 @@
-// x as bfloat16, times bfloat16 weights or codes of up to 4 bits, where the processor multiplies
-// pairs of those.
+// The product of bfloat16 x and either bfloat16 weights or codes of up to 4 bits, on processors
+// that multiply pairs of bfloat16.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -29,6 +29,13 @@ void load_row(const MatrixView& x, std::int64_t row, Bits* values) {
   }
 }
 
+// Whether isa/avx512_bf16.cpp has a table of the scheme's values. Others take the float product.
+bool has_bfloat16_nibbles(const Scheme& scheme) {
+  if (scheme.weight == WeightElement::kFp4) return true;
+  return is_integer(scheme.weight) && takes_nibbles(scheme.weight) &&
+         scheme.zero_points != ZeroPoints::kFloat;
+}
+
 // The instruction takes subnormal inputs and sums for zero. No sum is subnormal if the product of
 // the least bits of x and the weights is normal, and a bfloat16's is over 2^-8 of its magnitude.
 double least_safe_input(const PackedView& weight) {
@@ -45,7 +52,7 @@ double least_safe_input(const PackedView& weight) {
 
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
-  Bfloat16Product(const LinearCall& call, const TileKernel& tile_kernel,
+  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel,
                   const ExpansionKernels& expansion)
       : TiledProduct(call, tile_kernel, expansion, call.weight.layout.slots), x_(call.x) {}
 
@@ -82,13 +89,11 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 
 }  // namespace
 
-AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
+AlikeRows find_alike_rows(const Gemm& call, std::int64_t first) {
   const MatrixView& x = call.x;
   const WeightInfo& info = call.weight.layout.info;
-  const bool has_exact_nibbles =
-      takes_nibbles(info.scheme.weight) && info.scheme.zero_points != ZeroPoints::kFloat;
   if (x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
-      !(has_exact_nibbles || has_bfloat16_codes(info))) {
+      !(has_bfloat16_nibbles(info.scheme) || has_bfloat16_codes(info))) {
     return {{first, x.rows - first}, false};
   }
   const double least_safe = least_safe_input(call.weight);
@@ -103,7 +108,7 @@ AlikeRows find_alike_rows(const LinearCall& call, std::int64_t first) {
   return {{first, end - first}, suited};
 }
 
-std::unique_ptr<Product> make_bfloat16_product(const LinearCall& call, const InstructionSet& set) {
+std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
   return std::make_unique<Bfloat16Product>(
       call, has_nibbles ? set.bfloat16->nibbles : set.bfloat16->bfloat16, set.floats->expansion);

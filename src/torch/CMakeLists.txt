@@ -6,33 +6,44 @@ execute_process(
   OUTPUT_VARIABLE torch_folder
   COMMAND_ERROR_IS_FATAL ANY)
 
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# The binding uses PyTorch 2.11's stable ABI, whichever release provides the headers.
+add_compile_definitions(TORCH_TARGET_VERSION=0x020B000000000000)
+include_directories(SYSTEM ${torch_folder}/include)
+
 add_library(needlefish_torch MODULE
   arguments.cpp
   bound_rows.cpp
-  captures.cpp
-  configurations.cpp
-  diagnostics.cpp
+  cuda_schemas.cpp
   edge_linear.cpp
-  edge_tokens.cpp
   experts.cpp
   fields.cpp
-  foreign.cpp
   formats.cpp
+  instruction_sets.cpp
   linear.cpp
   marlin_orders.cpp
   pack.cpp
   weights.cpp)
-# PyTorch rounds the product before it adds a zero point.
-set_source_files_properties(edge_tokens.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off")
-set_target_properties(needlefish_torch PROPERTIES
-  CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON)
-# PyTorch 2.11's stable ABI, whichever release provides the headers.
-target_compile_definitions(needlefish_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
-target_include_directories(needlefish_torch SYSTEM PRIVATE
-  ${torch_folder}/include ${NEEDLEFISH_CUDA_INCLUDE_DIR})
 # The installed library needs no search path: importing torch has already loaded libtorch_cpu.
 target_link_libraries(needlefish_torch PRIVATE
-  needlefish ${torch_folder}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+  needlefish ${torch_folder}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
+
+if(NEEDLEFISH_BUILD_CUDA)
+  target_sources(needlefish_torch PRIVATE
+    cuda/configurations.cpp
+    cuda/diagnostics.cpp
+    cuda/foreign.cpp
+    cuda/streams.cpp)
+  target_include_directories(needlefish_torch SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})
+  target_link_libraries(needlefish_torch PRIVATE ${CMAKE_DL_LIBS})
+  if(NEEDLEFISH_BUILD_TESTS)
+    # This is the only file of the binding that a build without CUDA has and this one lacks.
+    add_library(needlefish_torch_without_cuda OBJECT without_cuda.cpp)
+    target_link_libraries(needlefish_torch_without_cuda PRIVATE needlefish)
+  endif()
+else()
+  target_sources(needlefish_torch PRIVATE without_cuda.cpp)
+endif()
 
 install(TARGETS needlefish_torch LIBRARY DESTINATION needlefish)

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from needlefish._convert import pack_output_head
+from needlefish._bench.machine import device_name
+from needlefish._core.scheme import describe_scheme
 from needlefish._fusion import join_layers
-from needlefish._scheme_facts import describe_scheme
+from needlefish._models.convert import pack_output_head
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._errors import failing_as
-from needlefish.cli._machine import device_name
 from needlefish.cli._models import Checkpoint, name_layers
 
 
@@ -27,7 +27,12 @@ def generate(
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
 ) -> None:
-    """Stream a causal language model's likeliest tokens. A float model is quantised first."""
+    """Stream a causal language model's likeliest tokens. A float model is quantised first.
+
+    Of the model's generation config, only the end tokens and stop strings
+    apply. The text goes to standard output, and sizes and speed to standard
+    error. The prompt and the new tokens must fit in the model's context.
+    """
     if scheme is not None:
         describe_scheme("generate", scheme)
     try:

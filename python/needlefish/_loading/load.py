@@ -1,0 +1,262 @@
+"""Streams a planned checkpoint into its model."""
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._files.errors import first_of, located
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder, open_source
+from needlefish._files.tensors import Header, Read, tensor_reader
+from needlefish._formats.common.stored import StoredLayer, decode, read_unapplied
+from needlefish._formats.compressed_tensors.bitmask import read_expanded
+from needlefish._loading.description import LayerDescription
+from needlefish._loading.kept import keep
+from needlefish._loading.parallel import Cut, Sharding, join_group
+from needlefish._loading.plan import Plan, PlannedLayer
+from needlefish._loading.planned import StoredStack
+from needlefish._loading.quantizer import LoadingConfig
+from needlefish._loading.request import checked_device, make_plan
+from needlefish._models import own_save
+from needlefish._models.convert import quantize_
+from needlefish._models.float_experts import GATE_UP, STACKS, become_experts
+from needlefish._models.float_layers import accept_portable_state, is_conv1d
+from needlefish._models.squared_relu import SquaredRelus
+from needlefish._transformers.quantizer import Deferred, remove_quantizer
+
+_C_LIBRARY = ctypes.CDLL(None)
+_INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def _trimming(make: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    tensor = make(*arguments)
+    # Each layer's temporaries leave holes between the weights, which malloc would keep.
+    _C_LIBRARY.malloc_trim(0)
+    return tensor
+
+
+class _Stream:
+    """A state dict whose tensors are read, cut and packed when Transformers reaches them."""
+
+    def __init__(self, plan: Plan, read: Read, cuts: Mapping[str, Cut]) -> None:
+        self.state: dict[str, Deferred] = {}
+        self.packed_bytes: dict[str, int] = {}  # By key.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # By key, of what is packed or cut.
+        self.cut_keys: set[str] = set()  # Those of `cuts` that it sees to.
+        self.disagreements: dict[str, list[str]] = defaultdict(list)
+        self._read, self._cuts, self._dtype = read, cuts, plan.dtype
+
+        floats = cuts.keys() - plan.layers.keys() - plan.stacks.keys()
+        cut_names = {plan.stored_name(key): key for key in floats}
+        for name, header in plan.plain.items():
+            self._add(name, cut_names.get(name, ""), partial(self._plain, header))
+        for key, stored in plan.dequantized.items():
+            is_transposed = is_conv1d(plan.skeleton.model.get_submodule(key.rpartition(".")[0]))
+            self._add(key, key, partial(self._dequantized, stored, is_transposed))
+        for key, layer in plan.layers.items():
+            if layer.weight is not None:
+                name = plan.skeleton.conversions.weight_name(layer.description.path)
+                self._add(name, key, partial(self._layer, layer))
+                self._expect_packed(key, key, layer.description)
+        for key, stack in plan.stacks.items():
+            if stack.weight is not None:
+                name = key.removesuffix(stack.weight.name) + STACKS[stack.weight.name]
+                self._add(name, key, partial(self._stack, stack.description.path, stack.weight))
+                self._expect_packed(name, key, stack.description)
+        for key in self.cut_keys & floats:
+            self.shapes[key] = cuts[key].shape(plan.skeleton.tensors[key].shape)
+
+    def _expect_packed(self, name: str, key: str, description: LayerDescription) -> None:
+        """`name` is what the tensor of `key` is called once it is packed."""
+        assert description.shape is not None
+        shape = self._cuts[key].shape(description.shape) if key in self._cuts else description.shape
+        self.shapes[name] = (description.experts, *shape) if description.experts else shape
+        self.packed_bytes[name] = description.nbytes
+
+    def _add(self, name: str, key: str, make: Callable[..., torch.Tensor]) -> None:
+        if key in self._cuts:
+            self.cut_keys.add(key)
+        cut = self._cuts.get(key, lambda whole: whole)
+        self.state[name] = Deferred(partial(_trimming, make, cut))
+
+    def _plain(self, header: Header, cut: Cut, device: Any, dtype: torch.dtype) -> torch.Tensor:
+        # What is read has any alignment, and the bits of a BLAS product depend on that.
+        return cut(self._read(header)).to(device=device, dtype=dtype, copy=True)
+
+    def _dequantized(
+        self, stored: StoredLayer, is_transposed: bool, cut: Cut, device: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        weight = self._decode(stored, self._read).dequantize(dtype)
+        return cut(weight.T.contiguous() if is_transposed else weight).to(device)
+
+    def _layer(self, layer: PlannedLayer, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
+        stored = layer.weight
+        assert stored is not None
+        if isinstance(stored, StoredLayer):
+            weight, place = self._decode(stored, self._read), stored.arrays["scales"]
+        else:
+            values, place = self._read(stored), stored
+            with located(place):
+                weight = quantize(values.t() if layer.transposed else values, layer.outline.scheme)
+            del values
+        with located(place):
+            return as_parameter(pack(cut(weight), device, self._dtype))
+
+    def _stack(
+        self, path: str, stack: StoredStack, cut: Cut, device: Any, _: torch.dtype
+    ) -> PackedWeight:
+        experts = stack.read(self._read, self._decode)
+        with located(path):
+            return as_parameter(pack([cut(each) for each in experts], device, self._dtype))
+
+    def _decode(self, stored: StoredLayer, read: Read) -> QuantizedWeight:
+        weight, note = decode(stored, read)
+        if note:
+            place = stored.arrays.get("zero_points", stored.arrays["codes"])
+            self.disagreements[note].append(str(place))
+        return weight
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    device: Any,
+    dtype: torch.dtype | None,
+    scheme: str | None,
+    device_map: Any,
+    max_memory: Mapping[int | str, int | str] | None,
+    tp_plan: str | None,
+    revision: str | None,
+    trust_remote_code: bool,
+) -> tuple[PreTrainedModel, list[str]]:
+    """Returns the model, and what to warn of."""
+    if tp_plan is not None:
+        if tp_plan != "auto":
+            raise ValueError(f"tp_plan must be 'auto' or None, got {tp_plan!r}")
+        if device_map is not None:
+            raise ValueError(f"tp_plan needs one device a rank, got the device_map {device_map!r}")
+        device = join_group(checked_device("cpu" if device is None else device))
+    device_map, gpu = _placement(device, device_map, max_memory)
+    source = open_source(path_or_hub_id, revision)
+    plan = make_plan(source, gpu, dtype, scheme, trust_remote_code, download=True)
+    if problems := plan.problems:
+        raise ValueError(first_of(problems))
+    if isinstance(device_map, dict):
+        _check_covered(plan, device_map)
+    sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
+
+    with tensor_reader(source) as read_stored:
+        read = partial(read_expanded, read_stored)
+        stream = _Stream(plan, read, sharding.cuts if sharding else {})
+        model, report = type(plan.skeleton.model).from_pretrained(
+            None,
+            config=plan.skeleton.config,
+            state_dict=stream.state,
+            dtype=plan.dtype,
+            device_map=device_map,
+            max_memory=None if max_memory is None else dict(max_memory),
+            # Even with no such layer, since it also makes Transformers read one tensor at a time.
+            quantization_config=LoadingConfig(stream.packed_bytes, stream.shapes),
+            generation_config=_generation_config(source),
+            output_loading_info=True,
+        )
+        _keep_unapplied(model, plan, read)
+        if not sharding:  # A rank's share cannot be saved.
+            keep(model, plan.unused, source, read)
+    if missing := report["missing_keys"]:  # Transformers has given them random values.
+        raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
+
+    model.name_or_path = model.config.name_or_path = source.name
+    _finish_layers(model, plan)
+    own_save.guard(model)
+    if sharding:
+        sharding.apply(model, stream.cut_keys)
+    elif not plan.layers and not plan.stacks:
+        remove_quantizer(model)
+    found = [f"{first_of(places)}: {note}" for note, places in stream.disagreements.items()]
+    return model, plan.notes + (sharding.notes if sharding else []) + found
+
+
+def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
+    """Quantises what exists only once loaded, and finishes experts and squared ReLUs."""
+    late: dict[str, set[str]] = defaultdict(set)
+    squaring = []
+    for layer in plan.layers.values():
+        if layer.weight is None:
+            late[layer.outline.scheme].add(layer.module_path)
+        elif layer.outline.facts.has_squared_relu:
+            squaring.append(layer.module_path)
+    for key in plan.dequantized:
+        if plan.skeleton.linear_layer(key):
+            accept_portable_state(model.get_submodule(key.removesuffix(".weight")))
+    for path in plan.skeleton.experts:
+        stack, experts = plan.stacks.get(f"{path}.{GATE_UP}"), model.get_submodule(path)
+        if stack and stack.weight:
+            gate_up, down = (getattr(experts, name) for name in STACKS.values())
+            become_experts(experts, stack.weight.form, gate_up, down)
+        elif stack:
+            late[stack.outline.scheme].add(path)
+    for scheme, paths in late.items():
+        quantize_(model, scheme, lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
+    if squaring:
+        squared_relus = SquaredRelus(model)
+        for path in squaring:
+            squared_relus.remove(path)
+
+
+def _placement(device: Any, device_map: Any, max_memory: Any) -> tuple[Any, bool]:
+    """Returns the map for Transformers, and whether it may use a GPU."""
+    if device is not None and device_map is not None:
+        raise ValueError(f"give a device or a device_map, got {device!r} and {device_map!r}")
+    if isinstance(device_map, str) and device_map in _INFERRED_MAPS:
+        allows_gpu = max_memory is None or any(isinstance(key, int) for key in max_memory)
+        return device_map, allows_gpu and torch.cuda.is_available()
+    if max_memory is not None:
+        raise ValueError(f"max_memory needs a device_map in {_INFERRED_MAPS}, got {device_map!r}")
+    if not isinstance(device_map, Mapping):
+        device_map = {"": next(each for each in (device, device_map, "cpu") if each is not None)}
+    devices = {path: checked_device(each) for path, each in device_map.items()}
+    for path, each in devices.items():
+        if each.type == "cuda":
+            torch.cuda.get_device_properties(each)  # Says what is missing, before any download.
+            if each.index is None:
+                devices[path] = torch.device("cuda", torch.cuda.current_device())
+    return devices, any(each.type == "cuda" for each in devices.values())
+
+
+def _check_covered(plan: Plan, device_map: dict[str, Any]) -> None:
+    for key in plan.skeleton.tensors:
+        if not any(path in ("", key) or key.startswith(f"{path}.") for path in device_map):
+            raise ValueError(f"device_map must place every tensor, got no device for {key}")
+
+
+def _generation_config(source: Folder) -> GenerationConfig:
+    make: Callable[..., GenerationConfig]
+    file, make = GENERATION_CONFIG, GenerationConfig.from_dict
+    if source.read_json(file) is None:  # Older checkpoints have these settings in their config.
+        file, make = CONFIG, GenerationConfig.from_model_config
+    values = source.read_json(file) or {}
+    try:
+        config: GenerationConfig = make(values)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{source.place(file)}: {error}") from error
+    return config
+
+
+def _keep_unapplied(model: PreTrainedModel, plan: Plan, read: Read) -> None:
+    for layer in plan.layers.values():
+        if isinstance(layer.weight, StoredLayer) and layer.weight.unapplied:
+            module = model.get_submodule(layer.module_path)
+            vars(module)["_unapplied"] = read_unapplied(layer.weight, read)
+    for key, stack in plan.stacks.items():
+        if stack.weight and any(each.unapplied for each in stack.quantized_layers):
+            module = model.get_submodule(key.rpartition(".")[0])
+            kept = vars(module).setdefault("_unapplied", {})
+            kept[stack.weight.name] = stack.weight.read_unapplied(read)
