@@ -1,4 +1,4 @@
-"""The examples in the docs run, and their links lead somewhere."""
+"""The examples in the docs run, and their links and paths lead somewhere."""
 
 import os
 import re
@@ -63,3 +63,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_exist(page):
+    pattern = r"[` ]((?:benchmarks|include|kernels|python|src|tests)/[\w./]*)`"
+    paths = re.findall(pattern, page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
