@@ -9,7 +9,7 @@
 
 #include "core/codes.h"
 #include "core/scales.h"
-#include "cuda/sections.h"
+#include "cuda/pack/sections.h"
 #include "layout/tile_grid.h"
 #include "needlefish/quantize.h"
 #include "tests/cpp/support/support.h"
@@ -240,7 +240,8 @@ TEST(GpuLayout, AStripFoldsOnlyIfNoWeightMovesByAQuarterOfItsStep) {
   std::vector<float> values = testing_support::normal_values(64 * kStrips * kColumns, 3);
   // Each strip has one weight that stands out further than the last strip's.
   for (std::int64_t strip = 1; strip < kStrips; ++strip) {
-    values.at((64 * strip + 5 * strip) * kColumns + 9) = 3 * std::pow(1.5F, strip);
+    values.at((64 * strip + 5 * strip) * kColumns + 9) =
+        3 * std::pow(1.5F, static_cast<float>(strip));
   }
   for (const char* scheme : {"w4a8-g128", "w4a8-g64", "w4a8-g128-zp", "w3a8-g32"}) {
     const QuantizedWeight weight =
@@ -273,6 +274,19 @@ TEST(GpuLayout, EveryStripSaysWhetherAllStripsShareTheirScales) {
   EXPECT_EQ(traits_if([](int row) { return row / 64 == 1 && row % 2 == 1; }),
             layout::kScalesAlternate);
   EXPECT_EQ(traits_if([](int row) { return row == 191; }), 0);
+}
+
+TEST(GpuLayout, AnExpertsTilesCoverItOnceWithTheSameWeightsSideBySide) {
+  const layout::TileGrid grid = layout::make_tile_grid(1, 22, 6);
+  for (const int runs : {1, 3, 8, 19}) {
+    std::vector<int> visits(22UL * runs);
+    for (int index = 0; index < runs * grid.columns; ++index) {
+      const layout::Tile tile = tile_of_expert(grid, index, runs);
+      for (int i = 0; i < tile.width; ++i) ++visits.at(tile.token_tile * 22 + tile.first_band + i);
+    }
+    EXPECT_EQ(std::ranges::count(visits, 1), 22 * runs);
+    EXPECT_EQ(tile_of_expert(grid, std::min(runs, 8) - 1, runs).first_band, 0);
+  }
 }
 
 TEST(GpuLayout, TilesThatShareBandsCoverEachHalfOnce) {

@@ -1,13 +1,12 @@
-#include "cuda/readable_x.h"
+#include "cuda/launch/readable_x.h"
 
 #include <algorithm>
 #include <array>
 #include <tuple>
 
-#include "cuda/backend.h"
-#include "cuda/kernel_fields.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launcher.h"
+#include "cuda/launch/kernel_fields.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launcher.h"
 #include "cuda/runtime/module.h"
 
 namespace needlefish::cuda {
@@ -180,10 +179,8 @@ std::vector<KernelSource> ReadableX::possible_kernels(const Product& product, bo
           quantize_source(quantizer_of(product, /*is_regular=*/false, compresses), architecture)};
 }
 
-void quantize_activations(const MatrixView& x, const PackedView& weight,
-                          const ActivationBuffers& out, const Context& context) {
-  const Architecture architecture = architecture_of(context.device);
-  const ContextGuard guard(context.device);
+void quantize_into(const ActivationBuffers& out, const MatrixView& x, const PackedView& weight,
+                   const Architecture& architecture, const Context& context) {
   Product product = product_of(Gemm{.x = x, .weight = weight});
   product.quantizer.widens = false;
   const layout::SourceRows rows = rows_in_order(x);

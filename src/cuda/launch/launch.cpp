@@ -1,15 +1,15 @@
-#include "cuda/launch.h"
+#include "cuda/launch/launch.h"
 
 #include <array>
 #include <tuple>
 
-#include "cuda/chooser.h"
-#include "cuda/kernel_fields.h"
-#include "cuda/kernel_text.h"
-#include "cuda/launcher.h"
-#include "cuda/readable_x.h"
+#include "cuda/launch/kernel_fields.h"
+#include "cuda/launch/kernel_text.h"
+#include "cuda/launch/launcher.h"
+#include "cuda/launch/readable_x.h"
+#include "cuda/launch/tensor_maps.h"
 #include "cuda/runtime/module.h"
-#include "cuda/tensor_maps.h"
+#include "cuda/tuning/chooser.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {
@@ -26,6 +26,13 @@ void launch_add_parts(layout::LinearArguments arguments, const layout::Operands&
   std::array<void*, 1> parameters{&arguments};
   launch(kernel, {layout::ceil_div(pairs, layout::kHelperThreads), layout::kHelperThreads},
          parameters.data(), architecture, context);
+}
+
+// Two or three token tiles start together and stay in step, so streamed weights reach them all.
+// The tiles of experts drift apart, which matters once a tenth of the experts have several.
+bool rereads_weights(const Plan& plan, int experts) {
+  const int token_tiles = plan.grid.token_tiles * plan.tiling.sharers;
+  return experts == 0 ? token_tiles > 3 : token_tiles > experts + experts / 10;
 }
 
 }  // namespace
@@ -60,6 +67,7 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
   arguments.parts = plan.parts;
   arguments.part_sums = scratch + x.scratch_bytes;
   arguments.weights_are_ready = x.scratch_bytes > 0;
+  arguments.rereads_weights = rereads_weights(plan, arguments.experts.count);
   layout::ForeignMaps maps = tiling.loop == layout::MainLoop::kWgmma
                                  ? encode_maps(arguments, x.columns, operands, tiling)
                                  : layout::ForeignMaps{};
