@@ -34,7 +34,10 @@ class ReadOnlyCopy(Tensor):
                 )
 
             def guarded(tensor: Tensor) -> Tensor:
-                is_view = any(torch._C._is_alias_of(tensor, each) for each in copies)
+                is_view = any(
+                    torch._C._is_alias_of(tensor, each)  # type: ignore[attr-defined]
+                    for each in copies
+                )
                 return tensor.as_subclass(cls) if is_view else tensor
 
             return tree_map_only(Tensor, guarded, result)
