@@ -13,14 +13,15 @@ namespace {
 // Errors and regrets are shares of a time, and parameters are logarithms of a constant's change.
 constexpr double kOutlier = 0.04;   // Beyond this, an error counts by its size and not its square.
 constexpr double kNearBest = 0.15;  // A plan that is this much slower than the best counts half.
-constexpr double kLevelWeight = 0.3;  // Of an error that all the plans of a call share.
-constexpr double kChangeWeight = 0.03;
-constexpr double kRegretWeight = 6;
+constexpr double kLevelWeight = 1.5;  // Of an error that all the plans of a call share.
+// For each call. The model's errors are not noise, so more calls do not earn larger changes.
+constexpr double kChangeWeight = 0.013;
+constexpr double kRegretWeight = 4;
 constexpr double kLargeRegret = 0.03;  // Beyond this, a regret counts by its square.
-constexpr int kMostSteps = 40;
+constexpr int kMostSteps = 20;
 
 // A soft choice is e times less likely to take a plan that seems slower by this share.
-constexpr std::array kSoftnesses{0.02, 0.01, 0.005};
+constexpr std::array kSoftnesses{0.015, 0.007};
 constexpr double kHopeless = 1.5;  // To the least expected time. No later step could choose it.
 
 // Its square is the pseudo-Huber loss.
@@ -90,6 +91,7 @@ cuda::CostConstants fit_costs(const std::vector<Trial>& trials, const cuda::Cost
     for (int i = 0; i < kConstants; ++i) values[i] *= std::exp(changes[i]);
     return costs_with(values);
   };
+  const double change_weight = kChangeWeight * std::sqrt(trials.size());
   // With a softness of 0, it fits only the times.
   const auto improve = [&](const Vector& from, double softness) {
     const auto in_play = without_hopeless(trials, costs_at(from), softness > 0 ? kHopeless : 0);
@@ -104,7 +106,7 @@ cuda::CostConstants fit_costs(const std::vector<Trial>& trials, const cuda::Cost
         add_errors(trial, expected, residuals);
         if (softness > 0) add_regret(trial, expected, softness, residuals);
       }
-      for (const double change : changes) residuals.push_back(kChangeWeight * change);
+      for (const double change : changes) residuals.push_back(change_weight * change);
       return residuals;
     };
     return least_squares(residuals_at, from, kMostSteps);

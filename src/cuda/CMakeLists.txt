@@ -15,6 +15,7 @@ target_sources(needlefish PRIVATE
   pack/sections.cpp
   tuning/chooser.cpp
   tuning/cost_model.cpp
+  tuning/record_cost.cpp
   tuning/tilings.cpp
 )
 add_subdirectory(runtime)

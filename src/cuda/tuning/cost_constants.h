@@ -3,74 +3,117 @@
 
 namespace needlefish::cuda {
 
-// A name ends in its unit, where "us" is a microsecond. All are positive doubles.
+// A name ends in its unit, where "us" is a microsecond. Shares, factors and powers have none. All
+// are positive doubles.
 struct CostConstants {
-  // Memory.
-  double dram_bytes_per_us;  // Above the real rate, which the soft maximum makes up for.
-  double l2_bytes_per_us;
-  double sparse_l2_bytes_per_us;  // Nearer the real rate, since little else hides it.
-  double scratch_bytes_per_us;    // Parts of K are written, and then read.
+  // Fetching, by the whole GPU.
+  double dram_bytes_per_us;
+  double l2_weight_bytes_per_us;
+  double l2_x_bytes_per_us;
+  double in_step_factor;             // Of fetching weights from L2, if all blocks start together.
+  double reread_share_per_gigabyte;  // Of a weight, that a further run of tokens misses in L2.
+  double prefetched_share;           // Of the stages, that fill while x is being quantised.
+  double uneven_share;  // Of what the busiest SM fetches beyond the mean, that comes late.
+  double tail_share;    // Of reading the weights, that the slowest SM adds.
+  double tail_share_per_megabyte;  // That it has in flight.
+
+  // Fetching, by one SM.
   double memory_latency_us;
+  double inflow_bytes_per_us;
+  double small_x_share;  // Of its x, that the small-M loop does not find in L1.
+  double producer_stage_us;
+  double copy_us;              // For the producer to start one.
   double split_sector_row_us;  // For the copy engine to fetch a record of such a row.
 
-  // Rates within one SM.
-  double first_stage_bytes_per_us;
-  double shared_bytes_per_us;
-  double output_bytes_per_us;
-  double block_sum_bytes_per_us;
-  double cluster_sum_bytes_per_us;
-
-  // Starting blocks.
-  double launch_us;
+  // Starting kernels and blocks.
+  double wgmma_launch_us;
+  double small_launch_us;
+  double mma_launch_us;
+  double warp_launch_us;
   double cluster_launch_us;
-  double second_kernel_us;
-  double exposed_restart_us;  // Of each round of blocks after the first.
+  double cluster_block_us;
+  double quantizer_us;
+  double quantizer_values_per_us;
+  double crowding_share;  // Of a tile, that the quantiser's blocks push onto a busy SM.
+
+  // Each round of blocks after the first.
+  double next_tile_us;  // In a persistent block.
+  double exposed_restart_us;
   double hidden_restart_us;
-  double unused_strip_share;  // Of the loop's time, for room that could have been stages.
+  double cluster_restart_us;
+  double exposed_ending_share;  // Of ending a block, where the SM has others.
+  double last_round_share;      // How strictly the last round follows the others.
 
-  // What a warp runs to decode its slab of a record. Codes for 16-bit x count as 100.
-  double marlin_instructions;
-  double marlin_lookup_instructions;
-  double tile_instructions;
-  double row_order_instructions;
-  double int8_instructions;
-  double folded_int8_instructions;
-  double fp8_instructions;
-  double folded_fp8_instructions;
-  double sparse_decoding_share;
+  // Ending a block.
+  double sum_us;       // Of the parts of a split K.
+  double late_sum_us;  // The same, where the inbox must wait for the stages.
+  double block_sum_bytes_per_us;
+  double pair_sum_bytes_per_us;
+  double cluster_sum_bytes_per_us;
+  double output_bytes_per_us;
+  double staging_us;
+  double staged_bytes_per_us;
+  double second_kernel_us;
+  double scratch_bytes_per_us;  // Parts of K are written, and then read.
 
-  // What it runs to scale the sums of a chunk.
-  double column_scaling_instructions;
-  double sparse_promoting_instructions;
-  double int8_scaling_instructions;
-  double fp8_scaling_instructions;
-  double scaling_instruction_us;
+  // Decoding a record. "Wide" is for 16-bit x.
+  double wide_decoding_us;
+  double wide_byte_decoding_us;  // Of 8-bit codes.
+  double int8_decoding_us;
+  double folded_int8_decoding_us;
+  double fp8_decoding_us;
+  double tile_decoding_us;
+  double folded_fp8_factor;
+  double marlin_factor;
+  double marlin_lookup_factor;
+  double row_order_factor;
+  double sparse_decoding_factor;
 
-  // A record in a busy SM. A chunk is of 16-bit x, and decoding is of 100 instructions.
-  double sparse_chunk_share;
+  // Scaling a chunk of products.
+  double int8_scaling_us;
+  double fp8_scaling_us;
+  double int4_fp8_scaling_us;
+  double column_scaling_us;  // Each column's scale is loaded from shared memory.
+  double sparse_scaling_us;
+  double swapped_scaling_us;
+  double pass_us;  // Each pass over a record after the first.
+
+  // Multiplying a chunk.
   double wgmma_chunk_us;
-  double wgmma_exposed_chunk_us;
-  double wgmma_decoding_us;
-  double wgmma_chunk_beside_decoding_us;
-  double mma_decoding_us;
-  double mma_decoding_per_warp_us;
+  double wgmma_byte_chunk_us;
   double mma_chunk_us;
-  double mma_copying_chunk_us;
+  double mma_byte_chunk_us;
+  double sparse_chunk_factor;
+
+  // The wgmma loop, in a busy SM.
+  double wide_issue_share;  // Of multiplying, that does not overlap decoding.
+  double byte_issue_share;
+  double shared_bytes_per_us;
+  double shared_strip_share;  // Of a strip's work, that sharing it saves.
+
+  // The loops of mma.sync, in a busy SM. The factors are of the times above.
+  double mma_decoding_factor;
+  double small_decoding_factor;
+  double mma_tile_factor;
+  double mma_scaling_factor;
+  double mma_copying_bytes_per_us;  // Of x.
   double mma_widening_us;
   double mma_widening_chunk_us;
 
-  // A stage in an idle SM: a fixed time, and a share of a record's in a busy one.
-  double mma_stage_us;
-  double mma_stage_share;
-  double paired_stage_us;
-  double drained_stage_us;
-  double drained_stage_share;
-  double byte_stage_us;
-  double byte_stage_share;
-  double sparse_stage_us;
-  double sparse_stage_share;
+  // A stage in an idle SM takes a fixed time, and multiples of its work in a busy one.
   double wide_stage_us;
   double cramped_stage_us;  // With registers to decode only one step ahead.
+  double byte_stage_us;
+  double drained_stage_us;
+  double lone_decoding_factor;
+  double lone_multiplying_factor;
+  double drained_decoding_factor;
+  double drained_multiplying_factor;
+  double lone_scaling_factor;
+  double small_stage_us;
+  double small_stage_factor;
+  double mma_stage_us;
+  double mma_stage_factor;
 };
 
 }  // namespace needlefish::cuda

@@ -1,158 +1,39 @@
+// A call takes the time to start its blocks, to run their main loops, and to end them. A loop is
+// limited by fetching and by computing, each of which has several limits of its own.
 #include "cuda/tuning/cost_model.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "cuda/tuning/fitted_costs.h"
+#include "cuda/tuning/record_cost.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {
 namespace {
 
-using layout::Element;
 using layout::MainLoop;
-using layout::Scaling;
 using layout::Tiling;
 
-constexpr double kUsualInstructions = 100;  // To decode for 16-bit x.
 // It moves times in steps, so a fit could not find it.
 constexpr double kShareOfSmsInLargeClusters = 0.9;
+constexpr double kMegabyte = 1e6;
+constexpr double kGigabyte = 1e9;
 
 double ceil_div(double value, double divisor) { return std::ceil(value / divisor); }
 
-double chunks_of(const Tiling& tiling) { return ceil_div(tiling.tokens, layout::kChunkTokens); }
-
-bool is_sparse(const Tiling& tiling, const layout::Operands& operands) {
-  return operands.format.is_sparse || compresses_x(tiling, operands);
-}
-
-// Instructions that a warp runs for its slab of a record, whatever the count of tokens.
-double decoding_instructions(const Tiling& tiling, const layout::Operands& operands,
-                             const CostConstants& costs) {
-  const bool in_weights = tiling.folds || scaling_of(tiling, operands) == Scaling::kInWeights;
-  if (operands.format.order == layout::Order::kMarlin && in_weights) {
-    return looks_up_groups(operands.format) ? costs.marlin_lookup_instructions
-                                            : costs.marlin_instructions;
-  }
-  if (bytes_of(operands.x) == 2) return kUsualInstructions;
-  if (is_tile(operands.format.code)) return costs.tile_instructions;
-  if (operands.format.order == layout::Order::kRows) return costs.row_order_instructions;
-  if (operands.x == Element::kInt8)
-    return in_weights ? costs.folded_int8_instructions : costs.int8_instructions;
-  return in_weights ? costs.folded_fp8_instructions : costs.fp8_instructions;
-}
-
-// And those that scale the sums of each chunk.
-double scaling_instructions(const Tiling& tiling, const layout::Operands& operands,
-                            const CostConstants& costs) {
-  if (bytes_of(operands.x) == 2 || scaling_of(tiling, operands) != Scaling::kOnSums) return 0;
-  // Loading a scale for each column takes shared memory from the tensor cores.
-  if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord && !tiling.swaps)
-    return costs.column_scaling_instructions;
-  if (is_sparse(tiling, operands) && operands.format.scale == Element::kNone)
-    return costs.sparse_promoting_instructions;
-  return (operands.x == Element::kInt8 ? costs.int8_scaling_instructions
-                                       : costs.fp8_scaling_instructions) *
-         operands.format.slots;
-}
-
-// What one record takes of a busy SM. Multiplying overlaps with the rest less than it adds to it.
-double record_time(const Tiling& tiling, const layout::Operands& operands,
-                   const CostConstants& costs) {
-  const double chunks = chunks_of(tiling);
-  // Sparse instructions are twice as quick, but shared memory cannot feed them at that rate.
-  const double wide_chunks = chunks * bytes_of(operands.x) / 2 *
-                             (is_sparse(tiling, operands) ? costs.sparse_chunk_share : 1);
-  const double decoding = decoding_instructions(tiling, operands, costs) / kUsualInstructions *
-                          (is_sparse(tiling, operands) ? costs.sparse_decoding_share : 1);
-  const double scaling =
-      costs.scaling_instruction_us * chunks * scaling_instructions(tiling, operands, costs);
-  if (tiling.loop == MainLoop::kWgmma) {
-    // A tile is written to shared memory, and then read from it with x.
-    const double shared_bytes =
-        is_tile(operands.format.code) && !tiling.swaps
-            ? 2 * record_bytes(operands.format) + tiling.tokens * layout::kRecordInputs
-            : 0;
-    // With int4 to decode as well, no warpgroup has time to hide the scaling of another's FP8 sums.
-    const bool is_exposed = operands.format.code == layout::Code::kInt4ToFp8 && scaling > 0;
-    return std::max(
-        {(is_exposed ? costs.wgmma_exposed_chunk_us : costs.wgmma_chunk_us) * wide_chunks,
-         costs.wgmma_decoding_us * decoding + costs.wgmma_chunk_beside_decoding_us * wide_chunks +
-             scaling,
-         shared_bytes / costs.shared_bytes_per_us});
-  }
-  // The same warps copy x, which begins to show beyond two chunks.
-  const double strips = most_bands(tiling) * band_slabs(tiling) / double{layout::kStripSlabs};
-  const double copying = chunks > 2 ? costs.mma_copying_chunk_us * wide_chunks / strips : 0;
-  // Hopper's mma.sync widens FP8 to 16 bits first.
-  const double widening = operands.x == Element::kFloat8E4M3
-                              ? costs.mma_widening_us + costs.mma_widening_chunk_us * chunks
-                              : 0;
-  return (costs.mma_decoding_us + costs.mma_decoding_per_warp_us * tiling.token_warps) * decoding +
-         costs.mma_chunk_us * wide_chunks + scaling + copying + widening;
-}
-
-// What one stage takes a warpgroup, or a warp, that has the SM to itself.
-double lone_stage_time(const Tiling& tiling, const layout::Operands& operands,
-                       const CostConstants& costs) {
-  const double record = record_time(tiling, operands, costs);
-  if (tiling.loop != MainLoop::kWgmma) {
-    return costs.mma_stage_us +
-           costs.mma_stage_share * record * band_slabs(tiling) / tiling.token_warps;
-  }
-  if (bytes_of(operands.x) == 1) {
-    const bool drains = scaling_of(tiling, operands) == Scaling::kOnSums;
-    const double share =
-        tiling.swaps ? tiling.width / static_cast<double>(math_warpgroups(tiling)) : 1;
-    if (takes_stage_pairs(tiling, operands))
-      return costs.paired_stage_us + costs.drained_stage_share * share * record;
-    return drains ? costs.drained_stage_us + costs.drained_stage_share * share * record
-                  : costs.byte_stage_us + costs.byte_stage_share * record;
-  }
-  if (operands.format.is_sparse)
-    return costs.sparse_stage_us + costs.sparse_stage_share * record;  // Every record drains.
-  const bool short_of_registers = math_warps(tiling) == 16 && tiling.tokens > 96;
-  return short_of_registers ? costs.cramped_stage_us : costs.wide_stage_us;
-}
-
-// The work of the SM that ends last.
-struct BusiestSm {
-  BusiestSm(const Plan& plan, const Problem& problem) {
-    const Tiling& tiling = plan.tiling;
-    const layout::TileGrid& grid = plan.grid;
-    const int k_parts = tiling.cluster * plan.parts;
-    const double tiles_at_once =
-        problem.multiprocessors *
-        (tiling.cluster > kLargestEvenCluster ? kShareOfSmsInLargeClusters : 1) /
-        (k_parts * tiling.sharers);
-    const double band_strips = band_slabs(tiling) / double{layout::kStripSlabs};
-    tiles = ceil_div(grid.tiles, tiles_at_once);
-    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker. Persistent blocks
-    // that share an SM may all have wide ones.
-    const int together = is_persistent(tiling) ? tiling.blocks_per_sm : 1;
-    const double wide =
-        std::min(tiles, ceil_div(grid.wide_tiles, tiles_at_once * together) * together);
-    const double bands =
-        tiling.loop == MainLoop::kMma ? tiles * tiling.width : tiles * grid.narrow_width + wide;
-    // A swapped tile multiplies all but one of its strips, whether or not it has them.
-    strips = std::max(bands * band_strips, tiling.swaps ? tiles * (tiling.width - 1) : 0);
-    widest_tile = tile_at(grid, 0).width * band_strips;
-    rounds = ceil_div(tiles, tiling.blocks_per_sm);
-    records = ceil_div(static_cast<double>(problem.strip_records), k_parts);
-  }
-
-  double tiles;
-  double strips;       // Over all its tiles.
-  double widest_tile;  // In strips.
-  double rounds;       // Of resident blocks.
-  double records;      // In each strip.
-};
+double fourth_power(double value) { return value * value * value * value; }
 
 // Where two limits are close, both show.
-double soft_maximum(std::initializer_list<double> times) {
-  double cubes = 0;
-  for (const double time : times) cubes += time * time * time;
-  return std::cbrt(cubes);
+template <class... Times>
+double soft_maximum(Times... times) {
+  return std::sqrt(std::sqrt((fourth_power(times) + ...)));
+}
+
+// The limits within an SM overlap better.
+template <class... Times>
+double firm_maximum(Times... times) {
+  return std::sqrt(soft_maximum(times * times...));
 }
 
 // Those that are likely to have a row, and so to be read.
@@ -161,6 +42,250 @@ double busy_experts(const Problem& problem) {
   const double idle = std::pow(1 - 1.0 / problem.experts, static_cast<double>(problem.m));
   return problem.experts * (1 - idle);
 }
+
+// The SM that ends last has this much to do, in some rounds of resident blocks.
+struct Load {
+  double rounds;
+  double tiles;
+  double strips;             // In all those tiles.
+  double multiplied_strips;  // These may be more than it fetches, or fewer.
+  double share;              // Of the whole call, that all the SMs do meanwhile.
+
+  Load operator-(const Load& other) const {
+    return {rounds - other.rounds, tiles - other.tiles, strips - other.strips,
+            multiplied_strips - other.multiplied_strips, share - other.share};
+  }
+};
+
+class Estimate {
+ public:
+  Estimate(const Plan& plan, const Problem& problem, const CostConstants& costs)
+      : plan_(plan),
+        tiling_(plan.tiling),
+        grid_(plan.grid),
+        problem_(problem),
+        costs_(costs),
+        record_(plan.tiling, problem.operands, costs),
+        k_parts_(tiling_.cluster * plan.parts),
+        records_(ceil_div(static_cast<double>(problem.strip_records), k_parts_)),
+        rows_(std::min<double>(tiling_.tokens, static_cast<double>(problem.m))),
+        whole_(whole_load()) {}
+
+  [[nodiscard]] double starting() const {
+    double time = costs_.wgmma_launch_us;
+    if (tiling_.loop == MainLoop::kSmallM) time = costs_.small_launch_us;
+    if (tiling_.loop == MainLoop::kMma) time = costs_.mma_launch_us;
+    time += costs_.warp_launch_us * math_warps(tiling_) * whole_.tiles / whole_.rounds;
+    if (cluster_blocks(tiling_) > 1) {
+      time += costs_.cluster_launch_us + costs_.cluster_block_us * cluster_blocks(tiling_);
+    }
+    if (quantizes_x()) {
+      const auto records = static_cast<double>(problem_.m * problem_.strip_records);
+      time +=
+          costs_.quantizer_us + records * layout::kRecordInputs / costs_.quantizer_values_per_us;
+    }
+    return time + (whole_.rounds - 1) * restarting();
+  }
+
+  // The last round may have so few blocks that its limit is not the others'. Large clusters start
+  // whenever there is room, and keep to no rounds.
+  [[nodiscard]] double looping() const {
+    const double together = looping(whole_);
+    if (whole_.rounds == 1 || has_large_clusters()) return together;
+    const Load first = load_of((whole_.rounds - 1) * tiling_.blocks_per_sm);
+    return std::lerp(together, looping(first) + looping(whole_ - first), costs_.last_round_share);
+  }
+
+  [[nodiscard]] double ending() const {
+    const double bytes =
+        whole_.strips * rows_ * layout::kStripChannels * bytes_of(problem_.operands.y);
+    double time = tiling_.staged_tokens > 0 ? costs_.staging_us + bytes / costs_.staged_bytes_per_us
+                                            : bytes / tiling_.cluster / costs_.output_bytes_per_us;
+    if (k_splits(tiling_) > 1) time += summing();
+    if (tiling_.blocks_per_sm > 1) {
+      time *= (1 + costs_.exposed_ending_share * (whole_.rounds - 1)) / whole_.rounds;
+    }
+    if (plan_.parts == 1) return time;
+    const auto sums = static_cast<double>(plan_.parts * part_bytes(problem_.m, problem_.n));
+    return time + costs_.second_kernel_us + sums / costs_.scratch_bytes_per_us;
+  }
+
+ private:
+  [[nodiscard]] bool quantizes_x() const {
+    return problem_.operands.token_terms != layout::TokenTerms::kNone;
+  }
+
+  [[nodiscard]] bool has_large_clusters() const { return tiling_.cluster > kLargestEvenCluster; }
+
+  [[nodiscard]] double sms() const {
+    return problem_.multiprocessors * (has_large_clusters() ? kShareOfSmsInLargeClusters : 1);
+  }
+
+  // This many tiles give each SM one block.
+  [[nodiscard]] double tiles_at_once() const { return sms() / (k_parts_ * tiling_.sharers); }
+
+  [[nodiscard]] double strips_in(double bands) const {
+    return bands * band_slabs(tiling_) / layout::kStripSlabs;
+  }
+
+  // Wide tiles come first.
+  [[nodiscard]] double bands_in_first(double tiles) const {
+    return tiles * grid_.narrow_width + std::min<double>(tiles, grid_.wide_tiles);
+  }
+
+  // Of the SM's first tiles.
+  [[nodiscard]] Load load_of(double tiles) const {
+    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker. Persistent blocks
+    // that share an SM may all have wide ones.
+    const int together = is_persistent(tiling_) ? tiling_.blocks_per_sm : 1;
+    const double wide =
+        std::min(tiles, ceil_div(grid_.wide_tiles, tiles_at_once() * together) * together);
+    const double strips = strips_in(
+        tiling_.loop == MainLoop::kMma ? tiles * tiling_.width : tiles * grid_.narrow_width + wide);
+    const double all_tiles = std::min<double>(tiles * tiles_at_once(), grid_.tiles);
+    // A swapped tile multiplies all but one of its strips, whether or not it has them.
+    return {.rounds = ceil_div(tiles, tiling_.blocks_per_sm),
+            .tiles = tiles,
+            .strips = strips,
+            .multiplied_strips = std::max(strips, tiling_.swaps ? tiles * (tiling_.width - 1) : 0),
+            .share = bands_in_first(all_tiles) / bands_in_first(grid_.tiles)};
+  }
+
+  [[nodiscard]] Load whole_load() const {
+    const double mean = grid_.tiles / tiles_at_once();
+    double tiles = std::ceil(mean);
+    // Blocks that start while the quantiser runs avoid its SMs, if others have room for them.
+    // A cluster needs both SMs of a pair.
+    const double taken =
+        std::min(static_cast<double>(problem_.m) *
+                     std::min(cluster_blocks(tiling_), kLargestEvenCluster) / sms(),
+                 1.0);
+    if (quantizes_x() && tiles < tiling_.blocks_per_sm && mean + taken > tiles) {
+      tiles += std::min(costs_.crowding_share, 1.0);
+    }
+    Load load = load_of(tiles);
+    if (grid_.shares_bands) load.multiplied_strips -= std::min(costs_.shared_strip_share, 0.5);
+    return load;
+  }
+
+  [[nodiscard]] double restarting() const {
+    if (is_persistent(tiling_)) return costs_.next_tile_us;
+    // A large cluster waits for room on all its SMs, and only many neighbours hide that.
+    if (has_large_clusters() && tiling_.blocks_per_sm <= 2) return costs_.cluster_restart_us;
+    return tiling_.blocks_per_sm > 1 ? costs_.hidden_restart_us : costs_.exposed_restart_us;
+  }
+
+  [[nodiscard]] double summing() const {
+    const double chunks = whole_.strips * layout::kStripSlabs * tiling_.slices *
+                          ceil_div(tiling_.tokens, layout::kChunkTokens);
+    double rate = costs_.block_sum_bytes_per_us;
+    if (tiling_.cluster > 1) rate = costs_.pair_sum_bytes_per_us;
+    if (has_large_clusters()) rate = costs_.cluster_sum_bytes_per_us;
+    const bool is_late = plan_shared(tiling_, problem_.operands).inbox_reuses_stages;
+    return whole_.rounds * (is_late ? costs_.late_sum_us : costs_.sum_us) +
+           chunks * layout::kChunkBytes / rate;
+  }
+
+  [[nodiscard]] double stages_in(const Load& load) const {
+    return load.rounds * ceil_div(records_, tiling_.slices);
+  }
+
+  [[nodiscard]] double looping(const Load& load) const {
+    const double width = load.multiplied_strips / load.tiles;
+    const double lone_stage = record_.of_lone_stage(width);
+    const double records = load.multiplied_strips * records_;
+    const double computing =
+        firm_maximum(records * record_.of_tensor_cores(), records * record_.of_schedulers(),
+                     records * record_.of_shared_memory(width), stages_in(load) * lone_stage);
+    const double refilling =
+        stages_in(load) * (costs_.memory_latency_us + lone_stage) / tiling_.stages;
+    const double fetching =
+        soft_maximum(load.share * from_dram() * (1 + tail_share(load)), load.share * from_l2(),
+                     into_sm(load), producing(load), refilling);
+    return soft_maximum(computing, fetching + straggling(load));
+  }
+
+  [[nodiscard]] double weight_bytes() const {
+    return ceil_div(static_cast<double>(problem_.n), layout::kStripChannels) *
+           static_cast<double>(problem_.strip_records) * record_bytes(problem_.operands.format);
+  }
+
+  // These are fetched for each token of a record.
+  [[nodiscard]] double x_bytes() const {
+    return x_row_bytes(tiling_, problem_.operands) *
+           (tiling_.loop == MainLoop::kSmallM ? costs_.small_x_share : 1);
+  }
+
+  [[nodiscard]] double from_dram() const {
+    const double one_read = weight_bytes() / costs_.dram_bytes_per_us;
+    if (problem_.operands.is_grouped) return busy_experts(problem_) * one_read;
+    double reads = 1;
+    if (quantizes_x() && tiling_.loop != MainLoop::kMma) {
+      const double staged = std::min(tiling_.stages * tiling_.slices / records_, 1.0);
+      reads -= std::min(costs_.prefetched_share, 1.0) * staged / whole_.rounds / grid_.token_tiles;
+    }
+    // Over several rounds, the blocks that read the same weights drift apart.
+    if (whole_.rounds > 1) {
+      const double missed = costs_.reread_share_per_gigabyte * weight_bytes() / kGigabyte;
+      reads += std::min(missed, 1.0) * (grid_.token_tiles - 1);
+    }
+    return reads * one_read;
+  }
+
+  [[nodiscard]] double from_l2() const {
+    const double rows =
+        problem_.operands.is_grouped ? grid_.token_tiles * rows_ : static_cast<double>(problem_.m);
+    const double x = grid_.columns * rows * static_cast<double>(problem_.strip_records) * x_bytes();
+    const double weights =
+        grid_.token_tiles * weight_bytes() * (whole_.rounds == 1 ? costs_.in_step_factor : 1);
+    return weights / costs_.l2_weight_bytes_per_us + x / costs_.l2_x_bytes_per_us;
+  }
+
+  [[nodiscard]] double into_sm(const Load& load) const {
+    const double weights = load.strips * record_bytes(problem_.operands.format);
+    return records_ * (weights + load.tiles * rows_ * x_bytes()) / costs_.inflow_bytes_per_us;
+  }
+
+  // One thread starts all the copies of a block of the wgmma loop.
+  [[nodiscard]] double producing(const Load& load) const {
+    if (tiling_.loop != MainLoop::kWgmma) return 0;
+    const layout::Operands& operands = problem_.operands;
+    const double x_copies = ceil_div(x_row_bytes(tiling_, operands), layout::kSwizzledRowBytes) +
+                            (x_tail_bytes(tiling_, operands) > 0 ? 1 : 0);
+    const double copies = load.strips / load.tiles + tiling_.slices * x_copies;
+    const double slow_rows = problem_.rows_split_sectors ? load.tiles * records_ * rows_ : 0;
+    return std::max(stages_in(load) * (costs_.producer_stage_us + costs_.copy_us * copies),
+                    slow_rows * costs_.split_sector_row_us);
+  }
+
+  // SMs that keep many bytes in flight draw unevenly, unless the quicker ones take more blocks.
+  [[nodiscard]] double tail_share(const Load& load) const {
+    const double in_flight = tiling_.stages * tiling_.slices * load.strips / load.rounds *
+                             record_bytes(problem_.operands.format);
+    return (costs_.tail_share + costs_.tail_share_per_megabyte * in_flight / kMegabyte) /
+           (is_persistent(tiling_) ? 1 : whole_.rounds);
+  }
+
+  // An SM with more strips than the mean is still fetching when the rest end.
+  [[nodiscard]] double straggling(const Load& load) const {
+    const double all_strips =
+        strips_in(load.share * bands_in_first(grid_.tiles)) * k_parts_ * tiling_.sharers;
+    const double beyond_mean = std::max(load.strips * problem_.multiprocessors - all_strips, 0.0);
+    const double bytes = beyond_mean * records_ * record_bytes(problem_.operands.format);
+    return costs_.uneven_share * bytes / grid_.token_tiles / costs_.dram_bytes_per_us;
+  }
+
+  const Plan& plan_;
+  const Tiling& tiling_;
+  const layout::TileGrid& grid_;
+  const Problem& problem_;
+  const CostConstants& costs_;
+  RecordCost record_;
+  int k_parts_;     // This many blocks share a tile.
+  double records_;  // Of each strip, in one block.
+  double rows_;     // Of a full tile.
+  Load whole_;
+};
 
 }  // namespace
 
@@ -186,53 +311,8 @@ double expected_microseconds(const Plan& plan, const Problem& problem) {
 }
 
 double expected_microseconds(const Plan& plan, const Problem& problem, const CostConstants& costs) {
-  const Tiling& tiling = plan.tiling;
-  const BusiestSm sm(plan, problem);
-  const auto n = static_cast<double>(problem.n);
-  const auto strip_records = static_cast<double>(problem.strip_records);
-  const double record = record_bytes(problem.operands.format);
-  const double rows = std::min<double>(tiling.tokens, static_cast<double>(problem.m));
-  const double x_record = rows * x_row_bytes(tiling, problem.operands);
-  const double weight_bytes = ceil_div(n, layout::kStripChannels) * strip_records * record;
-
-  const double l2_bytes = plan.grid.token_tiles * weight_bytes +
-                          plan.grid.tiles * tiling.sharers * strip_records * x_record;
-  const double l2_rate =
-      has_sparse_tiles(tiling, problem.operands) && tiling.loop == MainLoop::kWgmma
-          ? costs.sparse_l2_bytes_per_us
-          : costs.l2_bytes_per_us;
-  const double lone = lone_stage_time(tiling, problem.operands, costs);
-  const double stage_time = std::max(lone, (costs.memory_latency_us + lone) / tiling.stages);
-  const bool slow_rows = tiling.loop == MainLoop::kWgmma && problem.rows_split_sectors;
-  const double copying = slow_rows ? sm.tiles * sm.records * rows * costs.split_sector_row_us : 0;
-  double time = soft_maximum(
-      {copying, busy_experts(problem) * weight_bytes / costs.dram_bytes_per_us, l2_bytes / l2_rate,
-       sm.strips * sm.records * record_time(tiling, problem.operands, costs),
-       sm.rounds * ceil_div(sm.records, tiling.slices) * stage_time});
-
-  // Room for strips that no tile has could have been more stages.
-  const bool is_hungry = bytes_of(problem.operands.x) == 1 || problem.operands.format.is_sparse;
-  if (is_hungry && is_persistent(tiling))
-    time *= 1 + costs.unused_strip_share * (tiling.width - sm.widest_tile);
-
-  // What the main loop does not hide: starting, filling the first stage, summing and storing.
-  time += costs.launch_us + (cluster_blocks(tiling) > 1 ? costs.cluster_launch_us : 0);
-  if (!is_persistent(tiling)) {
-    const bool hidden = tiling.loop != MainLoop::kWgmma && tiling.blocks_per_sm > 1;
-    time += (sm.rounds - 1) * (hidden ? costs.hidden_restart_us : costs.exposed_restart_us);
-  }
-  time += tiling.slices * (sm.widest_tile * record + x_record) / costs.first_stage_bytes_per_us;
-  if (k_splits(tiling) > 1) {
-    const double chunks = sm.strips * layout::kStripSlabs * chunks_of(tiling) * tiling.slices;
-    time += chunks * layout::kChunkBytes /
-            (tiling.cluster > 1 ? costs.cluster_sum_bytes_per_us : costs.block_sum_bytes_per_us);
-  }
-  if (plan.parts > 1)
-    time += costs.second_kernel_us +
-            static_cast<double>(plan.parts * part_bytes(problem.m, problem.n)) /
-                costs.scratch_bytes_per_us;
-  const double waited_for = tiling.staged_tokens > 0 ? sm.widest_tile : sm.strips / tiling.cluster;
-  return time + waited_for * rows * layout::kStripChannels * 2 / costs.output_bytes_per_us;
+  const Estimate estimate(plan, problem, costs);
+  return estimate.starting() + estimate.looping() + estimate.ending();
 }
 
 }  // namespace needlefish::cuda

@@ -73,7 +73,6 @@ constexpr std::array kHopperByteFamilies{
 constexpr std::array kHopperSwappedFamilies{
     Family{MainLoop::kWgmma,   64,  64,   4,    1,     1,      1,     5,     1,   true},
     Family{MainLoop::kWgmma,   64,  64,   2,    1,     1,      1,     8,     1,   true},
-    Family{MainLoop::kWgmma,   64,  64,   2,    1,     1,      2,     4,     1,   true},
     Family{MainLoop::kWgmma,   64,  64,   1,    1,     1,      1,    12,     1,   true},
     Family{MainLoop::kWgmma,  128, 128,   1,    1,     1,      1,     8,     1,   true},
     Family{MainLoop::kWgmma,  128, 128,   4,    1,     1,      1,     4,     1,   true},

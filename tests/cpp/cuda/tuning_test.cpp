@@ -80,7 +80,7 @@ TEST(Tuning, AFitRecoversTheRankingOfAnotherGpu) {
     EXPECT_EQ(after.calls, 60);
     EXPECT_GT(before.mean, 0.005) << architecture;
     EXPECT_LT(after.mean, before.mean / 5) << architecture;
-    EXPECT_EQ(fitted.marlin_instructions, start.marlin_instructions);
+    EXPECT_EQ(fitted.marlin_factor, start.marlin_factor);
   }
 }
 
@@ -153,19 +153,19 @@ TEST(Tuning, RewritesOnlyTheConstantsOfItsGpu) {
       (std::ostringstream() << std::ifstream(NEEDLEFISH_FITTED_COSTS).rdbuf()).str();
   const std::size_t portable = text.rfind("// Fitted on");
   cuda::CostConstants costs = cuda::costs_of(gpu_named("sm_86").architecture);
-  costs.launch_us = 123.456;
+  costs.mma_launch_us = 123.456;
   const std::string changed = with_constants(text, gpu_named("sm_86"), costs);
   EXPECT_EQ(changed.substr(0, portable), text.substr(0, portable));
   EXPECT_EQ(changed.find("// Fitted on Some GPU, as sm_86.\n"), portable);
-  EXPECT_NE(changed.find(" .launch_us = 123.5,\n", portable), std::string::npos);
+  EXPECT_NE(changed.find(" .mma_launch_us = 123.5,\n", portable), std::string::npos);
 
   const Gpu hopper = gpu_named("sm_90");
   const std::string other = with_constants(text, hopper, costs);
   EXPECT_TRUE(other.ends_with(text.substr(portable)));
-  EXPECT_LT(other.find(" .launch_us = 123.5,\n"), other.rfind("// Fitted on"));
+  EXPECT_LT(other.find(" .mma_launch_us = 123.5,\n"), other.rfind("// Fitted on"));
 
   std::string lacking = text;
-  lacking.erase(lacking.find(".launch_us"), std::string(".launch_us =").size());
+  lacking.erase(lacking.find(".mma_launch_us"), std::string(".mma_launch_us =").size());
   EXPECT_TRUE(refuses([&] { with_constants(lacking, hopper, costs); }, {"must set all"}));
   EXPECT_TRUE(refuses([&] { with_constants("", hopper, costs); }, {"kHopperCosts"}));
 }

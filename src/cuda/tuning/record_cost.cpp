@@ -1,0 +1,142 @@
+#include "cuda/tuning/record_cost.h"
+
+#include "layout/shared_plan.h"
+
+namespace needlefish::cuda {
+namespace {
+
+using layout::Code;
+using layout::Element;
+using layout::MainLoop;
+using layout::Operands;
+using layout::Scaling;
+using layout::Tiling;
+
+int chunks_of(const Tiling& tiling) {
+  return layout::ceil_div(tiling.tokens, layout::kChunkTokens);
+}
+
+bool is_wide(const Operands& operands) { return bytes_of(operands.x) == 2; }
+
+bool is_sparse(const Tiling& tiling, const Operands& operands) {
+  return operands.format.is_sparse || compresses_x(tiling, operands);
+}
+
+// Most strips of Scaling::kByStrip fold, so it counts as folding.
+double dense_decoding_time(const Tiling& tiling, const Operands& operands,
+                           const CostConstants& costs) {
+  const layout::RecordFormat& format = operands.format;
+  const bool in_weights = tiling.folds || scaling_of(tiling, operands) == Scaling::kInWeights;
+  if (format.order == layout::Order::kMarlin && in_weights) {
+    const double factor =
+        looks_up_groups(format) ? costs.marlin_lookup_factor : costs.marlin_factor;
+    return factor * costs.wide_decoding_us;
+  }
+  if (is_wide(operands)) {
+    const bool has_bytes = format.code == Code::kInt8 || format.code == Code::kFp8;
+    return has_bytes ? costs.wide_byte_decoding_us : costs.wide_decoding_us;
+  }
+  if (is_tile(format.code)) return tiling.swaps ? 0 : costs.tile_decoding_us;
+  if (format.order == layout::Order::kRows) return costs.row_order_factor * costs.int8_decoding_us;
+  if (operands.x == Element::kInt8) {
+    return in_weights ? costs.folded_int8_decoding_us : costs.int8_decoding_us;
+  }
+  return (in_weights ? costs.folded_fp8_factor : 1) * costs.fp8_decoding_us;
+}
+
+double chunk_scaling_time(const Tiling& tiling, const Operands& operands,
+                          const CostConstants& costs) {
+  if (is_wide(operands) || scaling_of(tiling, operands) != Scaling::kOnSums) return 0;
+  const layout::RecordFormat& format = operands.format;
+  if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord && !tiling.swaps) {
+    return costs.column_scaling_us;
+  }
+  if (is_sparse(tiling, operands) && format.scale == Element::kNone) return costs.sparse_scaling_us;
+  if (tiling.swaps) return costs.swapped_scaling_us;
+  if (operands.x == Element::kInt8) return format.slots * costs.int8_scaling_us;
+  return is_tile(format.code) ? costs.fp8_scaling_us : costs.int4_fp8_scaling_us;
+}
+
+double dense_chunk_time(const Tiling& tiling, const Operands& operands,
+                        const CostConstants& costs) {
+  if (tiling.loop == MainLoop::kWgmma) {
+    return is_wide(operands) ? costs.wgmma_chunk_us : costs.wgmma_byte_chunk_us;
+  }
+  return is_wide(operands) ? costs.mma_chunk_us : costs.mma_byte_chunk_us;
+}
+
+}  // namespace
+
+RecordCost::RecordCost(const Tiling& tiling, const Operands& operands, const CostConstants& costs)
+    : tiling_(tiling),
+      operands_(operands),
+      costs_(costs),
+      decoding_(dense_decoding_time(tiling, operands, costs)),
+      scaling_(chunks_of(tiling) * chunk_scaling_time(tiling, operands, costs)),
+      multiplying_(chunks_of(tiling) * dense_chunk_time(tiling, operands, costs)) {
+  if (is_sparse(tiling, operands)) {
+    decoding_ *= costs.sparse_decoding_factor;
+    multiplying_ *= costs.sparse_chunk_factor;
+  }
+}
+
+double RecordCost::of_schedulers() const {
+  if (tiling_.loop != MainLoop::kWgmma) return of_mma_sync();
+  const double issue_share = is_wide(operands_) ? costs_.wide_issue_share : costs_.byte_issue_share;
+  const int further_passes = scaling_ > 0 && !tiling_.swaps ? passes() - 1 : 0;
+  return decoding_ + scaling_ + issue_share * multiplying_ + further_passes * costs_.pass_us;
+}
+
+// Both operands are written once, and read by each warpgroup that multiplies them.
+double RecordCost::of_shared_memory(double strips) const {
+  if (tiling_.loop != MainLoop::kWgmma) return 0;
+  const double weights = record_bytes(operands_.format);
+  const double x = tiling_.tokens * x_row_bytes(tiling_, operands_);
+  const double read =
+      tiling_.swaps ? math_warpgroups(tiling_) * weights + passes() * x / strips : weights + x;
+  return (weights + x / strips + read) / costs_.shared_bytes_per_us;
+}
+
+double RecordCost::of_lone_stage(double strips) const {
+  if (tiling_.loop != MainLoop::kWgmma) {
+    const double work = of_mma_sync() * band_slabs(tiling_) / tiling_.token_warps;
+    return tiling_.loop == MainLoop::kMma
+               ? costs_.mma_stage_us + costs_.mma_stage_factor * work
+               : costs_.small_stage_us + costs_.small_stage_factor * work;
+  }
+  // These wait for each record's wgmmas before they start on the next.
+  if (scaling_ > 0 || is_sparse(tiling_, operands_)) {
+    const double records = tiling_.swaps ? strips / math_warpgroups(tiling_) : 1;
+    return costs_.drained_stage_us + records * (costs_.drained_decoding_factor * decoding_ +
+                                                costs_.drained_multiplying_factor * multiplying_ +
+                                                costs_.lone_scaling_factor * scaling_);
+  }
+  const double work =
+      costs_.lone_decoding_factor * decoding_ + costs_.lone_multiplying_factor * multiplying_;
+  if (!is_wide(operands_)) return costs_.byte_stage_us + work;
+  const bool is_cramped = math_warps(tiling_) == 16 && tiling_.tokens > 96;
+  return (is_cramped ? costs_.cramped_stage_us : costs_.wide_stage_us) + work;
+}
+
+// The same warps copy x, decode, multiply and scale.
+double RecordCost::of_mma_sync() const {
+  const double strips = most_bands(tiling_) * band_slabs(tiling_) / double{layout::kStripSlabs};
+  const double copying =
+      tiling_.tokens * x_row_bytes(tiling_, operands_) / strips / costs_.mma_copying_bytes_per_us;
+  const int decoders = tiling_.token_warps / slab_warps(tiling_, operands_);
+  const double decoding =
+      decoders * decoding_ * (is_tile(operands_.format.code) ? costs_.mma_tile_factor : 1) *
+      (tiling_.loop == MainLoop::kMma ? costs_.mma_decoding_factor : costs_.small_decoding_factor);
+  // Hopper's mma.sync widens FP8 to 16 bits first.
+  const double widening =
+      operands_.x == Element::kFloat8E4M3
+          ? costs_.mma_widening_us + costs_.mma_widening_chunk_us * chunks_of(tiling_)
+          : 0;
+  return copying + decoding + widening + multiplying_ + costs_.mma_scaling_factor * scaling_;
+}
+
+int RecordCost::passes() const {
+  return layout::ceil_div(sum_columns(tiling_), pass_columns(tiling_, operands_));
+}
+
+}  // namespace needlefish::cuda
