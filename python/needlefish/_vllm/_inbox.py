@@ -47,7 +47,7 @@ class Inbox:
     def __init__(self, format: Format, *, keeps_group_index: bool = False) -> None:
         """Decoding drops an act-order that is no reordering, but experts must all be cut alike."""
         self._format = format
-        self._parts = {**_FLOAT_PARTS, **format.parts}
+        self._parts = {**format.parts, **_FLOAT_PARTS}
         self._keeps_group_index = keeps_group_index
         self._waiting: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
 
