@@ -19,14 +19,14 @@ namespace {
 
 constexpr std::array kLoopNames{"small", "wgmma", "mma"};
 constexpr const char* kColumns =
-    "# N K M loop tokens width slices cluster blocks_per_sm stages staged_tokens token_warps swaps "
-    "folds sharers parts microseconds expected error\n";
+    "# N K M loop tokens width slices cluster blocks_per_sm stages staged_tokens strip_warps swaps "
+    "folds multicast parts microseconds expected error\n";
 
 auto numbers_of(layout::Tiling& tiling) {
-  auto& [loop, tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, token_warps,
-         swaps, folds, sharers] = tiling;
-  return std::tie(tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, token_warps,
-                  swaps, folds, sharers);
+  auto& [loop, tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, strip_warps,
+         swaps, folds, multicast] = tiling;
+  return std::tie(tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, strip_warps,
+                  swaps, folds, multicast);
 }
 
 std::string rest_of(std::istream& words) {
@@ -51,7 +51,7 @@ layout::Tiling read_tiling(const std::string& loop, std::istream& words) {
   std::apply([&](auto&... numbers) { (words >> ... >> numbers); }, numbers_of(tiling));
   const int least =
       std::min({tiling.tokens, tiling.width, tiling.slices, tiling.cluster, tiling.blocks_per_sm,
-                tiling.stages, tiling.token_warps, tiling.sharers});
+                tiling.stages, tiling.strip_warps, tiling.multicast});
   require(words && least > 0, "a tiling needs 11 numbers, and its counts must be positive");
   return tiling;
 }

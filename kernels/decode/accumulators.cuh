@@ -11,7 +11,7 @@ template <Operands kOperands>
 using Products = ChunkOf<Product<kOperands.x>>;
 
 template <Operands kOperands, Scaling kScaling>
-using AccumulatorChunk = Choose<may_scale_sums(kScaling), Chunk, Products<kOperands>>;
+using AccumulatorChunk = Choose<may_scale_accumulators(kScaling), Chunk, Products<kOperands>>;
 
 NEEDLEFISH_DEVICE Chunk to_floats(ChunkOf<int> accumulators) {
   return {__int2float_rn(accumulators.x), __int2float_rn(accumulators.y),
@@ -32,11 +32,12 @@ NEEDLEFISH_DEVICE Fragment only_half(Fragment a, int half) {
 // `x_scales` is their address.
 template <Operands kOperands>
 NEEDLEFISH_DEVICE float2 token_scales(SharedAddress x_scales, int chunk) {
-  if constexpr (kOperands.token_terms != TokenTerms::kScaleForEachRecord) return {1, 1};
+  if constexpr (kOperands.token_parameters != TokenParameters::kScaleForEachRecord) return {1, 1};
   return load_shared<float2>(x_scales + (chunk * kChunkTokens + lane_column(lane_index())) * 4);
 }
 
-// A product is scaled by its row and column, and added to the accumulator, for Scaling::kOnSums.
+// A product is scaled by its row and column, and added to the accumulator, for
+// Scaling::kOnAccumulators.
 template <class T>
 NEEDLEFISH_DEVICE void add_product(Chunk& total, ChunkOf<T> slot, float2 rows, float2 columns) {
   total = {fmaf(slot.x, rows.x * columns.x, total.x), fmaf(slot.y, rows.x * columns.y, total.y),

@@ -1,5 +1,5 @@
 // Turns a record's codes into A fragments of a 16-bit type: (value - zero point) * scale, rounded
-// once. With Scaling::kOnSums they come unscaled.
+// once. With Scaling::kOnAccumulators they come unscaled.
 //
 // A masked code, read as a 16-bit float, is a subnormal in proportion to its value. Packing moves
 // each channel's scales to the top of their type's range by a power of two, which loses no bit, and
@@ -99,7 +99,7 @@ class Decoder16 {
 
   NEEDLEFISH_DEVICE static Slot with_scales(Stored<kScaleType> scales) {
     Slot slot{};
-    if constexpr (kScaling == Scaling::kOnSums) {
+    if constexpr (kScaling == Scaling::kOnAccumulators) {
       slot.accumulator_scales = normal_scales(scales);
     } else if constexpr (kKeepsScales) {
       slot.scales = {scales.bits.word[0]};

@@ -98,7 +98,7 @@ class Decoder8 {
   static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;
   static constexpr float kLargestCode =
       highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
-  static_assert(is_tile(kFormat.code) || kFormat.code == Code::kInt4ToInt8 ||
+  static_assert(is_direct(kFormat.code) || kFormat.code == Code::kInt4ToInt8 ||
                 kFormat.code == Code::kInt4ToFp8);
   using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,
                        Choose<kFolds, FoldedInt4, WidenedInt4<kFormat>>>;
@@ -165,7 +165,7 @@ class Decoder8 {
   NEEDLEFISH_DEVICE Fragment decode(int step) const {
     Fragment fragment = codes_;
 #pragma unroll
-    for (int i = 0; i < 4 && !is_tile(kFormat.code); ++i) {
+    for (int i = 0; i < 4 && !is_direct(kFormat.code); ++i) {
       const u32 word = codes_.word[step % kLoadSteps * 2 + i / 2];
       fragment.word[i] = codecs_[i / 2][register_channel(i)].decode(word, register_channel(i));
     }
@@ -193,7 +193,7 @@ class Decoder8 {
 template <Operands kOperands>
 struct DecoderByStrip {
   Decoder8<kOperands, Scaling::kInWeights> folding;
-  Decoder8<kOperands, Scaling::kOnSums> exact;
+  Decoder8<kOperands, Scaling::kOnAccumulators> exact;
   u32 traits;
 
   NEEDLEFISH_DEVICE void start(const LinearArguments& args, int channel, int expert) {

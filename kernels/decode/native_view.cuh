@@ -28,13 +28,13 @@ struct Stored {
 
 // A lane holds this much sparsity metadata for one slab.
 template <RecordFormat kFormat>
-struct RecordPatterns {
-  Words<kLanePatternBytes> bits;
+struct RecordMetadata {
+  Words<kLaneMetadataBytes> bits;
 
   NEEDLEFISH_DEVICE auto of_step(int step) const {
     constexpr int kWordSteps = x_bytes(kFormat.code);
     if constexpr (kFormat.is_sparse) {
-      return Patterns{bits.word[step / kWordSteps], step % kWordSteps};
+      return Metadata{bits.word[step / kWordSteps], step % kWordSteps};
     } else {
       return Dense{};
     }
@@ -49,14 +49,14 @@ class NativeView {
   // stage holds only some slabs. `channel` is the slab's first, within the strip.
   NEEDLEFISH_DEVICE NativeView(SharedAddress slab_codes, SharedAddress record, u32 channel)
       : codes_{slab_codes + lane_offset(lane_index())},
-        patterns_{slab_codes + patterns_offset(kFormat, 0, lane_index())},
+        metadata_{slab_codes + metadata_offset(kFormat, 0, lane_index())},
         record_{record},
         channel_(channel + lane_channel(lane_index())) {}
 
   NEEDLEFISH_DEVICE Words<kLoadBytes> codes(int step, int slab) const {
-    if constexpr (is_tile(kFormat.code)) {
+    if constexpr (is_direct(kFormat.code)) {
       return load_matrices(codes_.base +
-                           tile_offset(kFormat, slab * kSlabChannels, step * kStepBytes));
+                           direct_offset(kFormat, slab * kSlabChannels, step * kStepBytes));
     } else {
       return codes_.load<kLoadBytes>(codes_offset(kFormat, slab, step / load_steps(kFormat.code)));
     }
@@ -74,9 +74,9 @@ class NativeView {
 
   NEEDLEFISH_DEVICE Words<8> first_step_codes() const { return codes_.load<8>(0); }
 
-  NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
+  NEEDLEFISH_DEVICE RecordMetadata<kFormat> metadata(int slab) const {
     if constexpr (!kFormat.is_sparse) return {};
-    return {patterns_.load<kLanePatternBytes>(codes_offset(kFormat, slab))};
+    return {metadata_.load<kLaneMetadataBytes>(codes_offset(kFormat, slab))};
   }
 
   NEEDLEFISH_DEVICE Stored<kFormat.scale> scales(int slot, int slab) const {
@@ -90,9 +90,9 @@ class NativeView {
  private:
   // For ldmatrix, lanes 8i to 8i + 7 point at the rows of fragment register i.
   NEEDLEFISH_DEVICE static u32 lane_offset(u32 lane) {
-    if constexpr (!is_tile(kFormat.code)) return lane * kLoadBytes;
-    return lane % 8 * tile_offset(kFormat, 2, 0) + lane / 8 % 2 * tile_offset(kFormat, 1, 0) +
-           lane / 16 * tile_offset(kFormat, 0, 16);
+    if constexpr (!is_direct(kFormat.code)) return lane * kLoadBytes;
+    return lane % 8 * direct_offset(kFormat, 2, 0) + lane / 8 % 2 * direct_offset(kFormat, 1, 0) +
+           lane / 16 * direct_offset(kFormat, 0, 16);
   }
 
   template <Element kType>
@@ -106,7 +106,7 @@ class NativeView {
   }
 
   SharedBytes codes_;
-  SharedBytes patterns_;
+  SharedBytes metadata_;
   SharedBytes record_;
   u32 channel_;  // This is the lane's even channel.
 };

@@ -22,8 +22,9 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
 
   ChannelParameters<kOperands, kScaling> parameters;
   parameters.load(args, channel);
-  constexpr bool kHasZeroPoints = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
-  constexpr bool kHasScales = kHasZeroPoints || kOperands.token_terms == TokenTerms::kScale;
+  constexpr bool kHasZeroPoints = kOperands.token_parameters == TokenParameters::kScaleAndZeroPoint;
+  constexpr bool kHasScales =
+      kHasZeroPoints || kOperands.token_parameters == TokenParameters::kScale;
   const float scale = kHasScales ? args.x_scales[token] : 1;
   const int zero_point = kHasZeroPoints ? args.x_zero_points[token] : 0;
 
@@ -32,7 +33,8 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
 #pragma unroll
   for (int part = 0; part < kMostParts; ++part) {
     if (part >= args.parts) continue;
-    const Accumulator next = static_cast<const Accumulator*>(args.part_sums)[part * pairs + index];
+    const Accumulator next =
+        static_cast<const Accumulator*>(args.partial_results)[part * pairs + index];
     total = {total.even + next.even, total.odd + next.odd};
   }
   parameters.arrive();

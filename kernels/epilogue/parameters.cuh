@@ -20,7 +20,8 @@ template <Operands kOperands, Tiling kTiling>
 class TokenTable {
   static constexpr int kOffset = plan_shared(kTiling, kOperands).token_tables;
   static constexpr int kBytes = token_table_bytes(kTiling, kOperands);
-  static constexpr bool kHasZeroPoints = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
+  static constexpr bool kHasZeroPoints =
+      kOperands.token_parameters == TokenParameters::kScaleAndZeroPoint;
 
  public:
   static constexpr bool kIsEmpty = kBytes == 0;
@@ -71,7 +72,8 @@ class ChannelParameters {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kByStrip = kScaling == Scaling::kByStrip;
   static constexpr bool kFolds = can_fold(kFormat) && (kByStrip || kScaling == Scaling::kInWeights);
-  static constexpr bool kHasWeightSums = kOperands.token_terms == TokenTerms::kScaleAndZeroPoint;
+  static constexpr bool kHasWeightSums =
+      kOperands.token_parameters == TokenParameters::kScaleAndZeroPoint;
 
  public:
   NEEDLEFISH_DEVICE void load(const LinearArguments& args, int channel, int expert = 0) {
@@ -105,8 +107,8 @@ class ChannelParameters {
     if constexpr (kByStrip) {
       asm volatile("" : "+r"(traits_));
       const bool folds = (traits_ & kFoldsClosely) != 0;
-      scales_ =
-          folds ? scales_in_units<Scaling::kInWeights>() : scales_in_units<Scaling::kOnSums>();
+      scales_ = folds ? scales_in_units<Scaling::kInWeights>()
+                      : scales_in_units<Scaling::kOnAccumulators>();
     } else {
       scales_ = scales_in_units<kScaling>();
     }
@@ -138,8 +140,9 @@ class ChannelParameters {
       sum -= zero_point * (channel == 0 ? extras_.x : extras_.y);
       token_scale = checked_scale(token_scale, zero_point);
     }
-    constexpr TokenTerms kTerms = kOperands.token_terms;
-    if constexpr (kTerms == TokenTerms::kNone || kTerms == TokenTerms::kScaleForEachRecord) {
+    constexpr TokenParameters kParameters = kOperands.token_parameters;
+    if constexpr (kParameters == TokenParameters::kNone ||
+                  kParameters == TokenParameters::kScaleForEachRecord) {
       return fmaf(sum, scale, bias);
     }
     return Source<kOperands>::scale_and_add(sum, scale, token_scale, bias);

@@ -26,9 +26,9 @@ class SplitKReduction {
   // A warp finishes this many chunks side by side, to hide their latency.
   static constexpr int kTogether =
       kTiling.loop == MainLoop::kWgmma ? smaller(ceil_div(kMostOwned, kWarps), 4) : 1;
-  static constexpr int kInboxOffset = plan_shared(kTiling, kOperands).inbox;
+  static constexpr int kBufferOffset = plan_shared(kTiling, kOperands).reduction_buffer;
   static constexpr int kBarrierOffset = plan_shared(kTiling, kOperands).barriers;
-  static constexpr bool kReusesStages = plan_shared(kTiling, kOperands).inbox_reuses_stages;
+  static constexpr bool kReusesStages = plan_shared(kTiling, kOperands).reduction_reuses_stages;
   static constexpr int kChannelTableOffset = plan_shared(kTiling, kOperands).channel_table;
   static constexpr int kNamedBarrier = 1;
   static constexpr Scaling kScaling = scaling_of(kTiling, kOperands);
@@ -77,7 +77,8 @@ class SplitKReduction {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const u32 chunk = slab * kSlabChunks + first_chunk + i;
-      const SharedAddress place = inbox(chunk / kCluster, rank() * kTiling.slices + slice);
+      const SharedAddress place =
+          reduction_buffer(chunk / kCluster, rank() * kTiling.slices + slice);
       if (chunk % kCluster == rank()) {
         store_shared(place, chunks[i]);
       } else if constexpr (kCluster > 1) {
@@ -118,10 +119,10 @@ class SplitKReduction {
     Parameters parameters;
     parameters.read(channel_table((channel + lane_channel(lane_index())) / 2));
     const TokenPair tokens = Tokens().of_chunk(chunk % kSlabChunks);
-    Accumulator total = load_shared<Accumulator>(inbox(owned, 0));
+    Accumulator total = load_shared<Accumulator>(reduction_buffer(owned, 0));
 #pragma unroll
     for (int part = 1; part < kParts; ++part)
-      total = total + load_shared<Accumulator>(inbox(owned, part));
+      total = total + load_shared<Accumulator>(reduction_buffer(owned, part));
     if (kTiling.loop == MainLoop::kMma && args.parts > 1) {
       store_part<1>(args, origin, [&](int) { return total; });
     } else {
@@ -152,8 +153,9 @@ class SplitKReduction {
     return ceil_div<u32>(tile.width * kBandSlabs * kSlabChunks - rank(), kCluster);
   }
 
-  NEEDLEFISH_DEVICE static SharedAddress inbox(int owned, int part) {
-    return shared_base() + kInboxOffset + (owned * kParts + part) * kChunkBytes + lane_index() * 16;
+  NEEDLEFISH_DEVICE static SharedAddress reduction_buffer(int owned, int part) {
+    return shared_base() + kBufferOffset + (owned * kParts + part) * kChunkBytes +
+           lane_index() * 16;
   }
 
   Parameters parameters_;

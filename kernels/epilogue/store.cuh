@@ -124,7 +124,7 @@ NEEDLEFISH_DEVICE void store_part(const LinearArguments& args, OutputOrigin orig
   if (channel >= args.n) return;
   using Accumulator = ChannelPair<decltype(chunk(0).x)>;
   const int pitch = ceil_div(args.n, 2);
-  Accumulator* const first = static_cast<Accumulator*>(args.part_sums) +
+  Accumulator* const first = static_cast<Accumulator*>(args.partial_results) +
                              (blockIdx.y * args.m + token) * pitch + channel / 2;
   const int rows = origin.token_end - token;
   for_each_row<kChunks>(rows, chunk, [&](int row, Accumulator pair) {

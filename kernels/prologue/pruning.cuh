@@ -36,7 +36,7 @@ class PrunedQuads {
   }
 
   // The result is the metadata of both quads.
-  NEEDLEFISH_DEVICE u8 patterns() const {
+  NEEDLEFISH_DEVICE u8 metadata() const {
     constexpr u32 kBit = 0x00100001;
     const u32 bits = (first_is_odd_ & kBit) | (both_high_ & kBit << 1) |
                      (second_is_odd_ & kBit << 2) | (~both_low_ & kBit << 3);

@@ -13,8 +13,9 @@ namespace needlefish::kernels {
 template <Quantizer kQuantizer>
 class RowQuantizer {
   static constexpr TokenCode kCode = kQuantizer.code;
-  static constexpr bool kHasZeroPoints = kQuantizer.terms == TokenTerms::kScaleAndZeroPoint;
-  static constexpr bool kHasGroups = kQuantizer.terms == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kHasZeroPoints =
+      kQuantizer.parameters == TokenParameters::kScaleAndZeroPoint;
+  static constexpr bool kHasGroups = kQuantizer.parameters == TokenParameters::kScaleForEachRecord;
   static constexpr bool kCompresses = kQuantizer.pruning == Pruning::kCompresses;
   static constexpr int kGroupLanes = kRecordInputs / kPrepareVector;
 
@@ -58,7 +59,7 @@ class RowQuantizer {
     args.codes += row * args.pitch;
     args.scales += i64{row} * args.token_step;
     args.zero_points += row;
-    args.patterns += i64{row} * kTokenPatternBytes;
+    args.metadata += i64{row} * kTokenMetadataBytes;
     return args;
   }
 
@@ -119,7 +120,7 @@ class RowQuantizer {
     const PrunedQuads quads(values);
     reinterpret_cast<u32*>(args.codes)[vector] = encode(quads.kept(), inverse, 0).word[0];
     const i64 tail = static_cast<i64>(vector / kGroupLanes) * x_tails_pitch(args.rows.m);
-    args.patterns[tail * kTokenPatternBytes + vector % kGroupLanes] = quads.patterns();
+    args.metadata[tail * kTokenMetadataBytes + vector % kGroupLanes] = quads.metadata();
   }
 
   // This copies codes that the caller made, when the main loop cannot read them where they are.

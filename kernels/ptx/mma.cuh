@@ -40,7 +40,7 @@ NEEDLEFISH_DEVICE void pin(ChunkOf<T> (&accumulators)[kChunks]) {
 
 // The sparsity metadata goes with a sparse A, whose fragment has the kept values of twice the
 // inputs. 16-bit types read the metadata of two lanes in four, the first pair or the second.
-struct Patterns {
+struct Metadata {
   u32 bits;
   int lane_pair;
 };
@@ -96,7 +96,7 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, u32 b0
       "%12, " #lane_pair ";"                                                            \
       : "+" kind(d.x), "+" kind(d.y), "+" kind(d.z), "+" kind(d.w)                      \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), \
-        "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "r"(patterns.bits))
+        "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "r"(metadata.bits))
 
 // The word of the lane whose index differs in its lowest bit. Unlike the built-in shuffle, it is
 // done once where several multiplications need it.
@@ -107,15 +107,15 @@ NEEDLEFISH_DEVICE u32 of_neighbour(u32 word) {
 
 // `b` is what two dense steps would take.
 template <Element kType>
-NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patterns patterns,
+NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Metadata metadata,
                            const Words<16>& b) {
   if constexpr (kType == Element::kFloat16) {
-    if (patterns.lane_pair == 0) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 0);
-    if (patterns.lane_pair == 1) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 1);
+    if (metadata.lane_pair == 0) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 0);
+    if (metadata.lane_pair == 1) NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "f", 1);
   } else if constexpr (kType == Element::kBFloat16) {
-    if (patterns.lane_pair == 0)
+    if (metadata.lane_pair == 0)
       NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "f", 0);
-    if (patterns.lane_pair == 1)
+    if (metadata.lane_pair == 1)
       NEEDLEFISH_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "f", 1);
   } else if constexpr (kType == Element::kInt8) {
     NEEDLEFISH_SPARSE_MMA("m16n8k64.row.col.s32.s8.s8.s32", "r", 0);
@@ -125,8 +125,8 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patter
     // A's values stay in their lanes, so each instruction has four even quads and then four odd
     // ones. Neighbouring lanes trade metadata, and halves of quads of B, to match.
     const int odd = lane_index() % 2;
-    const u32 own = patterns.bits >> 4 * odd & 0x0f0f0f0f;
-    const u32 other = of_neighbour(patterns.bits) >> 4 * odd & 0x0f0f0f0f;
+    const u32 own = metadata.bits >> 4 * odd & 0x0f0f0f0f;
+    const u32 other = of_neighbour(metadata.bits) >> 4 * odd & 0x0f0f0f0f;
     const u32 bits = permute_bytes(own | own >> 4, other | other >> 4, odd ? 0x2064 : 0x6420);
     const auto wide = [](u32 word, int half) {  // The raw sparse GEMMs check neither operand.
       return keeping_nans(widen_fp8<Element::kFloat16>(word, 2 * half, 2 * half + 1)).bits;
@@ -141,7 +141,7 @@ NEEDLEFISH_DEVICE void mma(ChunkOf<Product<kType>>& d, const Fragment& a, Patter
       mma<Element::kFloat16>(
           d,
           {wide(a.word[i], 0), wide(a.word[i + 1], 0), wide(a.word[i], 1), wide(a.word[i + 1], 1)},
-          Patterns{bits, i / 2}, {wide(b0, 0), wide(b1, 0), wide(b0, 1), wide(b1, 1)});
+          Metadata{bits, i / 2}, {wide(b0, 0), wide(b1, 0), wide(b0, 1), wide(b1, 1)});
     }
   }
 }

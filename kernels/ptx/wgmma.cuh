@@ -17,9 +17,10 @@ struct MatrixDescriptor {
     return {(address & 0x3ffff) / 16, 8 * row_bytes / 16 | 128 / row_bytes << 30};
   }
 
-  NEEDLEFISH_DEVICE static MatrixDescriptor of_tile(SharedAddress address, RecordFormat format) {
-    return {(address & 0x3ffff) / 16 | tile_offset(format, 0, 16) / 16 << 16,
-            static_cast<u32>(tile_offset(format, 1, 0) / 16)};
+  NEEDLEFISH_DEVICE static MatrixDescriptor of_direct_codes(SharedAddress address,
+                                                            RecordFormat format) {
+    return {(address & 0x3ffff) / 16 | direct_offset(format, 0, 16) / 16 << 16,
+            static_cast<u32>(direct_offset(format, 1, 0) / 16)};
   }
 
   NEEDLEFISH_DEVICE MatrixDescriptor operator+(int bytes) const { return {low + bytes / 16, high}; }
@@ -42,10 +43,10 @@ NEEDLEFISH_DEVICE void wgmma_wait() {
 // A sparse wgmma reads its metadata late, but ptxas 13.0 frees the metadata's register as soon as
 // the wgmma is issued. A store that never happens keeps the register taken until here. `aligned` is
 // any address that the compiler cannot know to be even.
-NEEDLEFISH_DEVICE void hold_until_here(Words<8> patterns, SharedAddress aligned) {
+NEEDLEFISH_DEVICE void hold_until_here(Words<8> metadata, SharedAddress aligned) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(aligned),
-      "r"(patterns.word[0]), "r"(patterns.word[1])
+      "r"(metadata.word[0]), "r"(metadata.word[1])
       : "memory");
 }
 
@@ -102,7 +103,7 @@ NEEDLEFISH_DEVICE void pin(Fragment& a) {
                "wgmma.mma_async" sparse ".sync.aligned.m64n" #n form                             \
                " {" NEEDLEFISH_TEXT_##n "}, " operands "; }"                                     \
                : NEEDLEFISH_SUMS_##n(kind)                                                       \
-               : "l"(b.bits()), "r"(u32{accumulates}), "r"(patterns), "n"(kLanePair), a_operands())
+               : "l"(b.bits()), "r"(u32{accumulates}), "r"(metadata), "n"(kLanePair), a_operands())
 
 #define NEEDLEFISH_IN_SHARED() "l"(a.bits())
 #define NEEDLEFISH_IN_REGISTERS() "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3])
@@ -117,9 +118,9 @@ NEEDLEFISH_DEVICE void pin(Fragment& a) {
   else                                                                                           \
     NEEDLEFISH_ISSUE(n, sparse, k16 ".f32.bf16.bf16", "f", operands ", p, 1, 1, 0", flag, a)
 
-#define NEEDLEFISH_OF_DENSITY(n, a_and_b, patterns_text, flag, a)                                \
+#define NEEDLEFISH_OF_DENSITY(n, a_and_b, metadata_text, flag, a)                                \
   if constexpr (kIsSparse) {                                                                     \
-    NEEDLEFISH_OF_TYPE(n, ".sp", "k32", "k64", a_and_b patterns_text, flag, a);                  \
+    NEEDLEFISH_OF_TYPE(n, ".sp", "k32", "k64", a_and_b metadata_text, flag, a);                  \
   } else {                                                                                       \
     NEEDLEFISH_OF_TYPE(n, "", "k16", "k32", a_and_b, flag, a);                                   \
   }
@@ -135,7 +136,7 @@ NEEDLEFISH_DEVICE void pin(Fragment& a) {
   } else
 
 template <Element kType, bool kIsSparse, int kLanePair, class A, int kChunks>
-NEEDLEFISH_DEVICE void issue_wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, u32 patterns,
+NEEDLEFISH_DEVICE void issue_wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, u32 metadata,
                                    MatrixDescriptor b, bool accumulates) {
   NEEDLEFISH_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
   NEEDLEFISH_WGMMA(24, 12, 13, 14, 15, 16, 17, 18, 19)
@@ -163,13 +164,13 @@ NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, 
 
 // wgmma_wait<0>() and hold_until_here() must follow the batch.
 template <Element kType, class A, int kChunks>
-NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, Patterns patterns,
+NEEDLEFISH_DEVICE void wgmma(ChunkOf<Product<kType>> (&d)[kChunks], const A& a, Metadata metadata,
                              MatrixDescriptor b, bool accumulates) {
   if constexpr (bytes_of(kType) == 2) {
-    if (patterns.lane_pair == 1)
-      return issue_wgmma<kType, true, 1>(d, a, patterns.bits, b, accumulates);
+    if (metadata.lane_pair == 1)
+      return issue_wgmma<kType, true, 1>(d, a, metadata.bits, b, accumulates);
   }
-  issue_wgmma<kType, true, 0>(d, a, patterns.bits, b, accumulates);
+  issue_wgmma<kType, true, 0>(d, a, metadata.bits, b, accumulates);
 }
 
 }  // namespace needlefish::kernels

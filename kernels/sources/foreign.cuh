@@ -10,7 +10,7 @@ namespace needlefish::kernels {
 
 // Sparse instructions need two positions in order. CUTLASS gives an empty quad metadata of zero, as
 // a box has beyond K, and that becomes quad_pattern(0, 1).
-NEEDLEFISH_DEVICE u32 with_valid_patterns(u32 bits) { return bits | (~(bits >> 1) & 0x44444444); }
+NEEDLEFISH_DEVICE u32 with_valid_metadata(u32 bits) { return bits | (~(bits >> 1) & 0x44444444); }
 
 template <RecordFormat kFormat>
 class ForeignSource {

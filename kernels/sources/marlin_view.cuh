@@ -63,16 +63,16 @@ class MarlinView {
   }
 
   // A word has four quads of both channels. Two lanes in four have a step's metadata, as in
-  // pattern_place().
-  NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
+  // metadata_place().
+  NEEDLEFISH_DEVICE RecordMetadata<kFormat> metadata(int slab) const {
     if constexpr (!kFormat.is_sparse) return {};
     const int lane = lane_index() % 4;
-    const SharedBytes own = record_ + row_offset(Plane::kPatterns, lane / 2) +
+    const SharedBytes own = record_ + row_offset(Plane::kMetadata, lane / 2) +
                             marlin::meta_tile_nibble(columns_.channel, lane % 2 * 4) / 2;
     const auto word = [&](int i) {
-      const int offset = 2 * i * box_of(kFormat, Plane::kPatterns).row_bytes +
+      const int offset = 2 * i * box_of(kFormat, Plane::kMetadata).row_bytes +
                          marlin::meta_tile_nibble(slab * kSlabChannels, 0) / 2;
-      return with_valid_patterns(own.load<4>(offset).word[0]);
+      return with_valid_metadata(own.load<4>(offset).word[0]);
     };
     return {{word(0), word(1)}};
   }

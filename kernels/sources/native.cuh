@@ -13,7 +13,7 @@ template <Operands kOperands>
 struct NativeSource {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr int kFetchedBytes = record_bytes(kFormat);
-  static constexpr int kStepOffset = tile_offset(kFormat, 0, kStepBytes);
+  static constexpr int kStepOffset = direct_offset(kFormat, 0, kStepBytes);
   static constexpr bool kUnrollsFetches = true;
 
   using Maps = TensorMaps;
@@ -61,7 +61,7 @@ struct NativeSource {
   };
 
   NEEDLEFISH_DEVICE static MatrixDescriptor descriptor(SharedAddress record) {
-    return MatrixDescriptor::of_tile(record, kFormat);
+    return MatrixDescriptor::of_direct_codes(record, kFormat);
   }
 
   template <class T, int kChunks>

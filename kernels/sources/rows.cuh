@@ -21,7 +21,7 @@ class RowsView {
   NEEDLEFISH_DEVICE Words<16> codes(int step, int slab) const {
     const u32 lane = lane_index();
     const int slab_offset = slab * kSlabChannels * kRowsBoxBytes;
-    if constexpr (is_tile(kFormat.code)) {
+    if constexpr (is_direct(kFormat.code)) {
       return load_matrices((address(lane % 16, lane / 16 * 16) ^ step * kStepBytes) + slab_offset);
     }
     const SharedBytes own{address(foreign_lane_channel(kFormat, lane), lane % 4 / 2 * 4) ^
@@ -35,16 +35,16 @@ class RowsView {
     return words;
   }
 
-  // A channel's quads are in order, and lanes share them out as pattern_place() has it.
-  NEEDLEFISH_DEVICE RecordPatterns<kFormat> patterns(int slab) const {
+  // A channel's quads are in order, and lanes share them out as metadata_place() has it.
+  NEEDLEFISH_DEVICE RecordMetadata<kFormat> metadata(int slab) const {
     if constexpr (!kFormat.is_sparse) return {};
     const u32 lane = lane_index();
     const u32 channel = channel_ + transposed_channel(lane_channel(lane) + lane % 2);
-    const SharedBytes own{record_ + channel * kTokenPatternBytes + lane % 4 / 2 * 4};
+    const SharedBytes own{record_ + channel * kTokenMetadataBytes + lane % 4 / 2 * 4};
     const int first =
-        box_of(kFormat, Plane::kPatterns).offset + slab * kSlabChannels * kTokenPatternBytes;
-    return {{with_valid_patterns(own.load<4>(first).word[0]),
-             with_valid_patterns(own.load<4>(first + 8).word[0])}};
+        box_of(kFormat, Plane::kMetadata).offset + slab * kSlabChannels * kTokenMetadataBytes;
+    return {{with_valid_metadata(own.load<4>(first).word[0]),
+             with_valid_metadata(own.load<4>(first + 8).word[0])}};
   }
 
  private:
@@ -78,7 +78,7 @@ class RowsDecoder {
     Fragment fragment = words_;
 #pragma unroll
     for (u32& word : fragment.word) {
-      if constexpr (!is_tile(kFormat.code))
+      if constexpr (!is_direct(kFormat.code))
         word = permute_bytes(word << 4, word, selector) & 0xf0f0f0f0;
     }
     return fragment;

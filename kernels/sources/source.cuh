@@ -20,7 +20,7 @@
 //   start(args, channel, expert)    prepares for a lane's two channels
 //   load(view, step, slab)          reads a step of a record; steps must come in order
 //   decode(step)                    returns that step's A fragment
-//   accumulator_scales()            returns the slot's two scales, with Scaling::kOnSums
+//   accumulator_scales()            returns the slot's two scales, with Scaling::kOnAccumulators
 //   unit(channel)                   returns the last factor of the even or the odd channel
 //
 // With Scaling::kByStrip, a main loop gets two decoders, and uses one of them for the whole strip.

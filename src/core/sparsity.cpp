@@ -62,22 +62,22 @@ void check_pattern(std::string_view operation, const QuantizedView& weight, std:
 }
 
 void compress_quads(WeightElement element, std::uint8_t zero, std::span<const std::uint8_t> codes,
-                    std::uint8_t* kept, std::uint8_t* patterns) {
+                    std::uint8_t* kept, std::uint8_t* metadata) {
   for (std::size_t first = 0; first < codes.size(); first += kQuadInputs) {
     const int pattern =
         layout::pattern_holding(static_cast<int>(nonzeros(element, zero, &codes[first])));
-    *patterns++ = pattern;
+    *metadata++ = pattern;
     for (int i = 0; i < 2; ++i) {
       *kept++ = without_negative_zero(element, codes[first + kept_position(pattern, i)]);
     }
   }
 }
 
-void expand_quads(std::uint8_t zero, const std::uint8_t* kept, const std::uint8_t* patterns,
+void expand_quads(std::uint8_t zero, const std::uint8_t* kept, const std::uint8_t* metadata,
                   std::span<std::uint8_t> codes) {
   std::ranges::fill(codes, zero);
-  for (std::size_t first = 0; first < codes.size(); first += kQuadInputs, ++patterns) {
-    for (int i = 0; i < 2; ++i) codes[first + kept_position(*patterns, i)] = *kept++;
+  for (std::size_t first = 0; first < codes.size(); first += kQuadInputs, ++metadata) {
+    for (int i = 0; i < 2; ++i) codes[first + kept_position(*metadata, i)] = *kept++;
   }
 }
 

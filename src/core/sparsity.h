@@ -30,9 +30,9 @@ void check_pattern(std::string_view operation, const QuantizedView& weight, std:
 
 // Halves whole quads of one group, which passed check_pattern(), and gives a pattern for each.
 void compress_quads(WeightElement element, std::uint8_t zero, std::span<const std::uint8_t> codes,
-                    std::uint8_t* kept, std::uint8_t* patterns);
+                    std::uint8_t* kept, std::uint8_t* metadata);
 
-void expand_quads(std::uint8_t zero, const std::uint8_t* kept, const std::uint8_t* patterns,
+void expand_quads(std::uint8_t zero, const std::uint8_t* kept, const std::uint8_t* metadata,
                   std::span<std::uint8_t> codes);
 
 }  // namespace needlefish

@@ -10,7 +10,7 @@ namespace {
 
 struct Bundle {
   std::array<std::uint8_t, kBundlePositions / 2> kept{};
-  std::array<std::uint8_t, kBundlePositions / layout::kQuadInputs> patterns{};
+  std::array<std::uint8_t, kBundlePositions / layout::kQuadInputs> metadata{};
 };
 
 // Calls visit(field, offset in the panel, shift, mask) for each of a channel's fields in a bundle.
@@ -20,7 +20,7 @@ void for_each_field(const Scheme& scheme, std::int64_t channel, std::int64_t pos
   const int bits = takes_nibbles(scheme.weight) ? 4 : 8;
   const bool in_words = bits == 4 || multiplies_integers(scheme);
   const std::int64_t kept_bytes = std::ssize(bundle.kept) * bits / 8 * kPanelChannels;
-  const std::int64_t first = position / kBundlePositions * (kept_bytes + kBundlePatternBytes);
+  const std::int64_t first = position / kBundlePositions * (kept_bytes + kBundleMetadataBytes);
   // Channels take turns, with `unit` bytes each.
   const auto visit_all = [&](std::span<std::uint8_t> fields, std::int64_t offset, int width,
                              int unit) {
@@ -32,7 +32,7 @@ void for_each_field(const Scheme& scheme, std::int64_t channel, std::int64_t pos
     }
   };
   visit_all(bundle.kept, first, bits, in_words ? kWordBytes : 1);
-  visit_all(bundle.patterns, first + kept_bytes, 4, in_words ? 2 : 1);
+  visit_all(bundle.metadata, first + kept_bytes, 4, in_words ? 2 : 1);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ void write_bundles(const QuantizedView& weight, const ColumnPlan& plan, std::int
     }
     Bundle bundle;
     compress_quads(info.scheme.weight, zero, ordered.subspan(first, kBundlePositions),
-                   bundle.kept.data(), bundle.patterns.data());
+                   bundle.kept.data(), bundle.metadata.data());
     for_each_field(info.scheme, channel, first, bundle,
                    [&](std::uint8_t field, std::int64_t offset, int shift, int /*mask*/) {
                      panel[offset] |= std::byte{field} << shift;
@@ -71,7 +71,7 @@ void read_bundles(const std::byte* panel, const WeightInfo& info,
                      field = std::to_integer<int>(panel[offset] >> shift) & mask;
                    });
     expand_quads(zero_code_of(info, zero_points, channel, slot_group[first / slot_size]),
-                 bundle.kept.data(), bundle.patterns.data(),
+                 bundle.kept.data(), bundle.metadata.data(),
                  ordered.subspan(first, kBundlePositions));
   }
 }

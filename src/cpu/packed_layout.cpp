@@ -37,7 +37,7 @@ Sections::Sections(const PackedLayout& layout) {
   dense_position_size =
       takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels * code_size(info);
   position_size = info.scheme.sparsity == Sparsity::kWeights
-                      ? dense_position_size / 2 + kBundlePatternBytes / kBundlePositions
+                      ? dense_position_size / 2 + kBundleMetadataBytes / kBundlePositions
                       : dense_position_size;
   zero_points_size = info.scheme.zero_points == ZeroPoints::kInteger
                          ? dense_position_size

@@ -28,7 +28,7 @@ inline constexpr std::int64_t kWordBytes = 4;
 inline constexpr std::int64_t kWordPositions = 8;
 inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
 inline constexpr std::int64_t kBundlePositions = 16;
-inline constexpr std::int64_t kBundlePatternBytes = 2 * kPanelChannels;
+inline constexpr std::int64_t kBundleMetadataBytes = 2 * kPanelChannels;
 
 // Float kernels take this many positions at a time: whole slots, and few enough that their weights
 // fit the first-level cache as floats.

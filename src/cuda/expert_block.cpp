@@ -97,7 +97,7 @@ struct Block {
 bool can_quantize_hidden(const Block& block, const layout::Tiling& first_tiling) {
   const auto& [first, second] = block.layers;
   return can_quantize_y(first_tiling, first.operands) &&
-         second.operands.token_terms == layout::TokenTerms::kScaleForEachRecord &&
+         second.operands.token_parameters == layout::TokenParameters::kScaleForEachRecord &&
          second.rows.k % layout::kRecordInputs == 0 && !second.quantizer.squared_relu &&
          second.quantizer.pruning == layout::Pruning::kNone;
 }

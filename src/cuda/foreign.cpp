@@ -30,7 +30,7 @@ layout::Operands operands_of(const ForeignCall& call) {
   const Element y = element_of(scale_type_of(call.x.type));
   const bool is_quantized = x_bytes(call.code) == 1;
   layout::RecordFormat format{
-      .code = call.code, .is_sparse = !call.patterns.empty(), .order = call.order};
+      .code = call.code, .is_sparse = !call.metadata.empty(), .order = call.order};
   if (!call.zero_points.empty())
     format.zero_point = call.zero_points_are_floats ? y : Element::kUInt8;
   if (!call.scales.empty()) format.scale = y;
@@ -45,7 +45,8 @@ layout::Operands operands_of(const ForeignCall& call) {
   return {
       .x = is_quantized ? traits_of(call.code).x : y,
       .format = format,
-      .token_terms = is_quantized ? layout::TokenTerms::kScale : layout::TokenTerms::kNone,
+      .token_parameters =
+          is_quantized ? layout::TokenParameters::kScale : layout::TokenParameters::kNone,
       .y = y,
       .y_alignment = alignment_of_rows(call.y, transposes_output(format) ? call.x.rows : call.n)};
 }
@@ -75,8 +76,8 @@ layout::ForeignWeight weight_of(const ForeignCall& call, layout::RecordFormat fo
     set(Plane::kCodes, "codes", call.codes, call.n, k / 2);
   }
   if (format.is_sparse) {
-    set(Plane::kPatterns, "patterns", call.patterns, is_marlin ? k / k_step : records,
-        across_strips(Plane::kPatterns));
+    set(Plane::kMetadata, "metadata", call.metadata, is_marlin ? k / k_step : records,
+        across_strips(Plane::kMetadata));
   }
   set(Plane::kScales, "scales", call.scales, groups, across_strips(Plane::kScales));
   set(Plane::kZeroPoints, "zero points", call.zero_points, groups,

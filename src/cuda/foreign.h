@@ -19,7 +19,7 @@ struct ForeignCall {
   layout::Code code;
   std::int64_t n;
   Bytes codes;
-  Bytes patterns;
+  Bytes metadata;
   Bytes scales;  // [G, N], if there are several groups.
   Bytes zero_points;
   bool zero_points_are_floats;

@@ -48,7 +48,7 @@ struct LinearArguments {
   // The mma loop can split K between blocks. Each then writes its 32-bit sums, [part][m][n rounded
   // up to even], and add_parts() makes y of them.
   int parts;
-  void* part_sums;
+  void* partial_results;
   // Set if the previous kernel is ours and began only after all before it had ended. The weights
   // can then be fetched while it is still making x.
   bool weights_are_ready;
@@ -59,7 +59,7 @@ struct LinearArguments {
 
 // Only a quantised x has such a kernel before it, so the others need no code for it.
 constexpr bool weights_are_ready(Operands operands, const LinearArguments& args) {
-  return operands.token_terms != TokenTerms::kNone && args.weights_are_ready;
+  return operands.token_parameters != TokenParameters::kNone && args.weights_are_ready;
 }
 
 // This names one record of a weight, or of one expert's weight.
@@ -83,7 +83,7 @@ struct alignas(64) TensorMap {
 // All have swizzled boxes, 128 bytes wide or, for a compressed x or a gated y, 64.
 struct TensorMaps {
   TensorMap x;
-  // Boxes of only as many rows as a last, partial tile has: the copy engine is slow to fill zeros.
+  // A last, partial tile has a box of only its own rows, because TMA is slow to fill zeros.
   TensorMap last_x;
   TensorMap y;  // Only if the output is staged and its rows are aligned to 16 bytes.
 };
@@ -136,7 +136,7 @@ enum class Pruning : u8 { kNone, kZeroes, kCompresses };
 struct Quantizer {
   Element source = Element::kBFloat16;  // kNone if x is codes already, and is only rearranged.
   TokenCode code = TokenCode::kInt8;
-  TokenTerms terms = TokenTerms::kScale;
+  TokenParameters parameters = TokenParameters::kScale;
   bool is_static = false;
   bool widens = false;     // Writes fp16 values, less the zero point, in place of codes.
   bool is_regular = true;  // Rows, in and out, are whole, aligned vectors in the same order.
@@ -162,7 +162,7 @@ struct QuantizeArguments {
   int token_step;  // Between scales.
   int group_step;
   int* zero_points;
-  u8* patterns;  // As x_tails has them.
+  u8* metadata;  // As x_tails has them.
   Routes routes;
 };
 

@@ -13,7 +13,7 @@
 
 namespace needlefish::layout {
 
-enum class Plane : u8 { kCodes, kPatterns, kScales, kZeroPoints, kGroups };
+enum class Plane : u8 { kCodes, kMetadata, kScales, kZeroPoints, kGroups };
 inline constexpr int kPlanes = 5;
 
 struct PlaneView {
@@ -52,7 +52,7 @@ constexpr Box box_of(RecordFormat format, Plane plane) {
       format.order == Order::kMarlin ? record_codes(format) / marlin::kTileInputs : 1;
   if (has_row_for_each_channel(format, plane)) return {0, kStripChannels, kRowsBoxBytes};
   if (plane == Plane::kCodes) return {0, tile_rows, codes_bytes / tile_rows};
-  if (plane == Plane::kPatterns) {
+  if (plane == Plane::kMetadata) {
     return {codes_bytes, format.is_sparse ? tile_rows : 0, (tail - codes_bytes) / tile_rows};
   }
   if (plane == Plane::kGroups) return {tail, looks_up_groups(format) ? 1 : 0, kRecordInputs * 4};

@@ -20,14 +20,14 @@ enum class Activation : u8 {
 };
 
 // A quantised x comes with these parameters.
-enum class TokenTerms : u8 { kNone, kScale, kScaleAndZeroPoint, kScaleForEachRecord };
+enum class TokenParameters : u8 { kNone, kScale, kScaleAndZeroPoint, kScaleForEachRecord };
 
 // Operands say what a kernel computes.
 struct Operands {
   // This is x's type as the tensor cores take it: 16-bit, kInt8 or kFloat8E4M3.
   Element x = Element::kBFloat16;
   RecordFormat format;
-  TokenTerms token_terms = TokenTerms::kNone;
+  TokenParameters token_parameters = TokenParameters::kNone;
   // This leaves FP8 accumulators in the tensor cores, which keep about 14 bits, and lets every
   // strip fold.
   bool fast_accum = false;
@@ -67,11 +67,11 @@ struct Tiling {
   int blocks_per_sm = 1;
   int stages = 2;
   int staged_tokens = 0;  // This many rows of y leave through shared memory at a time, or none.
-  int token_warps = 1;    // In the mma loop, this many warps share a strip. See slab_warps().
+  int strip_warps = 1;    // In the mma loop, this many warps share a strip. See slab_warps().
   bool swaps = false;     // x is the A operand, and a warpgroup takes 64 tokens of all strips.
   bool folds = false;     // See can_fold().
   // This many persistent blocks take neighbouring tokens, and multicast their weights.
-  int sharers = 1;
+  int multicast = 1;
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -82,7 +82,7 @@ inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
 constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
 
-constexpr int cluster_blocks(Tiling tiling) { return tiling.cluster * tiling.sharers; }
+constexpr int cluster_blocks(Tiling tiling) { return tiling.cluster * tiling.multicast; }
 
 constexpr int band_slabs(Tiling tiling) {
   return tiling.loop == MainLoop::kSmallM ? tiling.width : kStripSlabs;
@@ -126,31 +126,31 @@ constexpr bool is_persistent(Tiling tiling) {
 // Two blocks can share a strip, each with half of its tokens. Both then decode it, so that pays
 // only where multiplying takes far longer than decoding.
 constexpr bool can_share_strips(Tiling tiling, Operands operands) {
-  return is_persistent(tiling) && operands.token_terms == TokenTerms::kNone &&
+  return is_persistent(tiling) && operands.token_parameters == TokenParameters::kNone &&
          !operands.is_grouped && !is_foreign(operands.format) && !operands.format.is_sparse &&
          tiling.width > 2 && tiling.tokens >= 96 && tiling.tokens % 32 == 0;
 }
 
 // In these kernels wgmma's A is sparse and needs no decoding, and no product needs a scale before
 // the epilogue.
-constexpr bool has_sparse_tiles(Tiling tiling, Operands operands) {
+constexpr bool has_direct_sparse_a(Tiling tiling, Operands operands) {
   const RecordFormat format = operands.format;
   return compresses_x(tiling, operands) ||
-         (format.is_sparse && is_tile(format.code) && format.scale == Element::kNone &&
-          operands.token_terms != TokenTerms::kScaleForEachRecord);
+         (format.is_sparse && is_direct(format.code) && format.scale == Element::kNone &&
+          operands.token_parameters != TokenParameters::kScaleForEachRecord);
 }
 
 // Two sparse records add as many products as a dense one, so FP8 loses no more if it promotes once
 // for both. Small tiles wait on memory, and cannot spare the second stage.
 constexpr bool takes_stage_pairs(Tiling tiling, Operands operands) {
-  return has_sparse_tiles(tiling, operands) && is_persistent(tiling) && tiling.tokens >= 64;
+  return has_direct_sparse_a(tiling, operands) && is_persistent(tiling) && tiling.tokens >= 64;
 }
 
 // Math warps are those that multiply.
 constexpr int math_warps(Tiling tiling) {
   if (tiling.loop == MainLoop::kSmallM) return tiling.slices;
   if (tiling.swaps) return tiling.tokens / kWarpgroupRows * kStripSlabs;
-  const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.token_warps;
+  const int strip_warps = tiling.loop == MainLoop::kWgmma ? kStripSlabs : tiling.strip_warps;
   return tiling.slices * tiling.width * strip_warps;
 }
 
@@ -165,14 +165,14 @@ constexpr bool splits_scales(Operands operands) {
 
 // A kernel applies group scales in one of these ways.
 enum class Scaling : u8 {
-  kNone,       // There are none, and the tensor cores keep the accumulators to the end.
-  kInWeights,  // The decoder scales each weight.
-  kOnSums,     // Each slot's products are scaled and accumulated in fp32.
-  kByStrip,    // Strips with kFoldsClosely take kInWeights, and the others kOnSums.
+  kNone,            // There are none, and the tensor cores keep the accumulators to the end.
+  kInWeights,       // The decoder scales each weight.
+  kOnAccumulators,  // Each slot's products are scaled and accumulated in fp32.
+  kByStrip,         // Strips with kFoldsClosely take kInWeights, and the others kOnAccumulators.
 };
 
-constexpr bool may_scale_sums(Scaling scaling) {
-  return scaling == Scaling::kOnSums || scaling == Scaling::kByStrip;
+constexpr bool may_scale_accumulators(Scaling scaling) {
+  return scaling == Scaling::kOnAccumulators || scaling == Scaling::kByStrip;
 }
 
 constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
@@ -182,13 +182,14 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
     // lose 0.07% if that is done after each record, and 0.21% after two.
     const bool promotes =
         operands.x == Element::kFloat8E4M3 && (!operands.fast_accum || tiling.swaps);
-    return promotes || operands.token_terms == TokenTerms::kScaleForEachRecord ? Scaling::kOnSums
-                                                                               : Scaling::kNone;
+    return promotes || operands.token_parameters == TokenParameters::kScaleForEachRecord
+               ? Scaling::kOnAccumulators
+               : Scaling::kNone;
   }
   // The kernels that such a weight was stored for round it so.
   if (is_foreign(format)) return Scaling::kInWeights;
   if (bytes_of(operands.x) == 1) {
-    if (!tiling.folds) return Scaling::kOnSums;
+    if (!tiling.folds) return Scaling::kOnAccumulators;
     return operands.fast_accum ? Scaling::kInWeights : Scaling::kByStrip;
   }
   // A split scale takes 64 more instructions a record, so with few tokens it is cheaper to scale
@@ -197,7 +198,7 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
                               ? format.slots == 1 && tiling.tokens <= 64
                               : format.slots * larger(tiling.tokens, kChunkTokens) <= 32;
   return splits_scales(operands) && bytes_of(format.zero_point) <= 1 && few_tokens
-             ? Scaling::kOnSums
+             ? Scaling::kOnAccumulators
              : Scaling::kInWeights;
 }
 
@@ -206,15 +207,15 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
 // groups, has no registers for so many tokens.
 constexpr int slab_warps(Tiling tiling, Operands operands) {
   const bool is_tight =
-      may_scale_sums(scaling_of(tiling, operands)) || looks_up_groups(operands.format);
-  return is_tight ? 1 : smaller(tiling.token_warps, 2);
+      may_scale_accumulators(scaling_of(tiling, operands)) || looks_up_groups(operands.format);
+  return is_tight ? 1 : smaller(tiling.strip_warps, 2);
 }
 
 // Sparse wgmmas are so short that promoting takes much of the time, unless it overlaps them. Dense
 // ones gain nothing from turns.
 constexpr bool takes_turns(Tiling tiling, Operands operands) {
   return takes_stage_pairs(tiling, operands) && !tiling.swaps &&
-         scaling_of(tiling, operands) == Scaling::kOnSums;
+         scaling_of(tiling, operands) == Scaling::kOnAccumulators;
 }
 
 // A thread has this many registers if the wgmma loop's consumers get no more than the producer.
@@ -234,11 +235,11 @@ constexpr int most_consumer_registers(Tiling tiling) {
 // Beside its accumulators and products, a consumer of 8-bit x needs this many registers for
 // fragments, parameters and addresses.
 constexpr int working_registers(Tiling tiling, Operands operands) {
-  return k_splits(tiling) > 1 && !is_tile(operands.format.code) ? 40 : 32;
+  return k_splits(tiling) > 1 && !is_direct(operands.format.code) ? 40 : 32;
 }
 
 // The columns of a consumer's accumulators are tokens or, if the tiling swaps, channels.
-constexpr int sum_columns(Tiling tiling) {
+constexpr int accumulator_columns(Tiling tiling) {
   return tiling.swaps ? tiling.width * kStripChannels : tiling.tokens;
 }
 
@@ -253,7 +254,7 @@ constexpr bool overlaps_passes(Tiling tiling, Operands operands) {
 // registers for all of its products beside its accumulators, so it makes several passes over a
 // record.
 constexpr int pass_columns(Tiling tiling, Operands operands) {
-  const int columns = sum_columns(tiling);
+  const int columns = accumulator_columns(tiling);
   if (scaling_of(tiling, operands) == Scaling::kByStrip) {
     // A kernel with two roads needs a few more registers, and ptxas does not pack passes tightly.
     const int margin = operands.format.is_sparse || operands.format.slots > 1 ? 16 : 8;
@@ -265,22 +266,22 @@ constexpr int pass_columns(Tiling tiling, Operands operands) {
   }
   // Int4 is slow to decode to FP8, so the largest tile is worth having.
   const bool is_slow = operands.format.code == Code::kInt4ToFp8 && !operands.format.is_sparse &&
-                       !operands.is_grouped && operands.token_terms == TokenTerms::kScale;
+                       !operands.is_grouped && operands.token_parameters == TokenParameters::kScale;
   const bool halves = tiling.swaps ? !compresses_x(tiling, operands) : is_slow;
   return halves && columns == 256 ? 128 : columns;
 }
 
 // These registers hold a wgmma consumer's accumulators, and any products that are added to them.
-constexpr int sum_registers(Tiling tiling, Operands operands) {
-  if (!may_scale_sums(scaling_of(tiling, operands))) return sum_columns(tiling) / 2;
+constexpr int accumulator_registers(Tiling tiling, Operands operands) {
+  if (!may_scale_accumulators(scaling_of(tiling, operands))) return accumulator_columns(tiling) / 2;
   const int product_sets = overlaps_passes(tiling, operands) ? 2 : 1;
-  return (sum_columns(tiling) + product_sets * pass_columns(tiling, operands)) / 2;
+  return (accumulator_columns(tiling) + product_sets * pass_columns(tiling, operands)) / 2;
 }
 
 // Large tiles take registers from the producer, which must then be a whole warpgroup.
 constexpr bool moves_registers(Tiling tiling, Operands operands) {
   return tiling.loop == MainLoop::kWgmma && tiling.blocks_per_sm == 1 &&
-         sum_registers(tiling, operands) + 64 > even_share_of_registers(tiling);
+         accumulator_registers(tiling, operands) + 64 > even_share_of_registers(tiling);
 }
 
 // Moved registers come out of what the block was launched with.
@@ -295,7 +296,7 @@ constexpr int producer_registers(Tiling tiling, Operands operands) {
 }
 
 constexpr int spare_registers(Tiling tiling, Operands operands) {
-  return consumer_registers(tiling, operands) - sum_registers(tiling, operands);
+  return consumer_registers(tiling, operands) - accumulator_registers(tiling, operands);
 }
 
 constexpr int block_threads(Tiling tiling, Operands operands) {

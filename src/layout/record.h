@@ -1,7 +1,7 @@
 // The GPU's layout of a weight: [strip][record], where a strip is 64 output channels and a record
 // is 128 inputs of one strip. A record is contiguous, so one bulk copy fetches it:
 //
-//   codes        [slab 4][load][lane 32] 16 bytes, or a tile
+//   codes        [slab 4][load][lane 32] 16 bytes, or direct codes
 //   scales       [slot][channel 64]      absent when a channel has a single scale
 //   zero points  [slot][channel 64]      optional
 //
@@ -10,12 +10,14 @@
 // wgmma alike, is four registers. Its codes take one word or two, so a load holds four steps or
 // two.
 //
-// Codes that the tensor cores take as they are form a K-major tile, which wgmma reads from shared
-// memory as either operand: [slab 4][even or odd channels][16 inputs 8][channel 8] 16 bytes.
+// Direct codes are those that the tensor cores take as they are. They form a K-major matrix, which
+// wgmma reads from shared memory as either operand:
+// [slab 4][even or odd channels][16 inputs 8][channel 8] 16 bytes.
 //
 // A sparse record has only the 64 kept codes of each channel, laid out as the first 64 of a dense
-// one, and its steps take 64 bytes of x. Each slab also has 8 bytes of patterns for each lane. They
-// follow its codes or, in a tile, each half of them, so that groups of 8 rows stay evenly spaced.
+// one, and its steps take 64 bytes of x. Each slab also has 8 bytes of metadata for each lane: a
+// 4-bit pattern for each quad. The metadata follows the slab's codes or, if they are direct, each
+// half of them, so that groups of 8 rows stay evenly spaced.
 #pragma once
 
 #include "layout/base.h"
@@ -31,8 +33,8 @@ inline constexpr int kStepBytes = 32;
 inline constexpr int kRecordInputs = 128;
 inline constexpr int kLoadBytes = 16;
 inline constexpr int kLineBytes = 128;  // cp.async is fastest between these, and TMA needs them.
-inline constexpr int kLanePatternBytes = 8;
-inline constexpr int kTokenPatternBytes = kRecordInputs / kQuadInputs / 2;  // Of a compressed x.
+inline constexpr int kLaneMetadataBytes = 8;
+inline constexpr int kTokenMetadataBytes = kRecordInputs / kQuadInputs / 2;  // Of a compressed x.
 
 enum class Code : u8 {
   // For 16-bit x. Integers are unsigned; without zero points, the middle one stands for zero.
@@ -42,9 +44,9 @@ enum class Code : u8 {
   kFp8,
   // For 8-bit x.
   kInt4ToInt8,
-  kInt4ToFp8,  // Symmetric, and stored as fp8_selector() of the value.
-  kInt8Tile,   // Two's complement.
-  kFp8Tile,
+  kInt4ToFp8,   // Symmetric, and stored as fp8_selector() of the value.
+  kInt8Direct,  // Two's complement.
+  kFp8Direct,
 };
 
 // Other libraries' weights are read where they lie: see foreign.h.
@@ -69,7 +71,7 @@ constexpr bool looks_up_groups(RecordFormat format) { return format.slots == 0; 
 struct CodeTraits {
   int bits;
   Element x;  // What the tensor cores multiply it by. kNone stands for either 16-bit type.
-  bool is_tile;
+  bool is_direct;
 };
 
 // The table of codes. A number that names no code gets a row with no bits.
@@ -82,14 +84,14 @@ constexpr CodeTraits traits_of(Code code) {
     case Code::kFp8:        return {8, Element::kNone,       false};
     case Code::kInt4ToInt8: return {4, Element::kInt8,       false};
     case Code::kInt4ToFp8:  return {4, Element::kFloat8E4M3, false};
-    case Code::kInt8Tile:   return {8, Element::kInt8,       true};
-    case Code::kFp8Tile:    return {8, Element::kFloat8E4M3, true};
+    case Code::kInt8Direct:   return {8, Element::kInt8,       true};
+    case Code::kFp8Direct:    return {8, Element::kFloat8E4M3, true};
   }
   // clang-format on
   return {};
 }
 
-constexpr bool is_tile(Code code) { return traits_of(code).is_tile; }
+constexpr bool is_direct(Code code) { return traits_of(code).is_direct; }
 constexpr int x_bytes(Code code) { return traits_of(code).x == Element::kNone ? 2 : 1; }
 constexpr int bits_of(Code code) { return traits_of(code).bits; }
 
@@ -137,12 +139,12 @@ constexpr int fp8_selector(int value) {
 
 // Which of the four lanes that share a pair of channels has a quad's pattern, and from which bit of
 // its 64. The tensor cores fix this.
-struct PatternPlace {
+struct MetadataPlace {
   int lane;
   int bit;
 };
 
-constexpr PatternPlace pattern_place(Code code, int odd_channel, int quad) {
+constexpr MetadataPlace metadata_place(Code code, int odd_channel, int quad) {
   const int word = quad / 16 * 32;
   if (x_bytes(code) == 1) return {quad % 16 / 8 * 2 + odd_channel, word + quad % 8 * 4};
   return {quad % 16 / 4, word + odd_channel * 16 + quad % 4 * 4};
@@ -150,7 +152,7 @@ constexpr PatternPlace pattern_place(Code code, int odd_channel, int quad) {
 
 constexpr int slab_bytes(RecordFormat format) {
   return kSlabChannels * record_codes(format) * bits_of(format.code) / 8 +
-         (format.is_sparse ? kLanes * kLanePatternBytes : 0);
+         (format.is_sparse ? kLanes * kLaneMetadataBytes : 0);
 }
 
 // Byte offsets within a record.
@@ -158,15 +160,15 @@ constexpr int codes_offset(RecordFormat format, int slab, int load = 0, int lane
   return slab * slab_bytes(format) + (load * kLanes + lane) * kLoadBytes;
 }
 
-constexpr int tile_offset(RecordFormat format, int channel, int code) {
+constexpr int direct_offset(RecordFormat format, int channel, int code) {
   const int row = channel / kSlabChannels * kSlabChannels + channel % 2 * 8 + channel / 2 % 8;
   return row / 8 * (slab_bytes(format) / 2) + code / 16 * 128 + row % 8 * 16 + code % 16;
 }
 
-constexpr int patterns_offset(RecordFormat format, int slab, int lane) {
-  const int run_lanes = is_tile(format.code) ? kLanes / 2 : kLanes;
+constexpr int metadata_offset(RecordFormat format, int slab, int lane) {
+  const int run_lanes = is_direct(format.code) ? kLanes / 2 : kLanes;
   const int run_end = slab_bytes(format) * run_lanes / kLanes * (lane / run_lanes + 1);
-  return codes_offset(format, slab) + run_end - (run_lanes - lane % run_lanes) * kLanePatternBytes;
+  return codes_offset(format, slab) + run_end - (run_lanes - lane % run_lanes) * kLaneMetadataBytes;
 }
 
 constexpr int scale_offset(RecordFormat format, int slot, int channel) {
@@ -201,7 +203,7 @@ constexpr int top_scale_exponent(Element scale) {
 // Folding multiplies a channel's 4-bit codes by their scales, and rounds them to 8 bits. Its
 // largest weight then becomes the largest code.
 constexpr bool can_fold(RecordFormat format) {
-  return x_bytes(format.code) == 1 && !is_tile(format.code) && format.scale != Element::kNone &&
+  return x_bytes(format.code) == 1 && !is_direct(format.code) && format.scale != Element::kNone &&
          !is_foreign(format);
 }
 
@@ -213,7 +215,7 @@ inline constexpr u32 kScalesAlternate = 2;  // Even channels share their scales,
 inline constexpr u32 kScalesAreShared = 4;  // All channels share their scales.
 
 constexpr bool has_strip_traits(RecordFormat format) {
-  return (format.code == Code::kInt4ToInt8 || format.code == Code::kFp8Tile) &&
+  return (format.code == Code::kInt4ToInt8 || format.code == Code::kFp8Direct) &&
          format.scale != Element::kNone && !is_foreign(format);
 }
 

@@ -16,8 +16,8 @@ constexpr int x_row_bytes(Tiling tiling, Operands operands) {
 }
 
 constexpr int x_tail_bytes(Tiling tiling, Operands operands) {
-  if (compresses_x(tiling, operands)) return kTokenPatternBytes;
-  return operands.token_terms == TokenTerms::kScaleForEachRecord ? 4 : 0;
+  if (compresses_x(tiling, operands)) return kTokenMetadataBytes;
+  return operands.token_parameters == TokenParameters::kScaleForEachRecord ? 4 : 0;
 }
 
 // The next three functions give bytes for one slice of one stage.
@@ -41,12 +41,12 @@ constexpr int weight_slice_bytes(Tiling tiling, RecordFormat format) {
 constexpr int token_table_bytes(Tiling tiling, Operands operands) {
   if (tiling.swaps) return 0;  // A lane has only two tokens.
   const int column = round_up(tiling.tokens, kChunkTokens) * 4;
-  if (operands.token_terms == TokenTerms::kScale) return column;
-  return operands.token_terms == TokenTerms::kScaleAndZeroPoint ? 2 * column : 0;
+  if (operands.token_parameters == TokenParameters::kScale) return column;
+  return operands.token_parameters == TokenParameters::kScaleAndZeroPoint ? 2 * column : 0;
 }
 
 // The reduction buffer receives split-K's partial results for the chunks that the block owns.
-constexpr int inbox_bytes(Tiling tiling) {
+constexpr int reduction_buffer_bytes(Tiling tiling) {
   if (k_splits(tiling) == 1) return 0;
   const int chunks =
       most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
@@ -70,7 +70,7 @@ struct SharedPlan {
   int output;
   int weights;
   int x_tails;
-  int inbox;
+  int reduction_buffer;
   int channel_table;
   int token_tables;  // The block has one table or, if it is persistent, each warpgroup has.
   int expert_tiles;  // Each stage has one.
@@ -78,7 +78,7 @@ struct SharedPlan {
   int barriers;
   int bytes;
   // A large buffer reuses the stages, and must wait for all warps to leave them.
-  bool inbox_reuses_stages;
+  bool reduction_reuses_stages;
 };
 
 constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
@@ -88,9 +88,9 @@ constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
   plan.weights = plan.output + math_warpgroups(tiling) * tiling.staged_tokens * kSwizzledRowBytes;
   plan.x_tails = plan.weights + slices * weight_slice_bytes(tiling, operands.format);
   const int stages_end = plan.x_tails + slices * x_tails_slice_bytes(tiling, operands);
-  plan.inbox_reuses_stages = inbox_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
-  plan.inbox = plan.inbox_reuses_stages ? 0 : stages_end;
-  plan.channel_table = plan.inbox + inbox_bytes(tiling);
+  plan.reduction_reuses_stages = reduction_buffer_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
+  plan.reduction_buffer = plan.reduction_reuses_stages ? 0 : stages_end;
+  plan.channel_table = plan.reduction_buffer + reduction_buffer_bytes(tiling);
   const int channel_tables =
       tiling.swaps ? math_warpgroups(tiling) : (k_splits(tiling) > 1 ? 1 : 0);
   const int channel_bytes = channel_tables * channel_pairs(tiling) * kChannelPairBytes;

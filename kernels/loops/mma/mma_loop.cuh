@@ -22,7 +22,7 @@ class MmaLoop {
   static constexpr int kStages = kTiling.stages;
   static constexpr int kSlabWarps = slab_warps(kTiling, kOperands);
   static constexpr int kSlabs = kStripSlabs / kSlabWarps;
-  static constexpr int kWarpTokens = kTiling.tokens / (kTiling.token_warps / kSlabWarps);
+  static constexpr int kWarpTokens = kTiling.tokens / (kTiling.strip_warps / kSlabWarps);
   static constexpr int kChunks = kWarpTokens / kChunkTokens;
   static constexpr int kSliceThreads = math_warps(kTiling) / kSlices * kLanes;
   static constexpr int kRecordBytes = record_bytes(kOperands.format);
@@ -86,7 +86,7 @@ class MmaLoop {
   NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Coordinates& tile) {
     const u32 warp = warp_index();
     const int strip = warp % kStrips;
-    const u32 strip_warp = warp / kStrips % kTiling.token_warps;
+    const u32 strip_warp = warp / kStrips % kTiling.strip_warps;
     const int first_slab = strip_warp % kSlabWarps * kSlabs;
     const int token_warp = strip_warp / kSlabWarps;
     const int first_row = token_warp * kWarpTokens;

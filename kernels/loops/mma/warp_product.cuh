@@ -56,7 +56,7 @@ class WarpProduct {
       // Without a branch between slabs, ptxas would put off scaling the products, and spill.
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        if (!never(x_scales, slab)) add_slabs<Scaling::kOnSums, 1>(slab, views);
+        if (!never(x_scales, slab)) add_slabs<Scaling::kOnAccumulators, 1>(slab, views);
       }
     }
   }
@@ -84,9 +84,9 @@ class WarpProduct {
     constexpr int kSlotSteps = ceil_div(kSteps, larger(kFormat.slots, 1));
     const auto weights = [&](int i) -> auto& { return decoder_for<kRoad>(weights_[first + i]); };
     Products<kOperands> slots[kCount][kChunks];
-    RecordPatterns<kFormat> patterns[kCount];
+    RecordMetadata<kFormat> metadata[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) patterns[i] = views.weights.patterns(first + i);
+    for (int i = 0; i < kCount; ++i) metadata[i] = views.weights.metadata(first + i);
     Words<16> x;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -108,14 +108,14 @@ class WarpProduct {
         for (int i = 0; i < kCount; ++i) {
           const auto plus_product = [&](Products<kOperands> d, const Fragment& fragment) {
             if constexpr (kFormat.is_sparse) {
-              mma<kOperands.x>(d, fragment, patterns[i].of_step(step), x);
+              mma<kOperands.x>(d, fragment, metadata[i].of_step(step), x);
             } else {
               mma<kOperands.x>(d, fragment, x.word[2 * half], x.word[2 * half + 1]);
             }
             return d;
           };
           Accumulator& sum = accumulators[first + i][chunk];
-          if constexpr (kRoad != Scaling::kOnSums) {
+          if constexpr (kRoad != Scaling::kOnAccumulators) {
             sum = bit_cast<Accumulator>(plus_product(bit_cast<Products<kOperands>>(sum), a[i]));
           } else if constexpr (step_slots(kFormat) > 1) {
 #pragma unroll

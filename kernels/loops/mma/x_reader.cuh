@@ -16,7 +16,8 @@ class XReader {
   static constexpr int kRowBytes = padded_row_bytes(kOperands);
   static constexpr int kRowThreads = kRecordBytes / 16;
   static constexpr int kRowsAtOnce = kThreads / kRowThreads;
-  static constexpr bool kHasScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kHasScales =
+      kOperands.token_parameters == TokenParameters::kScaleForEachRecord;
   static_assert(kTokens % kRowsAtOnce == 0 && kTokens <= 4 * kThreads);
 
  public:

@@ -12,13 +12,13 @@ namespace needlefish::kernels {
 struct SparseRecord {
   MatrixDescriptor a;
   MatrixDescriptor b;
-  Words<kLanePatternBytes> patterns;
+  Words<kLaneMetadataBytes> metadata;
 };
 
 // kAStep and kBStep are the bytes from the first half of each operand's record to its second.
 template <Operands kOperands, Tiling kTiling, int kAStep, int kBStep>
 class SparseProduct {
-  static constexpr bool kPromotes = scaling_of(kTiling, kOperands) == Scaling::kOnSums;
+  static constexpr bool kPromotes = scaling_of(kTiling, kOperands) == Scaling::kOnAccumulators;
 
   using Ring = StageRing<kOperands, kTiling>;
 
@@ -66,8 +66,8 @@ class SparseProduct {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 2 * kStages; ++step) {
-      const auto& [a, b, patterns] = records[step / 2];
-      wgmma<kOperands.x>(products, a + step % 2 * kAStep, Patterns{patterns.word[step % 2], 0},
+      const auto& [a, b, metadata] = records[step / 2];
+      wgmma<kOperands.x>(products, a + step % 2 * kAStep, Metadata{metadata.word[step % 2], 0},
                          b + step % 2 * kBStep, /*accumulates=*/!kPromotes || step > 0);
     }
     wgmma_commit();
@@ -76,7 +76,7 @@ class SparseProduct {
     pin(products);
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      hold_until_here(records[i].patterns, ring.base());
+      hold_until_here(records[i].metadata, ring.base());
       Ring::release(empty[i]);
     }
   }

@@ -14,15 +14,15 @@ namespace needlefish::kernels {
 template <Operands kOperands, Tiling kTiling>
 struct BlockWork {
   NEEDLEFISH_DEVICE static int first_tile() { return blockIdx.x / cluster_blocks(kTiling); }
-  NEEDLEFISH_DEVICE static int tile_step() { return gridDim.x / kTiling.sharers; }
-  NEEDLEFISH_DEVICE static int multicast_rank() { return blockIdx.x % kTiling.sharers; }
+  NEEDLEFISH_DEVICE static int tile_step() { return gridDim.x / kTiling.multicast; }
+  NEEDLEFISH_DEVICE static int multicast_rank() { return blockIdx.x % kTiling.multicast; }
 
   NEEDLEFISH_DEVICE static Tile tile(const LinearArguments& args, int index) {
     if (can_share_strips(kTiling, kOperands) && args.grid.shares_bands) {
       return tile_sharing_bands(args.grid, index);
     }
     Tile tile = tile_at(args.grid, index);
-    tile.token_tile = tile.token_tile * kTiling.sharers + multicast_rank();
+    tile.token_tile = tile.token_tile * kTiling.multicast + multicast_rank();
     return tile;
   }
 
@@ -58,7 +58,7 @@ template <Operands kOperands, Tiling kTiling>
 class StageProducer {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlices = kTiling.slices;
-  static constexpr int kMulticastBlocks = kTiling.sharers;
+  static constexpr int kMulticastBlocks = kTiling.multicast;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
 
@@ -192,8 +192,9 @@ class StageProducer {
     const int rows = rows_of(args, tile);
     ring.full().arrive_expecting(
         slices * (tile.width * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
-    // Records that are taken apart need two addresses each, and those of four strips would spill.
-    constexpr int kUnrolled = kTiling.swaps && kTiling.width == 4 ? 2 : kTiling.width;
+    // Records that are taken apart need two addresses each, and unrolling them all would spill.
+    constexpr int kUnrolled =
+        kTiling.swaps && kTiling.width != 3 ? larger(kTiling.width / 2, 1) : kTiling.width;
 #pragma unroll(Weights::kUnrollsFetches ? kUnrolled : 1)
     for (int first = 0; first < kTiling.width; first += kMulticastBlocks) {
       const int strip = first + Work::multicast_rank();

@@ -66,7 +66,7 @@ class StageRing {
 
   // The empty barrier counts this many arrivals from that many warps in each block of the
   // multicast.
-  static constexpr int arrivals(int warps) { return warps * kLanes * kTiling.sharers; }
+  static constexpr int arrivals(int warps) { return warps * kLanes * kTiling.multicast; }
 
   NEEDLEFISH_DEVICE static void init_full(SharedAddress base) {
 #pragma unroll
@@ -82,11 +82,11 @@ class StageRing {
   // Each lane arrives for its own loads, in each block that writes to the stage. That is as quick
   // as one arrival for the warp, and racecheck can follow it.
   NEEDLEFISH_DEVICE static void release(Barrier empty) {
-    if constexpr (kTiling.sharers == 1) {
+    if constexpr (kTiling.multicast == 1) {
       empty.arrive();
     } else {
 #pragma unroll
-      for (int rank = 0; rank < kTiling.sharers; ++rank) empty.arrive_in_block(rank);
+      for (int rank = 0; rank < kTiling.multicast; ++rank) empty.arrive_in_block(rank);
     }
   }
 

@@ -71,7 +71,7 @@ class StripConsumer {
 
   NEEDLEFISH_DEVICE static void consume_for_experts(const LinearArguments& args,
                                                     const TensorMap& y_map, WarpPosition position) {
-    static_assert(!kStagesOutput, "the copy engine cannot stop at the end of an expert's rows");
+    static_assert(!kStagesOutput, "TMA cannot stop at the end of an expert's rows");
     Ring ring(uniform(shared_base()));
     for_each_expert_tile(args, ring, [&](const Coordinates& tile) {
       if (position.strip < tile.width) {
@@ -185,8 +185,8 @@ class StripConsumer {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) accumulators[i] = to_floats(whole[i]);
     } else {
-      StripProduct<kOperands, kTiling, Scaling::kOnSums>::multiply(accumulators, weights.exact,
-                                                                   ring, stages, position);
+      StripProduct<kOperands, kTiling, Scaling::kOnAccumulators>::multiply(
+          accumulators, weights.exact, ring, stages, position);
     }
   }
 };

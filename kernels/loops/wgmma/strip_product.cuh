@@ -22,7 +22,7 @@ template <Operands kOperands, Tiling kTiling, Scaling kScaling,
           int kChunks = kTiling.tokens / kChunkTokens>
 class StripProduct {
   static constexpr RecordFormat kFormat = kOperands.format;
-  static constexpr bool kScalesAccumulators = kScaling == Scaling::kOnSums;
+  static constexpr bool kScalesAccumulators = kScaling == Scaling::kOnAccumulators;
   // A shared strip has half of the tokens. ptxas serialises its wgmmas unless they go one by one.
   static constexpr bool kIsHalf = kChunks * kChunkTokens < kTiling.tokens;
   static constexpr int kPassChunks = pass_columns(kTiling, kOperands) / kChunkTokens;
@@ -40,14 +40,14 @@ class StripProduct {
       consumer_registers(kTiling, kOperands) - kTiling.tokens / 2 -
       (kScalesAccumulators ? 4 * kPassChunks : 0) - kLookUpRegisters;
   static constexpr int kBatchSteps =
-      kFormat.is_sparse || is_tile(kFormat.code) ||
+      kFormat.is_sparse || is_direct(kFormat.code) ||
               (kScalesAccumulators && bytes_of(kOperands.x) == 1)
           ? kSlotSteps
       : kIsHalf ? 1
                 : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
 
   using Weights = Decoder<kOperands, kScaling>;
-  using Batch = Choose<is_tile(kFormat.code), MatrixDescriptor, Fragment>[kBatchSteps];
+  using Batch = Choose<is_direct(kFormat.code), MatrixDescriptor, Fragment>[kBatchSteps];
   using PassProducts = Products<kOperands>[kPassChunks];
   using Accumulator = AccumulatorChunk<kOperands, kScaling>;
   using Ring = StageRing<kOperands, kTiling>;
@@ -57,7 +57,7 @@ class StripProduct {
   // loops count down, or ptxas would reload their bound between two wgmmas, and stall on it.
   NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kChunks], Weights& weights,
                                          Ring& ring, int stages, WarpPosition position) {
-    if constexpr (has_sparse_tiles(kTiling, kOperands)) {
+    if constexpr (has_direct_sparse_a(kTiling, kOperands)) {
       multiply_sparse(accumulators, ring, stages, position);
     } else if constexpr (kScalesAccumulators && (kPassChunks < kChunks || kFormat.slots > 1)) {
       multiply_in_passes(accumulators, weights, ring, stages, position);
@@ -77,7 +77,7 @@ class StripProduct {
     Sparse::template multiply<kChunks>(
         accumulators, ring, stages, [&](const Ring& stage) -> SparseRecord {
           return {Source<kOperands>::descriptor(stage.record(position.strip, position.slice)),
-                  x_of(stage, position), view_of(stage, position).patterns(0).bits};
+                  x_of(stage, position), view_of(stage, position).metadata(0).bits};
         });
   }
 
@@ -127,7 +127,7 @@ class StripProduct {
   NEEDLEFISH_DEVICE static void add_scaled_record(Accumulator (&accumulators)[kChunks],
                                                   Weights& weights, const Ring& ring,
                                                   WarpPosition position) {
-    constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+    constexpr bool kHasXScales = kOperands.token_parameters == TokenParameters::kScaleForEachRecord;
     Products<kOperands> products[kChunks];
     start_record(products, weights, ring, position, [] {});
     if constexpr (!kFormat.is_sparse) wgmma_wait<0>();
@@ -157,8 +157,8 @@ class StripProduct {
       ring.wait_until_full();
 #pragma unroll 1
       for (int step = 0; step < kSteps; step += kSlotSteps) {
-        auto patterns = view.patterns(0);
-        if (step > 0) patterns.bits.word[0] = patterns.bits.word[1];
+        auto metadata = view.metadata(0);
+        if (step > 0) metadata.bits.word[0] = metadata.bits.word[1];
         Batch a;
         if constexpr (kSlotSteps == 1) {
           weights.load_one_step(view, step);
@@ -167,7 +167,7 @@ class StripProduct {
           decode_batch(a, 0, weights, ring.record(position.strip, position.slice),
                        view.from_step(step));
         }
-        add_passes(accumulators, products, a, patterns, weights,
+        add_passes(accumulators, products, a, metadata, weights,
                    x_of(ring, position) + step * kXStepBytes, ring);
       }
       if constexpr (kFormat.slots > 1) Ring::release(ring.empty());
@@ -178,7 +178,7 @@ class StripProduct {
   // one of them.
   NEEDLEFISH_DEVICE static void add_passes(Accumulator (&accumulators)[kChunks],
                                            PassProducts (&products)[kProductSets], const Batch& a,
-                                           const RecordPatterns<kFormat>& patterns,
+                                           const RecordMetadata<kFormat>& metadata,
                                            const Weights& weights, MatrixDescriptor x,
                                            const Ring& ring) {
     constexpr int kSlotPasses = ceil_div(kChunks, kPassChunks);
@@ -199,10 +199,10 @@ class StripProduct {
             x + next % kSlotPasses * kPassChunks * kChunkTokens * Ring::kBoxRowBytes;
         PassProducts& into = products[next % kProductSets];
         if ((next + 1) % kSlotPasses != 0) {
-          start_batch(into, own, 0, patterns, tokens, accumulates);
+          start_batch(into, own, 0, metadata, tokens, accumulates);
         } else {
           auto& fewer = reinterpret_cast<Products<kOperands>(&)[kLastChunks]>(into);
-          start_batch(fewer, own, 0, patterns, tokens, accumulates);
+          start_batch(fewer, own, 0, metadata, tokens, accumulates);
         }
         if (pass < 0) continue;
         wgmma_wait<kAhead>();
@@ -213,7 +213,7 @@ class StripProduct {
       PassProducts& finished = products[pass % kProductSets];
       pin(finished);
       if (pass + 1 == kPasses) {
-        if constexpr (kFormat.is_sparse) hold_until_here(patterns.bits, ring.base());
+        if constexpr (kFormat.is_sparse) hold_until_here(metadata.bits, ring.base());
         if constexpr (kFormat.slots == 1) Ring::release(ring.empty());
       }
       const int first = pass % kSlotPasses * kPassChunks;
@@ -237,15 +237,15 @@ class StripProduct {
     const RecordView<kOperands> view = view_of(ring, position);
     const MatrixDescriptor x = x_of(ring, position);
     ring.wait_until_full();
-    const auto patterns = view.patterns(0);
+    const auto metadata = view.metadata(0);
 #pragma unroll
     for (int first = 0; first < kSteps; first += kBatchSteps) {
       Batch a;
       decode_batch(a, first, weights, record, view);
-      start_batch(accumulators, a, first, patterns, x, /*accumulates=*/!kScalesAccumulators);
+      start_batch(accumulators, a, first, metadata, x, /*accumulates=*/!kScalesAccumulators);
       if constexpr (kFormat.is_sparse) {
         wgmma_wait<0>();
-        return hold_until_here(patterns.bits, ring.base());
+        return hold_until_here(metadata.bits, ring.base());
       }
       wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
       if (first == 0) previous_record_ended();
@@ -258,7 +258,7 @@ class StripProduct {
                                              const RecordView<kOperands>& view) {
 #pragma unroll
     for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-      if constexpr (is_tile(kFormat.code)) {
+      if constexpr (is_direct(kFormat.code)) {
         weights.load_scales(view, step);
         a[i] = Source<kOperands>::descriptor(record) + step * Source<kOperands>::kStepOffset;
       } else {
@@ -272,12 +272,12 @@ class StripProduct {
   template <int kCount>
   NEEDLEFISH_DEVICE static void start_batch(Products<kOperands> (&accumulators)[kCount],
                                             const Batch& a, int first,
-                                            const RecordPatterns<kFormat>& patterns,
+                                            const RecordMetadata<kFormat>& metadata,
                                             MatrixDescriptor x, bool accumulates) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0, step = first; i < kBatchSteps; ++i, ++step) {
-      wgmma<kOperands.x>(accumulators, a[i], patterns.of_step(step),
+      wgmma<kOperands.x>(accumulators, a[i], metadata.of_step(step),
                          x + (step / kBoxSteps * Ring::kBoxBytes + step % kBoxSteps * kXStepBytes),
                          accumulates || step > 0);
     }

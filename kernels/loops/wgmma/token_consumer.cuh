@@ -26,7 +26,7 @@ class TokenConsumer {
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kOperands, kTiling>;
   using Coordinates = TileCoordinates<kOperands, kTiling>;
-  using Parameters = ChannelParameters<kOperands, Scaling::kOnSums>;
+  using Parameters = ChannelParameters<kOperands, Scaling::kOnAccumulators>;
   using Product = TokenProduct<kOperands, kTiling>;
   using TileAccumulators = typename Product::TileAccumulators;
 
@@ -66,7 +66,7 @@ class TokenConsumer {
     Parameters parameters;
     if (has_pair) parameters.load(args, tile.first_band * kStripChannels + channel, tile.expert);
     TokenPair tokens;
-    if constexpr (kOperands.token_terms == TokenTerms::kScale) {
+    if constexpr (kOperands.token_parameters == TokenParameters::kScale) {
       const auto scale = [&](int row) { return args.x_scales[min(token + row, args.m - 1)]; };
       tokens.scales = {scale(lane_token()), scale(lane_token() + 8)};
     }

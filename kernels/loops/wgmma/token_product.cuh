@@ -30,10 +30,11 @@ class TokenProduct {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr Element kScaleType = kFormat.scale;
   static constexpr bool kIsSparse = compresses_x(kTiling, kOperands);
-  static constexpr bool kHasXScales = kOperands.token_terms == TokenTerms::kScaleForEachRecord;
+  static constexpr bool kHasXScales =
+      kOperands.token_parameters == TokenParameters::kScaleForEachRecord;
   static constexpr int kSteps = record_steps(kFormat);
   static constexpr int kWidth = kTiling.width;
-  static_assert(kFormat.code == Code::kFp8Tile && !kFormat.is_sparse);
+  static_assert(kFormat.code == Code::kFp8Direct && !kFormat.is_sparse);
   static_assert(kHasXScales ? !kIsSparse : kScaleType == Element::kNone);
 
   // In a block format, a strip has one scale for each record or, if it interleaves gate and up,
@@ -95,20 +96,20 @@ class TokenProduct {
   NEEDLEFISH_DEVICE void multiply_compressed(Chunk (&accumulators)[kStrips * kStripChunks],
                                              Ring& ring, int records) const {
     using Sparse =
-        SparseProduct<kOperands, kTiling, kStepBytes, tile_offset(kFormat, 0, 2 * kStepBytes)>;
+        SparseProduct<kOperands, kTiling, kStepBytes, direct_offset(kFormat, 0, 2 * kStepBytes)>;
     const bool has_row = lane_token() + lane_index() % 2 * 8 < rows_;
-    const auto patterns_at = [&](SharedAddress word) -> u32 {
+    const auto metadata_at = [&](SharedAddress word) -> u32 {
       // The metadata must be valid even in a row beyond M.
       const u32 bits = load_shared<u32>(word);
       return has_row ? bits : quad_pattern(0, 1) * 0x11111111;
     };
     Sparse::template multiply<kStrips * kStripChunks>(
         accumulators, ring, records, [&](const Ring& stage) -> SparseRecord {
-          // A token's quads are in order, and lanes share them out as pattern_place() has it.
+          // A token's quads are in order, and lanes share them out as metadata_place() has it.
           const SharedAddress word = x_tail(stage, lane_index() % 2) + lane_index() % 4 / 2 * 4;
           return {x_of(stage),
-                  MatrixDescriptor::of_tile(stage.codes(0), kFormat),
-                  {patterns_at(word), patterns_at(word + 8)}};
+                  MatrixDescriptor::of_direct_codes(stage.codes(0), kFormat),
+                  {metadata_at(word), metadata_at(word + 8)}};
         });
   }
 
@@ -126,13 +127,13 @@ class TokenProduct {
     for (int first = 0; first < kStrips; first += kPassStrips) {
       const bool is_last = first + kPassStrips == kStrips;
       const auto weights =
-          MatrixDescriptor::of_tile(ring.codes(0), kFormat) + first * Ring::kCodesBytes;
+          MatrixDescriptor::of_direct_codes(ring.codes(0), kFormat) + first * Ring::kCodesBytes;
       Chunk products[kPassStrips * kStripChunks];
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         wgmma<kOperands.x>(products, x + step * kStepBytes, Dense{},
-                           weights + tile_offset(kFormat, 0, step * kStepBytes),
+                           weights + direct_offset(kFormat, 0, step * kStepBytes),
                            /*accumulates=*/step > 0);
       }
       wgmma_commit();

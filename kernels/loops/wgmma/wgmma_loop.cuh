@@ -15,7 +15,7 @@ template <Operands kOperands, Tiling kTiling>
 class WgmmaLoop {
   static constexpr int kConsumerWarps = math_warps(kTiling);
   static constexpr bool kMovesRegisters = moves_registers(kTiling, kOperands);
-  static_assert(kTiling.sharers == 1 || is_persistent(kTiling));
+  static_assert(kTiling.multicast == 1 || is_persistent(kTiling));
 
   using Ring = StageRing<kOperands, kTiling>;
   using Producer = StageProducer<kOperands, kTiling>;
@@ -61,7 +61,7 @@ class WgmmaLoop {
   NEEDLEFISH_DEVICE static void meet() {
     sync_block_from_any_path();
     __syncwarp();
-    if constexpr (kTiling.sharers > 1) {
+    if constexpr (kTiling.multicast > 1) {
       cluster_arrive();
       cluster_wait();
     }

@@ -45,8 +45,9 @@ class ExpansionOf {
                                       block.zero_points, block.slot_group[slot], channel);
         const Words all_zero = zeros * (kBits == 4 ? 0x11111111U : 0x01010101U);
         for (std::int64_t bundle = slot * bundles; bundle < (slot + 1) * bundles; ++bundle) {
-          const std::byte* const source = block.codes + bundle * (kKeptBytes + kBundlePatternBytes);
-          const Words patterns = Isa::load_uint16(source + kKeptBytes + channel * 2);
+          const std::byte* const source =
+              block.codes + bundle * (kKeptBytes + kBundleMetadataBytes);
+          const Words metadata = Isa::load_uint16(source + kKeptBytes + channel * 2);
           Words word = all_zero;
 #pragma GCC unroll 8
           for (int i = 0; i < kBundlePositions / 2; ++i) {
@@ -56,7 +57,7 @@ class ExpansionOf {
             const int quad = i / 2;
             const Words code = (kept >> (i * kBits % 32) & ((1U << kBits) - 1))
                                << (quad % kWordQuads * kBits);
-            word ^= code << ((patterns >> (2 * i) & 3) * 8);
+            word ^= code << ((metadata >> (2 * i) & 3) * 8);
             if ((i + 1) % (2 * kWordQuads) != 0) continue;
             std::byte* const row =
                 dense + bundle * 2 * kKeptBytes + quad / kWordQuads * kRowOfWords;
@@ -79,17 +80,17 @@ class ExpansionOf {
                                               block.slot_group[slot] * kPanelChannels + channel);
         for (std::int64_t bundle = slot * bundles; bundle < (slot + 1) * bundles; ++bundle) {
           const std::byte* const source =
-              block.codes + bundle * (kKeptBytes + kBundlePatternBytes) + channel;
+              block.codes + bundle * (kKeptBytes + kBundleMetadataBytes) + channel;
 #pragma GCC unroll 16
           for (int position = 0; position < kBundlePositions; ++position) {
             const int quad = position / 4;
-            const auto patterns = load<Bytes>(source + kKeptBytes + quad / 2 * kPanelChannels);
+            const auto metadata = load<Bytes>(source + kKeptBytes + quad / 2 * kPanelChannels);
             Bytes codes = zeros;
             for (int i = 0; i < 2; ++i) {
               const int shift = quad % 2 * 4 + 2 * i;
               const auto mask = static_cast<std::uint8_t>(3 << shift);
               const auto wanted = static_cast<std::uint8_t>(position % 4 << shift);
-              const auto is_here = (patterns & mask) == wanted;
+              const auto is_here = (metadata & mask) == wanted;
               codes = is_here ? load<Bytes>(source + (2 * quad + i) * kPanelChannels) : codes;
             }
             __builtin_memcpy(

@@ -27,11 +27,11 @@ struct Fields;
   }
 
 NEEDLEFISH_FIELDS(RecordFormat, code, scale, zero_point, slots, is_sparse, order);
-NEEDLEFISH_FIELDS(Operands, x, format, token_terms, fast_accum, y, activation, y_alignment,
+NEEDLEFISH_FIELDS(Operands, x, format, token_parameters, fast_accum, y, activation, y_alignment,
                   x_is_pruned, is_grouped, quantizes_y);
 NEEDLEFISH_FIELDS(Tiling, loop, tokens, width, slices, cluster, blocks_per_sm, stages,
-                  staged_tokens, token_warps, swaps, folds, sharers);
-NEEDLEFISH_FIELDS(Quantizer, source, code, terms, is_static, widens, is_regular, squared_relu,
+                  staged_tokens, strip_warps, swaps, folds, multicast);
+NEEDLEFISH_FIELDS(Quantizer, source, code, parameters, is_static, widens, is_regular, squared_relu,
                   pruning, unpacks, gathers);
 
 #undef NEEDLEFISH_FIELDS

@@ -31,7 +31,7 @@ void launch_add_parts(layout::LinearArguments arguments, const layout::Operands&
 // Two or three token tiles start together and stay in step, so streamed weights reach them all.
 // The tiles of experts drift apart, which matters once a tenth of the experts have several.
 bool rereads_weights(const Plan& plan, int experts) {
-  const int token_tiles = plan.grid.token_tiles * plan.tiling.sharers;
+  const int token_tiles = plan.grid.token_tiles * plan.tiling.multicast;
   return experts == 0 ? token_tiles > 3 : token_tiles > experts + experts / 10;
 }
 
@@ -65,7 +65,7 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
   arguments.x_stride = x.pitch;
   arguments.grid = plan.grid;
   arguments.parts = plan.parts;
-  arguments.part_sums = scratch + x.scratch_bytes;
+  arguments.partial_results = scratch + x.scratch_bytes;
   arguments.weights_are_ready = x.scratch_bytes > 0;
   arguments.rereads_weights = rereads_weights(plan, arguments.experts.count);
   layout::ForeignMaps maps = tiling.loop == layout::MainLoop::kWgmma

@@ -11,7 +11,7 @@
 namespace needlefish::cuda {
 namespace {
 
-using layout::TokenTerms;
+using layout::TokenParameters;
 
 // This limit leaves room for a last tile in the 32-bit coordinates of the kernels and TMA.
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
@@ -37,12 +37,12 @@ layout::Activation kernel_activation(Activation activation) {
 layout::Quantizer quantizer_of(const Gemm& call, const Sections& sections) {
   const Scheme& scheme = call.weight.layout.info.scheme;
   const bool is_given = call.options.prologue.has_codes();
-  TokenTerms terms =
-      scheme.activation_zero_points ? TokenTerms::kScaleAndZeroPoint : TokenTerms::kScale;
-  if (scheme.activation_group_size != 0) terms = TokenTerms::kScaleForEachRecord;
+  TokenParameters parameters =
+      scheme.activation_zero_points ? TokenParameters::kScaleAndZeroPoint : TokenParameters::kScale;
+  if (scheme.activation_group_size != 0) parameters = TokenParameters::kScaleForEachRecord;
   return {.source = is_given ? layout::Element::kNone : element_of(scale_type_of(call.x.type)),
           .code = token_code(scheme.activation),
-          .terms = terms,
+          .parameters = parameters,
           .is_static = scheme.static_activations && !is_given,
           .widens = x_bytes(sections.format.code) == 2,
           .squared_relu = scheme.squared_relu,

@@ -15,27 +15,27 @@ namespace {
 using layout::ceil_div;
 using layout::kPrepareVector;
 using layout::round_up;
-using layout::TokenTerms;
+using layout::TokenParameters;
 
 static_assert(kMaxQuantizedInputs <= std::int64_t{layout::kMostQuantizerThreads} *
                                          layout::kQuantizerVectors * kPrepareVector);
 
 std::int64_t scales_bytes(const Product& product) {
-  const bool has_groups = product.operands.token_terms == TokenTerms::kScaleForEachRecord;
+  const bool has_groups = product.operands.token_parameters == TokenParameters::kScaleForEachRecord;
   return layout::x_tails_pitch(product.rows.m) * std::int64_t{sizeof(float)} *
          (has_groups ? product.arguments.strip_records : 1);
 }
 
 // The distance between two of a caller's scales that are so many tokens and groups apart.
 int scale_step(const Product& product, int tokens, int groups, std::int64_t scale_pitch) {
-  const bool has_groups = product.quantizer.terms == TokenTerms::kScaleForEachRecord;
+  const bool has_groups = product.quantizer.parameters == TokenParameters::kScaleForEachRecord;
   const int row_groups = has_groups ? ceil_div(product.rows.k, layout::kRecordInputs) : 1;
   return static_cast<int>(scale_index(tokens, groups, row_groups, scale_pitch));
 }
 
 // Whether the caller's scales lie as the main loops read them.
 bool has_readable_scales(const Product& product) {
-  if (product.operands.token_terms != TokenTerms::kScaleForEachRecord) return true;
+  if (product.operands.token_parameters != TokenParameters::kScaleForEachRecord) return true;
   return product.given.scale_pitch == layout::x_tails_pitch(product.rows.m) &&
          rows_are_aligned(product.given.scales, 0, 16);
 }
@@ -86,7 +86,7 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
                           has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
                           rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector);
   const layout::Quantizer quantizer =
-      quantizer_of(product, is_regular, /*compresses=*/arguments.patterns != nullptr);
+      quantizer_of(product, is_regular, /*compresses=*/arguments.metadata != nullptr);
   arguments.static_scale = product.static_scale;
   arguments.routes = product.routes;
 
@@ -115,12 +115,12 @@ ReadableX::ReadableX(const Product& product, bool compresses)
       columns(compresses ? std::int64_t{product.arguments.strip_records} * layout::kRecordInputs / 2
                          : product.arguments.k) {
   const layout::SourceRows& rows = product.rows;
-  const TokenTerms terms = product.operands.token_terms;
+  const TokenParameters parameters = product.operands.token_parameters;
   const int element_bytes = bytes_of(product.operands.x);
   const std::int64_t row_bytes = round_up<std::int64_t>(columns, kPrepareVector) * element_bytes;
-  const bool has_its_type =
-      terms == TokenTerms::kNone || (product.given.codes != nullptr && element_bytes == 1 &&
-                                     !product.quantizer.unpacks && has_readable_scales(product));
+  const bool has_its_type = parameters == TokenParameters::kNone ||
+                            (product.given.codes != nullptr && element_bytes == 1 &&
+                             !product.quantizer.unpacks && has_readable_scales(product));
   if (has_its_type && rows.source_column == nullptr && has_whole_loads(rows, element_bytes, 16) &&
       (rows.m == 1 || rows.row_stride >= rows.k)) {
     data = rows.x;
@@ -132,13 +132,14 @@ ReadableX::ReadableX(const Product& product, bool compresses)
   }
   pitch = pitch_for(row_bytes);
   scratch_bytes = rows.m * pitch;
-  if (terms != TokenTerms::kNone) {
-    const bool has_zero_points = product.quantizer.terms == TokenTerms::kScaleAndZeroPoint;
+  if (parameters != TokenParameters::kNone) {
+    const bool has_zero_points =
+        product.quantizer.parameters == TokenParameters::kScaleAndZeroPoint;
     scratch_bytes += (has_zero_points ? 2 : 1) * scales_bytes(product);
   }
   if (compresses) {
     scratch_bytes += std::int64_t{product.arguments.strip_records} * layout::x_tails_pitch(rows.m) *
-                     layout::kTokenPatternBytes;
+                     layout::kTokenMetadataBytes;
   }
 }
 
@@ -146,13 +147,13 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
                      const Context& context) {
   const layout::SourceRows& rows = product.rows;
   data = scratch;
-  if (product.operands.token_terms == TokenTerms::kNone) {
+  if (product.operands.token_parameters == TokenParameters::kNone) {
     launch_prepare(rows, scratch, pitch, architecture, context);
     return;
   }
-  std::byte* const terms = scratch + rows.m * pitch;
+  std::byte* const parameters = scratch + rows.m * pitch;
   // Zero points or sparsity metadata follow the scales. No scheme has both.
-  std::byte* const after_scales = terms + scales_bytes(product);
+  std::byte* const after_scales = parameters + scales_bytes(product);
   const layout::QuantizeArguments arguments{
       .rows = rows,
       .given_scales = product.given.scales,
@@ -161,20 +162,21 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
       .given_zero_points = product.given.zero_points,
       .codes = reinterpret_cast<layout::u8*>(scratch),
       .pitch = pitch,
-      .scales = reinterpret_cast<float*>(terms),
+      .scales = reinterpret_cast<float*>(parameters),
       .token_step = 1,
       .group_step = layout::x_tails_pitch(rows.m),
       .zero_points = reinterpret_cast<int*>(after_scales),
-      .patterns = is_compressed ? reinterpret_cast<layout::u8*>(after_scales) : nullptr};
+      .metadata = is_compressed ? reinterpret_cast<layout::u8*>(after_scales) : nullptr};
   launch_quantizer(arguments, product, architecture, context);
   scales = arguments.scales;
-  tails = is_compressed ? after_scales : terms;
+  tails = is_compressed ? after_scales : parameters;
   zero_points = arguments.zero_points;
 }
 
 std::vector<KernelSource> ReadableX::possible_kernels(const Product& product, bool compresses,
                                                       const Architecture& architecture) {
-  if (product.operands.token_terms == TokenTerms::kNone) return {prepare_source(architecture)};
+  if (product.operands.token_parameters == TokenParameters::kNone)
+    return {prepare_source(architecture)};
   return {quantize_source(quantizer_of(product, /*is_regular=*/true, compresses), architecture),
           quantize_source(quantizer_of(product, /*is_regular=*/false, compresses), architecture)};
 }

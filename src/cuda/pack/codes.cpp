@@ -74,7 +74,7 @@ struct SharedOperand {
   static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
     for (int i = 0; i < 2; ++i) {
       for (int input = 0; input < record_codes(format); input += layout::kLoadBytes) {
-        std::memcpy(record + layout::tile_offset(format, channel + i, input), &codes[i][input],
+        std::memcpy(record + layout::direct_offset(format, channel + i, input), &codes[i][input],
                     layout::kLoadBytes);
       }
     }
@@ -84,7 +84,7 @@ struct SharedOperand {
     CodePair codes{};
     for (int i = 0; i < 2; ++i) {
       for (int input = 0; input < record_codes(format); input += layout::kLoadBytes) {
-        std::memcpy(&codes[i][input], record + layout::tile_offset(format, channel + i, input),
+        std::memcpy(&codes[i][input], record + layout::direct_offset(format, channel + i, input),
                     layout::kLoadBytes);
       }
     }
@@ -139,8 +139,8 @@ Arrangement arrangement_of(Code code) {
       return Arrangement::of<Fragments<Code::kInt4ToInt8>>();
     case Code::kInt4ToFp8:
       return Arrangement::of<Selectors>();
-    case Code::kInt8Tile:
-    case Code::kFp8Tile:
+    case Code::kInt8Direct:
+    case Code::kFp8Direct:
       break;
   }
   return Arrangement::of<SharedOperand>();
@@ -156,16 +156,16 @@ class Quads {
   // Leaves only the kept half of `codes`, and writes their sparsity metadata.
   void compress(CodePair& codes, std::byte* record) const {
     CodePair kept{};
-    PatternPair patterns;
-    for (auto& row : patterns) row.fill(layout::quad_pattern(0, 1));
+    PatternPair metadata;
+    for (auto& row : metadata) row.fill(layout::quad_pattern(0, 1));
     for_each_slot([&](int i, std::uint8_t zero, int first, int count) {
       compress_quads(geometry_.info.scheme.weight, zero, std::span(codes[i]).subspan(first, count),
-                     &kept[i][first / 2], &patterns[i][first / kQuadInputs]);
+                     &kept[i][first / 2], &metadata[i][first / kQuadInputs]);
     });
     codes = kept;
     std::array<std::uint64_t, 4> lanes{};
-    for_each_quad([&](int i, int quad, layout::PatternPlace place) {
-      lanes[place.lane] |= std::uint64_t{patterns[i][quad]} << place.bit;
+    for_each_quad([&](int i, int quad, layout::MetadataPlace place) {
+      lanes[place.lane] |= std::uint64_t{metadata[i][quad]} << place.bit;
     });
     std::memcpy(record + lanes_offset(), lanes.data(), sizeof lanes);
   }
@@ -173,13 +173,13 @@ class Quads {
   void expand(const std::byte* record, CodePair& codes) const {
     std::array<std::uint64_t, 4> lanes{};
     std::memcpy(lanes.data(), record + lanes_offset(), sizeof lanes);
-    PatternPair patterns;
-    for_each_quad([&](int i, int quad, layout::PatternPlace place) {
-      patterns[i][quad] = lanes[place.lane] >> place.bit & 0xf;
+    PatternPair metadata;
+    for_each_quad([&](int i, int quad, layout::MetadataPlace place) {
+      metadata[i][quad] = lanes[place.lane] >> place.bit & 0xf;
     });
     const CodePair kept = codes;
     for_each_slot([&](int i, std::uint8_t zero, int first, int count) {
-      expand_quads(zero, &kept[i][first / 2], &patterns[i][first / kQuadInputs],
+      expand_quads(zero, &kept[i][first / 2], &metadata[i][first / kQuadInputs],
                    std::span(codes[i]).subspan(first, count));
     });
   }
@@ -190,7 +190,7 @@ class Quads {
 
   [[nodiscard]] int lanes_offset() const {
     const int channel = Geometry::channel_of(even_row_);
-    return patterns_offset(geometry_.sections.format, channel / layout::kSlabChannels,
+    return metadata_offset(geometry_.sections.format, channel / layout::kSlabChannels,
                            channel % layout::kSlabChannels * 2);
   }
 
@@ -198,7 +198,7 @@ class Quads {
   void for_each_quad(Visit visit) const {
     for (int i = 0; i < 2; ++i) {
       for (int quad = 0; quad < kQuads; ++quad) {
-        visit(i, quad, pattern_place(geometry_.sections.format.code, i, quad));
+        visit(i, quad, metadata_place(geometry_.sections.format.code, i, quad));
       }
     }
   }
@@ -235,7 +235,7 @@ class Quads {
 // middle that 4-bit ones have, and int8 codes that wgmma reads directly become signed.
 int stored_offset(const Geometry& geometry) {
   const Scheme& scheme = geometry.info.scheme;
-  if (geometry.sections.format.code == Code::kInt8Tile) return -middle_code(scheme.weight);
+  if (geometry.sections.format.code == Code::kInt8Direct) return -middle_code(scheme.weight);
   const bool moves = is_integer(scheme.weight) && code_bits(scheme.weight) < 4 &&
                      scheme.zero_points == ZeroPoints::kNone;
   return moves ? middle_code(WeightElement::kInt4) - middle_code(scheme.weight) : 0;

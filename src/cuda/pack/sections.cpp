@@ -12,7 +12,7 @@ namespace {
 
 using layout::Code;
 using layout::Element;
-using layout::TokenTerms;
+using layout::TokenParameters;
 
 static_assert(kSmallestSlot == step_codes(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
 
@@ -45,14 +45,14 @@ std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
   // Half of a sparse step, the least that a scale can cover, is 32 inputs.
   if (scheme.sparsity == Sparsity::kWeights && packed.slot_size < 32) return std::nullopt;
   if (scheme.activation == ActivationElement::kFp8 && scales_whole_records && is_symmetric) {
-    if (scheme.weight == WeightElement::kFp8) return Code::kFp8Tile;
+    if (scheme.weight == WeightElement::kFp8) return Code::kFp8Direct;
     if (is_narrow) return Code::kInt4ToFp8;
   }
   if (is_integer(scheme.activation) &&
       (packed.info.groups == 1 || !scheme.activation_zero_points)) {
     if (is_narrow && scheme.zero_points != ZeroPoints::kFloat) return Code::kInt4ToInt8;
     if (scheme.weight == WeightElement::kInt8 && is_symmetric && scales_whole_records) {
-      return Code::kInt8Tile;
+      return Code::kInt8Direct;
     }
   }
   return std::nullopt;
@@ -74,19 +74,19 @@ layout::RecordFormat format_of(const PackedLayout& packed) {
   return format;
 }
 
-TokenTerms token_terms_of(const Scheme& scheme, Code code) {
-  if (scheme.activation == ActivationElement::kFloat) return TokenTerms::kNone;
-  if (scheme.activation_group_size != 0) return TokenTerms::kScaleForEachRecord;
+TokenParameters token_parameters_of(const Scheme& scheme, Code code) {
+  if (scheme.activation == ActivationElement::kFloat) return TokenParameters::kNone;
+  if (scheme.activation_group_size != 0) return TokenParameters::kScaleForEachRecord;
   // Widening subtracts the zero points.
-  return scheme.activation_zero_points && x_bytes(code) == 1 ? TokenTerms::kScaleAndZeroPoint
-                                                             : TokenTerms::kScale;
+  return scheme.activation_zero_points && x_bytes(code) == 1 ? TokenParameters::kScaleAndZeroPoint
+                                                             : TokenParameters::kScale;
 }
 
 }  // namespace
 
 Sections::Sections(const PackedLayout& packed)
     : format(format_of(packed)),
-      token_terms(token_terms_of(packed.info.scheme, format.code)),
+      token_parameters(token_parameters_of(packed.info.scheme, format.code)),
       prunes_x(packed.info.scheme.sparsity == Sparsity::kActivations),
       strips(layout::ceil_div<std::int64_t>(packed.info.n, layout::kStripChannels)),
       strip_records(layout::ceil_div<std::int64_t>(packed.slots, format.slots)),
@@ -110,10 +110,10 @@ Sections::Sections(const PackedLayout& packed)
 layout::Operands Sections::operands(FloatType type, bool fast_accum) const {
   const Element y = element_of(scale_type_of(type));
   Element x = traits_of(format.code).x;
-  if (x == Element::kNone) x = token_terms == TokenTerms::kNone ? y : Element::kFloat16;
+  if (x == Element::kNone) x = token_parameters == TokenParameters::kNone ? y : Element::kFloat16;
   return {.x = x,
           .format = format,
-          .token_terms = token_terms,
+          .token_parameters = token_parameters,
           .fast_accum = fast_accum && (x == Element::kFloat8E4M3 || can_fold(format)),
           .y = y,
           .x_is_pruned = prunes_x};

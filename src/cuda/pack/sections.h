@@ -35,13 +35,13 @@ struct Sections {
   [[nodiscard]] layout::Operands operands(FloatType type, bool fast_accum) const;
 
   [[nodiscard]] bool has_weight_sums() const {
-    return token_terms == layout::TokenTerms::kScaleAndZeroPoint;
+    return token_parameters == layout::TokenParameters::kScaleAndZeroPoint;
   }
 
   [[nodiscard]] bool has_traits() const { return strip_traits != end; }
 
   layout::RecordFormat format;
-  layout::TokenTerms token_terms;
+  layout::TokenParameters token_parameters;
   bool prunes_x;
   std::int64_t strips;
   std::int64_t strip_records;

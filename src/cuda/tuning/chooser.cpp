@@ -30,7 +30,7 @@ std::int64_t bands_of(const layout::Tiling& tiling, const Problem& problem) {
 std::int64_t most_token_tiles(const layout::Tiling& tiling, const Problem& problem) {
   const auto busy_experts = std::min<std::int64_t>(problem.experts, problem.m);
   return busy_experts +
-         ceil_div(problem.m + 3 * busy_experts, std::int64_t{tiling.tokens} * tiling.sharers);
+         ceil_div(problem.m + 3 * busy_experts, std::int64_t{tiling.tokens} * tiling.multicast);
 }
 
 bool can_count(const layout::Tiling& tiling, const Problem& problem) {
@@ -74,11 +74,11 @@ Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& pr
 // Tilings that agree on this add the same numbers in the same order.
 auto order_of_sums(const layout::Tiling& tiling, const layout::Operands& operands) {
   const layout::Scaling scaling = scaling_of(tiling, operands);
-  if (operands.x == layout::Element::kInt8 && !may_scale_sums(scaling)) {
+  if (operands.x == layout::Element::kInt8 && !may_scale_accumulators(scaling)) {
     return std::tuple(scaling, 0, 0, false, false, false);  // Integers have no order.
   }
   const bool promotes_pairs =
-      scaling == layout::Scaling::kOnSums && takes_stage_pairs(tiling, operands);
+      scaling == layout::Scaling::kOnAccumulators && takes_stage_pairs(tiling, operands);
   return std::tuple(scaling, tiling.slices, tiling.cluster, tiling.loop == layout::MainLoop::kWgmma,
                     tiling.swaps, promotes_pairs);
 }
@@ -113,9 +113,9 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
           ", got ", problem.m, " x ", problem.n);
   const std::int64_t bands = bands_of(tiling, problem);
   const bool is_grouped = problem.operands.is_grouped;
-  const auto token_tiles = is_grouped
-                               ? likely_runs(problem, tiling.tokens)
-                               : ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.sharers);
+  const auto token_tiles =
+      is_grouped ? likely_runs(problem, tiling.tokens)
+                 : ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.multicast);
   auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
   if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster &&
       !problem.operands.quantizes_y) {
@@ -128,7 +128,7 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   grid.shares_bands = can_share_strips(tiling, problem.operands) && token_tiles == 1 &&
                       grid.wide_columns > 0 &&
                       2 * grid.wide_columns <= std::min(grid.columns, problem.multiprocessors);
-  const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.sharers);
+  const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.multicast);
   // With experts, a block beyond the last tile clears the rows that none of them takes.
   const std::int64_t tiles =
       is_grouped ? most_token_tiles(tiling, problem) * columns + 1 : grid.tiles;

@@ -10,7 +10,8 @@ struct CostConstants {
   double dram_bytes_per_us;
   double l2_weight_bytes_per_us;
   double l2_x_bytes_per_us;
-  double in_step_factor;             // Of fetching weights from L2, if all blocks start together.
+  double in_step_factor;    // Of fetching weights from L2, if all blocks start together.
+  double x_merging_factor;  // Reads of x that L2 merges with each, if M is one run of tokens.
   double reread_share_per_gigabyte;  // Of a weight, that a further run of tokens misses in L2.
   double prefetched_share;           // Of the stages, that fill while x is being quantised.
   double uneven_share;  // Of what the busiest SM fetches beyond the mean, that comes late.
@@ -46,7 +47,7 @@ struct CostConstants {
 
   // Ending a block.
   double sum_us;       // Of the parts of a split K.
-  double late_sum_us;  // The same, where the inbox must wait for the stages.
+  double late_sum_us;  // The same, where their buffer reuses the stages.
   double block_sum_bytes_per_us;
   double pair_sum_bytes_per_us;
   double cluster_sum_bytes_per_us;
@@ -62,7 +63,7 @@ struct CostConstants {
   double int8_decoding_us;
   double folded_int8_decoding_us;
   double fp8_decoding_us;
-  double tile_decoding_us;
+  double direct_decoding_us;
   double folded_fp8_factor;
   double marlin_factor;
   double marlin_lookup_factor;
@@ -94,7 +95,7 @@ struct CostConstants {
   // The loops of mma.sync, in a busy SM. The factors are of the times above.
   double mma_decoding_factor;
   double small_decoding_factor;
-  double mma_tile_factor;
+  double mma_direct_factor;
   double mma_scaling_factor;
   double mma_copying_bytes_per_us;  // Of x.
   double mma_widening_us;
@@ -106,7 +107,8 @@ struct CostConstants {
   double byte_stage_us;
   double drained_stage_us;
   double lone_decoding_factor;
-  double lone_multiplying_factor;
+  double wide_multiplying_factor;
+  double byte_multiplying_factor;
   double drained_decoding_factor;
   double drained_multiplying_factor;
   double lone_scaling_factor;

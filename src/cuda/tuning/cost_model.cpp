@@ -79,11 +79,7 @@ class Estimate {
     if (cluster_blocks(tiling_) > 1) {
       time += costs_.cluster_launch_us + costs_.cluster_block_us * cluster_blocks(tiling_);
     }
-    if (quantizes_x()) {
-      const auto records = static_cast<double>(problem_.m * problem_.strip_records);
-      time +=
-          costs_.quantizer_us + records * layout::kRecordInputs / costs_.quantizer_values_per_us;
-    }
+    if (quantizes_x()) time += quantizing(problem_.strip_records * layout::kRecordInputs);
     return time + (whole_.rounds - 1) * restarting();
   }
 
@@ -105,6 +101,7 @@ class Estimate {
     if (tiling_.blocks_per_sm > 1) {
       time *= (1 + costs_.exposed_ending_share * (whole_.rounds - 1)) / whole_.rounds;
     }
+    time += quantizing_y();
     if (plan_.parts == 1) return time;
     const auto sums = static_cast<double>(plan_.parts * part_bytes(problem_.m, problem_.n));
     return time + costs_.second_kernel_us + sums / costs_.scratch_bytes_per_us;
@@ -112,7 +109,7 @@ class Estimate {
 
  private:
   [[nodiscard]] bool quantizes_x() const {
-    return problem_.operands.token_terms != layout::TokenTerms::kNone;
+    return problem_.operands.token_parameters != layout::TokenParameters::kNone;
   }
 
   [[nodiscard]] bool has_large_clusters() const { return tiling_.cluster > kLargestEvenCluster; }
@@ -122,7 +119,7 @@ class Estimate {
   }
 
   // This many tiles give each SM one block.
-  [[nodiscard]] double tiles_at_once() const { return sms() / (k_parts_ * tiling_.sharers); }
+  [[nodiscard]] double tiles_at_once() const { return sms() / (k_parts_ * tiling_.multicast); }
 
   [[nodiscard]] double strips_in(double bands) const {
     return bands * band_slabs(tiling_) / layout::kStripSlabs;
@@ -168,6 +165,21 @@ class Estimate {
     return load;
   }
 
+  [[nodiscard]] double quantizing(std::int64_t columns) const {
+    const double values = static_cast<double>(problem_.m) * static_cast<double>(columns);
+    return costs_.quantizer_us + values / costs_.quantizer_values_per_us;
+  }
+
+  // The gated product of experts goes to a layer of the same scheme. Some epilogues spare that
+  // layer its quantiser.
+  [[nodiscard]] double quantizing_y() const {
+    const layout::Operands& operands = problem_.operands;
+    const bool feeds_groups =
+        operands.is_grouped && is_gated(operands) &&
+        operands.token_parameters == layout::TokenParameters::kScaleForEachRecord;
+    return feeds_groups && !can_quantize_y(tiling_, operands) ? quantizing(problem_.n / 2) : 0;
+  }
+
   [[nodiscard]] double restarting() const {
     if (is_persistent(tiling_)) return costs_.next_tile_us;
     // A large cluster waits for room on all its SMs, and only many neighbours hide that.
@@ -181,7 +193,7 @@ class Estimate {
     double rate = costs_.block_sum_bytes_per_us;
     if (tiling_.cluster > 1) rate = costs_.pair_sum_bytes_per_us;
     if (has_large_clusters()) rate = costs_.cluster_sum_bytes_per_us;
-    const bool is_late = plan_shared(tiling_, problem_.operands).inbox_reuses_stages;
+    const bool is_late = plan_shared(tiling_, problem_.operands).reduction_reuses_stages;
     return whole_.rounds * (is_late ? costs_.late_sum_us : costs_.sum_us) +
            chunks * layout::kChunkBytes / rate;
   }
@@ -238,7 +250,9 @@ class Estimate {
     const double x = grid_.columns * rows * static_cast<double>(problem_.strip_records) * x_bytes();
     const double weights =
         grid_.token_tiles * weight_bytes() * (whole_.rounds == 1 ? costs_.in_step_factor : 1);
-    return weights / costs_.l2_weight_bytes_per_us + x / costs_.l2_x_bytes_per_us;
+    // Reads of one line by many SMs at once are merged, which matters most with few runs of tokens.
+    const double x_share = 1 / (1 + costs_.x_merging_factor / grid_.token_tiles);
+    return weights / costs_.l2_weight_bytes_per_us + x_share * x / costs_.l2_x_bytes_per_us;
   }
 
   [[nodiscard]] double into_sm(const Load& load) const {
@@ -269,7 +283,7 @@ class Estimate {
   // An SM with more strips than the mean is still fetching when the rest end.
   [[nodiscard]] double straggling(const Load& load) const {
     const double all_strips =
-        strips_in(load.share * bands_in_first(grid_.tiles)) * k_parts_ * tiling_.sharers;
+        strips_in(load.share * bands_in_first(grid_.tiles)) * k_parts_ * tiling_.multicast;
     const double beyond_mean = std::max(load.strips * problem_.multiprocessors - all_strips, 0.0);
     const double bytes = beyond_mean * records_ * record_bytes(problem_.operands.format);
     return costs_.uneven_share * bytes / grid_.token_tiles / costs_.dram_bytes_per_us;

@@ -36,7 +36,7 @@ double dense_decoding_time(const Tiling& tiling, const Operands& operands,
     const bool has_bytes = format.code == Code::kInt8 || format.code == Code::kFp8;
     return has_bytes ? costs.wide_byte_decoding_us : costs.wide_decoding_us;
   }
-  if (is_tile(format.code)) return tiling.swaps ? 0 : costs.tile_decoding_us;
+  if (is_direct(format.code)) return tiling.swaps ? 0 : costs.direct_decoding_us;
   if (format.order == layout::Order::kRows) return costs.row_order_factor * costs.int8_decoding_us;
   if (operands.x == Element::kInt8) {
     return in_weights ? costs.folded_int8_decoding_us : costs.int8_decoding_us;
@@ -46,15 +46,15 @@ double dense_decoding_time(const Tiling& tiling, const Operands& operands,
 
 double chunk_scaling_time(const Tiling& tiling, const Operands& operands,
                           const CostConstants& costs) {
-  if (is_wide(operands) || scaling_of(tiling, operands) != Scaling::kOnSums) return 0;
+  if (is_wide(operands) || scaling_of(tiling, operands) != Scaling::kOnAccumulators) return 0;
   const layout::RecordFormat& format = operands.format;
-  if (operands.token_terms == layout::TokenTerms::kScaleForEachRecord && !tiling.swaps) {
+  if (operands.token_parameters == layout::TokenParameters::kScaleForEachRecord && !tiling.swaps) {
     return costs.column_scaling_us;
   }
   if (is_sparse(tiling, operands) && format.scale == Element::kNone) return costs.sparse_scaling_us;
   if (tiling.swaps) return costs.swapped_scaling_us;
   if (operands.x == Element::kInt8) return format.slots * costs.int8_scaling_us;
-  return is_tile(format.code) ? costs.fp8_scaling_us : costs.int4_fp8_scaling_us;
+  return is_direct(format.code) ? costs.fp8_scaling_us : costs.int4_fp8_scaling_us;
 }
 
 double dense_chunk_time(const Tiling& tiling, const Operands& operands,
@@ -83,8 +83,8 @@ RecordCost::RecordCost(const Tiling& tiling, const Operands& operands, const Cos
 double RecordCost::of_schedulers() const {
   if (tiling_.loop != MainLoop::kWgmma) return of_mma_sync();
   const double issue_share = is_wide(operands_) ? costs_.wide_issue_share : costs_.byte_issue_share;
-  const int further_passes = scaling_ > 0 && !tiling_.swaps ? passes() - 1 : 0;
-  return decoding_ + scaling_ + issue_share * multiplying_ + further_passes * costs_.pass_us;
+  const double work = decoding_ + scaling_ + issue_share * multiplying_;
+  return scaling_ > 0 && !tiling_.swaps ? work + (passes() - 1) * costs_.pass_us : work;
 }
 
 // Both operands are written once, and read by each warpgroup that multiplies them.
@@ -99,7 +99,7 @@ double RecordCost::of_shared_memory(double strips) const {
 
 double RecordCost::of_lone_stage(double strips) const {
   if (tiling_.loop != MainLoop::kWgmma) {
-    const double work = of_mma_sync() * band_slabs(tiling_) / tiling_.token_warps;
+    const double work = of_mma_sync() * band_slabs(tiling_) / tiling_.strip_warps;
     return tiling_.loop == MainLoop::kMma
                ? costs_.mma_stage_us + costs_.mma_stage_factor * work
                : costs_.small_stage_us + costs_.small_stage_factor * work;
@@ -111,11 +111,13 @@ double RecordCost::of_lone_stage(double strips) const {
                                                 costs_.drained_multiplying_factor * multiplying_ +
                                                 costs_.lone_scaling_factor * scaling_);
   }
-  const double work =
-      costs_.lone_decoding_factor * decoding_ + costs_.lone_multiplying_factor * multiplying_;
-  if (!is_wide(operands_)) return costs_.byte_stage_us + work;
+  const double decoding = costs_.lone_decoding_factor * decoding_;
+  if (!is_wide(operands_)) {
+    return costs_.byte_stage_us + decoding + costs_.byte_multiplying_factor * multiplying_;
+  }
   const bool is_cramped = math_warps(tiling_) == 16 && tiling_.tokens > 96;
-  return (is_cramped ? costs_.cramped_stage_us : costs_.wide_stage_us) + work;
+  return (is_cramped ? costs_.cramped_stage_us : costs_.wide_stage_us) + decoding +
+         costs_.wide_multiplying_factor * multiplying_;
 }
 
 // The same warps copy x, decode, multiply and scale.
@@ -123,9 +125,9 @@ double RecordCost::of_mma_sync() const {
   const double strips = most_bands(tiling_) * band_slabs(tiling_) / double{layout::kStripSlabs};
   const double copying =
       tiling_.tokens * x_row_bytes(tiling_, operands_) / strips / costs_.mma_copying_bytes_per_us;
-  const int decoders = tiling_.token_warps / slab_warps(tiling_, operands_);
+  const int decoders = tiling_.strip_warps / slab_warps(tiling_, operands_);
   const double decoding =
-      decoders * decoding_ * (is_tile(operands_.format.code) ? costs_.mma_tile_factor : 1) *
+      decoders * decoding_ * (is_direct(operands_.format.code) ? costs_.mma_direct_factor : 1) *
       (tiling_.loop == MainLoop::kMma ? costs_.mma_decoding_factor : costs_.small_decoding_factor);
   // Hopper's mma.sync widens FP8 to 16 bits first.
   const double widening =
@@ -136,7 +138,7 @@ double RecordCost::of_mma_sync() const {
 }
 
 int RecordCost::passes() const {
-  return layout::ceil_div(sum_columns(tiling_), pass_columns(tiling_, operands_));
+  return layout::ceil_div(accumulator_columns(tiling_), pass_columns(tiling_, operands_));
 }
 
 }  // namespace needlefish::cuda

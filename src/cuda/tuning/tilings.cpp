@@ -24,7 +24,7 @@ struct Family {
   int cluster;
   int blocks_per_sm;
   int stages;
-  int token_warps = 1;
+  int strip_warps = 1;
   bool swaps = false;
 };
 
@@ -57,10 +57,7 @@ constexpr std::array kHopperFamilies{
     Family{MainLoop::kWgmma,   16,  64,   2,    2,     2,      1,     4},
     Family{MainLoop::kWgmma,   16, 128,   3,    1,     2,      1,     7},
     Family{MainLoop::kWgmma,   16,  32,   1,    1,     4,      4,     4},
-    Family{MainLoop::kWgmma,   48,  64,   1,    1,     4,      2,     5},
-    Family{MainLoop::kWgmma,   80, 128,   1,    1,     4,      1,     6},
     Family{MainLoop::kWgmma,   16,  32,   1,    1,     8,      4,     4},
-    Family{MainLoop::kWgmma,   48,  64,   1,    1,     8,      2,     5},
 };
 
 // As well, for 8-bit x. The first has room for two sets of sums; the second halves the decoding.
@@ -113,7 +110,7 @@ constexpr Catalogue kHopper{kHopperTokens, kHopperFamilies, kHopperByteFamilies,
 constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies};
 
 // Sums can be scaled after any step of mma.sync, but wgmma must drain for it.
-bool can_scale_sums(const Tiling& tiling, layout::RecordFormat format) {
+bool can_scale_accumulators(const Tiling& tiling, layout::RecordFormat format) {
   return format.slots <= (tiling.loop == MainLoop::kWgmma ? 1 : record_steps(format));
 }
 
@@ -123,17 +120,17 @@ bool should_fold(const Tiling& tiling, const layout::Operands& operands) {
   // them.
   const bool may_fold = operands.x == layout::Element::kInt8 || operands.fast_accum;
   if (!may_fold || !can_fold(operands.format)) return false;
-  if (!can_scale_sums(tiling, operands.format)) return true;
+  if (!can_scale_accumulators(tiling, operands.format)) return true;
   if (tiling.loop == MainLoop::kWgmma) return tiling.tokens > 64;
   // Without FP8 instructions, rounding to it is slow.
   return operands.x == layout::Element::kInt8 &&
-         tiling.tokens / tiling.token_warps * operands.format.slots > 32;
+         tiling.tokens / tiling.strip_warps * operands.format.slots > 32;
 }
 
 Tiling member_of(const Family& family, int tokens, const layout::Operands& operands) {
   Tiling tiling{family.loop,          tokens,       family.width, family.slices, family.cluster,
                 family.blocks_per_sm, family.stages};
-  tiling.token_warps = family.token_warps;
+  tiling.strip_warps = family.strip_warps;
   tiling.swaps = family.swaps;
   tiling.folds = should_fold(tiling, operands);
   // Staging pays in the tilings that large M uses, where a block has many tiles to store.
@@ -151,16 +148,17 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
 
 bool is_worth_swapping(const layout::Operands& operands) {
   if (operands.format.is_sparse) return false;  // Only the first operand can be.
-  if (operands.x_is_pruned || operands.token_terms == layout::TokenTerms::kScaleForEachRecord) {
+  if (operands.x_is_pruned ||
+      operands.token_parameters == layout::TokenParameters::kScaleForEachRecord) {
     return true;
   }
   // Its largest tile has registers to move FP8 sums to fp32 in two passes.
-  return operands.format == layout::RecordFormat{layout::Code::kFp8Tile} && !operands.fast_accum;
+  return operands.format == layout::RecordFormat{layout::Code::kFp8Direct} && !operands.fast_accum;
 }
 
 // Weights that need no decoding are multiplied faster than L2 can hand them out.
-bool is_worth_sharing(const Tiling& tiling, layout::RecordFormat format) {
-  return is_tile(format.code) && is_persistent(tiling) &&
+bool is_worth_multicasting(const Tiling& tiling, layout::RecordFormat format) {
+  return is_direct(format.code) && is_persistent(tiling) &&
          (tiling.tokens == 64 || tiling.tokens == 96 || tiling.tokens == 128);
 }
 
@@ -169,12 +167,12 @@ bool suits_weight(const Tiling& tiling, const layout::Operands& operands) {
   if (tiling.loop == MainLoop::kSmallM && is_foreign(operands.format)) return false;
   // Experts have tiles enough without a split of K, and each has only a few runs of tokens.
   return !operands.is_grouped ||
-         (k_splits(tiling) == 1 && tiling.sharers == 1 && !compresses_x(tiling, operands));
+         (k_splits(tiling) == 1 && tiling.multicast == 1 && !compresses_x(tiling, operands));
 }
 
 bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
   if (looks_up_groups(operands.format) && tiling.loop != MainLoop::kWgmma) {
-    return tiling.tokens / tiling.token_warps <= 32;
+    return tiling.tokens / tiling.strip_warps <= 32;
   }
   if (bytes_of(operands.x) == 2) return true;
   // Small groups and sparse codes take more to decode on both roads of Scaling::kByStrip.
@@ -182,8 +180,8 @@ bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
   const bool decodes_more = scaling == layout::Scaling::kByStrip &&
                             (operands.format.is_sparse || operands.format.slots > 1);
   if (tiling.loop != MainLoop::kWgmma) {
-    const bool is_tight = scaling == layout::Scaling::kOnSums || decodes_more;
-    return !is_tight || tiling.tokens / tiling.token_warps <= 32;
+    const bool is_tight = scaling == layout::Scaling::kOnAccumulators || decodes_more;
+    return !is_tight || tiling.tokens / tiling.strip_warps <= 32;
   }
   return spare_registers(tiling, operands) >=
          working_registers(tiling, operands) + (decodes_more ? 16 : 0);
@@ -220,8 +218,8 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
       auto tiling = fit(member_of(family, tokens, operands), operands, architecture);
       if (!tiling) continue;
       tilings.push_back(*tiling);
-      tiling->sharers = 2;
-      if (is_worth_sharing(*tiling, operands.format) && suits_weight(*tiling, operands))
+      tiling->multicast = 2;
+      if (is_worth_multicasting(*tiling, operands.format) && suits_weight(*tiling, operands))
         tilings.push_back(*tiling);
     }
   };
@@ -239,7 +237,7 @@ std::string name_of(const Tiling& tiling) {
   return concatenate(kLoops.at(static_cast<std::size_t>(tiling.loop)), "-t", tiling.tokens, "-n",
                      most_bands(tiling) * band_slabs(tiling) * layout::kSlabChannels, "-s",
                      tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm,
-                     tiling.sharers > 1 ? "-pair" : "", tiling.swaps ? "-swap" : "",
+                     tiling.multicast > 1 ? "-multicast" : "", tiling.swaps ? "-swap" : "",
                      tiling.folds ? "-fold" : "");
 }
 

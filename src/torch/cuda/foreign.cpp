@@ -24,14 +24,14 @@ std::tuple<Order, Code, bool> parse_form(std::string_view form) {
   if (form == "qqq") return {Order::kMarlin, Code::kInt4ToInt8, false};
   if (form == "s8s4") return {Order::kRows, Code::kInt4ToInt8, false};
   if (form == "s4s4") return {Order::kRows, Code::kInt4ToInt8, true};
-  if (form == "sm90_fp8") return {Order::kRows, Code::kFp8Tile, false};
+  if (form == "sm90_fp8") return {Order::kRows, Code::kFp8Direct, false};
   refuse("linear: the form must be a foreign layout, got ", Quoted{form});
 }
 
 // The arguments are y and the fields of Python's `Product`.
 template <auto kUse, class... More>
 auto with_product(const Tensor& y, const Text& form, const Tensor& x, std::int64_t n,
-                  const Tensor& codes, const OptionalTensor& patterns, const OptionalTensor& scales,
+                  const Tensor& codes, const OptionalTensor& metadata, const OptionalTensor& scales,
                   const OptionalTensor& zero_points, const OptionalTensor& channel_scales,
                   const OptionalTensor& groups, const OptionalTensor& source_columns,
                   const OptionalTensor& x_scales, const OptionalTensor& bias, More... more) {
@@ -53,7 +53,7 @@ auto with_product(const Tensor& y, const Text& form, const Tensor& x, std::int64
       .code = code,
       .n = n,
       .codes = bytes(codes),
-      .patterns = bytes(patterns),
+      .metadata = bytes(metadata),
       .scales = bytes(scales),
       .zero_points = bytes(zero_points),
       .zero_points_are_floats = zero_points && zero_points->scalar_type() != ScalarType::Int,

@@ -20,25 +20,29 @@ namespace {
 using layout::Code;
 using layout::Element;
 using layout::Operands;
-using layout::TokenTerms;
+using layout::TokenParameters;
 
 constexpr Operands kUsual{.format = {.scale = Element::kBFloat16}};
+constexpr Operands kBlockFp8{Element::kFloat8E4M3,
+                             {Code::kFp8Direct, Element::kFloat32},
+                             TokenParameters::kScaleForEachRecord};
 constexpr std::array kOperands{
     kUsual,
     Operands{.format = {Code::kInt8, Element::kFloat32, Element::kFloat32, 8}},  // The largest.
-    Operands{Element::kInt8, {Code::kInt4ToInt8, Element::kBFloat16}, TokenTerms::kScale},
+    Operands{Element::kInt8, {Code::kInt4ToInt8, Element::kBFloat16}, TokenParameters::kScale},
     Operands{Element::kInt8,
              {Code::kInt4ToInt8, Element::kFloat32, Element::kUInt8, 8},
-             TokenTerms::kScale},
-    Operands{Element::kInt8, {Code::kInt8Tile}, TokenTerms::kScaleAndZeroPoint},
-    Operands{Element::kFloat8E4M3, {Code::kInt4ToFp8, Element::kBFloat16}, TokenTerms::kScale},
-    Operands{
-        Element::kFloat8E4M3, {Code::kFp8Tile, Element::kFloat32}, TokenTerms::kScaleForEachRecord},
+             TokenParameters::kScale},
+    Operands{Element::kInt8, {Code::kInt8Direct}, TokenParameters::kScaleAndZeroPoint},
+    Operands{Element::kFloat8E4M3, {Code::kInt4ToFp8, Element::kBFloat16}, TokenParameters::kScale},
+    kBlockFp8,
     Operands{.format = {.scale = Element::kBFloat16, .is_sparse = true}},
-    Operands{Element::kFloat8E4M3, {.code = Code::kFp8Tile, .is_sparse = true}, TokenTerms::kScale},
+    Operands{Element::kFloat8E4M3,
+             {.code = Code::kFp8Direct, .is_sparse = true},
+             TokenParameters::kScale},
     Operands{.x = Element::kFloat8E4M3,
-             .format = {Code::kFp8Tile},
-             .token_terms = TokenTerms::kScale,
+             .format = {Code::kFp8Direct},
+             .token_parameters = TokenParameters::kScale,
              .x_is_pruned = true},
 };
 
@@ -59,7 +63,7 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   SCOPED_TRACE(testing::Message() << name_of(tiling) << ", " << problem.m << " x " << problem.n);
   const int band_channels = band_slabs(tiling) * layout::kSlabChannels;
   EXPECT_EQ(grid.token_tiles, layout::ceil_div<std::int64_t>(
-                                  problem.m, std::int64_t{tiling.tokens} * tiling.sharers));
+                                  problem.m, std::int64_t{tiling.tokens} * tiling.multicast));
   EXPECT_EQ(grid.columns * grid.narrow_width + grid.wide_columns,
             layout::ceil_div<std::int64_t>(problem.n, band_channels));
   EXPECT_GE(grid.narrow_width, 1);
@@ -69,8 +73,8 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   if (!is_persistent(tiling)) {
     EXPECT_EQ(blocks, grid.tiles * tiling.cluster);
   } else {
-    EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles * tiling.sharers &&
-                blocks % tiling.sharers == 0);
+    EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles * tiling.multicast &&
+                blocks % tiling.multicast == 0);
   }
 }
 
@@ -189,6 +193,25 @@ TEST(Chooser, APrunedXIsCompressedOnceThatPays) {
   const Operands& pruned = kOperands.back();
   EXPECT_FALSE(compresses_x(choose_plan(problem_of(16, 5120, 20480, pruned)).tiling, pruned));
   EXPECT_TRUE(compresses_x(choose_plan(problem_of(2048, 5120, 20480, pruned)).tiling, pruned));
+}
+
+TEST(Chooser, BlockFp8TakesTheLargestSwappedTileInALongPrefill) {
+  for (const std::int64_t n : {5120, 25600}) {
+    const layout::Tiling tiling = choose_plan(problem_of(4096, n, 5120, kBlockFp8)).tiling;
+    EXPECT_TRUE(tiling.swaps && tiling.width == 4) << name_of(tiling);
+  }
+}
+
+TEST(Chooser, BusyExpertsQuantizeTheirGatedProductInTheEpilogue) {
+  Operands gated = kBlockFp8;
+  gated.is_grouped = true;
+  gated.activation = layout::Activation::kSwiglu;
+  for (const std::int64_t rows : {256, 512}) {
+    Problem problem = problem_of(64 * rows, 2816, 2048, gated);
+    problem.experts = 64;
+    const layout::Tiling tiling = choose_plan(problem).tiling;
+    EXPECT_TRUE(can_quantize_y(tiling, gated)) << rows << ": " << name_of(tiling);
+  }
 }
 
 TEST(Chooser, RowsThatAreSlowToCopyAreSharedByMoreChannels) {

@@ -25,7 +25,7 @@ namespace {
 using layout::Code;
 using layout::Element;
 using layout::Operands;
-using layout::TokenTerms;
+using layout::TokenParameters;
 
 constexpr int kShards = 4;  // So that ctest can use several cores.
 
@@ -62,8 +62,8 @@ bool is_sparse_wgmma(const Instruction& words, std::span<const Instruction> /*af
   return (words[0] & 0xf1fc) == 0x71f0 && (words[2] & 0x200) != 0;
 }
 
-// What hold_until_here() prevents: a write to the patterns' register before the wait.
-bool loses_its_patterns(const Instruction& words, std::span<const Instruction> after) {
+// What hold_until_here() prevents: a write to the metadata's register before the wait.
+bool loses_its_metadata(const Instruction& words, std::span<const Instruction> after) {
   if (!is_sparse_wgmma(words, after)) return false;
   for (const Instruction& next : after) {
     if ((next[0] & 0xfff) == 0x9c5 && (next[1] & 0x8000) != 0) return false;
@@ -77,7 +77,7 @@ void expect_clean(const KernelSource& source) {
   const auto [image, log] = compile(source);
   if (source.architecture == "sm_90a") {
     EXPECT_FALSE(any_instruction(image, is_illegal_copy)) << source.text;
-    EXPECT_FALSE(any_instruction(image, loses_its_patterns)) << source.text;
+    EXPECT_FALSE(any_instruction(image, loses_its_metadata)) << source.text;
     const auto says = [&](const char* text) { return source.text.find(text) != std::string::npos; };
     const bool is_sparse =
         says("is_sparse = true") || (says("x_is_pruned = true") && says("swaps = true"));
@@ -122,22 +122,24 @@ constexpr std::size_t kUsualQuantized = 8;
 std::vector<Operands> quantized_operands() {
   constexpr Element kInt8 = Element::kInt8;
   constexpr Element kFp8 = Element::kFloat8E4M3;
-  constexpr TokenTerms kScale = TokenTerms::kScale;
+  constexpr TokenParameters kScale = TokenParameters::kScale;
   std::vector<Operands> all{
       {kInt8, {Code::kInt4ToInt8}, kScale},
       {kInt8, {Code::kInt4ToInt8, Element::kBFloat16}, kScale},
-      {kInt8, {Code::kInt8Tile}, kScale},
-      {kFp8, {Code::kFp8Tile}, kScale},
-      {kFp8, {Code::kFp8Tile}, kScale, /*fast_accum=*/true},
+      {kInt8, {Code::kInt8Direct}, kScale},
+      {kFp8, {Code::kFp8Direct}, kScale},
+      {kFp8, {Code::kFp8Direct}, kScale, /*fast_accum=*/true},
       {kFp8, {Code::kInt4ToFp8, Element::kBFloat16}, kScale},
       {kFp8, {Code::kInt4ToFp8, Element::kBFloat16}, kScale, /*fast_accum=*/true},
-      {kFp8, {Code::kFp8Tile, Element::kFloat32}, TokenTerms::kScaleForEachRecord},
-      {kFp8, {Code::kFp8Tile}, TokenTerms::kScaleForEachRecord},
-      {kFp8, {Code::kFp8Tile, Element::kFloat16}, kScale},
+      {kFp8, {Code::kFp8Direct, Element::kFloat32}, TokenParameters::kScaleForEachRecord},
+      {kFp8, {Code::kFp8Direct}, TokenParameters::kScaleForEachRecord},
+      {kFp8, {Code::kFp8Direct, Element::kFloat16}, kScale},
       {kFp8, {Code::kInt4ToFp8}, kScale},
-      {kInt8, {Code::kInt8Tile, Element::kFloat32}, kScale},
-      {kInt8, {Code::kInt8Tile}, TokenTerms::kScaleAndZeroPoint},
-      {kInt8, {Code::kInt4ToInt8, Element::kNone, Element::kUInt8}, TokenTerms::kScaleAndZeroPoint},
+      {kInt8, {Code::kInt8Direct, Element::kFloat32}, kScale},
+      {kInt8, {Code::kInt8Direct}, TokenParameters::kScaleAndZeroPoint},
+      {kInt8,
+       {Code::kInt4ToInt8, Element::kNone, Element::kUInt8},
+       TokenParameters::kScaleAndZeroPoint},
       {Element::kFloat16,
        {Code::kInt8, Element::kBFloat16, Element::kUInt8, 4},
        kScale},  // Widened.
@@ -155,18 +157,20 @@ constexpr std::size_t kUsualSparse = 4;
 std::vector<Operands> sparse_operands() {
   constexpr Element kNone = Element::kNone;
   constexpr Element kFp8 = Element::kFloat8E4M3;
-  constexpr TokenTerms kScale = TokenTerms::kScale;
+  constexpr TokenParameters kScale = TokenParameters::kScale;
   return {
       {.format = {Code::kInt4, Element::kBFloat16, kNone, 1, true}},
       {.format = {Code::kInt8, Element::kBFloat16, kNone, 1, true}},
-      {kFp8, {Code::kFp8Tile, kNone, kNone, 1, true}, kScale},
-      {Element::kInt8, {Code::kInt8Tile, kNone, kNone, 1, true}, kScale},
-      {.x = kFp8, .format = {Code::kFp8Tile}, .token_terms = kScale, .x_is_pruned = true},
+      {kFp8, {Code::kFp8Direct, kNone, kNone, 1, true}, kScale},
+      {Element::kInt8, {Code::kInt8Direct, kNone, kNone, 1, true}, kScale},
+      {.x = kFp8, .format = {Code::kFp8Direct}, .token_parameters = kScale, .x_is_pruned = true},
       {.format = {Code::kInt4, Element::kFloat32, Element::kUInt8, 8, true}},
       {.format = {Code::kFp8, kNone, kNone, 1, true}},
       {Element::kInt8, {Code::kInt4ToInt8, Element::kFloat16, kNone, 4, true}, kScale},
       {kFp8, {Code::kInt4ToFp8, Element::kBFloat16, kNone, 1, true}, kScale},
-      {kFp8, {Code::kFp8Tile, Element::kFloat32, kNone, 1, true}, TokenTerms::kScaleForEachRecord},
+      {kFp8,
+       {Code::kFp8Direct, Element::kFloat32, kNone, 1, true},
+       TokenParameters::kScaleForEachRecord},
   };
 }
 
@@ -174,13 +178,13 @@ std::vector<Operands> sparse_operands() {
 std::vector<Operands> foreign_operands() {
   using enum Element;
   using enum layout::Order;
-  constexpr TokenTerms kScale = TokenTerms::kScale;
+  constexpr TokenParameters kScale = TokenParameters::kScale;
   return {
       {.format = {Code::kInt4, kBFloat16, kNone, 1, false, kMarlin}},
       {.x = kFloat16, .format = {Code::kInt4, kFloat16, kNone, 1, true, kMarlin}, .y = kFloat16},
       {kInt8, {Code::kInt4ToInt8, kFloat16, kNone, 1, false, kMarlin}, kScale, false, kFloat16},
       {kInt8, {Code::kInt4ToInt8, kNone, kNone, 1, false, kRows}, kScale},
-      {kFloat8E4M3, {Code::kFp8Tile, kNone, kNone, 1, true, kRows}, kScale},
+      {kFloat8E4M3, {Code::kFp8Direct, kNone, kNone, 1, true, kRows}, kScale},
       {.format = {Code::kInt8, kBFloat16, kUInt8, 0, false, kMarlin}},
       {.x = kFloat16, .format = {Code::kInt4, kFloat16, kUInt8, 4, false, kMarlin}, .y = kFloat16},
       {.format = {Code::kInt8, kNone, kBFloat16, 1, false, kMarlin}},
@@ -203,7 +207,7 @@ void add_sample(std::span<const Operands> all, const Architecture& architecture,
     Operands operands = all[turn % all.size()];
     if (!is_foreign(operands.format)) {
       operands.y = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
-      if (operands.token_terms == TokenTerms::kNone) operands.x = operands.y;
+      if (operands.token_parameters == TokenParameters::kNone) operands.x = operands.y;
       operands.activation = static_cast<layout::Activation>(random() % 8);
       operands.is_grouped = random() % 4 == 0;
     }
@@ -230,10 +234,12 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
            {.source = Element::kNone, .unpacks = true},
            {.code = TokenCode::kFp8, .squared_relu = true, .pruning = layout::Pruning::kCompresses},
            {.code = TokenCode::kFp8, .pruning = layout::Pruning::kZeroes},
-           {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord},
-           {.code = TokenCode::kFp8, .terms = TokenTerms::kScaleForEachRecord, .gathers = true},
+           {.code = TokenCode::kFp8, .parameters = TokenParameters::kScaleForEachRecord},
+           {.code = TokenCode::kFp8,
+            .parameters = TokenParameters::kScaleForEachRecord,
+            .gathers = true},
            {.source = Element::kFloat16,
-            .terms = TokenTerms::kScaleAndZeroPoint,
+            .parameters = TokenParameters::kScaleAndZeroPoint,
             .is_static = true,
             .widens = true,
             .is_regular = false},
@@ -282,7 +288,7 @@ std::vector<KernelSource> sources_to_compile() {
   const Architecture hopper = architecture_named("sm_90");
   for (const Operands& operands : std::span(quantized).first(kUsualQuantized)) {
     add_those(operands, hopper, sources, [&](const layout::Tiling& tiling) {
-      return tiling.swaps || pass_columns(tiling, operands) < sum_columns(tiling);
+      return tiling.swaps || pass_columns(tiling, operands) < accumulator_columns(tiling);
     });
   }
   Operands first_layer = quantized[kUsualQuantized - 1];

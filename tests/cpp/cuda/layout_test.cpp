@@ -44,10 +44,10 @@ std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::R
   using layout::Code;
   const int slab = channel / 16;
   const int row = channel % 16 / 2 + channel % 2 * 8;
-  if (is_tile(format.code)) {  // Core matrices of 8 rows by 16 bytes.
+  if (is_direct(format.code)) {  // Core matrices of 8 rows by 16 bytes.
     const int matrix = (slab * 2 + row / 8) * (format.is_sparse ? 5 : 8) + input / 16;
     const auto byte = packed.at<std::uint8_t>(record + (matrix * 128 + row % 8 * 16 + input % 16));
-    return format.code == Code::kInt8Tile ? byte ^ 0x80 : byte;
+    return format.code == Code::kInt8Direct ? byte ^ 0x80 : byte;
   }
   const int run = 4 / x_bytes(format.code);  // The codes of one register.
   const int lane = row % 8 * 4 + input / run % 4;
@@ -73,7 +73,7 @@ int find_kept(const PackedForGpu& packed, std::size_t record, layout::RecordForm
   const bool is_wide = x_bytes(format.code) == 2;
   const int lane = row % 8 * 4 + (is_wide ? input / 16 % 4 : input / 32 % 2 * 2 + row / 8);
   const int shift = is_wide ? row / 8 * 16 + input % 16 / 4 * 4 : input % 32 / 4 * 4;
-  const auto word = packed.at<std::uint32_t>(record + patterns_offset(format, channel / 16, lane) +
+  const auto word = packed.at<std::uint32_t>(record + metadata_offset(format, channel / 16, lane) +
                                              input / 64 * 4);
   const auto first = static_cast<int>(word >> shift & 3);
   const auto second = static_cast<int>(word >> (shift + 2) & 3);

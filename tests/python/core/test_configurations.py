@@ -207,7 +207,7 @@ def test_gating_into_unaligned_rows_of_y(activation, n):
 @pytest.mark.parametrize("scheme", GATED_SCHEMES)
 def test_gating_follows_the_scales_of_both_channels(scheme, n):
     def share(names):
-        special = [name for name in names if "-swap" in name or "-pair" in name]
+        special = [name for name in names if "-swap" in name or "-multicast" in name]
         return dict.fromkeys([*sample_of(n)(names), *each_kind(special)])
 
     shapes = [(9, n % 64, 1160), (300, n, 576)]
@@ -274,7 +274,7 @@ def test_quantized_x_in_each_loop(scheme):
 def test_sparse_operands(scheme):
     problems = [problem("cuda", torch.bfloat16, m, 72, 1164, scheme) for m in (3, 130)]
     names = configurations(problems[0])
-    pairs = [name for name in names if "-pair" in name]
+    pairs = [name for name in names if "-multicast" in name]
     check_forced([(p, name) for p in problems for name in (names[0], names[-1], *pairs[-1:])])
 
 

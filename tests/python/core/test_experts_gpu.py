@@ -344,12 +344,35 @@ def test_a_block_gathers_each_experts_own_columns(kind):
     check_against_grouped_linear(nf.Experts(with_act_order(kind, [1] * 4).weight, down), 50)
 
 
-@pytest.mark.usefixtures("_batch_invariant")
-@pytest.mark.parametrize("tokens", [pytest.param(301, marks=pytest.mark.sanitize), 5, 4100])
-def test_quantising_in_the_first_layers_epilogue_changes_no_bit(tokens):
-    def experts(n, k):
-        return nf.pack([nf.quantize(torch.randn(n, k) / 16, BLOCK_FP8) for _ in range(6)], "cuda")
+@pytest.fixture
+def block_that_shows_its_codes():
+    """The second layer is the identity, and the experts' rows fill two waves of the widest tile."""
+    if not any("-swap" in name for name in problem(BLOCK_FP8, [1], 8, 128).configurations()):
+        pytest.skip("only Hopper quantises in an epilogue")
+    distinct = [nf.quantize(torch.randn(2048, 512) / 16, BLOCK_FP8) for _ in range(3)]
+    identity = nf.quantize(448 * torch.eye(1024), BLOCK_FP8)
+    gate_up, down = nf.pack(11 * distinct, "cuda"), nf.pack(33 * [identity], "cuda")
+    block = nf.Experts(gate_up, down, random_values((33, 2048), BFLOAT, "cuda"))
+    indices = torch.randint(-1, 33, (3301, 1), device="cuda")
+    x = random_values((len(indices), 512), BFLOAT, "cuda")
+    return block.requires_grad_(False), (x, indices, torch.ones_like(indices, dtype=BFLOAT))
 
-    bias = random_values((6, 1536), BFLOAT, "cuda")
-    block = nf.Experts(experts(1536, 512), experts(136, 768), bias).requires_grad_(False)
-    check_against_grouped_linear(block, tokens)
+
+@pytest.mark.sanitize
+def test_quantising_in_the_first_layers_epilogue_changes_no_bit(block_that_shows_its_codes):
+    block, (x, indices, weights) = block_that_shows_its_codes
+    order = indices[:, 0].remainder(34).argsort()  # Those of no expert go last.
+    offsets = offsets_of([(indices == e).sum().item() for e in range(33)]).to("cuda")
+    hidden = x.new_empty((len(x), 1024))
+    first = (block.gate_up._bytes, block.gate_up._layout, offsets, block.gate_up_bias, "swiglu")
+    ops._grouped_linear_into(hidden, x[order], *first, "wgmma-t128-n256-s1-c1-b1-swap")
+    expected = nf.grouped_linear(hidden, block.down, offsets)
+    assert torch.equal(block(x, indices, weights)[order], expected)
+
+
+def test_a_large_block_needs_only_one_quantiser(block_that_shows_its_codes):
+    block, operands = block_that_shows_its_codes
+    with torch.profiler.profile(acc_events=True) as profile:
+        block(*operands)
+        torch.cuda.synchronize()
+    assert [event.name for event in profile.events()].count("needlefish_quantize") == 1
