@@ -104,12 +104,17 @@ double RecordCost::of_lone_stage(double strips) const {
                ? costs_.mma_stage_us + costs_.mma_stage_factor * work
                : costs_.small_stage_us + costs_.small_stage_factor * work;
   }
+  // Real weights have a few strips that do not fold. Alone in its tile, such a strip has no other
+  // warpgroup to hide its passes, and its block ends long after the rest.
+  const bool waits_for_exact_road = strips < 2 && overlaps_passes(tiling_, operands_);
+  const double scaling =
+      waits_for_exact_road ? chunks_of(tiling_) * costs_.int8_scaling_us : scaling_;
   // These wait for each record's wgmmas before they start on the next.
-  if (scaling_ > 0 || is_sparse(tiling_, operands_)) {
+  if (scaling > 0 || is_sparse(tiling_, operands_)) {
     const double records = tiling_.swaps ? strips / math_warpgroups(tiling_) : 1;
     return costs_.drained_stage_us + records * (costs_.drained_decoding_factor * decoding_ +
                                                 costs_.drained_multiplying_factor * multiplying_ +
-                                                costs_.lone_scaling_factor * scaling_);
+                                                costs_.lone_scaling_factor * scaling);
   }
   const double decoding = costs_.lone_decoding_factor * decoding_;
   if (!is_wide(operands_)) {

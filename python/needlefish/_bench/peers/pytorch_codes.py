@@ -26,7 +26,7 @@ def _is_w8a8(task: Task) -> bool:
 def _with_rows(values: Tensor, rows: int) -> Tensor:
     """Repeats the rows until there are that many, for a kernel that cannot take just any M."""
     index = torch.arange(rows, device=values.device) % len(values)
-    return values.view(torch.uint8)[index].view(values.dtype)
+    return values.contiguous().view(torch.uint8)[index].view(values.dtype)
 
 
 def _round_up(count: int, step: int) -> int:
