@@ -1,7 +1,5 @@
 """Prunes, compresses and expands matrices [K, N] for 2:4 Marlin. Quads run down the columns."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -28,11 +26,11 @@ from needlefish.compat._quads import QUAD
 SPARSE_TILE_INPUTS = 2 * TILE_INPUTS
 
 _KEPT_POSITIONS = {
-    **dict.fromkeys(("1100", "1101", "1110", "1111"), (0, 1)),
+    "1100": (0, 1),
     **dict.fromkeys(("1010", "1000"), (0, 2)),
-    **dict.fromkeys(("1001", "1011"), (0, 3)),
+    "1001": (0, 3),
     **dict.fromkeys(("0110", "0100"), (1, 2)),
-    **dict.fromkeys(("0101", "0111"), (1, 3)),
+    "0101": (1, 3),
     **dict.fromkeys(("0011", "0010", "0001", "0000"), (2, 3)),
 }
 
@@ -51,7 +49,7 @@ def pack_to_marlin_24(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the stored codes, scales and metadata. The code of zero is 2^(bits - 1).
 
-    As upstream, it drops what a quad has beyond two non-zeros. Unlike upstream, it warns.
+    A quad with more than two non-zeros raises, where upstream drops the excess.
     """
     check = Checks("pack_to_marlin_24")
     check_codes(check, "q_w_24", q_w_24, num_bits, ("K", "N"))
@@ -63,11 +61,8 @@ def pack_to_marlin_24(
     codes = q_w_24.to(torch.uint8).T
     is_nonzero = codes != 1 << num_bits - 1
     if (overfull := first_index(_quads.count_in_quads(is_nonzero) > 2)) is not None:
-        warnings.warn(
-            "pack_to_marlin_24: q_w_24 is not 2:4, so non-zero weights were dropped, as in the "
-            f"quad at row {overfull[1] * QUAD}, column {overfull[0]}",
-            stacklevel=2,
-        )
+        place = f"more at row {overfull[1] * QUAD}, column {overfull[0]}"
+        check.require(False, "q_w_24", "have at most two non-zeros in each four", place)
     patterns = _quads.look_up_patterns(is_nonzero, _KEPT_POSITIONS)
     return (
         pack_in_order(_quads.compress(codes, patterns).T, SPARSE[num_bits], num_bits),

@@ -17,6 +17,7 @@ These details differ from upstream:
 - `_int8_symm_cutlass_quant`, `_int4_symm_cutlass_quant` and `_float8_cutlass_quant` do not return
   a tensor. The result has `.tensor_impl`, with `.scale`, and with `.int_data` and `.get_plain()`
   or else `.float8_data`. A row of zeros gets the codes of zero, where upstream makes NaN.
+- `pack_to_marlin_24` refuses three non-zeros in a quad, where upstream drops one.
 - `inject_24` and `apply_fake_sparsity` keep the later position in a tie.
 
 Every config takes float16, bfloat16 and float32 weights. A layer that upstream skips is skipped

@@ -172,8 +172,10 @@ def test_sparse_marlin_round_trip(device):
 
 def test_sparse_marlin_with_every_pattern(device):
     (case,) = cases(device, "sparse_marlin_layout", "all_patterns")
-    with pytest.warns(UserWarning, match="not 2:4, so non-zero weights were dropped"):
-        q, s, meta = ao.pack_to_marlin_24(case.q.int(), case.scales, 4, -1)
+    with pytest.raises(ValueError, match="at most two non-zeros"):
+        ao.pack_to_marlin_24(case.q.int(), case.scales, 4, -1)
+    # Upstream drops a quad's excess, and the weights that it keeps give the same bytes.
+    q, s, meta = ao.pack_to_marlin_24(case.q_unpacked.int(), case.scales, 4, -1)
     case.expect(marlin_q=q, marlin_s=s, meta=meta)
     case.expect(q_unpacked=ao.unpack_from_marlin_24(q, s, meta, case.q.shape, -1, 4)[0])
 

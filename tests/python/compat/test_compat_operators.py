@@ -154,6 +154,21 @@ def test_sparse_gemm(quant_type, group_size, device):
     assert bytes_of(unpacked) == bytes_of((q, s))
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_sparse_packing_drops_no_weight(bits):
+    q = torch.full((K, N), 2 ** (bits - 1), dtype=torch.int32)
+    q[9:12, 5] = 1
+    with pytest.raises(ValueError, match="two non-zeros in each four, got more at row 8, column 5"):
+        ao.pack_to_marlin_24(q, torch.ones(1, N).half(), bits, -1)
+
+
+def test_the_sparse_quantiser_takes_a_channel_of_zeros():
+    w = torch.randn(K, N).half().index_fill(1, torch.tensor([5]), 0)
+    w_ref, q, meta, s = marlin.marlin_24_quantize(w, TYPES.uint4b8, -1)
+    assert not w_ref[:, 5].any()
+    assert marlin.from_marlin_24(q, meta, s, TYPES.uint4b8).dequantize(w.dtype).T.equal(w_ref)
+
+
 def test_fp8_gemm_has_a_scale_for_each_channel(device):
     a, w, s = torch.randn(M, K).half(), torch.randn(K, N).to(E4M3), signed_scales((1, N)).half()
     q = marlin.gptq_marlin_repack(marlin.pack_fp8_to_int32(w), NONE, K, N, 8)
