@@ -1,6 +1,6 @@
 """Checkpoints of the method "fp8"."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -73,11 +73,15 @@ class Fp8(Format):
         "weight_scale_inv": Part("scales", row_axis=0),
         "input_scale": Part("input_scale"),
     }
+    cache_scale_suffixes = ("output_scale",)
     writer = Fp8Writer
 
     def __init__(self, settings: Settings) -> None:
         is_inverse = any(settings.get(key) is not None for key in _INVERSE_KEYS)
         self._dialect = _Inverse(settings) if is_inverse else _Usual(settings)
+
+    def cache_settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"quant_method": self.name, "activation_scheme": "dynamic"}
 
     def take(self, layer: StoredLayer) -> None:
         self._dialect.take(layer)

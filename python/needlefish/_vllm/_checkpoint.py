@@ -56,9 +56,9 @@ class Checkpoint:
         base_name = settings.values.get("model_file_base_name")
         for name, header in read_headers(folder, base_name, download=False).items():
             path, _, suffix = name.rpartition(".")
-            if suffix == "scale_packed":  # Its rows are tiled, and vLLM's models may reorder rows.
-                raise ValueError(f"{header}: marlin-24 is not served; load it and save it again")
-            is_cache_scale = self.format.name == "fp8" and suffix == "output_scale"
+            if variant := self.format.unserved_parts.get(suffix):
+                raise ValueError(f"{header}: {variant} is not served; load it and save it again")
+            is_cache_scale = suffix in self.format.cache_scale_suffixes
             if path and not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
                 by_path[path][suffix] = header
         self._sources = {path: Source(path, headers) for path, headers in by_path.items()}

@@ -93,15 +93,9 @@ class NeedlefishConfig(QuantizationConfig):
         return None
 
     def _cache_config(self) -> QuantizationConfig | None:
-        """vLLM's own, for scales of the attention cache. It might refuse the weights' settings."""
+        """vLLM's own config, which loads the scales of the attention cache."""
         from vllm.model_executor.layers.quantization import get_quantization_config
 
-        method = self._checkpoint.format.name
-        if method == "fp8":
-            values = {"quant_method": method, "activation_scheme": "dynamic"}
-        elif method == "compressed-tensors":
-            keys = ("kv_cache_scheme", "total_num_heads", "total_num_kv_heads")
-            values = {key: self._values[key] for key in keys if key in self._values}
-        else:
-            return None
-        return get_quantization_config(method).from_config(values)
+        format = self._checkpoint.format
+        values = format.cache_settings(self._values)
+        return None if values is None else get_quantization_config(format.name).from_config(values)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from needlefish._files.header import Header
 from needlefish._files.settings import Settings
@@ -29,6 +29,10 @@ class Format(ABC):
     parts: ClassVar[Mapping[str, Part]]  # By the suffix that follows a layer's path.
     writer: ClassVar[type[Writer] | None] = None
     is_served: ClassVar[bool] = True  # Whether the vLLM plugin takes it.
+    # The plugin refuses a tensor with one of these suffixes. Each value names that variant.
+    unserved_parts: ClassVar[Mapping[str, str]] = {}
+    # These suffixes mark scales of the attention cache, beyond those that all formats share.
+    cache_scale_suffixes: ClassVar[tuple[str, ...]] = ()
 
     quantizes = True  # False if this checkpoint's settings leave every layer float.
 
@@ -61,6 +65,13 @@ class Format(ABC):
     def join(self, headers: dict[str, Header]) -> dict[str, Header]:
         """Replaces any tensors that only together make a `weight` with one header for it."""
         return headers
+
+    def cache_settings(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The config with which vLLM loads only the attention cache's scales, if there are any.
+
+        `values` is the whole config, whose settings for weights vLLM might refuse.
+        """
+        return None
 
     def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
         """Each [N, K] whose codes may have this shape. A draft layer has no module to tell it."""

@@ -1,7 +1,7 @@
 """Reads compressed-tensors checkpoints."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,6 +127,8 @@ class CompressedTensors(Format):
         "bitmask": Part("bitmask", row_axis=0),
     }
     writer = CompressedTensorsWriter
+    # Marlin's 2:4 layout tiles the rows, and vLLM's models may reorder rows.
+    unserved_parts: ClassVar = {"scale_packed": "marlin-24"}
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -154,6 +156,10 @@ class CompressedTensors(Format):
                 self._groups |= dict.fromkeys(group.texts("targets"), parsed)
         self._targets = _Targets(self._groups, settings.place)
         self.quantizes = bool(self._groups)
+
+    def cache_settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        keys = ("kv_cache_scheme", "total_num_heads", "total_num_kv_heads")
+        return {key: values[key] for key in keys if key in values}
 
     def join(self, headers: dict[str, Header]) -> dict[str, Header]:
         return bitmask.join_bitmasks(headers) if self._has_bitmasks else headers
