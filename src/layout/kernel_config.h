@@ -203,12 +203,10 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
 }
 
 // In the mma loop, this many of the warps that share a strip divide its slabs, so that they decode
-// different weights. The rest divide the tokens. A kernel that scales accumulators, or looks up
-// groups, has no registers for so many tokens.
+// different weights. The rest divide the tokens. A kernel that scales accumulators has no registers
+// for so many tokens.
 constexpr int slab_warps(Tiling tiling, Operands operands) {
-  const bool is_tight =
-      may_scale_accumulators(scaling_of(tiling, operands)) || looks_up_groups(operands.format);
-  return is_tight ? 1 : smaller(tiling.strip_warps, 2);
+  return may_scale_accumulators(scaling_of(tiling, operands)) ? 1 : smaller(tiling.strip_warps, 2);
 }
 
 // Sparse wgmmas are so short that promoting takes much of the time, unless it overlaps them. Dense

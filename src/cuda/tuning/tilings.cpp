@@ -172,7 +172,7 @@ bool suits_weight(const Tiling& tiling, const layout::Operands& operands) {
 
 bool has_registers(const Tiling& tiling, const layout::Operands& operands) {
   if (looks_up_groups(operands.format) && tiling.loop != MainLoop::kWgmma) {
-    return tiling.tokens / tiling.strip_warps <= 32;
+    return tiling.tokens <= 32;  // Larger tilings spill, even if warps share out their tokens.
   }
   if (bytes_of(operands.x) == 2) return true;
   // Small groups and sparse codes take more to decode on both roads of Scaling::kByStrip.
