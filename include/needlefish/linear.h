@@ -1,4 +1,4 @@
-// y = activation(x Wᵀ + bias).
+// y = activation(norm(x) Wᵀ + bias) + residual.
 #pragma once
 
 #include <cstdint>
@@ -44,6 +44,13 @@ struct OutputScale {
   std::int32_t zero_point = 0;
 };
 
+// Replaces each row of x by x / sqrt(mean(x²) + epsilon) * weight, which is worked out in float32
+// and rounded once to x's type. K, with any padding of groups, is at most kMaxQuantizedInputs.
+struct RmsNorm {
+  const void* weight = nullptr;  // [K] of x's type, contiguous.
+  float epsilon = 0;             // Finite, and not negative.
+};
+
 // y overlaps no other operand.
 struct LinearCall {
   MatrixView x;  // [M, K]
@@ -59,11 +66,13 @@ struct LinearCall {
   bool fast_accum = false;
   // Only the CPU takes an output scale. int8 has no NaN, so a result that is NaN throws.
   std::optional<OutputScale> output_scale{};
+  std::optional<RmsNorm> norm{};   // It cannot be combined with quantized_x.
+  const void* residual = nullptr;  // [M, output_columns] of x's type, contiguous; optional.
 };
 
-// Channel scales, token scales, bias and activation are applied in float32, in that order, and the
-// result is rounded once to x's type. A GPU refuses w16a16: use cuBLAS for it.
-// On a GPU the work is queued on the context's stream, and may be captured in a graph.
+// Channel scales, token scales, bias, activation and residual are applied in float32, in that
+// order, and the result is rounded once to x's type. A GPU refuses w16a16: use cuBLAS for it. On a
+// GPU the work is queued on the context's stream, and may be captured in a graph.
 void linear(const LinearCall& call, const Context& context);
 
 }  // namespace needlefish

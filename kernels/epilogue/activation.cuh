@@ -46,14 +46,21 @@ NEEDLEFISH_DEVICE float gated(float gate, float up) {
 }
 
 // The result is what y stores for two adjacent channels: two values or, if they are gated, one.
+// `residual` has the same form.
 template <Operands kOperands>
-NEEDLEFISH_DEVICE auto finished_pair(float even, float odd) {
+NEEDLEFISH_DEVICE auto finished_pair(float even, float odd, u32 residual) {
   constexpr Activation kActivation = kOperands.activation;
   using Y = Pair<kOperands.y>;
+  // The addition is never fused with the activation, so every tiling rounds alike.
+  const auto plus_residual = [&](float value, int half) {
+    return kOperands.adds_residual ? __fadd_rn(value, Y{residual}.get(half)) : value;
+  };
   if constexpr (is_gated(kOperands)) {
-    return static_cast<u16>(Y::round(gated<kActivation>(even, odd), 0).bits);
+    return static_cast<u16>(Y::round(plus_residual(gated<kActivation>(even, odd), 0), 0).bits);
   } else {
-    return Y::round(activate<kActivation>(even), activate<kActivation>(odd)).bits;
+    return Y::round(plus_residual(activate<kActivation>(even), 0),
+                    plus_residual(activate<kActivation>(odd), 1))
+        .bits;
   }
 }
 

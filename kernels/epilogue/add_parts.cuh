@@ -28,6 +28,8 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
   const float scale = kHasScales ? args.x_scales[token] : 1;
   const int zero_point = kHasZeroPoints ? args.x_zero_points[token] : 0;
 
+  const u32 residual = Residual<kOperands>(args, token, channel).of_row(0);
+
   using Accumulator = ChannelPair<decltype(AccumulatorChunk<kOperands, kScaling>::x)>;
   Accumulator total{};
 #pragma unroll
@@ -38,10 +40,11 @@ NEEDLEFISH_DEVICE void add_parts(const LinearArguments& args) {
     total = {total.even + next.even, total.odd + next.odd};
   }
   parameters.arrive();
-  store_pair<kOperands>(output_at<kOperands>(args, token, channel),
-                        finished_pair<kOperands>(parameters.apply(total.even, 0, scale, zero_point),
-                                                 parameters.apply(total.odd, 1, scale, zero_point)),
-                        /*is_inside=*/true, /*has_odd=*/channel + 1 < args.n);
+  store_pair<kOperands>(
+      output_at<kOperands>(args, token, channel),
+      finished_pair<kOperands>(parameters.apply(total.even, 0, scale, zero_point),
+                               parameters.apply(total.odd, 1, scale, zero_point), residual),
+      /*is_inside=*/true, /*has_odd=*/channel + 1 < args.n);
 }
 
 }  // namespace needlefish::kernels

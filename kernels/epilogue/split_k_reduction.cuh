@@ -68,6 +68,8 @@ class SplitKReduction {
       delivered().arrive_expecting(owned_chunks(tile) * kRemoteParts * kChunkBytes);
     if (has_pair(tile)) parameters_.load(args, first_channel(tile) + 2 * threadIdx.x);
     Tokens().template fetch<kWarps * kLanes>(args, first_token(tile), threadIdx.x);
+    prefetch_residual<kOperands, kTiling.tokens, 2 * channel_pairs(kTiling), kWarps * kLanes>(
+        args, first_token(tile), first_channel(tile));
   }
 
   // `slab` and `first_chunk` count from the tile's origin.

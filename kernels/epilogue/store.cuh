@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/epilogue/activation.cuh"
+#include "kernels/epilogue/residual.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "layout/arguments.h"
@@ -65,6 +66,7 @@ NEEDLEFISH_DEVICE void for_each_row(int rows, GetChunk chunk, Store store) {
 template <Operands kOperands, int kChunks, class GetChunk>
 NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, OutputOrigin origin,
                                         GetChunk chunk) {
+  static_assert(!kOperands.adds_residual);
   constexpr bool kTrades = kChunks % 2 == 0 && kOperands.y_alignment == 16;
   const int lane = lane_index();
   const bool is_odd = lane % 2 == 1;
@@ -77,8 +79,8 @@ NEEDLEFISH_DEVICE void store_transposed(const LinearArguments& args, OutputOrigi
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const auto pair = [&](Chunk values) {
-        return j == 0 ? finished_pair<kOperands>(values.x, values.y)
-                      : finished_pair<kOperands>(values.z, values.w);
+        return j == 0 ? finished_pair<kOperands>(values.x, values.y, /*residual=*/0)
+                      : finished_pair<kOperands>(values.z, values.w, /*residual=*/0);
       };
       const int channel = origin.channel + transposed_channel(lane_channel(lane) + j);
       const bool is_inside = channel < args.n && column < origin.token_end;
@@ -107,10 +109,11 @@ NEEDLEFISH_DEVICE void store_values(const LinearArguments& args, OutputOrigin or
   const int rows = channel < args.n ? origin.token_end - token : 0;
   auto* const first = reinterpret_cast<u8*>(output_at<kOperands>(args, token, channel));
   const u32 pitch = output_column(kOperands, args.n) * sizeof(u16);
+  const Residual<kOperands> residual(args, token, channel);
   for_each_row<kChunks>(
       origin.token_end - origin.token, chunk, [&](int row, ChannelPair<float> pair) {
         store_pair<kOperands>(reinterpret_cast<u16*>(first + u64{pitch} * row),
-                              finished_pair<kOperands>(pair.even, pair.odd),
+                              finished_pair<kOperands>(pair.even, pair.odd, residual.of_row(row)),
                               row >= first_row && row < rows, channel + 1 < args.n);
       });
 }

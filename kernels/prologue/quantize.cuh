@@ -2,6 +2,7 @@
 // The rule is in layout/token_scale.h.
 #pragma once
 
+#include "kernels/prologue/norm.cuh"
 #include "kernels/prologue/pruning.cuh"
 #include "kernels/prologue/routes.cuh"
 #include "kernels/prologue/source_rows.cuh"
@@ -21,9 +22,11 @@ class RowQuantizer {
 
   using Vector = Words<16>;  // Eight 16-bit values.
   using Codes = Words<8>;
+  using Normalizer = RowNorm<kQuantizer.source, kQuantizer.is_regular>;
 
  public:
   NEEDLEFISH_DEVICE static void run(const QuantizeArguments& args) {
+    if constexpr (kQuantizer.normalizes) Normalizer::prefetch(args.rows, args.norm);
     // The wait comes first, so that the main loop may read its weights as soon as it starts.
     wait_for_previous_kernel();
     allow_next_kernel();
@@ -72,10 +75,9 @@ class RowQuantizer {
 
   NEEDLEFISH_DEVICE static void quantize(const QuantizeArguments& args) {
     const SourceRows& rows = args.rows;
-    const auto vector_at = [](int i) -> int { return i * blockDim.x + threadIdx.x; };
-    Vector values[kQuantizerVectors];
-#pragma unroll
-    for (int i = 0; i < kQuantizerVectors; ++i) values[i] = load(rows, vector_at(i));
+    HeldRow values;
+    load_row<kQuantizer.is_regular>(values, rows);
+    if constexpr (kQuantizer.normalizes) Normalizer::apply(values, rows, args.norm);
     if constexpr (kQuantizer.squared_relu) {
       // Only the ReLU is applied here. Pruning compares the values before they
       // are squared.
@@ -89,14 +91,14 @@ class RowQuantizer {
     TokenScale scale{};
     if constexpr (!kHasGroups) {
       if constexpr (kQuantizer.is_static) scale = *args.static_scale;
-      scale = scale_of(over_block(extremes_of<kQuantizerVectors>(values)), scale);
+      scale = scale_of(over_block(extremes_of<kHeldVectors>(values)), scale);
       if (threadIdx.x == 0) store_scale(args, 0, scale);
     }
     float inverse = __frcp_rn(scale.scale);
 #pragma unroll
-    for (int i = 0; i < kQuantizerVectors; ++i) {
+    for (int i = 0; i < kHeldVectors; ++i) {
       if (i * blockDim.x >= rows.vectors) break;
-      const int vector = vector_at(i);
+      const int vector = held_vector(i);
       if constexpr (kHasGroups) {
         scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
         inverse = __frcp_rn(scale.scale);
@@ -147,16 +149,6 @@ class RowQuantizer {
     }
   }
 
-  NEEDLEFISH_DEVICE static Vector load(const SourceRows& rows, int vector) {
-    const u16* const x = static_cast<const u16*>(rows.x);
-    if constexpr (kQuantizer.is_regular) {
-      return load_once(x + vector * kPrepareVector, vector < rows.vectors);
-    }
-    if (vector >= rows.vectors) return {};
-    return bit_cast<Vector>(
-        gather_vector(rows, vector, [&](int column) { return x[column * rows.column_stride]; }));
-  }
-
   template <int kVectors>
   NEEDLEFISH_DEVICE static Extremes extremes_of(const Vector* vectors) {
     using X = Pair<kQuantizer.source>;
@@ -185,7 +177,7 @@ class RowQuantizer {
   }
 
   NEEDLEFISH_DEVICE static Extremes over_block(Extremes own) {
-    __shared__ Extremes of_warp[kMostQuantizerThreads / kLanes];
+    __shared__ Extremes of_warp[kMostRowThreads / kLanes];
     own = over_warp(own);
     if (lane_index() == 0) of_warp[threadIdx.x / kLanes] = own;
     __syncthreads();

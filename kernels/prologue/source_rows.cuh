@@ -1,7 +1,7 @@
 // Reads x in the packed order of columns, whatever its strides.
 #pragma once
 
-#include "kernels/ptx/common.cuh"
+#include "kernels/ptx/memory.cuh"
 #include "layout/arguments.h"
 
 namespace needlefish::kernels {
@@ -51,6 +51,29 @@ NEEDLEFISH_DEVICE SourceRows for_row(SourceRows rows, int row) {
 template <class T>
 NEEDLEFISH_DEVICE const T* row_of(const SourceRows& rows, i64 row) {
   return static_cast<const T*>(rows.x) + row * rows.row_stride;
+}
+
+// A block can hold a row of 16-bit values in registers, with this share in each thread.
+using HeldRow = Words<16>[kHeldVectors];
+
+// The result is the place in the row of a thread's vector `i`.
+NEEDLEFISH_DEVICE int held_vector(int i) { return i * blockDim.x + threadIdx.x; }
+
+// This loads the row that starts at rows.x. Vectors past its end are zeros.
+template <bool kIsRegular>
+NEEDLEFISH_DEVICE void load_row(HeldRow& row, const SourceRows& rows) {
+  const u16* const x = static_cast<const u16*>(rows.x);
+  const auto element = [&](int column) { return x[column * rows.column_stride]; };
+#pragma unroll
+  for (int i = 0; i < kHeldVectors; ++i) {
+    const int vector = held_vector(i);
+    if constexpr (kIsRegular) {
+      row[i] = load_once(x + vector * kPrepareVector, vector < rows.vectors);
+    } else {
+      row[i] = bit_cast<Words<16>>(vector < rows.vectors ? gather_vector(rows, vector, element)
+                                                         : uint4{});
+    }
+  }
 }
 
 }  // namespace needlefish::kernels

@@ -39,6 +39,24 @@ NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
   return result;
 }
 
+// These two give zero if they are not enabled. No kernel that is running may write the value, so
+// ptxas is free to gather such loads ahead of the stores between them.
+NEEDLEFISH_DEVICE u32 load_constant_if(bool enabled, const u32* from) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(from), "r"(u32{enabled}));
+  return value;
+}
+
+NEEDLEFISH_DEVICE u32 load_constant_if(bool enabled, const u16* from) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(from), "r"(u32{enabled}));
+  return value;
+}
+
 // The condition is a predicate. Given a branch, the compiler would work out each value inside its
 // own, one after another.
 NEEDLEFISH_DEVICE void store_if(bool enabled, u16* to, u16 value) {
@@ -115,6 +133,10 @@ NEEDLEFISH_DEVICE void store_shared(SharedAddress address, u16 value) {
 
 NEEDLEFISH_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+NEEDLEFISH_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Stores into block `rank`, and counts the 16 bytes on that block's barrier.

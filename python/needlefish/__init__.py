@@ -6,8 +6,9 @@ from needlefish import _pickled
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.experts import Experts, grouped_linear
 from needlefish._core.invariance import is_batch_invariant, set_batch_invariant
+from needlefish._core.linear import linear, quantize_activations
 from needlefish._core.module import Linear
-from needlefish._core.packed_weight import PackedWeight, linear, pack, quantize_activations
+from needlefish._core.packed_weight import PackedWeight, pack
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._fusion import fuse, not_fused
 from needlefish._loading import from_pretrained

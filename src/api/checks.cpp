@@ -38,13 +38,26 @@ void check_activations(std::string_view operation, const Scheme& scheme, const A
   }
 }
 
+void check_norm(std::string_view operation, const RmsNorm& norm, FloatType type,
+                const PackedLayout& layout) {
+  check_pointer(operation, "the norm's weight", norm.weight, size_of(type));
+  require(std::isfinite(norm.epsilon) && norm.epsilon >= 0, operation,
+          ": the norm's epsilon must be finite and not negative, got ", norm.epsilon);
+  const std::int64_t inputs = layout.gathers ? layout.slots * layout.slot_size : layout.info.k;
+  require(inputs <= kMaxQuantizedInputs, operation, ": with a norm K must be at most ",
+          kMaxQuantizedInputs, ", counting the padding of groups, got ", inputs);
+}
+
 // Checks the data that x has, or the codes that stand in for it.
-void check_prologue(std::string_view operation, const MatrixView& x, const Scheme& scheme,
+void check_prologue(std::string_view operation, const MatrixView& x, const PackedLayout& layout,
                     const Prologue& prologue) {
-  const auto& [quantized_x] = prologue;
+  const auto& [quantized_x, norm] = prologue;
+  require(!norm || !prologue.has_codes(), operation,
+          ": a norm needs a float x, got one that is already quantised");
+  if (norm) check_norm(operation, *norm, x.type, layout);
   if (x.rows == 0) return;  // An empty array need have no address.
   if (prologue.has_codes()) {
-    check_activations(operation, scheme, quantized_x, x.rows);
+    check_activations(operation, layout.info.scheme, quantized_x, x.rows);
   } else {
     check_pointer(operation, "x", x.data, size_of(x.type));
   }
@@ -61,11 +74,13 @@ void check_output_scale(OutputScale output, DeviceFamily family) {
 
 void check_epilogue(std::string_view operation, const MatrixView& x, const PackedLayout& layout,
                     const Epilogue& epilogue) {
-  const auto& [bias, activation, output_scale] = epilogue;
+  const auto& [bias, activation, output_scale, residual] = epilogue;
   require(!is_gated(activation) || layout.info.n % 2 == 0, operation,
           ": a gated activation needs an even N, got ", layout.info.n);
   if (output_scale) check_output_scale(*output_scale, layout.family);
-  if (bias != nullptr && x.rows > 0) check_pointer(operation, "the bias", bias, size_of(x.type));
+  if (x.rows == 0) return;
+  if (bias != nullptr) check_pointer(operation, "the bias", bias, size_of(x.type));
+  if (residual != nullptr) check_pointer(operation, "the residual", residual, size_of(x.type));
 }
 
 void check_y(std::string_view operation, const MatrixView& x, const void* y,
@@ -75,14 +90,17 @@ void check_y(std::string_view operation, const MatrixView& x, const void* y,
 
 // Checks a layer of experts, but not the data of x or y.
 void check_experts(std::string_view operation, const MatrixView& x, const ExpertsView& experts,
-                   const Epilogue& epilogue, const Context& context) {
+                   const GemmOptions& options, const Context& context) {
   const std::size_t stride = expert_stride(experts.layout);
   require(experts.bytes.size() % stride == 0, operation, ": there must be ", stride,
           " bytes for each expert, got ", experts.bytes.size(), " in all");
   check_expert_count(operation, experts.size());
   check_operands(operation, x, experts[0], context);
+  const auto& [prologue, epilogue, fast_accum] = options;
   check_epilogue(operation, x, experts.layout, epilogue);
   require(!epilogue.output_scale, operation, ": y must have x's type, got a scale for int8");
+  require(!prologue.norm && epilogue.residual == nullptr, operation,
+          ": experts take neither a norm nor a residual");
 }
 
 }  // namespace
@@ -145,15 +163,15 @@ void check_linear(const Gemm& call, const Context& context) {
   const PackedLayout& layout = call.weight.layout;
   check_operands(kOperation, call.x, call.weight, context);
   check_epilogue(kOperation, call.x, layout, call.options.epilogue);
-  check_prologue(kOperation, call.x, layout.info.scheme, call.options.prologue);
+  check_prologue(kOperation, call.x, layout, call.options.prologue);
   check_y(kOperation, call.x, call.y, call.options.epilogue);
 }
 
 void check_grouped_linear(const GroupedGemm& call, const Context& context) {
   constexpr std::string_view kOperation = "grouped_linear";
-  check_experts(kOperation, call.x, call.experts, call.options.epilogue, context);
+  check_experts(kOperation, call.x, call.experts, call.options, context);
   check_pointer(kOperation, "offsets", call.offsets, alignof(std::int32_t));
-  check_prologue(kOperation, call.x, call.experts.layout.info.scheme, call.options.prologue);
+  check_prologue(kOperation, call.x, call.experts.layout, call.options.prologue);
   check_y(kOperation, call.x, call.y, call.options.epilogue);
 }
 
@@ -161,12 +179,12 @@ void check_expert_block(const ExpertBlockCall& call, const Context& context) {
   constexpr std::string_view kOperation = "Experts";
   const ExpertsView& gate_up = call.gate_up.experts;
   const ExpertsView& down = call.down.experts;
-  check_experts(kOperation, call.x, gate_up, call.gate_up.options.epilogue, context);
+  check_experts(kOperation, call.x, gate_up, call.gate_up.options, context);
   MatrixView hidden = call.x;
   hidden.columns = output_columns(gate_up.layout, call.gate_up.options);
   require(down.layout.info.k == hidden.columns, kOperation, ": down must have K = ", hidden.columns,
           ", got ", down.layout.info.k);
-  check_experts(kOperation, hidden, down, call.down.options.epilogue, context);
+  check_experts(kOperation, hidden, down, call.down.options, context);
   require(down.size() == gate_up.size(), kOperation,
           ": gate_up and down must have as many experts, got ", gate_up.size(), " and ",
           down.size());

@@ -17,6 +17,7 @@ namespace needlefish {
 // What happens to x before the product. LinearCall describes the fields, here and below.
 struct Prologue {
   ActivationView quantized_x{};
+  std::optional<RmsNorm> norm{};
 
   [[nodiscard]] bool has_codes() const { return quantized_x.codes != nullptr; }
 };
@@ -26,6 +27,7 @@ struct Epilogue {
   const void* bias = nullptr;  // [N], or [E, N] for experts.
   Activation activation = Activation::kNone;
   std::optional<OutputScale> output_scale{};
+  const void* residual = nullptr;
 };
 
 struct GemmOptions {
@@ -50,8 +52,10 @@ struct GroupedGemm {
 };
 
 inline Gemm gemm_of(const LinearCall& call) {
-  const auto& [x, weight, bias, activation, y, quantized_x, fast_accum, output_scale] = call;
-  return {x, weight, y, {{quantized_x}, {bias, activation, output_scale}, fast_accum}};
+  const auto& [x, weight, bias, activation, y, quantized_x, fast_accum, output_scale, norm,
+               residual] = call;
+  return {
+      x, weight, y, {{quantized_x, norm}, {bias, activation, output_scale, residual}, fast_accum}};
 }
 
 inline GroupedGemm gemm_of(const GroupedCall& call) {

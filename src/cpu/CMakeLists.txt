@@ -7,6 +7,7 @@ target_sources(needlefish PRIVATE
   instruction_sets.cpp
   integer_product.cpp
   linear.cpp
+  norm.cpp
   pack.cpp
   packed_layout.cpp
   schedule.cpp

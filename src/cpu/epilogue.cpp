@@ -91,11 +91,19 @@ void apply_channel_scales(const PackedView& weight, const Sections& sections,
   }
 }
 
+void add_residual(const void* residual, FloatType type, std::int64_t first,
+                  std::span<float> values) {
+  std::array<float, kPanelChannels> terms{};
+  load_floats(residual, type, first, 1, std::span(terms).first(values.size()));
+  std::transform(values.begin(), values.end(), terms.begin(), values.begin(), std::plus());
+}
+
 void store(const Gemm& call, std::int64_t row, std::int64_t first_channel,
-           std::span<const float> values) {
-  const auto& [bias, activation, output_scale] = call.options.epilogue;
+           std::span<float> values) {
+  const auto& [bias, activation, output_scale, residual] = call.options.epilogue;
   const std::int64_t first =
       output_columns(row * call.weight.layout.info.n + first_channel, activation);
+  if (residual != nullptr) add_residual(residual, call.x.type, first, values);
   if (!output_scale) return store_floats(call.y, call.x.type, first, values);
   int nans = 0;  // With no early exit the loop vectorises.
   for (const float value : values) nans |= static_cast<int>(std::isnan(value));

@@ -1,4 +1,5 @@
-// The epilogue turns a block's accumulators into y: scales, bias, activation and rounding.
+// The epilogue turns a block's accumulators into y: scales, bias, activation, residual and
+// rounding.
 #pragma once
 
 #include <array>

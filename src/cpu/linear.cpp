@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "core/errors.h"
+#include "core/token_code.h"
 #include "cpu/backend.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/norm.h"
 #include "cpu/schedule.h"
 
 namespace needlefish::cpu {
@@ -22,8 +24,9 @@ GemmOptions options_of_expert(const GroupedGemm& call, std::int64_t expert,
                               std::int64_t first_row) {
   const WeightInfo& info = call.experts.layout.info;
   GemmOptions options = call.options;
-  auto& [quantized_x] = options.prologue;
-  auto& [bias, activation, output_scale] = options.epilogue;
+  // The checks refuse a norm, an output_scale and a residual.
+  auto& [quantized_x, norm] = options.prologue;
+  auto& [bias, activation, output_scale, residual] = options.epilogue;
   if (options.prologue.has_codes()) {
     quantized_x.codes += first_row * info.k;
     quantized_x.scales +=
@@ -37,7 +40,16 @@ GemmOptions options_of_expert(const GroupedGemm& call, std::int64_t expert,
 }  // namespace
 
 void linear(const Gemm& call, const Context& context, std::string_view instruction_set) {
-  run_together({&call, 1}, find_instruction_set(instruction_set), context);
+  Gemm own = call;
+  std::vector<std::byte> normalized;
+  // An x that will be quantised is normalised in the same pass, by TokenReader.
+  if (const auto& norm = call.options.prologue.norm;
+      norm && !quantizes_activations(call.weight.layout.info.scheme)) {
+    normalized = normalized_copy(call.x, *norm, context.parallel_for);
+    own.x = {normalized.data(), call.x.type, call.x.rows, call.x.columns, call.x.columns};
+    own.options.prologue.norm.reset();
+  }
+  run_together({&own, 1}, find_instruction_set(instruction_set), context);
 }
 
 void grouped_linear(const GroupedGemm& call, const Context& context,

@@ -12,6 +12,7 @@
 #include "core/sparsity.h"
 #include "core/token_code.h"
 #include "cpu/backend.h"
+#include "cpu/norm.h"
 #include "cpu/packed_layout.h"
 
 namespace needlefish::cpu {
@@ -67,6 +68,7 @@ void encode(std::span<const float> values, TokenCode code, float inverse, std::i
 TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue)
     : x_(x),
       given_(prologue.quantized_x),
+      norm_(prologue.norm),
       code_(token_code(weight.layout.info.scheme.activation)),
       asymmetric_(weight.layout.info.scheme.activation_zero_points),
       prunes_(weight.layout.info.scheme.sparsity == Sparsity::kActivations),
@@ -83,6 +85,7 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Pr
 Token TokenReader::read(std::int64_t row) {
   if (given_.codes != nullptr) return read_given(row);
   load_row(x_, row, values_);
+  if (norm_) normalize(values_, *norm_, x_.type);
   if (squared_relu_) {
     for (float& value : values_) value = value < 0 ? 0 : value;  // Keeps a NaN.
   }

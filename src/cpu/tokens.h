@@ -36,7 +36,7 @@ struct Token {
 // A reader of quantised rows, for one thread.
 class TokenReader {
  public:
-  // Reads the prologue's codes if it has any, and otherwise quantises x.
+  // Reads the prologue's codes if it has any, and otherwise quantises x, after any norm.
   TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue = {});
 
   // The result lasts until the next call.
@@ -49,6 +49,7 @@ class TokenReader {
 
   MatrixView x_;
   ActivationView given_;
+  std::optional<RmsNorm> norm_;
   layout::TokenCode code_;
   bool asymmetric_;
   bool prunes_;

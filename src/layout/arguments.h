@@ -37,6 +37,7 @@ struct LinearArguments {
   const int* x_zero_points;   // [m]
   const u8* x_tails;          // [record][x_tails_pitch(m)] of x_tail_bytes().
   const u16* bias;            // [expert][n]. May be null.
+  const u16* residual;        // As y.
   u16* y;
   float* y_scales;  // If y is quantised: as x_tails has them. y then has a byte for each output.
   i64 x_stride;     // In bytes.
@@ -57,8 +58,10 @@ struct LinearArguments {
   ForeignWeight foreign;  // Stands in for the records.
 };
 
-// Only a quantised x has such a kernel before it, so the others need no code for it.
-constexpr bool weights_are_ready(Operands operands, const LinearArguments& args) {
+// Only a quantised or normalised x has such a kernel before it, so the others need no code for it.
+// After a norm, the largest tiles do without: their producer has no registers to spare.
+constexpr bool weights_are_ready(Tiling tiling, Operands operands, const LinearArguments& args) {
+  if (operands.follows_norm) return !moves_registers(tiling, operands);
   return operands.token_parameters != TokenParameters::kNone && args.weights_are_ready;
 }
 
@@ -112,11 +115,22 @@ struct SourceRows {
   u16 absent = 0;   // What a column outside x reads: padding, unless the caller gave the columns.
 };
 
+struct Norm {
+  const u16* weight;  // In x's own order of columns.
+  float epsilon;
+};
+
+// The quantiser and the norm give each row a block, whose threads keep it in registers.
+inline constexpr int kMostRowThreads = 1024;
+inline constexpr int kHeldVectors = 8;  // By each thread.
+inline constexpr int kMostHeldVectors = kMostRowThreads * kHeldVectors;
+
 struct PrepareArguments {
   SourceRows rows;
   u8* prepared;
   i64 pitch;            // In bytes.
   bool through_shared;  // Needs rows of whole, aligned vectors that fit in shared memory.
+  Norm norm{};          // Only normalize() reads this.
 };
 
 // A choice is one token at one expert, and becomes a row of both layers of a block.
@@ -144,10 +158,8 @@ struct Quantizer {
   Pruning pruning = Pruning::kNone;
   bool unpacks = false;  // The codes that x is are two to a byte, the first in the low half.
   bool gathers = false;  // A block takes one choice of a token, and writes it to that choice's row.
+  bool normalizes = false;
 };
-
-inline constexpr int kMostQuantizerThreads = 1024;
-inline constexpr int kQuantizerVectors = 8;  // A thread's, which it keeps in registers.
 
 struct QuantizeArguments {
   SourceRows rows;
@@ -164,6 +176,7 @@ struct QuantizeArguments {
   int* zero_points;
   u8* metadata;  // As x_tails has them.
   Routes routes;
+  Norm norm;
 };
 
 inline constexpr int kRouterThreads = 1024;

@@ -33,10 +33,12 @@ struct Operands {
   bool fast_accum = false;
   Element y = Element::kBFloat16;  // The bias has this type too.
   Activation activation = Activation::kNone;
-  int y_alignment = 16;      // Every row of y is aligned to this many bytes: 2, 4 or 16.
-  bool x_is_pruned = false;  // The quantiser prunes x to 2:4, and can therefore compress it.
-  bool is_grouped = false;   // Each of several experts takes its own rows of x.
-  bool quantizes_y = false;  // y becomes the next layer's -ag128 codes. See can_quantize_y().
+  int y_alignment = 16;        // Every row of y is aligned to this many bytes: 2, 4 or 16.
+  bool x_is_pruned = false;    // The quantiser prunes x to 2:4, and can therefore compress it.
+  bool is_grouped = false;     // Each of several experts takes its own rows of x.
+  bool quantizes_y = false;    // y becomes the next layer's -ag128 codes. See can_quantize_y().
+  bool follows_norm = false;   // A 16-bit x comes from normalize(), which runs just before.
+  bool adds_residual = false;  // y_alignment then holds for the residual too.
 
   constexpr bool operator==(const Operands&) const = default;
 };

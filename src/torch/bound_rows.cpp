@@ -102,6 +102,16 @@ Gemm BoundRows::gemm(const Tensor& packed, const Text& layout, const OptionArgum
   const WeightInfo& info = call.weight.layout.info;
   std::tie(call.x, call.options.prologue) = prologue(info, given);
   call.options.epilogue = epilogue(call.x.type, given, "[N]", {info.n});
+  const ScalarType type = scalar_type(call.x.type);
+  const auto& [norm_weight, norm_epsilon, residual] = given.neighbours;
+  if (norm_weight) {
+    call.options.prologue.norm = {array("norm_weight", *norm_weight, type, "[K]", {info.k}),
+                                  static_cast<float>(norm_epsilon)};
+  }
+  if (residual) {
+    call.options.epilogue.residual = array("residual", *residual, type, "y's shape",
+                                           shape(output_columns(call.weight.layout, call.options)));
+  }
   return call;
 }
 

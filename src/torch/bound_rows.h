@@ -26,22 +26,30 @@ struct TokenTensors {
 inline constexpr std::string_view kTokenArguments =
     ", Tensor scales, Tensor? zero_points, ScalarType dtype, Tensor? source";
 
+// The norm before a layer and the residual after it.
+struct Neighbours {
+  OptionalTensor norm_weight;
+  double norm_epsilon = 0;
+  OptionalTensor residual;
+};
+
 // A call's options as an operator receives them. BoundRows makes GemmOptions of these.
 struct OptionArguments {
   const OptionalTensor& bias;
   const std::optional<Text>& activation;
   bool fast_accum = false;
   std::optional<TokenTensors> tokens{};
+  Neighbours neighbours{};  // Experts take none.
 };
 
 // The part of a schema that every product has for its options.
 inline constexpr std::string_view kOptionArguments =
     ", Tensor? bias, str? activation, bool fast_accum";
 
-// The end of the schema of an operator that writes into a test's own y.
+// The options in the schema of an operator that writes into a test's own y.
 inline constexpr std::string_view kTestArguments =
     ", Tensor? bias, str? activation, str? configuration, bool fast_accum=False, "
-    "Tensor? scales=None, Tensor? zero_points=None) -> ()";
+    "Tensor? scales=None, Tensor? zero_points=None";
 
 ScalarType code_type(const Scheme& scheme);
 

@@ -17,7 +17,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   library.def(
       "_possible_kernels(str scheme, int n, int k, ScalarType scale_type, bool has_group_index, "
       "ScalarType x_type, str? activation, bool fast_accum, int device, str? architecture, "
-      "bool is_experts=False) -> (str[], str[], str[])");
+      "bool is_experts=False, bool has_norm=False, bool has_residual=False) -> (str[], str[], "
+      "str[])");
   library.def("_folding_share(Tensor packed, str layout) -> float");
   library.def("_compile_into_cache(str entry, str text, str target) -> bool");
 

@@ -117,7 +117,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   define(library, "_grouped_linear_forward", grouped, ") -> Tensor");
   define(library, "grouped_linear_codes", grouped, kTokenArguments, ") -> Tensor");
   define(library, "_grouped_linear_codes_forward", grouped, kTokenArguments, ") -> Tensor");
-  define(library, "_grouped_linear_into(Tensor(a!) y, ", kOperands, kTestArguments);
+  define(library, "_grouped_linear_into(Tensor(a!) y, ", kOperands, kTestArguments, ") -> ()");
   define(library, "expert_block", kBlock);
   define(library, "_expert_block_forward", kBlock);
   library.def("_output_columns(str layout, str? activation) -> int");

@@ -40,13 +40,27 @@ Tensor linear_codes_operator(const Tensor& codes, const Tensor& packed, const Te
                     {bias, activation, fast_accum, TokenTensors{scales, zero_points, dtype}});
 }
 
+// With `scales`, x is codes, and y has that `dtype`.
+Tensor linear_fused_operator(const Tensor& x, const Tensor& packed, const Text& layout,
+                             std::int64_t n, const OptionalTensor& bias,
+                             const std::optional<Text>& activation, bool fast_accum,
+                             const OptionalTensor& norm_weight, double norm_epsilon,
+                             const OptionalTensor& residual, const OptionalTensor& scales,
+                             const OptionalTensor& zero_points, std::optional<ScalarType> dtype) {
+  OptionArguments options{bias, activation, fast_accum, {}, {norm_weight, norm_epsilon, residual}};
+  if (scales && dtype) options.tokens = {*scales, zero_points, *dtype};
+  return run_linear(x, packed, layout, n, options);
+}
+
 // Writes into the caller's y, which a test can poison and surround with guard bands.
 // With `scales`, x is codes.
 void linear_into(const Tensor& y, const Tensor& x, const Tensor& packed, const Text& layout,
                  const OptionalTensor& bias, const std::optional<Text>& activation,
                  const std::optional<Text>& configuration, bool fast_accum,
-                 const OptionalTensor& scales, const OptionalTensor& zero_points) {
-  OptionArguments options{bias, activation, fast_accum};
+                 const OptionalTensor& scales, const OptionalTensor& zero_points,
+                 const OptionalTensor& norm_weight, double norm_epsilon,
+                 const OptionalTensor& residual) {
+  OptionArguments options{bias, activation, fast_accum, {}, {norm_weight, norm_epsilon, residual}};
   if (scales) options.tokens = {*scales, zero_points, y.scalar_type()};
   BoundRows rows("linear", x);
   Gemm call = rows.gemm(packed, layout, options);
@@ -92,6 +106,7 @@ void implement(auto& library) {
   library.impl("_linear_forward", TORCH_BOX(&linear_operator));
   library.impl("linear_codes", TORCH_BOX(&linear_codes_operator));
   library.impl("_linear_codes_forward", TORCH_BOX(&linear_codes_operator));
+  library.impl("_linear_fused", TORCH_BOX(&linear_fused_operator));
   library.impl("_linear_into", TORCH_BOX(&linear_into));
   library.impl("quantize_activations", TORCH_BOX(&quantize_activations_operator));
 }
@@ -106,7 +121,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   define(library, "_linear_forward", shared, ") -> Tensor");
   define(library, "linear_codes", shared, kTokenArguments, ") -> Tensor");
   define(library, "_linear_codes_forward", shared, kTokenArguments, ") -> Tensor");
-  define(library, "_linear_into(Tensor(a!) y, ", kOperands, kTestArguments);
+  constexpr std::string_view kNeighbours =
+      ", Tensor? norm_weight=None, float norm_eps=0.0, Tensor? residual=None";
+  define(library, "_linear_fused", shared, kNeighbours,
+         ", Tensor? scales=None, Tensor? zero_points=None, ScalarType? dtype=None) -> Tensor");
+  define(library, "_linear_into(Tensor(a!) y, ", kOperands, kTestArguments, kNeighbours, ") -> ()");
   library.def(
       "quantize_activations(Tensor x, Tensor packed, str layout) -> (Tensor, Tensor, Tensor?)");
   library.def("_describe_activations(str layout) -> (bool, int, bool)");

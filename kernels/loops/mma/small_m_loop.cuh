@@ -70,7 +70,7 @@ class SmallMLoop {
     allow_next_kernel();
 
     // Fill the ring. The weights may be fetched while the previous kernel still makes x.
-    const bool early = weights_are_ready(kOperands, args);
+    const bool early = weights_are_ready(kTiling, kOperands, args);
 #pragma unroll 1
     for (int stage = 0; early && stage < min(kStages, records); ++stage) {
       weights.fetch(ring + stage * kStageBytes);

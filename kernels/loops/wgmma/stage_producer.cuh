@@ -97,7 +97,7 @@ class StageProducer {
     const auto [begin, end] = Work::records(args);
     Ring ring(shared_base());
     int early = 0;  // This many stages have their weights already.
-    if (weights_are_ready(kOperands, args)) {
+    if (weights_are_ready(kTiling, kOperands, args)) {
       Ring ahead = ring;
 #pragma unroll 1
       for (int record = begin; record < end && early < kTiling.stages; record += kSlices) {

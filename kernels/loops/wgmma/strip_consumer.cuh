@@ -114,7 +114,7 @@ class StripConsumer {
       return parameters.apply(accumulators[i], tokens.of_chunk(i));
     };
     if constexpr (kStagesOutput) {  // A staged store begins and ends with a barrier of its own.
-      store_staged<kCount>(staged, y_map, origin, position, values);
+      store_staged<kCount>(args, staged, y_map, origin, position, values);
     } else {
       if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
       store_values<kOperands, kCount>(args, origin, values);
@@ -123,12 +123,14 @@ class StripConsumer {
   }
 
   template <int kCount, class GetChunk>
-  NEEDLEFISH_DEVICE static void store_staged(const Staged& staged, const TensorMap& y_map,
-                                             OutputOrigin origin, WarpPosition position,
-                                             GetChunk chunk) {
+  NEEDLEFISH_DEVICE static void store_staged(const LinearArguments& args, const Staged& staged,
+                                             const TensorMap& y_map, OutputOrigin origin,
+                                             WarpPosition position, GetChunk chunk) {
     constexpr int kBoxChunks = kTiling.staged_tokens / kChunkTokens;
     static_assert(kCount % kBoxChunks == 0);
     const int channel = position.slab * kSlabChannels + lane_channel(lane_index());
+    const Residual<kOperands> residual(args, origin.token + lane_column(lane_index()),
+                                       origin.channel + lane_channel(lane_index()));
 #pragma unroll
     for (int first = 0; first < kCount; first += kBoxChunks) {
       staged.store(y_map, origin.token + first * kChunkTokens,
@@ -141,8 +143,9 @@ class StripConsumer {
                          const auto [even, odd] = token_of(values, j);
                          const u32 within_chunk =
                              Staged::offset_of(lane_column(lane_index()) + j, channel);
+                         const u32 added = residual.of_row((first + i) * kChunkTokens + j);
                          store_shared(box + i * kChunkTokens * Staged::kRowBytes + within_chunk,
-                                      finished_pair<kOperands>(even, odd));
+                                      finished_pair<kOperands>(even, odd, added));
                        }
                      }
                    });

@@ -87,13 +87,14 @@ class TokenConsumer {
     if constexpr (kOperands.quantizes_y) {
       store_quantized(args, tile, accumulators, tokens, warp);
     } else if (kStagesOutput && (!kOperands.is_grouped || owns_box)) {
-      store_staged(y_map, tile, accumulators, tokens, warp);
+      store_staged(args, y_map, tile, accumulators, tokens, warp);
     } else {
       store_directly(args, tile, accumulators, tokens, warp_token);
     }
   }
 
-  NEEDLEFISH_DEVICE static void store_staged(const TensorMap& y_map, const Coordinates& tile,
+  NEEDLEFISH_DEVICE static void store_staged(const LinearArguments& args, const TensorMap& y_map,
+                                             const Coordinates& tile,
                                              const TileAccumulators& accumulators, TokenPair tokens,
                                              int warp) {
     const WarpStagedOutput<kOperands, kTiling> staged(warp);
@@ -101,7 +102,7 @@ class TokenConsumer {
     for (int strip = 0; strip < kTiling.width; ++strip) {
       if (strip >= tile.width) break;
       const auto fill = [&](SharedAddress box) {
-        finish_strip(accumulators, strip, tokens, [&](int second, int slab, auto four) {
+        finish_strip(args, tile, accumulators, strip, tokens, [&](int second, int slab, auto four) {
           using Box = StagedOutput<kOperands, kTiling>;
           store_shared(box + Box::offset_of(warp_row(second), lane_channels(slab)), four);
         });
@@ -117,7 +118,7 @@ class TokenConsumer {
 #pragma unroll
     for (int strip = 0; strip < kTiling.width; ++strip) {
       if (strip >= tile.width) break;
-      finish_strip(accumulators, strip, tokens, [&](int second, int slab, auto four) {
+      finish_strip(args, tile, accumulators, strip, tokens, [&](int second, int slab, auto four) {
         const int token = warp_token + warp_row(second);
         const int origin = tile.first_band * kStripChannels;
         const int within = strip * kStripChannels + lane_channels(slab);
@@ -137,7 +138,7 @@ class TokenConsumer {
     QuantizedOutput<kOperands.y> output;
 #pragma unroll
     for (int strip = 0; strip < kTiling.width; ++strip) {
-      finish_strip(accumulators, strip, tokens, [&](int second, int slab, u32 two) {
+      finish_strip(args, tile, accumulators, strip, tokens, [&](int second, int slab, u32 two) {
         output.values[second][strip * kStripSlabs + slab] = {two};
       });
     }
@@ -166,8 +167,11 @@ class TokenConsumer {
 
   // The callback is store(first or second token, slab, the outputs of the lane's four channels).
   template <class Store>
-  NEEDLEFISH_DEVICE static void finish_strip(const TileAccumulators& accumulators, int strip,
+  NEEDLEFISH_DEVICE static void finish_strip(const LinearArguments& args, const Coordinates& tile,
+                                             const TileAccumulators& accumulators, int strip,
                                              TokenPair tokens, Store store) {
+    const int token = tile.token + threadIdx.x / kLanes * kWarpTokens + warp_row(0);
+    const int origin = (tile.first_band + strip) * kStripChannels;
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab) {
       const int channel = lane_channels(slab);
@@ -176,8 +180,9 @@ class TokenConsumer {
         Parameters parameters;
         parameters.read(channel_table(strip * kStripChannels + channel + 2 * pair));
         const Chunk values = parameters.apply({even.x, even.y, odd.x, odd.y}, tokens);
-        return {finished_pair<kOperands>(values.x, values.z),
-                finished_pair<kOperands>(values.y, values.w)};
+        const Residual<kOperands> residual(args, token, origin + channel + 2 * pair);
+        return {finished_pair<kOperands>(values.x, values.z, residual.of_row(0)),
+                finished_pair<kOperands>(values.y, values.w, residual.of_row(8))};
       };
       const auto joined = [](u32 first, u32 second) {
         if constexpr (is_gated(kOperands)) {

@@ -13,7 +13,8 @@ from needlefish._bench.rivals import Entry, Rivals
 from needlefish._bench.shapes import Models, Shape
 from needlefish._bench.variant import Variant
 from needlefish._core.activations import QuantizedActivations
-from needlefish._core.packed_weight import linear, pack, quantize_activations
+from needlefish._core.linear import linear, quantize_activations
+from needlefish._core.packed_weight import pack
 from needlefish._core.quantized_weight import UNQUANTIZED
 from needlefish._core.scheme import Scheme
 

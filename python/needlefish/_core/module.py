@@ -6,8 +6,9 @@ import torch
 
 from needlefish._core.activations import QuantizedActivations
 from needlefish._core.checks import require_type
+from needlefish._core.linear import linear
 from needlefish._core.packed_module import PackedModule
-from needlefish._core.packed_weight import PackedWeight, as_parameter, linear
+from needlefish._core.packed_weight import PackedWeight, as_parameter
 
 
 class Linear(PackedModule):
@@ -35,11 +36,27 @@ class Linear(PackedModule):
         self.out_features, self.in_features = weight.shape
         self.fast_accum = fast_accum
 
-    def forward(self, input: torch.Tensor | QuantizedActivations) -> torch.Tensor:
+    def forward(
+        self,
+        input: torch.Tensor | QuantizedActivations,
+        *,
+        norm_weight: torch.Tensor | None = None,
+        norm_eps: float = 1e-6,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The keyword arguments are those of `linear`."""
         # Module.__getattr__ would take a tenth of the call. A parametrised bias still needs it.
         parameters: dict[str, Any] = self._parameters
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        return linear(input, parameters["weight"], bias, fast_accum=self.fast_accum)
+        return linear(
+            input,
+            parameters["weight"],
+            bias,
+            fast_accum=self.fast_accum,
+            norm_weight=norm_weight,
+            norm_eps=norm_eps,
+            residual=residual,
+        )
 
     def extra_repr(self) -> str:
         return (

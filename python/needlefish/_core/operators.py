@@ -3,6 +3,7 @@
 `linear` and `_linear_forward` are one C++ function. Only the first has a gradient, because a Python
 autograd kernel runs on every call, needed or not, and would take a large part of a call's time.
 `linear_codes` is another such pair, whose x is codes and whose further arguments describe them.
+`_linear_fused` also takes a norm and a residual. It has no gradient, and is never exported.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,7 @@ linear: Callable[..., torch.Tensor] = ops.linear.default
 linear_forward: Callable[..., torch.Tensor] = ops._linear_forward.default
 linear_codes: Callable[..., torch.Tensor] = ops.linear_codes.default
 linear_codes_forward: Callable[..., torch.Tensor] = ops._linear_codes_forward.default
+linear_fused: Callable[..., torch.Tensor] = ops._linear_fused.default
 edge_linear: Callable[..., torch.Tensor] = ops.edge_linear.default
 quantize_activations: Callable[..., _Tokens] = ops.quantize_activations.default
 
@@ -57,7 +59,8 @@ def may_need_grad(*tensors: torch.Tensor | None) -> bool:
     """Whether to call the first of a pair. An exported program may later meet any input."""
     if forward_ad._current_level >= 0:
         refuse_tangents(*tensors)
-    return torch.compiler.is_exporting() or (
+    # Under torch.compile, PyTorch 2.11 takes is_exporting() to be true. Its flag is right.
+    return torch.compiler._is_exporting_flag or (
         torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     )
 
@@ -91,6 +94,23 @@ def _fake_linear(
 ) -> torch.Tensor:
     require_device("linear", x, weight=packed, bias=bias, scales=scales, zero_points=zero_points)
     return x.new_empty((*x.shape[:-1], output_columns("linear", n, activation)), dtype=dtype)
+
+
+def _fake_linear_fused(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    layout: str,
+    n: int,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 0.0,
+    residual: torch.Tensor | None = None,
+    *tokens: Any,
+) -> torch.Tensor:
+    require_device("linear", x, norm_weight=norm_weight, residual=residual)
+    return _fake_linear(x, packed, layout, n, bias, activation, fast_accum, *tokens)
 
 
 def _fake_quantize_activations(x: torch.Tensor, packed: torch.Tensor, layout: str) -> _Tokens:
@@ -220,6 +240,7 @@ for _operator, _x_index in ((linear, 0), (linear_codes, 10)):
     torch.library.register_autograd(
         _operator, partial(_backward, _x_index), setup_context=_save_for_backward, lib=_library
     )
+torch.library.register_fake(ops._linear_fused.default, _fake_linear_fused, lib=_library)
 torch.library.register_fake(ops.edge_linear.default, _fake_edge_linear, lib=_library)
 torch.library.register_autograd(ops.edge_linear.default, _refuse_backward, lib=_library)
 torch.library.register_fake(

@@ -1,17 +1,14 @@
-"""A weight laid out for one device, and the product with it."""
+"""A weight laid out for one device."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
-from torch.compiler import is_exporting
 
 from needlefish._core import blas, operators, portable
-from needlefish._core.activations import QuantizedActivations
 from needlefish._core.captures import newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
@@ -20,6 +17,9 @@ from needlefish._core.scheme import Scheme
 from needlefish._core.slicing import require_alike
 
 aten = torch.ops.aten
+
+# The functions of PyTorch that accept a PackedWeight. The module that implements one adds it here.
+TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {}
 
 
 class PackedWeight(Tensor):
@@ -134,8 +134,8 @@ class PackedWeight(Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func is torch.nn.functional.linear:
-            return _functional_linear(*args, **(kwargs or {}))
+        if func in TORCH_FUNCTIONS:
+            return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -228,95 +228,6 @@ def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
     return iter([weight.unpack()])
 
 
-def linear(
-    x: Tensor | QuantizedActivations,
-    weight: PackedWeight,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    *,
-    fast_accum: bool = False,
-) -> Tensor:
-    """Returns `activation(x Wᵀ + bias)` as [..., N], in x's type.
-
-    "swiglu" is `silu(gate) * up`. "geglu" and "geglu_tanh" are `gelu(gate) * up`, in the erf and
-    the tanh form. "swiglu_clamped" is gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with the
-    gate at most 7 and up within ±7.
-
-    The CPU uses PyTorch's threads. A GPU uses the current stream and PyTorch's allocator. Sparse
-    and nested tensors raise `NotImplementedError`.
-
-    Args:
-        x: [..., K] with any strides: float16, bfloat16, or on the CPU float32. The weight's
-            scheme says whether it is quantised first, unless it comes quantised.
-        weight: On x's device.
-        bias: [N], of x's type.
-        activation: "relu", "silu" or "gelu" (the erf form). Or a gated one that gives
-            [..., N / 2], from the gate in even rows of the weight and up in odd ones: "swiglu",
-            "geglu", "geglu_tanh" or "swiglu_clamped". "none" is the same as None.
-        fast_accum: With 8-bit activations on a GPU, gives up precision for speed. Long FP8 sums
-            stay in the tensor cores, and the group scales of any int4 weight may be folded.
-    """
-    # At small M this function takes longer than the kernel, so the checks make no Python call.
-    if not (
-        isinstance(x, Tensor)
-        and isinstance(weight, PackedWeight)
-        and (bias is None or isinstance(bias, Tensor))
-        and (activation is None or isinstance(activation, str))
-        and (fast_accum is False or fast_accum is True)
-    ):
-        if not isinstance(x, QuantizedActivations):
-            require_type("linear", "x", x, Tensor)
-        require_type("linear", "weight", weight, PackedWeight)
-        if bias is not None:
-            require_type("linear", "bias", bias, Tensor)
-        if activation is not None:
-            require_type("linear", "activation", activation, str)
-        require_type("linear", "fast_accum", fast_accum, bool)
-        assert isinstance(x, QuantizedActivations)
-        return _linear_codes(x, weight, bias, activation, fast_accum)
-    if weight._layout in blas.TYPES:
-        return blas.linear(x, weight._bytes, weight._layout, weight._n, bias, activation)
-    # These lines repeat `may_need_grad`, to spare the call.
-    if forward_ad._current_level >= 0:
-        operators.refuse_tangents(x, bias)
-    needs_grad = is_grad_enabled() and (
-        x.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    operator = operators.linear if needs_grad or is_exporting() else operators.linear_forward
-    return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
-
-
-def quantize_activations(x: Tensor, weight: PackedWeight) -> QuantizedActivations:
-    """Quantises x as `linear(x, weight)` would, so that several layers can share the work.
-
-    Any layer with the same K, activation type and activation options takes the result in place of
-    x. On a GPU, the scales of "-ag128" are column-major: call `.contiguous()` if you need rows.
-
-    A code is `round(x * (1 / scale)) + zero_point`, clamped to the range of the codes. Each step is
-    in float32, with ties to even, and every device makes the same bits. A dynamic scale is the
-    largest magnitude over the highest code. With "-azp" it is the token's range, zero included,
-    over the range of the codes. A scale is at least 2⁻¹²⁶, so a token of zeros gives the bias.
-
-    With "-a2of4" the codes include their zeros. A tie goes to the first of a pair of columns, and
-    then to one column from each pair. With "-relu2", relu(x)² is rounded to x's type, and the two
-    survivors are chosen from relu(x). A layer refuses codes that differ from it on "-relu2".
-    """
-    require_type("quantize_activations", "x", x, Tensor)
-    require_type("quantize_activations", "weight", weight, PackedWeight)
-    _refuse_rows("quantize_activations", weight)
-    if forward_ad._current_level >= 0:
-        operators.refuse_tangents(x)
-    device_type = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        x = operators.autocast(x, torch.get_autocast_dtype(device_type))
-    source = None
-    if (is_grad_enabled() and x.requires_grad) or is_exporting():
-        source, x = x, x.detach()
-    tokens = operators.quantize_activations(x, weight._bytes, weight._layout)
-    is_squared = weight._has_squared_relu
-    return QuantizedActivations(*tokens, x.dtype, _source=source, _is_squared=is_squared)
-
-
 def as_parameter(weight: PackedWeight) -> PackedWeight:
     if isinstance(weight, torch.nn.Parameter):
         return weight
@@ -332,31 +243,6 @@ def _pack_experts(experts: Sequence[QuantizedWeight], family: str) -> tuple[Tens
     for row, expert in zip(packed, experts, strict=True):
         ops._pack_expert(*expert._operands(), row, layout)
     return packed, layout
-
-
-def _linear_codes(
-    x: QuantizedActivations,
-    weight: PackedWeight,
-    bias: Tensor | None,
-    activation: str | None,
-    fast_accum: bool,
-) -> Tensor:
-    _refuse_rows("linear", weight)
-    needs_grad = operators.may_need_grad(x._source, bias, x.scales, x.codes)
-    operator = operators.linear_codes if needs_grad else operators.linear_codes_forward
-    shared = (x.codes, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
-    return operator(*shared, *x._operands("linear", weight.scheme, weight._has_squared_relu))
-
-
-def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
-    return linear(input, weight, bias)
-
-
-def _refuse_rows(operation: str, weight: PackedWeight) -> None:
-    if weight._layout in blas.TYPES:  # The operators would fail sooner, at reading the layout.
-        raise ValueError(
-            f"{operation}: the weight's scheme must have quantised activations, got {UNQUANTIZED}"
-        )
 
 
 def _wrap(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from needlefish._core import portable
+from needlefish._core.linear import linear
 from needlefish._core.module import Linear
-from needlefish._core.packed_weight import as_parameter, linear, pack
+from needlefish._core.packed_weight import as_parameter, pack
 from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.slicing import concatenate, interleave
 from needlefish._fusion._read_only import ReadOnlyCopy

@@ -13,7 +13,8 @@ import needlefish
 from needlefish._bench import machine
 from needlefish._bench.reference import Reference
 from needlefish._core.library import ops
-from needlefish._core.packed_weight import linear, pack, quantize_activations
+from needlefish._core.linear import linear, quantize_activations
+from needlefish._core.packed_weight import pack
 from needlefish._core.quantized_weight import quantize
 from needlefish._core.scheme import Scheme
 from needlefish.cli import _options

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from needlefish._core.activations import QuantizedActivations
-from needlefish._core.packed_weight import linear, pack
+from needlefish._core.linear import linear
+from needlefish._core.packed_weight import pack
 from needlefish._core.quantized_weight import QuantizedWeight
 
 

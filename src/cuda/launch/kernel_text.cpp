@@ -128,7 +128,7 @@ KernelSource quantize_source(const layout::Quantizer& quantizer, const Architect
       "#include \"kernels/prologue/quantize.cuh\"\n"
       "using namespace needlefish::kernels;\n",
       constant(quantizer),
-      "extern \"C\" __global__ void __launch_bounds__(kMostQuantizerThreads)\n"
+      "extern \"C\" __global__ void __launch_bounds__(kMostRowThreads)\n"
       "needlefish_quantize(const __grid_constant__ QuantizeArguments args) {\n"
       "  RowQuantizer<kQuantizer>::run(args);\n"
       "}\n"), compiler_target(architecture)};
@@ -142,6 +142,19 @@ KernelSource prepare_source(const Architecture& architecture) {
           "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
           "needlefish_prepare(const __grid_constant__ PrepareArguments args) { prepare(args); }\n",
           compiler_target(architecture)};
+}
+
+KernelSource normalize_source(layout::Element x, bool is_regular,
+                              const Architecture& architecture) {
+  // clang-format off
+  return {"needlefish_normalize", concatenate(
+      "#include \"kernels/prologue/norm.cuh\"\n"
+      "using namespace needlefish::kernels;\n"
+      "extern \"C\" __global__ void __launch_bounds__(kMostRowThreads)\n"
+      "needlefish_normalize(const __grid_constant__ PrepareArguments args) {\n"
+      "  normalize<", expression("Element", x), ", ", expression("bool", is_regular), ">(args);\n"
+      "}\n"), compiler_target(architecture)};
+  // clang-format on
 }
 
 KernelSource route_source(const Architecture& architecture) {

@@ -1,5 +1,7 @@
 #include "cuda/launch/product.h"
 
+#include <algorithm>
+
 #include "core/errors.h"
 #include "core/scales.h"
 #include "core/token_code.h"
@@ -46,7 +48,8 @@ layout::Quantizer quantizer_of(const Gemm& call, const Sections& sections) {
           .is_static = scheme.static_activations && !is_given,
           .widens = x_bytes(sections.format.code) == 2,
           .squared_relu = scheme.squared_relu,
-          .pruning = sections.prunes_x ? layout::Pruning::kZeroes : layout::Pruning::kNone};
+          .pruning = sections.prunes_x ? layout::Pruning::kZeroes : layout::Pruning::kNone,
+          .normalizes = call.options.prologue.norm.has_value()};
 }
 
 template <class T>
@@ -77,8 +80,9 @@ int alignment_of_rows(const void* y, std::int64_t columns) {
 
 Product product_of(const Gemm& call) {
   const auto& [prologue, epilogue, fast_accum] = call.options;
-  const auto& [quantized_x] = prologue;
-  const auto& [bias, activation, output_scale] = epilogue;  // The checks refuse an output_scale.
+  const auto& [quantized_x, norm] = prologue;
+  // The checks refuse an output_scale.
+  const auto& [bias, activation, output_scale, residual] = epilogue;
   const PackedView& weight = call.weight;
   const Sections sections(weight.layout);
   const std::int64_t n = weight.layout.info.n;
@@ -92,6 +96,7 @@ Product product_of(const Gemm& call) {
                     .channel_scales = section<float>(weight, sections.channel_scales),
                     .channel_extras = section<layout::u32>(weight, sections.channel_extras),
                     .bias = static_cast<const layout::u16*>(bias),
+                    .residual = static_cast<const layout::u16*>(residual),
                     .y = static_cast<layout::u16*>(call.y),
                     .m = static_cast<int>(x.rows),
                     .n = static_cast<int>(n),
@@ -102,7 +107,14 @@ Product product_of(const Gemm& call) {
       .quantizer = quantizer_of(call, sections),
       .static_scale = section<layout::TokenScale>(weight, sections.static_scale)};
   product.operands.activation = kernel_activation(activation);
-  product.operands.y_alignment = alignment_of_rows(call.y, output_columns(n, activation));
+  const std::int64_t columns = output_columns(n, activation);
+  product.operands.y_alignment =
+      std::min(alignment_of_rows(call.y, columns), alignment_of_rows(residual, columns));
+  product.operands.adds_residual = residual != nullptr;
+  if (norm) {
+    product.norm = {static_cast<const layout::u16*>(norm->weight), norm->epsilon};
+    product.operands.follows_norm = product.operands.token_parameters == TokenParameters::kNone;
+  }
   // Nothing says that the caller's own codes are 2:4.
   if (prologue.has_codes()) product.operands.x_is_pruned = false;
   if (sections.has_traits()) {

@@ -11,6 +11,7 @@ struct Product {
   layout::Operands operands;
   layout::LinearArguments arguments;  // The launch adds x, which may yet be copied, and the plan.
   layout::SourceRows rows;            // The rows of x, or of its codes if the caller gave those.
+  layout::Norm norm{};
   // The other fields are for a quantised x.
   ActivationView given{};
   layout::Quantizer quantizer{};  // The launch adds what depends on the plan and on addresses.

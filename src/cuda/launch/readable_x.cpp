@@ -17,8 +17,7 @@ using layout::kPrepareVector;
 using layout::round_up;
 using layout::TokenParameters;
 
-static_assert(kMaxQuantizedInputs <= std::int64_t{layout::kMostQuantizerThreads} *
-                                         layout::kQuantizerVectors * kPrepareVector);
+static_assert(kMaxQuantizedInputs <= std::int64_t{layout::kMostHeldVectors} * kPrepareVector);
 
 std::int64_t scales_bytes(const Product& product) {
   const bool has_groups = product.operands.token_parameters == TokenParameters::kScaleForEachRecord;
@@ -70,32 +69,56 @@ void launch_prepare(const layout::SourceRows& rows, std::byte* prepared, std::in
 }
 
 // A few rows are done soonest by many threads, and many rows by threads that hold all they can.
-int quantizer_threads(const layout::SourceRows& rows) {
+int row_threads(const layout::SourceRows& rows) {
   constexpr int kMostSpreadThreads = 256;
   constexpr int kMostSpreadRows = 1024;
-  const int fewest = ceil_div(rows.vectors, layout::kQuantizerVectors);
+  const int fewest = ceil_div(rows.vectors, layout::kHeldVectors);
   const int spread = rows.m <= kMostSpreadRows ? std::min(rows.vectors, kMostSpreadThreads) : 0;
   return round_up(std::max(fewest, spread), layout::kLanes);
+}
+
+// Whether x and any norm can be read as whole, aligned vectors, in their own order.
+bool has_regular_rows(const layout::SourceRows& rows, int element_bytes, layout::Norm norm) {
+  return rows.source_column == nullptr &&
+         has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
+         rows_are_aligned(norm.weight, 0, 16);
+}
+
+void launch_normalize(const Product& product, std::byte* normalized, std::int64_t pitch,
+                      const Architecture& architecture, const Context& context) {
+  const layout::SourceRows& rows = product.rows;
+  const layout::Element x = product.operands.x;
+  const bool is_regular = has_regular_rows(rows, bytes_of(x), product.norm);
+  auto key = std::tuple(context.device, x, is_regular);
+  static KernelTable<decltype(key)> kernels;
+  CUkernel kernel = kernels.find_or_load(
+      key, [&] { return load_kernel(normalize_source(x, is_regular, architecture), 0); });
+  layout::PrepareArguments arguments{.rows = rows,
+                                     .prepared = reinterpret_cast<layout::u8*>(normalized),
+                                     .pitch = pitch,
+                                     .norm = product.norm};
+  std::array<void*, 1> parameters{&arguments};
+  launch(kernel, {rows.m, row_threads(rows)}, parameters.data(), architecture, context);
 }
 
 void launch_quantizer(layout::QuantizeArguments arguments, const Product& product,
                       const Architecture& architecture, const Context& context) {
   const layout::SourceRows& rows = arguments.rows;
   const int element_bytes = product.given.codes != nullptr ? 1 : 2;
-  const bool is_regular = rows.source_column == nullptr &&
-                          has_whole_loads(rows, element_bytes, kPrepareVector * element_bytes) &&
+  const bool is_regular = has_regular_rows(rows, element_bytes, product.norm) &&
                           rows_are_aligned(arguments.codes, arguments.pitch, kPrepareVector);
   const layout::Quantizer quantizer =
       quantizer_of(product, is_regular, /*compresses=*/arguments.metadata != nullptr);
   arguments.static_scale = product.static_scale;
   arguments.routes = product.routes;
+  arguments.norm = product.norm;
 
   auto key = std::tuple(context.device, key_of(quantizer));
   static KernelTable<decltype(key)> kernels;
   CUkernel kernel = kernels.find_or_load(
       key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });
   std::array<void*, 1> parameters{&arguments};
-  launch(kernel, {rows.m, quantizer_threads(rows)}, parameters.data(), architecture, context);
+  launch(kernel, {rows.m, row_threads(rows)}, parameters.data(), architecture, context);
 }
 
 }  // namespace
@@ -118,10 +141,11 @@ ReadableX::ReadableX(const Product& product, bool compresses)
   const TokenParameters parameters = product.operands.token_parameters;
   const int element_bytes = bytes_of(product.operands.x);
   const std::int64_t row_bytes = round_up<std::int64_t>(columns, kPrepareVector) * element_bytes;
-  const bool has_its_type = parameters == TokenParameters::kNone ||
-                            (product.given.codes != nullptr && element_bytes == 1 &&
-                             !product.quantizer.unpacks && has_readable_scales(product));
-  if (has_its_type && rows.source_column == nullptr && has_whole_loads(rows, element_bytes, 16) &&
+  const bool has_its_values =
+      (parameters == TokenParameters::kNone && !product.operands.follows_norm) ||
+      (product.given.codes != nullptr && element_bytes == 1 && !product.quantizer.unpacks &&
+       has_readable_scales(product));
+  if (has_its_values && rows.source_column == nullptr && has_whole_loads(rows, element_bytes, 16) &&
       (rows.m == 1 || rows.row_stride >= rows.k)) {
     data = rows.x;
     pitch = rows.m == 1 ? pitch_for(row_bytes) : rows.row_stride * element_bytes;
@@ -147,6 +171,10 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
                      const Context& context) {
   const layout::SourceRows& rows = product.rows;
   data = scratch;
+  if (product.operands.follows_norm) {
+    launch_normalize(product, scratch, pitch, architecture, context);
+    return;
+  }
   if (product.operands.token_parameters == TokenParameters::kNone) {
     launch_prepare(rows, scratch, pitch, architecture, context);
     return;
@@ -175,6 +203,10 @@ void ReadableX::make(const Product& product, std::byte* scratch, const Architect
 
 std::vector<KernelSource> ReadableX::possible_kernels(const Product& product, bool compresses,
                                                       const Architecture& architecture) {
+  if (product.operands.follows_norm) {
+    return {normalize_source(product.operands.x, /*is_regular=*/true, architecture),
+            normalize_source(product.operands.x, /*is_regular=*/false, architecture)};
+  }
   if (product.operands.token_parameters == TokenParameters::kNone)
     return {prepare_source(architecture)};
   return {quantize_source(quantizer_of(product, /*is_regular=*/true, compresses), architecture),

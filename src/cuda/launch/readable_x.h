@@ -1,6 +1,6 @@
 // The prologue's result, which is x as the main loops need it: aligned rows, in the packed order of
-// columns, and quantised if the scheme says so. The caller's own x is used if it suits. Otherwise a
-// kernel makes a copy in scratch memory.
+// columns, normalised and quantised as the call says. The caller's own x is used if it suits.
+// Otherwise a kernel makes a copy in scratch memory.
 #pragma once
 
 #include <cstddef>

@@ -66,13 +66,16 @@ using Texts = std::vector<std::string>;
 std::tuple<Texts, Texts, Texts> possible_kernels(
     const Text& scheme, std::int64_t n, std::int64_t k, ScalarType scale_type, bool has_group_index,
     ScalarType x_type, const std::optional<Text>& activation, bool fast_accum, std::int64_t device,
-    const std::optional<Text>& architecture, bool is_experts) {
+    const std::optional<Text>& architecture, bool is_experts, bool has_norm, bool has_residual) {
   require(x_type == ScalarType::Half || x_type == ScalarType::BFloat16,
           "warm: x must be float16 or bfloat16, got ", TypeName{x_type});
   const WeightInfo info =
       info_of("warm", scheme, n, k, scale_type, has_group_index, /*has_channel_scales=*/false);
   GemmOptions options{.fast_accum = fast_accum};
   if (activation) options.epilogue.activation = parse_activation("warm", *activation);
+  if (has_norm) options.prologue.norm.emplace();
+  alignas(16) static constexpr std::byte kUnread{};  // Only its alignment matters.
+  if (has_residual) options.epilogue.residual = &kUnread;
 
   std::tuple<Texts, Texts, Texts> fields;
   auto& [entries, texts, targets] = fields;

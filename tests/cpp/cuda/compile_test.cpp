@@ -209,7 +209,10 @@ void add_sample(std::span<const Operands> all, const Architecture& architecture,
       operands.y = random() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
       if (operands.token_parameters == TokenParameters::kNone) operands.x = operands.y;
       operands.activation = static_cast<layout::Activation>(random() % 8);
-      operands.is_grouped = random() % 4 == 0;
+      const auto role = random() % 4;
+      operands.is_grouped = role == 0;
+      operands.adds_residual = role == 1;
+      operands.follows_norm = role == 2 && operands.token_parameters == TokenParameters::kNone;
     }
     operands.y_alignment = std::array{16, 16, 4, 2}.at(random() % 4);
     const auto tilings = tilings_for(operands, architecture);
@@ -232,6 +235,11 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
   for (const layout::Quantizer& quantizer : std::initializer_list<layout::Quantizer>{
            {},
            {.source = Element::kNone, .unpacks = true},
+           {.normalizes = true},
+           {.code = TokenCode::kFp8,
+            .parameters = TokenParameters::kScaleForEachRecord,
+            .is_regular = false,
+            .normalizes = true},
            {.code = TokenCode::kFp8, .squared_relu = true, .pruning = layout::Pruning::kCompresses},
            {.code = TokenCode::kFp8, .pruning = layout::Pruning::kZeroes},
            {.code = TokenCode::kFp8, .parameters = TokenParameters::kScaleForEachRecord},
@@ -251,7 +259,9 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
   }
   sources.insert(
       sources.end(),
-      {route_source(architecture), gather_source(/*is_regular=*/true, architecture),
+      {normalize_source(Element::kBFloat16, /*is_regular=*/true, architecture),
+       normalize_source(Element::kFloat16, /*is_regular=*/false, architecture),
+       route_source(architecture), gather_source(/*is_regular=*/true, architecture),
        gather_source(/*is_regular=*/false, architecture), combine_source({}, architecture),
        combine_source({.y_alignment = 2}, architecture)});
 }
@@ -296,6 +306,9 @@ std::vector<KernelSource> sources_to_compile() {
   first_layer.is_grouped = first_layer.quantizes_y = true;
   add_those(first_layer, hopper, sources,
             [&](const auto& tiling) { return can_quantize_y(tiling, first_layer); });
+  Operands last_layer = quantized[kUsualQuantized - 1];
+  last_layer.adds_residual = true;
+  add_those(last_layer, hopper, sources, [](const auto& tiling) { return tiling.swaps; });
   add_those(sparse[kUsualSparse], hopper, sources, [](const auto& tiling) { return tiling.swaps; });
   add_those({.format = usual.format, .activation = layout::Activation::kSwiglu}, hopper, sources,
             [](const auto& tiling) { return tiling.loop == layout::MainLoop::kSmallM; });

@@ -97,6 +97,7 @@ class Problem:
     exact: bool = False
     prequantized: bool = False
     fast_accum: bool = False
+    residual: torch.Tensor | None = None
 
     @cached_property
     def weight(self):
@@ -132,6 +133,7 @@ class Problem:
                 fast_accum=self.fast_accum,
                 folds=folds,
                 floats=floats,
+                residual=self.residual,
             )
         return self._answers[folds, floats]
 
@@ -153,7 +155,12 @@ class Problem:
 
     def linear(self):
         return nf.linear(
-            self.operand, self.weight, self.bias, self.activation, fast_accum=self.fast_accum
+            self.operand,
+            self.weight,
+            self.bias,
+            self.activation,
+            fast_accum=self.fast_accum,
+            residual=self.residual,
         )
 
     def run(self, configuration=None):
@@ -164,17 +171,25 @@ class Problem:
             x, *tokens = x.codes, x.scales, x.zero_points
         options = (self.bias, self.activation, configuration, self.fast_accum)
         operands = (x, self.weight._bytes, self.weight._layout, *options, *tokens)
-        return run_guarded(lambda y: ops._linear_into(y, *operands), self.x, shape)
+        return run_guarded(
+            lambda y: ops._linear_into(y, *operands, residual=self.residual), self.x, shape
+        )
 
     @property
     def kernel_key(self):
         """Problems that agree on it share their kernels."""
-        return self.weight._layout, self.x.dtype, self.activation, self.fast_accum
+        return (
+            self.weight._layout,
+            self.x.dtype,
+            self.activation,
+            self.fast_accum,
+            self.residual is None,
+        )
 
     def compile(self, configuration):
-        if self.activation is None:
+        if self.activation is None and self.residual is None:
             ops._precompile(self.weight._layout, self.x.dtype, configuration, 0, self.fast_accum)
-        else:  # Only a call names an activation.
+        else:  # Only a call names an activation or a residual.
             self.run(configuration)
 
     def check(self, configuration=None):

@@ -380,7 +380,16 @@ def device_for_product(x, n):
 
 
 def expect(
-    x, q, bias=None, activation=None, exact=False, *, fast_accum=False, folds=False, floats=False
+    x,
+    q,
+    bias=None,
+    activation=None,
+    exact=False,
+    *,
+    fast_accum=False,
+    folds=False,
+    floats=False,
+    residual=None,
 ):
     """What linear must return. With `exact`, the caller promises that nothing rounds but y.
 
@@ -413,6 +422,10 @@ def expect(
         error += token_rounding(x64, q) @ w64.abs().T
 
     sums = products + bias64
+    if residual is not None:
+        total = activated(activation, sums) + residual.detach().to(device).double()
+        error = activated_error(activation, sums, error)
+        return rounded(total, error + SINGLE * (total.abs() + error), x.dtype).to(like.device)
     if exact and not floats and activation in (None, "relu"):
         # The two ends round alike, unless folding left the sum next to a tie.
         low, high = (

@@ -1,0 +1,19 @@
+// RMSNorm of the rows of x, before the product.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "core/gemm.h"
+
+namespace needlefish::cpu {
+
+// Normalises one row in place, and rounds it to `type`, which the norm's weight has too.
+void normalize(std::span<float> row, const RmsNorm& norm, FloatType type);
+
+// Returns the contiguous, normalised rows of x, in x's type.
+std::vector<std::byte> normalized_copy(const MatrixView& x, const RmsNorm& norm,
+                                       const ParallelFor& threads);
+
+}  // namespace needlefish::cpu
