@@ -41,7 +41,7 @@ test-python: build-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 
 # The tests that use Transformers. They run with both ends of the versions that it may have.
-MODEL_TESTS := $(addprefix tests/python/,files formats models fusion loading saving \
+MODEL_TESTS := $(addprefix tests/python/,files formats models fusion decoding loading saving \
 	cli/test_cli_models.py)
 OLDEST := $(abspath $(VENV))/oldest-transformers
 

@@ -1,164 +1,146 @@
-"""Times decoding at batch 1 and prefill through Transformers, quantised and fused against bfloat16.
+"""Times `model.generate` at batch 1, quantised and in bfloat16, with and without `nf.optimize`.
 
-Run it as `python benchmarks/decode.py`. Weights are random, so nothing is downloaded. Both models
-are compiled whole, with a static cache and, on a GPU, CUDA graphs. They take turns.
+Run it as `python benchmarks/decode.py`. Weights are random, so nothing is downloaded. The models
+take turns. A rate counts the tokens after the first, and the prompt's time is given apart.
 """
 
 import copy
 import statistics
 import time
-from collections.abc import Callable
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Any
 
 import torch
 import typer
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import needlefish as nf
 from needlefish._bench.machine import device_name
-from needlefish.cli._options import choose_device
+from needlefish.cli._options import choose_device, choose_type
+
+
+def llama(
+    vocabulary: int, width: int, inner: int, blocks: int, heads: int, kv_heads: int, tied: bool
+) -> LlamaConfig:
+    return LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=blocks,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        tie_word_embeddings=tied,
+        max_position_embeddings=8192,
+        eos_token_id=None,
+    )
+
 
 SHAPES = {
-    "llama-3-8b": LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    ),
-    "tiny": LlamaConfig(
-        vocab_size=512,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=8192,
-    ),
+    "llama-3-8b": llama(128256, 4096, 14336, 32, 32, 8, tied=False),
+    "llama-3.2-1b": llama(128256, 2048, 8192, 16, 32, 8, tied=True),
+    "smollm2-135m": llama(49152, 576, 1536, 30, 9, 3, tied=True),
 }
 Shape = Enum("Shape", {name: name for name in SHAPES}, type=str)
-DTYPE = torch.bfloat16
-WARM_UP_TURNS = 3  # One each to compile, to warm and to record a CUDA graph.
+WAYS = {
+    "plain": lambda model: model,
+    "optimize": nf.optimize,
+    "compile": partial(nf.optimize, compile=True),
+}
+Way = Enum("Way", {name: name for name in WAYS}, type=str)
+FLOAT = "bfloat16"
 
 
-def make_models(config: LlamaConfig, scheme: str, device: torch.device) -> dict[str, Any]:
-    """They hold the same values. Quantising and fusing are slow, so blocks are copies."""
-
-    @cache
-    def weights_of(n: int, k: int) -> tuple[torch.Tensor, nf.PackedWeight]:
-        quantized = nf.quantize(torch.randn(n, k, device=device, dtype=DTYPE) / k**0.5, scheme)
-        return quantized.dequantize(DTYPE).to(device), nf.pack(quantized, device, DTYPE)
-
-    models = {}
-    for name in ("bfloat16", scheme):
-        torch.manual_seed(0)
-        with device:
-            models[name] = model = AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
-        blocks = model.model.layers
-        for path, layer in list(blocks[0].named_modules()):
-            if isinstance(layer, nn.Linear):
-                dense, packed = weights_of(*layer.weight.shape)
-                if name == scheme:
-                    blocks[0].set_submodule(path, nf.Linear(packed.clone()))
-                else:
-                    layer.weight.copy_(dense)
-        if name == scheme:
-            nf.fuse(blocks[0])
-        for index in range(1, len(blocks)):
-            blocks[index] = copy.deepcopy(blocks[0], {id(model.config): model.config})
-            blocks[index].self_attn.layer_idx = index
-    return models
+def make_model(config: LlamaConfig, scheme: str, device: torch.device) -> Any:
+    """Quantising is slow, so the blocks are copies of the first."""
+    torch.manual_seed(0)
+    one_block = copy.deepcopy(config)
+    one_block.num_hidden_layers = 1
+    with device:
+        model = AutoModelForCausalLM.from_config(one_block, dtype=torch.bfloat16).eval()
+    if scheme != FLOAT:
+        nf.quantize_(model, scheme).to(choose_type(None, device))
+    return model
 
 
-class Runner:
-    """One model's compiled step, and a static cache for it."""
-
-    def __init__(self, model: Any, cache_length: int) -> None:
-        config, device = model.config, model.device
-        self.cache = StaticCache(config, max_cache_len=cache_length)
-        # Otherwise the first compiled call would allocate it, inside a CUDA graph's memory.
-        self.cache.early_initialization(
-            1, config.num_key_value_heads, config.head_dim, DTYPE, device
-        )
-
-        def step(tokens: torch.Tensor) -> torch.Tensor:
-            return model(tokens, past_key_values=self.cache, logits_to_keep=1).logits
-
-        mode = "reduce-overhead" if device.type == "cuda" else None
-        self._step = torch.compile(step, fullgraph=True, dynamic=False, mode=mode)
-
-    def run(self, tokens: torch.Tensor, steps: int) -> torch.Tensor:
-        """Feeds `tokens` to an empty cache, then each likeliest token. Returns the last logits."""
-        self.cache.reset()
-        for _ in range(steps):
-            torch.compiler.cudagraph_mark_step_begin()
-            logits = self._step(tokens)
-            tokens = logits.argmax(-1)
-        return logits.float().cpu()  # Waits for the device.
+def deepen(model: Any, blocks: int) -> Any:
+    layers: nn.ModuleList = model.model.layers
+    for index in range(1, blocks):
+        layers.append(copy.deepcopy(layers[0], {id(model.config): model.config}))
+        layers[index].self_attn.layer_idx = index
+    model.config.num_hidden_layers = blocks
+    return model
 
 
-def take_turns(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """The median seconds of each."""
+class Clock:
+    """A streamer that notes when the first new token arrives, and when the text ends."""
 
-    def seconds(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
 
-    turns = [list(map(seconds, calls)) for _ in range(WARM_UP_TURNS + rounds)]
-    return [statistics.median(times) for times in zip(*turns[WARM_UP_TURNS:], strict=True)]
+    def put(self, tokens: object = None) -> None:
+        self.times.append(time.perf_counter())
+
+    end = put
 
 
-def difference(runners: list[Runner], tokens: torch.Tensor) -> float:
-    expected, found = (runner.run(tokens, 1) for runner in runners)
+@torch.inference_mode()
+def generate(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
+    """The seconds to the first new token, and from there to the last."""
+    clock = Clock()
+    model.generate(prompt, max_new_tokens=tokens, do_sample=False, streamer=clock)
+    start, _, first, *_, end = clock.times
+    return first - start, end - first
+
+
+def difference(model: Any, prompt: torch.Tensor) -> float:
+    """Of the logits of a replayed step from those of the model's own."""
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected, found = (
+        model.generate(prompt, disable_compile=is_own, **options).logits[1]
+        for is_own in (True, False)
+    )
     return float((found - expected).norm() / expected.norm())
 
 
-@torch.no_grad()
 def main(
     shape: Shape = "llama-3-8b",
-    scheme: str = "w4a16-g128",
-    device: str | None = None,
-    layers: Annotated[
-        int | None, typer.Option(min=1, help="Fewer compile sooner, but the head counts for more.")
+    scheme: Annotated[
+        list[str] | None, typer.Option(help=f"By default, {FLOAT} and w4a16-g128.")
     ] = None,
-    cache_length: Annotated[int, typer.Option(min=0, help="Decoding fills it; 0 skips.")] = 512,
-    prefill: Annotated[int, typer.Option(min=0, help="0 skips it.")] = 2048,
+    way: Annotated[list[Way] | None, typer.Option(help="By default, all.")] = None,
+    device: str | None = None,
+    prompt: Annotated[int, typer.Option(min=1, help="Its number of tokens.")] = 16,
+    tokens: Annotated[int, typer.Option(min=2)] = 128,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
-    target = choose_device(device)
-    config = SHAPES[shape.value]
-    config.num_hidden_layers = layers or config.num_hidden_layers
-    models = make_models(config, scheme, target).values()
-    prompt = torch.randint(config.vocab_size, (1, max(prefill, 1)), device=target)
+    target, config = choose_device(device), SHAPES[shape.value]
     report = partial(print, flush=True)
-    report(
-        f"{shape.value} with {config.num_hidden_layers} blocks, {device_name(target)}, "
-        f"PyTorch {torch.__version__}"
-    )
+    report(f"{shape.value}, {device_name(target)}, PyTorch {torch.__version__}")
+    text = torch.randint(config.vocab_size, (1, prompt), device=target)
+    models, first_calls = {}, {}
+    for name in scheme or [FLOAT, "w4a16-g128"]:
+        shallow = make_model(config, name, target)
+        for each in way or Way:
+            # `optimize` would fuse every copy of the block, so one is fused beforehand.
+            model = copy.deepcopy(shallow)
+            if each != Way.plain and name != FLOAT:
+                nf.fuse(model)
+            generate(deepen(model, config.num_hidden_layers), text, 2)  # Compiles the kernels.
+            label = f"{name}, {each.value}"
+            models[label] = WAYS[each.value](model)
+            first_calls[label] = sum(generate(model, text, tokens))
 
-    if cache_length:
-        first = prompt[:, :1].clone(memory_format=torch.contiguous_format)
-        runners = [Runner(model, cache_length) for model in models]
-        dense, ours = take_turns([partial(r.run, first, cache_length) for r in runners], rounds)
+    turns = [[generate(model, text, tokens) for model in models.values()] for _ in range(rounds)]
+    for (label, model), times in zip(models.items(), zip(*turns, strict=True), strict=True):
+        reading, decoding = map(statistics.median, zip(*times, strict=True))
         report(
-            f"Decoding: {cache_length / ours:.1f} tokens a second in {scheme}, and "
-            f"{cache_length / dense:.1f} in bfloat16. Speed-up {dense / ours:.2f}"
+            f"{label:<24} {(tokens - 1) / decoding:6.1f} tokens a second, "
+            f"prompt {1e3 * reading:6.1f} ms, "
+            f"first call {first_calls[label] - reading - decoding:+.1f} s, "
+            f"logits differ by {difference(model, text):.2%}"
         )
-        report(f"The logits of one token differ by {difference(runners, first):.1%}")
-    if prefill:
-        runners = [Runner(model, prefill) for model in models]
-        dense, ours = take_turns([partial(r.run, prompt, 1) for r in runners], rounds)
-        report(
-            f"Prefill of {prefill}: {1e3 * ours:.2f} ms in {scheme}, and {1e3 * dense:.2f} in "
-            f"bfloat16. Time {ours / dense - 1:+.1%}"
-        )
-        report(f"The logits after it differ by {difference(runners, prompt):.1%}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from needlefish._core.linear import linear, quantize_activations
 from needlefish._core.module import Linear
 from needlefish._core.packed_weight import PackedWeight, pack
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._decoding import optimize
 from needlefish._fusion import fuse, not_fused
 from needlefish._loading import from_pretrained
 from needlefish._lowering import lower, not_lowered
@@ -32,6 +33,7 @@ __all__ = [
     "lower",
     "not_fused",
     "not_lowered",
+    "optimize",
     "pack",
     "quantize",
     "quantize_",

@@ -56,6 +56,7 @@ IMPORTS = {
     "_transformers": set(),
     "_models": MODELS,
     "_fusion": MODELS,
+    "_decoding": {*MODELS, "_fusion"},
     "_loading": {*CHECKPOINTS, *MODELS},
     "_saving": {*CHECKPOINTS, *MODELS, "_fusion", "_loading"},
     "_lowering": {"_core"},
@@ -63,8 +64,10 @@ IMPORTS = {
     "_bench": {"_core"},
     "_pickled": set(),
     "compat": MODELS,
-    "cli": {*CHECKPOINTS, *MODELS, "_fusion", "_loading", "_saving", "_vllm", "_bench", "__init__"},
-    "__init__": {"_core", "_models", "_fusion", "_loading", "_saving", "_lowering", "_pickled"},
+    "cli": {*CHECKPOINTS, *MODELS, "_fusion", "_loading", "_saving", "_vllm", "_bench", "__init__"}
+    | {"_decoding"},
+    "__init__": {"_core", "_models", "_fusion", "_loading", "_saving", "_lowering", "_pickled"}
+    | {"_decoding"},
 }
 USERS_OF_TRANSFORMERS = {"_transformers", "_loading", "_saving", "cli"}
 

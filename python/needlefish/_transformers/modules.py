@@ -35,6 +35,12 @@ def is_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get(MODELING), "PreTrainedModel", ()))
 
 
+def generating_models(model: nn.Module) -> list[nn.Module]:
+    """Those of its modules, itself included, that run Transformers' loop of generation."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
+    return [module for module in model.modules() if isinstance(module, mixin)]
+
+
 def is_conv1d_class(cls: type) -> bool:
     """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
     return _is_theirs(cls) and cls.__name__ == "Conv1D"

@@ -10,8 +10,7 @@ import typer
 
 from needlefish._bench.machine import device_name
 from needlefish._core.scheme import parse_scheme
-from needlefish._fusion import join_layers
-from needlefish._models.convert import pack_output_head
+from needlefish._decoding import optimize
 from needlefish.cli import _layer_table, _options
 from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
@@ -26,6 +25,9 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Start later and run faster, with torch.compile.")
+    ] = False,
 ) -> None:
     """Stream a causal language model's likeliest tokens. A float model is quantised first.
 
@@ -71,8 +73,7 @@ def generate(
         f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
-    join_layers(network)
-    pack_output_head(network)
+    optimize(network, compile=compile)
     # The model's other settings, such as a repetition penalty, would choose other tokens.
     network.generation_config = transformers.GenerationConfig(
         eos_token_id=network.generation_config.eos_token_id,

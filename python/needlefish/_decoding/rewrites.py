@@ -1,0 +1,182 @@
+"""Rewrites a recorded step so that it launches fewer kernels. Results change only by rounding.
+
+A rewrite moves a read to a later time, so it leaves alone any tensor that is written in place.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from needlefish._decoding.recording import Recording, value_of
+
+aten = torch.ops.aten
+
+
+def rewrite(recording: Recording) -> None:
+    for step in (_join_norms, _simplify_attention, _share_repeats):
+        step(recording)
+        recording.graph.eliminate_dead_code(_has_effects)
+
+
+def _has_effects(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.op != "call_function" or (schema is not None and schema.is_mutable)
+
+
+def _calls(recording: Recording, target: Any) -> list[fx.Node]:
+    return list(recording.graph.find_nodes(op="call_function", target=target))
+
+
+def _is_call(node: object, *targets: Any) -> bool:
+    return isinstance(node, fx.Node) and node.target in targets
+
+
+def _replace(node: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, args, kwargs)
+    new.meta = node.meta
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+    return new
+
+
+def _only_user(node: fx.Node, target: Any) -> fx.Node | None:
+    users = list(node.users)
+    return users[0] if len(users) == 1 and users[0].target is target else None
+
+
+def _other_operand(node: Any, known: fx.Node) -> Any:
+    first, second = node.args
+    return second if first is known else first
+
+
+def _join_norms(recording: Recording) -> None:
+    """Finds `weight * (x * rsqrt(mean(x²) + eps))`, with its casts, and makes one call of it."""
+    for square in _calls(recording, aten.pow.Tensor_Scalar):
+        wide: Any = square.args[0]
+        if square.args[1] != 2 or not (found := _normalizing(square, wide)):
+            continue
+        chain, eps = found
+        # Models cast back before or after the weight, and some keep that in float32.
+        weight = None
+        endings = [(chain[-1], weight)]
+        while len(chain[-1].users) == 1:
+            (user,) = chain[-1].users
+            if user.target is aten.mul.Tensor and weight is None:
+                weight = _other_operand(user, chain[-1])
+                if not isinstance(weight, fx.Node):
+                    break
+                if value_of(weight).shape != value_of(wide).shape[-1:]:
+                    break
+            elif not _is_cast(user):
+                break
+            chain.append(user)
+            endings.append((user, weight))
+        sources = [*wide.all_input_nodes, wide] if _is_cast(wide) else [wide]
+        for (result, weight), x in product(reversed(endings), sources):
+            operands = [x] if weight is None else [x, weight]
+            is_one_type = {value_of(each).dtype for each in operands} == {value_of(result).dtype}
+            if is_one_type and recording.is_stable(wide, *operands, *chain):
+                _replace(result, aten.rms_norm.default, x, [value_of(x).shape[-1]], weight, eps)
+                break
+
+
+def _normalizing(square: fx.Node, x: fx.Node) -> tuple[list[fx.Node], float] | None:
+    """The nodes that lead from x² to x over its root mean square, and epsilon."""
+    chain = [square]
+    for target in (aten.mean.dim, aten.add.Tensor, aten.rsqrt.default, aten.mul.Tensor):
+        user = _only_user(chain[-1], target)
+        if user is None or user.kwargs:
+            return None
+        chain.append(user)
+    _, mean, shifted, factor, normalized = chain
+    is_by_row = mean.args[1:] in (([-1], True), ([len(value_of(x).shape) - 1], True))
+    eps = shifted.args[1]
+    if is_by_row and isinstance(eps, float) and _other_operand(normalized, factor) is x:
+        return chain, eps
+    return None
+
+
+def _is_cast(node: fx.Node) -> bool:
+    """Whether it only turns one float type into another."""
+    if node.target is not aten._to_copy.default:
+        return False
+    old, new = value_of(node.all_input_nodes[0]), value_of(node)
+    return old.device == new.device and old.dtype.is_floating_point and new.dtype.is_floating_point
+
+
+def _simplify_attention(recording: Recording) -> None:
+    """Spares each layer a copy of its cache for every query head, and a conversion of the mask."""
+    graph = recording.graph
+    for node in _calls(recording, aten.scaled_dot_product_attention.default):
+        if len(node.args) != 4 or node.args[3] is None:  # It has dropout, or is causal.
+            continue
+        query, keys, values, mask = cast(tuple[fx.Node, ...], node.args)
+        wanted = value_of(node)
+        if not recording.is_stable(mask):
+            continue
+        with graph.inserting_before(node):
+            if value_of(mask).dtype == torch.bool:
+                additive = graph.call_function(_additive_mask, (mask, wanted.dtype))
+                additive.meta["value"] = value_of(mask)._replace(dtype=wanted.dtype)
+                node.update_arg(3, additive)
+            shared = [_before_repeating(recording, each, node) for each in (keys, values)]
+            is_mask_shared = value_of(mask).shape[-3:-1] == (1, 1)
+            if None in shared or not is_mask_shared or wanted.shape[2] != 1:
+                continue
+            heads = {value_of(cast(fx.Node, each)).shape[1] for each in shared}
+            if len(heads) == 1:
+                _replace(node, _attend_in_groups, query, *shared, node.args[3], **node.kwargs)
+
+
+def _additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
+
+
+def _attend_in_groups(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, **options: Any
+) -> Tensor:
+    """One token's heads that share their keys act as several tokens of one head."""
+    batch, heads, _, size = query.shape
+    grouped = query.reshape(batch, keys.shape[1], -1, size)
+    result = functional.scaled_dot_product_attention(grouped, keys, values, mask, **options)
+    return result.reshape(batch, heads, 1, -1)
+
+
+def _before_repeating(recording: Recording, node: Any, reader: fx.Node) -> fx.Node | None:
+    """The [B, H, L, D] tensor that `node` holds with each head repeated, if it does."""
+    repeated = value_of(node).shape
+    if _is_call(node, aten._unsafe_view.default) and _is_call(node.args[0], aten.clone.default):
+        node = node.args[0]
+    elif not _is_call(node, aten.view.default):  # A single head is repeated without a copy.
+        return None
+    expanded = node.args[0]
+    if not _is_call(expanded, aten.expand.default) or len(value_of(expanded).shape) != 5:
+        return None
+    unsqueezed = expanded.args[0]
+    if not _is_call(unsqueezed, aten.unsqueeze.default) or unsqueezed.args[1] != 2:
+        return None
+    source: fx.Node = unsqueezed.args[0]
+    batch, heads, length, size = value_of(source).shape
+    if repeated != (batch, heads * value_of(expanded).shape[2], length, size):
+        return None
+    while node is not reader:  # A cache is written in place, but not after it has been repeated.
+        if _has_effects(node):
+            return None
+        node = node.next
+    return source
+
+
+def _share_repeats(recording: Recording) -> None:
+    """Computes once what every block computes alike, such as the mask."""
+    first: dict[object, fx.Node] = {}
+    for node in list(recording.graph.nodes):
+        if not _has_effects(node) and recording.is_stable(node, *node.all_input_nodes):
+            # The text tells 1 from 1.0 and True, which are equal but give other types.
+            key = node.target, repr(node.args), repr(node.kwargs)
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
