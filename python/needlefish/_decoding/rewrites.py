@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from needlefish._core import operators
 from needlefish._decoding.recording import Recording, value_of
 
 aten = torch.ops.aten
 
+_MOST_NORMALIZED_INPUTS = 65536  # `linear` refuses a norm of more.
+
 
 def rewrite(recording: Recording) -> None:
-    for step in (_join_norms, _simplify_attention, _share_repeats):
+    for step in (_join_norms, _fuse_neighbours, _simplify_attention, _share_repeats):
         step(recording)
         recording.graph.eliminate_dead_code(_has_effects)
 
@@ -107,6 +110,45 @@ def _is_cast(node: fx.Node) -> bool:
         return False
     old, new = value_of(node.all_input_nodes[0]), value_of(node)
     return old.device == new.device and old.dtype.is_floating_point and new.dtype.is_floating_point
+
+
+def _fuse_neighbours(recording: Recording) -> None:
+    """Moves the norm before each quantised layer, and the sum after it, into its call."""
+    for node in _calls(recording, operators.linear_forward):
+        if not recording.is_stable(node, *node.all_input_nodes):
+            continue
+        x: Any = node.args[0]
+        norm_weight, eps = None, 0.0
+        if _is_fusible_norm(recording, x):
+            x, _, norm_weight, eps = x.args
+        last, residual = node, None
+        if (total := _only_user(node, aten.add.Tensor)) and not total.kwargs:
+            other = _other_operand(total, node)
+            is_tensor = isinstance(other, fx.Node) and other is not node
+            if is_tensor and _are_alike(node, other):
+                last, residual = total, other
+        if norm_weight is not None or residual is not None:
+            _replace(last, operators.linear_fused, x, *node.args[1:], norm_weight, eps, residual)
+
+
+def _is_fusible_norm(recording: Recording, node: fx.Node) -> bool:
+    """One that feeds several layers is better computed once."""
+    if node.target is not aten.rms_norm.default or len(node.users) > 1 or len(node.args) < 4:
+        return False
+    x, sizes, weight, eps = cast(tuple[Any, ...], node.args)
+    return (
+        weight is not None
+        and eps is not None
+        and len(sizes) == 1
+        and sizes[0] <= _MOST_NORMALIZED_INPUTS
+        and value_of(weight).dtype == value_of(x).dtype
+        and recording.is_stable(x, weight)
+    )
+
+
+def _are_alike(first: fx.Node, second: fx.Node) -> bool:
+    a, b = value_of(first), value_of(second)
+    return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
 def _simplify_attention(recording: Recording) -> None:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import needlefish as nf
-from decoders import TOLERANCES, decoder, expect_own_logits, generate, programs, prompt
+from decoders import TOLERANCES, calls, decoder, expect_own_logits, generate, programs, prompt
 from needlefish._decoding import steps
 
 pytestmark = [
@@ -55,6 +55,16 @@ def test_only_the_prompt_and_one_recording_run_the_model(device, dtype, monkeypa
     generate(model, prompt(model, 9), 20)
     assert len(forwards) == 3
     expect_own_logits(model, prompt(model, 3))
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "w8a8"])
+def test_a_block_has_no_norm_or_repeated_heads_of_its_own(scheme, device, dtype):
+    model = nf.optimize(decoder(device=device, dtype=dtype, scheme=scheme))
+    generate(model, prompt(model))
+    names = calls(*programs(model))
+    assert names.count("_linear_fused") == 4 * model.config.num_hidden_layers
+    assert names.count("rms_norm") == 1  # The head's.
+    assert not {"pow", "clone"} & set(names)
 
 
 @pytest.mark.parametrize("kind", MODELS)

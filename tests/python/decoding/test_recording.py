@@ -1,11 +1,13 @@
 """What a recording refuses, and that its rewrites keep the result."""
 
 import ctypes
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
+import needlefish as nf
 from decoders import calls
 from needlefish._decoding.programs import make_program, replayer
 from needlefish._decoding.recording import UnrepeatableError, record
@@ -98,6 +100,35 @@ def test_norms(function, left):
         assert "rms_norm" not in names
     else:
         assert sorted(names) == sorted(["rms_norm", *left])
+
+
+def overwritten_before_the_sum(layer, x, w):
+    y = x + 1
+    product = layer(y)
+    y.zero_()
+    return product + y
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda layer, x, w: x + layer(w * norm(x)), ["_linear_fused"]),
+        (lambda layer, x, w: layer(functional.rms_norm(x, [32], w, 0.1)), ["_linear_fused"]),
+        (lambda layer, x, w: layer(x) + x.sin(), ["sin", "_linear_fused"]),
+        (lambda layer, x, w: layer(x) + layer(x.sin()), None),
+        (lambda layer, x, w: layer(x) + w, ["_linear_forward", "add"]),
+        (lambda layer, x, w: layer(x) + 1, ["_linear_forward", "add"]),
+        (lambda layer, x, w: layer(x).add(x, alpha=2), ["_linear_forward", "add"]),
+        (lambda layer, x, w: (y := layer(x)) + y, ["_linear_forward", "add"]),
+        (lambda layer, x, w: layer(y := w * norm(x)) + y, ["rms_norm", "_linear_fused"]),
+        (lambda layer, x, w: layer(norm(x)), ["rms_norm", "_linear_forward"]),
+        (overwritten_before_the_sum, ["add", "_linear_forward", "zero_", "add"]),
+    ],
+)
+def test_neighbours_of_a_layer(function, expected):
+    layer = nf.Linear(nf.pack(nf.quantize(torch.randn(32, 32) / 8, "w8a16")), torch.randn(32))
+    names = replayed(partial(function, layer), torch.randn(3, 32), torch.randn(32))
+    assert names == (expected or ["sin", "_linear_forward", "_linear_fused"])
 
 
 @pytest.mark.parametrize(("mask_heads", "axis"), [(1, 2), (6, 2), (1, 1)])
