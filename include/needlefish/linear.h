@@ -16,16 +16,20 @@ enum class Activation : std::uint8_t {
   kNone,
   kRelu,
   kSilu,
-  kGelu,  // The erf form.
+  kGelu,   // The erf form.
+  kRelu2,  // The square of kRelu.
   // The rest are gated: y[j] = f(gate) * up, of channels 2j and 2j + 1.
   kSwiglu,
   kGeglu,
   kGegluTanh,
   // With the gate held below 7 and up within ±7: gate * sigmoid(1.702 gate) * (up + 1).
   kSwigluClamped,
+  // kSwiglu, with the gate held below 10 and up within ±10.
+  kSwigluLimit10,
 };
 
-// "none", "relu", "silu", "gelu", "swiglu", "geglu", "geglu_tanh" or "swiglu_clamped".
+// "none", "relu", "silu", "gelu", "relu2", "swiglu", "geglu", "geglu_tanh", "swiglu_clamped" or
+// "swiglu_limit10".
 Activation parse_activation(std::string_view text);
 
 constexpr bool is_gated(Activation activation) { return activation >= Activation::kSwiglu; }

@@ -26,6 +26,7 @@ template <Activation kActivation>
 NEEDLEFISH_DEVICE float activate(float value) {
   using enum Activation;
   if constexpr (kActivation == kRelu) return value < 0 ? 0 : value;
+  if constexpr (kActivation == kRelu2) return value < 0 ? 0 : value * value;
   if constexpr (kActivation == kSilu || kActivation == kSwiglu) return times_sigmoid(value, value);
   if constexpr (kActivation == kGelu || kActivation == kGeglu) {
     return value * normal_distribution(value);
@@ -36,13 +37,24 @@ NEEDLEFISH_DEVICE float activate(float value) {
   return value;
 }
 
+// Holds the gate below `limit`, and up within it on both sides.
+NEEDLEFISH_DEVICE void clamp_pair(float& gate, float& up, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = fabsf(up) > limit ? copysignf(limit, up) : up;
+}
+
 template <Activation kActivation>
 NEEDLEFISH_DEVICE float gated(float gate, float up) {
-  if constexpr (kActivation != Activation::kSwigluClamped) return activate<kActivation>(gate) * up;
-  constexpr float kLimit = 7;
-  gate = gate > kLimit ? kLimit : gate;
-  up = fabsf(up) > kLimit ? copysignf(kLimit, up) : up;
-  return times_sigmoid(gate, 1.702f * gate) * (up + 1);
+  using enum Activation;
+  if constexpr (kActivation == kSwigluClamped) {
+    clamp_pair(gate, up, 7);
+    return times_sigmoid(gate, 1.702f * gate) * (up + 1);
+  } else if constexpr (kActivation == kSwigluLimit10) {
+    clamp_pair(gate, up, 10);
+    return activate<kSwiglu>(gate) * up;
+  } else {
+    return activate<kActivation>(gate) * up;
+  }
 }
 
 // The result is what y stores for two adjacent channels: two values or, if they are gated, one.

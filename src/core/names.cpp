@@ -57,13 +57,15 @@ Activation parse_activation(std::string_view operation, std::string_view text) {
   if (text == "relu") return Activation::kRelu;
   if (text == "silu") return Activation::kSilu;
   if (text == "gelu") return Activation::kGelu;
+  if (text == "relu2") return Activation::kRelu2;
   if (text == "swiglu") return Activation::kSwiglu;
   if (text == "geglu") return Activation::kGeglu;
   if (text == "geglu_tanh") return Activation::kGegluTanh;
   if (text == "swiglu_clamped") return Activation::kSwigluClamped;
+  if (text == "swiglu_limit10") return Activation::kSwigluLimit10;
   refuse(operation,
-         ": the activation must be relu, silu, gelu, swiglu, geglu, geglu_tanh, swiglu_clamped "
-         "or none, got ",
+         ": the activation must be relu, silu, gelu, relu2, swiglu, geglu, geglu_tanh, "
+         "swiglu_clamped, swiglu_limit10 or none, got ",
          Quoted{text});
 }
 

@@ -16,6 +16,8 @@ namespace {
 
 float relu(float value) { return value < 0 ? 0 : value; }
 
+float squared_relu(float value) { return value < 0 ? 0 : value * value; }
+
 float times_sigmoid(float value, float argument) { return value / (1 + std::exp(-argument)); }
 
 float silu(float value) { return times_sigmoid(value, value); }
@@ -33,6 +35,11 @@ float clamped_swiglu(float gate, float up) {
   constexpr float kSlope = 1.702F;
   gate = std::min(gate, kLimit);
   return times_sigmoid(gate, kSlope * gate) * (std::clamp(up, -kLimit, kLimit) + 1);
+}
+
+float limited_swiglu(float gate, float up) {
+  constexpr float kLimit = 10;
+  return silu(std::min(gate, kLimit)) * std::clamp(up, -kLimit, kLimit);
 }
 
 template <float (*kFunction)(float)>
@@ -66,6 +73,8 @@ std::span<float> activate(std::span<float> values, Activation activation) {
       return on_each<silu>(values);
     case Activation::kGelu:
       return on_each<gelu>(values);
+    case Activation::kRelu2:
+      return on_each<squared_relu>(values);
     case Activation::kSwiglu:
       return on_pairs<gated<silu>>(values);
     case Activation::kGeglu:
@@ -74,6 +83,8 @@ std::span<float> activate(std::span<float> values, Activation activation) {
       return on_pairs<gated<gelu_tanh>>(values);
     case Activation::kSwigluClamped:
       return on_pairs<clamped_swiglu>(values);
+    case Activation::kSwigluLimit10:
+      return on_pairs<limited_swiglu>(values);
   }
   return values;
 }

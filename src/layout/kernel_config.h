@@ -13,10 +13,12 @@ enum class Activation : u8 {
   kRelu,
   kSilu,
   kGelu,
+  kRelu2,
   kSwiglu,
   kGeglu,
   kGegluTanh,
-  kSwigluClamped
+  kSwigluClamped,
+  kSwigluLimit10
 };
 
 // A quantised x comes with these parameters.

@@ -30,7 +30,8 @@ def linear(
 
     "swiglu" is `silu(gate) * up`. "geglu" and "geglu_tanh" are `gelu(gate) * up`, in the erf and
     the tanh form. "swiglu_clamped" is gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with the
-    gate at most 7 and up within ±7.
+    gate at most 7 and up within ±7. "swiglu_limit10" is DeepSeek-V4's "swiglu", with the gate at
+    most 10 and up within ±10. "relu2" is the square of "relu".
 
     The CPU uses PyTorch's threads. A GPU uses the current stream and PyTorch's allocator. Sparse
     and nested tensors raise `NotImplementedError`.
@@ -40,9 +41,9 @@ def linear(
             scheme says whether it is quantised first, unless it comes quantised.
         weight: On x's device.
         bias: [N], of x's type.
-        activation: "relu", "silu" or "gelu" (the erf form). Or a gated one that gives
+        activation: "relu", "relu2", "silu" or "gelu" (the erf form). Or a gated one that gives
             [..., N / 2], from the gate in even rows of the weight and up in odd ones: "swiglu",
-            "geglu", "geglu_tanh" or "swiglu_clamped". "none" is the same as None.
+            "geglu", "geglu_tanh", "swiglu_clamped" or "swiglu_limit10". "none" means None.
         fast_accum: With 8-bit activations on a GPU, gives up precision for speed. Long FP8 sums
             stay in the tensor cores, and the group scales of any int4 weight may be folded.
         norm_weight: [K], of x's type. If it is given, x is first replaced by

@@ -27,10 +27,12 @@ layout::Activation kernel_activation(Activation activation) {
     case Activation::kRelu:          return layout::Activation::kRelu;
     case Activation::kSilu:          return layout::Activation::kSilu;
     case Activation::kGelu:          return layout::Activation::kGelu;
+    case Activation::kRelu2:         return layout::Activation::kRelu2;
     case Activation::kSwiglu:        return layout::Activation::kSwiglu;
     case Activation::kGeglu:         return layout::Activation::kGeglu;
     case Activation::kGegluTanh:     return layout::Activation::kGegluTanh;
     case Activation::kSwigluClamped: return layout::Activation::kSwigluClamped;
+    case Activation::kSwigluLimit10: return layout::Activation::kSwigluLimit10;
   }
   // clang-format on
   return layout::Activation::kNone;

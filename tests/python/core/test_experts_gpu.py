@@ -235,6 +235,8 @@ def test_each_loop(scheme):
         ("w4a16-g32", "swiglu", BFLOAT),
         ("w4a16-g32", "relu", HALF),
         ("mxfp4", "swiglu_clamped", BFLOAT),
+        ("mxfp4", "swiglu_limit10", BFLOAT),
+        ("nvfp4", "relu2", BFLOAT),
         ("w8a16-g128-zp", "geglu", HALF),
         ("w4a16-g128-2of4", "geglu_tanh", BFLOAT),
         ("w4a8", "relu", BFLOAT),

@@ -9,13 +9,20 @@ import torch.nn.functional as F
 
 import needlefish as nf
 
-ACTIVATIONS = {None: lambda v: v, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+ACTIVATIONS = {
+    None: lambda v: v,
+    "relu": F.relu,
+    "relu2": lambda v: F.relu(v) ** 2,
+    "silu": F.silu,
+    "gelu": F.gelu,
+}
 # A gated activation gives gate * factor(gate) * up.
 GATE_FACTORS = {
     "swiglu": torch.sigmoid,
     "geglu": lambda g: torch.special.erfc(-g / 2**0.5) / 2,
     "geglu_tanh": lambda g: ((8 / math.pi) ** 0.5 * (g + 0.044715 * g**3)).sigmoid(),
     "swiglu_clamped": lambda g: (1.702 * g).sigmoid(),
+    "swiglu_limit10": torch.sigmoid,
 }
 FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
 STEEPEST_SLOPE = 1.13  # GELU's, which is above SiLU's.
@@ -344,6 +351,8 @@ class Expected:
 
 def gate_and_up(activation, sums):
     gate, up = sums[..., ::2], sums[..., 1::2]
+    if activation == "swiglu_limit10":
+        return gate.clamp(max=10), up.clamp(-10, 10)
     return (gate.clamp(max=7), up.clamp(-7, 7) + 1) if "clamped" in activation else (gate, up)
 
 
@@ -358,6 +367,9 @@ def activated_error(activation, sums, error):
     def smooth(inputs, error):  # Their factor, from 0 to 1, is good to 4 units of float32.
         return STEEPEST_SLOPE * error + 2.0**-21 * (inputs.abs() + error)
 
+    if activation == "relu2":
+        largest = F.relu(sums + error)
+        return 2 * largest * error + SINGLE * largest**2
     if activation not in GATE_FACTORS:
         return smooth(sums, error) if activation in ("silu", "gelu") else error
     gate, up = gate_and_up(activation, sums)
