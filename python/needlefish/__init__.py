@@ -22,6 +22,7 @@ __all__ = [
     "Experts",
     "Linear",
     "PackedWeight",
+    "QuantizationConfig",
     "QuantizedActivations",
     "QuantizedWeight",
     "dropped_activations",
@@ -45,11 +46,17 @@ __all__ = [
 _pickled.register()
 
 if _typing.TYPE_CHECKING:
+    from needlefish._loading.quantization_config import QuantizationConfig
+
     __version__: str
 else:
 
-    def __getattr__(name: str) -> str:
-        """Reads the version only when asked, since that searches the installed packages."""
+    def __getattr__(name: str) -> object:
+        """These wait until asked for: one imports Transformers, and one searches the packages."""
+        if name == "QuantizationConfig":
+            from needlefish._loading.quantization_config import QuantizationConfig
+
+            return QuantizationConfig
         if name != "__version__":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib.metadata import version

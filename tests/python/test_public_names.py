@@ -19,7 +19,7 @@ import needlefish as nf
 from checkpoint_files import Checkpoint
 from needlefish import _pickled, cli
 from needlefish._loading import parallel
-from needlefish._models import float_layers
+from needlefish._models import float_layers, own_save
 from needlefish.compat import marlin, torchao
 
 LISTING = Path(__file__).parent / "data" / "public_names.txt"
@@ -93,6 +93,7 @@ def pickled_names():
         # The hooks of tp_plan, which needs several processes.
         (parallel._add_outputs, parallel._gather_outputs, parallel._take_inputs),
         float_layers._dequantize_state,  # The hook of a layer that must stay float.
+        own_save.refuse,  # The save_pretrained of a model that has no checkpoint format.
         weight,
         nf.quantize_activations(torch.ones(16), nf.pack(weight)),
         nf.Linear(nf.pack(weight)),

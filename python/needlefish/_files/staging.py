@@ -7,16 +7,17 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from needlefish._files.companions import PROCESSOR_FILES, SENTENCE_FILES
 from needlefish._files.config import SETTINGS_FILES, find_settings
-from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, Folder
-from needlefish._files.tensors import INDEX_SUFFIX, WEIGHTS, read_index
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder
+from needlefish._files.tensors import DIFFUSERS_STEM, INDEX_SUFFIX, WEIGHTS, read_index
 
 _SCRATCH_PREFIX = ".needlefish-"
 _RANDOM_NAME = "[a-z0-9_]" * 8  # The tempfile module makes such names.
@@ -35,9 +36,18 @@ _TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates"),
 )
-# The names that Transformers and AutoGPTQ give to weights, as patterns.
-_WEIGHTS = (WEIGHTS, "pytorch_model.bin", "gptq_model-*bit-*g.safetensors")
-_SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
+# The names that Transformers, AutoGPTQ and diffusers give to weights, as patterns.
+_WEIGHTS = (
+    WEIGHTS,
+    "pytorch_model.bin",
+    "gptq_model-*bit-*g.safetensors",
+    f"{DIFFUSERS_STEM}.safetensors",
+)
+_SHARDS = (
+    "model-*-of-*.safetensors",
+    "pytorch_model-*-of-*.bin",
+    f"{DIFFUSERS_STEM}-*-of-*.safetensors",
+)
 
 
 def is_empty(folder: Path) -> bool:
@@ -56,6 +66,12 @@ def check_target(folder: Path, overwrite: bool) -> None:
         raise FileExistsError(
             f"save_pretrained: overwrite replaces only a checkpoint, got {folder} with no {CONFIG}"
         )
+
+
+def check_is_folder(folder: Path) -> None:
+    """The rule of a model's own `save_pretrained`, which writes into any folder."""
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"save_pretrained: the folder must not be a file, got {folder}")
 
 
 def weight_files(folder: Path) -> set[str]:
@@ -104,8 +120,8 @@ def restore_if_torn(folder: Path) -> None:
 
 
 @contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder to fill, whose files then appear in `folder`."""
+def staged(folder: Path, check: Callable[[Path], None]) -> Iterator[Path]:
+    """Yields an empty folder to fill, whose files then appear in `folder` if `check` allows."""
     # A folder that exists is never replaced: it may be a mount point, or a working directory.
     home = folder if folder.exists() else folder.parent
     home.mkdir(parents=True, exist_ok=True)
@@ -119,7 +135,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
             for path in [*new.rglob("*"), new]:
                 _flush(path)
             if folder.exists():
-                check_target(folder, overwrite)  # Something may have been put there meanwhile.
+                check(folder)  # Something may have been put there meanwhile.
                 _move_in(folder, scratch)
             else:
                 new.rename(folder)
@@ -132,7 +148,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def write_shards(
-    folder: Path, groups: Iterable[dict[str, torch.Tensor]], max_shard_bytes: int
+    folder: Path, groups: Iterable[dict[str, torch.Tensor]], max_shard_bytes: int, stem: str
 ) -> None:
     """Holds one shard in memory. Each group of tensors stays in one file."""
     names: list[list[str]] = []
@@ -144,14 +160,16 @@ def write_shards(
         shard.clear()
 
     count = len(names)
-    files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-    for number, file in enumerate(files if count > 1 else [WEIGHTS]):
+    files = [f"{stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    for number, file in enumerate(files if count > 1 else [f"{stem}.safetensors"]):
         (folder / f"{number}.part").rename(folder / file)
         shutil.copymode(folder / CONFIG, folder / file)  # The library makes them private.
     if count > 1:
         weight_map = {name: file for file, held in zip(files, names, strict=True) for name in held}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / f"{WEIGHTS}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n")
+        (folder / f"{stem}.safetensors{INDEX_SUFFIX}").write_text(
+            json.dumps(index, indent=2) + "\n"
+        )
 
 
 def _shards(
@@ -205,7 +223,8 @@ def _move_in(folder: Path, scratch: Path) -> None:
     new, old = scratch / _NEW, _old_files(scratch)
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
     replaced = {*arriving, *weight_files(folder), *_CONFIG_FILES}
-    for files in (_TOKENIZER_FILES, PROCESSOR_FILES):  # Each set is replaced whole, or not at all.
+    # Each set is replaced whole, or not at all.
+    for files in (_TOKENIZER_FILES, PROCESSOR_FILES, SENTENCE_FILES):
         if replaced & {*files}:
             replaced.update(files)
     old.mkdir()

@@ -4,19 +4,19 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import torch
 from huggingface_hub.errors import SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
 from needlefish._files.errors import show
 from needlefish._files.header import Header, Read
-from needlefish._files.source import Folder
+from needlefish._files.source import Folder, Repository, plain_name
 
 WEIGHTS = "model.safetensors"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 INDEX_SUFFIX = ".index.json"
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.safetensors")
@@ -71,13 +71,15 @@ def _open(path: Path | None) -> Any:
 
 def _find_weights(source: Folder, base_name: str | None) -> list[str]:
     """One file of weights, an index, or shards that have none."""
-    usual = [WEIGHTS] if base_name is None else [_plain_name(f"{base_name}.safetensors"), WEIGHTS]
+    usual = [WEIGHTS]
+    if base_name is not None:
+        usual.insert(0, plain_name(f"{base_name}.safetensors", "model_file_base_name"))
     for is_there in (source.local, source.exists):  # The first needs no network.
         for file in (name + suffix for name in usual for suffix in ("", INDEX_SUFFIX)):
             if is_there(file):
                 return [file]
     # AutoGPTQ names its file after its settings.
-    names = [name for name in source.names() if "/" not in name]
+    names = source.names()
     found = [name for name in names if name.endswith(f".safetensors{INDEX_SUFFIX}")]
     found = found or [name for name in names if name.endswith(".safetensors")]
     if shards := _whole_set_of_shards(source, found):
@@ -117,13 +119,7 @@ def read_index(source: Folder, file: str) -> dict[str, str]:
         raise ValueError(
             f"{source.place(file)}: weight_map must map tensors to files, got {show(index)}"
         )
-    return {name: _plain_name(shard, source.place(file)) for name, shard in index.items()}
-
-
-def _plain_name(file: object, place: str = "model_file_base_name") -> str:
-    if not isinstance(file, str) or file.startswith("/") or ".." in PurePosixPath(file).parts:
-        raise ValueError(f"{place}: must name files within the checkpoint, got {show(file)}")
-    return file
+    return {name: plain_name(shard, source.place(file)) for name, shard in index.items()}
 
 
 def _local_entries(path: Path, place: str) -> list[tuple[str, str, list[int]]]:
@@ -151,8 +147,9 @@ def _first_truncated(path: Path) -> str | None:
 
 
 def _remote_entries(source: Folder, file: str) -> list[tuple[str, str, list[int]]]:
+    assert isinstance(source, Repository)  # A folder has every file that exists.
     try:
-        found = hub.parse_safetensors_file_metadata(source.name, file, revision=source.revision)
+        found = source.remote_tensors(file)
     except SafetensorsParsingError as error:
         raise ValueError(f"{source.place(file)}: is no safetensors file: {error}") from error
-    return [(name, info.dtype, info.shape) for name, info in found.tensors.items()]
+    return [(name, info.dtype, info.shape) for name, info in found.items()]

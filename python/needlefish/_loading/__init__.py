@@ -2,31 +2,46 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from needlefish._core.checks import require_type
 from needlefish._files.errors import located
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 Device = torch.device | str | int
+
+# Transformers' callers pass these, and each asks for what loading always does.
+_IMPLIED = ("use_safetensors", "weights_only", "low_cpu_mem_usage")
 
 
 def from_pretrained(
     path_or_hub_id: str | os.PathLike[str],
     device: Device | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     *,
     scheme: str | None = None,
+    ignore: Iterable[str] | None = None,
+    layer_schemes: Mapping[str, str] | None = None,
+    quantize_towers: bool = True,
     device_map: Device | Mapping[str, Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     tp_plan: str | None = None,
     revision: str | None = None,
+    subfolder: str = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    token: str | bool | None = None,
     trust_remote_code: bool = False,
+    model_class: "type[PreTrainedModel] | None" = None,
+    config: "PreTrainedConfig | None" = None,
+    **overrides: Any,
 ) -> "PreTrainedModel":
     """Loads a Transformers model, one layer at a time, with `Linear` and `Experts` if quantised.
 
@@ -42,6 +57,13 @@ def from_pretrained(
     layers have "mtp" in their path, or they follow the last layer, have modules of their own, and
     are counted by a setting such as `num_nextn_predict_layers`.
 
+    A pattern is a glob for one or more consecutive names in a layer's path, in the model or in the
+    checkpoint: "down_proj", "layers.0" or "*visual*". A layer's experts are `experts.gate_up_proj`
+    and `experts.down_proj`, and ignoring either leaves both. A pattern that matches no layer is
+    warned of. A scheme also requantises FP8 layers, and is refused for other quantised ones.
+
+    A folder of diffusers gives that library's model, on one device.
+
     With `scheme`, the few float layers that Transformers splits, fuses or ties are quantised last.
     Experts are read one projection of one layer at a time, which takes a byte a weight until it is
     packed, besides the stored tensor if that is fused.
@@ -54,34 +76,57 @@ def from_pretrained(
     scale from its own columns. The plan may cut only plain linear layers and a value for each head.
 
     Args:
-        path_or_hub_id: A GPTQ, AWQ, compressed-tensors, fp8, mxfp4, QQQ or float checkpoint.
+        path_or_hub_id: A float checkpoint, or one in any format that is read.
         device: For the whole model. The default is the CPU.
-        dtype: Of activations and unquantised weights. The default is the checkpoint's, but
-            bfloat16 in place of float32 on a GPU.
+        dtype: Of activations and unquantised weights. The default, or "auto", is the
+            checkpoint's, but bfloat16 in place of float32 on a GPU.
         scheme: Quantises a float checkpoint's linear layers and experts, except the output head
             and routers.
+        ignore: Patterns of layers that stay as they are stored.
+        layer_schemes: Schemes by pattern, of which the first that matches replaces `scheme`. The
+            head or a router takes one only from a pattern that ends in its own name.
+        quantize_towers: Whether `scheme` applies to a multimodal model's vision and audio towers,
+            and to their projectors.
         device_map: Instead of `device`, as in Transformers. Layers on the CPU run there.
         max_memory: Each device's limit for a `device_map` such as "auto", as in Transformers.
         tp_plan: "auto" shares the model among the ranks of torch.distributed's default group.
         revision: A branch, tag or commit on the Hub.
+        subfolder: Where the checkpoint lies within the folder or the repository.
+        cache_dir: As in Transformers, like `local_files_only` and `token`.
         trust_remote_code: Whether to run Python code that the checkpoint brings.
+        model_class: In place of the one that the config names. A head that the checkpoint lacks
+            stays float and has random values, with a warning.
+        config: In place of the checkpoint's, but for its quantisation settings.
+        **overrides: Settings of the config, `attn_implementation` among them.
     """
     # These imports wait for the call, because importing Transformers takes seconds.
     from needlefish._files import staging
+    from needlefish._files.source import open_source
     from needlefish._loading import load
+    from needlefish._loading.request import checked_dtype
+    from needlefish._loading.schemes import SchemeRules
+    from needlefish._loading.skeleton import ModelOptions
 
+    require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
+    require_type("from_pretrained", "subfolder", subfolder, str)
+    old_spelling = overrides.pop("torch_dtype", None)
+    overrides = {
+        key: value
+        for key, value in overrides.items()
+        if not (key in _IMPLIED and value in (True, None))
+    }
+    hub_options = {"cache_dir": cache_dir, "local_files_only": local_files_only, "token": token}
     with located("from_pretrained"):
-        staging.restore_if_torn(Path(path_or_hub_id))
+        staging.restore_if_torn(Path(path_or_hub_id, subfolder))
         model, notes = load.load(
-            path_or_hub_id,
+            partial(open_source, path_or_hub_id, revision, subfolder, **hub_options),
+            SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers),
+            ModelOptions(trust_remote_code, model_class, config, overrides),
             device=device,
-            dtype=dtype,
-            scheme=scheme,
+            dtype=checked_dtype(dtype or old_spelling),
             device_map=device_map,
             max_memory=max_memory,
             tp_plan=tp_plan,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
         )
     for note in notes:
         warnings.warn(f"from_pretrained: {note}", stacklevel=2)

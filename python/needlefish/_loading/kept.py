@@ -6,9 +6,10 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
+from needlefish._files.companions import read_companions
 from needlefish._files.config import find_settings
 from needlefish._files.header import Header, Read
-from needlefish._files.source import CONFIG, PROCESSOR_FILES, Folder
+from needlefish._files.source import CONFIG, Folder
 
 _ATTRIBUTE = "_kept"
 
@@ -33,19 +34,18 @@ class Kept(TypedDict):
     stored_types: dict[str, str]  # Each tensor's type, as its header names it.
     unapplied: list[str]
     settings: dict[str, Any]  # All of the checkpoint's quantisation settings.
-    files: dict[str, bytes]  # The processor's.
+    files: dict[str, bytes]  # The processor's, and those of sentence-transformers.
 
 
 def keep(model: nn.Module, unused: Unused, source: Folder, read: Read) -> None:
     """Reads everything now, since the files may be gone or replaced by the time of saving."""
     settings = find_settings(source, source.read_json(CONFIG) or {})
-    paths = {name: source.fetch(name) for name in PROCESSOR_FILES}
     vars(model)[_ATTRIBUTE] = Kept(
         tensors={name: header.load(read) for name, header in unused.headers.items()},
         stored_types={name: header.dtype for name, header in unused.headers.items()},
         unapplied=unused.unapplied,
         settings=settings.merged() if settings else {},
-        files={name: path.read_bytes() for name, path in paths.items() if path},
+        files=read_companions(source),
     )
 
 

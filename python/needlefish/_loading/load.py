@@ -1,7 +1,6 @@
 """Streams a planned checkpoint into its model."""
 
 import ctypes
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,15 +14,18 @@ from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
 from needlefish._core.scheme import Scheme
 from needlefish._files.errors import first_of, located
 from needlefish._files.header import Header, Read
-from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder, open_source
+from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder
 from needlefish._files.tensors import tensor_reader
 from needlefish._formats.common.stored import StoredLayer
+from needlefish._loading.diffusers_models import DiffusersSkeleton
 from needlefish._loading.kept import keep
 from needlefish._loading.parallel import Cut, Sharding, join_group
 from needlefish._loading.plan import Plan
 from needlefish._loading.planned import PlannedWeight
 from needlefish._loading.quantizer import LoadingConfig
 from needlefish._loading.request import checked_device, make_plan
+from needlefish._loading.schemes import SchemeRules
+from needlefish._loading.skeleton import ModelOptions
 from needlefish._models import own_save
 from needlefish._models.convert import quantize_
 from needlefish._models.float_experts import GATE_UP, STACKS, become_experts
@@ -101,16 +103,15 @@ class _Stream:
 
 
 def load(
-    path_or_hub_id: str | os.PathLike[str],
+    open_source: Callable[[], Folder],
+    rules: SchemeRules,
+    options: ModelOptions,
     *,
     device: Any,
     dtype: torch.dtype | None,
-    scheme: str | None,
     device_map: Any,
     max_memory: Mapping[int | str, int | str] | None,
     tp_plan: str | None,
-    revision: str | None,
-    trust_remote_code: bool,
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, and what to warn of."""
     if tp_plan is not None:
@@ -120,10 +121,14 @@ def load(
             raise ValueError(f"tp_plan needs one device a rank, got the device_map {device_map!r}")
         device = join_group(checked_device("cpu" if device is None else device))
     device_map, gpu = _placement(device, device_map, max_memory)
-    source = open_source(path_or_hub_id, revision)
-    plan = make_plan(source, gpu, dtype, scheme, trust_remote_code, download=True)
+    source = open_source()
+    plan = make_plan(source, gpu, dtype, rules, options, download=True)
     if problems := plan.problems:
         raise ValueError(first_of(problems))
+    if isinstance(plan.skeleton, DiffusersSkeleton):
+        if tp_plan or not isinstance(device_map, dict) or set(device_map) != {""}:
+            raise ValueError("a model of diffusers takes one device, got a device_map or tp_plan")
+        return _load_diffusers_model(plan, source, device_map[""])
     if isinstance(device_map, dict):
         _check_covered(plan, device_map)
     sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
@@ -145,7 +150,8 @@ def load(
         _keep_unapplied(model, plan, read)
         if not sharding:  # A rank's share cannot be saved.
             keep(model, plan.unused, source, read)
-    if missing := report["missing_keys"]:  # Transformers has given them random values.
+    # Transformers has given these random values.
+    if missing := set(report["missing_keys"]).difference(plan.new_keys):
         raise ValueError(f"{source.name}: {first_of(sorted(missing))}: is missing")
 
     model.name_or_path = model.config.name_or_path = source.name
@@ -156,6 +162,17 @@ def load(
     elif not plan.weights:
         remove_quantizer(model)
     return model, plan.notes + (sharding.notes if sharding else []) + _surprises(plan)
+
+
+def _load_diffusers_model(plan: Plan, source: Folder, device: Any) -> tuple[Any, list[str]]:
+    assert isinstance(plan.skeleton, DiffusersSkeleton)
+    with tensor_reader(source) as read:
+        model = plan.skeleton.fill(_Stream(plan, read, {}).state, device)
+        _keep_unapplied(model, plan, read)
+        keep(model, plan.unused, source, read)
+    _finish_layers(model, plan)
+    own_save.guard(model)
+    return model, plan.notes + _surprises(plan)
 
 
 def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:

@@ -1,12 +1,11 @@
 """Matches a checkpoint's tensor headers with its model, before any weight is read."""
 
 from collections import defaultdict
-from functools import cached_property
 
 import torch
 from torch import nn
 
-from needlefish._core.scheme import NVFP4, Scheme
+from needlefish._core.scheme import Scheme
 from needlefish._files.errors import first_of, located
 from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.settings import Settings
@@ -19,11 +18,11 @@ from needlefish._loading import unused
 from needlefish._loading.description import Description, LayerDescription
 from needlefish._loading.kept import Unused
 from needlefish._loading.planned import PlannedWeight
+from needlefish._loading.schemes import SchemeChoice, SchemeRules, outline_of, requantize
 from needlefish._loading.skeleton import Skeleton
 from needlefish._loading.stacks import FoundStack, find_stacks
 from needlefish._models.float_experts import DOWN, STACKS, Form
-from needlefish._models.float_layers import default_filter, is_conv1d, weight_shape
-from needlefish._models.squared_relu import SquaredRelus, without_squared_relu
+from needlefish._models.float_layers import is_conv1d, weight_shape
 
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
 
@@ -38,7 +37,7 @@ class Plan:
         headers: dict[str, Header],
         device_type: str,
         dtype: torch.dtype,
-        scheme: Scheme | None,
+        rules: SchemeRules,
         settings: Settings | None,
     ) -> None:
         self.skeleton = skeleton
@@ -47,7 +46,9 @@ class Plan:
         self.dequantized: dict[str, StoredLayer] = {}  # These are stored quantised, but run float.
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
         self.unused = Unused()
+        self.new_keys: list[str] = []  # Those of a new head, which Transformers initialises.
         self.notes: list[str] = []
+        self._choice = SchemeChoice(rules, skeleton)
         self._format = format
         self._device_type = device_type
         self._scale_types = narrow_scale_types(settings)
@@ -59,6 +60,7 @@ class Plan:
         self._problems: list[str] = []
         self._unapplied_scales: list[str] = []
         self._unknown: list[str] = []
+        self._late_experts: dict[str, dict[str, Scheme]] = {}  # Transformers loads them as floats.
 
         places = sorted({header.place for header in headers.values()})
         headers = self._set_aside(headers, listed_tensors(settings))
@@ -66,7 +68,7 @@ class Plan:
         taken = {
             header.name
             for path in skeleton.experts
-            for stack in self._add_experts(path, found, scheme)
+            for stack in self._add_experts(path, found)
             for header in stack.headers
         }
         by_path: dict[str, dict[str, Header]] = defaultdict(dict)
@@ -79,8 +81,8 @@ class Plan:
         for key, header in self._parts.items():
             self._claim(key, header)
         self._find_missing(places)
-        if scheme is not None:
-            self._add_scheme(scheme)
+        if rules.quantizes:
+            self._add_schemes()
         self._add_notes()
 
     @property
@@ -90,10 +92,6 @@ class Plan:
     def stored_name(self, key: str) -> str | None:
         """The checkpoint's name for a float tensor of the model, if it is stored as it is."""
         return self._sources[key].name if key in self._sources else None
-
-    @cached_property
-    def _squared_relus(self) -> SquaredRelus:
-        return SquaredRelus(self.skeleton.model)
 
     def describe(self) -> Description:
         skeleton = self.skeleton
@@ -146,15 +144,17 @@ class Plan:
         self.unused.add(*scales, is_unapplied=is_in_layer)
         self._unapplied_scales += [header.name for header in scales]
 
-    def _add_experts(
-        self, path: str, found: dict[str, FoundStack], scheme: Scheme | None
-    ) -> list[FoundStack]:
+    def _add_experts(self, path: str, found: dict[str, FoundStack]) -> list[FoundStack]:
         """Returns the stacks that it takes. Transformers loads the others, as floats."""
         form = self.skeleton.experts[path]
         keys = [f"{path}.{name}" for name in STACKS]
         stacks = {key: found[key] for key in keys if key in found}
         is_quantized = not all(stack.is_float for stack in stacks.values())
-        if not is_quantized and not (scheme and self._may_quantize(path) and len(stacks) == 2):
+        schemes = self._choice.for_experts(
+            path, {k: stacks[k].path if k in stacks else k for k in keys}
+        )
+        if not is_quantized and not (schemes and self._may_quantize(path) and len(stacks) == 2):
+            self._late_experts[path] = schemes
             return []
         for key in keys:
             stack = stacks.get(key)
@@ -163,7 +163,7 @@ class Plan:
                     raise ValueError(f"{next(iter(stacks.values())).place}: {key}: is missing")
                 if not isinstance(form, Form):
                     raise ValueError(f"{stack}: needlefish cannot run these experts: {form}")
-                self._add_stack(key, stack, form, None if is_quantized else scheme)
+                self._add_stack(key, stack, form, schemes.get(key), is_quantized)
             except ValueError as error:
                 format = self._format.name if self._format else "unknown"
                 name = stack.path if stack else key
@@ -171,15 +171,17 @@ class Plan:
         self._converted.update(keys)  # So that they are not reported as missing.
         return list(stacks.values())
 
-    def _add_stack(self, key: str, found: FoundStack, form: Form, scheme: Scheme | None) -> None:
-        """`scheme` is given for float experts, and None for quantised ones."""
-        if scheme is None and self._format is None:
+    def _add_stack(
+        self, key: str, found: FoundStack, form: Form, scheme: Scheme | None, is_quantized: bool
+    ) -> None:
+        """`scheme` is None for quantised experts that stay as they are stored."""
+        if is_quantized and self._format is None:
             raise ValueError(f"{found}: its experts are quantised, but no config says how")
         experts = found.experts(form)
         layers = [layer for each in experts for layer in each]
         _, n, k = form.shape(self.skeleton.tensors[key])
         for layer in layers:
-            if scheme is not None:
+            if not is_quantized:
                 layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES, (layer.n, layer.k))
                 for stray in layer.untaken.values():
                     raise ValueError(f"{stray}: is no part of a float expert")
@@ -191,11 +193,13 @@ class Plan:
                 raise ValueError(
                     f"{layer}: is float, but other weights of its layer's experts are not"
                 )
-        if scheme is None:
+            if scheme is not None:
+                requantize(layer, scheme)
+        if is_quantized or scheme is None:
             outline = _common_outline(layers)._replace(n=n)
         else:
             is_half = layers[0].arrays["codes"].dtype == "F16"
-            outline = _outline(without_squared_relu(scheme), (n, k), is_half)
+            outline = outline_of(scheme, (n, k), is_half)
         with located(found):
             self._add_weight(key, found.path, outline, experts)
 
@@ -308,6 +312,8 @@ class Plan:
             self._add_unapplied(*scales, is_in_layer=True)
             self.dequantized[key] = layer
         else:
+            if scheme := self._choice.for_linear(module_path, path):
+                requantize(layer, scheme)
             with located(layer):
                 self._add_weight(key, path, layer.outline, [[layer]])
 
@@ -318,7 +324,9 @@ class Plan:
         self._add_unapplied(*layer.untaken.values())
         if layer.scale_type == torch.float32:
             layer.scale_type = self._scale_types.get(layer.path, layer.scale_type)
-        if layer.scheme.has_squared_relu and not self._squared_relus.feeds(layer.module_path):
+        if layer.scheme.has_squared_relu and not self._choice.squared_relus.feeds(
+            layer.module_path
+        ):
             raise ValueError(f"{layer}: is saved as -relu2, but no squared ReLU feeds it")
 
     def _add_weight(
@@ -355,6 +363,9 @@ class Plan:
         for key in skeleton.tensors:
             if key in filled or skeleton.is_optional(key):
                 continue
+            if skeleton.is_in_new_head(key):
+                self.new_keys.append(key)
+                continue
             problem = f"{first_of(places)}: {key}: is missing"
             if layer := skeleton.linear_layer(key):
                 path, shape = self._stored_path(key), weight_shape(layer)
@@ -362,59 +373,61 @@ class Plan:
             else:
                 self._problems.append(problem)
 
-    def _add_scheme(self, scheme: Scheme) -> None:
-        skeleton = self.skeleton
-        wanted = default_filter(skeleton.model)
+    def _add_schemes(self) -> None:
+        """Adds the float weights that are to be quantised."""
+        skeleton, choice = self.skeleton, self._choice
         shared = {*skeleton.ties, *skeleton.ties.values()}
+        settled = {*self.weights, *self._refused, *self.new_keys}
         left = []
-        schemes: dict[str, Scheme] = {}
-        if scheme.has_squared_relu:
-            paths = [path for path, _ in skeleton.model.named_modules()]
-            schemes = self._squared_relus.schemes("the model", paths, scheme)
         for key in skeleton.tensors:
-            module_path = key.removesuffix(".weight")
+            module_path, path = key.rpartition(".")[0], self._stored_path(key)
             layer = skeleton.linear_layer(key)
-            if key.rpartition(".")[0] in skeleton.experts:
+            if key in settled or module_path in skeleton.experts:
+                continue
+            is_linear = layer or skeleton.is_unusual_linear(key) or skeleton.router(key)
+            if not (scheme := is_linear and choice.for_linear(module_path, path)):
                 continue
             if layer is None or skeleton.why_float(key):
-                is_unusual = layer or skeleton.is_unusual_linear(key)
-                if is_unusual and not skeleton.router(key):
-                    left.append(key)
-            elif key not in self._refused and wanted(module_path, layer):
-                header = None if key in shared else self._sources.get(key)
-                is_half = header.dtype == "F16" if header else self.dtype == torch.float16
-                outline = _outline(schemes.get(module_path, scheme), weight_shape(layer), is_half)
-                path, experts = self._stored_path(key), []
-                if header:
-                    stored = StoredLayer(path, weight_shape(layer), {"weight": header}, module_path)
-                    stored.arrays["codes"] = stored.take("weight", _PLAIN_TYPES)
-                    experts = [[stored]]
-                with located(module_path):
-                    self._add_weight(key, path, outline, experts)
+                left.append(key)
+                continue
+            header = None if key in shared else self._sources.get(key)
+            is_half = header.dtype == "F16" if header else self.dtype == torch.float16
+            experts = []
+            if header:
+                stored = StoredLayer(path, weight_shape(layer), {"weight": header}, module_path)
+                stored.arrays["codes"] = stored.take("weight", _PLAIN_TYPES)
+                experts = [[stored]]
+            with located(module_path):
+                self._add_weight(
+                    key, path, outline_of(scheme, weight_shape(layer), is_half), experts
+                )
         if left:
             self.notes.append(
                 f"{first_of(left)} stays float: the model keeps it in float32, or uses it "
                 "otherwise than as a linear layer"
             )
-        self._add_scheme_to_experts(without_squared_relu(scheme))
+        self._add_late_experts()
+        self.notes += choice.notes()
         if not self.weights and not self.problems:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
 
-    def _add_scheme_to_experts(self, scheme: Scheme) -> None:
+    def _add_late_experts(self) -> None:
         """Adds the stacks that cannot be read one at a time, and are quantised once loaded."""
         left: dict[str, list[str]] = defaultdict(list)
-        for path, form in self.skeleton.experts.items():
+        for path, schemes in self._late_experts.items():
+            form = self.skeleton.experts[path]
             if not (isinstance(form, Form) and self._may_quantize(path)):
                 reason = form if isinstance(form, str) else "the model keeps it in float32"
-                left[reason].append(path)
+                left[reason] += [path] if schemes else []
                 continue
-            for key in (f"{path}.{name}" for name in STACKS):
-                if key not in self.weights and key not in self._refused:
-                    _, n, k = form.shape(self.skeleton.tensors[key])
-                    outline = _outline(scheme, (n, k), self.dtype == torch.float16)
-                    with located(key):
-                        self._add_weight(key, key, outline, [])
-        self.notes += [f"{first_of(paths)} stays float: {why}" for why, paths in left.items()]
+            if len(set(schemes.values())) > 1:
+                self._problems.append(f"{path}: these experts take one scheme, got two")
+            for key, scheme in schemes.items():
+                _, n, k = form.shape(self.skeleton.tensors[key])
+                outline = outline_of(scheme, (n, k), self.dtype == torch.float16)
+                with located(key):
+                    self._add_weight(key, key, outline, [])
+        self.notes += [f"{first_of(each)} stays float: {why}" for why, each in left.items() if each]
 
     def _add_notes(self) -> None:
         paths: dict[str, list[str]] = defaultdict(list)
@@ -430,6 +443,11 @@ class Plan:
                 f"{first_of(self._unapplied_scales)} is a scale for the attention cache, or for "
                 "other values that stay float. It is not applied, and is kept for saving"
             )
+        if self.new_keys:
+            self.notes.append(
+                f"{first_of(self.new_keys)} is not in the checkpoint, which was saved for another "
+                "task. It has random values, and must be trained"
+            )
         if self._unknown:
             self.notes.append(
                 f"{first_of(self._unknown)} is no part of the model that the config describes. "
@@ -438,12 +456,6 @@ class Plan:
 
     def _stored_path(self, key: str) -> str:
         return (self.stored_name(key) or key).removesuffix(".weight")
-
-
-def _outline(scheme: Scheme, shape: tuple[int, int], is_half: bool) -> Outline:
-    """The outline of what `quantize` will make."""
-    scale_type = torch.float16 if is_half else torch.bfloat16
-    return Outline(scheme, *shape, scale_type, False, scheme == NVFP4)
 
 
 def _common_outline(layers: list[StoredLayer]) -> Outline:

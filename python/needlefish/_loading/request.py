@@ -4,26 +4,26 @@ from typing import Any
 
 import torch
 
-from needlefish._core.checks import require_type
-from needlefish._core.quantized_weight import UNQUANTIZED
-from needlefish._core.scheme import parse_scheme
+from needlefish._core.checks import either
 from needlefish._files.config import find_settings
 from needlefish._files.errors import located
 from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.source import CONFIG, Folder
-from needlefish._files.tensors import read_headers
+from needlefish._files.tensors import DIFFUSERS_STEM, read_headers
 from needlefish._formats.registry import open_format
+from needlefish._loading.diffusers_models import DiffusersSkeleton, is_of_diffusers
 from needlefish._loading.plan import Plan
+from needlefish._loading.schemes import SchemeRules
 from needlefish._loading.size_limits import check_computed
-from needlefish._loading.skeleton import Skeleton
+from needlefish._loading.skeleton import ModelOptions, Skeleton
 
 
 def make_plan(
     source: Folder,
     gpu: bool,
     dtype: torch.dtype | None,
-    scheme: str | None,
-    trust_remote_code: bool,
+    rules: SchemeRules,
+    options: ModelOptions,
     download: bool,
 ) -> Plan:
     """Without `download` it fetches no weights. The device need not be present.
@@ -31,14 +31,6 @@ def make_plan(
     A fault in a layer or a tensor is one of the plan's problems. An unreadable file, config or
     method raises `ValueError`.
     """
-    require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
-    parsed = None if scheme is None else parse_scheme("from_pretrained", scheme)
-    if parsed and parsed.has_input_scale:
-        raise ValueError(
-            f"a scheme must not have a static scale, which comes from calibration, got {scheme}"
-        )
-    if scheme == UNQUANTIZED:
-        raise ValueError(f"a scheme must quantise, got {scheme}; use quantize_ on the loaded model")
     types = [t for t in FLOAT_TYPES.values() if not (gpu and t == torch.float32)]
     if dtype is not None and dtype not in types:
         raise ValueError(f"dtype must be one of {types} on this device, got {dtype!r}")
@@ -48,25 +40,44 @@ def make_plan(
         raise ValueError(f"{source.place(CONFIG)}: the file is missing")
     settings = find_settings(source, config)
     format = open_format(settings) if settings else None
-    if format and format.quantizes and parsed:
-        raise ValueError(f"a scheme needs a float checkpoint, got a {format.name} one")
     base_name = settings.values.get("model_file_base_name") if settings else None
+    skeleton_class = Skeleton
+    if is_of_diffusers(config):
+        skeleton_class, base_name = DiffusersSkeleton, DIFFUSERS_STEM
     headers = read_headers(source, base_name, download)
     _refuse_state_dict(headers)
     if format:
         headers = format.join(headers)
+    if (
+        format
+        and format.quantizes
+        and rules.scheme
+        and not any(map(_holds_fp8_codes, headers.values()))
+    ):
+        raise ValueError(f"a scheme needs a float checkpoint or FP8 weights, got {format.name}")
     if dtype is None:
         dtype = _stored_dtype(config, headers)
         dtype = dtype if dtype in types else torch.bfloat16
-    skeleton = Skeleton(source, config, headers, dtype, trust_remote_code)
-    format = None if parsed else format  # The checkpoint is float, though it may be stored sparse.
-    plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, parsed, settings)
+    skeleton = skeleton_class(source, config, headers, dtype, options)
+    if format and not format.quantizes and rules.quantizes:
+        format = None  # The checkpoint is float, though it may be stored sparse.
+    plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, rules, settings)
     if not plan.problems:  # The plan's problems name the tensor, so they come first.
         with located(source.place(CONFIG)):
             check_computed(skeleton.computed_tensors(headers), headers.values())
         with located(source.name):
             skeleton.check_converted(plan.plain)
     return plan
+
+
+def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """Takes Transformers' spellings too. None stands for the checkpoint's own type."""
+    if not isinstance(dtype, str):
+        return dtype
+    names = {str(each).removeprefix("torch."): each for each in FLOAT_TYPES.values()}
+    if dtype != "auto" and dtype not in names:
+        raise ValueError(f"dtype must be {either(['auto', *names])}, got {dtype!r}")
+    return names.get(dtype)
 
 
 def checked_device(device: Any) -> torch.device:
@@ -78,6 +89,10 @@ def checked_device(device: Any) -> torch.device:
     if parsed.type not in ("cpu", "cuda"):
         raise ValueError(rule)
     return parsed
+
+
+def _holds_fp8_codes(header: Header) -> bool:
+    return header.dtype == "F8_E4M3" and "scale" not in header.name.rpartition(".")[2]
 
 
 def _refuse_state_dict(headers: dict[str, Header]) -> None:

@@ -4,7 +4,8 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,34 +37,54 @@ _OVERRIDDEN = (*SETTINGS_KEYS, "transformers_weights")
 _UNHEEDED = re.compile(
     "|".join([*_OVERRIDDEN, r"_?(attn|experts)_implementation(_internal)?", "kernel_config"])
 )
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What the caller says of the model, beyond what its checkpoint does."""
+
+    trust_remote_code: bool = False
+    model_class: type | None = None
+    config: Any = None  # It stands in for the checkpoint's.
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # Of the config's settings.
 
 
 class Skeleton:
+    library = "Transformers"
+
     def __init__(
         self,
         source: Folder,
         values: dict[str, Any],
         headers: dict[str, Header],
         dtype: torch.dtype,
-        trust_remote_code: bool,
+        options: ModelOptions,
     ) -> None:
         with located(source.place(CONFIG)):
             size_limits.check_counts(values)
         try:
-            self.config = _make_config(source, values, trust_remote_code)
-            config = copy.deepcopy(self.config)
+            self.config, unknown = self._make_config(source, values, options)
             with torch.device("meta"), size_limits.bounded_building(headers.values()):
-                self.model = make_model(config, headers, dtype, trust_remote_code)
+                self.model = self._make_model(headers, dtype, options)
         except size_limits.TooLarge as error:
             raise ValueError(f"{source.place(CONFIG)}: {error}") from None
         except Exception as error:  # A wrong value fails wherever the model's code meets it.
             cause = str(error).partition("\nException raised from")[0]  # Then comes a C++ stack.
             raise ValueError(
-                f"{source.place(CONFIG)}: Transformers cannot build this model: "
+                f"{source.place(CONFIG)}: {self.library} cannot build this model: "
                 f"{type(error).__name__}: {cause}"
             ) from error
+        for name in unknown:
+            raise TypeError(
+                f"from_pretrained: {name!r} is neither an argument nor a setting of the config"
+            )
+        stored_classes = values.get("architectures") or ()
+        self._has_other_task = (
+            bool(options.model_class) and type(self.model).__name__ not in stored_classes
+        )
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
-        self.ties = loading.current_ties(self.model)  # To their sources.
+        self.ties = self._find_ties()  # To their sources.
         modules = self.model.named_modules()
         # By path: the form of each module of experts, or why it must stay as it is.
         self.experts = {
@@ -72,6 +93,27 @@ class Skeleton:
         self._read_layers = find_read_layers(self.model)
         self._dtype = dtype
         self.conversions = loading.Conversions(self.model, self.tensors)
+
+    def _make_config(
+        self, source: Folder, values: dict[str, Any], options: ModelOptions
+    ) -> tuple[Any, Iterable[str]]:
+        """Also returns the overrides that are no settings of the config."""
+        config = copy.deepcopy(options.config) or _read_config(source, values, options)
+        for section in (config, config.get_text_config(decoder=True)):
+            for key in _OVERRIDDEN:
+                vars(section).pop(key, None)
+        return config, loading.override(config, options.overrides)
+
+    def _make_model(
+        self, stored_names: Iterable[str], dtype: torch.dtype, options: ModelOptions
+    ) -> Any:
+        config = copy.deepcopy(self.config)
+        if options.model_class:
+            return loading.build(options.model_class, config, dtype=dtype)
+        return make_model(config, stored_names, dtype, options.trust_remote_code)
+
+    def _find_ties(self) -> dict[str, str]:
+        return loading.current_ties(self.model)
 
     def computed_tensors(self, stored_names: Iterable[str]) -> dict[str, torch.Tensor]:
         """The tensors that loading computes from the config. No stored shape bounds their size."""
@@ -136,9 +178,23 @@ class Skeleton:
     def is_optional(self, key: str) -> bool:
         return loading.may_be_missing(self.model, key)
 
+    def is_in_new_head(self, key: str) -> bool:
+        """Whether the caller chose a class for another task, and this tensor is that task's."""
+        if not self._has_other_task:
+            return False
+        is_bare = self.model.base_model is self.model
+        is_in_base = is_bare or key.startswith(f"{self.model.base_model_prefix}.")
+        return not is_in_base or "pooler" in key.split(".")[:2]
+
     def is_unused(self, name: str) -> bool:
         """Whether the model expects to leave this stored tensor, as it does a draft head's."""
         return loading.may_be_unused(self.model, name)
+
+    def draft_count(self) -> int:
+        """The number of draft layers that follow the model's last."""
+        config = self.config.get_text_config(decoder=True)
+        counts = [getattr(config, key, None) for key in _DRAFT_COUNTS]
+        return max((count for count in counts if isinstance(count, int)), default=0)
 
     def stays_float32(self, key: str, dtype: torch.dtype) -> bool:
         is_built_so = dtype != torch.float32 and self.tensors[key].dtype == torch.float32
@@ -153,15 +209,9 @@ def _heeded(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _make_config(source: Folder, values: dict[str, Any], trust_remote_code: bool) -> Any:
-    if trust_remote_code:
-        config = AutoConfig.from_pretrained(
-            source.name, revision=source.revision, trust_remote_code=True
-        )
-        for section in (config, config.get_text_config(decoder=True)):
-            for key in _OVERRIDDEN:
-                vars(section).pop(key, None)
-        return config
+def _read_config(source: Folder, values: dict[str, Any], options: ModelOptions) -> Any:
+    if options.trust_remote_code:
+        return AutoConfig.from_pretrained(source.name, trust_remote_code=True, **source.location)
     if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError("it needs code of its own, which runs only with trust_remote_code=True")
     if "model_type" not in values:

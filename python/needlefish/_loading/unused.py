@@ -8,9 +8,8 @@ from needlefish._files.header import Header
 from needlefish._loading.skeleton import Skeleton
 
 # Draft layers predict further tokens (MTP). They have a name of their own, or follow the last
-# layer and are counted by one of these settings.
+# layer and are counted by a setting.
 _DRAFT_NAME = re.compile(r"(^|\.)mtp(_\w+)?\.")
-_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 _CACHE_SCALE = re.compile(r"(^|\.)(q|k|v|kv|prob|prob_output)_(scale|zero_point)$")
 _EARLY_CACHE_SCALE = re.compile(r"(^|\.)[qkv]_proj\.output_(scale|zero_point)$")
@@ -57,7 +56,7 @@ def find_extra_layers(
             entry = entries[number]
             # A draft layer also has modules of its own, which mix in the next token.
             is_unusual = any(_module(rest) not in usual for rest in entry)
-            if place < _draft_count(skeleton) and is_unusual:
+            if place < skeleton.draft_count() and is_unusual:
                 drafts += entry.values()
             else:
                 surplus += entry.values()
@@ -78,9 +77,3 @@ def _is_loaded(skeleton: Skeleton, headers: Iterable[Header]) -> bool:
 
 def _module(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _draft_count(skeleton: Skeleton) -> int:
-    config = skeleton.config.get_text_config(decoder=True)
-    counts = [getattr(config, key, None) for key in _DRAFT_COUNTS]
-    return max((count for count in counts if isinstance(count, int)), default=0)

@@ -1,42 +1,61 @@
-"""Stops a model's own `save_pretrained`, which would write packed layers as nothing loads them."""
+"""Replaces a model's own `save_pretrained`, since nothing could load what that would write."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from itertools import pairwise
 from traceback import walk_stack
-from typing import NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
 from needlefish._core.packed_module import state_dict_checks
 from needlefish._core.packed_weight import PackedWeight
-from needlefish._transformers.modules import MODELING
+from needlefish._transformers.modules import (
+    DIFFUSERS_MODELING,
+    MODELING,
+    is_diffusers_model,
+    is_model,
+)
 
-# The modules and names of the classes whose `from_pretrained` would leave such layers random.
-_SAVING_CLASSES = {
-    (MODELING, "PreTrainedModel"),
-    ("diffusers.models.modeling_utils", "ModelMixin"),
-    ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin"),
-}
-_SAVING_MODULES = {module for module, _ in _SAVING_CLASSES}
+_HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
+# The modules of the classes whose `from_pretrained` would leave such layers random.
+_SAVING_MODULES = (MODELING, DIFFUSERS_MODELING, _HUB_MIXIN[0])
 
 
-# Pickles name this function: keep it importable from here.
+# Pickles name this class and the next function: keep them importable from here.
+class OwnSave:
+    """Acts as a bound method, but lets the model's memory be freed as soon as it is deleted."""
+
+    save: ClassVar[Callable[..., None]]  # `_saving` supplies it.
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        OwnSave.save(self._model(), *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnSave, (self._model(),)
+
+
 def refuse(*_: object, **__: object) -> NoReturn:
     raise ValueError(
         "save_pretrained: the model's own from_pretrained could not load needlefish's layers; use "
-        "needlefish.save_pretrained(model, folder) for a model of Transformers, and state_dict() "
-        "for any other"
+        "needlefish.save_pretrained(model, folder) for a model of Transformers or diffusers, and "
+        "state_dict() for any other"
     )
 
 
 def guard(model: nn.Module) -> None:
-    """Has each such model with packed weights refuse before it writes any file."""
+    """Has each such model with packed weights write a checkpoint, or refuse if it has no format."""
     for module in model.modules():
-        saves = any(
-            (cls.__module__, cls.__name__) in _SAVING_CLASSES for cls in type(module).__mro__
+        has_format = is_model(module) or is_diffusers_model(module)
+        saves = has_format or any(
+            (c.__module__, c.__name__) == _HUB_MIXIN for c in type(module).__mro__
         )
         if saves and any(isinstance(each, PackedWeight) for each in module.parameters()):
-            vars(module)["save_pretrained"] = refuse
+            vars(module)["save_pretrained"] = OwnSave(module) if has_format else refuse
 
 
 def refuse_if_saving() -> None:

@@ -1,9 +1,12 @@
-"""Saves a model of Transformers as a checkpoint."""
+"""Saves a model of Transformers or diffusers as a checkpoint."""
 
 import os
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from needlefish._core.checks import require_type
 from needlefish._files.errors import located
+from needlefish._models.own_save import OwnSave
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -22,11 +25,11 @@ def save_pretrained(
 
     What `from_pretrained` found and did not use, such as draft layers, is written too.
 
-    Float draft layers, cache scales such as `k_scale`, unused tensors and a processor's files are
-    written as they were. Quantised draft layers are written in the new format. If one cannot be
-    decoded, the folder keeps the old format, and another `format` is refused. Unknown settings stay
-    in `quantization_config`, and those that the new format cannot express go under its
-    `needlefish_unapplied` key.
+    Float draft layers, cache scales such as `k_scale`, unused tensors, and the files of a processor
+    and of sentence-transformers are written as they were. Quantised draft layers are written in the
+    new format. If one cannot be decoded, the folder keeps the old format, and another `format` is
+    refused. Unknown settings stay in `quantization_config`, and those that the new format cannot
+    express go under its `needlefish_unapplied` key.
 
     Each expert's gate, up and down are stored as linear layers, except in "mxfp4". So block scales
     that were stored fused can be saved only if no block spans gate and up. GPT-2's `Conv1D` layers
@@ -52,7 +55,20 @@ def save_pretrained(
         max_shard_bytes: The size of a weights file, which is also the host memory needed.
     """
     # This import waits for the call, because importing Transformers takes seconds.
+    from needlefish._files import staging
     from needlefish._saving import save
 
+    require_type("save_pretrained", "overwrite", overwrite, bool)
+    check = partial(staging.check_target, overwrite=overwrite)
     with located("save_pretrained"):
-        return save.save(model, folder, format, tokenizer, overwrite, max_shard_bytes)
+        return save.save(model, folder, check, format, max_shard_bytes, save.Extras(tokenizer))
+
+
+def _save_as_its_own_method(model: Any, *arguments: Any, **options: Any) -> None:
+    from needlefish._saving import own_method
+
+    with located("save_pretrained"):
+        own_method.save_pretrained(model, *arguments, **options)
+
+
+OwnSave.save = _save_as_its_own_method

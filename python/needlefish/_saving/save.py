@@ -5,11 +5,11 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,9 +19,11 @@ from needlefish._core.checks import host_tensor, require_type
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
 from needlefish._files import staging
+from needlefish._files.companions import PROCESSOR_FILES
 from needlefish._files.config import SETTINGS_KEYS
 from needlefish._files.errors import first_of, located
-from needlefish._files.source import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from needlefish._files.source import CONFIG, GENERATION_CONFIG
+from needlefish._files.tensors import DIFFUSERS_STEM
 from needlefish._formats.common import vllm_reading
 from needlefish._formats.common.writer import ANY, SavedLayer, Writer
 from needlefish._formats.compressed_tensors.writer import CompressedTensorsWriter
@@ -35,22 +37,28 @@ from needlefish._saving import transformers_reading
 from needlefish._saving.kept_tensors import KeptTensors
 from needlefish._saving.weights import SavedWeight, linear_weight, take_experts
 from needlefish._transformers import loading
-from needlefish._transformers.modules import is_router, was_conv1d
+from needlefish._transformers.modules import is_diffusers_model, is_router, was_conv1d
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
 
 
+class Extras(NamedTuple):
+    """Asks for the files that the model has kept, and for those of a tokenizer if there is one."""
+
+    tokenizer: Any
+
+
 def save(
-    model: PreTrainedModel,
+    model: Any,
     folder: str | os.PathLike[str],
+    check: Callable[[Path], None],
     format: str | None,
-    tokenizer: Any,
-    overwrite: bool,
     max_shard_bytes: int,
+    extras: Extras | None,
 ) -> str:
-    """Returns the format."""
-    require_type("save_pretrained", "model", model, PreTrainedModel)
-    require_type("save_pretrained", "overwrite", overwrite, bool)
+    """Returns the format. `check` refuses a folder that may not be written to."""
+    if not is_diffusers_model(model):
+        require_type("save_pretrained", "model", model, PreTrainedModel)
     require_type("save_pretrained", "max_shard_bytes", max_shard_bytes, int)
     if format is not None:
         writer_named(format)
@@ -63,21 +71,23 @@ def save(
         )
     target = Path(folder).resolve()
     staging.recover(target)
-    staging.check_target(target, overwrite)
+    check(target)
     with unfused(model):
-        return _write(model, target, format, tokenizer, overwrite, max_shard_bytes)
+        return _write(model, target, check, format, max_shard_bytes, extras)
 
 
 def _write(
-    model: PreTrainedModel,
+    model: Any,
     target: Path,
+    check: Callable[[Path], None],
     format: str | None,
-    tokenizer: Any,
-    overwrite: bool,
     max_shard_bytes: int,
+    extras: Extras | None,
 ) -> str:
-    config = copy.deepcopy(model.config)
-    tensors, keys, weights = _stored_tensors(model, config)
+    is_diffusers = is_diffusers_model(model)
+    config = None if is_diffusers else copy.deepcopy(model.config)
+    model_type = config.model_type if config else ""
+    tensors, keys, weights = _stored_tensors(model, config) if config else _own_tensors(model)
     by_name = {name: weight.layers(name) for name, weight in weights.items()}
     layers = [layer for each in by_name.values() for layer in each]
     if not layers:
@@ -88,7 +98,7 @@ def _write(
     float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
     float_paths = list(dict.fromkeys(float_paths + unused.float_paths()))
 
-    format = _required_format(format, config.model_type, layers, unused)
+    format = _required_format(format, model_type, layers, unused)
     format, writer = make_writer(format, layers + unused.layers, float_paths)
     if isinstance(writer, CompressedTensorsWriter):  # It alone has several forms for a layer.
         by_name = {
@@ -97,21 +107,27 @@ def _write(
         }
         layers = [layer for each in by_name.values() for layer in each]
         format, writer = make_writer(format, layers + unused.layers, float_paths)
-    vllm_reading.bar_misreading(writer, layers, config.model_type)
+    vllm_reading.bar_misreading(writer, layers, model_type)
     settings = saved_settings(writer, kept["settings"], layers + unused.layers, unused.unapplied)
 
-    with staging.staged(target, overwrite) as new:
-        values = _config_values(model, config, new) | {"quantization_config": settings}
-        transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
+    with staging.staged(target, check) as new:
+        if is_diffusers:  # It refuses a quantization_config that it does not know.
+            values = json.loads(model.to_json_string()) | {"quantization_config": settings}
+        else:
+            values = _config_values(model, config, new) | {"quantization_config": settings}
+            transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
         (new / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
-        _write_companions(model, tokenizer, kept["files"], new)
-        if _was_loaded_from(tokenizer, target):
-            _keep_vocabulary(target, new)
+        if extras:
+            _write_companions(extras.tokenizer, kept["files"], new)
+            if _was_loaded_from(extras.tokenizer, target):
+                _keep_vocabulary(target, new)
         encoded = chain(
             _encoded(tensors | unused.plain, by_name, weights, writer),
             (_encode(*each, writer) for each in unused.weights()),
         )
-        staging.write_shards(new, encoded, max_shard_bytes)
+        staging.write_shards(
+            new, encoded, max_shard_bytes, DIFFUSERS_STEM if is_diffusers else "model"
+        )
     return format
 
 
@@ -130,14 +146,31 @@ def _required_format(
     return asked or format_for_model(model_type, layers)
 
 
+def _packed_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The model's state dict would unpack every weight at once."""
+    state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    transient = loading.transient_buffers(model)
+    return state | {
+        k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient
+    }
+
+
+def _own_tensors(
+    model: nn.Module,
+) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedWeight]]:
+    """Works as `_stored_tensors`, for a model whose checkpoints use its own keys."""
+    state = _packed_state(model)
+    _restore_floats(model, state, ties={})
+    packed = {key: each for key, each in state.items() if isinstance(each, PackedWeight)}
+    weights = {key: linear_weight(model, key, weight) for key, weight in packed.items()}
+    return state, {key: key for key in state}, weights
+
+
 def _stored_tensors(
     model: PreTrainedModel, config: Any
 ) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, SavedWeight]]:
     """The tensors, the model's keys and the packed weights, each by its name in a checkpoint."""
-    # The model's state dict would unpack every weight at once.
-    state: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    transient = loading.transient_buffers(model)
-    state |= {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in transient}
+    state = _packed_state(model)
     stacks = take_experts(model, state)
     ties = loading.configured_ties(model)
     packed = [key for key in ties if isinstance(state.get(key), PackedWeight)]
@@ -212,7 +245,10 @@ def _float_expert_paths(model: PreTrainedModel, float_names: list[str]) -> list[
 
 
 def _config_values(model: PreTrainedModel, config: Any, folder: Path) -> dict[str, Any]:
-    """Also writes the model's own code to `folder`, if it has any."""
+    """Also writes the generation config to `folder`, and the model's own code if it has any."""
+    if model.can_generate():
+        # Its own save_pretrained refuses settings that many published models load with.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
     for key in (*SETTINGS_KEYS, transformers_reading.TRANSFORMERS_WEIGHTS_KEY):
@@ -222,16 +258,13 @@ def _config_values(model: PreTrainedModel, config: Any, folder: Path) -> dict[st
     return values
 
 
-def _write_companions(
-    model: PreTrainedModel, tokenizer: Any, processor_files: dict[str, bytes], folder: Path
-) -> None:
-    if model.can_generate():
-        # Its own save_pretrained refuses settings that many published models load with.
-        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+def _write_companions(tokenizer: Any, files: dict[str, bytes], folder: Path) -> None:
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    if not any((folder / name).exists() for name in PROCESSOR_FILES):  # `tokenizer` may be one.
-        for name, content in processor_files.items():
+    is_processor = any((folder / name).exists() for name in PROCESSOR_FILES)
+    for name, content in files.items():
+        if not (is_processor and name in PROCESSOR_FILES):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
 

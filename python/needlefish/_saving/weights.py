@@ -91,7 +91,7 @@ class SavedWeight:
                 yield expert, part, weight, kept[part % len(kept)]  # A fused gate and up have one.
 
 
-def linear_weight(model: PreTrainedModel, key: str, weight: PackedWeight) -> SavedWeight:
+def linear_weight(model: torch.nn.Module, key: str, weight: PackedWeight) -> SavedWeight:
     path = key.removesuffix(".weight")
     return SavedWeight(weight, path, [[vars(model.get_submodule(path)).get("_unapplied", {})]])
 

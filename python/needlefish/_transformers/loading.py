@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -45,12 +45,13 @@ class Conversion(NamedTuple):
 class Conversions:
     """A model's rules for the tensors of its checkpoints."""
 
-    def __init__(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, model: Any, tensors: dict[str, Tensor]) -> None:
         """`tensors` is the float model's state dict."""
-        transforms = get_model_conversion_mapping(model)
+        is_theirs = isinstance(model, PreTrainedModel)  # Any other is stored as it is.
+        transforms = get_model_conversion_mapping(model) if is_theirs else []
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._prefix = model.base_model_prefix
+        self._prefix = model.base_model_prefix if is_theirs else None
         self._model, self._tensors = model, tensors
 
     def of(self, name: str) -> Conversion:
@@ -127,6 +128,22 @@ def build(model_class: Any, config: Any, **options: Any) -> PreTrainedModel:
     return model
 
 
+def override(config: Any, settings: Mapping[str, Any]) -> list[str]:
+    """Changes a config as `from_pretrained`'s further arguments do. Returns the unknown ones."""
+    unknown = []
+    for key, value in settings.items():
+        held = getattr(config, key, None)
+        if key in ("attn_implementation", "experts_implementation"):
+            setattr(config, f"_{key}", value)
+        elif isinstance(held, PreTrainedConfig) and isinstance(value, Mapping):
+            unknown += [f"{key}.{name}" for name in override(held, value)]
+        elif hasattr(config, key):
+            setattr(config, key, value)
+        else:
+            unknown.append(key)
+    return unknown
+
+
 def current_ties(model: PreTrainedModel) -> dict[str, str]:
     """For each key whose tensor is another's, the key of that other."""
     return dict(model.all_tied_weights_keys)
@@ -137,9 +154,14 @@ def configured_ties(model: PreTrainedModel) -> dict[str, str]:
     return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
 
 
-def transient_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
+def transient_buffers(model: torch.nn.Module) -> dict[str, Tensor]:
     """The buffers that a model computes from its config, and that no checkpoint holds."""
-    return dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    return {
+        key: buffer
+        for path, module in model.named_modules(remove_duplicate=False)
+        for key, buffer in module.named_buffers(path, recurse=False, remove_duplicate=False)
+        if key.rpartition(".")[2] in module._non_persistent_buffers_set
+    }
 
 
 def may_be_missing(model: PreTrainedModel, key: str) -> bool:
@@ -158,7 +180,7 @@ def stays_float32(model: PreTrainedModel, key: str, dtype: torch.dtype) -> bool:
 
 def rank_count(model: PreTrainedModel) -> int:
     """The number of ranks that share the model."""
-    return model._tp_size or 1
+    return getattr(model, "_tp_size", None) or 1
 
 
 def set_rank_count(model: Any, count: int) -> None:

@@ -1,5 +1,6 @@
 """What the modules of Transformers' models are and do, found without importing Transformers."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 _ACTIVATIONS = "transformers.activations"
 MODELING = "transformers.modeling_utils"  # Where `PreTrainedModel` is defined.
+DIFFUSERS_MODELING = "diffusers.models.modeling_utils"
 _GATED_FORMS = {
     "SiLUActivation": "swiglu",
     "GELUActivation": "geglu",
@@ -18,6 +20,7 @@ _GATED_FORMS = {
     "FastGELUActivation": "geglu_tanh",
     "AccurateGELUActivation": "geglu_tanh",
 }
+_TOWER_CONFIG = re.compile(r"vision|visual|image|video|audio|speech|codec|vq")
 
 
 class ExpertsTraits(NamedTuple):
@@ -39,6 +42,45 @@ def generating_models(model: nn.Module) -> list[nn.Module]:
     """Those of its modules, itself included, that run Transformers' loop of generation."""
     mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
     return [module for module in model.modules() if isinstance(module, mixin)]
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether it is a `PreTrainedModel` with adapters from its `add_adapter` or `load_adapter`."""
+    return is_model(model) and bool(model._hf_peft_config_loaded)
+
+
+def is_diffusers_model(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get(DIFFUSERS_MODELING), "ModelMixin", ()))
+
+
+def float32_module_names(model: Any) -> set[str]:
+    """The names of the modules that a model of diffusers keeps in float32."""
+    return set(model._keep_in_fp32_modules or ())
+
+
+def tower_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules of a multimodal model's vision and audio towers, and of their projectors."""
+    towers: set[nn.Module] = set()
+
+    def visit(module: nn.Module, tower_configs: set[type], is_glue: bool) -> None:
+        config = getattr(module, "config", None)
+        if type(config) in tower_configs:
+            return towers.update(module.modules())
+        if (names := getattr(config, "sub_configs", None)) is not None:
+            own = {
+                type(getattr(config, name, None)) for name in filter(_TOWER_CONFIG.search, names)
+            }
+            own.discard(type(None))
+            tower_configs = tower_configs | own
+            # A model that holds both towers and a text model has only projectors of its own.
+            is_glue = bool(own) and "text_config" in names
+        if is_glue:
+            towers.add(module)
+        for child in module.children():
+            visit(child, tower_configs, is_glue)
+
+    visit(model, set(), False)
+    return towers
 
 
 def is_conv1d_class(cls: type) -> bool:

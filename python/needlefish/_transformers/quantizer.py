@@ -1,9 +1,12 @@
 """The hooks through which Transformers lets a quantiser take part in loading."""
 
+import os
 from collections.abc import Callable, Collection
+from functools import wraps
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -12,10 +15,14 @@ __all__ = [
     "Deferred",
     "QuantizationConfigMixin",
     "Quantizer",
+    "SelfLoadingConfig",
     "register_quantization_config",
     "register_quantizer",
     "remove_quantizer",
 ]
+
+# The Auto classes and pipelines add these arguments for their own bookkeeping.
+_BOOKKEEPING = ("_from_auto", "_from_pipeline", "_commit_hash", "name_or_path", "code_revision")
 
 
 class Deferred:
@@ -56,6 +63,42 @@ class Quantizer(HfQuantizer):
         if self._untied:  # A later tie_weights() must not replace the head.
             model.config.tie_word_embeddings = False
         return model
+
+
+class SelfLoadingConfig(QuantizationConfigMixin):
+    """A `quantization_config` that takes over any call of `from_pretrained` that is given it."""
+
+    def __init_subclass__(cls) -> None:
+        original = vars(PreTrainedModel)["from_pretrained"].__func__
+
+        @wraps(original)
+        def from_pretrained(model_class: Any, *arguments: Any, **options: Any) -> Any:
+            if not isinstance(options.get("quantization_config"), cls):
+                return original(model_class, *arguments, **options)
+            return _load_by_config(model_class, *arguments, **options)
+
+        PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign, assignment]
+
+    def _load(self, model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+        raise NotImplementedError
+
+
+def _load_by_config(
+    model_class: Any,
+    pretrained_model_name_or_path: str | os.PathLike[str],
+    *,
+    quantization_config: SelfLoadingConfig,
+    adapter_kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    given = {k: v for k, v in options.items() if v is not None and k not in _BOOKKEEPING}
+    if not given.get("force_download"):
+        given.pop("force_download", None)
+    model = quantization_config._load(model_class, pretrained_model_name_or_path, **given)
+    adapter_options = dict(adapter_kwargs or {})
+    if adapter := adapter_options.pop("_adapter_model_path", None):  # The name was an adapter's.
+        model.load_adapter(adapter, adapter_kwargs=adapter_options)
+    return model
 
 
 def remove_quantizer(model: Any) -> None:

@@ -19,7 +19,7 @@ def check(
     model: _options.ModelArgument,
     scheme: Annotated[
         list[str] | None,
-        typer.Option(help="Quantise a float model on the way. May be repeated."),
+        typer.Option(help="Quantise on the way, as `quantize` does. May be repeated."),
     ] = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Measure perplexity on this UTF-8 text.")
@@ -39,6 +39,9 @@ def check(
     ] = None,
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
+    ignore: _options.IgnoreOption = None,
+    layer_scheme: _options.LayerSchemeOption = None,
+    quantize_towers: _options.TowersOption = False,
 ) -> None:
     """Say whether a model will run, in what memory, and how well it predicts a text.
 
@@ -68,7 +71,10 @@ def check(
     float_type = _options.choose_type(dtype, target)
 
     schemes: Sequence[str | None] = scheme or [None]
-    candidates = [Checkpoint("check", model, target, float_type, each) for each in schemes]
+    layers = _options.layer_options(ignore, layer_scheme, quantize_towers)
+    candidates = [
+        Checkpoint("check", model, target, float_type, each, **layers) for each in schemes
+    ]
     for candidate in candidates:
         _layer_table.print_description(model, candidate.description, target)
         candidate.require_loadable()

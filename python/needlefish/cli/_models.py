@@ -15,12 +15,13 @@ from needlefish._core.experts import Experts
 from needlefish._core.module import Linear
 from needlefish._files.errors import first_of, located
 from needlefish._loading import from_pretrained
+from needlefish._transformers.modules import is_model
 from needlefish.cli._errors import failing_as
 from needlefish.cli._options import DEFAULT_SCHEME
 from needlefish.cli._terminal import report
 
 _TOKENIZER_JSON = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
-_TOKENIZER_FILES = (*_TOKENIZER_JSON, "tokenizer.model")
+_TOKENIZER_FILES = (*_TOKENIZER_JSON, "tokenizer.model", "vocab.txt", "spiece.model")
 
 
 class Checkpoint:
@@ -33,21 +34,23 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype | None,
         scheme: str | None = None,
+        **layer_options: Any,
     ) -> None:
         import transformers
 
         from needlefish._files.source import open_source
         from needlefish._loading.request import make_plan
+        from needlefish._loading.schemes import SchemeRules
+        from needlefish._loading.skeleton import ModelOptions
 
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self.name, self.scheme = name, scheme
-        self._operation, self._device = operation, device
+        self._operation, self._device, self._layer_options = operation, device, layer_options
         with located(operation):
+            rules = SchemeRules.parse(scheme, **layer_options)
             self._source, gpu = open_source(name, None), device.type == "cuda"
-            self.plan = make_plan(
-                self._source, gpu, dtype, scheme, trust_remote_code=False, download=False
-            )
+            self.plan = make_plan(self._source, gpu, dtype, rules, ModelOptions(), download=False)
         self.description = self.plan.describe()
         self._skeleton = self.plan.skeleton.model
 
@@ -92,7 +95,8 @@ class Checkpoint:
             )
 
     def require_causal(self) -> None:
-        if not self._skeleton.can_generate() or self._skeleton.config.is_encoder_decoder:
+        model = self._skeleton
+        if not is_model(model) or not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(
                 f"{self._operation}: the model must be a causal language model, "
                 f"got a {self.description.architecture} in {self.name!r}"
@@ -122,7 +126,13 @@ class Checkpoint:
         return tokenizer
 
     def load(self) -> Any:
-        return from_pretrained(self.name, self._device, self.description.dtype, scheme=self.scheme)
+        return from_pretrained(
+            self.name,
+            self._device,
+            self.description.dtype,
+            scheme=self.scheme,
+            **self._layer_options,
+        )
 
 
 def name_layers(model: torch.nn.Module) -> str:

@@ -1,9 +1,9 @@
 """Options and output that the commands share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
 import typer
@@ -32,6 +32,23 @@ ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, or a fo
 DefaultSchemeOption = Annotated[
     str | None, typer.Option(help=f"For a float model. By default, {DEFAULT_SCHEME}.")
 ]
+IgnoreOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN",
+        help="Leave these layers alone, as in down_proj, layers.0 or '*_attn'. May be repeated.",
+    ),
+]
+LayerSchemeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN=SCHEME",
+        help="Give these layers another scheme. May be repeated, and the first match counts.",
+    ),
+]
+TowersOption = Annotated[
+    bool, typer.Option("--quantize-towers", help="Quantise vision and audio towers too.")
+]
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 ]
@@ -39,6 +56,19 @@ TypeOption = Annotated[
     FloatType | None,
     typer.Option(help="Of the activations. By default, bfloat16 on a GPU and float32 on the CPU."),
 ]
+
+
+def layer_options(
+    ignore: Sequence[str] | None, layer_schemes: Sequence[str] | None, quantize_towers: bool
+) -> dict[str, Any]:
+    """The three options that choose layers, as `from_pretrained` takes them."""
+    schemes: dict[str, str] = {}
+    for text in layer_schemes or ():
+        pattern, _, scheme = text.rpartition("=")
+        if not pattern:
+            raise ValueError(f"--layer-scheme must be PATTERN=SCHEME, got {text!r}")
+        schemes.setdefault(pattern, scheme)
+    return {"ignore": ignore, "layer_schemes": schemes, "quantize_towers": quantize_towers}
 
 
 def parse_device(name: str | None) -> torch.device:

@@ -35,16 +35,25 @@ def quantize(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the checkpoint that is in OUT.")
     ] = False,
+    ignore: _options.IgnoreOption = None,
+    layer_scheme: _options.LayerSchemeOption = None,
+    quantize_towers: _options.TowersOption = False,
 ) -> None:
-    """Quantise a float Hugging Face model, and save it as a checkpoint.
+    """Quantise a float or FP8 Hugging Face model, and save it as a checkpoint.
 
-    The output head, the routers of experts and all other tensors keep the
-    model's type. The work runs on the CPU, and needs memory for the packed
-    model and one file of up to 4 GiB. OUT may never be MODEL.
+    The output head, the routers of experts, vision and audio towers and all
+    other tensors keep the model's type. The tokenizer, the processor and the
+    files of sentence-transformers are copied. The work runs on the CPU, and
+    needs memory for the packed model and one file of up to 4 GiB. OUT may
+    never be MODEL.
+
+    A PATTERN is a glob for one or more consecutive names in a layer's path.
+    `needlefish check MODEL` lists the paths.
     """
     parse_scheme("quantize", scheme)
     _check_folder(model, out, overwrite)
-    checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme)
+    layers = _options.layer_options(ignore, layer_scheme, quantize_towers)
+    checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme, **layers)
     checkpoint.require_loadable()
     asked = format.value if format else None
     _check_format(asked, checkpoint.description)

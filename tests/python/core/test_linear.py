@@ -128,7 +128,7 @@ def test_every_code_is_read_back_exactly(device, dtype, scheme):
     zero_points=st.sampled_from(["", "-zp", "-fzp"]),
     use=st.sampled_from(["none", "multiply", "divide"]),
     types=st.tuples(st.sampled_from(FLOAT_TYPES), st.sampled_from(FLOAT_TYPES)),
-    activation=st.sampled_from([None, "relu", "relu2", "silu", "gelu"]),
+    activation=st.sampled_from([None, "relu", "silu", "gelu"]),
     exact=st.booleans(),
 )
 def test_any_problem_on_the_cpu(shape, group, element, zero_points, use, types, activation, exact):
@@ -144,7 +144,7 @@ def test_any_problem_on_the_cpu(shape, group, element, zero_points, use, types, 
 def test_activations(device, dtype):
     problems = [
         problem(device, dtype, m, 200, 256, activation=activation, exact=True)
-        for activation in ["relu", "relu2", "silu", "gelu"]
+        for activation in ["relu", "silu", "gelu"]
         for m in BATCHES
     ]
     for p in problems:
@@ -152,6 +152,18 @@ def test_activations(device, dtype):
     check_all(problems)
     for p in problems:
         p.expected.check(p.linear(), str(p))
+
+
+def test_a_squared_relu(device):
+    """Exact problems have sums whose squares would overflow float16."""
+    kinds = [(torch.bfloat16, True), (torch.float16, False)]
+    check_all(
+        [
+            problem(device, dtype, m, 200, 256, activation="relu2", exact=exact)
+            for dtype, exact in kinds
+            for m in (1, 70)
+        ]
+    )
 
 
 def test_without_bias(device, dtype):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -102,7 +103,7 @@ def test_two_ranks_match_one(case, root, ranks):
     for rank in (first, second):
         assert rank["packed elements"] == sum(math.prod(rank["shapes"][key]) for key in packed)
         assert "got one rank's share of 2" in rank["save"]
-        assert "needlefish.save_pretrained" in rank["own save"]
+        assert re.search(r"must be whole|needlefish\.save_pretrained", rank["own save"])
 
 
 def test_each_rank_holds_half(ranks):

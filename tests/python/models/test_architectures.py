@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import needlefish as nf
-from needlefish._files.source import open_source
-from needlefish._loading.request import make_plan
+from checkpoint_files import describe, quantized_layers
 from needlefish._loading.size_limits import bounded_building
 from needlefish._models.float_layers import become_linear
 from needlefish._models.weight_uses import find_read_layers
@@ -113,7 +112,7 @@ def test_a_layer_whose_weight_the_model_computes_with_stays_float(kind, left, tm
         model.load_state_dict(packed.state_dict())
         assert distance(run(model), expected) < 1e-4
 
-    layers = make_plan(open_source(saved, None), False, None, None, False, False).describe().layers
+    layers = describe(saved).layers
     assert {each.path.rpartition(".")[2] for each in layers if each.scheme is None} == left
 
 
@@ -263,17 +262,42 @@ def flux():
 
     sizes = ("in_channels", "joint_attention_dim", "pooled_projection_dim", "attention_head_dim")
     counts = ("num_layers", "num_single_layers", "num_attention_heads")
-    return diffusers.FluxTransformer2DModel(**dict.fromkeys(sizes, 32), **dict.fromkeys(counts, 1))
+    return diffusers.FluxTransformer2DModel(
+        **dict.fromkeys(sizes, 32), **dict.fromkeys(counts, 1), axes_dims_rope=(8, 12, 12)
+    )
 
 
-@pytest.mark.parametrize("make", [flux, OnTheHub])
-def test_a_save_that_would_load_as_random_weights_is_refused(make, tmp_path):
+def test_a_save_that_would_load_as_random_weights_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"could not load needlefish's layers.*state_dict"):
-        nf.quantize_(make(), SCHEME).save_pretrained(tmp_path)
+        nf.quantize_(OnTheHub(), SCHEME).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_diffusers_refuses_too_when_only_a_part_was_converted(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_model_of_diffusers_saves_and_loads(dtype, tmp_path):
+    def outputs(model):
+        x = torch.linspace(-1, 1, 4 * 32, dtype=dtype).view(1, 4, 32)
+        positions = torch.zeros(4, 3)
+        return model(x, x, x[:, 0], torch.ones(1), positions, positions).sample
+
+    model = flux().to(dtype).eval()
+    model.save_pretrained(tmp_path / "transformer")
+    streamed = nf.from_pretrained(tmp_path, subfolder="transformer", scheme=SCHEME)
+    expected = outputs(nf.quantize_(model, SCHEME))
+    assert torch.equal(outputs(streamed), expected)
+
+    model.save_pretrained(tmp_path / "transformer", max_shard_size="20KB")
+    loaded = nf.from_pretrained(tmp_path / "transformer")
+    assert (type(loaded), loaded.dtype) == (type(model), dtype)
+    assert quantized_layers(loaded) == quantized_layers(model) != {}
+    assert torch.equal(outputs(loaded), expected)
+    assert not (tmp_path / "transformer/diffusion_pytorch_model.safetensors").exists()
+    with pytest.raises(ValueError, match="compressed-tensors"):  # It would give random weights.
+        type(model).from_pretrained(tmp_path / "transformer")
+
+
+def test_diffusers_refuses_when_only_a_part_was_converted(tmp_path):
     model = flux()
     nf.quantize_(model.transformer_blocks, SCHEME)
     with pytest.raises(ValueError, match="could not load needlefish's layers"):

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import stat
+import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -159,7 +160,10 @@ def test_bad_arguments(tmp_path):
 CONVERSIONS = {
     "quantize_": lambda model, _: nf.quantize_(model, "w8a16"),
     "fused": lambda model, _: nf.fuse(nf.quantize_(model, "w8a16")),
-    "compat": lambda model, _: torchao.quantize_(model, torchao.int4_weight_only(32)) or model,
+    "compat": lambda model, _: (
+        torchao.quantize_(model, torchao.int4_weight_only(32, layout=torchao.MarlinSparseLayout()))
+        or model
+    ),
     "loaded": lambda _, folder: nf.from_pretrained(Checkpoint.make().write(folder)),
     "loaded float": lambda model, folder: (
         model.save_pretrained(folder) or nf.quantize_(nf.from_pretrained(folder), "w8a16")
@@ -168,12 +172,32 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize("way", CONVERSIONS)
-def test_the_models_own_save_points_to_ours(way, tmp_path):
+def test_the_models_own_save_writes_a_checkpoint(way, tmp_path):
     model = CONVERSIONS[way](float_model(), tmp_path / "in")
-    for each in (model, model.model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        with pytest.raises(ValueError, match=r"needlefish\.save_pretrained"):
-            each.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    expected, out = logits(model), tmp_path / "out"
+    out.mkdir()
+    (out / "tokenizer.json").write_text("saved first")
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.model.save_pretrained(out)
+    assert type(nf.from_pretrained(out)) is type(model.model)
+    del model  # Each copy must save itself, and not the original.
+    for each in copies:
+        each.save_pretrained(out, max_shard_size="20KB")
+        loaded = nf.from_pretrained(out)
+        assert torch.equal(logits(nf.fuse(loaded) if way == "fused" else loaded), expected)
+    assert (out / "tokenizer.json").read_text() == "saved first"
+    assert not (out / "model.safetensors").exists()
+
+
+def test_its_own_save_keeps_no_model_alive_and_refuses_what_it_cannot_do(tmp_path):
+    model = nf.quantize_(float_model(), "w8a16")
+    with pytest.raises(ValueError, match="variant must be None"):
+        model.save_pretrained(tmp_path, variant="fp16")
+    model.save_pretrained(tmp_path, is_main_process=False)
+    assert not list(tmp_path.iterdir())
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -360,7 +384,7 @@ def test_recovery_leaves_a_running_save_and_links_alone(tmp_path):
     (folder / ".needlefish-abcdefgh-old").symlink_to(elsewhere)
     with pytest.raises(ValueError, match=r"config\.json: .*killed.*\.needlefish-abcdefgh-old"):
         nf.from_pretrained(folder)
-    with staging.staged(folder, overwrite=False) as new:
+    with staging.staged(folder, staging.check_is_folder) as new:
         (new / "config.json").write_text("{}")
         staging.recover(folder)
     assert (folder / "config.json").read_text() == "{}"

@@ -15,6 +15,8 @@ from safetensors.torch import save_file
 import needlefish as nf
 from needlefish._files.source import open_source
 from needlefish._loading.request import make_plan
+from needlefish._loading.schemes import SchemeRules
+from needlefish._loading.skeleton import ModelOptions
 from reference import kept
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -232,4 +234,5 @@ def with_bitmasks(tmp_path, model, settings, spoil=lambda tensors: None):
 def describe(name, device="cpu", scheme=None):
     """What `needlefish check` would say of it."""
     gpu = torch.device(device).type == "cuda"
-    return make_plan(open_source(name, None), gpu, None, scheme, False, download=False).describe()
+    source, rules = open_source(name, None), SchemeRules.parse(scheme)
+    return make_plan(source, gpu, None, rules, ModelOptions(), download=False).describe()

@@ -1,0 +1,151 @@
+"""Chooses the scheme of each layer that is quantised as it loads."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+
+import torch
+
+from needlefish._core.checks import require_type
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.scheme import NVFP4, Scheme, parse_scheme
+from needlefish._formats.common.stored import Arrays, Outline, StoredLayer
+from needlefish._loading.skeleton import Skeleton
+from needlefish._models.float_layers import default_filter
+from needlefish._models.squared_relu import SquaredRelus, without_squared_relu
+from needlefish._transformers.modules import tower_modules
+
+
+@dataclass(frozen=True)
+class SchemeRules:
+    """What the caller asked for. `from_pretrained` documents the arguments."""
+
+    scheme: Scheme | None = None
+    ignore: tuple[str, ...] = ()
+    layer_schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    quantize_towers: bool = True
+
+    @staticmethod
+    def parse(
+        scheme: str | None,
+        ignore: Iterable[str] | None = None,
+        layer_schemes: Mapping[str, str] | None = None,
+        quantize_towers: bool = True,
+    ) -> "SchemeRules":
+        patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
+        layer_schemes = {} if layer_schemes is None else layer_schemes
+        require_type("from_pretrained", "layer_schemes", layer_schemes, Mapping)
+        require_type("from_pretrained", "quantize_towers", quantize_towers, bool)
+        for pattern in (*patterns, *layer_schemes):
+            require_type("from_pretrained", "a pattern", pattern, str)
+        rules = SchemeRules(
+            None if scheme is None else _parse_scheme(scheme),
+            patterns,
+            {pattern: _parse_scheme(each) for pattern, each in layer_schemes.items()},
+            quantize_towers,
+        )
+        if patterns and not rules.quantizes:
+            raise ValueError(f"ignore needs a scheme to leave layers out of, got {list(patterns)}")
+        return rules
+
+    @property
+    def quantizes(self) -> bool:
+        return self.scheme is not None or bool(self.layer_schemes)
+
+
+class SchemeChoice:
+    """Applies the rules to one model."""
+
+    def __init__(self, rules: SchemeRules, skeleton: Skeleton) -> None:
+        self._unmatched = dict.fromkeys([*rules.ignore, *rules.layer_schemes])  # So far.
+        self._rules, self._model = rules, skeleton.model
+        self._is_usual = default_filter(self._model)
+        self._towers = set() if rules.quantize_towers else tower_modules(self._model)
+        self._by_relu_scheme: dict[Scheme, dict[str, Scheme]] = {}
+
+    @cached_property
+    def squared_relus(self) -> SquaredRelus:
+        return SquaredRelus(self._model)
+
+    def for_linear(self, path: str, stored_path: str) -> Scheme | None:
+        """Returns None for a layer that stays as it is."""
+        scheme = self._choose(path, [path, stored_path])
+        if scheme is None or not scheme.has_squared_relu:
+            return scheme
+        if scheme not in self._by_relu_scheme:
+            paths = [path for path, _ in self._model.named_modules()]
+            self._by_relu_scheme[scheme] = self.squared_relus.schemes("the model", paths, scheme)
+        return self._by_relu_scheme[scheme][path]
+
+    def for_experts(self, path: str, stored_paths: Mapping[str, str]) -> dict[str, Scheme]:
+        """The scheme of each stack, by its key. They are quantised all together or not at all."""
+        chosen = {key: self._choose(path, [key, stored]) for key, stored in stored_paths.items()}
+        schemes = {key: without_squared_relu(each) for key, each in chosen.items() if each}
+        return schemes if len(schemes) == len(chosen) else {}
+
+    def notes(self) -> list[str]:
+        """What to warn of, once every layer has been asked about."""
+        return [f"the pattern {pattern!r} matches no layer" for pattern in self._unmatched]
+
+    def _choose(self, module_path: str, names: list[str]) -> Scheme | None:
+        rules, module = self._rules, self._model.get_submodule(module_path)
+        ignoring, giving = (
+            self._matching(rules.ignore, names),
+            self._matching(rules.layer_schemes, names),
+        )
+        if ignoring:
+            return None
+        if not self._is_usual(module_path, module):  # A head or a router must be named itself.
+            own_names = set(map(_last_name, names))
+            giving = [pattern for pattern in giving if _last_name(pattern) in own_names]
+            return rules.layer_schemes[giving[0]] if giving else None
+        if giving:
+            return rules.layer_schemes[giving[0]]
+        return None if module in self._towers else rules.scheme
+
+    def _matching(self, patterns: Iterable[str], names: list[str]) -> list[str]:
+        found = [p for p in patterns if any(fnmatchcase(f".{n}.", f"*.{p}.*") for n in names)]
+        for pattern in found:
+            self._unmatched.pop(pattern, None)
+        return found
+
+
+def outline_of(scheme: Scheme, shape: tuple[int, int], is_half: bool) -> Outline:
+    """The outline of what `quantize` will make."""
+    scale_type = torch.float16 if is_half else torch.bfloat16
+    return Outline(scheme, *shape, scale_type, False, scheme == NVFP4)
+
+
+def requantize(layer: StoredLayer, scheme: Scheme) -> None:
+    """Makes an FP8 layer decode to `scheme`. Rounding fewer bits again would lose too much."""
+    if not layer.scheme.has_fp8_weights:
+        raise ValueError(
+            f"{layer}: a scheme needs a float or FP8 layer, got a {layer.format} one in "
+            f"{layer.scheme}; ignore leaves a layer as it is stored"
+        )
+    layer.decoder = partial(_requantized, copy.copy(layer))
+    outline = outline_of(scheme, (layer.n, layer.k), is_half=False)
+    layer.scheme, _, _, layer.scale_type, layer.has_group_index, layer.has_channel_scales = outline
+    layer.other_schemes, layer.unapplied, layer.notes = [], {}, []
+
+
+def _requantized(stored: StoredLayer, layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:
+    assert stored.decoder is not None
+    return quantize(stored.decoder(stored, arrays).dequantize(), str(layer.scheme))
+
+
+def _parse_scheme(text: str) -> Scheme:
+    scheme = parse_scheme("from_pretrained", text)
+    if scheme.has_input_scale:
+        raise ValueError(
+            f"a scheme must not have a static scale, which comes from calibration, got {text}"
+        )
+    if text == UNQUANTIZED:
+        raise ValueError(f"a scheme must quantise, got {text}; use quantize_ on the loaded model")
+    return scheme
+
+
+def _last_name(path: str) -> str:
+    return path.rpartition(".")[2]
