@@ -49,6 +49,7 @@ add_library(needlefish STATIC
   src/formats/marlin.cpp
   src/formats/sparse_formats.cpp
   src/formats/storage.cpp
+  src/formats/stored_codes.cpp
   src/formats/words.cpp
 )
 add_library(needlefish::needlefish ALIAS needlefish)

@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/code_reader.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 #include "needlefish/capabilities.h"
@@ -17,6 +18,9 @@ struct Backend {
   int layout_version;  // The version that it plans. It runs all earlier ones too.
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
+  // Null if the back end packs only a weight whose codes are all at hand.
+  void (*pack_as_read)(const QuantizedView&, const CodeReader&, const PackedLayout&,
+                       std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
   void (*linear)(const Gemm&, const Context&, std::string_view configuration);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,

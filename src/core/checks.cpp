@@ -49,11 +49,9 @@ void check_static_values(std::string_view operation, const QuantizedView& weight
 }
 
 template <typename Arrays>
-void check_sizes(std::string_view operation, const WeightInfo& info, const Arrays& arrays) {
+void check_sizes_but_codes(std::string_view operation, const WeightInfo& info,
+                           const Arrays& arrays) {
   const std::int64_t scales = info.n * info.groups;
-  require(std::ssize(arrays.codes) == info.n * info.k * code_size(info), operation,
-          ": codes must be [N, K] = [", info.n, ", ", info.k, "], got ",
-          arrays.codes.size() / code_size(info), " elements");
   require(std::ssize(arrays.scales) == scales * size_of(info.scale_type), operation,
           ": scales must be [N, G] = [", info.n, ", ", info.groups, "] of ", info.scale_type,
           ", got ", arrays.scales.size(), " bytes");
@@ -81,6 +79,14 @@ void check_sizes(std::string_view operation, const WeightInfo& info, const Array
                     arrays.input_scale.size());
   check_static_size(operation, info.scheme, "input_zero_point", has_input_zero_point(info.scheme),
                     arrays.input_zero_point.size());
+}
+
+template <typename Arrays>
+void check_sizes(std::string_view operation, const WeightInfo& info, const Arrays& arrays) {
+  require(std::ssize(arrays.codes) == info.n * info.k * code_size(info), operation,
+          ": codes must be [N, K] = [", info.n, ", ", info.k, "], got ",
+          arrays.codes.size() / code_size(info), " elements");
+  check_sizes_but_codes(operation, info, arrays);
 }
 
 void check_scale_type(std::string_view operation, const WeightInfo& info) {
@@ -114,8 +120,10 @@ void check_channel_scale(std::string_view operation, const QuantizedView& weight
 void check_row(std::string_view operation, const QuantizedView& weight, std::int64_t row,
                std::span<float> floats) {
   const WeightInfo& info = weight.info;
-  check_codes(operation, "codes", info.scheme.weight, row,
-              weight.codes.subspan(row * info.k, info.k));
+  if (!weight.codes.empty()) {
+    check_codes(operation, "codes", info.scheme.weight, row,
+                weight.codes.subspan(row * info.k, info.k));
+  }
   if (info.scheme.zero_points == ZeroPoints::kInteger) {
     check_codes(operation, "zero_points", info.scheme.weight, row,
                 weight.zero_points.subspan(row * info.groups, info.groups));
@@ -149,6 +157,20 @@ void check_fp8_codes(std::string_view operation, std::string_view name, std::int
     require((codes[column] & kNan) != kNan, operation, ": FP8 ", FieldName{name},
             " must not be NaN, got ", codes[column], " at row ", row, ", column ", column);
   }
+}
+
+// The arrays have their sizes, or the codes are left out.
+void check_values(std::string_view operation, const QuantizedView& weight,
+                  const ParallelFor& parallel_for) {
+  const WeightInfo& info = weight.info;
+  check_group_index(operation, info, weight.group_index);
+  check_static_values(operation, weight);
+  const bool is_float = info.scheme == kUnquantized;
+  const auto check = is_float ? check_float_row : check_row;
+  run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<float> floats(is_float ? info.k : info.groups);
+    for (std::int64_t row = begin; row < end; ++row) check(operation, weight, row, floats);
+  });
 }
 
 }  // namespace
@@ -200,22 +222,29 @@ void check_slots(std::string_view operation, const WeightInfo& info, const SlotS
 
 void check_weight(std::string_view operation, const QuantizedView& weight,
                   const ParallelFor& parallel_for) {
-  const WeightInfo& info = weight.info;
-  check_info(operation, info);
-  check_sizes(operation, info, weight);
-  check_group_index(operation, info, weight.group_index);
-  check_static_values(operation, weight);
-  const bool is_float = info.scheme == kUnquantized;
-  const auto check = is_float ? check_float_row : check_row;
-  run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> floats(is_float ? info.k : info.groups);
-    for (std::int64_t row = begin; row < end; ++row) check(operation, weight, row, floats);
-  });
+  check_info(operation, weight.info);
+  check_sizes(operation, weight.info, weight);
+  check_values(operation, weight, parallel_for);
+}
+
+void check_all_but_codes(std::string_view operation, const QuantizedView& weight,
+                         const ParallelFor& parallel_for) {
+  const Scheme& scheme = weight.info.scheme;
+  check_info(operation, weight.info);
+  require(weight.codes.empty() && scheme != kUnquantized && scheme.sparsity != Sparsity::kWeights,
+          operation, ": only a dense, quantised weight can leave out its codes, got ", scheme);
+  check_sizes_but_codes(operation, weight.info, weight);
+  check_values(operation, weight, parallel_for);
 }
 
 void check_buffers(std::string_view operation, const WeightInfo& info,
                    const QuantizedBuffers& buffers) {
   check_sizes(operation, info, buffers);
+}
+
+void check_buffers_but_codes(std::string_view operation, const WeightInfo& info,
+                             const QuantizedBuffers& buffers) {
+  check_sizes_but_codes(operation, info, buffers);
 }
 
 void check_group_index(std::string_view operation, const WeightInfo& info,

@@ -25,10 +25,15 @@ void check_scheme(std::string_view operation, const Scheme& scheme);
 void check_info(std::string_view operation, const WeightInfo& info);
 void check_weight(std::string_view operation, const QuantizedView& weight,
                   const ParallelFor& parallel_for);
+// For a dense, quantised weight whose codes are elsewhere.
+void check_all_but_codes(std::string_view operation, const QuantizedView& weight,
+                         const ParallelFor& parallel_for);
 
 // These take an `info` that has passed.
 void check_buffers(std::string_view operation, const WeightInfo& info,
                    const QuantizedBuffers& buffers);
+void check_buffers_but_codes(std::string_view operation, const WeightInfo& info,
+                             const QuantizedBuffers& buffers);
 void check_group_index(std::string_view operation, const WeightInfo& info,
                        std::span<const std::int32_t> group_index);
 void check_slots(std::string_view operation, const WeightInfo& info, const SlotShape& shape);

@@ -38,17 +38,21 @@ ColumnPlan stored_plan(const PackedView& packed, const Sections& sections) {
                                     layout.info.k)};
 }
 
-// The result is the strip's own traits.
-layout::u32 pack_strip(const QuantizedView& weight, const Geometry& geometry, std::int64_t strip,
-                       std::byte* packed) {
+// `codes` are the strip's rows. The result is the strip's own traits.
+layout::u32 pack_strip(const QuantizedView& weight, std::span<const std::uint8_t> codes,
+                       const Geometry& geometry, std::int64_t strip, std::byte* packed) {
   const Sections& sections = geometry.sections;
   std::fill_n(packed + sections.record_offset(strip, 0), sections.record_offset(1, 0),
               std::byte{0});
   layout::u32 traits = ~0U;
   for (std::int64_t row = strip * kStripChannels; row < (strip + 1) * kStripChannels; ++row) {
+    const std::size_t first = Geometry::channel_of(row) * weight.info.k;
+    const auto from_row = codes.subspan(std::min(first, codes.size()));
     // Rows beyond N are packed too, since the tensor cores need valid sparsity metadata.
-    if (row % 2 == 0) pack_codes(weight, geometry, row, packed);
-    if (row < weight.info.n) traits &= pack_scales(weight, geometry, row, packed);
+    if (row % 2 == 0) pack_codes(weight, from_row, geometry, row, packed);
+    if (row < weight.info.n) {
+      traits &= pack_scales(weight, from_row.first(weight.info.k), geometry, row, packed);
+    }
   }
   return traits;
 }
@@ -65,6 +69,13 @@ std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).e
 
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
           const ParallelFor& parallel_for) {
+  pack_as_read(weight, nullptr, layout, packed, parallel_for);
+}
+
+// Without a reader, the codes are the weight's own.
+void pack_as_read(const QuantizedView& weight, const CodeReader& read_codes,
+                  const PackedLayout& layout, std::span<std::byte> packed,
+                  const ParallelFor& parallel_for) {
   const Geometry geometry{weight.info, Sections(layout), plan_columns(layout, weight.group_index)};
   const Sections& sections = geometry.sections;
   std::ranges::fill(packed.subspan(sections.channel_scales), std::byte{0});
@@ -81,8 +92,17 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   }
   std::vector<layout::u32> traits(sections.strips);
   run_parallel(parallel_for, sections.strips, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<std::uint8_t> buffer;
     for (std::int64_t strip = begin; strip < end; ++strip) {
-      traits[strip] = pack_strip(weight, geometry, strip, packed.data());
+      const std::int64_t first = strip * kStripChannels * weight.info.k;
+      const std::int64_t count =
+          std::min(kStripChannels * weight.info.k, weight.info.n * weight.info.k - first);
+      if (read_codes) {
+        buffer.resize(count);
+        read_codes(strip * kStripChannels, buffer);
+      }
+      const auto codes = read_codes ? buffer : weight.codes.subspan(first, count);
+      traits[strip] = pack_strip(weight, codes, geometry, strip, packed.data());
     }
   });
   if (sections.has_traits()) pack_traits(std::move(traits), sections, packed.data());

@@ -12,6 +12,7 @@
 #include "core/integers.h"
 #include "core/parallel.h"
 #include "formats/storage.h"
+#include "formats/stored_codes.h"
 
 namespace needlefish {
 namespace {
@@ -165,23 +166,10 @@ GroupArray channel_scale_array(const Storage& storage, const WeightInfo& info) {
       storage.channel_scale_order};
 }
 
-}  // namespace
-
-Stored<StoredShape> stored_shapes(const StoredLayout& layout, const WeightInfo& info) {
-  return formats::plan_storage("stored_shapes", layout, info).shapes;
-}
-
-void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView& stored,
-            const QuantizedBuffers& out, const ParallelFor& parallel_for) {
-  const Storage storage = formats::plan_storage("decode", layout, info);
-  check_sizes("decode", storage.shapes, stored);
-  check_buffers("decode", info, out);
-
-  if (info.scheme.weight == WeightElement::kFp4) {
-    unpack_bits(WeightElement::kFp4, info.k, as_fields(stored.codes), out.codes, parallel_for);
-  } else {
-    read_fields(storage.codes, stored.codes, out.codes, parallel_for);
-  }
+// Decodes all that goes with the codes, and returns the weight that `out` then holds.
+QuantizedView decode_scales(const Storage& storage, const WeightInfo& info,
+                            const StoredView& stored, const QuantizedBuffers& out,
+                            const ParallelFor& parallel_for) {
   scale_array(storage, info).expand(stored.scales.data(), out.scales.data(), parallel_for);
   rescale("decode", storage.scale_factor, out.scales);
   if (!out.zero_points.empty()) {
@@ -200,10 +188,55 @@ void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView
   std::ranges::copy(stored.input_scale, std::as_writable_bytes(out.input_scale).begin());
   std::ranges::transform(stored.input_zero_point, out.input_zero_point.begin(),
                          [](std::byte code) { return std::to_integer<std::int8_t>(code); });
-  check_weight("decode",
-               {info, out.codes, out.scales, out.zero_points, out.group_index, out.channel_scales,
-                out.input_scale, out.input_zero_point},
-               parallel_for);
+  return {info,
+          out.codes,
+          out.scales,
+          out.zero_points,
+          out.group_index,
+          out.channel_scales,
+          out.input_scale,
+          out.input_zero_point};
+}
+
+}  // namespace
+
+Stored<StoredShape> stored_shapes(const StoredLayout& layout, const WeightInfo& info) {
+  return formats::plan_storage("stored_shapes", layout, info).shapes;
+}
+
+void decode(const StoredLayout& layout, const WeightInfo& info, const StoredView& stored,
+            const QuantizedBuffers& out, const ParallelFor& parallel_for) {
+  const Storage storage = formats::plan_storage("decode", layout, info);
+  check_sizes("decode", storage.shapes, stored);
+  check_buffers("decode", info, out);
+
+  if (info.scheme.weight == WeightElement::kFp4) {
+    unpack_bits(WeightElement::kFp4, info.k, as_fields(stored.codes), out.codes, parallel_for);
+  } else {
+    read_fields(storage.codes, stored.codes, out.codes, parallel_for);
+  }
+  check_weight("decode", decode_scales(storage, info, stored, out, parallel_for), parallel_for);
+}
+
+void formats::decode_all_but_codes(const StoredLayout& layout, const WeightInfo& info,
+                                   const StoredView& stored, const QuantizedBuffers& out,
+                                   const ParallelFor& parallel_for) {
+  const Storage storage = plan_storage("decode", layout, info);
+  check_sizes("decode", storage.shapes, stored);
+  check_buffers_but_codes("decode", info, out);
+  check_all_but_codes("decode", decode_scales(storage, info, stored, out, parallel_for),
+                      parallel_for);
+  // Only a byte that holds a single code can hold a bad one.
+  if (storage.codes.words || info.scheme.weight == WeightElement::kFp4) return;
+  StoredCodes codes;
+  codes.add_layer(layout, info, stored.codes);
+  run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<std::uint8_t> row_codes(info.k);
+    for (std::int64_t row = begin; row < end; ++row) {
+      codes.read({&row, 1}, 0, row_codes);
+      check_codes("decode", "codes", info.scheme.weight, row, row_codes);
+    }
+  });
 }
 
 void encode(const StoredLayout& layout, const QuantizedView& weight, const StoredBuffers& out,

@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <iterator>
+#include <type_traits>
 
 #include "core/integers.h"
 #include "core/parallel.h"
@@ -17,6 +19,7 @@ static_assert(std::endian::native == std::endian::little, "files store little-en
 constexpr std::int64_t kTileLines = 32;
 constexpr std::int64_t kTileFields = 320;  // Whole words in every order and width.
 constexpr std::int64_t kTileWords = kTileFields / 4;
+constexpr std::size_t kGatheredRows = 64;
 
 // A run is the fewest fields that fill whole words.
 template <int Bits, FieldOrder Order>
@@ -136,6 +139,113 @@ void for_each_tile(const WordLayout& layout, const ParallelFor& parallel_for, co
   });
 }
 
+std::uint32_t load_word(const std::byte* words, std::int64_t index) {
+  std::uint32_t word = 0;
+  std::memcpy(&word, words + 4 * index, 4);
+  return word;
+}
+
+// Unpacks the fields of whole runs, of which the last may lack words.
+template <typename R>
+void unpack_runs(const std::byte* words, std::int64_t word_count, std::uint8_t* fields) {
+  const auto* const bytes = reinterpret_cast<const std::uint8_t*>(words);
+  if constexpr (std::is_same_v<R, Run<4, FieldOrder::kStream>>) {
+    split_nibbles(bytes, 4 * word_count, fields);
+  } else if constexpr (std::is_same_v<R, Run<8, FieldOrder::kStream>>) {
+    std::copy_n(bytes, 4 * word_count, fields);
+  } else {
+    for (std::int64_t first = 0; first < word_count; first += R::kWords, fields += R::kFields) {
+      std::array<std::uint32_t, R::kWords> run{};
+      for (int i = 0; i < R::kWords && first + i < word_count; ++i) {
+        run[i] = load_word(words, first + i);
+      }
+      R::unpack(run.data(), fields);
+    }
+  }
+}
+
+// Calls visit(first, begin, end) for each tile of a row that the window meets. The tile starts at
+// the field `first`, and shares the fields from `begin` to `end` with the window.
+template <typename Visit>
+void for_each_row_tile(const RowWindow& window, const Visit& visit) {
+  const std::int64_t end = window.first_column + window.columns;
+  for (std::int64_t first = window.first_column / kTileFields * kTileFields; first < end;
+       first += kTileFields) {
+    visit(first, std::max(first, window.first_column), std::min(first + kTileFields, end));
+  }
+}
+
+// Unpacks the part of a row's tile that is in the window. `words` are the tile's.
+template <typename R>
+void unpack_row_tile(const std::byte* words, std::int64_t word_count, std::int64_t skipped,
+                     std::span<std::uint8_t> fields) {
+  if (std::ssize(fields) == kTileFields) return unpack_runs<R>(words, word_count, fields.data());
+  std::array<std::uint8_t, kTileFields> tile{};
+  unpack_runs<R>(words, word_count, tile.data());
+  std::copy_n(&tile[skipped], fields.size(), fields.begin());
+}
+
+// Each row's words are consecutive.
+template <typename R>
+void unpack_plain_rows(const WordLayout& layout, const std::byte* words, const RowWindow& window) {
+  const std::int64_t row_words = words_for(layout, layout.columns);
+  for (const RowTarget& target : window.rows) {
+    for_each_row_tile(window, [&](std::int64_t first, std::int64_t begin, std::int64_t end) {
+      const std::int64_t first_word = first / R::kFields * R::kWords;
+      unpack_row_tile<R>(
+          words + 4 * (target.row * row_words + first_word), words_for(layout, end - first),
+          begin - first,
+          {target.fields + (begin - window.first_column), static_cast<std::size_t>(end - begin)});
+    });
+  }
+}
+
+// Each row's words run down a column, so neighbouring rows are gathered together.
+template <typename R>
+void unpack_transposed_rows(const WordLayout& layout, const std::byte* words,
+                            const RowWindow& window) {
+  std::array<std::array<std::uint32_t, kTileWords>, kGatheredRows> tile{};
+  for_each_row_tile(window, [&](std::int64_t first, std::int64_t begin, std::int64_t end) {
+    const std::int64_t word_count = words_for(layout, end - first);
+    const std::int64_t first_word = first / R::kFields * R::kWords;
+    for (std::int64_t word = 0; word < word_count; ++word) {
+      const std::byte* const line = words + 4 * (first_word + word) * layout.rows;
+      for (std::size_t i = 0; i < window.rows.size(); ++i) {
+        tile[i][word] = load_word(line, window.rows[i].row);
+      }
+    }
+    for (std::size_t i = 0; i < window.rows.size(); ++i) {
+      unpack_row_tile<R>(reinterpret_cast<const std::byte*>(tile[i].data()), word_count,
+                         begin - first,
+                         {window.rows[i].fields + (begin - window.first_column),
+                          static_cast<std::size_t>(end - begin)});
+    }
+  });
+}
+
+// A word holds one column of eight rows, which share the gathering if they come together.
+void unpack_awq_rows(const WordLayout& layout, const std::byte* words, const RowWindow& window) {
+  using R = Run<4, FieldOrder::kAwq>;
+  constexpr std::int64_t kColumns = 64;  // Their cache lines stay in L1 for the rows that follow.
+  const std::int64_t line_words = words_for(layout, layout.rows);
+  for (std::int64_t first = 0; first < window.columns; first += kColumns) {
+    const std::int64_t count = std::min(kColumns, window.columns - first);
+    std::array<std::uint32_t, kColumns> gathered{};
+    std::int64_t gathered_word = -1;
+    for (const auto [row, fields] : window.rows) {
+      if (row / R::kFields != gathered_word) {
+        gathered_word = row / R::kFields;
+        for (std::int64_t i = 0; i < count; ++i) {
+          gathered[i] =
+              load_word(words, (window.first_column + first + i) * line_words + gathered_word);
+        }
+      }
+      const int shift = R::first_bit(static_cast<int>(row % R::kFields));
+      for (std::int64_t i = 0; i < count; ++i) fields[first + i] = gathered[i] >> shift & 0xF;
+    }
+  }
+}
+
 }  // namespace
 
 StoredShape word_shape(const WordLayout& layout) {
@@ -187,6 +297,31 @@ void pack_words(const WordLayout& layout, std::span<const std::uint8_t> fields,
       std::memcpy(target + 4 * index, &word, 4);
     });
   });
+}
+
+void unpack_rows(const WordLayout& layout, std::span<const std::byte> words,
+                 const RowWindow& window) {
+  for (std::size_t first = 0; first < window.rows.size(); first += kGatheredRows) {
+    RowWindow part = window;
+    part.rows = window.rows.subspan(first, std::min(kGatheredRows, window.rows.size() - first));
+    with_run(layout, [&]<typename R>(R) {
+      if (layout.field_lines == Axis::kDownColumns) {
+        unpack_awq_rows(layout, words.data(), part);
+      } else if (layout.word_lines == Axis::kDownColumns) {
+        unpack_transposed_rows<R>(layout, words.data(), part);
+      } else {
+        unpack_plain_rows<R>(layout, words.data(), part);
+      }
+    });
+  }
+}
+
+void split_nibbles(const std::uint8_t* bytes, std::int64_t count, std::uint8_t* fields) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::uint8_t pair = bytes[i];
+    fields[2 * i] = pair & 0xF;
+    fields[2 * i + 1] = pair >> 4;
+  }
 }
 
 }  // namespace needlefish::formats

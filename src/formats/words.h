@@ -37,4 +37,25 @@ void unpack_words(const WordLayout& layout, std::span<const std::byte> words,
 void pack_words(const WordLayout& layout, std::span<const std::uint8_t> fields,
                 std::span<std::byte> words, const ParallelFor& parallel_for);
 
+// A row of the fields, and where it is wanted.
+struct RowTarget {
+  std::int64_t row;
+  std::uint8_t* fields;
+};
+
+// The same columns of some rows.
+struct RowWindow {
+  std::span<const RowTarget> rows;
+  std::int64_t first_column;
+  std::int64_t columns;
+};
+
+// Unpacks only the window, on this thread. The layout is one that holds codes: its words have no
+// offset, and lines that run down the columns are AWQ's.
+void unpack_rows(const WordLayout& layout, std::span<const std::byte> words,
+                 const RowWindow& window);
+
+// Makes two fields of each byte, the low half first.
+void split_nibbles(const std::uint8_t* bytes, std::int64_t count, std::uint8_t* fields);
+
 }  // namespace needlefish::formats

@@ -25,6 +25,7 @@ add_library(needlefish_torch MODULE
   marlin_orders.cpp
   pack.cpp
   schemes.cpp
+  stored_codes.cpp
   weights.cpp)
 # The installed library needs no search path: importing torch has already loaded libtorch_cpu.
 target_link_libraries(needlefish_torch PRIVATE

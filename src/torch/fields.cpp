@@ -72,7 +72,7 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
   info.scale_type = scale_type_for(kWeight, info.scheme, scales.scalar_type());
   check_array(kWeight, "codes", codes, code_type(info), 2);
   check_array(kWeight, "scales", scales, scalar_type_of(info.scale_type), 2);
-  info.n = codes.size(0);
+  info.n = codes.size(0) == 0 ? scales.size(0) : codes.size(0);
   info.k = codes.size(1);
   info.groups = scales.size(1);
   require(scales.size(0) == info.n, kWeight, ": scales must be [N, G] with N = ", info.n, ", got ",
@@ -100,12 +100,12 @@ QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& sca
           elements<const std::int32_t>(input_zero_point)};
 }
 
-Fields allocate_fields(const WeightInfo& info) {
+Fields allocate_fields(const WeightInfo& info, bool skips_codes) {
   const auto allocate_if = [](bool present, Sizes sizes, ScalarType type) {
     return present ? OptionalTensor(allocate(sizes, type)) : std::nullopt;
   };
   return {to_string(info.scheme),
-          allocate({info.n, info.k}, code_type(info)),
+          allocate({skips_codes ? 0 : info.n, info.k}, code_type(info)),
           allocate({info.n, info.groups}, scalar_type_of(info.scale_type)),
           allocate_if(info.scheme.zero_points != ZeroPoints::kNone, {info.n, info.groups},
                       zero_point_type(info)),

@@ -31,7 +31,8 @@ void check_array(std::string_view operation, std::string_view name, const Tensor
 WeightInfo info_of(std::string_view operation, const Text& scheme, std::int64_t n, std::int64_t k,
                    ScalarType scale_type, bool has_group_index, bool has_channel_scales);
 
-// Checks types and shapes, which the library's flat arrays no longer have.
+// Checks types and shapes, which the library's flat arrays no longer have. Codes that are left out
+// are [0, K].
 QuantizedView view_of(const Text& scheme, const Tensor& codes, const Tensor& scales,
                       const OptionalTensor& zero_points, const OptionalTensor& group_index,
                       const OptionalTensor& channel_scales, bool channel_scales_divide,
@@ -58,7 +59,7 @@ template <auto kFunction>
 inline constexpr auto kWithFields = &WithFields<kFunction>::call;
 
 // Uninitialised.
-Fields allocate_fields(const WeightInfo& info);
+Fields allocate_fields(const WeightInfo& info, bool skips_codes = false);
 QuantizedBuffers buffers_of(const Fields& fields);
 
 }  // namespace needlefish::binding

@@ -1,12 +1,13 @@
 // Private operators between a checkpoint's tensors and weights. Every tensor here is in host
 // memory.
-#include "needlefish/formats.h"
+#include "torch/formats.h"
 
 #include <vector>
 
 #include "core/checks.h"
 #include "core/errors.h"
 #include "core/names.h"
+#include "formats/stored_codes.h"
 #include "needlefish/experts.h"
 #include "needlefish/packed_weight.h"
 #include "needlefish/sparse_formats.h"
@@ -16,17 +17,6 @@ namespace needlefish::binding {
 namespace {
 
 using std::int64_t;
-
-Format format_named(std::string_view name) {
-  if (name == "gptq") return Format::kGptq;
-  if (name == "gptq_v2") return Format::kGptqV2;
-  if (name == "awq") return Format::kAwq;
-  if (name == "words") return Format::kWords;
-  if (name == "qqq") return Format::kQqq;
-  require(name == "bytes", "the format must be gptq, gptq_v2, awq, words, bytes or qqq, got ",
-          Quoted{name});
-  return Format::kBytes;
-}
 
 // The rows and columns of the codes, the scales and the zero points.
 std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> shapes_of(
@@ -54,20 +44,12 @@ int64_t planned_bytes(const Text& scheme, int64_t n, int64_t k, ScalarType scale
                                            : experts * expert_stride(layout));
 }
 
-std::span<const std::byte> stored_bytes(const OptionalTensor& tensor) {
-  if (tensor) {
-    require(tensor->is_cpu() && tensor->is_contiguous(),
-            "decode: tensors must be contiguous in host memory, got a view or a tensor on ",
-            DeviceOf{*tensor});
-  }
-  return elements<const std::byte>(tensor);
-}
-
 Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_points,
                      const Text& scheme, int64_t n, int64_t k, const Tensor& codes,
                      const Tensor& scales, const OptionalTensor& zero_points,
                      const OptionalTensor& group_index, const OptionalTensor& channel_scales,
-                     const OptionalTensor& input_scale, const OptionalTensor& input_zero_point) {
+                     const OptionalTensor& input_scale, const OptionalTensor& input_zero_point,
+                     bool skips_codes) {
   const StoredLayout layout{format_named(format), ten_codes_a_word, byte_zero_points};
   const WeightInfo info = info_of("decode", scheme, n, k, scales.scalar_type(),
                                   group_index.has_value(), channel_scales.has_value());
@@ -75,8 +57,9 @@ Fields decode_weight(const Text& format, bool ten_codes_a_word, bool byte_zero_p
                           stored_bytes(zero_points),     stored_bytes(group_index),
                           stored_bytes(channel_scales),  stored_bytes(input_scale),
                           stored_bytes(input_zero_point)};
-  Fields fields = allocate_fields(info);
-  decode(layout, info, stored, buffers_of(fields), torch_threads);
+  Fields fields = allocate_fields(info, skips_codes);
+  const auto decoder = skips_codes ? formats::decode_all_but_codes : decode;
+  decoder(layout, info, stored, buffers_of(fields), torch_threads);
   return fields;
 }
 
@@ -129,6 +112,26 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> encode_weight
 
 }  // namespace
 
+Format format_named(std::string_view name) {
+  if (name == "gptq") return Format::kGptq;
+  if (name == "gptq_v2") return Format::kGptqV2;
+  if (name == "awq") return Format::kAwq;
+  if (name == "words") return Format::kWords;
+  if (name == "qqq") return Format::kQqq;
+  require(name == "bytes", "the format must be gptq, gptq_v2, awq, words, bytes or qqq, got ",
+          Quoted{name});
+  return Format::kBytes;
+}
+
+std::span<const std::byte> stored_bytes(const OptionalTensor& tensor) {
+  if (tensor) {
+    require(tensor->is_cpu() && tensor->is_contiguous(),
+            "decode: tensors must be contiguous in host memory, got a view or a tensor on ",
+            DeviceOf{*tensor});
+  }
+  return elements<const std::byte>(tensor);
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   constexpr std::string_view kLayout = "str format, bool ten_codes_a_word, bool byte_zero_points";
   constexpr std::string_view kOutline =
@@ -140,8 +143,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   define(library, "_stored_shapes(", kLayout, ", ", kOutline,
          ") -> (int, int, int, int, int, int)");
   define(library, "_planned_bytes(", kOutline, ", str family, int experts) -> int");
-  define(library, "_decode(", kLayout, ", str scheme, int n, int k, ", kStored, ") -> ",
-         kFieldResults);
+  define(library, "_decode(", kLayout, ", str scheme, int n, int k, ", kStored,
+         ", bool skips_codes=False) -> ", kFieldResults);
   define(
       library,
       "_decode_marlin_24(str scheme, int n, int k, Tensor codes, Tensor meta, Tensor scales) -> ",

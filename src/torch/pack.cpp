@@ -35,6 +35,8 @@ Tensor allocate_packed(Sizes sizes, DeviceFamily family) {
   return packed;
 }
 
+void use_huge_pages(const Tensor& tensor) { ask_for_huge_pages(elements<std::byte>(tensor)); }
+
 std::int64_t size_of_layout(const Text& layout) {
   return static_cast<std::int64_t>(packed_bytes(PackedLayout::parse(layout)));
 }
@@ -96,6 +98,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
          ", int count, Tensor? group_indices, str family) -> (Tensor, str)");
   define(library, "_pack_expert(", kFieldArguments, ", Tensor(a!) packed, str layout) -> ()");
   define(library, "_unpack(Tensor packed, str layout) -> ", kFieldResults);
+  library.def("_use_huge_pages(Tensor(a!) untouched) -> ()");
   library.def("_packed_bytes(str layout) -> int");
 }
 
@@ -107,6 +110,7 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
   library.impl("_pack", TORCH_BOX(kWithFields<pack_weight>));
   library.impl("_plan_experts", TORCH_BOX(kWithFields<plan_experts>));
   library.impl("_pack_expert", TORCH_BOX(kWithFields<pack_expert>));
+  library.impl("_use_huge_pages", TORCH_BOX(&use_huge_pages));
   library.impl("_unpack", TORCH_BOX(&unpack_weight));
 }
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-_MOST_PINNED_BYTES = 2**29
+MOST_PINNED_BYTES = 2**29
 
 
 def require_type(operation: str, name: str, value: object, expected: type) -> None:
@@ -30,7 +30,7 @@ def host_tensor(
         raise ValueError(f"{operation}: {name} must hold data, got a tensor on the meta device")
     if value.layout != torch.strided:
         raise ValueError(f"{operation}: {name} must be dense, got layout {value.layout}")
-    if value.is_cuda and reuse_memory and value.nbytes <= _MOST_PINNED_BYTES:
+    if value.is_cuda and reuse_memory and value.nbytes <= MOST_PINNED_BYTES:
         # PyTorch keeps pinned memory for the next call, so the copy meets no page faults.
         return torch.empty_like(value, device="cpu", pin_memory=True).copy_(value.detach())
     return value.detach().cpu()

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from needlefish._core import blas, operators, portable
+from needlefish._core import blas, operators, packing, portable
 from needlefish._core.captures import newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
 from needlefish._core.scheme import Scheme
-from needlefish._core.slicing import require_alike
 
 aten = torch.ops.aten
 
@@ -210,15 +209,16 @@ def pack(
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"pack: device must be cpu or cuda, got {device!r}: {error}") from error
-    if is_list:
-        packed, layout = _pack_experts(parts, device.type)
-    elif first.scheme == UNQUANTIZED and device.type == "cuda":
-        packed, layout = blas.pack(first)
-    else:
-        packed, layout = ops._pack(*first._operands(), device.type)
-    shape = (len(parts), *first.shape) if is_list else first.shape
-    default = first.scales.dtype if first.scales.element_size() > 1 else torch.bfloat16
-    return _wrap(newly_allocated(packed.to(device)), shape, layout, first.scheme, dtype or default)
+    made = packing.pack_experts(parts, device) if is_list else packing.pack_weight(first, device)
+    return _wrap_new(made, (len(parts), *first.shape) if is_list else first.shape, first, dtype)
+
+
+def pack_tall(
+    weight: QuantizedWeight, experts: int, device: torch.device, dtype: torch.dtype | None = None
+) -> PackedWeight:
+    """Gives what `pack` would for a list of experts, whose rows lie one above another."""
+    shape = (experts, weight.shape[0] // experts, weight.shape[1])
+    return _wrap_new(packing.pack_tall(weight, experts, device), shape, weight, dtype)
 
 
 def unpack_parts(weight: PackedWeight) -> Iterator[QuantizedWeight]:
@@ -234,15 +234,11 @@ def as_parameter(weight: PackedWeight) -> PackedWeight:
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
 
 
-def _pack_experts(experts: Sequence[QuantizedWeight], family: str) -> tuple[Tensor, str]:
-    require_alike(experts)
-    indices = [q.group_index for q in experts if q.group_index is not None]
-    packed, layout = ops._plan_experts(
-        *experts[0]._operands(), len(experts), torch.stack(indices) if indices else None, family
-    )
-    for row, expert in zip(packed, experts, strict=True):
-        ops._pack_expert(*expert._operands(), row, layout)
-    return packed, layout
+def _wrap_new(
+    made: packing.Packed, shape: Sequence[int], source: QuantizedWeight, dtype: torch.dtype | None
+) -> PackedWeight:
+    default = source.scales.dtype if source.scales.element_size() > 1 else torch.bfloat16
+    return _wrap(newly_allocated(made[0]), shape, made[1], source.scheme, dtype or default)
 
 
 def _wrap(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from needlefish._core.checks import host_tensor, require_type
 from needlefish._core.column_cuts import cut_groups
 from needlefish._core.library import ops
 from needlefish._core.scheme import Scheme, parse_scheme
+from needlefish._core.stored_codes import StoredCodes
 
 UNQUANTIZED = "w16a16"
 
@@ -63,7 +64,14 @@ class QuantizedWeight:
     def __post_init__(self) -> None:
         scheme = parse_scheme("QuantizedWeight", self.scheme)
         require_type("QuantizedWeight", "channel_scales_divide", self.channel_scales_divide, bool)
-        for name in TENSOR_NAMES:
+        given: object = self.codes
+        if isinstance(given, StoredCodes):
+            # A loader's codes stay as they are stored, unless their 2:4 pattern must be checked.
+            del vars(self)["codes"]
+            vars(self)["_stored"] = given
+            if scheme.prunes_weights or scheme.weight != Scheme.parse(given.storage.scheme).weight:
+                self._decode_codes()
+        for name in TENSOR_NAMES[1:] if self._stored_codes else TENSOR_NAMES:
             tensor = getattr(self, name)
             if tensor is not None or name in ("codes", "scales"):
                 tensor = host_tensor("QuantizedWeight", name, tensor).contiguous()
@@ -77,12 +85,22 @@ class QuantizedWeight:
             if scheme.zero_points == "float":
                 filled = filled.to(self.scales.dtype)
             object.__setattr__(self, "zero_points", filled)
-        ops._validate(*self._operands())
+        if self._stored_codes:
+            ops._validate_all_but_codes(*self._operands_but_codes())
+        else:
+            ops._validate(*self._operands())
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Tensor:
+            if name == "codes" and self._stored_codes:
+                return self._decode_codes()
+            raise AttributeError(f"'QuantizedWeight' object has no attribute {name!r}")
 
     @property
     def shape(self) -> torch.Size:
         """[N, K]."""
-        return self.codes.shape
+        return held(self, "codes").shape  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns W as [N, K] in host memory, each exact product rounded once to `dtype`.
@@ -124,7 +142,8 @@ class QuantizedWeight:
     # The pickle module cannot load a tensor of 8-bit floats, so those travel as bytes.
     def __getstate__(self) -> dict[str, Any]:
         narrow = self.scales.element_size() == 1
-        return {**vars(self), "scales": self.scales.view(torch.uint8) if narrow else self.scales}
+        state = {name: getattr(self, name) for name in _OPERAND_NAMES}
+        return {**state, "scales": self.scales.view(torch.uint8) if narrow else self.scales}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         scale_type = parse_scheme("QuantizedWeight", state["scheme"]).scale_type
@@ -158,6 +177,20 @@ class QuantizedWeight:
     def _operands(self) -> tuple[str | Tensor | bool | None, ...]:
         return tuple(getattr(self, name) for name in _OPERAND_NAMES)
 
+    def _operands_but_codes(self) -> tuple[str | Tensor | bool | None, ...]:
+        no_codes = torch.empty((0, self.shape[1]), dtype=torch.uint8, device="cpu")
+        return tuple(no_codes if n == "codes" else getattr(self, n) for n in _OPERAND_NAMES)
+
+    @property
+    def _stored_codes(self) -> StoredCodes | None:
+        """The codes as a checkpoint stores them. Reading `codes` decodes and replaces them."""
+        return vars(self).get("_stored")
+
+    def _decode_codes(self) -> Tensor:
+        codes: Tensor = vars(self).setdefault("codes", vars(self)["_stored"].decode())
+        del vars(self)["_stored"]
+        return codes
+
 
 _OPERAND_NAMES = [field.name for field in fields(QuantizedWeight)]
 
@@ -167,11 +200,26 @@ def from_operands(operands: Sequence[Any]) -> QuantizedWeight:
     return QuantizedWeight(**dict(zip(_OPERAND_NAMES, operands, strict=True)))
 
 
+def held(weight: QuantizedWeight, name: str) -> Any:
+    """Works as `getattr` does, but leaves stored codes undecoded."""
+    return (name == "codes" and weight._stored_codes) or getattr(weight, name)
+
+
+def with_fields(weight: QuantizedWeight, **changes: Any) -> QuantizedWeight:
+    """Works as `dataclasses.replace` does, but leaves stored codes undecoded."""
+    return replace(weight, **{"codes": held(weight, "codes"), **changes})
+
+
 def with_scheme(weight: QuantizedWeight, scheme: Scheme, **changes: Any) -> QuantizedWeight:
-    """Works as `dataclasses.replace` does, but spares the checks if nothing changes."""
+    """Works as `with_fields` does, but spares the checks if nothing changes."""
     if not changes and str(scheme) == weight.scheme:
         return weight
-    return replace(weight, scheme=str(scheme), **changes)
+    return with_fields(weight, scheme=str(scheme), **changes)
+
+
+def take_rows(weight: QuantizedWeight, rows: slice | Tensor) -> QuantizedWeight:
+    """`rows` may hold the numbers of any rows, in any order."""
+    return with_fields(weight, **_row_fields(weight, rows))
 
 
 def plain_group_index(scheme: Scheme, k: int) -> Tensor:
@@ -231,6 +279,10 @@ def narrowest(values: Tensor) -> Tensor:
     return values
 
 
+def _row_fields(weight: QuantizedWeight, rows: slice | Tensor) -> dict[str, Any]:
+    return {name: t[rows] for name in ROW_NAMES if (t := held(weight, name)) is not None}
+
+
 def _sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
     parts = index if isinstance(index, tuple) else (index, slice(None))
     if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
@@ -242,7 +294,7 @@ def _sliced(weight: QuantizedWeight, index: object) -> QuantizedWeight:
             f"have no step, got {index!r} for the shape {list(weight.shape)}"
         )
     kept = slice(rows.start, rows.stop, min(rows.step, weight.shape[0]))  # A stride could overflow.
-    fields = {name: t[kept] for name in ROW_NAMES if (t := getattr(weight, name)) is not None}
+    fields = _row_fields(weight, kept)
     fields["codes"] = fields["codes"][:, columns.start : columns.stop]
     scheme, groups, fields["group_index"] = cut_groups(
         Scheme.parse(weight.scheme), weight.group_index, weight.shape[1], columns

@@ -9,8 +9,17 @@ from torch import Tensor
 
 from needlefish._core.checks import first_difference
 from needlefish._core.column_cuts import cut_form
-from needlefish._core.quantized_weight import ROW_NAMES, QuantizedWeight, same_bits, with_scheme
+from needlefish._core.quantized_weight import (
+    ROW_NAMES,
+    QuantizedWeight,
+    held,
+    same_bits,
+    take_rows,
+    with_fields,
+    with_scheme,
+)
 from needlefish._core.scheme import Scheme
+from needlefish._core.stored_codes import StoredCodes
 
 _SHARED_FIELDS = ("group_index", "input_scale", "input_zero_point")
 
@@ -24,6 +33,12 @@ def share_of_columns(weight: QuantizedWeight, rank: int, ranks: int) -> Quantize
     return weight[:, k // ranks * rank : k // ranks * (rank + 1)]
 
 
+def share_of_rows(weight: QuantizedWeight, rank: int, ranks: int, pieces: int) -> QuantizedWeight:
+    """The rank's equal share of each of so many equal runs of rows."""
+    rows = torch.arange(weight.shape[0], device="cpu").view(pieces, ranks, -1)
+    return take_rows(weight, rows[:, rank].flatten())
+
+
 def share_forms(
     scheme: Scheme, k: int, has_group_index: bool, ranks: int
 ) -> set[tuple[Scheme, bool]]:
@@ -35,7 +50,7 @@ def share_forms(
 
 
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    return _join(weights, torch.cat)
+    return weights[0] if len(weights) == 1 else _join(weights, torch.cat)
 
 
 def interleave(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
@@ -100,6 +115,8 @@ def _join(
     fields: dict[str, Any] = {
         name: join([getattr(weight, name) for weight in weights])
         for name in ROW_NAMES
-        if getattr(weights[0], name) is not None
+        if name != "codes" and getattr(weights[0], name) is not None
     }
-    return replace(weights[0], **fields)
+    if StoredCodes.can_join(codes := [held(weight, "codes") for weight in weights]):
+        return with_fields(weights[0], codes=StoredCodes.join(codes, join), **fields)
+    return with_fields(weights[0], codes=join([weight.codes for weight in weights]), **fields)

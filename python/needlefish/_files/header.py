@@ -25,3 +25,13 @@ class Header:
 
     def __str__(self) -> str:
         return f"{self.place}: {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedHeader(Header):
+    """Stands for a tensor that is already in memory."""
+
+    tensor: torch.Tensor
+
+    def load(self, read: Read) -> torch.Tensor:
+        return self.tensor

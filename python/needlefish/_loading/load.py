@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
+from needlefish._core.packed_weight import PackedWeight, as_parameter, pack, pack_tall
 from needlefish._core.scheme import Scheme
+from needlefish._core.transfers import copy_to
 from needlefish._files.errors import first_of, located
 from needlefish._files.header import Header, Read
+from needlefish._files.mapped import mapping_reader
 from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder
 from needlefish._files.tensors import tensor_reader
 from needlefish._formats.common.stored import StoredLayer
 from needlefish._loading.diffusers_models import DiffusersSkeleton
 from needlefish._loading.kept import keep
-from needlefish._loading.parallel import Cut, Sharding, join_group
+from needlefish._loading.parallel import WHOLE, Cut, Sharding, join_group
 from needlefish._loading.plan import Plan
 from needlefish._loading.planned import PlannedWeight
 from needlefish._loading.quantizer import LoadingConfig
@@ -39,8 +41,8 @@ _INFERRED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 def _trimming(make: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
     tensor = make(*arguments)
-    # Each layer's temporaries leave holes between the weights, which malloc would keep.
-    _C_LIBRARY.malloc_trim(0)
+    if tensor.is_cpu:  # Temporaries leave holes between the weights, which malloc would keep.
+        _C_LIBRARY.malloc_trim(0)
     return tensor
 
 
@@ -80,12 +82,12 @@ class _Stream:
     def _add(self, name: str, key: str, make: Callable[..., torch.Tensor]) -> None:
         if key in self._cuts:
             self.cut_keys.add(key)
-        cut = self._cuts.get(key, lambda whole: whole)
+        cut = self._cuts.get(key, WHOLE)
         self.state[name] = Deferred(partial(_trimming, make, cut))
 
     def _plain(self, header: Header, cut: Cut, device: Any, dtype: torch.dtype) -> torch.Tensor:
         # What is read has any alignment, and the bits of a BLAS product depend on that.
-        return cut(header.load(self._read)).to(device=device, dtype=dtype, copy=True)
+        return copy_to(cut(header.load(self._read)), device, dtype)
 
     def _dequantized(
         self, stored: StoredLayer, is_transposed: bool, cut: Cut, device: Any, dtype: torch.dtype
@@ -94,9 +96,14 @@ class _Stream:
         return cut(weight.T.contiguous() if is_transposed else weight).to(device)
 
     def _packed(self, weight: PlannedWeight, cut: Cut, device: Any, _: torch.dtype) -> PackedWeight:
-        experts = weight.read(self._read)
         arrays = next(weight.layers).arrays
         place = weight.description.path if weight.form else arrays.get("scales", arrays["codes"])
+        if (tall := weight.read_tall(self._read)) is not None:
+            count = len(weight.experts)
+            with located(place):
+                share = cut.of_each(tall, count)
+                return as_parameter(pack_tall(share, count, torch.device(device), self._dtype))
+        experts = weight.read(self._read)
         with located(place):
             shares = [cut(each) for each in experts]
             return as_parameter(pack(shares if weight.form else shares[0], device, self._dtype))
@@ -134,7 +141,7 @@ def load(
     sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
 
     with tensor_reader(source) as read:
-        stream = _Stream(plan, read, sharding.cuts if sharding else {})
+        stream = _Stream(plan, mapping_reader(source, read), sharding.cuts if sharding else {})
         model, report = type(plan.skeleton.model).from_pretrained(
             None,
             config=plan.skeleton.config,
@@ -167,7 +174,7 @@ def load(
 def _load_diffusers_model(plan: Plan, source: Folder, device: Any) -> tuple[Any, list[str]]:
     assert isinstance(plan.skeleton, DiffusersSkeleton)
     with tensor_reader(source) as read:
-        model = plan.skeleton.fill(_Stream(plan, read, {}).state, device)
+        model = plan.skeleton.fill(_Stream(plan, mapping_reader(source, read), {}).state, device)
         _keep_unapplied(model, plan, read)
         keep(model, plan.unused, source, read)
     _finish_layers(model, plan)

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
-from needlefish._core.slicing import concatenate, share_of_columns
+from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.slicing import share_of_columns, share_of_rows
 from needlefish._files.errors import first_of, located
 from needlefish._loading.plan import Plan
 from needlefish._models.float_experts import DOWN, GATE_UP, STACKS, Rows
@@ -40,7 +41,7 @@ _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 class Cut:
     """This rank's share of the rows or the columns of a weight or a bias."""
 
-    dim: int = 0
+    dim: int | None = 0  # None leaves it whole.
     pieces: int = 1  # Each of which is shared out: 2 for a gate above an up.
 
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
@@ -48,14 +49,24 @@ class Cut:
         return tuple(size // ranks if dim == self.dim else size for dim, size in enumerate(whole))
 
     def __call__(self, whole: Rows) -> Rows:
-        if self.dim and not isinstance(whole, Tensor):
-            return share_of_columns(whole, dist.get_rank(), dist.get_world_size())
+        if self.dim is None:
+            return whole
+        if not isinstance(whole, Tensor):
+            return self.of_each(whole, 1)
         size = whole.shape[self.dim] // self.pieces
         shares = [_share(size, piece * size) for piece in range(self.pieces)]
-        parts = [whole[:, share] if self.dim else whole[share] for share in shares]
-        if isinstance(whole, Tensor):
-            return torch.cat(parts, self.dim)
-        return concatenate(parts) if self.pieces > 1 else parts[0]
+        return torch.cat([whole[:, each] if self.dim else whole[each] for each in shares], self.dim)
+
+    def of_each(self, tall: QuantizedWeight, experts: int) -> QuantizedWeight:
+        """Cuts each of the experts whose rows lie one above another in `tall`."""
+        if self.dim is None:
+            return tall
+        if self.dim:
+            return share_of_columns(tall, dist.get_rank(), dist.get_world_size())
+        return share_of_rows(tall, dist.get_rank(), dist.get_world_size(), experts * self.pieces)
+
+
+WHOLE = Cut(dim=None)
 
 
 class Sharding:
@@ -131,15 +142,16 @@ class Sharding:
                 f"tp_plan cuts plain linear layers by rows or columns, but the model's plan "
                 f"has {style!r} for a {type(layer or skeleton.tensors[name]).__name__}"
             )
-        cut = Cut(int(style in _BY_INPUTS), 2 if style == "packed_colwise" else 1)
+        dim = int(style in _BY_INPUTS)
+        cut = Cut(dim, 2 if style == "packed_colwise" else 1)
         n, k = weight_shape(layer)
-        size = (n, k)[cut.dim] // cut.pieces
+        size = (n, k)[dim] // cut.pieces
         is_tied = key in (*skeleton.ties, *skeleton.ties.values())
         if style in (*_GATHERED, *_SPLIT_INPUT) and (is_tied or size % dist.get_world_size()):
             return  # It takes and gives whole vectors, so it may as well be whole.
         if is_tied:
             raise ValueError("tp_plan cuts no weight that is tied to another")
-        _require_divisible("NK"[cut.dim], size)
+        _require_divisible("NK"[dim], size)
         parent = modules[name.rpartition(".")[0]]
         if style == "colwise" and "Attention" in type(parent).__name__:
             config = getattr(parent, "config", skeleton.model.config.get_text_config())

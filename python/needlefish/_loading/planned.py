@@ -1,19 +1,26 @@
 """A weight of the model that will be packed: where it is stored, and how it is read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 
-from needlefish._core.quantized_weight import QuantizedWeight, plain_group_index, quantize
+from needlefish._core.quantized_weight import (
+    QuantizedWeight,
+    plain_group_index,
+    quantize,
+    take_rows,
+    with_fields,
+)
 from needlefish._core.scheme import Scheme
 from needlefish._core.slicing import in_common_form
 from needlefish._files.errors import located
 from needlefish._files.header import Header, Read
 from needlefish._formats.common.stored import Outline, StoredLayer, Unapplied
+from needlefish._formats.common.together import decode_gate_and_up, decode_together
 from needlefish._loading.description import LayerDescription
-from needlefish._models.float_experts import Form, joined
+from needlefish._models.float_experts import GATE_UP, Form, joined
 
 
 @dataclass(frozen=True)
@@ -65,9 +72,24 @@ class PlannedWeight:
         if indexed := next((each for each in weights if each.group_index is not None), None):
             plain = plain_group_index(Scheme.parse(indexed.scheme), indexed.shape[1])
             weights = [
-                w if w.group_index is not None else replace(w, group_index=plain) for w in weights
+                w if w.group_index is not None else with_fields(w, group_index=plain)
+                for w in weights
             ]
         return in_common_form(weights)
+
+    def read_tall(self, read: Read) -> QuantizedWeight | None:
+        """Returns what `read` does as one weight, if this is a stack whose experts allow that."""
+        if self.form is None:
+            return None
+        read = self._reader(read)
+        projections = list(zip(*self.experts, strict=True))
+        if len(projections) == 2:
+            return decode_gate_and_up(projections[0], projections[1], read)
+        tall = decode_together(projections[0], read)
+        if tall is None or self.name != GATE_UP:
+            return tall
+        rows = torch.arange(tall.shape[0], device="cpu").view(len(self.experts), -1)
+        return take_rows(tall, rows[:, self.form.row_order(rows.shape[1])].flatten())
 
     def read_unapplied(self, read: Read) -> list[list[dict[str, Unapplied]]]:
         read = self._reader(read)

@@ -11,12 +11,14 @@ from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from needlefish._core.experts import expert_block
-from needlefish._core.packed_weight import pack
-from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.packed_weight import PackedWeight, pack, pack_tall
+from needlefish._core.quantized_weight import QuantizedWeight, with_fields
 from needlefish._core.slicing import in_common_form, interleave, share_of_columns
 from needlefish._files.errors import located
+from needlefish._formats.common.stored import StoredLayer
+from needlefish._formats.common.together import decode_gate_and_up, decode_together
 from needlefish._vllm._checkpoint import Checkpoint, Source
-from needlefish._vllm._inbox import Inbox, refuse_scales
+from needlefish._vllm._inbox import Inbox, read_received, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
 Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
@@ -74,7 +76,8 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         self._sources = sources
         self._activation = activation
         self._inbox = Inbox(checkpoint.format, keeps_group_index=True)
-        self._pieces: dict[Key, QuantizedWeight] = {}  # Until all have come, by local number.
+        # These wait until all have come, by local number.
+        self._pieces: dict[Key, StoredLayer | QuantizedWeight] = {}
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
@@ -123,31 +126,47 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         if local < 0:
             return False
         moe, source, key = self.moe, self._sources[expert_id, shard_id], (local, shard_id)
-        share = moe.intermediate_size_per_partition
-        ours = slice(moe.tp_rank * share, (moe.tp_rank + 1) * share)
         n, k = moe.intermediate_size, moe.hidden_dim
         if shard_id == _DOWN:
             n, k = k, n
-        weight = self._inbox.receive(key, source, suffix, loaded_weight, n, k)
-        if weight is not None:
-            with located(source):
-                if shard_id == _DOWN:
-                    self._pieces[key] = share_of_columns(weight, moe.tp_rank, moe.tp_size)
-                else:
-                    self._pieces[key] = weight[ours]
-            if len(self._pieces) == 3 * moe.num_local_experts:
-                with located(layer.layer_name):
-                    self._pack()
+        stored = self._inbox.collect(key, source, suffix, loaded_weight, n, k)
+        if stored is None:
+            return True
+        self._pieces[key] = stored if moe.tp_size == 1 else self._share(stored, shard_id)
+        if len(self._pieces) == 3 * moe.num_local_experts:
+            self.store.fill([self._pack(layer, _GATE, _UP), self._pack(layer, _DOWN)])
         return True
 
-    def _pack(self) -> None:
-        inputs, down = self._take(_GATE, _UP), self._take(_DOWN)
-        gate_up = list(map(interleave, inputs[::2], inputs[1::2]))
-        self.store.fill([pack(stack, self.store.device) for stack in (gate_up, down)])
+    def _share(self, stored: StoredLayer, shard: str) -> QuantizedWeight:
+        """Decodes this rank's share at once, so that it keeps no other rank's codes."""
+        moe, weight = self.moe, self._inbox.decode(stored)
+        share = moe.intermediate_size_per_partition
+        with located(stored):
+            if shard == _DOWN:
+                weight = share_of_columns(weight, moe.tp_rank, moe.tp_size)
+            else:
+                weight = weight[moe.tp_rank * share : (moe.tp_rank + 1) * share]
+            return with_fields(weight, codes=weight.codes)
 
-    def _take(self, *shards: str) -> list[QuantizedWeight]:
-        keys = product(range(self.moe.num_local_experts), shards)
-        return in_common_form([self._pieces.pop(key) for key in keys])
+    def _pack(self, layer: Any, *shards: str) -> PackedWeight:
+        count = self.moe.num_local_experts
+        pieces = [self._pieces.pop(key) for key in product(range(count), shards)]
+        stored = [each for each in pieces if isinstance(each, StoredLayer)]
+        if stored and (tall := _decode_tall(stored, is_gated=len(shards) == 2)) is not None:
+            with located(layer.layer_name):
+                return pack_tall(tall, count, self.store.device)
+        weights = [self._inbox.decode(p) if isinstance(p, StoredLayer) else p for p in pieces]
+        with located(layer.layer_name):
+            weights = in_common_form(weights)
+            if len(shards) == 2:
+                weights = list(map(interleave, weights[::2], weights[1::2]))
+            return pack(weights, self.store.device)
+
+
+def _decode_tall(layers: list[StoredLayer], is_gated: bool) -> QuantizedWeight | None:
+    if is_gated:
+        return decode_gate_and_up(layers[::2], layers[1::2], read_received)
+    return decode_together(layers, read_received)
 
 
 def _in_stack(stacks: Source | None, projection: str) -> Source | None:

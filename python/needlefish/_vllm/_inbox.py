@@ -6,7 +6,6 @@ act-order. So the parameters that it sees are empty, and we cut the decoded weig
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,9 +18,12 @@ from needlefish._core.quantized_weight import (
     QuantizedWeight,
     plain_group_index,
     quantize,
+    with_fields,
 )
+from needlefish._core.transfers import host_copy
 from needlefish._files.errors import located
-from needlefish._files.header import FLOAT_TYPES, Header
+from needlefish._files.header import FLOAT_TYPES, Header, LoadedHeader
+from needlefish._files.mapped import TYPES
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.registry import FORMATS
@@ -29,15 +31,7 @@ from needlefish._vllm._checkpoint import Source
 
 logger = init_logger("vllm.needlefish")  # vLLM shows only loggers below its own.
 
-_TYPES = FLOAT_TYPES | {
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _FLOAT_PARTS = {"weight": Part("codes", row_axis=0, counts_rows=True)}
 
 
@@ -59,7 +53,7 @@ class Inbox:
         vars(layer)["_skip_layerwise_reload"] = True
         headers = {suffix: h for source in sources for suffix, h in source.headers.items()}
         for suffix, header in headers.items():
-            parameter = _placeholder(partial(load, suffix), _TYPES.get(header.dtype))
+            parameter = _placeholder(partial(load, suffix), TYPES.get(header.dtype))
             axis = self._parts[suffix].row_axis if suffix in self._parts else None
             if axis is not None and max(header.shape, default=1) > 1:
                 vars(parameter)["output_dim"] = axis  # Falcon reorders the rows of such tensors.
@@ -69,44 +63,43 @@ class Inbox:
         self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
     ) -> QuantizedWeight | None:
         """Returns the [n, k] weight once it is whole. With no `n`, the tensors say what it is."""
-        # A loader may reuse its buffer.
-        self._waiting[key][suffix] = tensor.to(
-            "cpu", copy=True, memory_format=torch.contiguous_format
-        )
+        layer = self.collect(key, source, suffix, tensor, n, k)
+        return None if layer is None else self.decode(layer)
+
+    def collect(
+        self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
+    ) -> StoredLayer | None:
+        """Works as `receive` does, but decodes nothing. `read_received` reads its tensors."""
+        self._waiting[key][suffix] = host_copy(tensor)  # A loader may reuse its buffer.
         if source.headers.keys() - self._waiting[key].keys():
             return None
-        return self._decode(source, self._waiting.pop(key), n, k)
-
-    def _decode(
-        self, source: Source, tensors: Mapping[str, Tensor], n: int | None, k: int
-    ) -> QuantizedWeight:
         path = source.path
         # Not the file's headers, since a model may have split or transposed what the file holds.
-        named = {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        named = {f"{path}.{suffix}": each for suffix, each in self._waiting.pop(key).items()}
         joined = self._format.join({name: _header(name, source, t) for name, t in named.items()})
         headers = {name.rpartition(".")[2]: header for name, header in joined.items()}
         layer = StoredLayer(path, (n or self._count_rows(source, headers), k), headers)
-
-        def read(header: Header) -> Tensor:
-            return named[header.name]
-
         if Source(path, headers).is_float:
-            layer.take("weight", FLOAT_TYPES, (layer.n, k))
+            layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES, (layer.n, k))
             self._format.refuse_strays(layer.untaken.values())
         else:
             self._format.read(layer)
-        if not layer.is_quantized:
-            values = headers["weight"].load(read)
-            with located(source):
-                return quantize(values, UNQUANTIZED)
         if layer.scheme.has_squared_relu:
             raise ValueError(f"{source}: is saved as -relu2, which vLLM's model would apply twice")
-        weight = layer.decode(read)
-        for note in filter(None, [*layer.notes, layer.surprise]):
+        for note in layer.notes:
             logger.warning_once("needlefish: in some layers %s", note)
+        return layer
+
+    def decode(self, layer: StoredLayer) -> QuantizedWeight:
+        if not layer.is_quantized:
+            with located(layer):
+                return quantize(layer.arrays["codes"].load(read_received), UNQUANTIZED)
+        weight = layer.decode(read_received)
+        if layer.surprise:
+            logger.warning_once("needlefish: in some layers %s", layer.surprise)
         was_dropped = layer.has_group_index and weight.group_index is None
         if was_dropped and self._keeps_group_index:
-            return replace(weight, group_index=plain_group_index(layer.scheme, k))
+            return with_fields(weight, group_index=plain_group_index(layer.scheme, layer.k))
         return weight
 
     def _count_rows(self, source: Source, headers: Mapping[str, Header]) -> int:
@@ -147,6 +140,11 @@ def intercept_loaders(
         vars(parameter)["take_loader"] = take if name == "weight" else None
 
 
+def read_received(header: Header) -> Tensor:
+    assert isinstance(header, LoadedHeader)
+    return header.tensor
+
+
 def not_loaded(name: str) -> ValueError:
     return ValueError(
         f"{name}: vLLM did not pass all of its tensors to needlefish. The checkpoint lacks some, "
@@ -180,4 +178,4 @@ def _placeholder(load: Callable[..., object], dtype: torch.dtype | None) -> nn.P
 
 def _header(name: str, source: Source, tensor: Tensor) -> Header:
     dtype = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
-    return Header(name, "", source.place, dtype, tuple(tensor.shape))
+    return LoadedHeader(name, "", source.place, dtype, tuple(tensor.shape), tensor)

@@ -31,11 +31,14 @@ struct Fragments {
   static void for_each(RecordFormat format, int channel, Visit visit) {
     const int slab = channel / layout::kSlabChannels;
     const int first_lane = channel % layout::kSlabChannels * 2;
-    for (int lane = 0; lane < 4; ++lane) {
-      for (int step = 0; step < record_steps(format); ++step) {
-        visit(layout::codes_offset(format, slab, step / kLoadSteps, first_lane + lane) +
-                  step % kLoadSteps * sizeof(Bits),
-              lane, step * step_codes(kCode));
+    const int loads = record_codes(format) / step_codes(kCode) / kLoadSteps;
+    for (int load = 0; load < loads; ++load) {
+      const std::size_t first = layout::codes_offset(format, slab, load, first_lane);
+      for (int lane = 0; lane < 4; ++lane) {
+        for (int step = 0; step < kLoadSteps; ++step) {
+          visit(first + lane * layout::kLoadBytes + step * sizeof(Bits), lane,
+                (load * kLoadSteps + step) * step_codes(kCode));
+        }
       }
     }
   }
@@ -66,6 +69,29 @@ struct Fragments {
       }
     });
     return codes;
+  }
+};
+
+// Most checkpoints have 4-bit codes for 16-bit x, so those are written in a way that vectorises.
+// The two channels share each byte, and a lane's word takes turns from the two halves of the step.
+struct Nibbles : Fragments<Code::kInt4> {
+  static constexpr int kStep = step_codes(Code::kInt4);
+  static_assert(code_position(Code::kInt4, 1, 0) == 4 && code_position(Code::kInt4, 2, 0) == 8 &&
+                code_position(Code::kInt4, 0, 1) == 16 && register_input(Code::kInt4, 1, 2) == 10);
+
+  static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
+    std::array<std::uint8_t, kRecordInputs> both{};
+    for (int i = 0; i < kRecordInputs; ++i) both[i] = codes[0][i] | codes[1][i] << 4;
+    std::array<std::uint8_t, kRecordInputs> words{};  // [step][lane] of 4 bytes.
+    for (int step = 0; step < kRecordInputs; step += kStep) {
+      for (int i = 0; i < kStep / 2; ++i) {
+        words[step + 2 * i] = both[step + i];
+        words[step + 2 * i + 1] = both[step + kStep / 2 + i];
+      }
+    }
+    for_each(format, channel, [&](std::size_t offset, int lane, int input) {
+      std::memcpy(record + offset, &words[input + lane * sizeof(Bits)], sizeof(Bits));
+    });
   }
 };
 
@@ -131,7 +157,7 @@ Arrangement arrangement_of(Code code) {
     // For 16-bit x, only the width of a code decides its place.
     case Code::kInt4:
     case Code::kFp4:
-      return Arrangement::of<Fragments<Code::kInt4>>();
+      return Arrangement::of<Nibbles>();
     case Code::kInt8:
     case Code::kFp8:
       return Arrangement::of<Fragments<Code::kInt8>>();
@@ -253,32 +279,44 @@ std::int64_t positions_in(const Geometry& geometry, std::int64_t record) {
                                 geometry.sections.positions - record * kRecordInputs);
 }
 
+// Takes a record's codes from their row. Padding meets zeros in x, so any code would do for it.
+void gather(const std::uint8_t* row, const Geometry& geometry, std::int64_t record,
+            CodePair::value_type& codes) {
+  const std::int64_t first = record * kRecordInputs;
+  const std::int64_t count = positions_in(geometry, record);
+  const std::span<const std::int32_t> columns = geometry.plan.source_column;
+  if (columns.empty() && count == kRecordInputs) {
+    std::memcpy(codes.data(), row + first, kRecordInputs);
+    return;
+  }
+  codes = {};
+  for (std::int64_t position = 0; position < count; ++position) {
+    const std::int64_t column = columns.empty() ? first + position : columns[first + position];
+    if (column != kNoColumn) codes[position] = row[column];
+  }
+}
+
 }  // namespace
 
-void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
-                std::byte* packed) {
+void pack_codes(const QuantizedView& weight, std::span<const std::uint8_t> row_codes,
+                const Geometry& geometry, std::int64_t even_row, std::byte* packed) {
   const RecordFormat format = geometry.sections.format;
   const auto write = arrangement_of(format.code).write;
   const std::int64_t rows = std::min<std::int64_t>(2, weight.info.n - even_row);
+  const int offset = stored_offset(geometry);
+  CodePair codes{};
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
-    const std::int64_t first = record * kRecordInputs;
-    const std::int64_t count = positions_in(geometry, record);
-    CodePair codes{};  // Padding meets zeros in x, so any code will do.
-    for (std::int64_t i = 0; i < rows; ++i) {
-      const std::uint8_t* const row = weight.codes.data() + (even_row + i) * weight.info.k;
-      if (geometry.plan.source_column.empty()) {
-        std::copy_n(row + first, count, codes[i].begin());
-        continue;
-      }
-      for (std::int64_t position = 0; position < count; ++position) {
-        const std::int32_t column = geometry.plan.source_column[first + position];
-        if (column != kNoColumn) codes[i][position] = row[column];
+    for (std::int64_t i = 0; i < 2; ++i) {
+      if (i < rows) {
+        gather(&row_codes[i * weight.info.k], geometry, record, codes[i]);
+      } else {
+        codes[i] = {};
       }
     }
     std::byte* const bytes = packed + geometry.record_offset(even_row, record);
     if (format.is_sparse)
       Quads(geometry, weight.zero_points, even_row, record).compress(codes, bytes);
-    add_to_all(codes, stored_offset(geometry));
+    add_to_all(codes, offset);
     write(format, codes, Geometry::channel_of(even_row), bytes);
   }
 }

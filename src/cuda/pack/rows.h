@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/column_plan.h"
 #include "cuda/pack/sections.h"
@@ -22,17 +23,19 @@ struct Geometry {
   static int channel_of(std::int64_t row) { return static_cast<int>(row % layout::kStripChannels); }
 };
 
+// Packing takes the codes from `row_codes`, which start at its row, and never from the weight.
+
 // Codes move for an even row and the next together, because the two share their words. Unpacking
 // needs their zero points first.
-void pack_codes(const QuantizedView& weight, const Geometry& geometry, std::int64_t even_row,
-                std::byte* packed);
+void pack_codes(const QuantizedView& weight, std::span<const std::uint8_t> row_codes,
+                const Geometry& geometry, std::int64_t even_row, std::byte* packed);
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight);
 
 // Packs a row's scales at both levels, its zero points, and what kernels need worked out from them.
 // Returns the traits that the row allows its strip to have.
-layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                        std::byte* packed);
+layout::u32 pack_scales(const QuantizedView& weight, std::span<const std::uint8_t> row_codes,
+                        const Geometry& geometry, std::int64_t row, std::byte* packed);
 void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,
                    const QuantizedBuffers& weight);
 

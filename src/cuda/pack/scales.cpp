@@ -93,10 +93,10 @@ struct SlotReach {
   int steps;
 };
 
-std::vector<SlotReach> reach_of_slots(const QuantizedView& weight, const ColumnPlan& plan,
+std::vector<SlotReach> reach_of_slots(const QuantizedView& weight,
+                                      std::span<const std::uint8_t> codes, const ColumnPlan& plan,
                                       std::int64_t row) {
   const WeightInfo& info = weight.info;
-  const std::uint8_t* const codes = weight.codes.data() + row * info.k;
   std::vector<SlotReach> slots;
   slots.reserve(plan.slot_group.size());
   std::int64_t first = 0;
@@ -136,9 +136,10 @@ bool folds_closely(SlotReach slot, double largest_weight) {
 }
 
 // Stores the unit that the row is folded in, and returns whether it folds closely.
-bool pack_largest_weight(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                         float common, std::byte* packed) {
-  const std::vector<SlotReach> slots = reach_of_slots(weight, geometry.plan, row);
+bool pack_largest_weight(const QuantizedView& weight, std::span<const std::uint8_t> codes,
+                         const Geometry& geometry, std::int64_t row, float common,
+                         std::byte* packed) {
+  const std::vector<SlotReach> slots = reach_of_slots(weight, codes, geometry.plan, row);
   double largest = 0x1p-100 * common;  // Kernels divide by it.
   for (const auto& [step, steps] : slots) largest = std::max(largest, step * steps);
   store_float(packed + geometry.sections.channel_extras, FloatType::kFloat32, row,
@@ -147,9 +148,8 @@ bool pack_largest_weight(const QuantizedView& weight, const Geometry& geometry, 
 }
 
 // Stores the sum of a row's decoded codes, for a weight that has one group.
-void pack_weight_sum(const QuantizedView& weight, const Sections& sections, std::int64_t row,
-                     std::byte* packed) {
-  const auto codes = weight.codes.subspan(row * weight.info.k, weight.info.k);
+void pack_weight_sum(const QuantizedView& weight, std::span<const std::uint8_t> codes,
+                     const Sections& sections, std::int64_t row, std::byte* packed) {
   const auto offset = static_cast<std::int32_t>(codes.size()) * integer_zero_point(weight, row);
   const std::int32_t sum =
       std::accumulate(codes.begin(), codes.end(), -offset) * widening_factor(sections.format);
@@ -170,8 +170,8 @@ layout::u32 sharing_traits(const QuantizedView& weight, std::int64_t row) {
 
 }  // namespace
 
-layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
-                        std::byte* packed) {
+layout::u32 pack_scales(const QuantizedView& weight, std::span<const std::uint8_t> row_codes,
+                        const Geometry& geometry, std::int64_t row, std::byte* packed) {
   const WeightInfo& info = weight.info;
   const Sections& sections = geometry.sections;
   const float common = common_factor(weight, sections.format, row);
@@ -188,9 +188,11 @@ layout::u32 pack_scales(const QuantizedView& weight, const Geometry& geometry, s
               static_cast<float>(channel_scale));
   layout::u32 traits = sharing_traits(weight, row);
   if (can_fold(sections.format)) {
-    if (pack_largest_weight(weight, geometry, row, common, packed)) traits |= layout::kFoldsClosely;
+    if (pack_largest_weight(weight, row_codes, geometry, row, common, packed)) {
+      traits |= layout::kFoldsClosely;
+    }
   } else if (sections.has_weight_sums()) {
-    pack_weight_sum(weight, sections, row, packed);
+    pack_weight_sum(weight, row_codes, sections, row, packed);
   }
 
   const double factor = normaliser(sections.format, common);

@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import needlefish as nf
 from expert_files import TOKENS, logits
+from needlefish._core.packed_weight import pack_tall
 from needlefish._loading import load
 
 
@@ -24,11 +26,11 @@ def error_of(call):
 def observe(folder, options):
     packed = []
 
-    def pack(*arguments):
-        packed.append(nf.pack(*arguments))
+    def record(pack, *arguments):
+        packed.append(pack(*arguments))
         return packed[-1]
 
-    load.pack = pack
+    load.pack, load.pack_tall = partial(record, nf.pack), partial(record, pack_tall)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

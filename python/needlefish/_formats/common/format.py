@@ -52,7 +52,15 @@ class Format(ABC):
         # AutoGPTQ gives every layer a bias, of zeros where the model has none.
         spare_bias = layer.untaken.pop("bias", None)
         layer.format = self.name
+        parts = [
+            (h, self.parts[suffix]) for suffix, h in layer.untaken.items() if suffix in self.parts
+        ]
         self.take(layer)
+        layer.row_axes = {
+            part.role: part.row_axis
+            for header, part in parts
+            if part.row_axis is not None and layer.arrays.get(part.role) is header
+        }
         strays = [h for h in layer.untaken.values() if not (may_stay and may_stay(h))]
         if spare_bias:
             (layer.zeros if layer.is_quantized else strays).append(spare_bias)

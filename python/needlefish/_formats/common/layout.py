@@ -12,6 +12,7 @@ from needlefish._core.quantized_weight import (
     plain_group_index,
 )
 from needlefish._core.scheme import Scheme
+from needlefish._core.stored_codes import Storage, StoredCodes
 from needlefish._files.errors import located
 from needlefish._formats.common.stored import Arrays, Outline, Shape, StoredLayer
 
@@ -32,7 +33,11 @@ class Layout(NamedTuple):
     def decode(
         self, layer: StoredLayer, arrays: Arrays, scheme: Scheme | None = None
     ) -> QuantizedWeight:
-        """A layer's decoder. `scheme` is that of the arrays, if it is not the layer's."""
+        """A layer's decoder. `scheme` is that of the arrays, if it is not the layer's.
+
+        The codes are checked, but are decoded only as they are packed, or when `codes` is read. So
+        `with_scheme`, cuts and joins cost little, and the stored codes must not change meanwhile.
+        """
         if arrays["scales"].dtype == torch.uint8:
             arrays["scales"] = arrays["scales"].view(torch.float8_e8m0fnu)
         arrays["scales"] = arrays["scales"].to(layer.scale_type)
@@ -41,8 +46,15 @@ class Layout(NamedTuple):
         index = arrays.get("group_index")
         if index is not None and torch.equal(index, plain_group_index(layer.scheme, layer.k)):
             del arrays["group_index"]
-        outline = (str(scheme or layer.scheme), layer.n, layer.k)
-        return from_operands(ops._decode(*self, *outline, *map(arrays.get, TENSOR_NAMES)))
+        scheme = scheme or layer.scheme
+        defers = self.name != "qqq" and not scheme.prunes_weights  # These are decoded whole.
+        text, codes, *others = ops._decode(
+            *self, str(scheme), layer.n, layer.k, *map(arrays.get, TENSOR_NAMES), defers
+        )
+        if defers:
+            storage = Storage(self.name, self.ten_codes_a_word, text, layer.k)
+            codes = StoredCodes.of_layer(storage, arrays["codes"], layer.n)
+        return from_operands((text, codes, *others))
 
     def encode(self, weight: QuantizedWeight) -> Arrays:
         """Returns each stored array as a matrix. Codes in bytes are int8."""

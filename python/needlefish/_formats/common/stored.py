@@ -70,6 +70,7 @@ class StoredLayer:
 
         self.format = "float"  # The name that `needlefish check` shows.
         self.arrays: dict[str, Header] = {}  # By role. Every layer has "codes".
+        self.row_axes: dict[str, int] = {}  # By role, the dimension that runs along N, if one does.
         self.decoder: Callable[[StoredLayer, Arrays], QuantizedWeight] | None = None
         self.scheme = Scheme.parse(UNQUANTIZED)
         self.other_schemes: list[Scheme] = []  # The decoder may find one of these in the data.
