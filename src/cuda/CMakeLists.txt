@@ -1,4 +1,5 @@
 target_sources(needlefish PRIVATE
+  expand.cpp
   expert_block.cpp
   foreign.cpp
   linear.cpp

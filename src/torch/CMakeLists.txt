@@ -35,6 +35,7 @@ if(NEEDLEFISH_BUILD_CUDA)
   target_sources(needlefish_torch PRIVATE
     cuda/configurations.cpp
     cuda/diagnostics.cpp
+    cuda/expand.cpp
     cuda/foreign.cpp
     cuda/streams.cpp)
   target_include_directories(needlefish_torch SYSTEM PRIVATE ${NEEDLEFISH_CUDA_INCLUDE_DIR})

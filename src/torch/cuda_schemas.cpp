@@ -29,6 +29,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   library.def("_cache_directory() -> str");
   library.def("_clear_cache() -> int");
 
+  // expand.cpp
+  library.def("_expand(Tensor packed, str layout, ScalarType dtype) -> Tensor");
+
   // foreign.cpp
   constexpr std::string_view kProduct =
       "str form, Tensor x, int n, Tensor codes, Tensor? patterns, Tensor? scales, "

@@ -34,10 +34,11 @@ INCLUDES = {
     "edge": {*BASE, "cpu", "api"},
     # A build without CUDA leaves out torch/cuda, so the rest of the binding must not need cuda.
     "torch": {*BASE, "formats", "edge", "cpu", "api"},
-    "torch/cuda": {*CUDA_PARTS, "cuda", "torch"},
+    "torch/cuda": {*CUDA_PARTS, "cuda", "api", "torch"},
     "kernels/ptx": {"layout"},
     "kernels/decode": DEVICE,
     "kernels/prologue": DEVICE,
+    "kernels/expand": {*DEVICE, "kernels/decode"},
     "kernels/sources": {*DEVICE, "kernels/decode"},
     "kernels/epilogue": {*DEVICE, "kernels/sources"},
     "kernels/experts": {*DEVICE, "kernels/prologue", "kernels/epilogue"},

@@ -12,7 +12,7 @@ from needlefish._core import blas, operators, packing, portable
 from needlefish._core.captures import newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._core.scheme import Scheme
 
 aten = torch.ops.aten

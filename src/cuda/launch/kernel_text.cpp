@@ -157,6 +157,20 @@ KernelSource normalize_source(layout::Element x, bool is_regular,
   // clang-format on
 }
 
+KernelSource expand_source(const layout::RecordFormat& format, layout::Element type,
+                           const Architecture& architecture) {
+  // clang-format off
+  return {"needlefish_expand", concatenate(
+      "#include \"kernels/expand/expand.cuh\"\n"
+      "using namespace needlefish::kernels;\n",
+      constant(format),
+      "extern \"C\" __global__ void __launch_bounds__(kExpandThreads)\n"
+      "needlefish_expand(const __grid_constant__ ExpandArguments args) {\n"
+      "  Expander<kRecordFormat, ", expression("Element", type), ">::run(args);\n"
+      "}\n"), compiler_target(architecture)};
+  // clang-format on
+}
+
 KernelSource route_source(const Architecture& architecture) {
   return routing_source("route", "", layout::kRouterThreads, architecture);
 }

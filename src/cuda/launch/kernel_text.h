@@ -14,6 +14,8 @@ KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling 
 KernelSource quantize_source(const layout::Quantizer& quantizer, const Architecture& architecture);
 KernelSource prepare_source(const Architecture& architecture);
 KernelSource normalize_source(layout::Element x, bool is_regular, const Architecture& architecture);
+KernelSource expand_source(const layout::RecordFormat& format, layout::Element type,
+                           const Architecture& architecture);
 
 KernelSource route_source(const Architecture& architecture);
 KernelSource gather_source(bool is_regular, const Architecture& architecture);

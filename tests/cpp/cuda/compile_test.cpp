@@ -266,6 +266,24 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
        combine_source({.y_alignment = 2}, architecture)});
 }
 
+// Every code, dense and sparse, with every type of scales and of zero points among them.
+void add_expanders(const Architecture& architecture, std::vector<KernelSource>& sources) {
+  for (const layout::RecordFormat& format : std::initializer_list<layout::RecordFormat>{
+           {Code::kInt4, Element::kBFloat16},
+           {Code::kInt4, Element::kFloat16, Element::kUInt8, 4, /*is_sparse=*/true},
+           {Code::kInt8, Element::kFloat32, Element::kFloat32, 8},
+           {Code::kFp4, Element::kFloat8E4M3, Element::kNone, 8},
+           {Code::kFp4, Element::kFloat8E8M0, Element::kNone, 4},
+           {Code::kFp8},
+           {Code::kInt4ToInt8, Element::kNone, Element::kUInt8},
+           {Code::kInt4ToFp8, Element::kBFloat16},
+           {Code::kInt8Direct},
+           {Code::kFp8Direct, Element::kFloat32, Element::kNone, 1, /*is_sparse=*/true}}) {
+    const Element type = sources.size() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
+    sources.push_back(expand_source(format, type, architecture));
+  }
+}
+
 std::vector<KernelSource> sources_to_compile() {
   const char* const variable = std::getenv("NEEDLEFISH_COMPILE_DEPTH");
   const std::size_t depth = variable != nullptr ? std::stoul(variable) : 0;
@@ -293,6 +311,7 @@ std::vector<KernelSource> sources_to_compile() {
     add_sample(sparse, architecture, in_full ? 2 * rounds * sparse.size() : kUsualSparse, sources);
     add_sample(foreign, architecture, in_full ? rounds * foreign.size() : 1, sources);
     if (in_full) add_helpers(architecture, sources);
+    if (in_full) add_expanders(architecture, sources);
   }
   // The samples seldom meet these.
   const Architecture hopper = architecture_named("sm_90");
