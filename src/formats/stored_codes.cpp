@@ -60,8 +60,8 @@ void StoredCodes::read(std::span<const std::int64_t> rows, std::int64_t first_co
     }
     const RowWindow window{targets, first_column, columns};
     const std::int64_t row_bytes = std::ssize(layer.bytes) / layer.rows;
-    if (layer.storage.words) {
-      unpack_rows(*layer.storage.words, layer.bytes, window);
+    if (const auto& words = layer.storage.words) {
+      unpack_rows(*words, layer.bytes, window);
     } else if (row_bytes < layer.columns) {
       read_pairs(layer.bytes.data(), row_bytes, window);
     } else {
