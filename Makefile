@@ -63,7 +63,7 @@ test-newest: wheel
 sweep-models: build-tests
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) \
 		-m 'sweep or not sweep' -o tmp_path_retention_policy=failed \
-		tests/python/models/test_model_sweep.py
+		tests/python/models/test_model_sweep.py tests/python/decoding/test_generation_sweep.py
 
 # Has GPTQModel and AutoRound write tests/python/data/written again. They need their own PyTorch.
 written-checkpoints:

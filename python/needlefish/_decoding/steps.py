@@ -95,8 +95,7 @@ class Decoder(generation.Stepper):
             spare, self._spare = self._spare, None
             if spare is not None and spare.shape == shape:
                 generation.lend(cache, shape.capacity, spare.states)
-                if _MASK in spare.arguments:
-                    spare.arguments[_MASK].zero_()
+                spare.arguments[_MASK].zero_()
                 return spare
             del spare  # Its memory is needed now.
             states = generation.lend(cache, shape.capacity, None)
@@ -160,7 +159,9 @@ class _Steps:
         self._cache = self._buffers = None
 
     def _step(self, cache: Any, given: Mapping[str, Any]) -> Tensor:
-        length = cache.get_seq_length()
+        length, tokens = cache.get_seq_length(), given["input_ids"]
+        if given.get(_MASK) is None:  # Without one, some models search the tokens for padding.
+            given = {**given, _MASK: tokens.new_ones(len(tokens), length + 1)}
         shape = Shape(_describe(given, length), capacity_for(length))
         if self._buffers is None:
             model_state.require_replayable(self._model)
@@ -190,7 +191,7 @@ def _describe(given: Mapping[str, Any], length: int) -> tuple[tuple[str, Hashabl
             described.append((name, (name == _MASK or argument.shape, argument.dtype)))
         elif argument is None or isinstance(argument, int | float | str):
             described.append((name, argument))
-        elif name != generation.cache_name(given):
+        elif name not in (generation.cache_name(given), *generation.UNREAD_ARGUMENTS):
             raise UnrepeatableError(f"the model's argument {name} is a {type(argument).__name__}")
     return tuple(described)
 
@@ -199,9 +200,8 @@ def _static_arguments(
     given: Mapping[str, Any], capacity: int, device: torch.device
 ) -> dict[str, Tensor]:
     tensors = {n: each.to(device, copy=True) for n, each in given.items() if torch.is_tensor(each)}
-    if _MASK in tensors:
-        spare = capacity - tensors[_MASK].shape[1]
-        tensors[_MASK] = torch.nn.functional.pad(tensors[_MASK], (0, spare))
+    spare = capacity - tensors[_MASK].shape[1]
+    tensors[_MASK] = torch.nn.functional.pad(tensors[_MASK], (0, spare))
     return tensors
 
 

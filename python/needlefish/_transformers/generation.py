@@ -1,5 +1,6 @@
 """The hooks through which `generate` lets another function take its steps, and its caches."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -15,9 +16,12 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
     StaticLayer,
 )
+from transformers.generation.utils import DeferredStopCheck
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 Forward = Callable[..., Any]
+
+UNREAD_ARGUMENTS = ("tokenizer",)  # `generate` passes these on to a forward that ignores them.
 
 _step: ContextVar[Forward | None] = ContextVar("step", default=None)
 
@@ -106,6 +110,17 @@ def _stepped_class(own_class: type) -> type:
 # Pickles name this function: keep it importable from here.
 def _blank(own_class: type) -> object:
     return object.__new__(_stepped_class(own_class))
+
+
+def _defers_stop(device: torch.device, *args: Any, **kwargs: Any) -> bool:
+    """Lets the host queue the next step while a GPU replays this one, as later releases do."""
+    is_replayed = device.type == "cuda" and _step.get() is not None
+    return bool(_own_defers_stop(torch.device("mps") if is_replayed else device, *args, **kwargs))
+
+
+_own_defers_stop = DeferredStopCheck.is_supported
+if "is_compiled" not in inspect.signature(_own_defers_stop).parameters:  # 5.17 defers only on MPS.
+    DeferredStopCheck.is_supported = staticmethod(_defers_stop)  # type: ignore[method-assign]
 
 
 def _obstacle(model: Any, config: Any, cache: Any) -> str | None:

@@ -24,12 +24,13 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 def decoder(kind="llama", device="cpu", dtype=None, scheme="w8a16", **settings):
     config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.float16)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name or "bias" in name:
                 parameter += torch.randn_like(parameter) / 4
-    model.to(device, dtype or (torch.float32 if device == "cpu" else torch.float16))
+    model.to(device)
     return nf.quantize_(model, scheme) if scheme else model
 
 
