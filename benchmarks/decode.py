@@ -52,7 +52,7 @@ Way = Enum("Way", {name: name for name in WAYS}, type=str)
 FLOAT = "bfloat16"
 
 
-def make_model(config: LlamaConfig, scheme: str, device: torch.device) -> Any:
+def make_model(config: LlamaConfig, scheme: str, embeddings: str | None, device: Any) -> Any:
     """Quantising is slow, so the blocks are copies of the first."""
     torch.manual_seed(0)
     one_block = copy.deepcopy(config)
@@ -60,6 +60,8 @@ def make_model(config: LlamaConfig, scheme: str, device: torch.device) -> Any:
     with device:
         model = AutoModelForCausalLM.from_config(one_block, dtype=torch.bfloat16).eval()
     if scheme != FLOAT:
+        if embeddings:
+            nf.quantize_embeddings_(model, embeddings)
         nf.quantize_(model, scheme).to(choose_type(None, device))
     return model
 
@@ -110,6 +112,7 @@ def main(
         list[str] | None, typer.Option(help=f"By default, {FLOAT} and w4a16-g128.")
     ] = None,
     way: Annotated[list[Way] | None, typer.Option(help="By default, all.")] = None,
+    embeddings: Annotated[str | None, typer.Option(help="A scheme for them and the head.")] = None,
     device: str | None = None,
     prompt: Annotated[int, typer.Option(min=1, help="Its number of tokens.")] = 16,
     tokens: Annotated[int, typer.Option(min=2)] = 128,
@@ -121,7 +124,7 @@ def main(
     text = torch.randint(config.vocab_size, (1, prompt), device=target)
     models, first_calls = {}, {}
     for name in scheme or [FLOAT, "w4a16-g128"]:
-        shallow = make_model(config, name, target)
+        shallow = make_model(config, name, embeddings, target)
         for each in way or Way:
             # `optimize` would fuse every copy of the block, so one is fused beforehand.
             model = copy.deepcopy(shallow)

@@ -15,6 +15,7 @@ from needlefish._fusion import fuse, not_fused
 from needlefish._loading import from_pretrained
 from needlefish._lowering import lower, not_lowered
 from needlefish._models.convert import quantize_
+from needlefish._models.embeddings import quantize_embeddings_
 from needlefish._models.squared_relu import dropped_activations
 from needlefish._saving import save_pretrained
 
@@ -39,6 +40,7 @@ __all__ = [
     "quantize",
     "quantize_",
     "quantize_activations",
+    "quantize_embeddings_",
     "save_pretrained",
     "set_batch_invariant",
 ]

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/code_reader.h"
+#include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 #include "needlefish/capabilities.h"
@@ -22,6 +23,7 @@ struct Backend {
   void (*pack_as_read)(const QuantizedView&, const CodeReader&, const PackedLayout&,
                        std::span<std::byte>, const ParallelFor&);
   void (*unpack)(const PackedView&, const QuantizedBuffers&, const ParallelFor&);
+  void (*embedding)(const EmbeddingCall&, const Context&);
   void (*linear)(const Gemm&, const Context&, std::string_view configuration);
   void (*quantize_activations)(const MatrixView&, const PackedView&, const ActivationBuffers&,
                                const Context&);

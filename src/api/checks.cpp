@@ -194,6 +194,29 @@ void check_expert_block(const ExpertBlockCall& call, const Context& context) {
           choices, " for each of ", call.x.rows);
 }
 
+void check_embedding(std::string_view operation, const PackedLayout& layout) {
+  const WeightInfo& info = layout.info;
+  const Scheme& scheme = info.scheme;
+  require((scheme.weight == WeightElement::kInt4 || scheme.weight == WeightElement::kInt8) &&
+              scheme.sparsity != Sparsity::kWeights && scheme.activation != ActivationElement::kFp8,
+          operation, ": the weight must be dense integers of 4 or 8 bits, and not for FP8 x, got ",
+          scheme);
+  require(!layout.gathers && !info.has_group_index && info.channel_scales == ChannelScales::kNone,
+          operation, ": the weight must have one level of scales, for groups in order whose size ",
+          "is a multiple of 16, got ", layout);
+}
+
+void check_embedding(const EmbeddingCall& call, const Context& context) {
+  constexpr std::string_view kOperation = "embedding";
+  const PackedLayout& layout = call.weight.layout;
+  require(layout.family == context.family, kOperation, ": the weight must be packed for ",
+          context.family, ", got one packed for ", layout.family);
+  check_packed(kOperation, call.weight);
+  check_embedding(kOperation, layout);
+  require(std::ssize(call.indices) <= kMaxRows, kOperation, ": there must be at most ", kMaxRows,
+          " indices, got ", call.indices.size());
+}
+
 void check_quantize_activations(const MatrixView& x, const PackedView& weight,
                                 const ActivationBuffers& out, const Context& context) {
   constexpr std::string_view kOperation = "quantize_activations";

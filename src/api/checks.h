@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 #include "needlefish/packed_weight.h"
@@ -25,8 +26,12 @@ void check_operands(std::string_view operation, const MatrixView& x, const Packe
 void check_linear(const Gemm& call, const Context& context);
 void check_grouped_linear(const GroupedGemm& call, const Context& context);
 void check_expert_block(const ExpertBlockCall& call, const Context& context);
+void check_embedding(const EmbeddingCall& call, const Context& context);
 void check_quantize_activations(const MatrixView& x, const PackedView& weight,
                                 const ActivationBuffers& out, const Context& context);
+
+// Checks that every back end can look up the rows of such a weight.
+void check_embedding(std::string_view operation, const PackedLayout& layout);
 
 // Checks that the scheme has quantised activations.
 void check_quantizes(std::string_view operation, const Scheme& scheme);

@@ -21,6 +21,11 @@ void run(const ExpertBlockCall& call, const Context& context) {
   if (call.x.rows > 0) backend_of(context.family).expert_block(call, context);
 }
 
+void run(const EmbeddingCall& call, const Context& context) {
+  check_embedding(call, context);
+  if (!call.indices.empty()) backend_of(context.family).embedding(call, context);
+}
+
 void linear(const LinearCall& call, const Context& context) { run(gemm_of(call), context); }
 
 void grouped_linear(const GroupedCall& call, const Context& context) {

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 
@@ -14,5 +15,6 @@ void run(const Gemm& call, const Context& context, std::string_view configuratio
 void run(const GroupedGemm& call, const Context& context, std::string_view configuration = {});
 
 void run(const ExpertBlockCall& call, const Context& context);
+void run(const EmbeddingCall& call, const Context& context);
 
 }  // namespace needlefish

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 #include "needlefish/capabilities.h"
@@ -31,6 +32,9 @@ void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view instruction_set = {});
 
 void expert_block(const ExpertBlockCall& call, const Context& context);
+
+// Refuses an index that is out of range.
+void embedding(const EmbeddingCall& call, const Context& context);
 
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);

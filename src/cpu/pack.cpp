@@ -8,6 +8,7 @@
 
 #include "core/codes.h"
 #include "core/column_plan.h"
+#include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
 #include "core/scales.h"
@@ -183,13 +184,13 @@ void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
   }
 }
 
-void read_groups(const PackedView& packed, std::int64_t channel, Lane lane,
+void read_groups(const PackedView& packed, std::int64_t row, Lane lane,
                  const QuantizedBuffers& weight) {
   const WeightInfo info = packed.layout.info;
   const int scale_size = size_of(info.scale_type);
   const int zero_size = zero_point_size(info);
   for (std::int64_t group = 0; group < info.groups; ++group) {
-    const std::int64_t index = channel * info.groups + group;
+    const std::int64_t index = row * info.groups + group;
     copy_element(&weight.scales[index * scale_size], &packed.bytes[lane.scale(group)], scale_size);
     if (lane.zero_point_is_nibble()) {
       const std::byte pair = packed.bytes[lane.zero_point(group)];
@@ -281,6 +282,35 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
                     weight.codes.subspan(channel * row_size, row_size));
     }
   });
+}
+
+// Each row is unpacked as a weight of its own, so it has the bits that dequantize gives.
+void embedding(const EmbeddingCall& call, const Context& context) {
+  const WeightInfo& info = call.weight.layout.info;
+  for (const std::int64_t index : call.indices) {
+    require(index >= 0 && index < info.n, "embedding: an index must be from 0 to ", info.n - 1,
+            ", got ", index);
+  }
+  const Sections sections(call.weight.layout);
+  WeightInfo row_info = info;
+  row_info.n = 1;
+  row_info.scheme = {.weight = info.scheme.weight,
+                     .group_size = info.scheme.group_size,
+                     .zero_points = info.scheme.zero_points};
+  const auto row_bytes = static_cast<std::size_t>(info.k * size_of(call.type));
+  const auto look_up = [&](std::int64_t begin, std::int64_t end) {
+    QuantizedWeight row(row_info);
+    std::vector<std::uint8_t> ordered(sections.positions);
+    for (std::int64_t token = begin; token < end; ++token) {
+      const Lane lane(sections, info, call.indices[token]);
+      read_groups(call.weight, 0, lane, row.buffers());
+      code_layout(info).read(call.weight.bytes, lane, ordered);
+      restore_codes(ordered, {}, row.codes);
+      dequantize(row.view(), call.type,
+                 {static_cast<std::byte*>(call.y) + token * row_bytes, row_bytes});
+    }
+  };
+  run_parallel(context.parallel_for, std::ssize(call.indices), look_up);
 }
 
 }  // namespace needlefish::cpu

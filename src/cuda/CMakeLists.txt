@@ -1,4 +1,5 @@
 target_sources(needlefish PRIVATE
+  embedding.cpp
   expand.cpp
   expert_block.cpp
   foreign.cpp

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/code_reader.h"
+#include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
 #include "needlefish/capabilities.h"
@@ -42,6 +43,9 @@ void grouped_linear(const GroupedGemm& call, const Context& context,
                     std::string_view configuration = {});
 
 void expert_block(const ExpertBlockCall& call, const Context& context);
+
+// An index that is out of range gives a row of NaN.
+void embedding(const EmbeddingCall& call, const Context& context);
 
 void quantize_activations(const MatrixView& x, const PackedView& weight,
                           const ActivationBuffers& out, const Context& context);

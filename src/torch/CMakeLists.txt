@@ -17,6 +17,7 @@ add_library(needlefish_torch MODULE
   bound_rows.cpp
   cuda_schemas.cpp
   edge_linear.cpp
+  embedding.cpp
   experts.cpp
   fields.cpp
   formats.cpp

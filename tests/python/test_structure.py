@@ -37,6 +37,7 @@ INCLUDES = {
     "torch/cuda": {*CUDA_PARTS, "cuda", "api", "torch"},
     "kernels/ptx": {"layout"},
     "kernels/decode": DEVICE,
+    "kernels/embedding": DEVICE,
     "kernels/prologue": DEVICE,
     "kernels/expand": {*DEVICE, "kernels/decode"},
     "kernels/sources": {*DEVICE, "kernels/decode"},

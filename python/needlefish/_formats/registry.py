@@ -83,9 +83,10 @@ def make_writer(
     """Returns the format too. The default is compressed-tensors, if that holds every layer."""
     default = CompressedTensors.name
     for layer in layers:
-        if suffix := suffix_of(layer.scheme):
+        if (suffix := suffix_of(layer.scheme)) or layer.is_embedding:
             if format not in (None, default):
-                raise ValueError(f"{layer.path}: only {default} holds -{suffix}, got {format}")
+                what = f"-{suffix}" if suffix else "a quantised embedding"
+                raise ValueError(f"{layer.path}: only {default} holds {what}, got {format}")
             format = default
     if format is None and (fallback := _fallback(layers)):
         format, reason = fallback

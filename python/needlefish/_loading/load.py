@@ -150,7 +150,9 @@ def load(
             device_map=device_map,
             max_memory=None if max_memory is None else dict(max_memory),
             # A float model needs it too, as it makes Transformers read one tensor at a time.
-            quantization_config=LoadingConfig(stream.packed_bytes, stream.shapes),
+            quantization_config=LoadingConfig(
+                stream.packed_bytes, stream.shapes, plan.tied_embeddings
+            ),
             generation_config=_generation_config(source),
             output_loading_info=True,
         )

@@ -47,6 +47,7 @@ class Plan:
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
         self.unused = Unused()
         self.new_keys: list[str] = []  # Those of a new head, which Transformers initialises.
+        self.tied_embeddings: set[str] = set()  # The packed ones whose head is not stored.
         self.notes: list[str] = []
         self._choice = SchemeChoice(rules, skeleton)
         self._format = format
@@ -214,6 +215,8 @@ class Plan:
         layer = None
         if keys and not converted:
             layer = skeleton.linear_layer(keys[0]) or skeleton.router(keys[0])
+            if any(map(is_quantized_suffix, tensors)):
+                layer = layer or skeleton.embedding(keys[0])
         others = {}
         for suffix, header in tensors.items():
             if not self._add_plain(header, suffix, in_layer=layer is not None):
@@ -299,14 +302,15 @@ class Plan:
         if self._format is None:
             header = next(iter(headers.values()))
             raise ValueError(f"{header}: is quantised, but no config says how")
-        class_names = {"Linear", *(cls.__name__ for cls in type(module).__mro__)}
+        class_names = {cls.__name__ for cls in type(module).__mro__}
+        class_names |= set() if self.skeleton.embedding(key) else {"Linear"}
         module_path = key.removesuffix(".weight")
         layer = StoredLayer(path, weight_shape(module), headers, module_path, class_names)
         self._read(layer)
         if not layer.is_quantized:
             scales = [header for suffix, header in headers.items() if suffix != "weight"]
             self._add_unapplied(*scales, is_in_layer=True)
-        elif self.skeleton.why_float(key):
+        elif self.skeleton.why_dequantized(key, layer.outline):
             scales = [header for role, header in layer.arrays.items() if role.startswith("input")]
             scales += [h for side in layer.unapplied.values() for h in side["tensors"].values()]
             self._add_unapplied(*scales, is_in_layer=True)
@@ -356,7 +360,10 @@ class Plan:
         skeleton = self.skeleton
         # A quantised head is no longer the embedding, whatever the config says.
         linear = {key for key, weight in self.weights.items() if weight.form is None}
-        skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & linear}
+        self.tied_embeddings = set(filter(skeleton.embedding, linear & {*skeleton.ties.values()}))
+        self.tied_embeddings -= {b for a, b in skeleton.ties.items() if a in self._originals}
+        untied = linear - self.tied_embeddings
+        skeleton.ties = {a: b for a, b in skeleton.ties.items() if not {a, b} & untied}
         filled = self._sources.keys() | self._converted | linear | self.dequantized.keys()
         filled |= {source for key, source in skeleton.ties.items() if key in filled}
         filled |= {key for key, source in skeleton.ties.items() if source in filled}
@@ -434,8 +441,8 @@ class Plan:
         for weight in self.weights.values():
             for note in dict.fromkeys(note for layer in weight.layers for note in layer.notes):
                 paths[note].append(weight.description.path)
-        for key in self.dequantized:
-            reason = self.skeleton.why_float(key)
+        for key, layer in self.dequantized.items():
+            reason = self.skeleton.why_dequantized(key, layer.outline)
             paths[f"{reason}, so it is dequantised, and will be saved so"].append(key)
         self.notes += [f"{first_of(each)}: {note}" for note, each in paths.items()]
         if self._unapplied_scales:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from needlefish._core.module import Linear
+from needlefish._core.packed_weight import PackedWeight
 from needlefish._models import own_save
+from needlefish._models.embeddings import become_packed
 from needlefish._models.float_experts import STACKS
 from needlefish._transformers.quantizer import (
     QuantizationConfigMixin,
@@ -41,15 +43,22 @@ def _reshape(module: nn.Module, name: str, shape: tuple[int, ...]) -> None:
 # Pickles name this class and the next: keep them importable from here.
 @register_quantization_config(_METHOD)
 class LoadingConfig(QuantizationConfigMixin):
-    def __init__(self, packed_bytes: dict[str, int], shapes: dict[str, tuple[int, ...]]) -> None:
-        """Both are by key.
+    def __init__(
+        self,
+        packed_bytes: dict[str, int],
+        shapes: dict[str, tuple[int, ...]],
+        tied: Collection[str],
+    ) -> None:
+        """All are by key.
 
         `packed_bytes` has each weight that will arrive packed. `shapes` has those too, and each
-        tensor of which only a rank's share will arrive.
+        tensor of which only a rank's share will arrive. `tied` has the packed weights that other
+        layers go on sharing.
         """
         self.quant_method: Any = _METHOD
         self.packed_bytes = packed_bytes
         self.shapes = shapes
+        self.tied = list(tied)
 
 
 @register_quantizer(_METHOD)
@@ -80,18 +89,20 @@ class _Quantizer(Quantizer):
         for key, shape in self.quantization_config.shapes.items():
             path, _, name = key.rpartition(".")
             module = model.get_submodule(path)
-            if key in packed and name == "weight":
+            if key in packed and name != "weight":
+                _rename_stack(module, name)
+            elif key in packed and not isinstance(module, nn.Embedding):
                 module.out_features, module.in_features = shape
                 module.__class__ = _LoadingLinear
-            elif key in packed:
-                _rename_stack(module, name)
             _reshape(module, name, shape)
-        return packed
+        return packed.keys() - self.quantization_config.tied
 
     def finish(self, model: Any) -> None:
         for layer in model.modules():
             if isinstance(layer, _LoadingLinear):
                 layer.__class__ = Linear  # type: ignore[assignment]
+            elif isinstance(weight := layer._parameters.get("weight"), PackedWeight):
+                become_packed(layer, weight)  # An embedding, or a head that is tied to one.
 
     def is_serializable(self) -> bool:
         """Only the model's own save_pretrained asks, which would write what nothing can load."""

@@ -18,8 +18,10 @@ from needlefish._files.config import SETTINGS_KEYS
 from needlefish._files.errors import located
 from needlefish._files.header import Header
 from needlefish._files.source import CONFIG, Folder
+from needlefish._formats.common.stored import Outline
 from needlefish._loading import size_limits
 from needlefish._loading.model_class import make_model
+from needlefish._models.embeddings import can_look_up, is_plain_embedding
 from needlefish._models.float_experts import STACKS, Form, holds_float_experts, read_form
 from needlefish._models.float_layers import (
     KEPT_IN_FLOAT32,
@@ -148,6 +150,12 @@ class Skeleton:
         layer: nn.Module = self.model.get_submodule(path)
         return layer if name == "weight" and is_called_linear(layer) and is_plain(layer) else None
 
+    def embedding(self, key: str) -> nn.Module | None:
+        """The embedding whose weight this is."""
+        path, _, name = key.rpartition(".")
+        module: nn.Module = self.model.get_submodule(path)
+        return module if name == "weight" and is_plain_embedding(module) else None
+
     def router(self, key: str) -> nn.Module | None:
         """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
         path, _, name = key.rpartition(".")
@@ -156,13 +164,23 @@ class Skeleton:
         return module if is_matrix and is_router(module) else None
 
     def why_float(self, key: str) -> str | None:
-        """Why the weight of a linear layer or a router cannot be packed, or None if it can."""
-        layer = self.linear_layer(key)
+        """Why the weight of a layer or a router cannot be packed, or None if it can."""
+        layer = self.linear_layer(key) or self.embedding(key)
         if layer is None:
             return "a router runs as floats"
         if self.stays_float32(key, self._dtype):
             return KEPT_IN_FLOAT32
         return READ_BY_PARENT if layer in self._read_layers else None
+
+    def why_dequantized(self, key: str, outline: Outline) -> str | None:
+        """Why a weight that is stored quantised cannot run so, or None if it can."""
+        if not self.embedding(key):
+            return self.why_float(key)
+        is_irregular = outline.has_group_index or outline.has_channel_scales
+        if is_irregular or not can_look_up(str(outline.scheme), outline.k):
+            return f"an embedding cannot look up rows of this weight in {outline.scheme}"
+        tied = [other for other, source in self.ties.items() if source == key]
+        return next(filter(None, map(self.why_float, [key, *tied])), None)
 
     def form_of(self, key: str) -> Form | str | None:
         """The entry of `experts` for the stack at `key`, or None for any other tensor."""

@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from needlefish._core.checks import host_tensor, require_type
+from needlefish._core.module import Linear
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
 from needlefish._files import staging
@@ -176,7 +177,7 @@ def _stored_tensors(
     packed = [key for key in ties if isinstance(state.get(key), PackedWeight)]
     _restore_floats(model, state, ties)
     if any(
-        isinstance(state[key], PackedWeight) or state[key] is not state.get(ties[key])
+        state[key] is not state.get(ties[key]) or _has_own_scheme(model, ties[key])
         for key in packed
     ):
         config.tie_word_embeddings = False
@@ -202,6 +203,12 @@ def _stored_tensors(
         if isinstance(tensor, PackedWeight)
     }
     return tensors, named, weights
+
+
+def _has_own_scheme(model: nn.Module, key: str) -> bool:
+    """Whether it is a quantised linear layer's weight. Files tie only to a quantised embedding."""
+    layer = model.get_submodule(key.rpartition(".")[0])
+    return isinstance(layer, Linear) and not _is_prepacked(layer.weight)
 
 
 def _is_prepacked(weight: object) -> bool:

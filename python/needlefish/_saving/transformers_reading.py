@@ -76,6 +76,8 @@ def _misreading(
         return "not prune the activations of -a2of4 layers"
     if method not in _READ_METHODS:
         return f"skip {method.upper()}'s weights"
+    if any(layer.is_embedding for layer in layers):
+        return "look for a float embedding"
     if reason := _misreading_of_experts(method, model, layers):
         return reason
     linear = [layer for layer in layers if ANY not in layer.path]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from needlefish._core.experts import Experts
@@ -39,6 +39,8 @@ class SavedWeight:
     weight: PackedWeight
     module_path: str
     unapplied: list[list[dict[str, Unapplied]]]  # For each stored layer of each expert, or empty.
+    is_embedding: bool = False
+    is_tied: bool = False
     # Only a stack has these.
     name: str = "weight"  # GATE_UP or DOWN.
     form: Form | None = None  # The form of the float module, which a loader will expect.
@@ -56,6 +58,7 @@ class SavedWeight:
         for _, part, weight, unapplied in self._parts():
             paths = (path + endings[part], self.module_path + endings[part])
             layer = SavedLayer.of(*paths, weight, unapplied)
+            layer = replace(layer, is_embedding=self.is_embedding, is_tied=self.is_tied)
             known = merged.get(part, layer)
             merged[part] = replace(
                 layer if layer.outline.has_group_index else known,
@@ -93,7 +96,14 @@ class SavedWeight:
 
 def linear_weight(model: torch.nn.Module, key: str, weight: PackedWeight) -> SavedWeight:
     path = key.removesuffix(".weight")
-    return SavedWeight(weight, path, [[vars(model.get_submodule(path)).get("_unapplied", {})]])
+    layer = model.get_submodule(path)
+    is_embedding = isinstance(layer, nn.Embedding)
+    is_tied = (
+        is_embedding
+        and sum(layer.weight is each for _, each in model.named_parameters(remove_duplicate=False))
+        > 1
+    )
+    return SavedWeight(weight, path, [[vars(layer).get("_unapplied", {})]], is_embedding, is_tied)
 
 
 def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, SavedWeight]:
@@ -118,7 +128,9 @@ def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, 
             state[key] = state.pop(f"{path}.{attribute}")
             unapplied = vars(module).get("_unapplied", {}).get(name, [])
             weight = getattr(module, attribute)
-            stacks[key] = SavedWeight(weight, path, unapplied, name, form, layer_names)
+            stacks[key] = SavedWeight(
+                weight, path, unapplied, name=name, form=form, layer_names=layer_names
+            )
             if (bias := state.pop(f"{path}.{attribute}_bias", None)) is not None:
                 if name == GATE_UP:
                     bias = bias[:, form.row_order(bias.shape[1]).argsort()]

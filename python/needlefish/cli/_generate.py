@@ -11,9 +11,12 @@ import typer
 from needlefish._bench.machine import device_name
 from needlefish._core.scheme import parse_scheme
 from needlefish._decoding import optimize
-from needlefish.cli import _layer_table, _options
+from needlefish._models.embeddings import quantize_embeddings_
+from needlefish.cli import _embeddings, _layer_table, _options
 from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
+
+_FLOAT = "float"
 
 
 def generate(
@@ -25,6 +28,10 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     device: _options.DeviceOption = None,
     dtype: _options.TypeOption = None,
+    embeddings: Annotated[
+        str | None,
+        typer.Option(metavar="SCHEME", help="For the embedding and the head, or 'float'."),
+    ] = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Start later and run faster, with torch.compile.")
     ] = False,
@@ -34,9 +41,13 @@ def generate(
     Of the model's generation config, only the end tokens and stop strings
     apply. The text goes to standard output, and sizes and speed to standard
     error. The prompt and the new tokens must fit in the model's context.
+
+    By default, a float model's embedding and head are held in 8 bits, unless
+    that head adds over 0.005 to the KL divergence on a short built-in text.
     """
-    if scheme is not None:
-        parse_scheme("generate", scheme)
+    for each in (scheme, None if embeddings == _FLOAT else embeddings):
+        if each is not None:
+            parse_scheme("generate", each)
     try:
         prompt.encode()
     except UnicodeEncodeError as error:
@@ -68,9 +79,19 @@ def generate(
         )
 
     network = checkpoint.load()
+    if embeddings is None and checkpoint.description.method is None:
+        with failing_as(f"generate: {model!r} could not generate its text"):
+            divergence = _embeddings.try_quantizing(network, tokenizer, context)
+        if divergence is not None and not divergence < _embeddings.MOST_DIVERGENCE:
+            console.print(f"The head stays float: 8 bits add {divergence:.3f} to KL divergence")
+            del network  # Its memory is needed for the next.
+            network = checkpoint.load()
+    elif embeddings is not None and embeddings != _FLOAT:
+        quantize_embeddings_(network, embeddings)
+    nbytes = sum(each.nbytes for each in network.parameters())
     console.print(
         f"With {name_layers(network) or 'no quantised layer'}, the weights take "
-        f"{_layer_table.size(checkpoint.description.nbytes)} on {device_name(target)}",
+        f"{_layer_table.size(nbytes)} on {device_name(target)}",
         soft_wrap=True,
     )
     optimize(network, compile=compile)

@@ -13,6 +13,7 @@ from needlefish._files.errors import located
 from needlefish._formats.common.writer import SavedLayer
 from needlefish._formats.registry import make_writer, writers
 from needlefish._loading.description import Description
+from needlefish._models.embeddings import quantize_embeddings_
 from needlefish._models.float_experts import GATE_UP
 from needlefish._saving import save_pretrained
 from needlefish.cli import _layer_table, _options
@@ -38,6 +39,10 @@ def quantize(
     ignore: _options.IgnoreOption = None,
     layer_scheme: _options.LayerSchemeOption = None,
     quantize_towers: _options.TowersOption = False,
+    embeddings: Annotated[
+        str | None,
+        typer.Option(metavar="SCHEME", help="Quantise the embedding and the head too, as w8a16."),
+    ] = None,
 ) -> None:
     """Quantise a float or FP8 Hugging Face model, and save it as a checkpoint.
 
@@ -51,6 +56,8 @@ def quantize(
     `needlefish check MODEL` lists the paths.
     """
     parse_scheme("quantize", scheme)
+    if embeddings is not None:
+        parse_scheme("quantize", embeddings)
     _check_folder(model, out, overwrite)
     layers = _options.layer_options(ignore, layer_scheme, quantize_towers)
     checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme, **layers)
@@ -60,6 +67,8 @@ def quantize(
     tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
 
     network = checkpoint.load()
+    if embeddings is not None:
+        quantize_embeddings_(network, embeddings)
     with failing_as(f"quantize: {out} could not be written"):
         written = save_pretrained(
             network, out, format=asked, tokenizer=tokenizer, overwrite=overwrite

@@ -171,6 +171,20 @@ KernelSource expand_source(const layout::RecordFormat& format, layout::Element t
   // clang-format on
 }
 
+KernelSource embedding_source(layout::RecordFormat format, layout::Element y,
+                              const Architecture& architecture) {
+  // clang-format off
+  return {"needlefish_embedding", concatenate(
+      "#include \"kernels/embedding/look_up.cuh\"\n"
+      "using namespace needlefish::kernels;\n",
+      constant(format),
+      "extern \"C\" __global__ void __launch_bounds__(kMostEmbeddingThreads)\n"
+      "needlefish_embedding(const __grid_constant__ EmbeddingArguments args) {\n"
+      "  look_up<kRecordFormat, ", expression("Element", y), ">(args);\n"
+      "}\n"), compiler_target(architecture)};
+  // clang-format on
+}
+
 KernelSource route_source(const Architecture& architecture) {
   return routing_source("route", "", layout::kRouterThreads, architecture);
 }

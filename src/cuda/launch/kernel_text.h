@@ -17,6 +17,9 @@ KernelSource normalize_source(layout::Element x, bool is_regular, const Architec
 KernelSource expand_source(const layout::RecordFormat& format, layout::Element type,
                            const Architecture& architecture);
 
+KernelSource embedding_source(layout::RecordFormat format, layout::Element y,
+                              const Architecture& architecture);
+
 KernelSource route_source(const Architecture& architecture);
 KernelSource gather_source(bool is_regular, const Architecture& architecture);
 KernelSource combine_source(const layout::Operands& last_layer, const Architecture& architecture);

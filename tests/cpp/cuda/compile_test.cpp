@@ -261,6 +261,11 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
       sources.end(),
       {normalize_source(Element::kBFloat16, /*is_regular=*/true, architecture),
        normalize_source(Element::kFloat16, /*is_regular=*/false, architecture),
+       embedding_source({.scale = Element::kBFloat16, .zero_point = Element::kUInt8, .slots = 4},
+                        Element::kFloat16, architecture),
+       embedding_source({.code = Code::kInt8Direct}, Element::kFloat32, architecture),
+       embedding_source({Code::kInt8, Element::kFloat32, Element::kFloat32}, Element::kBFloat16,
+                        architecture),
        route_source(architecture), gather_source(/*is_regular=*/true, architecture),
        gather_source(/*is_regular=*/false, architecture), combine_source({}, architecture),
        combine_source({.y_alignment = 2}, architecture)});

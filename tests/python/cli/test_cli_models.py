@@ -84,7 +84,8 @@ def continuation(model):
     return [WORDS[token] for token in tokens[0, 2:]]
 
 
-def generate(folder, *options):
+def generate(folder, *options, embeddings="float"):
+    options = ("--embeddings", embeddings, *options) if embeddings else options
     return run("generate", folder, "--prompt", "[w5] [w9]", "--max-new-tokens", 12, *CPU, *options)
 
 
@@ -104,6 +105,7 @@ def test_generate_quantises_a_float_model(folder, model, options, scheme):
     output = generate(folder, *options)
     assert output.out.split() == continuation(rounded(model, scheme)) != continuation(model)
     assert f"14 layers in {scheme}," in output.err
+    assert "step by step" not in output.err
 
 
 def test_generate_fuses_layers_and_prepacks_the_output_head(folder, monkeypatch):
@@ -113,6 +115,28 @@ def test_generate_fuses_layers_and_prepacks_the_output_head(folder, monkeypatch)
     assert models[0].lm_head.weight.scheme == "w16a16"
     left = {path.rpartition(".")[2] for path in nf.not_fused(models[0])}
     assert left == {"o_proj", "down_proj", "lm_head"}
+
+
+@pytest.mark.parametrize(("offset", "is_quantized"), [(0, True), (30, False)])
+def test_generate_holds_embeddings_in_8_bits_if_that_costs_little(
+    model, copied, offset, is_quantized
+):
+    model = copy.deepcopy(model)
+    # A large part that all rows share changes no prediction, but coarsens their rounding.
+    model.lm_head.weight.data += offset * model.lm_head.weight.data[0]
+    model.save_pretrained(copied)
+    log = generate(copied, embeddings=None).err
+    assert ("1 layer in w8a16-g128" in log) == is_quantized
+    assert ("The head stays float" in log) != is_quantized
+
+
+def test_the_commands_take_a_scheme_for_embeddings(folder, model, tmp_path):
+    options = ("--scheme", "w8a16", "--embeddings", "w4a16-g32")
+    expected = continuation(nf.quantize_embeddings_(rounded(model, "w8a16"), "w4a16-g32"))
+    assert generate(folder, *options).out.split() == expected != continuation(model)
+    run("quantize", folder, tmp_path, *options)
+    assert generate(tmp_path).out.split() == expected
+    assert "w4a16-g32" in run("check", tmp_path).out
 
 
 def test_generate_runs_a_quantised_checkpoint_as_it_is(folder, model, tmp_path):

@@ -48,6 +48,8 @@ def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> 
         yield "it skips gpt-oss's experts unless they are in the mxfp4 format"
     if model_type == "gpt2" and any(map(_has_byte_codes, layers)):
         yield "it transposes GPT-2's weights, though these are stored as [N, K]"
+    if any(layer.is_tied for layer in layers):
+        yield "it may not tie a head to a quantised embedding"
     for path, parts in joined_layers(layers):
         if len({part.outline.scheme for part in parts}) > 1:
             yield f"it gives all parts of {path} one scheme"

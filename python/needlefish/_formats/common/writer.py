@@ -33,6 +33,8 @@ class SavedLayer:
     divisors: tuple[float, ...] = ()  # NVFP4's global scale, of each expert if it stands for all.
     is_unpacked: bool = False  # Whether compressed-tensors gives each integer code a byte.
     has_wide_scales: bool = False  # Whether its 16-bit scales are stored in float32.
+    is_embedding: bool = False
+    is_tied: bool = False  # Whether a layer that is not stored shares its weight.
 
     @staticmethod
     def of(

@@ -58,6 +58,8 @@ class CompressedTensorsWriter(Writer):
         usual = commonest(groups)
         # To vLLM an output head is no Linear, and Transformers looks for the experts by name.
         named = [p for p in targets[usual] if ANY in p or p.rpartition(".")[2] in _HEADS]
+        embeddings = {p for e in layers if e.is_embedding for p in (e.path, e.module_path)}
+        named += [path for path in targets[usual] if path in embeddings]
         targets[usual] = dict.fromkeys(["Linear", *named])
         config_groups = {
             f"group_{number}": json.loads(group) | {"targets": list(map(_target, paths))}
