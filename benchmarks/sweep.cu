@@ -7,6 +7,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <iostream>
@@ -43,8 +44,8 @@ constexpr double kRotatedBytes = 200 << 20;
 constexpr int kCheckedElements = 1 << 11;
 constexpr double kBurstMicroseconds = 300;
 constexpr int kReplays = 3;  // After one that is not timed.
-constexpr double kRestShare =
-    1;  // Of a point's length, so that none pays for the last one's power.
+// The GPU rests for this share of a point's length, so that none pays for the last one's power.
+constexpr double kRestShare = 1;
 
 void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -254,6 +255,20 @@ std::vector<std::int32_t> random_offsets(int experts, std::int64_t m) {
   return offsets;
 }
 
+// Held-out calls are judged by their worst case, which one disturbed timing would decide. So each
+// plan that could be the best gets the median of three.
+template <class TimeOf>
+void time_contenders_again(std::vector<Point>& points, TimeOf time_of) {
+  constexpr double kContenderRatio = 1.2;
+  const double least = std::ranges::min(points, {}, &Point::microseconds).microseconds;
+  for (Point& point : points) {
+    if (point.microseconds > kContenderRatio * least) continue;
+    std::array times{point.microseconds, time_of(point.plan), time_of(point.plan)};
+    std::ranges::sort(times);
+    point.microseconds = times[1];
+  }
+}
+
 // The GPU, with memory for the largest calls of a sweep.
 class Bench {
  public:
@@ -300,20 +315,25 @@ class Bench {
       return cuda::product_of(Gemm{x, {layout, {copy, packed_bytes(layout)}}, y_.get(), options});
     };
 
+    const auto time_of = [&](const cuda::Plan& plan) {
+      const double time = time_calls(stream_, burst.calls, kReplays, rested_, [&](int call) {
+        cuda::launch_product(product_of(call), plan, scratch_.get(), contest.problem.architecture,
+                             context_);
+      });
+      const double rest = kRestShare * time * burst.calls * (kReplays + 1);
+      rested_ = Clock::now() + std::chrono::microseconds(std::lround(rest));
+      return time - tiny_time_;
+    };
+
     // The GPU warms as it goes, which must not favour the plans that the model does.
     std::ranges::shuffle(contest.points, generator_);
     for (Point& point : contest.points) {
       check(cudaMemsetAsync(y_.get(), 0xFF, m * n * sizeof(BFloat16), stream_));
-      const double time = time_calls(stream_, burst.calls, kReplays, rested_, [&](int call) {
-        cuda::launch_product(product_of(call), point.plan, scratch_.get(),
-                             contest.problem.architecture, context_);
-      });
-      const double rest = kRestShare * time * burst.calls * (kReplays + 1);
-      rested_ = Clock::now() + std::chrono::microseconds(std::lround(rest));
-      point.microseconds = time - tiny_time_;
+      point.microseconds = time_of(point.plan);
       point.error = largest_error(input, rows, m, n, k);
-      std::cout << line_of(contest, point);
     }
+    if (format.is_held_out) time_contenders_again(contest.points, time_of);
+    for (const Point& point : contest.points) std::cout << line_of(contest, point);
     std::cout.flush();
   }
 
