@@ -118,7 +118,17 @@ class EdgeLayers(nn.Module):
 @pytest.mark.parametrize("m", [3, 300])
 @pytest.mark.parametrize("form", ["portable", "packed"])
 def test_a_stored_program_runs(device, form, m):
-    program = torch.export.load(DATA / f"program_{device}_{form}_v1.pt2").module()
+    check_program(f"program_{device}_{form}_v1.pt2", device, m)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [3, 300])
+def test_a_program_in_the_second_gpu_layout_runs(m):
+    check_program("program_cuda_packed_v2.pt2", "cuda", m)
+
+
+def check_program(file, device, m):
+    program = torch.export.load(DATA / file).module()
     x, offsets, choices, shares = inputs(m, device)
     outputs = program(x, offsets, choices, shares)
     stored, (gate_up, down) = weights(), stacks()
@@ -148,8 +158,9 @@ def test_a_stored_lowered_program_runs():
     assert_within_one_step(requantised, rounded, OUTPUT_STEP)
 
 
-def test_the_bytes_of_a_stored_gpu_program_unpack_without_a_gpu():
-    with safetensors.safe_open(DATA / "packed_cuda_v1.safetensors", "pt") as file:
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_bytes_of_a_stored_gpu_program_unpack_without_a_gpu(version):
+    with safetensors.safe_open(DATA / f"packed_cuda_v{version}.safetensors", "pt") as file:
         layouts = file.metadata()
         found = {n: nf._core.operators.unpack(file.get_tensor(n), layouts[n]) for n in layouts}
     assert found == {name: q for name, q in weights().items() if name != "floats"}
