@@ -133,22 +133,23 @@ class StripConsumer {
                                        origin.channel + lane_channel(lane_index()));
 #pragma unroll
     for (int first = 0; first < kCount; first += kBoxChunks) {
+      const auto fill = [&](SharedAddress box) {
+        // A chunk loads its tokens' scales from shared memory, and no such load can pass a store.
+        Chunk values[kBoxChunks];
+#pragma unroll
+        for (int i = 0; i < kBoxChunks; ++i) values[i] = chunk(first + i);
+#pragma unroll
+        for (int row = 0; row < 2 * kBoxChunks; ++row) {
+          const auto [even, odd] = token_of(values[row / 2], row % 2);
+          const int chunk_token = row / 2 * kChunkTokens;
+          const u32 within_chunk = Staged::offset_of(lane_column(lane_index()) + row % 2, channel);
+          const u32 added = residual.of_row(first * kChunkTokens + chunk_token + row % 2);
+          store_shared(box + chunk_token * Staged::kRowBytes + within_chunk,
+                       finished_pair<kOperands>(even, odd, added));
+        }
+      };
       staged.store(y_map, origin.token + first * kChunkTokens,
-                   origin.channel - position.slab * kSlabChannels, [&](SharedAddress box) {
-#pragma unroll
-                     for (int i = 0; i < kBoxChunks; ++i) {
-                       const Chunk values = chunk(first + i);
-#pragma unroll
-                       for (int j = 0; j < 2; ++j) {
-                         const auto [even, odd] = token_of(values, j);
-                         const u32 within_chunk =
-                             Staged::offset_of(lane_column(lane_index()) + j, channel);
-                         const u32 added = residual.of_row((first + i) * kChunkTokens + j);
-                         store_shared(box + i * kChunkTokens * Staged::kRowBytes + within_chunk,
-                                      finished_pair<kOperands>(even, odd, added));
-                       }
-                     }
-                   });
+                   origin.channel - position.slab * kSlabChannels, fill);
     }
   }
 

@@ -172,14 +172,19 @@ class TokenConsumer {
                                              TokenPair tokens, Store store) {
     const int token = tile.token + threadIdx.x / kLanes * kWarpTokens + warp_row(0);
     const int origin = (tile.first_band + strip) * kStripChannels;
+    // No load from shared memory can pass a store, so all of the strip's loads come first.
+    Parameters parameters[kStripSlabs][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kStripSlabs; ++i) {
+      const int channel = strip * kStripChannels + lane_channels(i / 2) + i % 2 * 2;
+      parameters[i / 2][i % 2].read(channel_table(channel));
+    }
 #pragma unroll
     for (int slab = 0; slab < kStripSlabs; ++slab) {
       const int channel = lane_channels(slab);
       const auto finish = [&](int pair, float2 even, float2 odd) -> uint2 {
         // The result has one word for each token.
-        Parameters parameters;
-        parameters.read(channel_table(strip * kStripChannels + channel + 2 * pair));
-        const Chunk values = parameters.apply({even.x, even.y, odd.x, odd.y}, tokens);
+        const Chunk values = parameters[slab][pair].apply({even.x, even.y, odd.x, odd.y}, tokens);
         const Residual<kOperands> residual(args, token, origin + channel + 2 * pair);
         return {finished_pair<kOperands>(values.x, values.z, residual.of_row(0)),
                 finished_pair<kOperands>(values.y, values.w, residual.of_row(8))};
