@@ -128,6 +128,19 @@ class TokenProduct {
       const bool is_last = first + kPassStrips == kStrips;
       const auto weights =
           MatrixDescriptor::of_direct_codes(ring.codes(0), kFormat) + first * Ring::kCodesBytes;
+      float2 channels[kPassStrips];
+      const auto load_scales = [&] {
+        if (kHasXScales && first == 0) {
+          tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
+        }
+#pragma unroll
+        for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
+          channels[strip] = weight_scales(ring, first + strip, 0);
+        }
+      };
+
+      // The wgmmas of a single strip are too short to hide loads that come after them.
+      if constexpr (kWidth == 1) load_scales();
       Chunk products[kPassStrips * kStripChunks];
       wgmma_fence();
 #pragma unroll
@@ -138,17 +151,14 @@ class TokenProduct {
       }
       wgmma_commit();
       wgmma_wait<1>();  // This waits for nothing, but keeps the loads below from delaying a wgmma.
+      if constexpr (kWidth > 1) load_scales();
 
-      if (kHasXScales && first == 0) {
-        tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
-      }
       float2 scales[kPassStrips][kStripScales];  // Each pair is for the lane's two tokens.
 #pragma unroll
       for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
-        const float2 channels = weight_scales(ring, first + strip, 0);
 #pragma unroll
         for (int odd = 0; odd < kStripScales; ++odd) {
-          const float scale = odd == 0 ? channels.x : channels.y;
+          const float scale = odd == 0 ? channels[strip].x : channels[strip].y;
           scales[strip][odd] = {tokens.x * scale, tokens.y * scale};
         }
       }
@@ -159,7 +169,9 @@ class TokenProduct {
 #pragma unroll
       for (int i = 0; i < kPassStrips * kStripChunks; ++i) {
         Chunk& sum = accumulators[first * kStripChunks + i];
-        if constexpr (kIsBlockScaled) {
+        if constexpr (!kHasXScales) {
+          sum = sum + products[i];
+        } else if constexpr (kIsBlockScaled) {
           add_product(sum, products[i], scales[i / kStripChunks][i % kStripScales], {1, 1});
         } else {
           add_product(sum, products[i], tokens, column_scales(ring, first * kStripChunks + i));
