@@ -1,4 +1,4 @@
-"""What PyTorch must know of the operators on experts: output shapes, autocast, and no gradient."""
+"""What PyTorch must know of the operators on experts: output shapes, autocast and gradients."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from needlefish._core import expert_gradients as gradients
 from needlefish._core.library import ops
 from needlefish._core.operators import autocast, require_device
 
@@ -59,26 +60,6 @@ def _autocast_operator(
         return operator(*cast)
 
 
-# An operator, so that a forward pass compiles with gradients on, and only a backward pass raises.
-@torch.library.custom_op("needlefish::_no_gradient_through_experts", mutates_args=())
-def _no_gradient(grad: Tensor, shape: list[int]) -> Tensor:
-    raise NotImplementedError("experts have no gradient; detach their inputs")
-
-
-@_no_gradient.register_fake
-def _(grad: Tensor, shape: list[int]) -> Tensor:
-    return grad.new_empty(shape)
-
-
-def _save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [list(t.shape) if isinstance(t, Tensor) else None for t in inputs]
-
-
-def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-    return tuple(_no_gradient(grad, shape) if need else None for need, shape in needs)
-
-
 def _register(
     with_gradient: Any, forward: _Operator, fake: _Operator, floats: tuple[int, ...]
 ) -> None:
@@ -89,12 +70,16 @@ def _register(
         for device_type in ("cpu", "cuda"):
             cast = partial(_autocast_operator, operator, floats, device_type)
             _library.impl(operator, cast, f"Autocast{device_type.upper()}")
-    torch.library.register_autograd(
-        with_gradient, _refuse_backward, setup_context=_save_shapes, lib=_library
-    )
 
 
 _library = torch.library.Library("needlefish", "FRAGMENT")
 _register(grouped_linear, grouped_linear_forward, _fake_grouped_linear, floats=(0, 4))
 _register(grouped_codes, grouped_codes_forward, _fake_grouped_linear, floats=(4, 9))
 _register(expert_block, expert_block_forward, _fake_expert_block, floats=(0, 5, 8))
+_operator: Any
+for _operator, _backward, _save in (
+    (grouped_linear, partial(gradients.grouped_backward, 0), gradients.save_grouped),
+    (grouped_codes, partial(gradients.grouped_backward, 10), gradients.save_grouped),
+    (expert_block, gradients.block_backward, gradients.save_block),
+):
+    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)

@@ -1,5 +1,7 @@
 """Layers of experts: one grouped product, and a whole block of two."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -124,6 +126,12 @@ class Experts(PackedModule):
         return expert_block(
             hidden_states, top_k_index, top_k_weights, *layers, self.activation, self.fast_accum
         )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # PEFT loads with strict=False, and would go on with only a part of the adapter.
+        if key := next((k for k in state_dict if k.startswith(prefix) and ".lora_" in k), None):
+            raise ValueError(f"{key}: quantised experts take no adapters")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         weights = ((name, getattr(self, name)) for name in self._weight_names)

@@ -11,22 +11,23 @@ from needlefish._core.packed_module import PackedModule
 from needlefish._core.packed_weight import PackedWeight, as_parameter
 
 
-class Linear(PackedModule):
+class Linear(PackedModule, torch.nn.Linear):
     """`y = x Wᵀ + b` with a packed weight. Its state dict holds the portable form.
 
     The layer has `weight`, `bias`, `fast_accum`, `in_features` and `out_features`. The weight is a
-    frozen parameter. The layer moves, copies and pickles as any module does.
+    frozen parameter. The layer moves, copies and pickles as any module does. It is an `nn.Linear`,
+    because PEFT puts adapters only on those.
     """
 
     _weight_names = ("weight",)
     weight: PackedWeight
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
     fast_accum: bool = False  # Passed to `linear`.
 
     def __init__(
         self, weight: PackedWeight, bias: torch.Tensor | None = None, *, fast_accum: bool = False
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # nn.Linear would make a float weight.
         require_type("Linear", "weight", weight, PackedWeight)
         require_type("Linear", "fast_accum", fast_accum, bool)
         if weight.dim() != 2:
@@ -57,6 +58,9 @@ class Linear(PackedModule):
             norm_eps=norm_eps,
             residual=residual,
         )
+
+    def reset_parameters(self) -> None:
+        """Does nothing, since a packed weight has no initial values."""
 
     def extra_repr(self) -> str:
         return (

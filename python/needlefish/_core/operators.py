@@ -35,17 +35,17 @@ def unpack(packed: torch.Tensor, layout: str) -> QuantizedWeight:
     return from_operands(ops._unpack(packed.cpu(), layout))
 
 
-@torch.library.custom_op(
-    "needlefish::_dense_weight", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
-)
-def _dense_weight(
+@torch.library.custom_op("needlefish::_dense_weight", mutates_args=())
+def dense_weight(
     packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Rebuilds W by way of the host. It is an operator so that backward passes can be compiled."""
-    return unpack(packed, layout).dequantize(dtype).to(packed.device)
+    """Rebuilds W on its device. It is an operator so that backward passes can be compiled."""
+    if packed.is_cuda:
+        return ops._expand(packed, layout, dtype)  # type: ignore[no-any-return]
+    return unpack(packed, layout).dequantize(dtype)
 
 
-@_dense_weight.register_fake
+@dense_weight.register_fake
 def _(packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
     return packed.new_empty((n, k), dtype=dtype)
 
@@ -200,12 +200,18 @@ def _before_activation(ctx: Any, saved: tuple[Any, ...]) -> torch.Tensor:
     return linear_codes(*shared, scales, zero_points, ctx.dtype, None)
 
 
-def _through_activation(activation: str, y: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+def through_activation(activation: str, y: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     """The gradient before the activation. torch.func.vjp fails under hooks on saved tensors."""
     is_recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         y = y if y.requires_grad else y.clone().requires_grad_()
         return torch.autograd.grad(FUNCTIONS[activation](y), y, grad, create_graph=is_recorded)[0]
+
+
+def require_gradient(operation: str, layout: str) -> None:
+    scheme = Scheme.of_layout(layout)
+    if scheme.prunes_activations or scheme.has_squared_relu:
+        raise NotImplementedError(f"{operation}: x has no gradient through {layout}; detach it")
 
 
 def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -216,13 +222,11 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
         raise NotImplementedError("linear: the codes and scales of x have no gradient; detach them")
     saved = ctx.saved_tensors  # Under gradient checkpointing, they can be read only once.
     if ctx.activation:
-        grad = _through_activation(ctx.activation, _before_activation(ctx, saved), grad)
+        grad = through_activation(ctx.activation, _before_activation(ctx, saved), grad)
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
-        scheme = Scheme.of_layout(ctx.layout)
-        if scheme.prunes_activations or scheme.has_squared_relu:
-            raise NotImplementedError(f"linear: x has no gradient through {ctx.layout}; detach it")
-        grads[x_index] = grad @ _dense_weight(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
+        require_gradient("linear", ctx.layout)
+        grads[x_index] = grad @ dense_weight(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
     if bias_index in needed:
         grads[bias_index] = grad.sum_to_size(ctx.n)
     return tuple(grads)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from needlefish._core import captures, portable
 from needlefish._core.checks import errors_of, require_type
+from needlefish._core.data_parallel import share_packed_weights
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack, unpack_parts
 from needlefish._core.scheme import Scheme
 
@@ -15,6 +16,8 @@ from needlefish._core.scheme import Scheme
 state_dict_checks: list[Callable[[], None]] = []
 
 _Self = TypeVar("_Self", bound="PackedModule")
+
+torch.nn.modules.module.register_module_module_registration_hook(share_packed_weights)
 
 
 class PackedModule(torch.nn.Module):

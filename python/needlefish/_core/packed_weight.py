@@ -1,7 +1,9 @@
 """A weight laid out for one device."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, SupportsIndex
 
 import torch
@@ -13,6 +15,7 @@ from needlefish._core.captures import newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
+from needlefish._core.requantize import with_change
 from needlefish._core.scheme import Scheme
 
 aten = torch.ops.aten
@@ -31,6 +34,8 @@ class PackedWeight(Tensor):
     `.scheme` is its scheme. `.to()` between the CPU and a GPU repacks it. `F.linear` accepts it,
     and other arithmetic raises `NotImplementedError`. `torch.empty_like` gives the same layout or,
     from the meta device, the layout that `quantize` would give a weight of its dtype.
+
+    `+=` and `-=`, with which PEFT merges an adapter, quantise the result again, and warn of it.
 
     `copy_` needs the same shape and layout. It cannot be traced, so it breaks a compiled graph. A
     backward pass raises if `copy_` or `load_state_dict` has overwritten the weight since the
@@ -89,8 +94,16 @@ class PackedWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # The base class would take the new tensor's shape and type, and keep the old bytes.
-        raise TypeError("PackedWeight: data cannot be assigned; use copy_, or replace the weight")
+        """Takes the values and the dtype of a weight that is packed alike, as PEFT expects."""
+        if not isinstance(value, PackedWeight) or value.device != self.device:
+            raise TypeError(
+                f"PackedWeight: data must be a PackedWeight on {self.device}, got "
+                f"{type(value).__name__} on {value.device}; replace the weight instead"
+            )
+        if value._bytes is not self._bytes:
+            self.copy_(value)
+        if value.dtype != self.dtype:  # The base class takes the type, and keeps the old bytes.
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -135,6 +148,8 @@ class PackedWeight(Tensor):
     ) -> Any:
         if func in TORCH_FUNCTIONS:
             return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
+        if func is torch.isfinite:
+            return _is_finite(*args)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -349,12 +364,36 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> PackedW
     return target
 
 
+def _add(sign: int, target: Tensor, change: Tensor, *, alpha: float = 1) -> PackedWeight:
+    if type(target) is not PackedWeight or not isinstance(change, Tensor):
+        raise NotImplementedError("a tensor can be added only to one PackedWeight of [N, K]")
+    if change.shape != target.shape:
+        raise ValueError(
+            f"what is added to a PackedWeight must have the shape {list(target.shape)}, "
+            f"got {list(change.shape)}"
+        )
+    after = pack(with_change(target.unpack(), change.detach() * (sign * alpha)), target.device)
+    warnings.warn(
+        f"a packed weight was changed, as by merging an adapter, and so is quantised again to "
+        f"{target.scheme}. That adds rounding error, and cannot be undone exactly",
+        stacklevel=1,  # It is then shown once, whichever layers are merged.
+    )
+    return _copy(target, after)
+
+
+def _is_finite(weight: PackedWeight) -> Tensor:
+    """Packing has checked that."""
+    return torch.ones((), dtype=torch.bool, device=weight.device).expand(weight.shape)
+
+
 _HANDLERS: dict[object, Callable[..., PackedWeight]] = {
     aten.detach.default: _detach,
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy,
+    aten.add_.Tensor: partial(_add, 1),
+    aten.sub_.Tensor: partial(_add, -1),
 }
 
 torch.serialization.add_safe_globals([_unpickle, _unpickle_experts])

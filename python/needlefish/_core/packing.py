@@ -26,18 +26,23 @@ def pack_weight(weight: QuantizedWeight, device: torch.device) -> Packed:
 
 
 def pack_experts(experts: Sequence[QuantizedWeight], device: torch.device) -> Packed:
+    packed, layout = pack_experts_on_host(experts, device.type)
+    return packed.to(device), layout
+
+
+def pack_experts_on_host(experts: Sequence[QuantizedWeight], family: str) -> Packed:
     require_alike(experts)
     indices = [q.group_index for q in experts if q.group_index is not None]
     stacked_indices = torch.stack(indices) if indices else None
     packed, layout = ops._plan_experts(
-        *experts[0]._operands(), len(experts), stacked_indices, device.type
+        *experts[0]._operands(), len(experts), stacked_indices, family
     )
     for row, expert in zip(packed, experts, strict=True):
         if expert._stored_codes is None:
             ops._pack_expert(*expert._operands(), row, layout)
         else:
             _pack_stored_into(row[None], expert, layout)
-    return packed.to(device), layout
+    return packed, layout
 
 
 def pack_tall(weight: QuantizedWeight, experts: int, device: torch.device) -> Packed:

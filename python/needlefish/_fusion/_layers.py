@@ -116,6 +116,15 @@ class FusedLinear(Linear):
         )
 
 
+def _refuse_adapter(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+    """PEFT takes a fused layer for a plain one, and holds what it adapts under this name."""
+    if name == "base_layer" and isinstance(layer, FusedLinear):
+        raise ValueError("a fused layer takes no adapter: add adapters before fuse or optimize")
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_adapter)
+
+
 class FusedPart(nn.Module):
     """A layer whose rows are in a FusedLinear. Called alone, it computes them all."""
 

@@ -8,7 +8,6 @@ from torch import nn
 
 from needlefish._core.module import Linear
 from needlefish._core.packed_weight import PackedWeight
-from needlefish._models import own_save
 from needlefish._models.embeddings import become_packed
 from needlefish._models.float_experts import STACKS
 from needlefish._transformers.quantizer import (
@@ -16,6 +15,7 @@ from needlefish._transformers.quantizer import (
     Quantizer,
     register_quantization_config,
     register_quantizer,
+    skip_initialization,
 )
 
 _METHOD = "needlefish"  # Never written to a file.
@@ -94,6 +94,7 @@ class _Quantizer(Quantizer):
             elif key in packed and not isinstance(module, nn.Embedding):
                 module.out_features, module.in_features = shape
                 module.__class__ = _LoadingLinear
+                skip_initialization(module)
             _reshape(module, name, shape)
         return packed.keys() - self.quantization_config.tied
 
@@ -105,12 +106,12 @@ class _Quantizer(Quantizer):
                 become_packed(layer, weight)  # An embedding, or a head that is tied to one.
 
     def is_serializable(self) -> bool:
-        """Only the model's own save_pretrained asks, which would write what nothing can load."""
-        own_save.refuse()
+        """Transformers' own save_pretrained then writes an adapter, and refuses all else."""
+        return False
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
     @property
     def is_compileable(self) -> bool:

@@ -88,7 +88,12 @@ def is_called_linear(module: nn.Module) -> bool:
     # nn.MultiheadAttention never calls this layer: it takes the weight apart itself.
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return False
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    return is_float_linear(module)
+
+
+def is_float_linear(module: nn.Module) -> bool:
+    """Our own `Linear` is an `nn.Linear` too."""
+    return (isinstance(module, nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
 
 
 def is_conv1d(module: nn.Module) -> bool:

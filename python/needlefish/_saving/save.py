@@ -33,7 +33,7 @@ from needlefish._formats.registry import format_for_model, make_writer, writer_n
 from needlefish._fusion import unfused
 from needlefish._loading.kept import kept_by
 from needlefish._models.float_experts import holds_float_experts
-from needlefish._models.float_layers import is_conv1d
+from needlefish._models.float_layers import is_float_linear
 from needlefish._saving import transformers_reading
 from needlefish._saving.kept_tensors import KeptTensors
 from needlefish._saving.weights import SavedWeight, linear_weight, take_experts
@@ -69,6 +69,11 @@ def save(
         raise ValueError(
             f"the model must be whole, got one rank's share of {ranks}; load it without "
             "tp_plan to save it"
+        )
+    if adapted := [path for path, each in model.named_modules() if "base_layer" in each._modules]:
+        raise ValueError(
+            f"the model must have no adapters, got one on {adapted[0]}; save them with the "
+            "model's own save_pretrained, or call merge_and_unload first"
         )
     target = Path(folder).resolve()
     staging.recover(target)
@@ -234,7 +239,7 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
     names = {key: name for name, key in keys.items()}
     paths: dict[str, None] = {}
     for path, module in model.named_modules():
-        is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
+        is_linear = is_float_linear(module)
         is_linear |= _is_prepacked(getattr(module, "weight", None))
         # To other loaders, a router of experts is a linear layer too.
         if is_linear or is_router(module):

@@ -17,7 +17,7 @@ from needlefish._core.scheme import NVFP4
 from needlefish._formats.common.writer import ANY, SavedLayer
 from needlefish._loading.stacks import LAYER_NAMES, NUMBERED_NAMES
 from needlefish._models.float_experts import DOWN, holds_float_experts
-from needlefish._models.float_layers import is_conv1d
+from needlefish._models.float_layers import is_float_linear
 from needlefish._transformers import loading
 from needlefish._transformers.modules import was_conv1d
 
@@ -145,7 +145,7 @@ def _misreading_of_gptq(model: nn.Module, linear: Sequence[SavedLayer]) -> str |
     if len(blocks) > 1 or None in blocks:
         return "skip the GPTQ layers that lie outside the decoder's blocks"
     for path, module in model.named_modules():
-        if (isinstance(module, nn.Linear) or is_conv1d(module)) and _blocks(path) in blocks:
+        if is_float_linear(module) and _blocks(path) in blocks:
             return "take float layers for GPTQ ones"
     return None
 

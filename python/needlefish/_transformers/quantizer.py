@@ -19,6 +19,7 @@ __all__ = [
     "register_quantization_config",
     "register_quantizer",
     "remove_quantizer",
+    "skip_initialization",
 ]
 
 # The Auto classes and pipelines add these arguments for their own bookkeeping.
@@ -99,6 +100,11 @@ def _load_by_config(
     if adapter := adapter_options.pop("_adapter_model_path", None):  # The name was an adapter's.
         model.load_adapter(adapter, adapter_kwargs=adapter_options)
     return model
+
+
+def skip_initialization(layer: Any) -> None:
+    """Keeps a model's `_init_weights`, which may write to any `nn.Linear`, off this layer."""
+    layer._is_hf_initialized = True
 
 
 def remove_quantizer(model: Any) -> None:

@@ -9,6 +9,7 @@ from torchao.quantization.transform_module import (  # type: ignore[import-untyp
 )
 
 from needlefish._core.checks import require_type
+from needlefish._core.module import Linear
 from needlefish._core.scheme import parse_scheme
 from needlefish._models.convert import quantize_
 
@@ -28,6 +29,8 @@ class NeedlefishConfig(AOBaseConfig):  # type: ignore[misc]
 def _convert_layer(
     module: nn.Module, config: NeedlefishConfig, *, parameter_name: str = "weight"
 ) -> nn.Module:
+    if isinstance(module, Linear):  # torchao takes it for a float layer.
+        return module
     if not isinstance(module, nn.Linear) or parameter_name != "weight":
         raise NotImplementedError(
             "NeedlefishConfig: only the weight of an nn.Linear can be quantised, got "

@@ -402,8 +402,8 @@ def test_module_and_conversion():
         nf.quantize_(torch.nn.ReLU(), "w4a16", ["lm_head"])
     with raises(NotImplementedError, "PackedWeight", "aten.mm", "filter"):
         weight @ torch.ones(64, 2, dtype=torch.float16)
-    with raises(TypeError, "data cannot be assigned", "copy_"):
-        weight.data = weight.clone()
+    with raises(TypeError, "data must be a PackedWeight on cpu, got Tensor", "replace"):
+        weight.data = torch.ones(8, 64)
     with raises(TypeError, "must be PackedWeights, got PackedWeight and Tensor"):
         weight.copy_(torch.ones(8, 64))
     with raises(ValueError, "copy_: the source must have the layout", "got", "g32"):

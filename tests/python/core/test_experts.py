@@ -59,7 +59,7 @@ def test_x_may_come_quantised(device, scheme):
     assert torch.equal(y, p.grouped_linear())
 
 
-def test_codes_compile_follow_autocast_and_have_no_gradient(device):
+def test_codes_compile_follow_autocast_and_pass_gradients_to_their_source(device):
     weight = nf.pack(random_experts("wfp8afp8-b128x128-ag128", n=128, k=256), device)
     x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
     offsets, first = offsets_of([1, 0, 4, 3]).to(device), weight[0]
@@ -72,8 +72,8 @@ def test_codes_compile_follow_autocast_and_have_no_gradient(device):
     tokens = nf.quantize_activations(x, first)
     with torch.autocast(device, torch.float16):
         assert nf.grouped_linear(tokens, weight, offsets).dtype == torch.float16
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        call(x.requires_grad_()).sum().backward()
+    outputs = call(x.requires_grad_()), nf.grouped_linear(x, weight, offsets)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in outputs))
 
 
 @pytest.mark.parametrize("counts", [[0, 0, 0], [0, 0, 700], [1, 1, 1], [5]])
@@ -100,7 +100,7 @@ def test_each_expert_has_its_own_act_order(scheme):
     ]
     check_grouped(experts, [2, 20, 1])
     assert nf.pack(experts).unpack() == experts
-    for_gpu, layout = nf._core.packed_weight._pack_experts(experts, "cuda")
+    for_gpu, layout = nf._core.packing.pack_experts_on_host(experts, "cuda")
     rows = for_gpu[:, : torch.ops.needlefish._packed_bytes(layout)]
     assert [nf._core.operators.unpack(row, layout) for row in rows] == experts
 
@@ -227,13 +227,6 @@ def test_autocast_casts_x_and_the_biases(device):
     with torch.autocast(device, torch.bfloat16):
         y = experts(x, indices, weights)
     assert torch.equal(y, experts.bfloat16()(x.bfloat16(), indices, weights))
-
-
-def test_a_backward_pass_raises():
-    x, indices, weights = routed(5)
-    y = block()(x.requires_grad_(), indices, weights)
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        y.sum().backward()
 
 
 def test_the_operators_pass_opcheck(device):
