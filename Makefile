@@ -42,7 +42,7 @@ test-python: build-tests
 
 # The tests that use Transformers. They run with both ends of the versions that it may have.
 MODEL_TESTS := $(addprefix tests/python/,files formats models fusion decoding loading saving \
-	cli/test_cli_models.py)
+	cli/test_cli_models.py cli/test_cli_folders.py)
 OLDEST := $(abspath $(VENV))/oldest-transformers
 
 # The newer huggingface-hub has a plugin for pytest, which the older one cannot run.
@@ -65,7 +65,7 @@ sweep-models: build-tests
 		-m 'sweep or not sweep' -o tmp_path_retention_policy=failed \
 		tests/python/models/test_model_sweep.py tests/python/decoding/test_generation_sweep.py
 
-# Has GPTQModel and AutoRound write tests/python/data/written again. They need their own PyTorch.
+# Has the formats' own tools write tests/python/data/written again. They need their own PyTorch.
 written-checkpoints:
 	$(PYTHON) -m venv $(BUILD)/writers
 	$(BUILD)/writers/bin/python -m pip install --quiet --requirement tests/writers/requirements.txt

@@ -18,7 +18,8 @@ import typer
 import needlefish as nf
 from checkpoint_files import Checkpoint
 from needlefish import _pickled, cli
-from needlefish._loading import parallel
+from needlefish._core.experts import MaskedExperts
+from needlefish._loading import divisors, parallel
 from needlefish._models import float_layers, own_save
 from needlefish.compat import marlin, torchao
 
@@ -94,6 +95,9 @@ def pickled_names():
         (parallel._add_outputs, parallel._gather_outputs, parallel._take_inputs),
         float_layers._dequantize_state,  # The hook of a layer that must stay float.
         own_save.refuse,  # The save_pretrained of a model that has no checkpoint format.
+        divisors.DividedActivation,
+        MaskedExperts,
+        nf.QuantizationConfig(),
         weight,
         nf.quantize_activations(torch.ones(16), nf.pack(weight)),
         nf.Linear(nf.pack(weight)),

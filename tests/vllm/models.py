@@ -50,19 +50,25 @@ FORMATS = {
     "compressed-tensors": ("compressed-tensors", "w8a16-g32", False),
     "fp8-blocks": ("fp8", "wfp8afp8-b128x128-ag128", False),
     "fp8-static": ("fp8", "wfp8afp8-t-as", False),
+    "modelopt-fp8": ("modelopt", "wfp8afp8-t-as", False),
+    "modelopt-nvfp4": ("modelopt", "nvfp4", False),
+    "mxfp8": ("mxfp8", "wfp8a16-g32", False),
 }
+INTEGER_FORMATS = ("gptq", "gptq_v2", "awq", "compressed-tensors")
 
 
 def dense(name, **changes):
     format, scheme, act_order = FORMATS[name]
-    if format != "fp8":
+    if format in INTEGER_FORMATS:
         return Checkpoint.make(format, scheme, act_order, **changes)
     checkpoint = Checkpoint.make(**changes)
     checkpoint.config["quantization_config"] = {
-        "quant_method": "fp8",
+        "quant_method": format,
         "activation_scheme": "static" if "-as" in scheme else "dynamic",
         "weight_block_size": [128, 128] if "-b" in scheme else None,
     }
+    if format == "modelopt":
+        checkpoint.settings["quant_algo"] = name.partition("-")[2].upper()
     for path, weight in dict(checkpoint.weights).items():
         put(checkpoint, path, name, weight_of(name, *weight.shape))
     return checkpoint
@@ -94,19 +100,32 @@ def mixture(name, model_type="qwen3_moe", **changes):
 
 def weight_of(name, n, k):
     format, scheme, act_order = FORMATS[name]
-    if format != "fp8":
+    if format in INTEGER_FORMATS:
         return random_weight(scheme, n, k, act_order)
     input_scale = 0.01 + 0.01 * torch.rand(()) if "-as" in scheme else None
-    return nf.quantize(0.1 * torch.randn(n, k), scheme, input_scale=input_scale)
+    weight = nf.quantize(0.1 * torch.randn(n, k), scheme, input_scale=input_scale)
+    if scheme == "nvfp4":
+        return replace(
+            weight, channel_scales=1 / weight.channel_scales, channel_scales_divide=False
+        )
+    if format == "mxfp8":
+        return replace(weight, scales=weight.scales.to(torch.float8_e8m0fnu).bfloat16())
+    return weight
 
 
 def put(checkpoint, path, name, weight):
     format = FORMATS[name][0]
-    if format != "fp8":
+    if format in INTEGER_FORMATS:
         checkpoint.put(path, format, weight)
         return
     tensors = {"weight": weight.codes.view(torch.float8_e4m3fn)}
-    if weight.input_scale is None:
+    if weight.scheme == "nvfp4":
+        tensors["weight"] = weight.codes[:, ::2] | weight.codes[:, 1::2] << 4
+        tensors |= {"weight_scale": weight.scales, "weight_scale_2": weight.channel_scales[0]}
+        tensors["input_scale"] = torch.tensor(0.01)
+    elif format == "mxfp8":
+        tensors["weight_scale_inv"] = weight.scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    elif weight.input_scale is None:
         tensors["weight_scale_inv"] = weight.scales[::128]
     else:
         tensors |= {"weight_scale": weight.scales[0, 0], "input_scale": weight.input_scale[0]}

@@ -149,6 +149,7 @@ def clamped(gate, up):
 @pytest.mark.parametrize(
     ("activation", "options", "function"),
     [
+        ("silu", {"swiglu_limit": 10.0}, lambda g, up: silu(g.clamp(max=10)) * up.clamp(-10, 10)),
         ("gelu", {}, lambda gate, up: gelu(gate) * up),
         ("gelu_tanh", {}, lambda gate, up: gelu(gate, approximate="tanh") * up),
         (
@@ -167,6 +168,23 @@ def test_activations(one_rank, activation, options, function, tmp_path):
     torch.testing.assert_close(y, routed(checkpoint, x, weights, indices, 1, function=function))
 
 
+def test_experts_with_no_gate(one_rank, tmp_path):
+    """vLLM takes Nemotron-H's up projection as a gate with no up."""
+    checkpoint = mixture("awq")
+    checkpoint.tensors = {key: t for key, t in checkpoint.tensors.items() if "up_proj" not in key}
+    load_experts(
+        one_rank,
+        checkpoint.write(tmp_path),
+        "relu2_no_mul",
+        ckpt_names=("gate_proj", "down_proj", None),
+    )
+    x, weights = torch.randn(6, HIDDEN), torch.rand(6, TOP_K)
+    indices = torch.rand(6, EXPERTS).topk(TOP_K).indices
+    (y,) = one_rank("run_experts", "routed_experts", x, weights, indices)
+    expected = routed(checkpoint, x, weights, indices, 1, function=lambda g, _: g.relu().square())
+    torch.testing.assert_close(y, expected)
+
+
 def test_routing_weights_may_scale_the_input(one_rank, tmp_path):
     checkpoint = mixture("awq")
     load_experts(one_rank, checkpoint.write(tmp_path), "silu", 1, apply_router_weight_on_input=True)
@@ -179,7 +197,7 @@ def test_routing_weights_may_scale_the_input(one_rank, tmp_path):
     ("activation", "options", "message"),
     [
         ("swiglustep", {}, r"the experts' activation.*got \('swiglustep'"),
-        ("silu", {"swiglu_limit": 10.0}, r"the experts' activation.*got \('silu', 10"),
+        ("silu", {"swiglu_limit": 9.0}, r"the experts' activation.*got \('silu', 9"),
         ("silu", {"has_bias": True}, "experts must have no biases"),
         ("silu", {"apply_router_weight_on_input": True}, "one expert a token, got 2"),
     ],

@@ -1,6 +1,8 @@
 """vLLM's own models, layers and loaders, against `nf.linear` on the weights of the checkpoint."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,6 +43,23 @@ def check_model(ranks, folder, weights, dtype=torch.float32, **options):
         check_layer(ranks, name, parts, [b if b is None else b.to(dtype) for b in biases], dtype)
         checked.update(paths)
     assert checked >= weights.keys()
+
+
+@pytest.mark.parametrize("name", ["auto_round_own", "auto_round_own_fp4", "modelopt_mixed"])
+@pytest.mark.filterwarnings("ignore:from_pretrained")
+def test_what_other_tools_write(ranks, name, tmp_path):
+    written = Path(__file__).parents[1] / "python/data/written" / name
+    folder = shutil.copytree(written, tmp_path / name, ignore=shutil.ignore_patterns("products.*"))
+    check_model(ranks, folder, quantized_layers(nf.from_pretrained(folder)))
+
+
+def test_modelopts_own_file_may_hold_the_settings(one_rank, tmp_path):
+    checkpoint = dense("modelopt-nvfp4")
+    del checkpoint.config["quantization_config"]
+    settings = {"quant_method": "modelopt", "producer": {"name": "modelopt"}}
+    settings["quantization"] = {"quant_algo": "NVFP4", "group_size": 16}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    check_model(one_rank, checkpoint.write(tmp_path), checkpoint.weights)
 
 
 def check_layer(ranks, name, parts, biases, dtype=torch.float32):
@@ -210,7 +229,7 @@ def test_batch_invariance_follows_vllms_switch(one_rank, tmp_path):
 @pytest.mark.skipif(
     not torch.cpu._is_avx512_supported(), reason="vLLM refuses an FP8 cache without AVX-512"
 )
-@pytest.mark.parametrize("name", ["fp8-static", "compressed-tensors"])
+@pytest.mark.parametrize("name", ["fp8-static", "compressed-tensors", "modelopt-nvfp4"])
 def test_scales_of_the_attention_cache_reach_vllm(one_rank, name, tmp_path):
     checkpoint, attention = dense(name), "model.layers.0.self_attn"
     keys, options = ("k_proj.output_scale", "v_proj.output_scale"), {"kv_cache_dtype": "fp8"}
@@ -218,6 +237,9 @@ def test_scales_of_the_attention_cache_reach_vllm(one_rank, name, tmp_path):
         scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
         checkpoint.settings["kv_cache_scheme"] = scheme
         keys, options = ("k_scale", "v_scale"), {}
+    if name == "modelopt-nvfp4":
+        checkpoint.settings["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        keys, options = ("k_proj.k_scale", "v_proj.v_scale"), {}
     for key, value in zip(keys, (0.25, 0.5), strict=True):
         checkpoint.tensors[f"{attention}.{key}"] = torch.tensor([value])
     one_rank("load", checkpoint.write(tmp_path), **AS_MISTRAL, **options)
@@ -225,7 +247,7 @@ def test_scales_of_the_attention_cache_reach_vllm(one_rank, name, tmp_path):
         one_rank("attribute", f"{attention}.attn", key)[0]
         for key in ("kv_cache_dtype", "_k_scale_float", "_v_scale_float")
     ]
-    assert found == ["fp8", 0.25, 0.5]
+    assert found == ["fp8_e4m3" if name.startswith("modelopt") else "fp8", 0.25, 0.5]
 
 
 def test_latent_attention_recovers_its_weight_despite_a_static_scale(one_rank, tmp_path):

@@ -54,11 +54,20 @@ def test_a_float_checkpoint_is_refused(one_rank, tmp_path):
 def test_tiled_formats_are_refused(one_rank, tmp_path):
     checkpoint = dense("compressed-tensors")
     checkpoint.tensors[f"{UP}.scale_packed"] = checkpoint.tensors.pop(f"{UP}.weight_scale")
-    with pytest.raises(ValueError, match=f"{UP}.scale_packed: marlin-24 is not served"):
+    with pytest.raises(ValueError, match=f"{UP}: marlin-24 is not served"):
         one_rank("load", checkpoint.write(tmp_path))
     checkpoint.config["quantization_config"] = {"quant_method": "qqq", "wbits": 4, "group_size": -1}
     with pytest.raises(ValueError, match=r"needlefish serves checkpoints of .*, got qqq"):
         one_rank("load", checkpoint.write(tmp_path))
+
+
+def test_variants_that_only_from_pretrained_reads_are_refused_by_name(tmp_path):
+    awq, fp8 = dense("awq"), dense("fp8-blocks")
+    awq.tensors["model.layers.0.mlp.act.scales"] = torch.ones(96)
+    fp8.tensors[f"{UP}.scale"] = fp8.tensors.pop(f"{UP}.weight_scale_inv")
+    for checkpoint, variant in ((awq, "act.scales"), (fp8, "named 'scale'")):
+        with pytest.raises(ValueError, match=f"{variant} is not served"):
+            Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
 
 
 def test_other_tensors_do_not_make_a_layer_quantised(tmp_path):

@@ -25,6 +25,7 @@ GUARDS = {
     "gptq": "needlefish_vllm_would_misread",
     "awq": r"Cannot find any of \['zero_point'\]",
     "fp8": "Unsupported activation scheme DYNAMIC",
+    "modelopt": "exclude_modules must be a list",
 }
 
 
@@ -67,6 +68,7 @@ def quantized(model_type, schemes):
         ],
         *[("qwen3", format, {ALL: scheme}) for format, scheme in SCHEMES.items()],
         *[("qwen3", CT, {ALL: scheme}) for scheme in ("w8a8", "wfp8afp8", "mxfp4")],
+        ("qwen3", "modelopt", {ALL: "wfp8afp8"}),
         ("llama", CT, {ALL: W4, HEAD: W4}),
         ("qwen3", CT, {ALL: W4, HEAD: W8}),
         ("qwen3", "gptq", {ALL: W4, HEAD: W4}),
@@ -92,6 +94,7 @@ def test_every_parameter_is_filled(read, model_type, format, schemes):
         ("qwen3_moe", "gptq", {ATTENTION: W4, ALL: W4_ZP}, "sym=False"),
         ("qwen3", "fp8", dict.fromkeys([ALL, HEAD], SCHEMES["fp8"]), "lm_head.weight_scale_inv"),
         ("qwen3_moe", "mxfp4", {"experts$": "mxfp4"}, "has no parameter"),
+        ("qwen3", "modelopt", {"q_proj": "w8a16", ALL: "wfp8afp8"}, GUARDS["modelopt"]),
         ("qwen3", "qqq", {ALL: "w4a8"}, "Unknown quantization method"),
     ],
 )

@@ -1,9 +1,10 @@
-"""Has GPTQModel and AutoRound write the tiny checkpoints in tests/python/data/written.
+"""Has GPTQModel, AutoRound and ModelOpt write the tiny checkpoints in tests/python/data/written.
 
 Beside each goes products.safetensors: random inputs times each weight, as its writer reads it.
 These tools need a newer PyTorch than the tests use, so `make written-checkpoints` runs this.
 """
 
+import copy
 import os
 import shutil
 import sys
@@ -13,11 +14,17 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 WRITTEN = Path(__file__).parents[1] / "python/data/written"
-KEPT_FILES = ("config.json", "quantize_config.json", "quantization_config.json", "*.safetensors*")
+KEPT_FILES = (
+    "config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
+    "*.safetensors*",
+)
 VOCABULARY = 32
 LENGTH = 32
 
@@ -79,6 +86,42 @@ def auto_round(format, source, target, **settings):
     return weights
 
 
+def modelopt(recipe, source, target, **by_layer):
+    """Returns the weights that its own tensor classes make of its file."""
+    import modelopt.torch.quantization as tool
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization import qtensor
+
+    settings = copy.deepcopy(getattr(tool, recipe))
+    for name, other in by_layer.items():
+        settings["quant_cfg"] += [
+            rule | {"quantizer_name": f"*{name}{rule['quantizer_name']}"}
+            for rule in getattr(tool, other)["quant_cfg"]
+            if rule["quantizer_name"] in ("*", "*weight_quantizer", "*input_quantizer")
+        ]
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    tool.quantize(model, settings, lambda model: [model(ids) for ids in calibration()])
+    export_hf_checkpoint(model, export_dir=target)
+
+    stored, weights = load_file(Path(target, "model.safetensors")), {}
+    for name, scale in stored.items():
+        if (path := name.removesuffix(".weight_scale")) == name:
+            continue
+        codes, options = stored[f"{path}.weight"], {"scale": scale, "block_sizes": None}
+        n, k = codes.shape
+        kind = qtensor.MXFP8QTensor if scale.dtype == torch.uint8 else qtensor.FP8QTensor
+        if codes.dtype == torch.uint8:
+            kind = qtensor.MXFP4QTensor if scale.dtype == torch.uint8 else qtensor.NVFP4QTensor
+            k, options["double_scale"] = 2 * k, stored.get(f"{path}.weight_scale_2")
+            options["block_sizes"] = {-1: k // scale.shape[1]}
+        elif scale.dim() == 4:
+            options = {"scale": scale[:, 0, :, 0], "block_sizes": {-1: 128, -2: 128}}
+        elif scale.dim() == 1:
+            options["scale"] = scale[:, None]
+        weights[path] = kind((n, k), torch.float32, codes).dequantize(**options)
+    return weights
+
+
 gptq = partial(gptqmodel, "GPTQConfig", "gptq_torch")
 awq = partial(gptqmodel, "AWQConfig", "awq_torch")
 fp8 = partial(gptqmodel, "FP8Config", "fp8_torch")
@@ -108,6 +151,24 @@ CASES = {
     "auto_round_fp8_static": partial(auto_round, "llm_compressor", scheme="FP8_STATIC"),
     "auto_round_nvfp4": partial(auto_round, "llm_compressor", scheme="NVFP4"),
     "auto_round_mxfp4": partial(auto_round, "llm_compressor", scheme="MXFP4"),
+    "auto_round_mxfp8": partial(auto_round, "llm_compressor", scheme="MXFP8"),
+    "auto_round_own": partial(auto_round, "auto_round", layer_config=MIXED),
+    "auto_round_own_asymmetric": partial(auto_round, "auto_round", scheme="W2A16G32", sym=False),
+    "auto_round_own_fp8": partial(auto_round, "auto_round", scheme="FP8_BLOCK"),
+    "auto_round_own_fp4": partial(
+        auto_round, "auto_round", scheme="MXFP4", layer_config={"up_proj": "MXFP8"}
+    ),
+    "auto_round_own_nvfp4": partial(auto_round, "auto_round", scheme="NVFP4"),
+    "modelopt_fp8": partial(modelopt, "FP8_DEFAULT_CFG"),
+    "modelopt_nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "modelopt_mixed": partial(
+        modelopt,
+        "W4A16_NVFP4_CFG",
+        _attn="FP8_PER_CHANNEL_PER_TOKEN_CFG",
+        o_proj="FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+        gate_proj="MXFP8_DEFAULT_CFG",
+        up_proj="MXFP8_DEFAULT_CFG",
+    ),
 }
 
 

@@ -142,6 +142,23 @@ class Experts(PackedModule):
         )
 
 
+# Pickles name this class: keep it importable from here.
+class MaskedExperts(Experts):
+    """Experts that are each given every token, already weighted, as Llama 4's are.
+
+    The tokens that an expert was not chosen for are zeros. With no biases their results are zeros
+    too, so only the others are multiplied.
+    """
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """`hidden_states` is [E * tokens, K], in the order of the experts."""
+        count = self.gate_up.shape[0]
+        x = hidden_states.view(count, -1, hidden_states.shape[-1])
+        owners = torch.arange(count, device=x.device)[:, None, None]
+        index = torch.where((x != 0).any(-1, keepdim=True), owners, -1)
+        return super().forward(x, index, x.new_ones(index.shape)).flatten(0, 1)
+
+
 def _require_experts(operation: str, name: str, weight: PackedWeight) -> None:
     require_type(operation, name, weight, PackedWeight)
     if not isinstance(weight, PackedExperts):
@@ -155,4 +172,4 @@ def _require_tensors(operation: str, **tensors: Tensor) -> None:
         require_type(operation, name, tensor, Tensor)
 
 
-torch.serialization.add_safe_globals([Experts])
+torch.serialization.add_safe_globals([Experts, MaskedExperts])

@@ -42,6 +42,12 @@ class Settings:
     def overridden_by(self, other: "Settings | None") -> "Settings":
         return self if other is None else Settings(other.values, other.place, defaults=self)
 
+    def with_section(self, key: str) -> "Settings":
+        """Also finds the settings that any copy nests under `key`."""
+        holders = [each for each in (self, *self._copies) if each.values.get(key)]
+        nested = [Settings(each.values[key], f"{each.place}: {key}") for each in holders]
+        return Settings(self.values, self.place, [*self._copies, *nested])
+
     def merged(self) -> dict[str, Any]:
         """The values here and those that only a copy has. Sections are the last copy's."""
         values: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """AWQ checkpoints, in the GEMM layout."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,13 +9,14 @@ import torch
 from needlefish._core.quantized_weight import QuantizedWeight, with_scheme
 from needlefish._core.scheme import INTEGERS, Scheme
 from needlefish._files.errors import located
+from needlefish._files.header import Header
 from needlefish._files.patterns import Patterns
 from needlefish._files.settings import Settings
 from needlefish._formats.common.dynamic import DynamicRules
 from needlefish._formats.common.format import Format
 from needlefish._formats.common.layout import Layout
 from needlefish._formats.common.stored import Arrays, StoredLayer
-from needlefish._formats.common.writer import ANY, SavedLayer, Writer
+from needlefish._formats.common.writer import ANY, SavedLayer, SavedModel, Writer
 from needlefish._formats.gptq import WORD_KEYS, WORD_PARTS, require_int32_words, take_words
 
 _LAYOUT = Layout("awq")
@@ -52,6 +53,9 @@ class AwqWriter(Writer):
         arrays = _LAYOUT.encode(weight)
         return {suffix: arrays[part.role] for suffix, part in WORD_PARTS.items()}
 
+    def transformers_misreading(self, model: SavedModel) -> str | None:
+        return model.skipped_layers(reads_experts=False)
+
     def bar_vllm(self, key: str) -> None:
         del self.config["zero_point"]  # Only vLLM has no default for it.
 
@@ -62,6 +66,7 @@ class Awq(Format):
     layout_keys = (*WORD_KEYS, "zero_point", "version", "backend", "modules_to_not_convert")
     parts = WORD_PARTS
     writer = AwqWriter
+    divisor_suffix = "scales"  # As in Falcon's mlp.act.scales.
 
     def __init__(self, settings: Settings) -> None:
         if str(settings.get("backend")).lower() == "llm-awq":
@@ -80,6 +85,9 @@ class Awq(Format):
 
     def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
         return [(8 * columns, rows)]
+
+    def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
+        return "AWQ's act.scales" if headers.keys() == {self.divisor_suffix} else None
 
 
 def _decode(layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:

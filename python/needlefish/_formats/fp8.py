@@ -1,25 +1,38 @@
 """Checkpoints of the method "fp8"."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from needlefish._core.quantized_weight import QuantizedWeight
-from needlefish._core.scheme import FP8, Scheme
-from needlefish._files.header import FLOAT_TYPES
+from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.settings import Settings
 from needlefish._formats.common.activations import input_tensors, take_inputs
 from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.float_codes import (
+    E8M0_TYPES,
+    Block,
+    first_present,
+    take_fp8,
+    take_mxfp4,
+)
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.layout import BYTES
-from needlefish._formats.common.stored import Arrays, StoredLayer, with_squeezed
-from needlefish._formats.common.writer import ANY, SavedLayer, Writer, require_one_scheme
+from needlefish._formats.common.stored import Arrays, StoredLayer
+from needlefish._formats.common.writer import (
+    ANY,
+    SavedLayer,
+    SavedModel,
+    Writer,
+    require_one_scheme,
+)
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
 _INVERSE_KEYS = ("weight_scale_semantics", "weight_scale_method")  # Only GPTQModel writes these.
-
-Block = tuple[int, int]
+# DeepSeek-V4 and Mistral Large 4 name their block scales so. Only those models' own code in vLLM
+# knows the names.
+_OTHER_SCALE_NAMES = ("scale", "qscale_weight")
 
 
 class Fp8Writer(Writer):
@@ -56,6 +69,22 @@ class Fp8Writer(Writer):
             return tensors | {"weight_scale": arrays["scales"].reshape(())}
         return tensors | {"weight_scale_inv": arrays["scales"]}
 
+    def transformers_misreading(self, model: SavedModel) -> str | None:
+        if reason := model.skipped_layers():
+            return reason
+        scheme = model.layers[0].scheme
+        if scheme.per_tensor or scheme.has_input_scale:
+            return "skip fp8's weight_scale and input_scale"
+        # Without a recent GPU it divides a weight evenly among its scales, and raises if it cannot.
+        sides = {(each.outline.n, scheme.block_rows) for each in model.layers}
+        sides |= {(each.outline.k, scheme.group_size) for each in model.layers}
+        uneven = [
+            (size, -(-size // block)) for size, block in sides if size > block and size % block
+        ]
+        if uneven and all(size % count == 0 for size, count in uneven):
+            return "misplace the scales of fp8 blocks that do not divide their weight"
+        return None
+
     def bar_vllm(self, key: str) -> None:
         """Only vLLM minds the case of this setting."""
         self.config["activation_scheme"] = self.config["activation_scheme"].upper()
@@ -66,6 +95,7 @@ class Fp8(Format):
     layout_keys = (
         *("fmt", "format", "activation_scheme", "weight_block_size", "extra_config", "dynamic"),
         *("ignored_layers", "modules_to_not_convert", "modules_to_convert", *_INVERSE_KEYS),
+        "expert_dtype",
     )
     parts: ClassVar = {
         "weight": Part("codes", row_axis=0, counts_rows=True),
@@ -86,13 +116,21 @@ class Fp8(Format):
     def take(self, layer: StoredLayer) -> None:
         self._dialect.take(layer)
 
+    def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        return [(rows, columns), (rows, 2 * columns)]  # FP4 has two codes in a byte.
+
+    def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
+        has_codes = "weight" in headers and headers["weight"].dtype not in FLOAT_TYPES
+        names = (name for name in _OTHER_SCALE_NAMES if has_codes and name in headers)
+        return next((f"fp8 whose scales are named {name!r}" for name in names), None)
+
 
 class _Usual:
     """The method as most writers mean it: its scales multiply, and activations are FP8 too."""
 
     def __init__(self, settings: Settings) -> None:
         settings.word("fmt", allowed=_E4M3, default=None)
-        settings.word("expert_dtype", allowed=("fp8",), default=None)
+        settings.word("expert_dtype", allowed=("fp8", "fp4"), default=None)
         self._block = settings.block("weight_block_size")
         _refuse_other_blocks(settings, self._block)
         kind = settings.word("activation_scheme", allowed=("dynamic", "static"), default="dynamic")
@@ -108,11 +146,14 @@ class _Usual:
         self._inputs = Settings(inputs, settings.place)
 
     def take(self, layer: StoredLayer) -> None:
-        # Both names are of multipliers.
+        # All the names are of multipliers.
         names = ["weight_scale_inv", "weight_scale"][:: 1 if self._block else -1]
-        suffix = next((name for name in names if name in layer.untaken), names[0])
-        _take_weight(layer, suffix, self._block, self._scale_types)
-        layer.decoder = BYTES.decode
+        suffix = first_present(layer, *names, *_OTHER_SCALE_NAMES)
+        # A config states `expert_dtype: fp4` outside these settings, but the tensors tell it too.
+        if layer.peek("weight").dtype == "I8" and layer.peek(suffix).dtype in E8M0_TYPES:
+            take_mxfp4(layer, suffix)
+        else:
+            take_fp8(layer, suffix, self._block, self._scale_types)
         if self._static and "input_scale" not in layer.untaken:
             if "activation_scale" in layer.untaken:  # Transformers names it so.
                 layer.untaken["input_scale"] = layer.untaken.pop("activation_scale")
@@ -133,7 +174,7 @@ class _Inverse:
         self._blocks = DynamicRules(settings, self._parse_block)
 
     def take(self, layer: StoredLayer) -> None:
-        _take_weight(layer, "weight_scale_inv", self._blocks.rule_for(layer), FLOAT_TYPES)
+        take_fp8(layer, "weight_scale_inv", self._blocks.rule_for(layer))
         layer.scale_type, layer.decoder = torch.float32, self._decode
 
     @staticmethod
@@ -149,22 +190,6 @@ class _Inverse:
             "weight_scale_method", allowed=("tensor", "row", "block"), default="block"
         )
         return settings.block("weight_block_size") if method == "block" else None
-
-
-def _take_weight(
-    layer: StoredLayer, scale_suffix: str, block: Block | None, scale_types: Collection[str]
-) -> None:
-    if block:
-        layer.scheme = Scheme(FP8, block_rows=block[0], group_size=block[1])
-    else:
-        by_row = layer.peek(scale_suffix).shape in ((layer.n, 1), (layer.n,)) and layer.n > 1
-        layer.scheme = Scheme(FP8, per_tensor=not by_row)
-    layer.scale_type = layer.float_type(scale_suffix)
-    codes, scales, _ = BYTES.shapes(layer, layer.outline)
-    layer.arrays = {
-        "codes": layer.take("weight", ["F8_E4M3"], codes),
-        "scales": layer.take(scale_suffix, scale_types, *with_squeezed(scales)),
-    }
 
 
 def _refuse_other_blocks(settings: Settings, block: Block | None) -> None:

@@ -14,11 +14,19 @@ from needlefish._files.header import FLOAT_TYPES
 from needlefish._files.settings import Settings
 from needlefish._formats.common.activations import take_inputs
 from needlefish._formats.common.dynamic import DynamicRules
+from needlefish._formats.common.float_codes import FP8_TOKENS
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.layout import Layout
 from needlefish._formats.common.stored import Arrays, StoredLayer
 from needlefish._formats.common.vllm_reading import joined_layers
-from needlefish._formats.common.writer import ANY, SavedLayer, Writer, as_pattern, commonest
+from needlefish._formats.common.writer import (
+    ANY,
+    SavedLayer,
+    SavedModel,
+    Writer,
+    as_pattern,
+    commonest,
+)
 
 # AWQ has these tensors and keys too.
 WORD_PARTS = {
@@ -30,7 +38,6 @@ WORD_KEYS = ("bits", "w_bit", "group_size", "q_group_size", "dynamic", "pack_dty
 
 _BITS = (2, 3, 4, 8)
 _FORMAT_KEYS = ("checkpoint_format", "format")
-_FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 
 # GPTQModel wrote 3-bit version 1 by subtracting these from each three words of zero points, until
 # some time in the development of 6.1, which was released as 7.0.
@@ -93,6 +100,24 @@ class GptqWriter(Writer):
         arrays = Layout(self._format).encode(weight)
         index = arrays.get("group_index", plain_group_index(layer.scheme, weight.shape[1]))
         return {s: arrays[part.role] for s, part in WORD_PARTS.items()} | {"g_idx": index.flatten()}
+
+    def transformers_misreading(self, model: SavedModel) -> str | None:
+        """It gives one scheme to the linear layers of one list of blocks, and to no others."""
+        if reason := model.skipped_layers(reads_experts=False, reads_conv1d=True):
+            return reason
+        schemes = [layer.scheme for layer in model.layers]
+        if len({(each.bits, each.group_size, each.zero_points) for each in schemes}) > 1:
+            return "ignore GPTQ's dynamic rules"
+        blocks = {_blocks(layer.module_path) for layer in model.layers}
+        if len(blocks) > 1 or None in blocks:
+            return "skip the GPTQ layers that lie outside the decoder's blocks"
+        if blocks.intersection(map(_blocks, model.float_paths)):
+            return "take float layers for GPTQ ones"
+        return None
+
+    def vllm_misreading(self, layers: Sequence[SavedLayer]) -> str | None:
+        schemes = {layer.outline.scheme for layer in layers if ANY in layer.path}
+        return "some of its kernels give all experts one scheme" if len(schemes) > 1 else None
 
     def bar_vllm(self, key: str) -> None:
         """Adds a rule with act-order, which matches no layer."""
@@ -191,7 +216,7 @@ def _inputs(settings: Settings) -> Settings | None:
         return None
     if (activation.get("mode") if isinstance(activation, dict) else activation) != "w4afp8":
         settings.refuse("activation", "absent, or of the mode 'w4afp8'")
-    return Settings(_FP8_TOKENS, settings.place)
+    return Settings(FP8_TOKENS, settings.place)
 
 
 def _has_early_3_bits(settings: Settings) -> bool:
@@ -228,6 +253,12 @@ def _base_rule(rules: dict[str, _Rule]) -> _Rule:
     asymmetric = [rule for rule in rules.values() if not rule.sym]
     of_experts = [rule for path, rule in rules.items() if ANY in path]
     return commonest(asymmetric or of_experts or rules.values())
+
+
+def _blocks(path: str) -> str | None:
+    """The path of the outermost list of modules that `path` lies in."""
+    match = re.match(r".*?\.(?=[0-9]+\.)", path)
+    return match[0] if match else None
 
 
 def _is_head(path: str) -> bool:

@@ -19,7 +19,6 @@ SCALE_TYPES_KEY = "needlefish_scale_types"
 # These keys, like each format's `layout_keys`, say how layers are stored, so no save copies them.
 _LAYOUT_KEYS = {
     *("quant_method", "method", "model_file_base_name"),
-    *("packing_format", "producer", "quantization", "quant_algo"),  # AutoRound's and ModelOpt's.
     *(SCALE_TYPES_KEY, REASON_KEY, UNAPPLIED_KEY),
 }
 
@@ -56,8 +55,12 @@ def saved_settings(
         layers: All the layers that are saved.
         unapplied_names: The kept tensors that lie in a layer and are no part of it.
     """
-    if isinstance(nested := loaded.get("quantization_config"), Mapping):
-        loaded = {**loaded, **nested}  # The earliest compressed-tensors files nest their settings.
+    # ModelOpt's own file nests its settings, as the earliest of compressed-tensors do.
+    loaded = {
+        **loaded,
+        **_section(loaded, "quantization"),
+        **_section(loaded, "quantization_config"),
+    }
     written, stale = writer.config, _LAYOUT_KEYS.union(*(format.layout_keys for format in FORMATS))
     others = {
         key: value

@@ -11,7 +11,7 @@ from needlefish._files.settings import Settings
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.layout import BYTES
 from needlefish._formats.common.stored import StoredLayer
-from needlefish._formats.common.writer import ANY, SavedLayer, Writer
+from needlefish._formats.common.writer import ANY, SavedLayer, SavedModel, Writer
 
 _BLOCK = MXFP4.group_size  # A block has this many codes, two to a byte.
 
@@ -36,6 +36,9 @@ class Mxfp4Writer(Writer):
         arrays = BYTES.encode(weight)
         blocks = arrays["codes"].view(torch.uint8).unflatten(1, (-1, _BLOCK // 2))
         return {"blocks": blocks, "scales": arrays["scales"].view(torch.uint8)}
+
+    def transformers_misreading(self, model: SavedModel) -> str | None:
+        return None if model.model_type == "gpt_oss" else "take these mxfp4 experts for gpt-oss's"
 
 
 class Mxfp4(Format):

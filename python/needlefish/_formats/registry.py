@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from needlefish._core.scheme import MXFP4
 from needlefish._files.errors import located
 from needlefish._files.settings import Settings
-from needlefish._formats import awq, fp8, gptq, mxfp4, qqq
+from needlefish._formats import auto_round, awq, fp8, gptq, modelopt, mxfp4, mxfp8, qqq
 from needlefish._formats.common.format import Format
 from needlefish._formats.common.writer import ANY, SavedLayer, Writer
 from needlefish._formats.compressed_tensors.reader import CompressedTensors
@@ -20,6 +20,9 @@ FORMATS: list[type[Format]] = [
     fp8.Fp8,
     qqq.Qqq,
     mxfp4.Mxfp4,
+    mxfp8.Mxfp8,
+    modelopt.ModelOpt,
+    auto_round.AutoRound,
 ]
 
 # With any of these, the stored weights alone are not the model, in whatever method.
@@ -38,14 +41,12 @@ _OTHER_QUANTIZED = re.compile(
 
 def open_format(settings: Settings) -> Format:
     """Returns the format that a checkpoint's settings name, ready to read its layers."""
-    if settings.place.endswith("hf_quant_config.json"):
-        raise ValueError(f"{settings.place}: the method 'modelopt' is not read")
     for key, steps in _RUN_TIME_STEPS.items():
         if settings.get(key):
             settings.refuse(key, f"empty, since run-time {steps} are not applied")
     by_name = {format.name: format for format in FORMATS}
     for format in FORMATS:
-        if str(settings.get("quant_method")).lower() in format.other_names:
+        if format.claims(settings):
             return format(settings)
     if name := settings.word("quant_method", "method", allowed=by_name, default=None):
         return by_name[name](settings)
@@ -98,6 +99,8 @@ def make_writer(
 
 def _fallback(layers: Sequence[SavedLayer]) -> tuple[str, str] | None:
     """The format to try if compressed-tensors cannot hold a layer, and what it cannot hold."""
+    if multiplied := next((layer for layer in layers if layer.has_multiplier), None):
+        return modelopt.ModelOpt.name, str(irregularity(multiplied))
     for layer in layers:
         if layer.scheme == qqq.GROUPED_SCHEME and layer.outline.has_channel_scales:
             return qqq.Qqq.name, "channel scales"

@@ -20,6 +20,7 @@ from needlefish._files.source import CONFIG, GENERATION_CONFIG, Folder
 from needlefish._files.tensors import tensor_reader
 from needlefish._formats.common.stored import StoredLayer
 from needlefish._loading.diffusers_models import DiffusersSkeleton
+from needlefish._loading.divisors import divide_outputs
 from needlefish._loading.kept import keep
 from needlefish._loading.parallel import WHOLE, Cut, Sharding, join_group
 from needlefish._loading.plan import Plan
@@ -30,7 +31,7 @@ from needlefish._loading.schemes import SchemeRules
 from needlefish._loading.skeleton import ModelOptions
 from needlefish._models import own_save
 from needlefish._models.convert import quantize_
-from needlefish._models.float_experts import GATE_UP, STACKS, become_experts
+from needlefish._models.float_experts import DOWN, STACKS, become_experts
 from needlefish._models.float_layers import accept_portable_state, is_conv1d
 from needlefish._models.squared_relu import SquaredRelus
 from needlefish._transformers.quantizer import Deferred, remove_quantizer
@@ -138,6 +139,8 @@ def load(
         return _load_diffusers_model(plan, source, device_map[""])
     if isinstance(device_map, dict):
         _check_covered(plan, device_map)
+    if tp_plan and plan.divisors:
+        raise ValueError(f"tp_plan cannot cut {next(iter(plan.divisors.values()))}")
     sharding = Sharding(plan) if tp_plan and torch.distributed.get_world_size() > 1 else None
 
     with tensor_reader(source) as read:
@@ -157,6 +160,8 @@ def load(
             output_loading_info=True,
         )
         _keep_unapplied(model, plan, read)
+        for path, header in plan.divisors.items():
+            divide_outputs(model, path, header.load(read))
         if not sharding:  # A rank's share cannot be saved.
             keep(model, plan.unused, source, read)
     # Transformers has given these random values.
@@ -192,8 +197,8 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
         module = model.get_submodule(weight.module_path)
         if not weight.experts:
             late[weight.outline.scheme].add(weight.module_path)
-        elif weight.form and weight.name == GATE_UP:
-            gate_up, down = (getattr(module, name) for name in STACKS.values())
+        elif weight.form and weight.name != DOWN:
+            gate_up, down = (getattr(module, STACKS[name]) for name in weight.form.stacks)
             become_experts(module, weight.form, gate_up, down)
         elif weight.outline.scheme.has_squared_relu:
             squaring.append(weight.module_path)

@@ -122,13 +122,15 @@ class Sharding:
         down = self._plan.weights[f"{path}.{DOWN}"]
         with located(path):
             _require_divisible("the experts' intermediate size", down.outline.k)
-        self.cuts |= {f"{path}.{GATE_UP}": Cut(), f"{path}.{DOWN}": Cut(dim=1)}
-        if (bias := f"{path}.{GATE_UP}_bias") in self._plan.skeleton.tensors:
-            assert down.form is not None
+        assert down.form is not None
+        first = down.form.stacks[0]
+        self.cuts |= {f"{path}.{first}": Cut(), f"{path}.{DOWN}": Cut(dim=1)}
+        if (bias := f"{path}.{first}_bias") in self._plan.skeleton.tensors:
             if not down.experts:  # The bias is cut later, once the module is an `Experts`.
                 self.cuts[f"{path}.gate_up_bias"] = Cut(dim=1)
             else:
-                self.cuts[bias] = Cut(dim=1, pieces=1 if down.form.is_interleaved else 2)
+                has_halves = first == GATE_UP and not down.form.is_interleaved
+                self.cuts[bias] = Cut(dim=1, pieces=2 if has_halves else 1)
 
     def _add(self, name: str, style: str, modules: dict[str, nn.Module]) -> None:
         skeleton = self._plan.skeleton

@@ -16,12 +16,14 @@ from needlefish._formats.kept_settings import listed_tensors, narrow_scale_types
 from needlefish._formats.registry import is_quantized_suffix
 from needlefish._loading import unused
 from needlefish._loading.description import Description, LayerDescription
+from needlefish._loading.divisors import find_activation
 from needlefish._loading.kept import Unused
 from needlefish._loading.planned import PlannedWeight
+from needlefish._loading.rearranged import Rearrangement
 from needlefish._loading.schemes import SchemeChoice, SchemeRules, outline_of, requantize
 from needlefish._loading.skeleton import Skeleton
-from needlefish._loading.stacks import FoundStack, find_stacks
-from needlefish._models.float_experts import DOWN, STACKS, Form
+from needlefish._loading.stacks import FoundStack, common_outline, find_stacks
+from needlefish._models.float_experts import DOWN, Form
 from needlefish._models.float_layers import is_conv1d, weight_shape
 
 _PLAIN_TYPES = {*FLOAT_TYPES, "F64"}
@@ -45,6 +47,7 @@ class Plan:
         self.weights: dict[str, PlannedWeight] = {}  # By key in the model.
         self.dequantized: dict[str, StoredLayer] = {}  # These are stored quantised, but run float.
         self.plain: dict[str, Header] = {}  # What Transformers loads, by name.
+        self.divisors: dict[str, Header] = {}  # By the path of an activation function.
         self.unused = Unused()
         self.new_keys: list[str] = []  # Those of a new head, which Transformers initialises.
         self.tied_embeddings: set[str] = set()  # The packed ones whose head is not stored.
@@ -61,6 +64,7 @@ class Plan:
         self._problems: list[str] = []
         self._unapplied_scales: list[str] = []
         self._unknown: list[str] = []
+        self._rearranged: dict[tuple[str, ...], Rearrangement] = {}  # By the keys that each fills.
         self._late_experts: dict[str, dict[str, Scheme]] = {}  # Transformers loads them as floats.
 
         places = sorted({header.place for header in headers.values()})
@@ -79,6 +83,8 @@ class Plan:
                 by_path[path][suffix] = header
         for path, tensors in by_path.items():
             self._add_path(path, tensors)
+        for keys, rearrangement in self._rearranged.items():
+            self._add_rearranged(keys, rearrangement)
         for key, header in self._parts.items():
             self._claim(key, header)
         self._find_missing(places)
@@ -95,32 +101,13 @@ class Plan:
         return self._sources[key].name if key in self._sources else None
 
     def describe(self) -> Description:
-        skeleton = self.skeleton
-        layers, other_bytes = [], 0
-        refused = dict(self._refused)
-        for key, tensor in skeleton.tensors.items():
-            element_bytes = 4 if skeleton.stays_float32(key, self.dtype) else tensor.element_size()
-            nbytes = 0 if key in skeleton.ties else tensor.numel() * element_bytes
-            if key in self.weights:
-                layers.append(self.weights[key].description)
-            elif key in refused:
-                layers.append(refused.pop(key))
-            elif isinstance(form := skeleton.form_of(key), Form):
-                count, n, k = form.shape(tensor)
-                path = self._stored_path(key)
-                layers.append(LayerDescription(path, "float", None, (n, k), nbytes, experts=count))
-            elif layer := skeleton.linear_layer(key):
-                shape = weight_shape(layer)
-                layers.append(
-                    LayerDescription(self._stored_path(key), "float", None, shape, nbytes)
-                )
-            else:
-                other_bytes += nbytes
+        known = self._refused | {key: weight.description for key, weight in self.weights.items()}
+        layers, other_bytes = self.skeleton.describe_tensors(known, self._stored_path)
         return Description(
-            architecture=type(skeleton.model).__name__,
+            architecture=type(self.skeleton.model).__name__,
             method=self._format.name if self._format else None,
             dtype=self.dtype,
-            layers=[*layers, *refused.values()],
+            layers=layers,
             other_bytes=other_bytes,
             problems=self.problems,
             notes=self.notes,
@@ -148,7 +135,7 @@ class Plan:
     def _add_experts(self, path: str, found: dict[str, FoundStack]) -> list[FoundStack]:
         """Returns the stacks that it takes. Transformers loads the others, as floats."""
         form = self.skeleton.experts[path]
-        keys = [f"{path}.{name}" for name in STACKS]
+        keys = self.skeleton.stack_keys(path)
         stacks = {key: found[key] for key in keys if key in found}
         is_quantized = not all(stack.is_float for stack in stacks.values())
         schemes = self._choice.for_experts(
@@ -166,9 +153,7 @@ class Plan:
                     raise ValueError(f"{stack}: needlefish cannot run these experts: {form}")
                 self._add_stack(key, stack, form, schemes.get(key), is_quantized)
             except ValueError as error:
-                format = self._format.name if self._format else "unknown"
-                name = stack.path if stack else key
-                self._refused[key] = LayerDescription(name, format, problem=str(error))
+                self._refused[key] = self._refusal(stack.path if stack else key, error)
         self._converted.update(keys)  # So that they are not reported as missing.
         return list(stacks.values())
 
@@ -179,6 +164,8 @@ class Plan:
         if is_quantized and self._format is None:
             raise ValueError(f"{found}: its experts are quantised, but no config says how")
         experts = found.experts(form)
+        if f"{key}_bias" in self.skeleton.tensors and (biases := found.take_biases(experts, form)):
+            self._add_plain(biases, "bias", in_layer=False)
         layers = [layer for each in experts for layer in each]
         _, n, k = form.shape(self.skeleton.tensors[key])
         for layer in layers:
@@ -197,7 +184,7 @@ class Plan:
             if scheme is not None:
                 requantize(layer, scheme)
         if is_quantized or scheme is None:
-            outline = _common_outline(layers)._replace(n=n)
+            outline = common_outline(layers)._replace(n=n)
         else:
             is_half = layers[0].arrays["codes"].dtype == "F16"
             outline = outline_of(scheme, (n, k), is_half)
@@ -206,26 +193,34 @@ class Plan:
 
     def _may_quantize(self, path: str) -> bool:
         skeleton = self.skeleton
-        kept = any(skeleton.stays_float32(f"{path}.{name}", self.dtype) for name in STACKS)
+        kept = any(skeleton.stays_float32(key, self.dtype) for key in skeleton.stack_keys(path))
         return isinstance(skeleton.experts[path], Form) and not kept
 
     def _add_path(self, path: str, tensors: dict[str, Header]) -> None:
         skeleton = self.skeleton
         keys, converted = skeleton.targets(f"{path}.weight")
-        layer = None
-        if keys and not converted:
-            layer = skeleton.linear_layer(keys[0]) or skeleton.router(keys[0])
-            if any(map(is_quantized_suffix, tensors)):
-                layer = layer or skeleton.embedding(keys[0])
+        if self._format and not keys and tensors.keys() == {self._format.divisor_suffix}:
+            (header,) = tensors.values()
+            if activation := find_activation(skeleton, path, header):
+                self.divisors[activation] = header
+                return
+        layer = skeleton.matrix_owner(keys[0]) if keys and not converted else None
+        if keys and not converted and any(map(is_quantized_suffix, tensors)):
+            layer = layer or skeleton.embedding(keys[0])
+        is_rearranged = converted and all(map(skeleton.linear_layer, keys))
         others = {}
         for suffix, header in tensors.items():
-            if not self._add_plain(header, suffix, in_layer=layer is not None):
+            if not self._add_plain(header, suffix, in_layer=layer is not None or is_rearranged):
                 others[suffix] = header
         if all(unused.is_early_cache_scale(header.name) for header in others.values()):
             self._add_unapplied(*others.values())
             return
+        if is_rearranged:
+            self._rearranged.setdefault(tuple(keys), Rearrangement(skeleton, keys)).stored[path] = (
+                others
+            )
+            return
         key = keys[0] if keys and not converted else path
-        format = self._format.name if self._format else "unknown"
         try:
             if layer is None:
                 raise ValueError(_no_layer(next(iter(others.values())), keys, converted))
@@ -236,8 +231,26 @@ class Plan:
             self._add_layer(path, key, layer, others)
         except ValueError as error:
             shape = weight_shape(layer) if layer else None
-            self._refused[key] = LayerDescription(path, format, shape=shape, problem=str(error))
+            self._refused[key] = self._refusal(path, error, shape)
             self._converted.update(keys)  # So that they are not reported again, as missing.
+
+    def _add_rearranged(self, keys: tuple[str, ...], rearrangement: Rearrangement) -> None:
+        sources = rearrangement.sources()
+        try:
+            for source in sources:
+                self._read(source)
+            for key, layer in rearrangement.layers(sources).items():
+                if self._claim(key, layer.arrays["codes"]):
+                    self._add_quantized(key, layer, stored_path=sources[0].path)
+        except ValueError as error:
+            self._refused[keys[0]] = self._refusal(sources[0].path, error)
+            self._converted.update(keys)
+
+    def _refusal(
+        self, path: str, error: ValueError, shape: tuple[int, int] | None = None
+    ) -> LayerDescription:
+        format = self._format.name if self._format else "unknown"
+        return LayerDescription(path, format, shape=shape, problem=str(error))
 
     def _add_plain(self, header: Header, suffix: str, in_layer: bool) -> bool:
         """Returns false for a tensor that only a quantised layer could explain."""
@@ -299,31 +312,34 @@ class Plan:
     def _add_layer(
         self, path: str, key: str, module: nn.Module, headers: dict[str, Header]
     ) -> None:
-        if self._format is None:
-            header = next(iter(headers.values()))
-            raise ValueError(f"{header}: is quantised, but no config says how")
         class_names = {cls.__name__ for cls in type(module).__mro__}
         class_names |= set() if self.skeleton.embedding(key) else {"Linear"}
         module_path = key.removesuffix(".weight")
         layer = StoredLayer(path, weight_shape(module), headers, module_path, class_names)
         self._read(layer)
-        if not layer.is_quantized:
+        if layer.is_quantized:
+            self._add_quantized(key, layer, stored_path=path)
+        else:
             scales = [header for suffix, header in headers.items() if suffix != "weight"]
             self._add_unapplied(*scales, is_in_layer=True)
-        elif self.skeleton.why_dequantized(key, layer.outline):
+
+    def _add_quantized(self, key: str, layer: StoredLayer, stored_path: str) -> None:
+        if self.skeleton.why_dequantized(key, layer.outline):
             scales = [header for role, header in layer.arrays.items() if role.startswith("input")]
             scales += [h for side in layer.unapplied.values() for h in side["tensors"].values()]
             self._add_unapplied(*scales, is_in_layer=True)
             self.dequantized[key] = layer
         else:
-            if scheme := self._choice.for_linear(module_path, path):
+            if scheme := self._choice.for_linear(layer.module_path, stored_path):
                 requantize(layer, scheme)
             with located(layer):
-                self._add_weight(key, path, layer.outline, [[layer]])
+                self._add_weight(key, layer.path, layer.outline, [[layer]])
 
     def _read(self, layer: StoredLayer) -> None:
         """Has the format take the tensors of a linear layer, or of a projection of an expert."""
-        assert self._format is not None
+        if self._format is None:
+            header = next(iter(layer.untaken.values()))
+            raise ValueError(f"{header}: is quantised, but no config says how")
         self._format.read(layer, may_stay=lambda header: unused.is_early_cache_scale(header.name))
         self._add_unapplied(*layer.untaken.values())
         if layer.scale_type == torch.float32:
@@ -391,7 +407,7 @@ class Plan:
             layer = skeleton.linear_layer(key)
             if key in settled or module_path in skeleton.experts:
                 continue
-            is_linear = layer or skeleton.is_unusual_linear(key) or skeleton.router(key)
+            is_linear = skeleton.matrix_owner(key) or skeleton.is_unknown_stack(key)
             if not (scheme := is_linear and choice.for_linear(module_path, path)):
                 continue
             if layer is None or skeleton.why_float(key):
@@ -463,18 +479,6 @@ class Plan:
 
     def _stored_path(self, key: str) -> str:
         return (self.stored_name(key) or key).removesuffix(".weight")
-
-
-def _common_outline(layers: list[StoredLayer]) -> Outline:
-    """The outline of the layers of a stack, which must be alike but for act-order."""
-    kinds = [f"{layer.scheme} with scales of {layer.scale_type}" for layer in layers]
-    for layer, kind in zip(layers, kinds, strict=True):
-        if kind != kinds[0]:
-            raise ValueError(
-                f"{layer.arrays['codes']}: a layer's experts must be quantised alike, got "
-                f"{kind} beside {kinds[0]} in {layers[0].arrays['codes'].name}"
-            )
-    return layers[0].outline._replace(has_group_index=any(each.has_group_index for each in layers))
 
 
 def _holds_codes(header: Header, target: torch.Tensor) -> bool:

@@ -47,7 +47,7 @@ class PlannedWeight:
     """
 
     module_path: str
-    name: str  # "weight", GATE_UP or DOWN.
+    name: str  # "weight", or one of STACKS.
     form: Form | None  # None for a linear layer.
     outline: Outline  # The outline of one expert.
     # The stored layers of each expert, which are two if gate and up are stored apart. It is empty

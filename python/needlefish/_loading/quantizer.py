@@ -29,7 +29,9 @@ class _LoadingLinear(Linear):
 
 def _rename_stack(experts: nn.Module, name: str) -> None:
     """Under its name in `Experts`, none of Transformers' conversions matches a packed stack."""
-    old_name = next(old for old, new in STACKS.items() if new == name)
+    old_name = next(
+        old for old, new in STACKS.items() if new == name and old in experts._parameters
+    )
     stack = experts._parameters[name] = experts._parameters.pop(old_name)
     vars(experts)[old_name] = stack  # The model's _init_weights looks for it.
 

@@ -129,6 +129,7 @@ def requantize(layer: StoredLayer, scheme: Scheme) -> None:
     outline = outline_of(scheme, (layer.n, layer.k), is_half=False)
     layer.scheme, _, _, layer.scale_type, layer.has_group_index, layer.has_channel_scales = outline
     layer.other_schemes, layer.unapplied, layer.notes = [], {}, []
+    layer.row_axes = {}  # Experts are quantised one by one, so that they share no scale.
 
 
 def _requantized(stored: StoredLayer, layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:

@@ -4,8 +4,9 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,23 @@ from needlefish._files.header import Header
 from needlefish._files.source import CONFIG, Folder
 from needlefish._formats.common.stored import Outline
 from needlefish._loading import size_limits
+from needlefish._loading.description import LayerDescription
 from needlefish._loading.model_class import make_model
 from needlefish._models.embeddings import can_look_up, is_plain_embedding
-from needlefish._models.float_experts import STACKS, Form, holds_float_experts, read_form
+from needlefish._models.float_experts import (
+    STACKS,
+    Form,
+    holds_float_experts,
+    read_form,
+    stack_names,
+)
 from needlefish._models.float_layers import (
     KEPT_IN_FLOAT32,
     READ_BY_PARENT,
     is_called_linear,
+    is_float_linear,
     is_plain,
+    weight_shape,
 )
 from needlefish._models.weight_uses import find_read_layers
 from needlefish._transformers import loading
@@ -125,6 +135,26 @@ class Skeleton:
                 optional.pop(key, None)
         return loading.transient_buffers(self.model) | optional
 
+    def describe_tensors(
+        self, known: Mapping[str, LayerDescription], stored_path: Callable[[str], str]
+    ) -> tuple[list[LayerDescription], int]:
+        """Every layer in the model's order, float unless `known`, and the bytes of all else."""
+        layers, other_bytes, unplaced = [], 0, dict(known)
+        for key, tensor in self.tensors.items():
+            element_bytes = 4 if self.stays_float32(key, self._dtype) else tensor.element_size()
+            nbytes = 0 if key in self.ties else tensor.numel() * element_bytes
+            as_float = partial(LayerDescription, stored_path(key), "float", nbytes=nbytes)
+            if key in unplaced:
+                layers.append(unplaced.pop(key))
+            elif isinstance(form := self.form_of(key), Form):
+                count, n, k = form.shape(tensor)
+                layers.append(as_float(shape=(n, k), experts=count))
+            elif layer := self.linear_layer(key):
+                layers.append(as_float(shape=weight_shape(layer)))
+            else:
+                other_bytes += nbytes
+        return [*layers, *unplaced.values()], other_bytes
+
     def check_converted(self, headers: dict[str, Header]) -> None:
         """Refuses stored tensors that Transformers would fuse or split into a wrong shape."""
         stored = {name: header.shape for name, header in headers.items()}
@@ -156,18 +186,19 @@ class Skeleton:
         module: nn.Module = self.model.get_submodule(path)
         return module if name == "weight" and is_plain_embedding(module) else None
 
-    def router(self, key: str) -> nn.Module | None:
-        """The router whose [experts, K] weight this is, which multiplies by it in its own way."""
+    def matrix_owner(self, key: str) -> nn.Module | None:
+        """The layer or the router whose weight this is, however it multiplies by it."""
         path, _, name = key.rpartition(".")
         module: nn.Module = self.model.get_submodule(path)
         is_matrix = name == "weight" and self.tensors[key].dim() == 2
-        return module if is_matrix and is_router(module) else None
+        return module if is_matrix and (is_router(module) or is_float_linear(module)) else None
 
     def why_float(self, key: str) -> str | None:
         """Why the weight of a layer or a router cannot be packed, or None if it can."""
         layer = self.linear_layer(key) or self.embedding(key)
         if layer is None:
-            return "a router runs as floats"
+            owner = self.model.get_submodule(key.rpartition(".")[0])
+            return "a router runs as floats" if is_router(owner) else "it is no plain linear layer"
         if self.stays_float32(key, self._dtype):
             return KEPT_IN_FLOAT32
         return READ_BY_PARENT if layer in self._read_layers else None
@@ -187,11 +218,13 @@ class Skeleton:
         path, _, name = key.rpartition(".")
         return self.experts.get(path) if name in STACKS else None
 
-    def is_unusual_linear(self, key: str) -> bool:
-        """Whether it is a stack of experts, or the weight of a layer with a forward of its own."""
-        module, tensor = self.model.get_submodule(key.rpartition(".")[0]), self.tensors[key]
-        is_stack = tensor.dim() == 3 and "experts" in key
-        return is_stack or (tensor.dim() == 2 and isinstance(module, nn.Linear))
+    def stack_keys(self, path: str) -> list[str]:
+        """The keys of the two stacks of the experts at `path`."""
+        return [f"{path}.{name}" for name in stack_names(self.model.get_submodule(path))]
+
+    def is_unknown_stack(self, key: str) -> bool:
+        """Whether it holds experts' weights, in a module that is not recognised as experts."""
+        return self.tensors[key].dim() == 3 and "experts" in key
 
     def is_optional(self, key: str) -> bool:
         return loading.may_be_missing(self.model, key)

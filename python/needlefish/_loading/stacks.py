@@ -10,18 +10,20 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from needlefish._files.header import FLOAT_TYPES, Header
-from needlefish._formats.common.stored import StoredLayer
+import torch
+
+from needlefish._files.header import FLOAT_TYPES, Header, Read
+from needlefish._formats.common.stored import Outline, StoredLayer
 from needlefish._loading.planned import ExpertSlice
 from needlefish._loading.skeleton import Skeleton
-from needlefish._models.float_experts import DOWN, GATE_UP, Form
+from needlefish._models.float_experts import DOWN, GATE_UP, UP, Form
 
 # The names of an expert's linear layers, by stack.
-LAYER_NAMES = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
-NUMBERED_NAMES = {GATE_UP: ("w1", "w3"), DOWN: ("w2",)}
+LAYER_NAMES = {GATE_UP: ("gate_proj", "up_proj"), UP: ("up_proj",), DOWN: ("down_proj",)}
+NUMBERED_NAMES = {GATE_UP: ("w1", "w3"), UP: ("w1",), DOWN: ("w2",)}
 
 _EXPERT_LAYER = re.compile(r"(.+)\.([0-9]{1,9})\.(\w+)")
-_BESIDE_STACK = re.compile(rf"(.+\.(?:{GATE_UP}|{DOWN}))_(\w+)")
+_BESIDE_STACK = re.compile(rf"(.+\.(?:{GATE_UP}|{UP}|{DOWN}))_(\w+)")
 _LAYER_SUFFIXES = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
 
@@ -43,6 +45,19 @@ class _Layer:
     @property
     def first(self) -> Header:
         return next(iter(self.headers.values()))
+
+
+@dataclass(frozen=True)
+class _StackedBiases(Header):
+    """The biases of each expert's layers, as the one tensor that the float module has."""
+
+    parts: tuple[Header, ...]  # By expert, and then gate before up.
+    is_interleaved: bool
+
+    def load(self, read: Read) -> torch.Tensor:
+        biases = torch.stack([part.load(read) for part in self.parts])
+        biases = biases.view(self.shape[0], -1, biases.shape[1])
+        return (biases.mT if self.is_interleaved else biases).flatten(1)
 
 
 class FoundStack:
@@ -86,9 +101,13 @@ class FoundStack:
             if spot.expert is not None and spot.expert >= count:
                 raise ValueError(f"{layer.first}: the config makes {count} experts")
         if first.spot.expert is None:
-            path = f"{self.module_path}.{self.name}"
-            slices = self._slices(first, form)
-            return [[StoredLayer(first.path, (n, k), each, path)] for each in slices]
+            fused = [by_spot[spot] for spot in sorted(by_spot, key=lambda spot: spot[1])]
+            path, shape = f"{self.module_path}.{self.name}", (n // len(fused), k)
+            parts = [
+                [StoredLayer(layer.path, shape, each, path) for each in self._slices(layer, form)]
+                for layer in fused
+            ]
+            return [list(expert) for expert in zip(*parts, strict=True)]
 
         prefix, _, first_name = first.path.rsplit(".", 2)
         numbered = NUMBERED_NAMES[self.name]
@@ -103,6 +122,15 @@ class FoundStack:
 
         return [[stored(expert, part) for part in range(len(names))] for expert in range(count)]
 
+    def take_biases(self, experts: list[list[StoredLayer]], form: Form) -> Header | None:
+        """Takes the biases of `experts`, if each of their layers is stored with its own."""
+        layers = [layer for each in experts for layer in each]
+        if not any("bias" in layer.untaken for layer in layers):
+            return None
+        parts = tuple(layer.take("bias", FLOAT_TYPES, (layer.n,)) for layer in layers)
+        stored = (f"{self.path}_bias", parts[0].file, parts[0].place, parts[0].dtype)
+        return _StackedBiases(*stored, form.shape(self._stack)[:2], parts, form.is_interleaved)
+
     def _slices(self, layer: _Layer, form: Form) -> list[dict[str, Header]]:
         count = len(self._stack)
         # A tensor that has the parameter's name has its layout, and its scales follow it.
@@ -112,6 +140,8 @@ class FoundStack:
         )
 
         def sliced(whole: Header, expert: int) -> Header:
+            if whole.shape in ((), (1,)):  # All the experts share this scale.
+                return whole
             if whole.shape[:1] != (count,):
                 raise ValueError(
                     f"{whole}: the config makes {count} experts, got the shape {list(whole.shape)}"
@@ -122,6 +152,18 @@ class FoundStack:
             return ExpertSlice(*fields, whole, expert, turned)
 
         return [{s: sliced(h, e) for s, h in layer.headers.items()} for e in range(count)]
+
+
+def common_outline(layers: list[StoredLayer]) -> Outline:
+    """The outline of the layers of a stack, which must be alike but for act-order."""
+    kinds = [f"{layer.scheme} with scales of {layer.scale_type}" for layer in layers]
+    for layer, kind in zip(layers, kinds, strict=True):
+        if kind != kinds[0]:
+            raise ValueError(
+                f"{layer.arrays['codes']}: a layer's experts must be quantised alike, got "
+                f"{kind} beside {kinds[0]} in {layers[0].arrays['codes'].name}"
+            )
+    return layers[0].outline._replace(has_group_index=any(each.has_group_index for each in layers))
 
 
 def find_stacks(skeleton: Skeleton, headers: dict[str, Header]) -> dict[str, FoundStack]:
@@ -136,7 +178,7 @@ def find_stacks(skeleton: Skeleton, headers: dict[str, Header]) -> dict[str, Fou
     layers: dict[str, _Layer] = {}
     for name, header in headers.items():
         path, _, suffix = name.rpartition(".")
-        if suffix.endswith(("_proj", "_weight")):  # A stack itself.
+        if suffix.endswith(("_proj", "_weight")) and locate(name):  # A stack itself.
             path, suffix = name, "weight"
         elif (match := _BESIDE_STACK.fullmatch(name)) and match[2] != "bias":
             path, suffix = match[1], _LAYER_SUFFIXES.get(match[2], match[2])
@@ -158,7 +200,7 @@ def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
     key, part = next(iter(conversion.keys), None), conversion.place
     if key is None:  # Quantisers take apart even the experts that a float checkpoint has fused.
         for stack, names in LAYER_NAMES.items():
-            if name in names:
+            if key is None and name in names:
                 key, part = skeleton.key_of(f"{prefix}.{stack}"), names.index(name)
     elif not conversion.stacks_experts(concatenated=key.endswith(GATE_UP)):
         return None
@@ -168,10 +210,10 @@ def _expert_layer(skeleton: Skeleton, path: str) -> _Spot | None:
 def _fused(skeleton: Skeleton, path: str) -> _Spot | None:
     for name in (path, f"{path}.weight"):
         conversion = skeleton.conversions.of(name)
-        if (
-            conversion.keys
-            and skeleton.form_of(conversion.keys[0])
-            and conversion.at_most_transposes
-        ):
+        if not (conversion.keys and skeleton.form_of(conversion.keys[0])):
+            continue
+        if conversion.at_most_transposes:
             return _Spot(conversion.keys[0], may_be_transposed=bool(conversion.operations))
+        if conversion.joins_stacks:
+            return _Spot(conversion.keys[0], part=conversion.place)
     return None

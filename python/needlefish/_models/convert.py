@@ -13,7 +13,6 @@ from needlefish._core.quantized_weight import UNQUANTIZED, narrowest, quantize
 from needlefish._core.scheme import parse_scheme
 from needlefish._models import own_save
 from needlefish._models.float_experts import (
-    STACKS,
     Form,
     become_experts,
     holds_float_experts,
@@ -184,5 +183,5 @@ def _pack_stacks(
         return pack(experts, stack.device, stack.dtype)
 
     with errors_of(f"quantize_: layer {name!r}"):
-        gate_up, down = map(packed, STACKS)
+        gate_up, down = map(packed, form.stacks)
     return gate_up, down

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from needlefish._core.activation_functions import GATED
-from needlefish._core.experts import Experts
+from needlefish._core.activation_functions import GATED, UNGATED
+from needlefish._core.experts import Experts, MaskedExperts
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.slicing import interleave
-from needlefish._transformers.modules import experts_traits, follow_class_change
+from needlefish._transformers.modules import ExpertsTraits, experts_traits, follow_class_change
 
 Rows = TypeVar("Rows", Tensor, QuantizedWeight)
 
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
-STACKS = {GATE_UP: "gate_up", DOWN: "down"}  # Each [E, N, K] parameter, and its name in Experts.
+GATE_UP, UP, DOWN = "gate_up_proj", "up_proj", "down_proj"  # Experts with no gate have UP.
+# Each [E, N, K] parameter, and its name in Experts.
+STACKS = {GATE_UP: "gate_up", UP: "gate_up", DOWN: "down"}
 
 
 class Form(NamedTuple):
@@ -25,6 +26,11 @@ class Form(NamedTuple):
     activation: str
     is_interleaved: bool  # Whether gate and up alternate, or gate is the first half.
     is_transposed: bool  # [E, K, N]
+    is_masked: bool = False  # Whether it is called as `MaskedExperts` is.
+
+    @property
+    def stacks(self) -> tuple[str, str]:
+        return GATE_UP if self.activation in GATED else UP, DOWN
 
     def shape(self, stack: Tensor) -> tuple[int, int, int]:
         """[E, N, K]."""
@@ -32,15 +38,17 @@ class Form(NamedTuple):
         return (experts, columns, rows) if self.is_transposed else (experts, rows, columns)
 
     def parts(self, stack: str, rows: Rows) -> list[Rows]:
-        """The linear layers in one expert's rows of `stack`: gate and up, or down."""
-        if stack == DOWN:
+        """The linear layers in one expert's rows of `stack`: gate and up, or just one."""
+        if stack != GATE_UP:
             return [rows]
         half = rows.shape[0] // 2
         return [rows[0::2], rows[1::2]] if self.is_interleaved else [rows[:half], rows[half:]]
 
     def row_order(self, n: int) -> Tensor:
         """For each row of `Experts.gate_up`, the row of the float stack that it was."""
-        return torch.stack(self.parts(GATE_UP, torch.arange(n, device="cpu")), dim=1).flatten()
+        return torch.stack(
+            self.parts(self.stacks[0], torch.arange(n, device="cpu")), dim=1
+        ).flatten()
 
 
 def holds_float_experts(module: nn.Module) -> bool:
@@ -51,33 +59,42 @@ def holds_float_experts(module: nn.Module) -> bool:
     )
 
 
+def stack_names(module: nn.Module) -> tuple[str, str]:
+    """The two stacks of a module of float experts, whether or not it has a `Form`."""
+    traits = experts_traits(module)
+    return UP if traits and not traits.has_gate else GATE_UP, DOWN
+
+
 def read_form(module: Any) -> Form | str:
     """The form of a module of float experts, or why `Experts` cannot stand in for it."""
     name = type(module).__name__
     traits = experts_traits(module)
     if traits is None:
         return f"{name} has a forward of its own"
-    if not traits.has_gate:
-        return f"{name} has no gate"
     if traits.has_output_norm:
         return f"{name} normalises each expert's output"
-    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if traits.has_bias)}
+    stacks = stack_names(module)
+    expected = {*stacks, *(f"{stack}_bias" for stack in stacks if traits.has_bias)}
     tensors = {key for key, _ in (*module.named_parameters(), *module.named_buffers())}
     if tensors != expected:
         return f"{name} holds {', '.join(sorted(tensors))}, not {', '.join(sorted(expected))}"
+    kind, functions = ("gate", GATED) if traits.has_gate else ("activation", UNGATED)
+    return _match_activation(traits) or f"the {kind} of {name} is none of {', '.join(functions)}"
 
-    # The gate is told by its values, so that no clamp or constant of a model's own is missed.
+
+def _match_activation(traits: ExpertsTraits) -> Form | None:
+    """It is told by its values, so that no clamp or constant of a model's own is missed."""
     magnitudes = 2 ** torch.arange(-4, 17, 0.5, dtype=torch.float64, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values).view(len(values), -1)
-    found = traits.apply_gate(pairs.clone())
-    for activation, gated in GATED.items():
+    found = traits.activate(pairs.clone())
+    for activation, function in (GATED if traits.has_gate else UNGATED).items():
         for is_interleaved in (False, True):
-            form = Form(activation, is_interleaved, traits.is_transposed)
-            ours = gated(pairs[:, form.row_order(pairs.shape[1])])
+            form = Form(activation, is_interleaved, traits.is_transposed, traits.is_masked)
+            ours = function(pairs[:, form.row_order(pairs.shape[1])])
             if found.shape == ours.shape and torch.allclose(found.double(), ours, 1e-6, 1e-6):
                 return form
-    return f"the gate of {name} is none of {', '.join(GATED)}"
+    return None
 
 
 def joined(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -89,18 +106,18 @@ def become_experts(
     module: Any, form: Form, gate_up: PackedWeight, down: PackedWeight, fast_accum: bool = False
 ) -> None:
     """Converts the module in place, so that its hooks and references to it survive."""
-    gate_up_bias, down_bias = (module._parameters.get(f"{stack}_bias") for stack in STACKS)
+    gate_up_bias, down_bias = (module._parameters.get(f"{stack}_bias") for stack in form.stacks)
     if gate_up_bias is not None and not form.is_interleaved:
         reordered = gate_up_bias.detach()[:, form.row_order(gate_up.shape[1])]
         gate_up_bias = nn.Parameter(reordered, gate_up_bias.requires_grad)
     experts = Experts(
         gate_up, down, gate_up_bias, down_bias, activation=form.activation, fast_accum=fast_accum
     )
-    for stack in STACKS:
+    for stack in form.stacks:
         vars(module).pop(stack, None)
     kept = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
     vars(module).update({key: value for key, value in vars(experts).items() if key not in kept})
-    module.__class__ = Experts
+    module.__class__ = MaskedExperts if form.is_masked else Experts
     follow_class_change(module)
 
 

@@ -46,10 +46,11 @@ def save_pretrained(
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.
-        format: "compressed-tensors", "gptq", "awq", "fp8", "qqq" or "mxfp4". The default is the
-            first, but "gptq" for act-order and for a group size that does not divide K, "fp8" if
-            that is the size of "-ag128", "qqq" for its two levels of scales, and "mxfp4" for a
-            gpt-oss that has only its experts quantised, in that scheme.
+        format: "compressed-tensors", "gptq", "awq", "fp8", "qqq", "mxfp4" or "modelopt". The
+            default is the first, but "modelopt" for NVFP4 weights that came from it, "gptq" for
+            act-order and for a group size that does not divide K, "fp8" if that is the size of
+            "-ag128", "qqq" for its two levels of scales, and "mxfp4" for a gpt-oss that has only
+            its experts quantised, in that scheme.
         tokenizer: Saved with the model.
         overwrite: Whether to replace the checkpoint in `folder`. Its other files are kept.
         max_shard_bytes: The size of a weights file, which is also the host memory needed.

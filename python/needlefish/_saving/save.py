@@ -22,15 +22,15 @@ from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with
 from needlefish._files import staging
 from needlefish._files.companions import PROCESSOR_FILES
 from needlefish._files.config import SETTINGS_KEYS
-from needlefish._files.errors import first_of, located
+from needlefish._files.errors import located
 from needlefish._files.source import CONFIG, GENERATION_CONFIG
 from needlefish._files.tensors import DIFFUSERS_STEM
 from needlefish._formats.common import vllm_reading
 from needlefish._formats.common.writer import ANY, SavedLayer, Writer
-from needlefish._formats.compressed_tensors.writer import CompressedTensorsWriter
 from needlefish._formats.kept_settings import saved_settings
 from needlefish._formats.registry import format_for_model, make_writer, writer_named
 from needlefish._fusion import unfused
+from needlefish._loading.divisors import DividedActivation
 from needlefish._loading.kept import kept_by
 from needlefish._models.float_experts import holds_float_experts
 from needlefish._models.float_layers import is_float_linear
@@ -104,16 +104,20 @@ def _write(
     float_paths += _float_expert_paths(model, [name for name in tensors if name not in by_name])
     float_paths = list(dict.fromkeys(float_paths + unused.float_paths()))
 
-    format = _required_format(format, model_type, layers, unused)
+    divisors = [path for path, each in model.named_modules() if isinstance(each, DividedActivation)]
+    format = _required_format(format, model_type, layers, unused, divisors)
     format, writer = make_writer(format, layers + unused.layers, float_paths)
-    if isinstance(writer, CompressedTensorsWriter):  # It alone has several forms for a layer.
+    if writer.has_several_forms:
         by_name = {
             name: [transformers_reading.suitable_form(model, layer) for layer in each]
             for name, each in by_name.items()
         }
         layers = [layer for each in by_name.values() for layer in each]
         format, writer = make_writer(format, layers + unused.layers, float_paths)
-    vllm_reading.bar_misreading(writer, layers, model_type)
+    reason = "it does not divide by act.scales" if divisors else None
+    if not is_diffusers and (apart := _layers_kept_apart(model)):
+        reason = f"it looks for {min(apart)} in the layout of the float checkpoint"
+    vllm_reading.bar_misreading(writer, layers, model_type, reason)
     settings = saved_settings(writer, kept["settings"], layers + unused.layers, unused.unapplied)
 
     with staging.staged(target, check) as new:
@@ -121,7 +125,7 @@ def _write(
             values = json.loads(model.to_json_string()) | {"quantization_config": settings}
         else:
             values = _config_values(model, config, new) | {"quantization_config": settings}
-            transformers_reading.bar_misreading(values, model, layers, unused.plain.keys())
+            transformers_reading.bar_misreading(values, model, writer, layers, unused.plain.keys())
         (new / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
         if extras:
             _write_companions(extras.tokenizer, kept["files"], new)
@@ -138,16 +142,19 @@ def _write(
 
 
 def _required_format(
-    asked: str | None, model_type: str, layers: list[SavedLayer], unused: KeptTensors
+    asked: str | None,
+    model_type: str,
+    layers: list[SavedLayer],
+    unused: KeptTensors,
+    divisors: list[str],
 ) -> str | None:
     """Returns None if the layers' schemes are left to decide."""
-    if unused.undecoded:
+    reasons = [f"{name}: the model does not use it" for name in unused.undecoded]
+    reasons += [f"{path}: it has scales of its own" for path in divisors]
+    if reasons:
         method = unused.format.name
         if asked not in (None, method):
-            raise ValueError(
-                f"{first_of(unused.undecoded)}: the model does not use it, and only {method} can "
-                f"hold it, got {asked}"
-            )
+            raise ValueError(f"{reasons[0]}, and only {method} can hold it, got {asked}")
         return method
     return asked or format_for_model(model_type, layers)
 
@@ -193,8 +200,11 @@ def _stored_tensors(
     # Each becomes an object of its own, so that a renamed one can be recognised.
     state = {key: tensor.detach() for key, tensor in state.items()}
     keys = {id(tensor): key for key, tensor in state.items()}
+    apart = _layers_kept_apart(model)
+    as_they_are = {key: state[key] for key in state if key.rpartition(".")[0] in apart}
+    others = {key: tensor for key, tensor in state.items() if key not in as_they_are}
     try:
-        tensors = loading.as_stored(model, state)
+        tensors = loading.as_stored(model, others) | as_they_are
     except (NotImplementedError, RuntimeError, TypeError) as error:
         raise ValueError(
             f"checkpoints of {type(model).__name__} fuse or split layers that are quantised here"
@@ -214,6 +224,19 @@ def _has_own_scheme(model: nn.Module, key: str) -> bool:
     """Whether it is a quantised linear layer's weight. Files tie only to a quantised embedding."""
     layer = model.get_submodule(key.rpartition(".")[0])
     return isinstance(layer, Linear) and not _is_prepacked(layer.weight)
+
+
+def _layers_kept_apart(model: PreTrainedModel) -> set[str]:
+    """The layers that are saved as the model holds them, though its checkpoints rearrange them.
+
+    Fused again they would need one scheme, and Transformers could not split their codes.
+    """
+    layers = [
+        path for path, m in model.named_modules() if isinstance(m, Linear) or is_float_linear(m)
+    ]
+    quantized = {path for path in layers if _has_own_scheme(model, f"{path}.weight")}
+    sets = loading.rearranged_layers(model, layers)
+    return {path for paths in sets if quantized.intersection(paths) for path in paths}
 
 
 def _is_prepacked(weight: object) -> bool:
@@ -239,10 +262,9 @@ def _float_paths(model: PreTrainedModel, keys: dict[str, str]) -> list[str]:
     names = {key: name for name, key in keys.items()}
     paths: dict[str, None] = {}
     for path, module in model.named_modules():
-        is_linear = is_float_linear(module)
-        is_linear |= _is_prepacked(getattr(module, "weight", None))
+        is_float = is_float_linear(module) or _is_prepacked(getattr(module, "weight", None))
         # To other loaders, a router of experts is a linear layer too.
-        if is_linear or is_router(module):
+        if is_float or is_router(module):
             stored = names.get(f"{path}.weight", path).removesuffix(".weight")
             paths |= {stored: None, path: None}
     return list(paths)

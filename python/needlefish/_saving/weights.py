@@ -42,7 +42,7 @@ class SavedWeight:
     is_embedding: bool = False
     is_tied: bool = False
     # Only a stack has these.
-    name: str = "weight"  # GATE_UP or DOWN.
+    name: str = "weight"  # One of STACKS.
     form: Form | None = None  # The form of the float module, which a loader will expect.
     layer_names: tuple[str, ...] = ()
 
@@ -63,7 +63,7 @@ class SavedWeight:
             merged[part] = replace(
                 layer if layer.outline.has_group_index else known,
                 has_zero_point_0=layer.has_zero_point_0 or known.has_zero_point_0,
-                divisors=(known.divisors if part in merged else ()) + layer.divisors,
+                global_scales=(known.global_scales if part in merged else ()) + layer.global_scales,
             )
         return list(merged.values())
 
@@ -122,7 +122,8 @@ def take_experts(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, 
             form = _form_to_load(originals.get(path), module)
         numbered = f"{path}.0.{NUMBERED_NAMES[DOWN][0]}.weight"
         is_numbered = loading.converts(model, numbered)
-        for name, attribute in STACKS.items():
+        for name in form.stacks:
+            attribute = STACKS[name]
             layer_names = (NUMBERED_NAMES if is_numbered else LAYER_NAMES)[name]
             key = f"{path}.0.{layer_names[0]}.weight"
             state[key] = state.pop(f"{path}.{attribute}")
@@ -146,7 +147,10 @@ def _form_to_load(original: Any, module: Experts) -> Form:
     if isinstance(form, str):
         raise ValueError(f"these experts would not load, since {form}")
     biases = (module.gate_up_bias, module.down_bias)
-    theirs = (form.activation, [original.has_bias] * len(biases))
+    theirs = (
+        form.activation,
+        [original._parameters.get(f"{name}_bias") is not None for name in form.stacks],
+    )
     if (ours := (module.activation, [bias is not None for bias in biases])) != theirs:
         raise ValueError(f"the config makes the activation and biases {theirs}, got {ours}")
     for weight in (module.gate_up, module.down):

@@ -2,6 +2,8 @@
 
 import copy
 import re
+import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +37,13 @@ class Conversion(NamedTuple):
         """Whether it only stacks a layer of each expert, and then perhaps joins gate and up."""
         found = [(type(each), getattr(each, "dim", None)) for each in self.operations]
         return found == [(MergeModulelist, 0), *([(Concatenate, 1)] if concatenated else [])]
+
+    @property
+    def joins_stacks(self) -> bool:
+        """Whether it only joins all the experts' gates with all their ups."""
+        return [(type(op), getattr(op, "dim", None)) for op in self.operations] == [
+            (Concatenate, 1)
+        ]
 
     @property
     def at_most_transposes(self) -> bool:
@@ -75,21 +84,43 @@ class Conversions:
         self, stored: Mapping[str, Sequence[int]]
     ) -> Iterator[tuple[str, list[int]]]:
         """Splits and fuses tensors of these shapes without any data. Gives the shapes by key."""
+        empty = {name: torch.empty(shape, device="meta") for name, shape in stored.items()}
+        return ((key, list(tensor.shape)) for key, tensor in self._convert(empty))
+
+    def moved_rows(self, row_counts: Mapping[str, int]) -> dict[str, Tensor] | None:
+        """Where each key's rows come from, among those of these stored matrices, one after another.
+
+        Returns None if loading does anything but move whole rows.
+        """
+        numbers = torch.arange(sum(row_counts.values()), dtype=torch.float64, device="cpu")
+        probes = torch.stack([numbers, -1 - numbers], dim=1).split(list(row_counts.values()))
+        try:
+            made = dict(self._convert(dict(zip(row_counts, probes, strict=True))))
+        except ValueError:
+            return None
+        if not made or any(
+            each.shape[1:] != (2,) or (each.sum(1) != -1).any() for each in made.values()
+        ):
+            return None
+        rows = {key: each[:, 0].long() for key, each in made.items()}
+        is_whole = torch.equal(torch.cat(list(rows.values())).sort().values, numbers.long())
+        return rows if is_whole else None
+
+    def _convert(self, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         converters: dict[str, Any] = {}
         for name in sorted(stored, key=dot_natural_key):
             key, converter, pattern = self._follow(name)
             if key is not None and converter is not None:
                 if key not in converters:
                     converters[key] = copy.deepcopy(converter)
-                empty = torch.empty(stored[name], device="meta")
-                converters[key].add_tensor(key, name, pattern, empty)
+                converters[key].add_tensor(key, name, pattern, stored[name])
         for key, each in converters.items():
             try:
                 made = each.convert(key, model=self._model, config=self._model.config)
             except Exception as error:  # Each operation fails in its own way.
                 raise ValueError(f"{key}: its stored parts do not fit: {error}") from error
             for target, tensor in made.items():
-                yield target, list((tensor[0] if isinstance(tensor, list) else tensor).shape)
+                yield target, tensor[0] if isinstance(tensor, list) else tensor
 
     def _follow(self, name: str) -> tuple[str | None, WeightConverter | None, Any]:
         """The first key that it fills, its converter, and the pattern by which that takes it."""
@@ -109,11 +140,26 @@ def converts(model: PreTrainedModel, name: str) -> bool:
     return any(each.rename_source_key(name)[1] for each in converters)
 
 
-def taken_apart(model: PreTrainedModel, method: str) -> list[str]:
-    """The paths of the experts that become linear layers when a checkpoint of `method` loads."""
+def takes_apart(model: PreTrainedModel, method: str) -> bool:
+    """Whether its experts become linear layers when a checkpoint of `method` loads."""
     patches: Any = MODULES_TO_PATCH_FOR_QUANTIZATION
     classes = {name for name, patch in patches.items() if method in patch["quantization_methods"]}
-    return [path for path, module in model.named_modules() if type(module).__name__ in classes]
+    sources = {type(module).__module__ for module in model.modules()}  # Its experts may be ours.
+    return any(hasattr(sys.modules.get(source), name) for source in sources for name in classes)
+
+
+def rearranged_layers(model: PreTrainedModel, paths: Iterable[str]) -> list[list[str]]:
+    """The sets of these layers whose weights `as_stored` would fuse, split or reorder."""
+    transforms = getattr(model, "_weight_conversions", None)
+    if transforms is None:
+        transforms = get_model_conversion_mapping(model, add_legacy=False)
+    undoing = [each.reverse_transform() for each in transforms if isinstance(each, WeightConverter)]
+    by_stored_name = defaultdict(list)
+    for path in paths:
+        renamed = (each.rename_source_key(f"{path}.weight") for each in reversed(undoing))
+        if name := next((name for name, pattern in renamed if pattern), None):
+            by_stored_name[name].append(path)
+    return list(by_stored_name.values())
 
 
 def as_stored(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

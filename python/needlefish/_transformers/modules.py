@@ -30,7 +30,8 @@ class ExpertsTraits(NamedTuple):
     has_bias: bool
     has_output_norm: bool
     is_transposed: bool
-    apply_gate: Callable[[Tensor], Tensor]
+    activate: Callable[[Tensor], Tensor]  # It includes any gating.
+    is_masked: bool = False  # Whether each expert is given every token, or zeros in its place.
 
 
 def is_model(module: nn.Module) -> bool:
@@ -130,17 +131,24 @@ def passes_call_on(wrapper: FunctionType) -> bool:
 
 
 def experts_traits(module: Any) -> ExpertsTraits | None:
-    """Returns None unless its forward is the interface's, which fixes all but the gating."""
+    """Returns None unless its forward is Llama 4's or the interface's, which fix all but gating."""
     scope = getattr(type(module).forward, "__globals__", {})
     is_replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
-    if scope.get("__name__") != "transformers.integrations.moe" or is_replaced:
+    if is_replaced:
+        return None
+    if _is_theirs(type(module)) and type(module).__name__ == "Llama4TextExperts":
+        activate = partial(_gate_first_half, module.act_fn)
+        return ExpertsTraits(
+            True, False, False, is_transposed=True, activate=activate, is_masked=True
+        )
+    if scope.get("__name__") != "transformers.integrations.moe":
         return None
     return ExpertsTraits(
         has_gate=module.has_gate,
         has_bias=module.has_bias,
         has_output_norm=getattr(module, "has_post_expert_norm", False),  # 5.17 has none.
         is_transposed=module.is_transposed,
-        apply_gate=module._apply_gate,
+        activate=module._apply_gate if module.has_gate else module.act_fn,
     )
 
 
@@ -148,6 +156,11 @@ def follow_class_change(module: Any) -> None:
     """A device map's hook goes on calling the forward that it found, unless it is told."""
     if "_old_forward" in vars(module):
         module._old_forward = partial(type(module).forward, module)
+
+
+def _gate_first_half(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    gate, up = y.chunk(2, dim=-1)
+    return function(gate) * up
 
 
 def _is_theirs(cls: type) -> bool:

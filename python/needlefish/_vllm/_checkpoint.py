@@ -43,6 +43,8 @@ class Checkpoint:
         folder = open_source(model, revision)
         # vLLM writes "" for a method that is not given.
         given = {key: value for key, value in values.items() if value != ""}
+        if "quantization" in given:  # It adds a method of its own to ModelOpt's file.
+            given.pop("quant_method", None)
         settings = find_settings(folder, {"quantization_config": given})
         served = ", ".join(format.name for format in FORMATS if format.is_served)
         rule = f"{model}: needlefish serves checkpoints of {served}"
@@ -56,12 +58,15 @@ class Checkpoint:
         base_name = settings.values.get("model_file_base_name")
         for name, header in read_headers(folder, base_name, download=False).items():
             path, _, suffix = name.rpartition(".")
-            if variant := self.format.unserved_parts.get(suffix):
-                raise ValueError(f"{header}: {variant} is not served; load it and save it again")
             is_cache_scale = suffix in self.format.cache_scale_suffixes
             if path and not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
                 by_path[path][suffix] = header
         self._sources = {path: Source(path, headers) for path, headers in by_path.items()}
+        for source in self._sources.values():
+            if variant := self.format.unserved_variant(source.headers):
+                raise ValueError(
+                    f"{source}: {variant} is not served, though from_pretrained loads it"
+                )
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Old names stay, since each part of a model may bring a renaming meant for that part."""

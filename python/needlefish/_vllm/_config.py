@@ -21,7 +21,8 @@ class NeedlefishConfig(QuantizationConfig):
         """`values` is the model's `quantization_config`, which some have only in a file."""
         super().__init__()
         self._values = values or {}
-        self.kv_cache_scheme = self._values.get("kv_cache_scheme")  # Attention layers read it.
+        cache = self._values.get("kv_cache_scheme")  # Some of ModelOpt's configs have a word here.
+        self.kv_cache_scheme = cache if isinstance(cache, dict) else None  # Attention reads it.
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "NeedlefishConfig":

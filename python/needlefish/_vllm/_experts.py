@@ -10,6 +10,7 @@ from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from needlefish._core.activation_functions import GATED
 from needlefish._core.experts import expert_block
 from needlefish._core.packed_weight import PackedWeight, pack, pack_tall
 from needlefish._core.quantized_weight import QuantizedWeight, with_fields
@@ -31,6 +32,8 @@ _ACTIVATIONS = {
     ("gelu", None, None, None): "geglu",
     ("gelu_tanh", None, None, None): "geglu_tanh",
     ("swigluoai_uninterleave", 7.0, 1.702, 1.0): "swiglu_clamped",
+    ("silu", 10.0, None, None): "swiglu_limit10",
+    ("relu2_no_mul", None, None, None): "relu2",
 }
 
 
@@ -133,8 +136,9 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         if stored is None:
             return True
         self._pieces[key] = stored if moe.tp_size == 1 else self._share(stored, shard_id)
-        if len(self._pieces) == 3 * moe.num_local_experts:
-            self.store.fill([self._pack(layer, _GATE, _UP), self._pack(layer, _DOWN)])
+        inputs = (_GATE, _UP) if self._activation in GATED else (_GATE,)
+        if len(self._pieces) == (len(inputs) + 1) * moe.num_local_experts:
+            self.store.fill([self._pack(layer, *inputs), self._pack(layer, _DOWN)])
         return True
 
     def _share(self, stored: StoredLayer, shard: str) -> QuantizedWeight:

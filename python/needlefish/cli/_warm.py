@@ -16,7 +16,7 @@ from needlefish._core.slicing import share_forms
 from needlefish._formats.common.stored import Outline
 from needlefish._fusion._plan import possible_fusions
 from needlefish._loading.planned import PlannedWeight
-from needlefish._models.float_experts import GATE_UP
+from needlefish._models.float_experts import DOWN
 from needlefish.cli import _options
 from needlefish.cli._models import Checkpoint
 
@@ -124,7 +124,7 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
 def _expert_calls(plan: "Plan") -> Iterator[_Call]:
     for stack in plan.weights.values():
         if stack.form:
-            activation = stack.form.activation if stack.name == GATE_UP else None
+            activation = stack.form.activation if stack.name != DOWN else None
             yield from ((each, activation, True) for each in _outlines(stack))
 
 

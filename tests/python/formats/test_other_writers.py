@@ -15,13 +15,16 @@ from checkpoint_files import (
     Checkpoint,
     float_model,
     gptq_tensors,
+    logits,
     quantized_layers,
     random_weight,
 )
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
-    pytest.mark.filterwarnings("error:from_pretrained", "ignore:.*against ..fp4 weights"),
+    pytest.mark.filterwarnings(
+        "error:from_pretrained", "ignore:.*against (..fp4|wfp8a16-g32) weights"
+    ),
 ]
 
 WRITTEN = Path(__file__).parents[1] / "data/written"  # By `make written-checkpoints`.
@@ -49,6 +52,15 @@ def load(checkpoint, folder):
         ("auto_round_fp8_static", {"wfp8afp8-as"}),
         ("auto_round_nvfp4", {"nvfp4"}),
         ("auto_round_mxfp4", {"mxfp4"}),
+        ("auto_round_mxfp8", {"wfp8a16-g32"}),
+        ("auto_round_own", {"w4a16-g128", "w8a16-g128", "w3a16-g32"}),
+        ("auto_round_own_asymmetric", {"w2a16-g32-zp"}),
+        ("auto_round_own_fp8", {"wfp8afp8-b128x128-ag128"}),
+        ("auto_round_own_fp4", {"mxfp4", "wfp8a16-g32"}),
+        ("auto_round_own_nvfp4", {"nvfp4"}),
+        ("modelopt_fp8", {"wfp8afp8-t-as"}),
+        ("modelopt_nvfp4", {"nvfp4"}),
+        ("modelopt_mixed", {"wfp8afp8", "wfp8a16-b128x128", "wfp8a16-g32", "nvfp4"}),
     ],
 )
 def test_files_hold_the_weights_that_their_writer_meant(name, schemes, tmp_path):
@@ -59,12 +71,14 @@ def test_files_hold_the_weights_that_their_writer_meant(name, schemes, tmp_path)
     assert weights.keys() == products.keys()
     assert {weight.scheme for weight in weights.values()} == schemes
     writer_type = torch.bfloat16 if name.startswith("auto_round") else torch.float16
+    if name.startswith("modelopt"):  # Its own decoding is in float32, as the products are.
+        writer_type = torch.float32
     for path, weight in weights.items():
         x, values = inputs[:, : weight.shape[1]], weight.dequantize(torch.float64)
         if name.endswith("qqq") and weight.channel_scales is not None:
             steps = weight.channel_scales[:, None].double()
             values = (values / steps).round().clamp(-128, 127) * steps  # As its kernel does.
-        # The writer rounded each scale and each weight to 16 bits.
+        # The writer rounded each scale and each weight to its type.
         rounding = torch.finfo(writer_type).eps * values.abs()
         spread = (x.square() @ rounding.square().T).sqrt()
         assert ((x @ values.T - products[path]).abs() <= 4 * spread).all(), path
@@ -74,6 +88,68 @@ def test_files_hold_the_weights_that_their_writer_meant(name, schemes, tmp_path)
         assert weight.scheme == weights[path].scheme
         assert torch.equal(weight.dequantize(), weights.pop(path).dequantize()), path
     assert not weights
+
+
+@pytest.mark.parametrize("name", ["modelopt_fp8", "modelopt_nvfp4", "modelopt_mixed"])
+def test_modelopt_is_saved_as_its_own_package_writes_it(name, tmp_path):
+    nf.save_pretrained(nf.from_pretrained(WRITTEN / name), tmp_path, format="modelopt")
+    ours, theirs = (
+        load_file(folder / "model.safetensors") for folder in (tmp_path, WRITTEN / name)
+    )
+    assert ours.keys() == theirs.keys()
+    for key, tensor in theirs.items():
+        assert ours[key].dtype == tensor.dtype, key
+        assert torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (ours[key], tensor))), key
+    ours, theirs = (
+        json.loads((folder / "config.json").read_text())["quantization_config"]
+        for folder in (tmp_path, WRITTEN / name)
+    )
+    for key in ("quant_method", "quant_algo", "group_size", "quantized_layers"):
+        assert ours.get(key) == theirs.get(key), key
+
+
+def test_a_global_scale_is_never_inverted_to_suit_a_format(tmp_path):
+    with pytest.raises(ValueError, match="does not hold a global scale that multiplies"):
+        nf.save_pretrained(nf.from_pretrained(WRITTEN / "modelopt_nvfp4"), tmp_path, format=CT)
+    with pytest.raises(ValueError, match="got one that divides"):
+        nf.save_pretrained(nf.quantize_(float_model(), "nvfp4"), tmp_path, format="modelopt")
+
+
+def test_auto_rounds_expressions_choose_a_layers_settings(tmp_path):
+    checkpoint = Checkpoint.make("awq")
+    checkpoint.put(UP, "awq", random_weight("w4a16-g16-zp", 96, 64))
+    rules = {r"layers\.1\..*up_proj$": {"group_size": 16}, DOWN: {"group_size": 32}}
+    packing = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
+    checkpoint.settings.update(
+        packing, sym=False, extra_config=rules | {".*0.mlp.down.*": {"bits": 16}}
+    )
+    load(checkpoint, tmp_path)
+    del checkpoint.settings["extra_config"][DOWN]
+    with pytest.raises(ValueError, match=f"{DOWN}: is quantised, though its settings give it 16"):
+        load(checkpoint, tmp_path)
+
+
+@torch.no_grad()
+def test_awq_divides_the_outputs_of_an_activation_with_no_gate(tmp_path):
+    changes = {"model_type": "starcoder2", "architectures": None, "dtype": "float32"}
+    checkpoint, reference = Checkpoint.make("awq", **changes), float_model(**changes)
+    reference.load_state_dict(checkpoint.tensors, strict=False)
+    for path, weight in checkpoint.weights.items():
+        reference.get_submodule(path).weight.copy_(weight.dequantize())
+    for number, layer in enumerate(reference.model.layers):
+        scales = (2 ** torch.randn(96)).half()
+        checkpoint.tensors[f"model.layers.{number}.mlp.act.scales"] = scales
+        layer.mlp.c_proj.weight /= scales
+
+    model = nf.from_pretrained(checkpoint.write(tmp_path / "in"))
+    assert nf.save_pretrained(model, tmp_path / "out") == "awq"
+    for each in (model, nf.fuse(nf.from_pretrained(tmp_path / "out"))):
+        torch.testing.assert_close(logits(each), logits(reference), rtol=1e-4, atol=1e-5)
+    with pytest.raises(ValueError, match=r"mlp\.act: it has scales of its own, and only awq"):
+        nf.save_pretrained(model, tmp_path / "other", format=CT)
+    checkpoint.tensors["model.layers.0.mlp.act.scales"] = torch.ones(95)
+    with pytest.raises(ValueError, match=r"mlp\.act\.scales: is a quantised tensor"):
+        nf.from_pretrained(checkpoint.write(tmp_path / "in"))
 
 
 def test_qqq_is_saved_so_that_its_kernel_clips_no_weight(tmp_path):
@@ -203,7 +279,16 @@ def test_fp8_scales_by_row_and_spellings_of_e4m3(shape, fmt, tmp_path):
         ("gptq", {"dynamic": {".*": {"pack_dtype": "int8"}}}, r"dynamic: \.\*: pack_dtype"),
         ("awq", {"pack_dtype": "int16"}, "pack_dtype"),
         ("fp8", {"fmt": "e5m2"}, "fmt"),
-        ("fp8", {"expert_dtype": "fp4"}, "expert_dtype"),
+        ("fp8", {"expert_dtype": "fp6"}, "expert_dtype"),
+        ("fp8", {"quant_method": "mxfp8", "weight_block_size": [32, 32]}, "weight_block_size"),
+        ("fp8", {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo"),
+        ("fp8", {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo"),
+        (CT, {"quant_method": None, "quant_algo": "W4A8_AWQ"}, "quant_algo"),
+        (CT, {"quant_method": None, "quant_algo": "NVFP4", "group_size": 32}, "group_size"),
+        (CT, {"quant_method": None, "quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        ("gptq", {"quant_method": "auto-round", "packing_format": "mlx"}, "packing_format"),
+        ("gptq", {"quant_method": "auto-round", "data_type": "int_asym_dq"}, "data_type"),
+        ("gptq", {"quant_method": "auto-round", "act_bits": 8}, "act_bits"),
         ("fp8", {"weight_scale_semantics": "direct"}, "weight_scale_semantics"),
         ("fp8", {"weight_scale_method": "row", "format": "float8_e4m3fnuz"}, "format"),
         ("fp8", {"extra_config": {UP: {"group_size": [64, 64]}}}, "extra_config: .*: group_size"),

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.usefixtures("_one_thread"), pytest.mark.filterwarnings
 
 SCHEME = "wfp8a16"
 SAMPLE = ["deepseek_v3", "falcon", "gpt2", "gpt_oss", "mamba", "rwkv", "t5", "wavlm"]
+SAMPLE += ["deepseek_v4", "kimi_k25", "llama4_text", "nemotron_h", "nomic_bert"]
 
 
 def assert_same(found, expected):

@@ -147,8 +147,10 @@ def make_lossless(model):
     return model
 
 
-def tiny_model(kind, folder):
+def tiny_model(kind, folder, **changes):
     """Saves one in `folder`, and returns it as Transformers loads it from there.
+
+    `changes` are settings of its text model.
 
     Raises `LookupError` if no guess at a small config gives a model that Transformers can run.
     """
@@ -161,6 +163,7 @@ def tiny_model(kind, folder):
         raise LookupError(f"it has no default config: {error!r:.100}") from error
     for settings in guesses:
         try:
+            (settings.get("text_config") or settings).update(changes)
             config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
             with torch.device("meta"):
                 if model_class(config).num_parameters() > _MOST_VALUES:

@@ -29,12 +29,17 @@ class Format(ABC):
     parts: ClassVar[Mapping[str, Part]]  # By the suffix that follows a layer's path.
     writer: ClassVar[type[Writer] | None] = None
     is_served: ClassVar[bool] = True  # Whether the vLLM plugin takes it.
-    # The plugin refuses a tensor with one of these suffixes. Each value names that variant.
-    unserved_parts: ClassVar[Mapping[str, str]] = {}
+    # A tensor with this suffix, at the path of an activation function, divides its outputs.
+    divisor_suffix: ClassVar[str | None] = None
     # These suffixes mark scales of the attention cache, beyond those that all formats share.
     cache_scale_suffixes: ClassVar[tuple[str, ...]] = ()
 
     quantizes = True  # False if this checkpoint's settings leave every layer float.
+
+    @classmethod
+    def claims(cls, settings: Settings) -> bool:
+        """Whether the settings are of this format, though their quant_method is not its `name`."""
+        return str(settings.get("quant_method")).lower() in cls.other_names
 
     @abstractmethod
     def __init__(self, settings: Settings) -> None:
@@ -73,6 +78,10 @@ class Format(ABC):
     def join(self, headers: dict[str, Header]) -> dict[str, Header]:
         """Replaces any tensors that only together make a `weight` with one header for it."""
         return headers
+
+    def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
+        """Names the variant of the tensors at one path, if the vLLM plugin must refuse them."""
+        return None
 
     def cache_settings(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
         """The config with which vLLM loads only the attention cache's scales, if there are any.

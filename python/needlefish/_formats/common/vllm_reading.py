@@ -35,17 +35,19 @@ def joined_layers(layers: Sequence[SavedLayer]) -> Iterator[tuple[str, list[Save
                 yield f"{parent}.{name}", found
 
 
-def bar_misreading(writer: Writer, layers: Sequence[SavedLayer], model_type: str) -> None:
+def bar_misreading(
+    writer: Writer, layers: Sequence[SavedLayer], model_type: str, known_reason: str | None
+) -> None:
     """Amends the writer's config, so that vLLM will either read it as `layers` or refuse it."""
-    if reason := next(_misreadings(writer.config["quant_method"], layers, model_type), None):
+    if reason := known_reason or next(_misreadings(writer, layers, model_type), None):
         writer.config[REASON_KEY] = reason
         writer.bar_vllm(REASON_KEY)
 
 
-def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> Iterator[str]:
-    experts = [layer for layer in layers if ANY in layer.path]
-    if experts and model_type == "gpt_oss" and method != "mxfp4":
-        yield "it skips gpt-oss's experts unless they are in the mxfp4 format"
+def _misreadings(writer: Writer, layers: Sequence[SavedLayer], model_type: str) -> Iterator[str]:
+    has_experts = any(ANY in layer.path for layer in layers)
+    if has_experts and model_type == "gpt_oss" and not writer.fuses_experts:
+        yield "it skips gpt-oss's experts unless they are stored fused, as they were published"
     if model_type == "gpt2" and any(map(_has_byte_codes, layers)):
         yield "it transposes GPT-2's weights, though these are stored as [N, K]"
     if any(layer.is_tied for layer in layers):
@@ -53,10 +55,10 @@ def _misreadings(method: str, layers: Sequence[SavedLayer], model_type: str) -> 
     for path, parts in joined_layers(layers):
         if len({part.outline.scheme for part in parts}) > 1:
             yield f"it gives all parts of {path} one scheme"
-        if len({part.divisors for part in parts}) > 1:
+        if len({part.global_scales for part in parts}) > 1:
             yield f"it gives all parts of {path} one global scale"
-    if method == "gptq" and len({layer.outline.scheme for layer in experts}) > 1:
-        yield "some of its kernels give all experts one scheme"
+    if reason := writer.vllm_misreading(layers):
+        yield reason
 
 
 def _has_byte_codes(layer: SavedLayer) -> bool:

@@ -17,6 +17,7 @@ from needlefish._files.header import FLOAT_TYPES, Header
 from needlefish._files.patterns import Patterns
 from needlefish._files.settings import Settings
 from needlefish._formats.common.activations import STATIC_TYPES, take_inputs, take_outputs
+from needlefish._formats.common.float_codes import E8M0_TYPES, MXFP8, MXFP8_INPUTS
 from needlefish._formats.common.format import Format, Part
 from needlefish._formats.common.layout import BYTES, Layout
 from needlefish._formats.common.stored import Arrays, StoredLayer, with_squeezed
@@ -37,6 +38,7 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     *FP4_FORMATS.values(),
+    "mxfp8-quantized",
     "marlin-24",
     "mixed-precision",
     "dense",
@@ -75,6 +77,8 @@ PRESETS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
     "MXFP4A16": (_MXFP4, None),
     "MXFP4": (_MXFP4, _MXFP4 | {"dynamic": True}),
     "MXFP4XFP8": (_MXFP4, _FP8_GROUPS),
+    "MXFP8A16": (_MXFP4 | _FP8, None),
+    "MXFP8": (_MXFP4 | _FP8, MXFP8_INPUTS),
 }
 
 
@@ -127,8 +131,6 @@ class CompressedTensors(Format):
         "bitmask": Part("bitmask", row_axis=0),
     }
     writer = CompressedTensorsWriter
-    # Marlin's 2:4 layout tiles the rows, and vLLM's models may reorder rows.
-    unserved_parts: ClassVar = {"scale_packed": "marlin-24"}
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -160,6 +162,10 @@ class CompressedTensors(Format):
     def cache_settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
         keys = ("kv_cache_scheme", "total_num_heads", "total_num_kv_heads")
         return {key: values[key] for key in keys if key in values}
+
+    def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
+        """Marlin's 2:4 layout tiles the rows, and vLLM's models may reorder rows."""
+        return "marlin-24" if "scale_packed" in headers else None
 
     def join(self, headers: dict[str, Header]) -> dict[str, Header]:
         return bitmask.join_bitmasks(headers) if self._has_bitmasks else headers
@@ -363,8 +369,10 @@ def _take_arrays(layer: StoredLayer, layout: Layout) -> None:
         suffix, dtype = "weight_packed", "U8"
     else:
         suffix, dtype = "weight", "F8_E4M3" if layer.scheme.has_fp8_weights else "I8"
-    byte_scales = {torch.float8_e4m3fn: ["F8_E4M3"], torch.float8_e8m0fnu: ["U8", "F8_E8M0"]}
+    byte_scales = {torch.float8_e4m3fn: ["F8_E4M3"], torch.float8_e8m0fnu: [*E8M0_TYPES]}
     scale_types = byte_scales.get(layer.scale_type, [*FLOAT_TYPES])
+    if layer.scheme == MXFP8 and layer.peek("weight_scale").dtype in E8M0_TYPES:
+        layer.scale_type, scale_types = torch.bfloat16, [*E8M0_TYPES]
     arrays = layer.arrays = {
         "codes": layer.take(suffix, [dtype], codes),
         "scales": layer.take("weight_scale", scale_types, *with_squeezed(scales)),

@@ -11,7 +11,14 @@ from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.scheme import MXFP4, NVFP4, Scheme, Sparsity
 from needlefish._formats.common.activations import input_settings, input_tensors
 from needlefish._formats.common.layout import BYTES, Layout
-from needlefish._formats.common.writer import ANY, SavedLayer, Writer, as_pattern, commonest
+from needlefish._formats.common.writer import (
+    ANY,
+    SavedLayer,
+    SavedModel,
+    Writer,
+    as_pattern,
+    commonest,
+)
 
 FP4_FORMATS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized"}
 FIRST_STREAM_RELEASE = (0, 18, 0)  # From this release on, 3-bit codes are a stream of bits.
@@ -28,9 +35,12 @@ SUFFIXES: dict[str, tuple[Sparsity, bool]] = {
     "a2of4-relu2": ("activations", True),
 }
 
+# The package refuses unknown settings of weights, in whichever program.
+_UNKNOWN_KEY = "needlefish_only"
+
 _HEADS = ("lm_head", "embed_out")
 _ATTENTION_TARGET = re.compile(r"(attention|attn)\$?$", re.IGNORECASE)
-# What "static" means as the kv_cache_scheme of the method fp8.
+# What "static" means for the cache in the method fp8, and "FP8" in ModelOpt.
 _STATIC_FP8_CACHE = {
     "num_bits": 8,
     "type": "float",
@@ -42,6 +52,7 @@ _STATIC_FP8_CACHE = {
 
 class CompressedTensorsWriter(Writer):
     states_unapplied = True
+    has_several_forms = True
 
     def __init__(self, layers: Sequence[SavedLayer], float_paths: Sequence[str]) -> None:
         groups = []  # Each layer's group is kept as text, so that equal ones can be counted.
@@ -78,6 +89,9 @@ class CompressedTensorsWriter(Writer):
         }
         if any(suffixes.values()):
             self.config[SUFFIXES_KEY] = {name: text for name, text in suffixes.items() if text}
+        if any(layer.scheme.prunes_activations for layer in layers):
+            weights = next(iter(config_groups.values()))["weights"]
+            weights[_UNKNOWN_KEY] = "-a2of4 layers prune their activations"
 
     def tensors(self, layer: SavedLayer, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         layout = _layout(layer)
@@ -105,12 +119,28 @@ class CompressedTensorsWriter(Writer):
             tensors["weight_scale"] = arrays["scales"].view(torch.uint8)
         return tensors | input_tensors(arrays)
 
+    def transformers_misreading(self, model: SavedModel) -> str | None:
+        if any(layer.scheme.prunes_activations for layer in model.layers):
+            return "not prune the activations of -a2of4 layers"
+        if any(layer.is_embedding for layer in model.layers):
+            return "look for a float embedding"
+        if reason := model.skipped_layers() or _misreading_of_stacks(model):
+            return reason
+        cache = model.settings.get("kv_cache_scheme")
+        has_scales = any(n.endswith(".k_scale") and "_proj." not in n for n in model.unused_names)
+        if isinstance(cache, dict) and not cache.get("dynamic") and not has_scales:
+            return "not find the scales of the attention cache"
+        return None
+
     def bar_vllm(self, key: str) -> None:
         """Adds a group with no weights and no layers."""
         self.config["config_groups"][key] = {"targets": ["re:$"]}
 
     def adopt(self, settings: dict[str, Any], groups: dict[str, Any]) -> None:
-        if settings.get("kv_cache_scheme") == "static":
+        if (settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")) in (
+            "static",
+            "FP8",
+        ):
             settings["kv_cache_scheme"] = _STATIC_FP8_CACHE
         attention = [name for name, group in groups.items() if _targets_attention(group)]
         settings["config_groups"] = settings["config_groups"] | {
@@ -127,11 +157,26 @@ def irregularity(layer: SavedLayer) -> str | None:
     """What this layer has that the package refuses, and that another format may hold."""
     if layer.outline.has_group_index:
         return "act-order (a group_index)"
+    if layer.has_multiplier:
+        return "a global scale that multiplies"
     weight_group_size = 0 if layer.scheme.block_rows else layer.scheme.group_size
     for size in (weight_group_size, layer.scheme.activation_group_size):
         if size and layer.outline.k % size:
             return f"a group size that does not divide K, got {size} and {layer.outline.k}"
     return None
+
+
+def _misreading_of_stacks(model: SavedModel) -> str | None:
+    """Transformers dequantises experts as it stacks them, all by the settings of one group."""
+    is_fp8 = all(layer.scheme.has_fp8_weights for layer in model.experts or model.layers)
+    if is_fp8 or not model.stacks_experts:
+        return None
+    schemes = {layer.outline.scheme for layer in model.experts}
+    if NVFP4 in schemes:
+        return "skip the global scales of nvfp4 experts"
+    if len(schemes) > 1:
+        return "give all experts one scheme"
+    return "take float experts for packed ones" if model.has_float_experts else None
 
 
 def _targets_attention(group: Any) -> bool:
