@@ -9,20 +9,26 @@ from needlefish._lowering._rewrite import rewrite
 def lower(program: ExportedProgram) -> ExportedProgram:
     """Returns a program for the CPU, in which each linear layer is one operator on a packed weight.
 
-    A layer takes in the quantisers of `torch.ops.quantized_decomposed` round it, and a ReLU after
-    it. One that does not match is left alone; `not_lowered` says why. `program` is not changed.
+    A layer takes in the quantisers of `torch.ops.quantized_decomposed` or torchao round it, and a
+    ReLU after it. One that does not match is left alone; `not_lowered` says why. `program` is not
+    changed, and may be in ExecuTorch's Edge dialect.
 
     A layer is an `aten.linear`, `addmm`, `mm` or `matmul` with a constant weight, before or after
     `run_decompositions()`. Dynamic shapes stay dynamic, and unused constants are dropped.
 
     - A float weight becomes "w16a16", in 16 bits if that loses nothing. An int8 or uint8 weight
-      behind `dequantize_per_tensor`, `_per_channel` or `_per_channel_group` becomes "w4" if its
-      values fit 4 bits and otherwise "w8", with "-zp" if it needs zero points.
-    - x is dynamic int8 behind `choose_qparams_per_token_asymmetric`, `quantize_per_token` and
+      behind a cast, `dequantize_affine`, `dequantize_per_tensor`, `_per_channel` or
+      `_per_channel_group` becomes "w4" if its values fit 4 bits and otherwise "w8", with "-zp" if
+      it needs zero points.
+    - x is dynamic int8 behind torchao's asymmetric `choose_qparams_affine`, `quantize_affine` and
+      `dequantize_affine` of each token, as in 8da4w. Its codes follow the rule of "-azp", which is
+      torchao's for float32 with the default `eps`. A 16-bit x is also quantised in float32.
+      `run_decompositions()` takes torchao's operators apart, so lower such a program first.
+    - x is also dynamic behind `choose_qparams_per_token_asymmetric`, `quantize_per_token` and
       `dequantize_per_token`. It is static int8 behind `quantize_per_tensor` and
       `dequantize_per_tensor`, and a `choose_qparams` before those stays in the graph. The layer
       reads any other int8 codes that reach it through `dequantize_per_tensor` or `_per_token`.
-    - After an int8 x, a `quantize_per_tensor` of y to int8 with constant parameters joins the
+    - After such an x, a `quantize_per_tensor` of y to int8 with constant parameters joins the
       layer, and the next layer reads those codes. If a `dequantize_per_tensor` ends the chain, y is
       floats that are rounded to that grid.
 

@@ -16,7 +16,7 @@ from needlefish._lowering._nodes import (
     source,
 )
 from needlefish._lowering._program import Program
-from needlefish._lowering._weights import WeightSource, find_weight
+from needlefish._lowering._weights import AFFINE, WeightSource, find_weight, is_dequantized
 
 # The names of x, the weight and the bias in each. Only `linear` takes its weight as [N, K].
 PRODUCTS = {
@@ -24,9 +24,11 @@ PRODUCTS = {
     "aten.addmm": ("mat1", "mat2", "self"),
     "aten.mm": ("self", "mat2", ""),
     "aten.matmul": ("self", "other", ""),
+    "aten._int_mm": ("self", "mat2", ""),  # It never matches, and is here to be reported.
 }
 
 _PREFIX = "quantized_decomposed."
+_TOKEN_CHOOSER = f"{_PREFIX}choose_qparams_per_token_asymmetric"
 _VIEWS = ("aten.view", "aten.reshape", "aten._unsafe_view")
 _INT8 = (-128, 127, torch.int8)
 
@@ -46,11 +48,16 @@ class Layer:
     dtype: torch.dtype
     nodes: list[Node]  # In the graph's order, from the first that reads x. The last is replaced.
     int8_x: bool = False
+    rounds_as_scheme: bool = False  # Whether "-azp" makes the codes of x, and not PT2E's rule.
     x_grid: Grid | None = None  # None if each token's range decides it.
     relu: bool = False
     y_grid: Grid | None = None
     returns_codes: bool = False
     views: list[Node] = field(default_factory=list)  # Those of `nodes` that only regroup rows.
+
+    @property
+    def follows_pt2e(self) -> bool:
+        return self.int8_x and not self.rounds_as_scheme
 
 
 def match_layer(program: Program, product: Node) -> Layer:
@@ -75,6 +82,8 @@ def match_layer(program: Program, product: Node) -> Layer:
         _take_input(layer)
     if found.is_quantized and operator_name(layer.x).startswith(f"{_PREFIX}dequantize"):
         _take_input_quantizers(layer)
+    elif found.is_quantized and operator_name(layer.x) == AFFINE:
+        _take_affine_quantizers(layer)
     _take_output(layer, program.named)
     return layer
 
@@ -112,10 +121,45 @@ def _take_input_quantizers(layer: Layer) -> None:
         return
     if kind == "per_tensor":
         _take_input(layer)
-    elif chooser := _chooser_of(grid, source(quantize)):
+    elif chooser := _chooser_of(grid, source(quantize), _TOKEN_CHOOSER):
         _take_input(layer)
         layer.nodes.insert(0, chooser)
         layer.x_grid = None
+
+
+def _take_affine_quantizers(layer: Layer) -> None:
+    """torchao's dynamic int8, which follows the rule of the schemes that end in "-azp"."""
+    dequantize, quantize = layer.x, source(layer.x)
+    if operator_name(quantize) != "torchao.quantize_affine":
+        raise MismatchError(f"the codes of x must come from quantize_affine, got {quantize}")
+    x, given = source(quantize), arguments(quantize)
+    grid = Grid(given["scale"], given["zero_point"])
+    chooser = _chooser_of(grid, x, "torchao.choose_qparams_affine")
+    undone = arguments(dequantize)
+    if chooser is None or Grid(undone["scale"], undone["zero_point"]) != grid:
+        raise MismatchError("the scales and zero points of x must come from choose_qparams_affine")
+    chosen = arguments(chooser)
+    token = [1] * (example(x).dim() - 1) + [example(x).shape[-1]]
+    for each, code_type in (
+        (chosen, "target_dtype"),
+        (given, "output_dtype"),
+        (undone, "input_dtype"),
+    ):
+        if (block := list(each["block_size"])) != token:
+            raise MismatchError(f"x must be quantised by token, {token}, got blocks of {block}")
+        low, high = each["quant_min"], each["quant_max"]
+        if each[code_type] != torch.int8 or low not in (None, -128) or high not in (None, 127):
+            raise MismatchError(
+                f"the codes of x must be all of int8, got {each[code_type]} from {low} to {high}"
+            )
+    if chosen["mapping_type"] != "ASYMMETRIC":
+        raise MismatchError(f"x must be quantised as ASYMMETRIC, got {chosen['mapping_type']}")
+    if (chosen["eps"] or 0) > torch.finfo(torch.float32).eps:
+        raise MismatchError(f"the least scale of x must be 2^-23 at most, got {chosen['eps']}")
+    if example(x).dtype != layer.dtype:
+        raise MismatchError(f"x must have the type of y, {layer.dtype}, got {example(x).dtype}")
+    layer.nodes[:0] = [chooser, quantize, dequantize]
+    layer.x, layer.int8_x, layer.rounds_as_scheme = x, True, True
 
 
 def _take_output(layer: Layer, named: set[str]) -> None:
@@ -135,7 +179,7 @@ def _take_output(layer: Layer, named: set[str]) -> None:
         layer.relu = True
         layer.nodes.append(node)
         node = next_node()
-    if not (node and layer.int8_x and _quantizes_to_int8(node, "per_tensor")):
+    if not (node and layer.follows_pt2e and _quantizes_to_int8(node, "per_tensor")):
         return
     scale, zero_point = grid = _grid_of(node)
     if isinstance(scale, Node) or isinstance(zero_point, Node):
@@ -151,7 +195,7 @@ def _take_output(layer: Layer, named: set[str]) -> None:
         and operator_name(node) == f"{_PREFIX}dequantize_per_tensor"
         and _grid_of(node) == grid
         and example(node).dtype == layer.dtype
-        and not _feeds_product(node)  # That layer would rather read the codes.
+        and not _feeds_quantized_product(node)  # That layer would rather read the codes.
     ):
         layer.returns_codes = False
         layer.nodes.append(node)
@@ -169,13 +213,13 @@ def _quantizes_to_int8(node: Node, kind: str) -> bool:
     return is_int8 and example(source(node)).dtype != torch.float64
 
 
-def _chooser_of(grid: Grid, x: Node) -> Node | None:
-    """The node that finds both from each token of x, by the rule that the operator follows."""
-    if any(node.target is not operator.getitem for node in grid):
+def _chooser_of(grid: Grid, x: Node, name: str) -> Node | None:
+    """The call of the operator `name` that finds both from x."""
+    if any(getattr(node, "target", None) is not operator.getitem for node in grid):
         return None
     chooser: Node = grid.scale.args[0]
     is_match = (
-        operator_name(chooser) == f"{_PREFIX}choose_qparams_per_token_asymmetric"
+        operator_name(chooser) == name
         and (grid.scale.args, grid.zero_point.args) == ((chooser, 0), (chooser, 1))
         and source(chooser) is x
     )
@@ -202,8 +246,13 @@ def _sole_user(node: Node) -> Node | None:
     return None
 
 
-def _feeds_product(node: Node) -> bool:
+def _has_quantized_weight(node: Node) -> bool:
+    names = PRODUCTS.get(operator_name(node))
+    return names is not None and is_dequantized(arguments(node)[names[1]])
+
+
+def _feeds_quantized_product(node: Node) -> bool:
     return any(
-        operator_name(user) in PRODUCTS or (_regroups_rows(user) and _feeds_product(user))
+        _has_quantized_weight(user) or (_regroups_rows(user) and _feeds_quantized_product(user))
         for user in node.users
     )

@@ -6,16 +6,34 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+# The Edge dialect has these operators in place of ATen's. They give the same values.
+_EDGE_NAMES = {
+    "dim_order_ops._clone_dim_order": "aten.clone",
+    "dim_order_ops._to_dim_order_copy": "aten._to_copy",
+    **{f"aten.{name}_copy": f"aten.{name}" for name in ("t", "permute", "transpose", "view")},
+    **{f"aten.{name}_copy": f"aten.{name}" for name in ("squeeze", "unsqueeze", "slice", "select")},
+    "aten.alias_copy": "aten.alias",
+}
+
 
 class MismatchError(Exception):
     """Says why a layer cannot be lowered."""
 
 
+def operator_of(node: object) -> torch._ops.OpOverload | None:
+    """PyTorch's operator, which ExecuTorch's Edge dialect wraps in one of its own."""
+    if not isinstance(node, Node):
+        return None
+    target = node.target
+    operator = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", None)
+    return operator if isinstance(operator, torch._ops.OpOverload) else None
+
+
 def operator_name(node: object) -> str:
     """Such as "aten.linear", for every overload. Empty for all but a call of an operator."""
-    if isinstance(node, Node) and isinstance(node.target, torch._ops.OpOverload):
-        return str(node.target.overloadpacket)
-    return ""
+    operator = operator_of(node)
+    name = "" if operator is None else str(operator.overloadpacket)
+    return _EDGE_NAMES.get(name, name)
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -95,5 +113,6 @@ def _annotated(node: Node, written: bool) -> list[Node]:
 
 
 def _parameters(node: Node) -> list[torch.Argument]:
-    assert isinstance(node.target, torch._ops.OpOverload)
-    return node.target._schema.arguments
+    operator = operator_of(node)
+    assert operator is not None
+    return operator._schema.arguments

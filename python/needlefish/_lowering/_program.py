@@ -19,6 +19,7 @@ from needlefish._lowering._nodes import (
     arguments,
     example,
     operator_name,
+    source,
     written_by,
 )
 
@@ -31,6 +32,7 @@ _FOLDED = (
     "aten.lift_fresh_copy",
 )
 _TYPE_CHECK = "aten._assert_tensor_metadata"  # Export puts one before each cast.
+_INNER_TENSOR = "export.access_subclass_inner_tensor"  # Such as the codes of torchao's weights.
 
 
 class Program:
@@ -72,8 +74,18 @@ class Program:
         """The value of an argument that is the same on every call."""
         if not isinstance(node, Node):
             return node
+        value = self._evaluate(node, role)
+        if isinstance(value, Tensor):
+            if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+                raise MismatchError(f"{role} must be a plain tensor, got {type(value).__name__}")
+            return value.detach()
+        return value
+
+    def _evaluate(self, node: Node, role: str) -> Any:
         self.require_unchanged(node, role)
         name = operator_name(node)
+        if name == _INNER_TENSOR:
+            return getattr(self._evaluate(source(node), role), str(node.args[1]))
         if name in _FOLDED or name.startswith("quantized_decomposed."):
             operands = torch.fx.map_arg((node.args, node.kwargs), lambda n: self.constant(n, role))
             assert callable(node.target)
@@ -82,10 +94,7 @@ class Program:
         if spec is None or spec.kind not in _STORED_KINDS:
             cause = "an input" if spec else f"made by {name or node.target}"
             raise MismatchError(f"{role} must be constant, but {node.name} is {cause}")
-        tensor = self._tensors[spec.target]
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            raise MismatchError(f"{role} must be a plain tensor, got {type(tensor).__name__}")
-        return tensor.detach()
+        return self._tensors[spec.target]
 
     def add_constant(self, tensor: Tensor) -> Node:
         """Not as a buffer, which casting the module would round."""
@@ -110,6 +119,8 @@ class Program:
 
     def add_call(self, operator: Any, operands: tuple[Any, ...], like: Node) -> Node:
         """Just before `like`, whose place in the source it takes."""
+        if self._original.dialect == "EDGE":
+            operator = _edge_operator(operator)
         with self.graph.inserting_before(like):
             node = self.graph.call_function(operator, operands)
         node.meta = {key: value for key, value in like.meta.items() if key != "tensor_meta"}
@@ -172,3 +183,12 @@ class Program:
     def _fake_mode(self) -> Any:
         values = (node.meta.get("val") for node in self._original.graph.nodes)
         return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+
+
+def _edge_operator(operator: Any) -> Any:
+    """Only ExecuTorch makes programs in its dialect, so it is installed."""
+    from executorch.exir.dialects._ops import ops
+
+    if operator is torch.ops.aten.view.default:
+        return ops.edge.aten.view_copy.default
+    return getattr(ops.edge.needlefish, operator.overloadpacket.__name__).default

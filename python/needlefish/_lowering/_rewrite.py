@@ -54,7 +54,7 @@ class _Rewriter:
         bias = self._bias(layer)
         packed, layout, n = self._weight(layer)
         shared = (layer.x, packed, layout, n, bias, "relu" if layer.relu else None)
-        if layer.int8_x:
+        if layer.follows_pt2e:
             y_grid = layer.y_grid or (None, 0)
             options = (layer.dtype, *self._x_grid(layer), *y_grid, layer.returns_codes)
             y = program.add_call(operators.edge_linear, (*shared, *options), last)

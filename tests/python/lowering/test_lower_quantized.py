@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torchao import quantization as ao
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.testing.pt2e._xnnpack_quantizer import (
     XNNPACKQuantizer,
@@ -261,3 +262,59 @@ def test_the_operator_checks_its_arguments_and_has_no_gradient():
             edge_linear(*arguments(**changes), True)
     with pytest.raises(NotImplementedError, match="has no gradient"):
         edge_linear(*arguments(x.requires_grad_()), False).sum().backward()
+
+
+def with_torchao(config, dtype=torch.float32):
+    model = nn.Sequential(nn.Linear(64, 37)).to(dtype)
+    ao.quantize_(model, config)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("config", "scheme"),
+    [
+        (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)), "w4a8-g32-azp"),
+        (ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0)), "w8a8-azp"),
+        (
+            ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(16), ao.MappingType.ASYMMETRIC),
+            "w4a16-g16-zp",
+        ),
+    ],
+)
+def test_torchaos_affine_layers_become_one_operator(config, scheme):
+    model, x = with_torchao(config), torch.randn(500, 3, 64) + torch.randn(500, 3, 1)
+    x[0], x[1], x[2] = 0, x[1].abs(), x[2].round()
+    program = lower(model, x)
+    assert (operators(program), schemes(program)) == (["needlefish.linear"], [scheme])
+    assert list(program.state_dict) == ["0.bias"]
+    # One wrong code of x would move y by about 1e-3.
+    torch.testing.assert_close(program.module()(x), model(x), rtol=0, atol=1e-5)
+
+
+def test_int8_weights_behind_a_cast_stay_int8():
+    model, x = with_torchao(ao.Int8WeightOnlyConfig()), torch.randn(5, 64)
+    program = lower(model, x)
+    assert schemes(program) == ["w8a16"]
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def affine(x, mapping="ASYMMETRIC", width=64, low=-128, eps=None):
+    ops = torch.ops.torchao
+    block, codes = (1, width), (torch.int8, low, 127)
+    grid = ops.choose_qparams_affine(x, mapping, block, *codes, eps)
+    return ops.dequantize_affine(ops.quantize_affine(x, block, *grid, *codes), block, *grid, *codes)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"mapping": "SYMMETRIC"}, "as ASYMMETRIC, got SYMMETRIC"),
+        ({"width": 32}, "by token, [1, 64], got blocks of [1, 32]"),
+        ({"low": -127}, "all of int8, got torch.int8 from -127 to 127"),
+        ({"eps": 0.5}, "2^-23 at most, got 0.5"),
+    ],
+)
+def test_other_affine_quantisers_of_x_are_reported(options, reason):
+    model = random_layer(8, 64, 4, (8,), before=partial(affine, **options))
+    (given,) = nf.not_lowered(export(model, torch.randn(5, 64))).values()
+    assert reason in given
