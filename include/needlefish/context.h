@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory_resource>
 #include <string_view>
 
 namespace needlefish {
@@ -35,6 +36,8 @@ struct Context {
   ScratchAllocator allocate_scratch;
   // Makes the bits of a row of y depend on no other row of x, nor on their number.
   bool batch_invariant = false;
+  // CPU only: where `linear` gets all its working memory. Several threads may ask at once.
+  std::pmr::memory_resource* memory = std::pmr::new_delete_resource();
 };
 
 }  // namespace needlefish

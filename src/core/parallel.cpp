@@ -16,7 +16,7 @@ void run_parallel(const ParallelFor& parallel_for, std::int64_t count, const Ran
   std::mutex mutex;
   std::exception_ptr failure;
   std::int64_t failure_begin = count;
-  parallel_for(count, [&](std::int64_t begin, std::int64_t end) {
+  const auto guarded = [&](std::int64_t begin, std::int64_t end) {
     try {
       if (begin < end) task(begin, end);
     } catch (...) {
@@ -26,7 +26,8 @@ void run_parallel(const ParallelFor& parallel_for, std::int64_t count, const Ran
         failure_begin = begin;
       }
     }
-  });
+  };
+  parallel_for(count, std::cref(guarded));
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const Refusal& refusal) {

@@ -1,16 +1,14 @@
 // The product of bfloat16 x and either bfloat16 weights or codes of up to 4 bits, on processors
 // that multiply pairs of bfloat16.
 //
-// Their instruction, vdpbf16ps, is no less exact than float32, but flushes subnormals to zero. A
-// row that it might harm takes the float product: with 4-bit weights, one that has a nonzero
-// magnitude below 2^-117.
+// Their instructions, vdpbf16ps and AMX's tdpbf16ps, are no less exact than float32, but flush
+// subnormals to zero. A row that they might harm takes the float product: with 4-bit weights, one
+// that has a nonzero magnitude below 2^-117.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <memory>
 #include <utility>
-#include <vector>
 
 #include "core/column_plan.h"
 #include "core/float_bits.h"
@@ -57,14 +55,14 @@ double least_safe_input(const PackedView& weight) {
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
   Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel,
-                  const ExpansionKernels& expansion)
-      : TiledProduct(call, tile_kernel, expansion, call.weight.layout.slots), x_(call.x) {}
+                  const ExpansionKernels& expansion, std::int64_t run_count, const Context& context)
+      : TiledProduct(call, tile_kernel, expansion, run_count, context.memory), x_(call.x) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> /*token_scales*/) override {
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
-    std::vector<Bits> padded(1 + sections.positions);
+    const Buffer<Bits> padded(1 + sections.positions, 0, memory);
     Bits* const values = padded.data() - kNoColumn;
-    std::vector<Bits> ordered(sections.positions);
+    const Buffer<Bits> ordered(sections.positions, memory);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
       load_row(x_, pass_first + row, values);
       if (tables.source_column.empty()) {
@@ -75,7 +73,7 @@ class Bfloat16Product final : public TiledProduct<Bits> {
       }
       if (takes_nibbles(weight.layout.info.scheme.weight)) {
         // Their kernel pairs each position with the next but one.
-        for (std::size_t i = 0; i < ordered.size(); i += 4)
+        for (std::int64_t i = 0; i < sections.positions; i += 4)
           std::swap(ordered[i + 1], ordered[i + 2]);
       }
       store_inputs(ordered.data(), tile_of(rows, row), row);
@@ -93,15 +91,20 @@ class Bfloat16Product final : public TiledProduct<Bits> {
 
 }  // namespace
 
-AlikeRows find_alike_rows(const Gemm& call, std::int64_t first) {
+AlikeRows find_alike_rows(const Gemm& call, std::int64_t first, const InstructionSet& set,
+                          const Context& context) {
   const MatrixView& x = call.x;
   const WeightInfo& info = call.weight.layout.info;
-  if (x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
+  // A matrix unit sums in another order than the float product, so a batch must not decide.
+  const bool has_kernels =
+      set.bfloat16 != nullptr ||
+      (set.matrices != nullptr && (context.batch_invariant || x.rows >= set.matrices->least_rows));
+  if (!has_kernels || x.type != FloatType::kBFloat16 || quantizes_activations(info.scheme) ||
       !(has_bfloat16_nibbles(info.scheme) || has_bfloat16_codes(info))) {
     return {{first, x.rows - first}, false};
   }
   const double least_safe = least_safe_input(call.weight);
-  std::vector<Bits> values(x.columns);
+  const Buffer<Bits> values(x.columns, context.memory);
   const auto suits = [&](std::int64_t row) {
     load_row(x, row, values.data());
     return std::isfinite(least_safe) && least_bfloat16(values.data(), x.columns) >= least_safe;
@@ -112,10 +115,16 @@ AlikeRows find_alike_rows(const Gemm& call, std::int64_t first) {
   return {{first, end - first}, suited};
 }
 
-std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set) {
-  const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
-  return std::make_unique<Bfloat16Product>(
-      call, has_nibbles ? set.bfloat16->nibbles : set.bfloat16->bfloat16, set.floats->expansion);
+Owned<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set,
+                                     const Context& context) {
+  const PackedLayout& layout = call.weight.layout;
+  const Bfloat16Kernels& kernels = set.matrices != nullptr ? set.matrices->bfloat16 : *set.bfloat16;
+  // A matrix unit cuts a long run into blocks of its own, which are larger than slots.
+  const std::int64_t runs = set.matrices != nullptr && layout.info.groups == 1 ? 1 : layout.slots;
+  return make_owned<Bfloat16Product>(
+      context.memory, call,
+      takes_nibbles(layout.info.scheme.weight) ? kernels.nibbles : kernels.bfloat16,
+      set.floats->expansion, runs, context);
 }
 
 }  // namespace needlefish::cpu

@@ -3,10 +3,8 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <memory>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "core/column_plan.h"
 #include "core/float_bits.h"
@@ -66,17 +64,18 @@ float widen(const Token& token, const Scheme& scheme, float* values) {
 
 class FloatProduct final : public Product {
  public:
-  FloatProduct(const Gemm& call, const FloatKernels& kernels, bool batch_invariant)
+  FloatProduct(const Gemm& call, const FloatKernels& kernels, const Context& context)
       : call_(call),
         kernels_(kernels),
-        rows_for_codes_(batch_invariant ? 0 : kernels.most_rows_for_codes),
+        memory_(context.memory),
+        rows_for_codes_(context.batch_invariant ? 0 : kernels.most_rows_for_codes),
         decoder_(decoder_for(call.weight.layout.info, kernels)),
         expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),
         pass_rows_(std::min(call.x.rows, blocking().pass)),
-        inputs_(std::make_unique_for_overwrite<float[]>(blocks_ * pass_rows_ * kBlockPositions)) {}
+        inputs_(blocks_ * pass_rows_ * kBlockPositions, memory_) {}
 
   [[nodiscard]] RowBlocking blocking() const override {
     const std::int64_t row_bytes = blocks_ * kBlockPositions * std::int64_t{sizeof(float)};
@@ -91,11 +90,12 @@ class FloatProduct final : public Product {
   void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
     const MatrixView& x = call_.x;
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
-    std::vector<float> padded(1 + sections_.positions);
+    const Buffer<float> padded(1 + sections_.positions, 0, memory_);
     float* const values = padded.data() - kNoColumn;
     const Scheme& scheme = call_.weight.layout.info.scheme;
     std::optional<TokenReader> tokens;
-    if (quantizes_activations(scheme)) tokens.emplace(x, call_.weight, call_.options.prologue);
+    if (quantizes_activations(scheme))
+      tokens.emplace(x, call_.weight, memory_, call_.options.prologue);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
       if (tokens) {
         token_scales[row] = widen(tokens->read(pass_first + row), scheme, values);
@@ -163,7 +163,7 @@ class FloatProduct final : public Product {
     if (!has_fractional_steps(info.scheme)) return false;
     const std::byte* const stored =
         &call_.weight.bytes[panel * sections_.panel_size + sections_.scales];
-    std::vector<float> scales(info.groups * kPanelChannels);
+    const Buffer<float> scales(info.groups * kPanelChannels, memory_);
     load_scales(stored, info.scale_type, 0, scales);
     int tiny = 0;  // With no early exit the loop vectorises.
     for (const float scale : scales)
@@ -198,6 +198,7 @@ class FloatProduct final : public Product {
 
   const Gemm& call_;
   const FloatKernels& kernels_;
+  std::pmr::memory_resource* memory_;
   // Up to this many rows decode in registers, where the order of sums depends on their number.
   std::int64_t rows_for_codes_;
   const DecoderKernels& decoder_;
@@ -206,14 +207,14 @@ class FloatProduct final : public Product {
   ColumnTables tables_;
   std::int64_t blocks_;
   std::int64_t pass_rows_;
-  std::unique_ptr<float[]> inputs_;
+  Buffer<float> inputs_;
 };
 
 }  // namespace
 
-std::unique_ptr<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
-                                            bool batch_invariant) {
-  return std::make_unique<FloatProduct>(call, kernels, batch_invariant);
+Owned<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
+                                  const Context& context) {
+  return make_owned<FloatProduct>(context.memory, call, kernels, context);
 }
 
 }  // namespace needlefish::cpu

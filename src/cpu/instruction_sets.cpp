@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__)
@@ -28,11 +30,30 @@ bool has_avx_vnni() {
          (features & bit_AVXVNNI) != 0;
 }
 
+// Linux lets a process use AMX only after it has asked. Other systems are not tried.
+bool may_use_amx() {
+#ifdef __linux__
+  constexpr unsigned kBfloat16TilesAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned features = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kBfloat16TilesAndInt8) == kBfloat16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 void add_extensions(std::vector<InstructionSet>& sets) {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       sets.push_back({"avx512-vnni", &kAvx512Floats, &kAvx512VnniIntegers});
+      if (may_use_amx()) {
+        sets.push_back({"amx", &kAvx512Floats, &kAvx512VnniIntegers, nullptr, &kAmxMatrices});
+      }
       if (__builtin_cpu_supports("avx512bf16")) {
         // Only on AMD's processors is it known to outrun two multiply-adds.
         sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),

@@ -62,8 +62,9 @@ struct RunPanel {
 
 // Rows of x in tiles, of which only the last may have fewer than the kernel's tile_rows.
 struct TiledBand {
-  const std::byte* inputs;  // [tiles][positions / 8][rows of the tile][8] elements.
+  const std::byte* inputs;  // [tiles][steps][rows of the tile][step_positions] elements.
   std::int64_t rows;
+  std::int64_t step_positions;  // It divides a run.
   // For integers, [tiles][runs][rows of the tile]: the sum of zero point - code. If the weights
   // store no zero points, it comes multiplied by theirs, less code_offset.
   const std::int32_t* run_terms = nullptr;
@@ -75,6 +76,10 @@ struct TileKernel {
   void (*multiply)(const RunPanel& weights, const TiledBand& band, float* sums);
   std::int64_t tile_rows;
   std::int64_t row_panels;
+  std::int64_t most_step_positions = kWordPositions;
+  // The size of a band of x. With a panel beside it, this one fits a second-level cache of 512 KiB.
+  std::int64_t band_bytes = 384 * 1024;
+  std::int64_t most_band_rows = 240;
 };
 
 struct IntegerWidthKernels {
@@ -94,6 +99,15 @@ struct Bfloat16Kernels {
   TileKernel bfloat16;
 };
 
+// The kernels of a matrix unit. They may read a whole step of a whole tile past the end of x, and
+// their integer products are those of IntegerKernels with no code_offset, bit for bit.
+struct MatrixKernels {
+  TileKernel integer_nibbles;
+  TileKernel integer_bytes;
+  Bfloat16Kernels bfloat16;
+  std::int64_t least_rows;  // With fewer, vectors are faster.
+};
+
 extern const FloatKernels kAvx512Floats;
 extern const FloatKernels kAvx2Floats;
 extern const FloatKernels kPortableFloats;
@@ -108,11 +122,14 @@ extern const IntegerKernels kPortableIntegers;
 
 extern const Bfloat16Kernels kAvx512Bfloat16;
 
+extern const MatrixKernels kAmxMatrices;
+
 struct InstructionSet {
   std::string_view name;
   const FloatKernels* floats;
   const IntegerKernels* integers;
   const Bfloat16Kernels* bfloat16 = nullptr;
+  const MatrixKernels* matrices = nullptr;
 };
 
 // An empty name gives the set in use.

@@ -5,9 +5,7 @@
 //
 // so the inner loop multiplies codes as they are stored. The terms may wrap; their total fits.
 #include <algorithm>
-#include <memory>
 #include <numeric>
-#include <vector>
 
 #include "core/codes.h"
 #include "core/column_plan.h"
@@ -20,17 +18,18 @@ namespace {
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
   IntegerProduct(const Gemm& call, const IntegerWidthKernels& kernels,
-                 const ExpansionKernels& expansion)
-      : TiledProduct(call, kernels.tiles, expansion, count_runs(call.weight.layout)),
+                 const TileKernel& tile_kernel, const ExpansionKernels& expansion,
+                 const Context& context)
+      : TiledProduct(call, tile_kernel, expansion, count_runs(call.weight.layout), context.memory),
         call_(call),
         scheme_(weight.layout.info.scheme),
         kernels_(kernels),
-        zero_points_(pass_rows),
-        run_terms_(std::make_unique_for_overwrite<std::int32_t[]>(pass_rows * runs)) {}
+        zero_points_(pass_rows, memory),
+        run_terms_(pass_rows * runs, memory) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) override {
-    TokenReader reader(call_.x, weight, call_.options.prologue);
-    std::vector<std::int8_t> ordered(sections.positions);
+    TokenReader reader(call_.x, weight, memory, call_.options.prologue);
+    const Buffer<std::int8_t> ordered(sections.positions, memory);
     for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
       const Token token = reader.read(pass_first + row);
       token_scales[row] = token.scales.front();
@@ -44,8 +43,8 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   void multiply(Range rows, Range panels, float* sums) const override {
     Expanded expanded;
     RunPanel weights = run_panel(panels, expanded);
-    const std::vector<std::uint32_t> code_sums = find_code_sums(rows, panels, weights.panel);
-    weights.code_sums = code_sums.empty() ? nullptr : code_sums.data();
+    const Buffer<std::uint32_t> code_sums = find_code_sums(panels, weights.panel);
+    weights.code_sums = code_sums.data();
     TiledBand band = band_of(rows);
     band.run_terms = &run_terms_[rows.first * runs];
     if (scheme_.activation_zero_points) band.zero_points = &zero_points_[rows.first];
@@ -53,12 +52,11 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
  private:
-  [[nodiscard]] std::vector<std::uint32_t> find_code_sums(Range rows, Range panels,
-                                                          const PanelBlock& codes) const {
+  [[nodiscard]] Buffer<std::uint32_t> find_code_sums(Range panels, const PanelBlock& codes) const {
     const bool are_stored = stores_code_sums(weight.layout.info);
     // For one row, the kernel finds them while the codes are in the first-level cache.
-    if (!scheme_.activation_zero_points || (!are_stored && rows.count == 1)) return {};
-    std::vector<std::uint32_t> code_sums(panels.count * runs * kPanelChannels);
+    if (!scheme_.activation_zero_points || (!are_stored && call_.x.rows == 1)) return {};
+    Buffer<std::uint32_t> code_sums(panels.count * runs * kPanelChannels, memory);
     if (!are_stored) {
       kernels_.sum_codes(codes, code_sums.data());
       return code_sums;
@@ -102,16 +100,22 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   const Scheme& scheme_;
   const IntegerWidthKernels& kernels_;
   // Of a pass.
-  std::vector<std::int32_t> zero_points_;
-  std::unique_ptr<std::int32_t[]> run_terms_;
+  Buffer<std::int32_t> zero_points_;
+  Buffer<std::int32_t> run_terms_;
 };
 
 }  // namespace
 
-std::unique_ptr<Product> make_integer_product(const Gemm& call, const InstructionSet& set) {
+Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
+                                    const Context& context) {
   const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
-  return std::make_unique<IntegerProduct>(
-      call, has_nibbles ? set.integers->nibbles : set.integers->bytes, set.floats->expansion);
+  const IntegerWidthKernels& kernels = has_nibbles ? set.integers->nibbles : set.integers->bytes;
+  const TileKernel* tiles = &kernels.tiles;
+  if (set.matrices != nullptr && call.x.rows >= set.matrices->least_rows) {
+    tiles = has_nibbles ? &set.matrices->integer_nibbles : &set.matrices->integer_bytes;
+  }
+  return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, set.floats->expansion,
+                                    context);
 }
 
 }  // namespace needlefish::cpu

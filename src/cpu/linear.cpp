@@ -41,11 +41,11 @@ GemmOptions options_of_expert(const GroupedGemm& call, std::int64_t expert,
 
 void linear(const Gemm& call, const Context& context, std::string_view instruction_set) {
   Gemm own = call;
-  std::vector<std::byte> normalized;
+  Buffer<std::byte> normalized;
   // An x that will be quantised is normalised in the same pass, by TokenReader.
   if (const auto& norm = call.options.prologue.norm;
       norm && !quantizes_activations(call.weight.layout.info.scheme)) {
-    normalized = normalized_copy(call.x, *norm, context.parallel_for);
+    normalized = normalized_copy(call.x, *norm, context);
     own.x = {normalized.data(), call.x.type, call.x.rows, call.x.columns, call.x.columns};
     own.options.prologue.norm.reset();
   }

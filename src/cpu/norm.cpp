@@ -41,13 +41,13 @@ void normalize(std::span<float> row, const RmsNorm& norm, FloatType type) {
   }
 }
 
-std::vector<std::byte> normalized_copy(const MatrixView& x, const RmsNorm& norm,
-                                       const ParallelFor& threads) {
-  std::vector<std::byte> copy(x.rows * x.columns * size_of(x.type));
+Buffer<std::byte> normalized_copy(const MatrixView& x, const RmsNorm& norm,
+                                  const Context& context) {
+  Buffer<std::byte> copy(x.rows * x.columns * size_of(x.type), context.memory);
   const ParallelFor this_thread;
-  run_parallel(x.rows * x.columns < kLeastParallelInputs ? this_thread : threads, x.rows,
-               [&](std::int64_t begin, std::int64_t end) {
-                 std::vector<float> values(x.columns);
+  run_parallel(x.rows * x.columns < kLeastParallelInputs ? this_thread : context.parallel_for,
+               x.rows, [&](std::int64_t begin, std::int64_t end) {
+                 const Buffer<float> values(x.columns, context.memory);
                  for (std::int64_t row = begin; row < end; ++row) {
                    load_row(x, row, values);
                    normalize(values, norm, x.type);

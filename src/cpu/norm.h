@@ -3,8 +3,8 @@
 
 #include <cstddef>
 #include <span>
-#include <vector>
 
+#include "core/buffer.h"
 #include "core/gemm.h"
 
 namespace needlefish::cpu {
@@ -13,7 +13,6 @@ namespace needlefish::cpu {
 void normalize(std::span<float> row, const RmsNorm& norm, FloatType type);
 
 // Returns the contiguous, normalised rows of x, in x's type.
-std::vector<std::byte> normalized_copy(const MatrixView& x, const RmsNorm& norm,
-                                       const ParallelFor& threads);
+Buffer<std::byte> normalized_copy(const MatrixView& x, const RmsNorm& norm, const Context& context);
 
 }  // namespace needlefish::cpu

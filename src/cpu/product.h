@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
 #include <span>
 
+#include "core/buffer.h"
 #include "core/gemm.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/packed_layout.h"
@@ -60,8 +60,8 @@ inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernel
   return multiplies_integers(scheme) ? kernels.to_words : kernels.to_bytes;
 }
 
-std::unique_ptr<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
-                                            bool batch_invariant);
+Owned<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,
+                                  const Context& context);
 
 // Rows of x that all suit the bfloat16 product, or of which none does.
 struct AlikeRows {
@@ -69,11 +69,14 @@ struct AlikeRows {
   bool suit_bfloat16;
 };
 
-// The longest such run of rows that starts at `first`.
-AlikeRows find_alike_rows(const Gemm& call, std::int64_t first);
-std::unique_ptr<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set);
+// The longest such run of rows that starts at `first`. None suits a set with no such product.
+AlikeRows find_alike_rows(const Gemm& call, std::int64_t first, const InstructionSet& set,
+                          const Context& context);
+Owned<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set,
+                                     const Context& context);
 
 // The integer product is for schemes that multiplies_integers() accepts.
-std::unique_ptr<Product> make_integer_product(const Gemm& call, const InstructionSet& set);
+Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
+                                    const Context& context);
 
 }  // namespace needlefish::cpu

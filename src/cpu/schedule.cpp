@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <memory>
+#include <memory_resource>
 #include <vector>
 
 #include "core/integers.h"
@@ -29,24 +29,26 @@ Range parts_of(std::int64_t count, std::int64_t size, std::int64_t begin, std::i
   return {begin * size, std::min(end * size, count) - begin * size};
 }
 
-std::unique_ptr<Product> make_product(const Gemm& call, const InstructionSet& set, bool in_bfloat16,
-                                      bool batch_invariant) {
-  if (multiplies_integers(call.weight.layout.info.scheme)) return make_integer_product(call, set);
-  if (in_bfloat16) return make_bfloat16_product(call, set);
-  return make_float_product(call, *set.floats, batch_invariant);
+Owned<Product> make_product(const Gemm& call, const InstructionSet& set, bool in_bfloat16,
+                            const Context& context) {
+  if (multiplies_integers(call.weight.layout.info.scheme))
+    return make_integer_product(call, set, context);
+  if (in_bfloat16) return make_bfloat16_product(call, set, context);
+  return make_float_product(call, *set.floats, context);
 }
 
 // Some rows of a call, at one of their passes. Threads may work on it at once.
 class Job {
  public:
-  Job(const Gemm& call, Range rows, std::unique_ptr<Product> product)
+  Job(const Gemm& call, Range rows, Owned<Product> product, std::pmr::memory_resource* memory)
       : call_(&call),
+        memory_(memory),
         end_(rows.first + rows.count),
         product_(std::move(product)),
         blocking_(product_->blocking()),
         sections_(call.weight.layout),
         pass_(part_of(rows, blocking_.pass, 0)),
-        token_scales_(pass_.count, 1) {}
+        token_scales_(pass_.count, 1, memory) {}
 
   void go_to_next_pass() {
     pass_.first += pass_.count;
@@ -73,13 +75,15 @@ class Job {
     return pass_.count == 1 ? product_->panels_at_once(1, kMostStreams) : 1;
   }
   void compute_blocks(std::int64_t block, std::int64_t end) const {
-    std::vector<RowSums> sums;  // [panels][rows]
+    Buffer<RowSums> sums;  // [panels][rows]
     while (block < end) {
       const Range rows = rows_of(block / sections_.panels);
       const std::int64_t first_panel = block % sections_.panels;
       const std::int64_t left = std::min(end - block, sections_.panels - first_panel);
       const Range panels{first_panel, product_->panels_at_once(rows.count, left)};
-      sums.assign(panels.count * rows.count, {});
+      const std::int64_t count = panels.count * rows.count;
+      if (std::ssize(sums) < count) sums = {count, memory_};
+      std::fill_n(sums.data(), count, RowSums{});
       product_->multiply(rows, panels, reinterpret_cast<float*>(sums.data()));
       for (std::int64_t i = 0; i < panels.count; ++i) {
         finish_block(*call_, sections_, panels.first + i, pass_.first + rows.first,
@@ -101,12 +105,13 @@ class Job {
   }
 
   const Gemm* call_;
+  std::pmr::memory_resource* memory_;
   std::int64_t end_;  // Of its rows.
-  std::unique_ptr<Product> product_;
+  Owned<Product> product_;
   RowBlocking blocking_;
   Sections sections_;
-  Range pass_;                       // The rows of x that the product holds.
-  std::vector<float> token_scales_;  // [pass rows]
+  Range pass_;                  // The rows of x that the product holds.
+  Buffer<float> token_scales_;  // [pass rows]
 };
 
 using Count = std::int64_t (Job::*)() const;
@@ -155,15 +160,14 @@ void share_blocks(std::span<Job> jobs, const ParallelFor& threads) {
 void run_together(std::span<const Gemm> calls, const InstructionSet& set, const Context& context) {
   const ParallelFor this_thread;
   const ParallelFor& threads = context.parallel_for;
-  std::vector<Job> jobs;
+  std::pmr::vector<Job> jobs(context.memory);
   std::int64_t next_row = 0;  // Of the first call.
   while (!calls.empty() || !jobs.empty()) {
     std::int64_t inputs = total(jobs, &Job::inputs);
     while (!calls.empty() && inputs < kRoundInputs) {
       const Gemm& call = calls.front();
-      const auto [rows, in_bfloat16] = set.bfloat16 == nullptr ? AlikeRows{{0, call.x.rows}, false}
-                                                               : find_alike_rows(call, next_row);
-      jobs.emplace_back(call, rows, make_product(call, set, in_bfloat16, context.batch_invariant));
+      const auto [rows, in_bfloat16] = find_alike_rows(call, next_row, set, context);
+      jobs.emplace_back(call, rows, make_product(call, set, in_bfloat16, context), context.memory);
       inputs += jobs.back().inputs();
       next_row = (rows.first + rows.count) % call.x.rows;
       if (next_row == 0) calls = calls.subspan(1);

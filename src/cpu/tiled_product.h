@@ -2,12 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstring>
-#include <memory>
+#include <numeric>
 
-#include "core/integers.h"
+#include "core/buffer.h"
 #include "cpu/packed_layout.h"
 #include "cpu/product.h"
 
@@ -17,26 +16,26 @@ template <typename Input>
 class TiledProduct : public Product {
  public:
   TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const ExpansionKernels& expansion,
-               std::int64_t run_count)
+               std::int64_t run_count, std::pmr::memory_resource* working_memory)
       : weight(call.weight),
         kernel(tile_kernel),
         sections(weight.layout),
         tables(read_column_tables("linear", weight)),
         runs(run_count),
         pass_rows(std::min(call.x.rows, TiledProduct::blocking().pass)),
+        memory(working_memory),
+        step_(std::gcd(sections.positions / runs, kernel.most_step_positions)),
         expand_(expansion_for(weight.layout.info.scheme, expansion)),
-        inputs_(std::make_unique_for_overwrite<Input[]>(pass_rows * sections.positions)) {}
+        inputs_(pass_rows * sections.positions + kernel.tile_rows * step_, memory) {}
 
   [[nodiscard]] RowBlocking blocking() const final {
-    // With a panel beside them, these fit a second-level cache of 512 KiB.
-    constexpr std::int64_t kBandBytes = 384 * 1024;
-    // With fewer, fetching the weights again for each band costs more than missing that cache.
+    // With fewer, fetching the weights again for each band costs more than missing the cache.
     constexpr std::int64_t kLeastRows = 48;
-    constexpr std::int64_t kMostRows = 240;
     const std::int64_t row_bytes = sections.positions * std::int64_t{sizeof(Input)};
     const std::int64_t tile = kernel.tile_rows;
-    const std::int64_t band =
-        std::clamp(kBandBytes / row_bytes, kLeastRows, kMostRows) / tile * tile;
+    const std::int64_t band = std::clamp(kernel.band_bytes / row_bytes,
+                                         std::max(kLeastRows, 2 * tile), kernel.most_band_rows) /
+                              tile * tile;
     return {tile, tile, band, rows_in_pass(band, row_bytes)};
   }
 
@@ -45,9 +44,7 @@ class TiledProduct : public Product {
   }
 
  protected:
-  // Aligned, because a vector that straddles two lines costs two loads.
-  struct alignas(kCacheLine) Line : std::array<std::byte, kCacheLine> {};
-  using Expanded = std::unique_ptr<Line[]>;
+  using Expanded = Buffer<std::byte>;
 
   // The tile that holds `row`, among rows that are prepared together.
   [[nodiscard]] Range tile_of(Range rows, std::int64_t row) const {
@@ -57,11 +54,14 @@ class TiledProduct : public Product {
   // `ordered` has an element for each position.
   void store_inputs(const Input* ordered, Range tile, std::int64_t row) {
     const std::int64_t positions = sections.positions;
-    Input* const first = &inputs_[tile.first * positions + (row - tile.first) * kWordPositions];
-    for (std::int64_t position = 0; position < positions; position += kWordPositions) {
-      std::memcpy(first + position * tile.count, ordered + position,
-                  kWordPositions * sizeof(Input));
-    }
+    Input* const first = &inputs_[tile.first * positions + (row - tile.first) * step_];
+    const auto copy_steps = [&](auto step) {
+      for (std::int64_t position = 0; position < positions; position += step) {
+        std::memcpy(first + position * tile.count, ordered + position, step * sizeof(Input));
+      }
+    };
+    if (step_ != kWordPositions) return copy_steps(step_);
+    copy_steps(std::integral_constant<std::int64_t, kWordPositions>());  // It compiles to moves.
   }
 
   // `expanded` comes to hold the codes of a 2:4 weight, and must outlive the result.
@@ -71,11 +71,9 @@ class TiledProduct : public Product {
     const std::int64_t stride = panels.first + 1 < sections.panels ? sections.panel_size : 0;
     const std::byte* const next_panel = block.codes + stride;
     if (expand_ != nullptr) {
-      expanded = std::make_unique_for_overwrite<Line[]>(
-          divide_up(sections.positions * sections.dense_position_size, kCacheLine));
-      auto* const dense = reinterpret_cast<std::byte*>(expanded.get());
-      expand_(block, dense);
-      block.codes = dense;
+      expanded = {sections.positions * sections.dense_position_size, memory};
+      expand_(block, expanded.data());
+      block.codes = expanded.data();
     }
     return {.panel = block,
             .panels = {panels.count, stride},
@@ -85,7 +83,7 @@ class TiledProduct : public Product {
 
   [[nodiscard]] TiledBand band_of(Range rows) const {
     return {reinterpret_cast<const std::byte*>(&inputs_[rows.first * sections.positions]),
-            rows.count};
+            rows.count, step_};
   }
 
   const PackedView& weight;
@@ -94,10 +92,12 @@ class TiledProduct : public Product {
   const ColumnTables tables;
   const std::int64_t runs;
   const std::int64_t pass_rows;
+  std::pmr::memory_resource* const memory;
 
  private:
+  std::int64_t step_;
   Expand expand_;
-  std::unique_ptr<Input[]> inputs_;
+  Buffer<Input> inputs_;
 };
 
 }  // namespace needlefish::cpu

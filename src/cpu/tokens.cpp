@@ -65,7 +65,8 @@ void encode(std::span<const float> values, TokenCode code, float inverse, std::i
   });
 }
 
-TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue)
+TokenReader::TokenReader(const MatrixView& x, const PackedView& weight,
+                         std::pmr::memory_resource* memory, const Prologue& prologue)
     : x_(x),
       given_(prologue.quantized_x),
       norm_(prologue.norm),
@@ -76,10 +77,10 @@ TokenReader::TokenReader(const MatrixView& x, const PackedView& weight, const Pr
       groups_(activation_groups(weight.layout.info)),
       group_size_(groups_ == 1 ? x.columns : weight.layout.info.scheme.activation_group_size),
       static_scale_(read_static_scale(weight)) {
-  scales_.resize(groups_);
+  scales_ = {groups_, memory};
   if (prologue.has_codes()) return;
-  values_.resize(x.columns);
-  codes_.resize(x.columns);
+  values_ = {x.columns, memory};
+  codes_ = {x.columns, memory};
 }
 
 Token TokenReader::read(std::int64_t row) {
@@ -134,7 +135,7 @@ void quantize_activations(const MatrixView& x, const PackedView& weight,
   const ParallelFor this_thread;
   run_parallel(x.rows * x.columns < kLeastParallelInputs ? this_thread : context.parallel_for,
                x.rows, [&](std::int64_t begin, std::int64_t end) {
-                 TokenReader reader(x, weight);
+                 TokenReader reader(x, weight, context.memory);
                  for (std::int64_t row = begin; row < end; ++row) {
                    const Token token = reader.read(row);
                    std::ranges::copy(token.codes, out.codes + row * token.codes.size());

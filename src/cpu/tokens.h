@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
+#include "core/buffer.h"
 #include "core/gemm.h"
 #include "layout/token_scale.h"
 
@@ -37,7 +37,8 @@ struct Token {
 class TokenReader {
  public:
   // Reads the prologue's codes if it has any, and otherwise quantises x, after any norm.
-  TokenReader(const MatrixView& x, const PackedView& weight, const Prologue& prologue = {});
+  TokenReader(const MatrixView& x, const PackedView& weight, std::pmr::memory_resource* memory,
+              const Prologue& prologue = {});
 
   // The result lasts until the next call.
   Token read(std::int64_t row);
@@ -57,9 +58,9 @@ class TokenReader {
   std::int64_t groups_;
   std::int64_t group_size_;
   std::optional<layout::TokenScale> static_scale_;
-  std::vector<float> values_;
-  std::vector<std::uint8_t> codes_;
-  std::vector<float> scales_;
+  Buffer<float> values_;
+  Buffer<std::uint8_t> codes_;
+  Buffer<float> scales_;
 };
 
 }  // namespace needlefish::cpu

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <iterator>
-#include <memory>
-#include <vector>
 
 #include "api/checks.h"
 #include "api/run.h"
+#include "core/buffer.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
@@ -45,8 +44,7 @@ void check(const LinearCall& call, const Context& context) {
           "linear: x and y must have data, got a null pointer");
 }
 
-void for_rows(std::int64_t rows, std::int64_t columns, const Context& context,
-              const RangeTask& task) {
+void for_rows(std::int64_t rows, std::int64_t columns, const Context& context, const auto& task) {
   const ParallelFor this_thread;
   run_parallel(rows * columns < cpu::kLeastParallelInputs ? this_thread : context.parallel_for,
                rows, task);
@@ -61,11 +59,13 @@ Scale scale_of_row(const GivenScales& given, std::int64_t row) {
 class QuantizedRows {
  public:
   QuantizedRows(const LinearCall& call, const Context& context)
-      : call_(call), scales_(call.x.rows), zero_points_(call.x.rows) {
+      : call_(call),
+        scales_(call.x.rows, context.memory),
+        zero_points_(call.x.rows, context.memory) {
     const std::int64_t columns = call.x_codes == nullptr ? call.x.columns : 0;  // To quantise.
-    codes_ = std::make_unique_for_overwrite<std::uint8_t[]>(call.x.rows * columns);
+    codes_ = {call.x.rows * columns, context.memory};
     for_rows(call.x.rows, columns, context, [&](std::int64_t begin, std::int64_t end) {
-      std::vector<float> values(columns);
+      const Buffer<float> values(columns, context.memory);
       for (std::int64_t row = begin; row < end; ++row) {
         const Scale scale = quantize(row, values);
         scales_[row] = static_cast<float>(scale.scale);
@@ -76,7 +76,7 @@ class QuantizedRows {
 
   [[nodiscard]] ActivationView view() const {
     const auto* const given = reinterpret_cast<const std::uint8_t*>(call_.x_codes);
-    return {given != nullptr ? given : codes_.get(), scales_.data(), zero_points_.data()};
+    return {given != nullptr ? given : codes_.data(), scales_.data(), zero_points_.data()};
   }
 
  private:
@@ -85,22 +85,22 @@ class QuantizedRows {
     const Scale given = call_.x_scales ? scale_of_row(*call_.x_scales, row) : Scale{};
     if (call_.x_codes != nullptr) return given;
     load_row(call_.x, row, values);
-    const std::span codes(&codes_[row * values.size()], values.size());
+    const auto codes = std::span(codes_).subspan(row * values.size(), values.size());
     return call_.x_scales ? quantize_per_tensor(values, given, codes)
                           : quantize_per_token(values, call_.x.type, codes);
   }
 
   const LinearCall& call_;
-  std::unique_ptr<std::uint8_t[]> codes_;
-  std::vector<float> scales_;
-  std::vector<std::int32_t> zero_points_;
+  Buffer<std::uint8_t> codes_;
+  Buffer<float> scales_;
+  Buffer<std::int32_t> zero_points_;
 };
 
 // Writes the values of the product's int8 `codes`, which have `columns` in a row, to y.
 void dequantize_y(const LinearCall& call, const std::int8_t* codes, std::int64_t columns,
                   OutputScale output, const Context& context) {
   for_rows(call.x.rows, columns, context, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> values(columns);
+    const Buffer<float> values(columns, context.memory);
     for (std::int64_t row = begin; row < end; ++row) {
       std::ranges::transform(std::span(codes + row * columns, columns), values.begin(),
                              [output](std::int8_t code) {
@@ -124,10 +124,10 @@ void linear(const LinearCall& call, const Context& context) {
   if (!output || call.returns_codes) return run(gemm, context);
 
   const std::int64_t columns = output_columns(call.weight.layout, gemm.options);
-  const auto codes = std::make_unique_for_overwrite<std::int8_t[]>(call.x.rows * columns);
-  gemm.y = codes.get();
+  const Buffer<std::int8_t> codes(call.x.rows * columns, context.memory);
+  gemm.y = codes.data();
   run(gemm, context);
-  dequantize_y(call, codes.get(), columns, *output, context);
+  dequantize_y(call, codes.data(), columns, *output, context);
 }
 
 }  // namespace needlefish::edge

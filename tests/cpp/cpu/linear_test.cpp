@@ -109,11 +109,11 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
 // Some sets only add integer instructions, and share their float kernels with a later one.
 std::vector<std::string_view> float_sets() {
   std::vector<std::string_view> sets;
-  std::set<std::pair<const void*, const void*>> seen;
+  std::set<std::tuple<const void*, const void*, const void*>> seen;
   const std::vector<std::string_view> all = cpu::instruction_sets();
   for (const std::string_view name : std::vector(all.rbegin(), all.rend())) {
     const cpu::InstructionSet& set = cpu::find_instruction_set(name);
-    if (seen.emplace(set.floats, set.bfloat16).second) sets.push_back(name);
+    if (seen.emplace(set.floats, set.bfloat16, set.matrices).second) sets.push_back(name);
   }
   return sets;
 }
