@@ -4,6 +4,7 @@ JOBS ?= $(shell nproc)
 VENV ?= .venv
 BUILD ?= build
 VLLM_VENV ?= .venv-vllm
+EXECUTORCH_VENV ?= .venv-executorch
 NEWEST_VENV ?= .venv-newest
 CONSTRAINTS := constraints.txt
 
@@ -22,7 +23,8 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 .PHONY: demo test test-cpp test-python test-upstream test-sanitized test-arm test-old-x86 \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
 	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz test-oldest-transformers \
-	test-newest sweep-models written-checkpoints tune
+	test-newest sweep-models written-checkpoints tune test-executorch test-executorch-here \
+	lint-executorch
 
 demo: build
 	$(BIN)/needlefish bench
@@ -84,6 +86,30 @@ test-vllm:
 test-vllm-here: build
 	$(INSTALL) pytest vllm
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest tests/vllm
+
+# So does ExecuTorch, in about 6 GB. Its tests also build and run applications in C++.
+test-executorch:
+	$(MAKE) test-executorch-here VENV=$(EXECUTORCH_VENV) BUILD=$(BUILD)/executorch \
+		CONSTRAINTS=tests/executorch/constraints.txt
+
+test-executorch-here: $(VENV)/.torch
+	$(INSTALL) executorch pytest
+	$(INSTALL) --no-build-isolation --editable '.[executorch]' --config-settings build-dir=$(BUILD) \
+		--config-settings cmake.define.NEEDLEFISH_BUILD_EXECUTORCH=ON \
+		--config-settings cmake.define.NEEDLEFISH_BUILD_CUDA=OFF
+	$(BIN)/cmake --install $(BUILD) --component library --prefix $(abspath $(BUILD))/prefix
+	$(BIN)/cmake -S tests/executorch -B $(BUILD)/applications -G Ninja \
+		-DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/prefix \
+		-Dexecutorch_ROOT="$$($(BIN)/python -c 'import executorch; print(*executorch.__path__)')"
+	nice $(BIN)/cmake --build $(BUILD)/applications
+	NEEDLEFISH_APPLICATIONS=$(BUILD)/applications OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest -p no:cacheprovider tests/executorch tests/python/test_docs.py -k executorch
+	$(if $(UPSTREAM),UPSTREAM_DELEGATE=cpu OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest -p no:cacheprovider $(UPSTREAM)/test_edge_linear.py)
+
+# Only that build has the delegate.
+lint-executorch: test-executorch $(VENV)/.linters
+	nice $(BIN)/clang-tidy --quiet -p $(BUILD)/executorch --warnings-as-errors='*' src/executorch/*.cpp
 
 test-wheel: wheel
 	tests/install.sh borrow $(BUILD)/dist/*.whl $(BIN)/python

@@ -1,5 +1,8 @@
 target_sources(needlefish PRIVATE
+  block_pool.cpp
+  interpreter.cpp
   linear.cpp
+  program.cpp
   tokens.cpp
 )
 # PyTorch rounds the product before it adds a zero point.

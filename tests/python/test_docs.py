@@ -37,6 +37,8 @@ def run_examples(page):
     "page", [page for page in PAGES if examples(page) and page != EXPORT], ids=lambda p: p.name
 )
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    if page.stem == "executorch":  # It has an environment of its own, in `make test-executorch`.
+        pytest.importorskip("executorch")
     for model in re.findall(r'"(HuggingFaceTB/[\w.-]+)"', "".join(examples(page))):
         try:
             huggingface_hub.hf_hub_download(model, "config.json")

@@ -32,6 +32,7 @@ INCLUDES = {
     "cuda": CUDA_PARTS,
     "api": {*BASE, "cpu", "cuda"},
     "edge": {*BASE, "cpu", "api"},
+    "executorch": {*BASE, "edge"},
     # A build without CUDA leaves out torch/cuda, so the rest of the binding must not need cuda.
     "torch": {*BASE, "formats", "edge", "cpu", "api"},
     "torch/cuda": {*CUDA_PARTS, "cuda", "api", "torch"},
@@ -62,12 +63,13 @@ IMPORTS = {
     "_loading": {*CHECKPOINTS, *MODELS},
     "_saving": {*CHECKPOINTS, *MODELS, "_fusion", "_loading"},
     "_lowering": {"_core"},
+    "executorch": {"_core", "_transformers", "_lowering"},
     "_vllm": CHECKPOINTS,
     "_bench": {"_core"},
     "_pickled": set(),
     "compat": MODELS,
     "cli": {*CHECKPOINTS, *MODELS, "_fusion", "_loading", "_saving", "_vllm", "_bench", "__init__"}
-    | {"_decoding"},
+    | {"_decoding", "executorch"},
     "__init__": {"_core", "_models", "_fusion", "_loading", "_saving", "_lowering", "_pickled"}
     | {"_decoding"},
 }

@@ -11,6 +11,7 @@ from needlefish.cli._check import check
 from needlefish.cli._clear_cache import clear_cache
 from needlefish.cli._doctor import doctor
 from needlefish.cli._errors import explain
+from needlefish.cli._export import export
 from needlefish.cli._generate import generate
 from needlefish.cli._quantize import quantize
 from needlefish.cli._warm import warm
@@ -25,7 +26,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, quantize, check, warm, bench, doctor, clear_cache):
+for _command in (generate, quantize, export, check, warm, bench, doctor, clear_cache):
     _app.command()(_command)
 
 

@@ -14,6 +14,7 @@
 #include "needlefish/formats.h"
 #include "needlefish/linear.h"
 #include "needlefish/sparse_formats.h"
+#include "tests/cpp/support/programs.h"
 
 namespace needlefish::testing_support {
 namespace {
@@ -216,8 +217,38 @@ void bit_streams(Source& source) {
   unpack_bits(element, columns, bits, codes);
 }
 
+// The checksum suits the damage, which would otherwise never reach the rest of the parser.
+void delegate_program(Source& source) {
+  const QuantizedWeight weight({Scheme::parse("w8a8-azp"), ScaleType::kFloat32, 4, 4, 1});
+  const PackedLayout layout = plan_layout(weight.info, {}, DeviceFamily::kCpu);
+  std::vector<std::byte> packed(packed_bytes(layout));
+  pack(weight.view(), layout, packed);
+
+  ProgramWriter writer =
+      two_layers(layout, source.one_of({edge::Rule::kScheme, edge::Rule::kPt2e}));
+  for (int changes = source.byte() % 8; changes > 0; --changes) {
+    const int high = source.byte();
+    const std::size_t place = (high * 256 + source.byte()) % writer.body.size();
+    const std::size_t count =
+        std::min<std::size_t>(source.one_of({1, 4}), writer.body.size() - place);
+    std::ranges::copy(source.bytes(static_cast<std::int64_t>(count)), &writer.body[place]);
+  }
+  if (source.one_in(8)) writer.body.resize(source.byte());
+  const edge::Program program = edge::Program::parse(writer.finish());
+  const std::vector<std::span<const std::byte>> constants(program.constants.size(), packed);
+  edge::check_constants(program, constants);
+
+  const std::array<float, 8> x{1, -2, 3};
+  const std::array<std::int32_t, 2> sizes{2, 4};
+  OneInput arguments;
+  arguments.x = {x.data(), source.one_of({edge::ElementType::kFloat32, edge::ElementType::kInt8}),
+                 sizes};
+  edge::interpret(program, constants, arguments, {});
+}
+
 constexpr std::array<void (*)(Source&), kFuzzTargets> kTargets = {
-    scheme_text, layout_text, damaged_bytes, dense_format, marlin_24, bitmask, bit_streams};
+    scheme_text, layout_text, damaged_bytes, dense_format,
+    marlin_24,   bitmask,     bit_streams,   delegate_program};
 
 }  // namespace
 

@@ -10,6 +10,6 @@ namespace needlefish::testing_support {
 // The first byte chooses a parser or a decoder. Returns whether that accepted the rest.
 bool fuzz(std::span<const std::uint8_t> input);
 
-inline constexpr int kFuzzTargets = 7;
+inline constexpr int kFuzzTargets = 8;
 
 }  // namespace needlefish::testing_support

@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.28)
+project(needlefish_generate LANGUAGES CXX)
+
+find_package(needlefish 0.1 REQUIRED COMPONENTS executorch)
+add_executable(generate generate.cpp)
+target_compile_features(generate PRIVATE cxx_std_20)
+target_link_libraries(generate PRIVATE needlefish::executorch executorch::kernels_optimized)
