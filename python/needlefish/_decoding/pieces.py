@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from needlefish._decoding.attention import attend_on_cpu
 from needlefish._decoding.recording import value_of
 
 aten = torch.ops.aten
@@ -74,15 +75,21 @@ def compile_pieces(graph: fx.Graph) -> None:
 def _is_small(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_small(node.all_input_nodes[0])
+    if node.target is attend_on_cpu:  # Its few views cost as much as its arithmetic.
+        return True
     return getattr(node.target, "namespace", None) == "aten" and node.target not in _PRODUCTS
 
 
 def _launches(node: fx.Node) -> bool:
-    return not getattr(node.target, "is_view", True)
+    return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
 def _compile(graph: fx.Graph) -> Callable[..., Any]:
-    function = torch.compile(fx.GraphModule(torch.nn.Module(), graph).forward, fullgraph=True)
+    function = torch.compile(
+        fx.GraphModule(torch.nn.Module(), graph).forward,
+        fullgraph=True,
+        options={"size_asserts": False},
+    )
 
     def compiled_piece(*inputs: torch.Tensor) -> Any:
         return function(*inputs)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from needlefish._decoding.pieces import compile_pieces
 from needlefish._decoding.recording import record
 from needlefish._decoding.rewrites import rewrite
 
-_capturing = threading.Lock()
+_PRECOMPILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+_global_settings = threading.Lock()  # Guards the choice of attention, and the stream of captures.
 
 
 class Program(NamedTuple):
@@ -23,8 +26,11 @@ class Program(NamedTuple):
 def make_program(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], compiles: bool
 ) -> Program:
-    recording = record(function, inputs)
-    rewrite(recording)
+    """`function` takes one step. Its first input is the position of that step's token."""
+    # cuDNN would compile a kernel for attention that the rewrites then replace.
+    with _global_settings, sdpa_kernel(_PRECOMPILED):
+        recording = record(function, inputs)
+    rewrite(recording, compiles)
     if compiles:
         compile_pieces(recording.graph)
     return Program(fx.GraphModule(torch.nn.Module(), recording.graph), recording.constants)
@@ -41,7 +47,7 @@ class _CudaGraph:
     def __init__(self, run: Callable[[], Tensor], device: torch.device) -> None:
         self._run = run  # It keeps alive the tensors whose addresses the graph holds.
         self._graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(device):
+        with _global_settings, torch.cuda.device(device):
             caller, stream = torch.cuda.current_stream(), _capture_stream(device)
             stream.wait_stream(caller)
             with torch.cuda.stream(stream):

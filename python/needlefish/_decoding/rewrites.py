@@ -3,15 +3,16 @@
 A rewrite moves a read to a later time, so it leaves alone any tensor that is written in place.
 """
 
-from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, cast
 
 import torch
-from torch import Tensor, fx
-from torch.nn import functional
+from torch import fx
 
 from needlefish._core import operators
+from needlefish._decoding.attention import simplify_attention
+from needlefish._decoding.nodes import calls_of, has_effects, replace
 from needlefish._decoding.recording import Recording, value_of
 
 aten = torch.ops.aten
@@ -19,32 +20,11 @@ aten = torch.ops.aten
 _MOST_NORMALIZED_INPUTS = 65536  # `linear` refuses a norm of more.
 
 
-def rewrite(recording: Recording) -> None:
-    for step in (_join_norms, _fuse_neighbours, _simplify_attention, _share_repeats):
+def rewrite(recording: Recording, compiles: bool) -> None:
+    attention = partial(simplify_attention, compiles=compiles)
+    for step in (_drop_idle_views, _join_norms, _fuse_neighbours, attention, _share_repeats):
         step(recording)
-        recording.graph.eliminate_dead_code(_has_effects)
-
-
-def _has_effects(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return node.op != "call_function" or (schema is not None and schema.is_mutable)
-
-
-def _calls(recording: Recording, target: Any) -> list[fx.Node]:
-    return list(recording.graph.find_nodes(op="call_function", target=target))
-
-
-def _is_call(node: object, *targets: Any) -> bool:
-    return isinstance(node, fx.Node) and node.target in targets
-
-
-def _replace(node: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-    with node.graph.inserting_before(node):
-        new = node.graph.call_function(target, args, kwargs)
-    new.meta = node.meta
-    node.replace_all_uses_with(new)
-    node.graph.erase_node(node)
-    return new
+        recording.graph.eliminate_dead_code(has_effects)
 
 
 def _only_user(node: fx.Node, target: Any) -> fx.Node | None:
@@ -57,9 +37,18 @@ def _other_operand(node: Any, known: fx.Node) -> Any:
     return second if first is known else first
 
 
+def _drop_idle_views(recording: Recording) -> None:
+    """The last token of one is such a view. It would keep the final norm out of the head."""
+    for target in (aten.slice.Tensor, aten.view.default, aten.alias.default):
+        for node in calls_of(recording.graph, target):
+            (source,) = node.all_input_nodes
+            if recording.is_stable(source) and value_of(source).shape == value_of(node).shape:
+                node.replace_all_uses_with(source)
+
+
 def _join_norms(recording: Recording) -> None:
     """Finds `weight * (x * rsqrt(mean(x²) + eps))`, with its casts, and makes one call of it."""
-    for square in _calls(recording, aten.pow.Tensor_Scalar):
+    for square in calls_of(recording.graph, aten.pow.Tensor_Scalar):
         wide: Any = square.args[0]
         if square.args[1] != 2 or not (found := _normalizing(square, wide)):
             continue
@@ -84,7 +73,7 @@ def _join_norms(recording: Recording) -> None:
             operands = [x] if weight is None else [x, weight]
             is_one_type = {value_of(each).dtype for each in operands} == {value_of(result).dtype}
             if is_one_type and recording.is_stable(wide, *operands, *chain):
-                _replace(result, aten.rms_norm.default, x, [value_of(x).shape[-1]], weight, eps)
+                replace(result, aten.rms_norm.default, x, [value_of(x).shape[-1]], weight, eps)
                 break
 
 
@@ -114,7 +103,7 @@ def _is_cast(node: fx.Node) -> bool:
 
 def _fuse_neighbours(recording: Recording) -> None:
     """Moves the norm before each quantised layer, and the sum after it, into its call."""
-    for node in _calls(recording, operators.linear_forward):
+    for node in calls_of(recording.graph, operators.linear_forward):
         if not recording.is_stable(node, *node.all_input_nodes):
             continue
         x: Any = node.args[0]
@@ -128,7 +117,7 @@ def _fuse_neighbours(recording: Recording) -> None:
             if is_tensor and _are_alike(node, other):
                 last, residual = total, other
         if norm_weight is not None or residual is not None:
-            _replace(last, operators.linear_fused, x, *node.args[1:], norm_weight, eps, residual)
+            replace(last, operators.linear_fused, x, *node.args[1:], norm_weight, eps, residual)
 
 
 def _is_fusible_norm(recording: Recording, node: fx.Node) -> bool:
@@ -151,73 +140,11 @@ def _are_alike(first: fx.Node, second: fx.Node) -> bool:
     return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
-def _simplify_attention(recording: Recording) -> None:
-    """Spares each layer a copy of its cache for every query head, and a conversion of the mask."""
-    graph = recording.graph
-    for node in _calls(recording, aten.scaled_dot_product_attention.default):
-        if len(node.args) != 4 or node.args[3] is None:  # It has dropout, or is causal.
-            continue
-        query, keys, values, mask = cast(tuple[fx.Node, ...], node.args)
-        wanted = value_of(node)
-        if not recording.is_stable(mask):
-            continue
-        with graph.inserting_before(node):
-            if value_of(mask).dtype == torch.bool:
-                additive = graph.call_function(_additive_mask, (mask, wanted.dtype))
-                additive.meta["value"] = value_of(mask)._replace(dtype=wanted.dtype)
-                node.update_arg(3, additive)
-            shared = [_before_repeating(recording, each, node) for each in (keys, values)]
-            is_mask_shared = value_of(mask).shape[-3:-1] == (1, 1)
-            if None in shared or not is_mask_shared or wanted.shape[2] != 1:
-                continue
-            heads = {value_of(cast(fx.Node, each)).shape[1] for each in shared}
-            if len(heads) == 1:
-                _replace(node, _attend_in_groups, query, *shared, node.args[3], **node.kwargs)
-
-
-def _additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
-
-
-def _attend_in_groups(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, **options: Any
-) -> Tensor:
-    """One token's heads that share their keys act as several tokens of one head."""
-    batch, heads, _, size = query.shape
-    grouped = query.reshape(batch, keys.shape[1], -1, size)
-    result = functional.scaled_dot_product_attention(grouped, keys, values, mask, **options)
-    return result.reshape(batch, heads, 1, -1)
-
-
-def _before_repeating(recording: Recording, node: Any, reader: fx.Node) -> fx.Node | None:
-    """The [B, H, L, D] tensor that `node` holds with each head repeated, if it does."""
-    repeated = value_of(node).shape
-    if _is_call(node, aten._unsafe_view.default) and _is_call(node.args[0], aten.clone.default):
-        node = node.args[0]
-    elif not _is_call(node, aten.view.default):  # A single head is repeated without a copy.
-        return None
-    expanded = node.args[0]
-    if not _is_call(expanded, aten.expand.default) or len(value_of(expanded).shape) != 5:
-        return None
-    unsqueezed = expanded.args[0]
-    if not _is_call(unsqueezed, aten.unsqueeze.default) or unsqueezed.args[1] != 2:
-        return None
-    source: fx.Node = unsqueezed.args[0]
-    batch, heads, length, size = value_of(source).shape
-    if repeated != (batch, heads * value_of(expanded).shape[2], length, size):
-        return None
-    while node is not reader:  # A cache is written in place, but not after it has been repeated.
-        if _has_effects(node):
-            return None
-        node = node.next
-    return source
-
-
 def _share_repeats(recording: Recording) -> None:
     """Computes once what every block computes alike, such as the mask."""
     first: dict[object, fx.Node] = {}
     for node in list(recording.graph.nodes):
-        if not _has_effects(node) and recording.is_stable(node, *node.all_input_nodes):
+        if not has_effects(node) and recording.is_stable(node, *node.all_input_nodes):
             # The text tells 1 from 1.0 and True, which are equal but give other types.
             key = node.target, repr(node.args), repr(node.kwargs)
             if first.setdefault(key, node) is not node:

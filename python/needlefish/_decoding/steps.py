@@ -21,7 +21,7 @@ _MOST_PROGRAMS = 32
 
 
 def capacity_for(length: int) -> int:
-    """Room for more than `length` tokens. Attention reads all of it, so little is left spare."""
+    """Room for `length` tokens and more. A GPU's attention reads all of it, so little is spare."""
     unit = max(_LEAST_GROWTH, 2 ** length.bit_length() // 8)
     return (length // unit + 1) * unit
 
@@ -162,7 +162,7 @@ class _Steps:
         length, tokens = cache.get_seq_length(), given["input_ids"]
         if given.get(_MASK) is None:  # Without one, some models search the tokens for padding.
             given = {**given, _MASK: tokens.new_ones(len(tokens), length + 1)}
-        shape = Shape(_describe(given, length), capacity_for(length))
+        shape = Shape(_describe(given, length), capacity_for(length + 1))
         if self._buffers is None:
             model_state.require_replayable(self._model)
             if not generation.is_filled(cache):

@@ -62,8 +62,8 @@ def test_a_block_has_no_norm_or_repeated_heads_of_its_own(scheme, device, dtype)
     model = nf.optimize(decoder(device=device, dtype=dtype, scheme=scheme))
     generate(model, prompt(model))
     names = calls(*programs(model))
-    assert names.count("_linear_fused") == 4 * model.config.num_hidden_layers
-    assert names.count("rms_norm") == 1  # The head's.
+    assert names.count("_linear_fused") == 4 * model.config.num_hidden_layers + (device == "cpu")
+    assert names.count("rms_norm") == (device == "cuda")  # There the head stays a float layer.
     assert not {"pow", "clone"} & set(names)
 
 
@@ -73,6 +73,13 @@ def test_a_padded_batch_outgrows_its_cache(kind, device):
     model = nf.optimize(decoder(kind, device, **MODELS[kind]))
     expect_own_logits(model, prompt(model, 6, batch=3), 7)
     assert len(programs(model)) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_key_value_heads": 4}, {"head_dim": 20}])
+def test_a_long_padded_batch(settings, device):
+    """A GPU attends to it by another kernel."""
+    model = nf.optimize(decoder(device=device, **settings))
+    expect_own_logits(model, prompt(model, 1030, batch=2), 3)
 
 
 @pytest.mark.parametrize("scheme", [None, "w4a16-g32-zp", "w16a16"])

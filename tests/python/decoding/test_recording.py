@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import needlefish as nf
 from decoders import calls
+from needlefish._decoding.attention import _attend_by_products
 from needlefish._decoding.programs import make_program, replayer
 from needlefish._decoding.recording import UnrepeatableError, record
 
@@ -138,12 +139,24 @@ def test_heads_are_grouped_only_if_neighbours_share_keys_and_mask(mask_heads, ax
         sizes.insert(axis, 3)
         return states.unsqueeze(axis).expand(sizes).reshape(2, 6, 5, 8)
 
-    def function(query, keys, values, mask):
+    def function(position, query, keys, values, mask):
+        mask = mask & (torch.arange(5) <= position)
         return functional.scaled_dot_product_attention(
             query, repeat(keys), repeat(values), mask, scale=0.3
         )
 
     mask = (torch.arange(10 * mask_heads) % 3 > 0).view(2, mask_heads, 1, 5)
     states = [torch.randn(2, 2, 5, 8) for _ in range(2)]
-    names = replayed(function, torch.randn(2, 6, 1, 8), *states, mask)
+    names = replayed(function, torch.tensor(3), torch.randn(2, 6, 1, 8), *states, mask)
     assert ("clone" not in names) == ((mask_heads, axis) == (1, 2))
+
+
+@pytest.mark.parametrize("query_shape", [(2, 6, 1, 8), (2, 2, 3, 8)])
+def test_attention_by_products(query_shape):
+    """Only a GPU chooses it. Some releases of Transformers have grouped the heads already."""
+    query, keys = torch.randn(query_shape), torch.randn(2, 2, 5, 8)
+    values, mask = torch.randn(2, 2, 5, 4), torch.randn(2, 1, 1, 5)
+    expected = functional.scaled_dot_product_attention(
+        query, keys, values, mask, scale=0.3, enable_gqa=True
+    )
+    torch.testing.assert_close(_attend_by_products(query, keys, values, mask, 0.3), expected)
