@@ -37,7 +37,8 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
     Args:
         model: One of Transformers' models that can generate, or a module that holds one.
         compile: Also has `torch.compile` merge the small operators of a recording, such as the
-            rotary embedding. That adds seconds to each recording, and needs a C++ compiler.
+            rotary embedding. That needs a C++ compiler. For each size of batch it takes about ten
+            seconds on a GPU, and up to a minute on the CPU, unless PyTorch has cached the code.
     """
     require_type("optimize", "model", model, nn.Module)
     require_type("optimize", "compile", compile, bool)

@@ -28,7 +28,7 @@ def simplify_attention(recording: Recording, compiles: bool) -> None:
 
     @cache
     def prepared(mask: fx.Node, dtype: torch.dtype, is_cut: bool) -> fx.Node:
-        node = graph.call_function(_prepare_mask, (mask, dtype, position if is_cut else None))
+        node = graph.call_function(prepare_mask, (mask, dtype, position if is_cut else None))
         node.meta["value"] = value_of(mask)._replace(dtype=dtype)
         return node
 
@@ -45,7 +45,7 @@ def simplify_attention(recording: Recording, compiles: bool) -> None:
             continue
         result, scale = value_of(node), node.kwargs.get("scale", shapes[0][-1] ** -0.5)
         if result.device.type == "cpu":
-            attend, is_cut = attend_on_cpu, keys.op == "placeholder"
+            attend, is_cut = _attend_on_cpu, keys.op == "placeholder"
         else:
             wants_cudnn = compiles or shapes[1][2] > _MOST_TOKENS_WITHOUT_CUDNN
             attend, is_cut = _attend_by_cudnn if wants_cudnn else _attend_by_products, False
@@ -88,7 +88,7 @@ def _before_repeating(node: Any, reader: fx.Node) -> fx.Node | None:
     return source
 
 
-def _prepare_mask(mask: Tensor, dtype: torch.dtype, position: Tensor | None) -> Tensor:
+def prepare_mask(mask: Tensor, dtype: torch.dtype, position: Tensor | None) -> Tensor:
     """Makes it additive. With a position, it ends there."""
     if position is not None:
         mask = mask[..., : int(position) + 1]
@@ -107,7 +107,7 @@ def _ungrouped(result: Tensor, query: Tensor) -> Tensor:
     return result.reshape(*query.shape[:3], -1).contiguous()
 
 
-def attend_on_cpu(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _attend_on_cpu(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     keys, values = keys[:, :, : mask.shape[3]], values[:, :, : mask.shape[3]]
     attend = functional.scaled_dot_product_attention
     return _ungrouped(attend(_grouped(q, keys), keys, values, mask, scale=scale), q)

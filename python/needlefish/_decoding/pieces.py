@@ -1,7 +1,6 @@
-"""Compiles the small operators that lie between a recording's matrix products.
+"""Gives `torch.compile` the parts of a recording that gain from it.
 
-The compiler cannot improve the products. What lies between them is the same in every block, so
-each such piece is compiled once, and the time does not grow with the model's depth.
+Those parts do not name the cache's size, so their code goes on serving as the cache grows.
 """
 
 import operator
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from needlefish._decoding.attention import attend_on_cpu
+from needlefish._decoding.attention import prepare_mask
 from needlefish._decoding.recording import value_of
 
 aten = torch.ops.aten
@@ -25,7 +24,7 @@ _PRODUCTS = {
     aten.scaled_dot_product_attention.default,
 }
 
-_compiled: dict[object, Callable[..., Any]] = {}  # Recordings for other sizes of cache share these.
+_compiled: dict[object, Callable[..., Any]] = {}
 
 
 class _Piece:
@@ -47,8 +46,9 @@ class _Piece:
         self.key = str(self.graph), *((v.dtype, v.device) for v in map(value_of, inputs))
 
     def inputs(self) -> tuple[fx.Node, ...]:
+        inside = set(self.nodes)
         read = dict.fromkeys(each for node in self.nodes for each in node.all_input_nodes)
-        return tuple(node for node in read if node not in self.nodes)
+        return tuple(node for node in read if node not in inside)
 
     def replace_with(self, function: Callable[..., Any]) -> None:
         graph = self.nodes[0].graph
@@ -60,23 +60,36 @@ class _Piece:
             graph.erase_node(node)
 
 
-def compile_pieces(graph: fx.Graph) -> None:
-    """Leaves a piece that occurs once, such as the making of the mask: it would gain little."""
-    runs = [list(run) for is_small, run in groupby(graph.nodes, _is_small) if is_small]
-    pieces = [_Piece(run) for run in runs if sum(map(_launches, run)) > 1]
+def compile_pieces(graph: fx.Graph, device: torch.device) -> None:
+    for piece in _pieces_for_gpu(graph) if device.type == "cuda" else _pieces_for_cpu(graph):
+        if piece.key not in _compiled:
+            _compiled[piece.key] = _compile(piece.graph)
+        piece.replace_with(_compiled[piece.key])
+
+
+def _pieces_for_cpu(graph: fx.Graph) -> list[_Piece]:
+    """Each call of compiled code costs Python's time, so one piece has all that follows a mask."""
+    runs = _runs(graph, lambda node: node.op == "call_function" and node.target is not prepare_mask)
+    return list(map(_Piece, runs[1:] or runs))
+
+
+def _pieces_for_gpu(graph: fx.Graph) -> list[_Piece]:
+    """The small operators between products, which are the same in every block.
+
+    A CUDA graph makes calls free, and compiling takes no longer for a deep model.
+    """
+    pieces = [_Piece(run) for run in _runs(graph, _is_small) if sum(map(_launches, run)) > 1]
     counts = Counter(piece.key for piece in pieces)
-    for piece in pieces:
-        if counts[piece.key] > 1:
-            if piece.key not in _compiled:
-                _compiled[piece.key] = _compile(piece.graph)
-            piece.replace_with(_compiled[piece.key])
+    return [piece for piece in pieces if counts[piece.key] > 1]
+
+
+def _runs(graph: fx.Graph, belongs: Callable[[fx.Node], bool]) -> list[list[fx.Node]]:
+    return [list(run) for is_wanted, run in groupby(graph.nodes, belongs) if is_wanted]
 
 
 def _is_small(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_small(node.all_input_nodes[0])
-    if node.target is attend_on_cpu:  # Its few views cost as much as its arithmetic.
-        return True
     return getattr(node.target, "namespace", None) == "aten" and node.target not in _PRODUCTS
 
 

@@ -32,7 +32,7 @@ def make_program(
         recording = record(function, inputs)
     rewrite(recording, compiles)
     if compiles:
-        compile_pieces(recording.graph)
+        compile_pieces(recording.graph, inputs[0].device)
     return Program(fx.GraphModule(torch.nn.Module(), recording.graph), recording.constants)
 
 

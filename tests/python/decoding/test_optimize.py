@@ -264,17 +264,17 @@ def test_a_forward_that_counts_its_calls_is_not_replayed():
 
 
 @pytest.mark.usefixtures("_small_caches")
-def test_one_compiled_piece_serves_each_block_and_size_of_cache(device):
+def test_compiled_pieces_serve_each_size_of_cache(device):
     model = nf.optimize(decoder(device=device, num_hidden_layers=3), compile=True)
     expect_own_logits(model, prompt(model, batch=2), 2)
     with torch.compiler.set_stance("fail_on_recompile"):
-        expect_own_logits(model, prompt(model, batch=2), 6)
+        expect_own_logits(model, prompt(model, batch=2), 8)
     small, large = (
         [node.target for node in each.module.graph.nodes if "compiled_piece" in node.name]
         for each in programs(model)
     )
     assert small == large
-    assert len(set(small)) < len(small)
+    assert len(set(small)) == 1
 
 
 def test_bad_arguments():
