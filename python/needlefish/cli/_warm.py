@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _Kernel = tuple[str, str, str]  # Its entry, text and target.
 _Call = tuple[Outline, str | None, bool]  # A weight, its activation, and whether it is an expert.
+_NEIGHBOURS = [(False, False), (True, False), (False, True)]  # A norm before, a residual after.
 
 
 def warm(
@@ -46,6 +47,9 @@ def warm(
     tensor_parallel: Annotated[
         int, typer.Option(min=1, help="The number of ranks that will share each layer.")
     ] = 1,
+    optimize: Annotated[
+        bool, typer.Option("--optimize", help="Add the layers' kernels that nf.optimize replays.")
+    ] = False,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Kernels at a time. By default, one for each core.")
     ] = None,
@@ -88,7 +92,9 @@ def warm(
         for each, activation, is_experts in calls:
             weight = (str(each.scheme), each.n, each.k, each.scale_type, each.has_group_index)
             settings = (float_type, activation, fast_accum, gpu.index, arch, is_experts)
-            kernels.update(zip(*ops._possible_kernels(*weight, *settings), strict=True))
+            for neighbours in _NEIGHBOURS if optimize and not is_experts else _NEIGHBOURS[:1]:
+                sources = ops._possible_kernels(*weight, *settings, *neighbours)
+                kernels.update(zip(*sources, strict=True))
     start = time.perf_counter()
     compiled = _compile(kernels, jobs or len(os.sched_getaffinity(0)))
     types = " and ".join(map(_options.type_name, plans))

@@ -1,5 +1,6 @@
 """`needlefish warm`. The C++ tests check each weight's list of kernels against its launches."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ import expert_files
 import needlefish as nf
 from checkpoint_files import DOWN, UP, Checkpoint, float_model, random_weight, vectors
 from command_line import run
+from decoders import programs
 from expert_files import Mixture
 from needlefish._core.library import ops
 from needlefish._core.slicing import concatenate, interleave
@@ -231,3 +233,28 @@ def test_it_refuses_what_it_cannot_warm(tmp_path, cache):
         assert message in run("warm", folder, *options, status=1).err
     cache.write_text("A file, where the folder should be")
     assert "cannot be written" in run("warm", folder, *ARCH, "--jobs", 1, status=1).err
+
+
+def test_optimize_adds_the_kernels_of_a_replayed_step(tmp_path, listed):
+    float_model(dtype="bfloat16").save_pretrained(tmp_path)
+    model = nf.optimize(nf.from_pretrained(tmp_path, scheme="w4a16-g32-zp"))
+    model.generate(torch.tensor([[1]]), min_new_tokens=2, max_new_tokens=2)
+    (program,) = programs(model)
+    replayed = set()
+    for node in program.module.graph.nodes:
+        if "_linear_fused" in node.name and "w4a16" in node.args[2]:
+            _, _, layout, n, _, activation, _, norm_weight, _, residual = node.args
+            weight = (
+                "w4a16-g32-zp",
+                n,
+                int(re.search(r":k(\d+)", layout)[1]),
+                torch.bfloat16,
+                False,
+            )
+            settings = (torch.bfloat16, activation, False, 0, ARCH[1], False)
+            neighbours = (norm_weight is not None, residual is not None)
+            replayed |= set(
+                zip(*ops._possible_kernels(*weight, *settings, *neighbours), strict=True)
+            )
+    assert replayed - listed(tmp_path)
+    assert replayed <= listed(tmp_path, "--optimize")
