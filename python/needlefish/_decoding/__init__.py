@@ -29,10 +29,10 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
     - a model with an encoder, recurrent layers, or attention other than "sdpa" or "eager";
     - a forward that reads a tensor's values in Python, as dynamic rotary embeddings do.
 
-    The static cache grows by 256 tokens, or by up to a quarter. A step is recorded for each size
-    of cache and of batch, and again after a layer or a setting of the model has changed. The model
-    holds its last static cache until it is moved, loaded or optimised again. That cache keeps
-    tokens that have left a sliding window.
+    The static cache grows by 256 to 2048 tokens at a time, or by up to a quarter. A step is
+    recorded, in about a second, for each size of cache and of batch, and again after a layer or a
+    setting of the model has changed. The model holds its last static cache until it is moved,
+    loaded or optimised again. That cache keeps tokens that have left a sliding window.
 
     Args:
         model: One of Transformers' models that can generate, or a module that holds one.

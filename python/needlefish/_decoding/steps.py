@@ -17,13 +17,20 @@ from needlefish._transformers import generation
 
 _MASK = "attention_mask"
 _LEAST_GROWTH = 256  # In tokens.
+_GPU_GROWTH = 2048  # In the tokens of a whole batch.
 _MOST_PROGRAMS = 32
 
 
-def capacity_for(length: int) -> int:
-    """Room for `length` tokens and more. A GPU's attention reads all of it, so little is spare."""
-    unit = max(_LEAST_GROWTH, 2 ** length.bit_length() // 8)
+def capacity_for(length: int, most: int, batch: int, device: torch.device) -> int:
+    """Room for more than `length` tokens of a text that will have at most `most`."""
+    unit = max(_LEAST_GROWTH, _power_above(length) // 8)
+    if device.type == "cuda":  # There a recording takes as long as hundreds of steps.
+        unit = max(unit, min(_power_above(most), _GPU_GROWTH // _power_above(batch - 1)))
     return (length // unit + 1) * unit
+
+
+def _power_above(number: int) -> int:
+    return 1 << number.bit_length()
 
 
 class Shape(NamedTuple):
@@ -66,8 +73,8 @@ class Decoder(generation.Stepper):
             warnings.warn(f"optimize: generate runs step by step, because {reason}", stacklevel=1)
 
     @contextmanager
-    def steps(self, model: Any, keeps_cache: bool) -> Iterator[generation.Forward]:
-        steps = _Steps(self, model)
+    def steps(self, model: Any, max_length: int, keeps_cache: bool) -> Iterator[generation.Forward]:
+        steps = _Steps(self, model, max_length)
         try:
             yield steps
         finally:
@@ -126,8 +133,8 @@ class Decoder(generation.Stepper):
 class _Steps:
     """Stands in for the model during one call of `generate`."""
 
-    def __init__(self, decoder: Decoder, model: Any) -> None:
-        self._decoder, self._model = decoder, model
+    def __init__(self, decoder: Decoder, model: Any, max_length: int) -> None:
+        self._decoder, self._model, self._max_length = decoder, model, max_length
         self._buffers: Buffers | None = None
         self._cache: Any = None
         self._token: object = None
@@ -162,7 +169,8 @@ class _Steps:
         length, tokens = cache.get_seq_length(), given["input_ids"]
         if given.get(_MASK) is None:  # Without one, some models search the tokens for padding.
             given = {**given, _MASK: tokens.new_ones(len(tokens), length + 1)}
-        shape = Shape(_describe(given, length), capacity_for(length + 1))
+        capacity = capacity_for(length + 1, self._max_length, len(tokens), tokens.device)
+        shape = Shape(_describe(given, length), capacity)
         if self._buffers is None:
             model_state.require_replayable(self._model)
             if not generation.is_filled(cache):

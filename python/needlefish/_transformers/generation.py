@@ -23,13 +23,16 @@ Forward = Callable[..., Any]
 
 UNREAD_ARGUMENTS = ("tokenizer",)  # `generate` passes these on to a forward that ignores them.
 
-_step: ContextVar[Forward | None] = ContextVar("step", default=None)
+# The model whose loop is running, and what takes its steps. A stop rule may run another model.
+_running: ContextVar[tuple[object, Forward | None]] = ContextVar("running", default=(None, None))
 
 
 class Stepper:
     """What a model's `generate` asks for its steps."""
 
-    def steps(self, model: Any, keeps_cache: bool) -> AbstractContextManager[Forward]:
+    def steps(
+        self, model: Any, max_length: int, keeps_cache: bool
+    ) -> AbstractContextManager[Forward]:
         """Gives what one call of `generate` runs in place of the model, after the prompt."""
         raise NotImplementedError
 
@@ -62,13 +65,13 @@ class _Stepped:
 
     def _sample(self, *args: Any, generation_config: Any, **kwargs: Any) -> Any:
         def run(step: Forward | None) -> Any:
-            outer = _step.set(step)
+            outer = _running.set((self, step))
             try:
                 return self._own_class._sample(
                     self, *args, generation_config=generation_config, **kwargs
                 )
             finally:
-                _step.reset(outer)
+                _running.reset(outer)
 
         if generation_config.disable_compile:
             return run(None)
@@ -77,16 +80,15 @@ class _Stepped:
             self._stepper.decline(reason)
             return run(None)
         is_callers = getattr(kwargs[name], "_is_user_defined", False)
-        with self._stepper.steps(
-            self, is_callers or generation_config.return_dict_in_generate
-        ) as step:
+        keeps_cache = is_callers or generation_config.return_dict_in_generate
+        with self._stepper.steps(self, generation_config.max_length, keeps_cache) as step:
             return run(step)
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
-        return bool(_step.get() or self._own_class._valid_auto_compile_criteria(self, *args))
+        return bool(_step_of(self) or self._own_class._valid_auto_compile_criteria(self, *args))
 
     def get_compiled_call(self, *args: Any) -> Any:
-        return _step.get() or self._own_class.get_compiled_call(self, *args)
+        return _step_of(self) or self._own_class.get_compiled_call(self, *args)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._stepper.forget()
@@ -98,6 +100,11 @@ class _Stepped:
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _blank, (self._own_class,), self._own_class.__getstate__(self)
+
+
+def _step_of(model: object) -> Forward | None:
+    owner, step = _running.get()
+    return step if owner is model else None
 
 
 @cache
@@ -114,7 +121,7 @@ def _blank(own_class: type) -> object:
 
 def _defers_stop(device: torch.device, *args: Any, **kwargs: Any) -> bool:
     """Lets the host queue the next step while a GPU replays this one, as later releases do."""
-    is_replayed = device.type == "cuda" and _step.get() is not None
+    is_replayed = device.type == "cuda" and _running.get()[1] is not None
     return bool(_own_defers_stop(torch.device("mps") if is_replayed else device, *args, **kwargs))
 
 

@@ -36,6 +36,7 @@ MODELS = {
 @pytest.fixture
 def _small_caches(monkeypatch):
     monkeypatch.setattr(steps, "_LEAST_GROWTH", 8)
+    monkeypatch.setattr(steps, "_GPU_GROWTH", 8)
 
 
 def count_forwards(model, monkeypatch):
@@ -209,6 +210,34 @@ def test_threads_do_not_share_a_cache(device):
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda each: model.generate(**each, max_new_tokens=30), prompts)
     assert all(map(torch.equal, found, expected))
+
+
+def test_a_stop_rule_may_generate_with_another_model():
+    model, other = nf.optimize(decoder()), nf.optimize(decoder())
+    inputs, found = prompt(model), []
+    options = {"num_beams": 2, "prefill_chunk_size": 3, "disable_compile": True}
+
+    def rule(tokens, scores):
+        found.append(generate(other, inputs, 2, **options).logits[0])
+        return torch.zeros(1, dtype=torch.bool)
+
+    expect_own_logits(model, inputs, 2, stopping_criteria=[rule])
+    assert torch.equal(found[1], generate(other, inputs, 2, **options).logits[0])
+
+
+@pytest.mark.parametrize(
+    ("batch", "device_type", "expected"),
+    [
+        (1, "cpu", [256, 256, 768, 768, 10240]),
+        (1, "cuda", [256, 2048, 1024, 2048, 10240]),
+        (3, "cuda", [256, 512, 1024, 1024, 10240]),
+        (64, "cuda", [256, 256, 768, 768, 10240]),
+    ],
+)
+def test_the_cache_takes_little_spare_memory(batch, device_type, expected):
+    texts = [(20, 150), (20, 100_000), (600, 700), (600, 5000), (9000, 100_000)]
+    device = torch.device(device_type)
+    assert [steps.capacity_for(*text, batch, device) for text in texts] == expected
 
 
 def hooked(model):
