@@ -61,11 +61,20 @@ std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_t
   std::vector<KernelSource> kernels;
   for (const auto& [slot_size, slots, gathers] : possible_slots(info)) {
     const PackedLayout packed{DeviceFamily::kCuda, kLayoutVersion, info, slot_size, slots, gathers};
-    Product product =
-        product_of(Gemm{.x = {.type = x_type}, .weight = {.layout = packed}, .options = options});
-    product.operands.is_grouped = is_grouped;
-    add_kernels(product, architecture, kernels);
+    const auto more = possible_kernels(packed, x_type, options, architecture, is_grouped);
+    kernels.insert(kernels.end(), more.begin(), more.end());
   }
+  return kernels;
+}
+
+std::vector<KernelSource> possible_kernels(const PackedLayout& packed, FloatType x_type,
+                                           const GemmOptions& options,
+                                           const Architecture& architecture, bool is_grouped) {
+  std::vector<KernelSource> kernels;
+  Product product =
+      product_of(Gemm{.x = {.type = x_type}, .weight = {.layout = packed}, .options = options});
+  product.operands.is_grouped = is_grouped;
+  add_kernels(product, architecture, kernels);
   return kernels;
 }
 

@@ -18,4 +18,9 @@ std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_t
                                            const Architecture& architecture,
                                            bool is_grouped = false);
 
+// The same for a weight that has been packed, whose slots are known.
+std::vector<KernelSource> possible_kernels(const PackedLayout& packed, FloatType x_type,
+                                           const GemmOptions& options,
+                                           const Architecture& architecture, bool is_grouped);
+
 }  // namespace needlefish::cuda

@@ -19,6 +19,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       "ScalarType x_type, str? activation, bool fast_accum, int device, str? architecture, "
       "bool is_experts=False, bool has_norm=False, bool has_residual=False) -> (str[], str[], "
       "str[])");
+  library.def(
+      "_kernels_of_layout(str layout, ScalarType x_type, str? activation, int device, "
+      "str? architecture, bool is_experts) -> (str[], str[], str[])");
   library.def("_folding_share(Tensor packed, str layout) -> float");
   library.def("_compile_into_cache(str entry, str text, str target) -> bool");
 

@@ -2,7 +2,7 @@
 
 import os
 from datetime import timedelta
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -98,6 +98,20 @@ def load_without_attention(folder):
         load(folder)
 
 
+def load_with_doubled_gate(folder, **options):
+    """The MLP scales its gate in place, as Falcon-H1's does."""
+    with patch("vllm.model_executor.models.llama.LlamaMLP.forward", _doubling_forward):
+        load(folder, **options)
+    mlp = loaded.model.get_submodule("model.layers.0.mlp")
+    mlp.forward = MethodType(_doubling_forward, mlp)
+
+
+def _doubling_forward(mlp, x):
+    y, _ = mlp.gate_up_proj(x)
+    y[:, : y.shape[1] // 2] *= 2
+    return mlp.down_proj(mlp.act_fn(y))[0]
+
+
 def load_experts(folder, name, **arguments):
     """One layer, with options that no small model has. It becomes the model."""
     loaded.config = config = configure(folder)
@@ -156,7 +170,9 @@ def multiply(name, x):
         x = x.chunk(layer.tp_size, dim=-1)[layer.tp_rank]
     y = layer(x)[0] if layer.return_bias else layer(x)
     is_gathered = getattr(layer, "gather_output", False)
-    return [y] if is_gathered else list(y.split(layer.output_partition_sizes, dim=-1))
+    return (
+        [y] if is_gathered or gate_of(name) else list(y.split(layer.output_partition_sizes, dim=-1))
+    )
 
 
 @torch.no_grad()
@@ -177,6 +193,11 @@ def recovered_weight(name):
 
 def attribute(name, key):
     return getattr(loaded.model.get_submodule(name), key)
+
+
+def gate_of(name):
+    """The activation that a layer's epilogue has taken from its MLP."""
+    return attribute(name, "quant_method").activation
 
 
 def layers_with_lora():

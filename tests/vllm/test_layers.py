@@ -18,6 +18,7 @@ from checkpoint_files import (
     with_bitmasks,
 )
 from models import AS_MISTRAL, FORMATS, GOLDEN, dense, linear
+from needlefish._core.slicing import concatenate, interleave
 
 OURS = "NeedlefishLinearMethod"
 QKV = "model.layers.0.self_attn.qkv_proj"
@@ -66,6 +67,10 @@ def check_layer(ranks, name, parts, biases, dtype=torch.float32):
     x = torch.randn(5, parts[0].shape[1]).to(dtype)
     outputs = ranks("multiply", name, x)
     wholes = [linear(x, part, bias) for part, bias in zip(parts, biases, strict=True)]
+    if activation := ranks("gate_of", name)[0]:
+        whole = concatenate(parts)
+        half = whole.shape[0] // 2
+        wholes = [nf.linear(x, nf.pack(interleave(whole[:half], whole[half:])), None, activation)]
     if name.endswith(("o_proj", "down_proj")) and ranks.count == 2:
         half = x.shape[1] // 2
         (weight,), (whole,) = parts, wholes

@@ -49,7 +49,6 @@ class Mxfp4(Format):
         "scales": Part("scales", row_axis=0, counts_rows=True),
     }
     writer = Mxfp4Writer
-    is_served = False
 
     def __init__(self, settings: Settings) -> None:
         """The method has no settings that the tensors do not tell."""

@@ -45,6 +45,8 @@ class Checkpoint:
         given = {key: value for key, value in values.items() if value != ""}
         if "quantization" in given:  # It adds a method of its own to ModelOpt's file.
             given.pop("quant_method", None)
+        if given.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own name for it.
+            given["quant_method"] = "mxfp4"
         settings = find_settings(folder, {"quantization_config": given})
         served = ", ".join(format.name for format in FORMATS if format.is_served)
         rule = f"{model}: needlefish serves checkpoints of {served}"

@@ -1,24 +1,23 @@
-"""vLLM's routed experts. It routes, runs shared experts and reduces; we run the block between."""
+"""Routed experts that vLLM passes to us one projection at a time."""
 
 from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from needlefish._core.activation_functions import GATED
-from needlefish._core.experts import expert_block
 from needlefish._core.packed_weight import PackedWeight, pack, pack_tall
 from needlefish._core.quantized_weight import QuantizedWeight, with_fields
 from needlefish._core.slicing import in_common_form, interleave, share_of_columns
 from needlefish._files.errors import located
 from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.common.together import decode_gate_and_up, decode_together
+from needlefish._vllm._block import BlockMethod
 from needlefish._vllm._checkpoint import Checkpoint, Source
+from needlefish._vllm._gpt_oss import NeedlefishGptOssMethod
 from needlefish._vllm._inbox import Inbox, read_received, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
@@ -37,7 +36,7 @@ _ACTIVATIONS = {
 }
 
 
-def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "NeedlefishMoEMethod | None":
+def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> BlockMethod | None:
     """Returns None for float experts, which vLLM runs itself."""
     projections = {
         _GATE: layer.ckpt_gate_proj_name,
@@ -45,6 +44,11 @@ def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "Needlefish
         _DOWN: layer.ckpt_down_proj_name,
     }
     stacks = checkpoint.find(name)
+    if stacks and "down_proj_blocks" in stacks.headers:
+        if layer.activation.value != "swigluoai":
+            raise ValueError(f"{stacks}: the mxfp4 format is served only for gpt-oss")
+        _refuse_lora(name)
+        return NeedlefishGptOssMethod(stacks, layer.moe_config)
     found = {
         (expert, shard): checkpoint.find(f"{name}.{expert}.{projection}")
         or _in_stack(stacks, "down_proj" if shard == _DOWN else "gate_up_proj")
@@ -57,35 +61,21 @@ def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> "Needlefish
         refuse_scales(layer, name, ["w13_", "w2_"])
     if all(source.is_float for source in sources.values()):
         return None
-    lora = get_current_vllm_config().lora_config
-    if lora is not None and is_in_target_modules(name, lora.target_modules):
-        raise ValueError(
-            f"{name}: quantised experts take no LoRA adapters. With --enable-lora, name only other "
-            "layers, as in --lora-target-modules qkv_proj o_proj"
-        )
+    _refuse_lora(name)
     for expert, shard in sorted(found.keys() - sources.keys()):
         raise ValueError(f"{name}.{expert}.{projections[shard]}: is missing from the checkpoint")
     return NeedlefishMoEMethod(checkpoint, sources, layer.moe_config, _activation(layer, name))
 
 
-class NeedlefishMoEMethod(FusedMoEMethodBase):
-    requires_device_loading = False
-    topk_indices_dtype = torch.int64
-
+class NeedlefishMoEMethod(BlockMethod):
     def __init__(
         self, checkpoint: Checkpoint, sources: dict[Key, Source], moe: Any, activation: str
     ) -> None:
-        super().__init__(moe)
+        super().__init__(moe, activation)
         self._sources = sources
-        self._activation = activation
         self._inbox = Inbox(checkpoint.format, keeps_group_index=True)
         # These wait until all have come, by local number.
         self._pieces: dict[Key, StoredLayer | QuantizedWeight] = {}
-
-    def maybe_roundup_sizes(
-        self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
-    ) -> tuple[int, int]:
-        return hidden_size, intermediate_size_per_partition
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         self.store = PackedStore(layer.layer_name)
@@ -94,24 +84,6 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
             self._inbox.add_placeholders(layer, prefix, sources, partial(self._load, layer))
             if hasattr(layer, name := f"{prefix}weight_scale_inv"):
                 getattr(layer, name).quant_method = "block"  # To be transposed with its stack.
-
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Returns None, since only vLLM's own kernels need such a description."""
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.store.require_loaded()
-
-    def apply(
-        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
-    ) -> Tensor:
-        if layer.expert_map is not None:  # -1 is an expert that is elsewhere, or a padded token.
-            topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
-        if layer.apply_router_weight_on_input:
-            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        gate_up, down = self.store.weights
-        return expert_block(
-            x, topk_ids, topk_weights, gate_up, down, None, None, self._activation, False
-        )
 
     def _load(
         self,
@@ -138,7 +110,8 @@ class NeedlefishMoEMethod(FusedMoEMethodBase):
         self._pieces[key] = stored if moe.tp_size == 1 else self._share(stored, shard_id)
         inputs = (_GATE, _UP) if self._activation in GATED else (_GATE,)
         if len(self._pieces) == (len(inputs) + 1) * moe.num_local_experts:
-            self.store.fill([self._pack(layer, *inputs), self._pack(layer, _DOWN)])
+            weights = [self._pack(layer, *inputs), self._pack(layer, _DOWN)]
+            self.store.fill(weights, self._activation)
         return True
 
     def _share(self, stored: StoredLayer, shard: str) -> QuantizedWeight:
@@ -171,6 +144,15 @@ def _decode_tall(layers: list[StoredLayer], is_gated: bool) -> QuantizedWeight |
     if is_gated:
         return decode_gate_and_up(layers[::2], layers[1::2], read_received)
     return decode_together(layers, read_received)
+
+
+def _refuse_lora(name: str) -> None:
+    lora = get_current_vllm_config().lora_config
+    if lora is not None and is_in_target_modules(name, lora.target_modules):
+        raise ValueError(
+            f"{name}: quantised experts take no LoRA adapters. With --enable-lora, name only other "
+            "layers, as in --lora-target-modules qkv_proj o_proj"
+        )
 
 
 def _in_stack(stacks: Source | None, projection: str) -> Source | None:

@@ -53,7 +53,7 @@ class Inbox:
         vars(layer)["_skip_layerwise_reload"] = True
         headers = {suffix: h for source in sources for suffix, h in source.headers.items()}
         for suffix, header in headers.items():
-            parameter = _placeholder(partial(load, suffix), TYPES.get(header.dtype))
+            parameter = placeholder(partial(load, suffix), TYPES.get(header.dtype))
             axis = self._parts[suffix].row_axis if suffix in self._parts else None
             if axis is not None and max(header.shape, default=1) > 1:
                 vars(parameter)["output_dim"] = axis  # Falcon reorders the rows of such tensors.
@@ -76,7 +76,9 @@ class Inbox:
         path = source.path
         # Not the file's headers, since a model may have split or transposed what the file holds.
         named = {f"{path}.{suffix}": each for suffix, each in self._waiting.pop(key).items()}
-        joined = self._format.join({name: _header(name, source, t) for name, t in named.items()})
+        joined = self._format.join(
+            {name: received_header(name, source, t) for name, t in named.items()}
+        )
         headers = {name.rpartition(".")[2]: header for name, header in joined.items()}
         layer = StoredLayer(path, (n or self._count_rows(source, headers), k), headers)
         if Source(path, headers).is_float:
@@ -134,7 +136,7 @@ def intercept_loaders(
 ) -> None:
     """Keeps the placeholders' loaders. One that the model gives `weight` goes to `take` instead."""
     if not hasattr(layer, "weight"):  # The model would have nothing to give its loader to.
-        layer.register_parameter("weight", _placeholder(partial(load, "weight"), torch.uint8))
+        layer.register_parameter("weight", placeholder(partial(load, "weight"), torch.uint8))
     for name, parameter in layer.named_parameters(recurse=False):
         parameter.__class__ = _KeepsItsLoader
         vars(parameter)["take_loader"] = take if name == "weight" else None
@@ -167,15 +169,15 @@ def refuse_scales(layer: nn.Module, name: str, prefixes: Iterable[str]) -> None:
     suffixes = dict.fromkeys(suffix for suffix, part in parts if part.role == "scales")
     for prefix in prefixes:
         for suffix in suffixes:
-            layer.register_parameter(prefix + suffix, _placeholder(refuse, None))
+            layer.register_parameter(prefix + suffix, placeholder(refuse, None))
 
 
-def _placeholder(load: Callable[..., object], dtype: torch.dtype | None) -> nn.Parameter:
+def placeholder(load: Callable[..., object], dtype: torch.dtype | None) -> nn.Parameter:
     parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     vars(parameter)["weight_loader"] = load
     return parameter
 
 
-def _header(name: str, source: Source, tensor: Tensor) -> Header:
+def received_header(name: str, source: Source, tensor: Tensor) -> Header:
     dtype = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
     return LoadedHeader(name, "", source.place, dtype, tuple(tensor.shape), tensor)

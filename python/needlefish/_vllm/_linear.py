@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
 from needlefish._core import blas, operators
@@ -13,10 +14,11 @@ from needlefish._core.invariance import is_batch_invariant
 from needlefish._core.packed_weight import pack
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
 from needlefish._core.scheme import Scheme
-from needlefish._core.slicing import concatenate, difference, share_of_columns
+from needlefish._core.slicing import concatenate, difference, interleave, share_of_columns
 from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
+from needlefish._vllm._gating import take_gate
 from needlefish._vllm._inbox import Inbox, intercept_loaders, logger, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
@@ -56,6 +58,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         self._sources = sources
         self._inbox = Inbox(checkpoint.format)
         self._pieces: dict[int, QuantizedWeight] = {}  # Until all have come, by first output.
+        self.activation: str | None = None  # The gate of an MLP, if the epilogue has taken it.
 
     def create_weights(
         self,
@@ -71,6 +74,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         self._shares = input_size // input_size_per_partition  # 1 unless K is split.
         self._load_as_vllm = weight_loader
         self.store = PackedStore(layer.prefix)
+        self._may_gate = get_current_vllm_config().lora_config is None  # Adapters come before it.
         self._inbox.add_placeholders(layer, "", self._sources, partial(self._load, layer))
         if layer.prefix.endswith(".in_proj"):  # Mamba2 may bring its own choice of a rank's rows.
             choose_rows = partial(setattr, self, "_load_as_vllm")
@@ -86,7 +90,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.store.require_loaded()
+        self.store.finish_loading()
         if hasattr(layer, "weight"):  # MLA would convert x to its type, unless that is bytes.
             layer.weight.data = layer.weight.data.to(torch.uint8)
 
@@ -97,7 +101,8 @@ class NeedlefishLinearMethod(LinearMethodBase):
             if layout in blas.TYPES:
                 outputs.append(blas.linear(x, packed, layout, n, part, None))
             else:
-                outputs.append(operators.linear_forward(x, packed, layout, n, part, None, False))
+                options = (part, self.activation, False)
+                outputs.append(operators.linear_forward(x, packed, layout, n, *options))
             first += n
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
@@ -121,7 +126,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
             for first, rows in _runs(self._rows_taken(layer, weight.shape[0], shard)):
                 self._pieces[first] = weight[rows]
             if sum(piece.shape[0] for piece in self._pieces.values()) == self._outputs:
-                self._pack()
+                self._pack(layer)
 
     def _source_of(self, layer: Any, shard: ShardId) -> Source:
         if shard is None or len(self._sources) == 1:
@@ -148,7 +153,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
             raise misfit
         return taken.tolist()
 
-    def _pack(self) -> None:
+    def _pack(self, layer: Any) -> None:
         """Neighbours share a call if they can."""
         groups: list[list[QuantizedWeight]] = []
         for first in sorted(self._pieces):
@@ -162,7 +167,14 @@ class NeedlefishLinearMethod(LinearMethodBase):
                     reason,
                 )
             groups.append([piece])
-        self.store.fill([pack(concatenate(group), self.store.device) for group in groups])
+        weights = [concatenate(group) for group in groups]
+        is_one_call = len(weights) == 1 and weights[0].scheme != UNQUANTIZED
+        if self._may_gate and is_one_call and not self.store.weights:
+            self.activation = take_gate(layer)
+        if self.activation and is_one_call:
+            half = self._outputs // 2
+            weights = [interleave(weights[0][:half], weights[0][half:])]
+        self.store.fill([pack(each, self.store.device) for each in weights], self.activation)
         # Plain tensors, since vLLM's compiler splits and caches the graph that they enter.
         self._operands = [(w._bytes, w._layout, w._n) for w in self.store.weights]
 

@@ -3,8 +3,11 @@
 import torch
 from vllm.config import get_current_vllm_config
 
+from needlefish._core.compiling import BackgroundCompiler
 from needlefish._core.packed_weight import PackedWeight
-from needlefish._vllm._inbox import not_loaded
+from needlefish._vllm._inbox import logger, not_loaded
+
+_compiler = BackgroundCompiler()
 
 
 class PackedStore:
@@ -14,20 +17,32 @@ class PackedStore:
         config = get_current_vllm_config()
         self.weights: list[PackedWeight] = []
         self.device: torch.device = config.device_config.device
+        self.dtype: torch.dtype = config.model_config.dtype
         self._name = name
         # Layouts are constants of a compiled graph, and this is part of its cache's key.
         self._layouts = config.additional_config.setdefault("needlefish", {})
 
-    def fill(self, weights: list[PackedWeight]) -> None:
+    def fill(self, weights: list[PackedWeight], activation: str | None = None) -> None:
+        """`activation` is that of the first weight."""
         layouts = [weight._layout for weight in weights]
         if not self.weights:
-            self.weights, self._layouts[self._name] = weights, layouts
+            self.weights, self._layouts[self._name] = weights, [*layouts, str(activation)]
+            for index, weight in enumerate(weights):
+                if weight.is_cuda:
+                    call = (self.dtype, None if index else activation, weight.dim() == 3)
+                    _compiler.add(weight._layout, *call, weight.device.index)
             return
         if layouts != (present := [weight._layout for weight in self.weights]):
             raise ValueError(f"a reload must keep the layouts {present}, got {layouts}")
         for kept, weight in zip(self.weights, weights, strict=True):
             kept.copy_(weight)  # Captured graphs keep reading this address.
 
-    def require_loaded(self) -> None:
+    def finish_loading(self) -> None:
+        """vLLM has loaded every layer by now, so the first waits for the kernels of all."""
         if not self.weights:
             raise not_loaded(self._name)
+        try:
+            if compiled := _compiler.wait():
+                logger.info("needlefish: compiled %d GPU kernels while loading", compiled)
+        except RuntimeError as error:
+            logger.warning_once("needlefish: requests may wait for kernels: %s", str(error))

@@ -124,7 +124,7 @@ def _layer_calls(plan: "Plan") -> Iterator[_Call]:
             # They are joined only if they are alike, so the first speaks for all.
             for each in children[fusion.layers[0]]:
                 yield each._replace(n=n), fusion.activation, False
-                yield each._replace(n=n), None, False  # vLLM gates for itself.
+                yield each._replace(n=n), None, False  # vLLM may gate for itself.
 
 
 def _expert_calls(plan: "Plan") -> Iterator[_Call]:

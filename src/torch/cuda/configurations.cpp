@@ -61,6 +61,22 @@ void precompile(const Text& layout, ScalarType x_type, const Text& configuration
 
 using Texts = std::vector<std::string>;
 
+cuda::Architecture architecture_of(std::int64_t device, const std::optional<Text>& name) {
+  return name ? cuda::architecture_named(*name, "--arch")
+              : cuda::architecture_of(static_cast<int>(device));
+}
+
+std::tuple<Texts, Texts, Texts> fields_of(const std::vector<cuda::KernelSource>& kernels) {
+  std::tuple<Texts, Texts, Texts> fields;
+  auto& [entries, texts, targets] = fields;
+  for (const auto& [entry, text, target] : kernels) {
+    entries.push_back(entry);
+    texts.push_back(text);
+    targets.push_back(target);
+  }
+  return fields;
+}
+
 // Returns the fields of each KernelSource, for Python's Outline. `architecture` stands in for
 // `device`.
 std::tuple<Texts, Texts, Texts> possible_kernels(
@@ -77,18 +93,20 @@ std::tuple<Texts, Texts, Texts> possible_kernels(
   alignas(16) static constexpr std::byte kUnread{};  // Only its alignment matters.
   if (has_residual) options.epilogue.residual = &kUnread;
 
-  std::tuple<Texts, Texts, Texts> fields;
-  auto& [entries, texts, targets] = fields;
-  for (const auto& [entry, text, target] :
-       cuda::possible_kernels(info, float_type("warm", "x", x_type), options,
-                              architecture ? cuda::architecture_named(*architecture, "--arch")
-                                           : cuda::architecture_of(static_cast<int>(device)),
-                              is_experts)) {
-    entries.push_back(entry);
-    texts.push_back(text);
-    targets.push_back(target);
-  }
-  return fields;
+  return fields_of(cuda::possible_kernels(info, float_type("warm", "x", x_type), options,
+                                          architecture_of(device, architecture), is_experts));
+}
+
+std::tuple<Texts, Texts, Texts> kernels_of_layout(const Text& layout, ScalarType x_type,
+                                                  const std::optional<Text>& activation,
+                                                  std::int64_t device,
+                                                  const std::optional<Text>& architecture,
+                                                  bool is_experts) {
+  GemmOptions options;
+  if (activation) options.epilogue.activation = parse_activation("warm", *activation);
+  return fields_of(cuda::possible_kernels(PackedLayout::parse(layout),
+                                          float_type("warm", "x", x_type), options,
+                                          architecture_of(device, architecture), is_experts));
 }
 
 bool compile_into_cache(const Text& entry, const Text& text, const Text& target) {
@@ -104,6 +122,7 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_folding_share", TORCH_BOX(&folding_share));
   library.impl("_precompile", TORCH_BOX(&precompile));
   library.impl("_possible_kernels", TORCH_BOX(&possible_kernels));
+  library.impl("_kernels_of_layout", TORCH_BOX(&kernels_of_layout));
   library.impl("_compile_into_cache", TORCH_BOX(&compile_into_cache));
 }
 
