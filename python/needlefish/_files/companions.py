@@ -12,21 +12,22 @@ PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
+_SPELLINGS = "normalizer.json"  # Whisper's tokenizer reads it, but does not save it.
 # sentence-transformers lists its steps here. Each after the first, such as pooling, has a folder.
-_STEPS = "modules.json"
-SENTENCE_FILES = (_STEPS, "config_sentence_transformers.json", "sentence_bert_config.json")
+SENTENCE_STEPS = "modules.json"
+SENTENCE_FILES = (SENTENCE_STEPS, "config_sentence_transformers.json", "sentence_bert_config.json")
 
 
 def read_companions(source: Folder) -> dict[str, bytes]:
     """The content of each that the checkpoint has, by its path there."""
-    names = [*PROCESSOR_FILES, *_sentence_files(source)]
+    names = [*PROCESSOR_FILES, _SPELLINGS, *_sentence_files(source)]
     return {name: path.read_bytes() for name in names if (path := source.fetch(name))}
 
 
 def _sentence_files(source: Folder) -> list[str]:
-    if (path := source.fetch(_STEPS)) is None:
+    if (path := source.fetch(SENTENCE_STEPS)) is None:
         return []
-    steps, place = source.parse_json(_STEPS, path), source.place(_STEPS)
+    steps, place = source.parse_json(SENTENCE_STEPS, path), source.place(SENTENCE_STEPS)
     if not (isinstance(steps, list) and all(isinstance(step, dict) for step in steps)):
         raise ValueError(f"{place}: must be a list of objects, got {show(steps)}")
     folders = [PurePosixPath(plain_name(step.get("path", ""), place)) for step in steps]

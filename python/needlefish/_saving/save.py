@@ -20,7 +20,7 @@ from needlefish._core.module import Linear
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, with_scheme
 from needlefish._files import staging
-from needlefish._files.companions import PROCESSOR_FILES
+from needlefish._files.companions import PROCESSOR_FILES, SENTENCE_STEPS
 from needlefish._files.config import SETTINGS_KEYS
 from needlefish._files.errors import located
 from needlefish._files.source import CONFIG, GENERATION_CONFIG
@@ -114,10 +114,8 @@ def _write(
         }
         layers = [layer for each in by_name.values() for layer in each]
         format, writer = make_writer(format, layers + unused.layers, float_paths)
-    reason = "it does not divide by act.scales" if divisors else None
-    if not is_diffusers and (apart := _layers_kept_apart(model)):
-        reason = f"it looks for {min(apart)} in the layout of the float checkpoint"
-    vllm_reading.bar_misreading(writer, layers, model_type, reason)
+    if not is_diffusers:
+        _suit_other_readers(writer, model, layers, has_divisors=bool(divisors))
     settings = saved_settings(writer, kept["settings"], layers + unused.layers, unused.unapplied)
 
     with staging.staged(target, check) as new:
@@ -139,6 +137,19 @@ def _write(
             new, encoded, max_shard_bytes, DIFFUSERS_STEM if is_diffusers else "model"
         )
     return format
+
+
+def _suit_other_readers(
+    writer: Writer, model: PreTrainedModel, layers: list[SavedLayer], has_divisors: bool
+) -> None:
+    """Amends the writer's config for sentence-transformers and for vLLM."""
+    is_encoder = model.base_model is model or SENTENCE_STEPS in kept_by(model)["files"]
+    if is_encoder and not any(ANY in layer.path for layer in layers):
+        writer.suit_sentence_transformers()
+    reason = "it does not divide by act.scales" if has_divisors else None
+    if apart := _layers_kept_apart(model):
+        reason = f"it looks for {min(apart)} in the layout of the float checkpoint"
+    vllm_reading.bar_misreading(writer, layers, model.config.model_type, reason)
 
 
 def _required_format(

@@ -104,6 +104,7 @@ def test_a_multimodal_model_runs_in_a_pipeline_with_a_float_tower(tmp_path):
 
 
 def test_a_sentence_transformer_encodes_and_saves(tmp_path):
+    pytest.importorskip("compressed_tensors")
     library = pytest.importorskip("sentence_transformers")
     from sentence_transformers.sentence_transformer import modules
 
@@ -120,6 +121,8 @@ def test_a_sentence_transformer_encodes_and_saves(tmp_path):
         assert len(quantized_layers(model)) == 7
         found, expected = (each.encode_query(["w1 w2", "w3"]) for each in (model, original))
         torch.testing.assert_close(found, expected)
+        without_us = library.SentenceTransformer(str(folder), device="cpu")
+        torch.testing.assert_close(without_us.encode_query(["w1 w2", "w3"]), expected)
         return model
 
     check(quantize(tmp_path / "float")).save(str(tmp_path / "again"), create_model_card=False)

@@ -124,6 +124,9 @@ class Writer(ABC):
         """What vLLM's own loader would do wrong in this format alone, if anything."""
         return None
 
+    def suit_sentence_transformers(self) -> None:  # noqa: B027
+        """Changes `config` for a model whose `forward` will be called without its hooks."""
+
     def bar_vllm(self, key: str) -> None:  # noqa: B027
         """Changes `config` so that only vLLM's own loader refuses it. `key` is a free name."""
 

@@ -116,7 +116,7 @@ class CompressedTensors(Format):
     implied_by = ("config_groups", "sparsity_config")
     layout_keys = (
         *("config_groups", "format", "ignore", "version", "quantization_status"),
-        *("sparsity_config", "quantization_config", SUFFIXES_KEY),
+        *("sparsity_config", "quantization_config", "dequantize", SUFFIXES_KEY),
     )
     parts: ClassVar = {
         "weight": Part("codes", row_axis=0, counts_rows=True),

@@ -132,6 +132,11 @@ class CompressedTensorsWriter(Writer):
             return "not find the scales of the attention cache"
         return None
 
+    def suit_sentence_transformers(self) -> None:
+        """Transformers decodes in a hook unless told to do so at once, which needs one group."""
+        if len(self.config["config_groups"]) == 1:
+            self.config["dequantize"] = True
+
     def bar_vllm(self, key: str) -> None:
         """Adds a group with no weights and no layers."""
         self.config["config_groups"][key] = {"targets": ["re:$"]}
