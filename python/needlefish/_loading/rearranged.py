@@ -40,7 +40,10 @@ class Rearrangement:
         first = sources[0]
         rows = self._skeleton.conversions.moved_rows({f"{s.path}.weight": s.n for s in sources})
         shapes = {key: (len(each), first.k) for key, each in (rows or {}).items()}
-        if rows is None or shapes != self._shapes or not all(s.is_quantized for s in sources):
+        # The result is loaded under its key, where it must not be rearranged again.
+        is_final = not any(self._skeleton.targets(key)[1] for key in self._shapes)
+        is_quantized = all(source.is_quantized for source in sources)
+        if rows is None or shapes != self._shapes or not (is_final and is_quantized):
             raise ValueError(
                 f"{first}: is quantised, but Transformers fuses or splits it into "
                 f"{self._module_paths[0]} in a way that needs floats"

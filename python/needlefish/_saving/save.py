@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -212,7 +213,12 @@ def _stored_tensors(
     state = {key: tensor.detach() for key, tensor in state.items()}
     keys = {id(tensor): key for key, tensor in state.items()}
     apart = _layers_kept_apart(model)
+    stack_paths = [key.removesuffix(".weight") for key in stacks]
+    if loading.rearranged_layers(model, stack_paths):  # Another layer's rule matches their names.
+        apart.update(stack_paths)
     as_they_are = {key: state[key] for key in state if key.rpartition(".")[0] in apart}
+    for key in filter(partial(loading.converts, model), as_they_are):
+        raise ValueError(f"{key}: must stay float, since Transformers reshapes it as it loads")
     others = {key: tensor for key, tensor in state.items() if key not in as_they_are}
     try:
         tensors = loading.as_stored(model, others) | as_they_are

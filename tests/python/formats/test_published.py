@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import needlefish as nf
@@ -278,6 +279,8 @@ def test_a_tiny_model_matches_its_dequantised_weights(name, tmp_path):
         model_class = type(tiny_model(published.kind, floats, **published.sizes))
     except KeyError:
         pytest.skip(f"this Transformers has no {published.kind}")
+    if published.kind == "step3p7" and transformers.__version__.startswith("5.17."):
+        pytest.skip("in this Transformers its experts have a forward of their own")
     write(published, floats, folder)
     reference, model = model_class.from_pretrained(floats), nf.from_pretrained(folder)
 
