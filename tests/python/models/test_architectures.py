@@ -14,7 +14,7 @@ from torch.nn import functional
 import needlefish as nf
 from checkpoint_files import describe, quantized_layers
 from needlefish._loading.size_limits import bounded_building
-from needlefish._models.float_layers import become_linear
+from needlefish._models.float_layers import become_linear, is_float_linear
 from needlefish._models.weight_uses import find_read_layers
 from tiny_models import make_lossless, run, tiny_model
 
@@ -32,9 +32,7 @@ def distance(found, expected):
 
 
 def float_layers(model):
-    return {
-        p.rpartition(".")[2] for p, each in model.named_modules() if isinstance(each, nn.Linear)
-    }
+    return {p.rpartition(".")[2] for p, each in model.named_modules() if is_float_linear(each)}
 
 
 def pack_all_but_the_head(model):
