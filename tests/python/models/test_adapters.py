@@ -134,12 +134,16 @@ def test_trainer_lowers_the_loss_and_its_adapter_loads_again(device, tmp_path):
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_merging_quantises_again_and_says_so(device, safe_merge, tmp_path):
     options = {"scheme": "w8a16-g32-zp", "act_order": True}
-    model, twin = map(with_lora, twins(tmp_path / "base", device, **options))
+    model = with_lora(twins(tmp_path / "base", device, **options)[0])
+    sums = {
+        path: layer.weight.unpack().dequantize() + layer.get_delta_weight("default").detach().cpu()
+        for path, layer in model.get_base_model().named_modules()
+        if isinstance(layer, peft.tuners.lora.Linear)
+    }
     with pytest.warns(UserWarning, match="quantised again to w8a16-g32-zp"):
         merged = model.merge_and_unload(safe_merge=safe_merge)
-    twin = twin.merge_and_unload()
     for path, weight in quantized_layers(merged).items():
-        error = weight.dequantize() - twin.get_submodule(path).weight.cpu()
+        error = weight.dequantize() - sums[path]
         assert (error.abs() <= 0.6 * weight.scales[:, weight.group_index]).all()
     nf.save_pretrained(merged, tmp_path / "merged")
     assert quantized_layers(nf.from_pretrained(tmp_path / "merged")) == quantized_layers(merged)
