@@ -14,6 +14,7 @@ Gradients = tuple[Tensor | None, ...]
 
 _MOST_DENSE_BYTES = 2**29  # Experts are expanded in batches of this size, or else singly.
 _ROW_ALIGNMENT = 8  # PyTorch's grouped product needs rows of whole 16 bytes.
+_MOST_GROUPS = 1023  # It takes no more in one call.
 
 
 @torch.library.custom_op(
@@ -25,7 +26,8 @@ def _x_gradient(grad: Tensor, packed: Tensor, layout: str, offsets: Tensor, k: i
     result = grad.new_zeros((len(grad), k))
     ends = [0, *offsets.tolist()]
     is_grouped = grad.is_cuda and n % _ROW_ALIGNMENT == 0 and k % _ROW_ALIGNMENT == 0
-    batch = max(_MOST_DENSE_BYTES // (n * k * grad.element_size()), 1) if is_grouped else 1
+    fitting = max(_MOST_DENSE_BYTES // (n * k * grad.element_size()), 1)
+    batch = min(fitting, _MOST_GROUPS) if is_grouped else 1
     for first in range(0, len(packed), batch):
         last = min(first + batch, len(packed))
         rows = slice(ends[first], ends[last])
