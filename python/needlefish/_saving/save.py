@@ -39,7 +39,12 @@ from needlefish._saving import transformers_reading
 from needlefish._saving.kept_tensors import KeptTensors
 from needlefish._saving.weights import SavedWeight, linear_weight, take_experts
 from needlefish._transformers import loading
-from needlefish._transformers.modules import is_diffusers_model, is_router, was_conv1d
+from needlefish._transformers.modules import (
+    is_diffusers_model,
+    is_router,
+    task_head_modules,
+    was_conv1d,
+)
 
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.")
 
@@ -144,7 +149,8 @@ def _suit_other_readers(
     writer: Writer, model: PreTrainedModel, layers: list[SavedLayer], has_divisors: bool
 ) -> None:
     """Amends the writer's config for sentence-transformers and for vLLM."""
-    is_encoder = model.base_model is model or SENTENCE_STEPS in kept_by(model)["files"]
+    has_steps = SENTENCE_STEPS in kept_by(model)["files"]
+    is_encoder = has_steps or model.base_model is model or task_head_modules(model)
     if is_encoder and not any(ANY in layer.path for layer in layers):
         writer.suit_sentence_transformers()
     reason = "it does not divide by act.scales" if has_divisors else None

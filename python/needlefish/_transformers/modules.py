@@ -21,6 +21,7 @@ _GATED_FORMS = {
     "AccurateGELUActivation": "geglu_tanh",
 }
 _TOWER_CONFIG = re.compile(r"vision|visual|image|video|audio|speech|codec|vq")
+_TASK_HEADS = ("classifier", "classification_head", "score", "qa_outputs")
 
 
 class ExpertsTraits(NamedTuple):
@@ -82,6 +83,17 @@ def tower_modules(model: nn.Module) -> set[nn.Module]:
 
     visit(model, set(), False)
     return towers
+
+
+def task_head_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules of the heads that classify or answer, which PEFT trains whole."""
+    return {
+        module
+        for whole in filter(is_model, model.modules())
+        for name, child in whole.named_children()
+        if name.endswith(_TASK_HEADS)
+        for module in child.modules()
+    }
 
 
 def is_conv1d_class(cls: type) -> bool:

@@ -129,6 +129,25 @@ def test_a_sentence_transformer_encodes_and_saves(tmp_path):
     check(tmp_path / "again")
 
 
+def test_a_cross_encoder_ranks_with_or_without_us(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    load, source = pytest.importorskip("sentence_transformers").CrossEncoder, tmp_path / "float"
+    config = transformers.BertConfig(**SIZES, vocab_size=len(WORDS), num_labels=1)
+    make_lossless(transformers.BertForSequenceClassification(config)).save_pretrained(source)
+    tokenizer().save_pretrained(source)
+    out, pairs = quantize(source), [("w1 w2", "w3"), ("w4", "w5")]
+    expected = load(str(source), device="cpu").predict(pairs)
+    for options in (as_stored(), {}):
+        found = load(out, model_kwargs=options, device="cpu").predict(pairs)
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_pipeline_of_diffusers_is_told_from_its_models(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(ValueError, match="give one of its subfolders"):
+        nf.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("steps", [[{"path": "../other"}], {"path": ""}])
 def test_steps_must_lie_within_the_checkpoint(steps, tmp_path):
     transformers.BertModel(transformers.BertConfig(**SIZES, vocab_size=8)).save_pretrained(tmp_path)
