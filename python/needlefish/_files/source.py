@@ -17,6 +17,7 @@ from needlefish._files.errors import show
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Folder:

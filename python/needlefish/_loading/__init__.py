@@ -13,12 +13,17 @@ from needlefish._core.checks import require_type
 from needlefish._files.errors import located
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 Device = torch.device | str | int
 
-# Transformers' callers pass these, and each asks for what loading always does.
-_IMPLIED = ("use_safetensors", "weights_only", "low_cpu_mem_usage")
+# Transformers' callers pass these. With these values or None, they ask for what is done anyway.
+_IMPLIED = {
+    **dict.fromkeys(("use_safetensors", "weights_only"), (True,)),
+    **dict.fromkeys(("force_download", "ignore_mismatched_sizes", "use_kernels"), (False,)),
+    "low_cpu_mem_usage": (True, False),
+    "variant": (),
+}
 
 
 def from_pretrained(
@@ -41,6 +46,7 @@ def from_pretrained(
     trust_remote_code: bool = False,
     model_class: "type[PreTrainedModel] | None" = None,
     config: "PreTrainedConfig | None" = None,
+    generation_config: "GenerationConfig | None" = None,
     **overrides: Any,
 ) -> "PreTrainedModel":
     """Loads a Transformers model, one layer at a time, with `Linear` and `Experts` if quantised.
@@ -97,6 +103,7 @@ def from_pretrained(
         model_class: In place of the one that the config names. A head that the checkpoint lacks
             stays float and has random values, with a warning.
         config: In place of the checkpoint's, but for its quantisation settings.
+        generation_config: In place of the checkpoint's.
         **overrides: Settings of the config, `attn_implementation` among them.
     """
     # These imports wait for the call, because importing Transformers takes seconds.
@@ -110,18 +117,16 @@ def from_pretrained(
     require_type("from_pretrained", "trust_remote_code", trust_remote_code, bool)
     require_type("from_pretrained", "subfolder", subfolder, str)
     old_spelling = overrides.pop("torch_dtype", None)
-    overrides = {
-        key: value
-        for key, value in overrides.items()
-        if not (key in _IMPLIED and value in (True, None))
-    }
+    for key, values in _IMPLIED.items():
+        if (value := overrides.pop(key, None)) not in (None, *values):
+            raise ValueError(f"from_pretrained: {key}={value!r} is not supported")
     hub_options = {"cache_dir": cache_dir, "local_files_only": local_files_only, "token": token}
     with located("from_pretrained"):
         staging.restore_if_torn(Path(path_or_hub_id, subfolder))
         model, notes = load.load(
             partial(open_source, path_or_hub_id, revision, subfolder, **hub_options),
             SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers),
-            ModelOptions(trust_remote_code, model_class, config, overrides),
+            ModelOptions(trust_remote_code, model_class, config, overrides, generation_config),
             device=device,
             dtype=checked_dtype(dtype or old_spelling),
             device_map=device_map,

@@ -8,7 +8,7 @@ from needlefish._core.checks import either
 from needlefish._files.config import find_settings
 from needlefish._files.errors import located
 from needlefish._files.header import FLOAT_TYPES, Header
-from needlefish._files.source import CONFIG, Folder
+from needlefish._files.source import ADAPTER_CONFIG, CONFIG, Folder
 from needlefish._files.tensors import DIFFUSERS_STEM, read_headers
 from needlefish._formats.registry import open_format
 from needlefish._loading.diffusers_models import DiffusersSkeleton, is_of_diffusers
@@ -16,6 +16,12 @@ from needlefish._loading.plan import Plan
 from needlefish._loading.schemes import SchemeRules
 from needlefish._loading.size_limits import check_computed
 from needlefish._loading.skeleton import ModelOptions, Skeleton
+
+# By a file that marks it, what to say of a folder that is not itself a model.
+_NO_MODEL = {
+    ADAPTER_CONFIG: ". The folder holds an adapter; load its base model, and call load_adapter",
+    "model_index.json": ". The folder holds a pipeline of diffusers; give one of its subfolders",
+}
 
 
 def make_plan(
@@ -37,7 +43,8 @@ def make_plan(
 
     config = source.read_json(CONFIG)
     if config is None:
-        raise ValueError(f"{source.place(CONFIG)}: the file is missing")
+        advice = next((text for file, text in _NO_MODEL.items() if source.local(file)), "")
+        raise ValueError(f"{source.place(CONFIG)}: the file is missing{advice}")
     settings = find_settings(source, config)
     format = open_format(settings) if settings else None
     base_name = settings.values.get("model_file_base_name") if settings else None
@@ -62,6 +69,11 @@ def make_plan(
     if format and not format.quantizes and rules.quantizes:
         format = None  # The checkpoint is float, though it may be stored sparse.
     plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, rules, settings)
+    if source.fetch(ADAPTER_CONFIG):
+        plan.notes.append(
+            f"{source.place(ADAPTER_CONFIG)}: the adapter is no part of the checkpoint. Only "
+            "load_adapter and the Auto classes apply it"
+        )
     if not plan.problems:  # The plan's problems name the tensor, so they come first.
         with located(source.place(CONFIG)):
             check_computed(skeleton.computed_tensors(headers), headers.values())

@@ -60,6 +60,7 @@ class ModelOptions:
     model_class: type | None = None
     config: Any = None  # It stands in for the checkpoint's.
     overrides: Mapping[str, Any] = field(default_factory=dict)  # Of the config's settings.
+    generation_config: Any = None  # It stands in for the checkpoint's.
 
 
 class Skeleton:

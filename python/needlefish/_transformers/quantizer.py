@@ -93,8 +93,6 @@ def _load_by_config(
     **options: Any,
 ) -> Any:
     given = {k: v for k, v in options.items() if v is not None and k not in _BOOKKEEPING}
-    if not given.get("force_download"):
-        given.pop("force_download", None)
     model = quantization_config._load(model_class, pretrained_model_name_or_path, **given)
     adapter_options = dict(adapter_kwargs or {})
     if adapter := adapter_options.pop("_adapter_model_path", None):  # The name was an adapter's.

@@ -38,14 +38,19 @@ def test_the_usual_arguments_take_effect(folder):
         dtype="bfloat16",
         attn_implementation="eager",
         rms_norm_eps=0.5,
-        low_cpu_mem_usage=True,
+        low_cpu_mem_usage=False,
+        ignore_mismatched_sizes=False,
+        generation_config=transformers.GenerationConfig(max_new_tokens=3),
     )
+    assert model.generation_config.max_new_tokens == 3
     assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
     assert model.model.norm.variance_epsilon == 0.5
     assert nf.from_pretrained(folder, dtype="auto").dtype == torch.float16
     assert nf.from_pretrained(folder, torch_dtype=torch.float32).dtype == torch.float32
     with pytest.raises(TypeError, match="'rms_norm_ups' is neither an argument nor a setting"):
         nf.from_pretrained(folder, rms_norm_ups=0.5)
+    with pytest.raises(ValueError, match="use_safetensors=False is not supported"):
+        nf.from_pretrained(folder, use_safetensors=False)
     with pytest.raises(ValueError, match=r"dtype must be .*got 'int8'"):
         nf.from_pretrained(folder, dtype="int8")
 
