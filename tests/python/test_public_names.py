@@ -95,6 +95,7 @@ def pickled_names():
         (parallel._add_outputs, parallel._gather_outputs, parallel._take_inputs),
         float_layers._dequantize_state,  # The hook of a layer that must stay float.
         own_save.refuse,  # The save_pretrained of a model that has no checkpoint format.
+        own_save.OwnLoadAdapter,
         divisors.DividedActivation,
         MaskedExperts,
         nf.QuantizationConfig(),

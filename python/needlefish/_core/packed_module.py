@@ -17,7 +17,23 @@ state_dict_checks: list[Callable[[], None]] = []
 
 _Self = TypeVar("_Self", bound="PackedModule")
 
+
+def _refuse_whole_training(parent: object, name: str, module: torch.nn.Module | None) -> None:
+    """PEFT would copy such a module to train it, and its weights would silently stay frozen."""
+    if module is None or (type(parent).__name__, name) != (
+        "ModulesToSaveWrapper",
+        "original_module",
+    ):
+        return
+    if any(isinstance(each, PackedWeight) for each in module.parameters()):
+        raise ValueError(
+            f"modules_to_save: a module must be float to be trained, got a quantised "
+            f"{type(module).__name__}; leave it out with ignore or a filter"
+        )
+
+
 torch.nn.modules.module.register_module_module_registration_hook(share_packed_weights)
+torch.nn.modules.module.register_module_module_registration_hook(_refuse_whole_training)
 
 
 class PackedModule(torch.nn.Module):

@@ -32,7 +32,7 @@ from needlefish._loading.skeleton import ModelOptions
 from needlefish._models import own_save
 from needlefish._models.convert import quantize_
 from needlefish._models.float_experts import DOWN, STACKS, become_experts
-from needlefish._models.float_layers import accept_portable_state, is_conv1d
+from needlefish._models.float_layers import accept_portable_heads, accept_portable_state, is_conv1d
 from needlefish._models.squared_relu import SquaredRelus
 from needlefish._transformers.quantizer import Deferred, remove_quantizer
 
@@ -156,7 +156,7 @@ def load(
             quantization_config=LoadingConfig(
                 stream.packed_bytes, stream.shapes, plan.tied_embeddings
             ),
-            generation_config=_generation_config(source),
+            generation_config=options.generation_config or _generation_config(source),
             output_loading_info=True,
         )
         _keep_unapplied(model, plan, read)
@@ -205,6 +205,7 @@ def _finish_layers(model: PreTrainedModel, plan: Plan) -> None:
     for key in plan.dequantized:
         if plan.skeleton.linear_layer(key):
             accept_portable_state(model.get_submodule(key.removesuffix(".weight")))
+    accept_portable_heads(model)
     for scheme, paths in late.items():
         quantize_(model, str(scheme), lambda path, _, paths=paths: path in paths)  # type: ignore[misc]
     if squaring:

@@ -56,10 +56,11 @@ def quantize_(
       passing it to `F.linear`, does not count. Uses are found in the source of each `forward`, and
       of the methods and functions that it names.
 
-    The output head is `get_output_embeddings()`, a layer named `lm_head`, or a layer that is tied
-    to an embedding. Routers are Transformers' router modules, and the linear layers beside experts
-    that are named `gate`, `*_gate` or `*router*`. A module of experts has no `.weight` for a filter
-    to read. On the CPU, "w16a16" keeps a float32 weight in 16 bits if that loses nothing.
+    The output head is `get_output_embeddings()`, a layer named `lm_head`, a layer that is tied to
+    an embedding, or a Transformers model's head for a task, such as `classifier` or `score`.
+    Routers are Transformers' router modules, and the linear layers beside experts that are named
+    `gate`, `*_gate` or `*router*`. A module of experts has no `.weight` for a filter to read. On
+    the CPU, "w16a16" keeps a float32 weight in 16 bits if that loses nothing.
 
     With "-relu2", a layer gets the whole scheme if its input is a squared ReLU's output that
     nothing else uses, and that activation becomes `nn.Identity`. If the output is first multiplied

@@ -18,6 +18,7 @@ from needlefish._transformers.modules import (
     is_conv1d_class,
     is_model,
     is_plain_linear_class,
+    task_head_modules,
 )
 
 Filter = Callable[[str, nn.Module], bool]
@@ -39,6 +40,7 @@ def select_layers(model: nn.Module, wanted: Filter) -> dict[str, nn.Module]:
         if reason != _NOT_PLAIN:
             for name in names:
                 accept_portable_state(model.get_submodule(name))
+    accept_portable_heads(model)
     return layers
 
 
@@ -76,8 +78,16 @@ def accept_portable_state(layer: nn.Module) -> None:
         layer.register_load_state_dict_pre_hook(_dequantize_state)
 
 
+def accept_portable_heads(model: nn.Module) -> None:
+    """A task's head stays float by default, but a stored state dict may hold it quantised."""
+    for layer in filter(is_float_linear, task_head_modules(model)):
+        accept_portable_state(layer)
+
+
 # Pickles name this function: keep it importable from here.
 def _dequantize_state(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if isinstance(layer, Linear):  # It has been converted since.
+        return
     if tensors := portable.take_from_state(state, f"{prefix}weight"):
         weight = portable.decode(tensors).dequantize(layer.get_parameter("weight").dtype)
         weight = weight.T.contiguous() if is_conv1d(layer) else weight
@@ -110,8 +120,8 @@ def is_plain(layer: nn.Module) -> bool:
 
 
 def default_filter(model: nn.Module) -> Filter:
-    is_head, routers = finds_output_heads(model), find_routers(model)
-    return lambda name, layer: not (is_head(name, layer) or layer in routers)
+    is_head, others = finds_output_heads(model), find_routers(model) | task_head_modules(model)
+    return lambda name, layer: not (is_head(name, layer) or layer in others)
 
 
 def finds_output_heads(model: nn.Module) -> Filter:

@@ -1,4 +1,4 @@
-"""Replaces a model's own `save_pretrained`, since nothing could load what that would write."""
+"""Replaces a model's own methods for saving and for adapters, which would lose weights."""
 
 import sys
 import weakref
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
+from needlefish._core.experts import Experts
 from needlefish._core.packed_module import state_dict_checks
 from needlefish._core.packed_weight import PackedWeight
 from needlefish._transformers.modules import (
@@ -23,20 +24,35 @@ _HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 _SAVING_MODULES = (MODELING, DIFFUSERS_MODELING, _HUB_MIXIN[0])
 
 
-# Pickles name this class and the next function: keep them importable from here.
-class OwnSave:
+class _OwnMethod:
     """Acts as a bound method, but lets the model's memory be freed as soon as it is deleted."""
 
-    save: ClassVar[Callable[..., None]]  # `_saving` supplies it.
-
     def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
+        self._model: Callable[[], Any] = weakref.ref(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model(),)
+
+
+# Pickles name these two classes and the next function: keep them importable from here.
+class OwnSave(_OwnMethod):
+    save: ClassVar[Callable[..., None]]  # `_saving` supplies it.
 
     def __call__(self, *arguments: Any, **options: Any) -> None:
         OwnSave.save(self._model(), *arguments, **options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OwnSave, (self._model(),)
+
+class OwnLoadAdapter(_OwnMethod):
+    """Transformers would go on with an adapter whose weights for experts it could not place."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        model = self._model()
+        before = set(getattr(model, "peft_config", ()))
+        report = type(model).load_adapter(model, *arguments, **options)
+        if lost := [key for key in report.unexpected_keys if ".experts." in key]:
+            model.delete_adapter(list(model.peft_config.keys() - before))
+            raise ValueError(f"{min(lost)}: quantised experts take no adapters")
+        return report
 
 
 def refuse(*_: object, **__: object) -> NoReturn:
@@ -56,6 +72,8 @@ def guard(model: nn.Module) -> None:
         )
         if saves and any(isinstance(each, PackedWeight) for each in module.parameters()):
             vars(module)["save_pretrained"] = OwnSave(module) if has_format else refuse
+        if is_model(module) and any(isinstance(each, Experts) for each in module.modules()):
+            vars(module)["load_adapter"] = OwnLoadAdapter(module)
 
 
 def refuse_if_saving() -> None:

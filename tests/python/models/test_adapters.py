@@ -1,5 +1,6 @@
 """LoRA through PEFT, against a float model that has the same values."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -84,6 +85,54 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
     with_lora(mixture.reference, ["q_proj"], target_parameters=stacks).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="quantised experts take no adapters"):
         peft.PeftModel.from_pretrained(model, tmp_path)
+
+    model = copy.deepcopy(nf.from_pretrained(tmp_path / "base"))
+    before = logits(model)
+    with pytest.raises(ValueError, match="quantised experts take no adapters"):
+        model.load_adapter(tmp_path)
+    assert torch.equal(logits(model), before)
+    with_lora(nf.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "attention")
+    model.load_adapter(tmp_path / "attention")
+    assert not torch.equal(logits(model), before)
+
+
+def classifier(folder):
+    sizes = {"vocab_size": 256, "dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    model.save_pretrained(folder)
+    return model
+
+
+def test_a_classifiers_head_learns_and_comes_with_an_adapter(tmp_path):
+    twin = with_lora(classifier(tmp_path), task_type="SEQ_CLS")
+    torch.nn.init.normal_(twin.classifier.weight)
+    twin.save_pretrained(tmp_path / "adapter")
+    base = nf.from_pretrained(tmp_path, scheme="w8a16")
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+    assert len(quantized_layers(model)) == 6
+    torch.testing.assert_close(logits(model), logits(twin), atol=0.01, rtol=0)
+    assert model.classifier.weight.requires_grad
+    assert model.pre_classifier.weight.requires_grad
+
+
+def test_a_quantised_head_loads_from_a_state_dict_but_is_not_trained(tmp_path):
+    model = nf.quantize_(classifier(tmp_path), "w8a16")
+    whole = nf.quantize_(copy.deepcopy(model), "w4a16", lambda name, _: name == "classifier")
+    for again in (model, nf.from_pretrained(tmp_path, scheme="w8a16"), copy.deepcopy(whole)):
+        again.load_state_dict(whole.state_dict())
+        torch.testing.assert_close(logits(again), logits(whole))
+    with pytest.raises(ValueError, match="modules_to_save: a module must be float"):
+        with_lora(whole, task_type="SEQ_CLS")
+
+
+def test_an_adapter_in_the_folder_is_not_passed_over_in_silence(tmp_path):
+    model = with_lora(twins(tmp_path)[0])
+    for folder in (tmp_path, tmp_path / "alone"):
+        model.save_pretrained(folder)
+    with pytest.warns(UserWarning, match="the adapter is no part of the checkpoint"):
+        nf.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="holds an adapter; load its base model"):
+        nf.from_pretrained(tmp_path / "alone")
 
 
 def test_a_model_that_has_an_adapter_saves_only_that(tmp_path):
