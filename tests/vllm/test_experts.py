@@ -185,6 +185,26 @@ def test_experts_with_no_gate(one_rank, tmp_path):
     torch.testing.assert_close(y, expected)
 
 
+def test_experts_with_biases(ranks, tmp_path):
+    checkpoint = mixture("awq", moe_intermediate_size=128)
+    x, weights = torch.randn(6, HIDDEN), torch.rand(6, TOP_K)
+    indices = torch.rand(6, EXPERTS).topk(TOP_K).indices
+
+    def biased(path, x):
+        weight = checkpoint.weights[path]
+        checkpoint.tensors[f"{path}.bias"] = bias = torch.randn(weight.shape[0])
+        return linear(x, weight, bias)
+
+    expected = torch.zeros_like(x)
+    for number in range(EXPERTS):
+        gate, up, down = (f"{BLOCK}.{number}.{each}" for each in MIXTURES["qwen3_moe"][2])
+        share = (weights * (indices == number)).sum(1, keepdim=True)
+        expected += share * biased(down, swiglu(biased(gate, x), biased(up, x)))
+    load_experts(ranks, checkpoint.write(tmp_path), "silu", has_bias=True, intermediate_size=128)
+    shares = ranks("run_experts", "routed_experts", x, weights, indices)
+    torch.testing.assert_close(sum(shares), expected)
+
+
 def test_routing_weights_may_scale_the_input(one_rank, tmp_path):
     checkpoint = mixture("awq")
     load_experts(one_rank, checkpoint.write(tmp_path), "silu", 1, apply_router_weight_on_input=True)
@@ -198,7 +218,7 @@ def test_routing_weights_may_scale_the_input(one_rank, tmp_path):
     [
         ("swiglustep", {}, r"the experts' activation.*got \('swiglustep'"),
         ("silu", {"swiglu_limit": 9.0}, r"the experts' activation.*got \('silu', 9"),
-        ("silu", {"has_bias": True}, "experts must have no biases"),
+        ("silu", {"has_bias": True}, "did not pass all of its tensors"),
         ("silu", {"apply_router_weight_on_input": True}, "one expert a token, got 2"),
     ],
 )

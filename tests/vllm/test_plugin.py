@@ -61,13 +61,18 @@ def test_tiled_formats_are_refused(one_rank, tmp_path):
         one_rank("load", checkpoint.write(tmp_path))
 
 
-def test_variants_that_only_from_pretrained_reads_are_refused_by_name(tmp_path):
-    awq, fp8 = dense("awq"), dense("fp8-blocks")
-    awq.tensors["model.layers.0.mlp.act.scales"] = torch.ones(96)
-    fp8.tensors[f"{UP}.scale"] = fp8.tensors.pop(f"{UP}.weight_scale_inv")
-    for checkpoint, variant in ((awq, "act.scales"), (fp8, "named 'scale'")):
-        with pytest.raises(ValueError, match=f"{variant} is not served"):
-            Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
+def test_a_variant_that_only_from_pretrained_reads_is_refused_by_name(tmp_path):
+    checkpoint = dense("fp8-blocks")
+    checkpoint.tensors[f"{UP}.scale"] = checkpoint.tensors.pop(f"{UP}.weight_scale_inv")
+    with pytest.raises(ValueError, match="named 'scale' is not served"):
+        Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
+
+
+def test_divisors_that_fit_no_layer_are_refused(tmp_path):
+    checkpoint = dense("awq")
+    checkpoint.tensors["model.layers.0.mlp.act.scales"] = torch.ones(95)
+    with pytest.raises(ValueError, match=r"act\.scales: must have a float for each input"):
+        Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
 
 
 def test_other_tensors_do_not_make_a_layer_quantised(tmp_path):

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.functional import gelu
 
-from checkpoint_files import float_model
+from checkpoint_files import Checkpoint, float_model
 from models import dense, linear, mixture, put, weight_of
 
 INDEXER = "model.layers.0.self_attn.indexer"
@@ -76,6 +77,34 @@ def test_mamba2_gives_each_rank_its_heads_and_their_groups(ranks, name, groups, 
         for rank, outputs in enumerate(ranks("multiply", IN_PROJ, x)):
             shares = [y if y.shape[1] == STATE else y.chunk(ranks.count, 1)[rank] for y in parts]
             assert torch.equal(torch.cat(outputs, dim=1), torch.cat(shares, dim=1))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "mlp", "first", "second"),
+    [
+        ("starcoder2", "Starcoder2ForCausalLM", "model.layers.0.mlp", "c_fc", "c_proj"),
+        ("falcon", "FalconForCausalLM", "transformer.h.0.mlp", "dense_h_to_4h", "dense_4h_to_h"),
+    ],
+)
+def test_awq_divides_an_activations_output(
+    ranks, model_type, architecture, mlp, first, second, tmp_path
+):
+    x = torch.randn(5, 64)
+    for step in ("load", "load_again"):
+        changes = {"model_type": model_type, "architectures": [architecture], "hidden_act": "gelu"}
+        model = float_model(use_bias=False, **changes)
+        config = model.config.to_dict() | {"quantization_config": dense("awq").settings}
+        checkpoint = Checkpoint(config, model.state_dict(), {})
+        for path in (f"{mlp}.{first}", f"{mlp}.{second}"):
+            put(checkpoint, path, "awq", weight_of("awq", *model.get_submodule(path).weight.shape))
+        up, down = checkpoint.weights.values()
+        checkpoint.tensors[f"{mlp}.act.scales"] = scales = (2 ** torch.randn(up.shape[0])).half()
+        ranks(step, checkpoint.write(tmp_path / step))
+        results = ranks("forward", mlp, x)
+        if model_type == "falcon":  # Its block adds the ranks' shares.
+            results = [sum(y for y, _ in results)]
+        for y in results:
+            torch.testing.assert_close(y, linear(gelu(linear(x, up)) / scales, down))
 
 
 def test_lora_is_refused_for_quantised_experts_alone(one_rank, tmp_path):

@@ -1,7 +1,7 @@
 """AWQ checkpoints, in the GEMM layout."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from needlefish._core.quantized_weight import QuantizedWeight, with_scheme
 from needlefish._core.scheme import INTEGERS, Scheme
 from needlefish._files.errors import located
-from needlefish._files.header import Header
 from needlefish._files.patterns import Patterns
 from needlefish._files.settings import Settings
 from needlefish._formats.common.dynamic import DynamicRules
@@ -85,9 +84,6 @@ class Awq(Format):
 
     def shapes_of(self, rows: int, columns: int) -> list[tuple[int, int]]:
         return [(8 * columns, rows)]
-
-    def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
-        return "AWQ's act.scales" if headers.keys() == {self.divisor_suffix} else None
 
 
 def _decode(layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:

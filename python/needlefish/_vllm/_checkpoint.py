@@ -22,6 +22,7 @@ class Source(NamedTuple):
 
     path: str
     headers: dict[str, Header]  # By suffix.
+    divisors: str | None = None  # The name of a tensor that divides the layer's input.
 
     @property
     def is_float(self) -> bool:
@@ -64,11 +65,39 @@ class Checkpoint:
             if path and not is_cache_scale and not _LEFT_TO_VLLM.fullmatch(suffix):
                 by_path[path][suffix] = header
         self._sources = {path: Source(path, headers) for path, headers in by_path.items()}
-        for source in self._sources.values():
-            if variant := self.format.unserved_variant(source.headers):
+        for source in list(self._sources.values()):
+            if source.headers.keys() == {self.format.divisor_suffix}:
+                self._give_to_the_next_layer(source)
+            elif variant := self.format.unserved_variant(source.headers):
                 raise ValueError(
                     f"{source}: {variant} is not served, though from_pretrained loads it"
                 )
+
+    def _give_to_the_next_layer(self, divisors: Source) -> None:
+        """That is the quantised layer beside them which has an input for each."""
+        (header,) = divisors.headers.values()
+        parent = divisors.path.rpartition(".")[0]
+        fed = [
+            source
+            for path, source in self._sources.items()
+            if path.rpartition(".")[0] == parent and header.shape in self._input_shapes(source)
+        ]
+        if len(fed) != 1 or header.dtype not in FLOAT_TYPES:
+            raise ValueError(
+                f"{header}: must have a float for each input of one quantised layer beside it"
+            )
+        self._sources[fed[0].path] = fed[0]._replace(divisors=header.name)
+
+    def _input_shapes(self, source: Source) -> list[tuple[int]]:
+        codes = [
+            source.headers.get(s) for s, part in self.format.parts.items() if part.role == "codes"
+        ]
+        matrices = [header.shape for header in codes if header and len(header.shape) == 2]
+        return [(k,) for shape in matrices for _, k in self.format.shapes_of(*shape)]
+
+    def divided_layers(self) -> dict[str, str]:
+        """The path of each layer whose input is divided, by the name of its divisors."""
+        return {each.divisors: each.path for each in self._sources.values() if each.divisors}
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Old names stay, since each part of a model may bring a renaming meant for that part."""

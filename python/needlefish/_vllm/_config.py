@@ -61,12 +61,13 @@ class NeedlefishConfig(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:
         self._checkpoint.rename(hf_to_vllm_mapper.map_name)
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> "WeightsMapper":
+    def get_checkpoint_weight_mapper(self) -> "WeightsMapper":
         """The base class would drop each `g_idx`, and with it act-order."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper()
+        from needlefish._vllm._divisors import renamed_endings
+
+        return WeightsMapper(orig_to_new_suffix=renamed_endings(self._checkpoint))
 
     def get_cache_scale_mapper(self) -> "WeightsMapper":
         return (self._cache_config() or QuantizationConfig).get_cache_scale_mapper()

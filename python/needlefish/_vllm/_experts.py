@@ -15,15 +15,14 @@ from needlefish._core.slicing import in_common_form, interleave, share_of_column
 from needlefish._files.errors import located
 from needlefish._formats.common.stored import StoredLayer
 from needlefish._formats.common.together import decode_gate_and_up, decode_together
+from needlefish._vllm._biases import DOWN, GATE, UP, ExpertBiases
 from needlefish._vllm._block import BlockMethod
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._gpt_oss import NeedlefishGptOssMethod
 from needlefish._vllm._inbox import Inbox, read_received, refuse_scales
 from needlefish._vllm._packed import PackedStore
 
-Key = tuple[int, str]  # An expert's number among all ranks', and one of vLLM's names below.
-
-_GATE, _UP, _DOWN = "w1", "w3", "w2"
+Key = tuple[int, str]  # An expert's number among all ranks', and vLLM's name for a projection.
 
 # By vLLM's name, and its limit, alpha and beta.
 _ACTIVATIONS = {
@@ -39,9 +38,9 @@ _ACTIVATIONS = {
 def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> BlockMethod | None:
     """Returns None for float experts, which vLLM runs itself."""
     projections = {
-        _GATE: layer.ckpt_gate_proj_name,
-        _UP: layer.ckpt_up_proj_name,
-        _DOWN: layer.ckpt_down_proj_name,
+        GATE: layer.ckpt_gate_proj_name,
+        UP: layer.ckpt_up_proj_name,
+        DOWN: layer.ckpt_down_proj_name,
     }
     stacks = checkpoint.find(name)
     if stacks and "down_proj_blocks" in stacks.headers:
@@ -51,7 +50,7 @@ def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> BlockMethod
         return NeedlefishGptOssMethod(stacks, layer.moe_config)
     found = {
         (expert, shard): checkpoint.find(f"{name}.{expert}.{projection}")
-        or _in_stack(stacks, "down_proj" if shard == _DOWN else "gate_up_proj")
+        or _in_stack(stacks, "down_proj" if shard == DOWN else "gate_up_proj")
         for expert in range(layer.moe_config.num_logical_experts)
         for shard, projection in projections.items()
         if projection  # Ungated experts have no up.
@@ -73,17 +72,27 @@ class NeedlefishMoEMethod(BlockMethod):
     ) -> None:
         super().__init__(moe, activation)
         self._sources = sources
+        self._inputs = (GATE, UP) if activation in GATED else (GATE,)
         self._inbox = Inbox(checkpoint.format, keeps_group_index=True)
         # These wait until all have come, by local number.
         self._pieces: dict[Key, StoredLayer | QuantizedWeight] = {}
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         self.store = PackedStore(layer.layer_name)
-        for prefix, shards in (("w13_", (_GATE, _UP)), ("w2_", (_DOWN,))):
+        for prefix, shards in (("w13_", (GATE, UP)), ("w2_", (DOWN,))):
             sources = [source for (_, shard), source in self._sources.items() if shard in shards]
             self._inbox.add_placeholders(layer, prefix, sources, partial(self._load, layer))
             if hasattr(layer, name := f"{prefix}weight_scale_inv"):
                 getattr(layer, name).quant_method = "block"  # To be transposed with its stack.
+        self._own_biases = (
+            ExpertBiases(layer, self.store, self._inputs) if self.moe.has_bias else None
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        if self._own_biases:
+            self._own_biases.require_all()
+            self._biases = self._own_biases.tensors
 
     def _load(
         self,
@@ -102,15 +111,14 @@ class NeedlefishMoEMethod(BlockMethod):
             return False
         moe, source, key = self.moe, self._sources[expert_id, shard_id], (local, shard_id)
         n, k = moe.intermediate_size, moe.hidden_dim
-        if shard_id == _DOWN:
+        if shard_id == DOWN:
             n, k = k, n
         stored = self._inbox.collect(key, source, suffix, loaded_weight, n, k)
         if stored is None:
             return True
         self._pieces[key] = stored if moe.tp_size == 1 else self._share(stored, shard_id)
-        inputs = (_GATE, _UP) if self._activation in GATED else (_GATE,)
-        if len(self._pieces) == (len(inputs) + 1) * moe.num_local_experts:
-            weights = [self._pack(layer, *inputs), self._pack(layer, _DOWN)]
+        if len(self._pieces) == (len(self._inputs) + 1) * moe.num_local_experts:
+            weights = [self._pack(layer, *self._inputs), self._pack(layer, DOWN)]
             self.store.fill(weights, self._activation)
         return True
 
@@ -119,7 +127,7 @@ class NeedlefishMoEMethod(BlockMethod):
         moe, weight = self.moe, self._inbox.decode(stored)
         share = moe.intermediate_size_per_partition
         with located(stored):
-            if shard == _DOWN:
+            if shard == DOWN:
                 weight = share_of_columns(weight, moe.tp_rank, moe.tp_size)
             else:
                 weight = weight[moe.tp_rank * share : (moe.tp_rank + 1) * share]
@@ -175,8 +183,6 @@ def _activation(layer: Any, name: str) -> str:
             f"{name}: the experts' activation, limit, alpha and beta must be one of "
             f"{list(_ACTIVATIONS)}, got {kind}"
         )
-    if layer.moe_config.has_bias:
-        raise ValueError(f"{name}: experts must have no biases")
     if layer.apply_router_weight_on_input and layer.top_k != 1:
         raise ValueError(f"{name}: weighting the input needs one expert a token, got {layer.top_k}")
     return _ACTIVATIONS[kind]

@@ -18,6 +18,7 @@ from needlefish._core.slicing import concatenate, difference, interleave, share_
 from needlefish._files.errors import located
 from needlefish._vllm._checkpoint import Checkpoint, Source, latent_scheme
 from needlefish._vllm._dequantized import DEQUANTIZED_LAYERS, DequantizedLinearMethod
+from needlefish._vllm._divisors import InputDivisors
 from needlefish._vllm._gating import take_gate
 from needlefish._vllm._inbox import Inbox, intercept_loaders, logger, refuse_scales
 from needlefish._vllm._packed import PackedStore
@@ -74,6 +75,9 @@ class NeedlefishLinearMethod(LinearMethodBase):
         self._shares = input_size // input_size_per_partition  # 1 unless K is split.
         self._load_as_vllm = weight_loader
         self.store = PackedStore(layer.prefix)
+        self._divisors = None
+        if self._sources[0].divisors:
+            self._divisors = InputDivisors(layer, self.store, input_size_per_partition)
         self._may_gate = get_current_vllm_config().lora_config is None  # Adapters come before it.
         self._inbox.add_placeholders(layer, "", self._sources, partial(self._load, layer))
         if layer.prefix.endswith(".in_proj"):  # Mamba2 may bring its own choice of a rank's rows.
@@ -91,10 +95,14 @@ class NeedlefishLinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.store.finish_loading()
+        if self._divisors:
+            self._divisors.require_loaded(layer)
         if hasattr(layer, "weight"):  # MLA would convert x to its type, unless that is bytes.
             layer.weight.data = layer.weight.data.to(torch.uint8)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._divisors:
+            x = (x / self._divisors.values).to(x.dtype)
         outputs, first = [], 0
         for packed, layout, n in self._operands:
             part = None if bias is None else bias[first : first + n]
