@@ -18,7 +18,6 @@ import peft
 import torch
 import typer
 from loading import SHAPES
-from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
@@ -133,9 +132,6 @@ def main(
     for name, layers in rivals.items():
         model = make_model(shape.value, layers(), rank, chosen)
         time_step(name, model, tokens, chosen)
-        # PEFT widens each x to float32 for autocast to narrow again, except around bitsandbytes.
-        with disable_input_dtype_casting(model):
-            time_step(f"{name}, without PEFT's casts", model, tokens, chosen)
         del model
 
 

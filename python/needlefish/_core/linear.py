@@ -76,7 +76,8 @@ def linear(
     needs_grad = is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
-    operator = operators.linear if needs_grad or is_exporting() else operators.linear_forward
+    has_gradient = needs_grad or is_exporting()
+    operator = operators.linear_with_gradient if has_gradient else operators.linear_forward
     return operator(x, weight._bytes, weight._layout, weight._n, bias, activation, fast_accum)
 
 

@@ -9,6 +9,7 @@ from needlefish._core.checks import require_type
 from needlefish._core.linear import linear
 from needlefish._core.packed_module import PackedModule
 from needlefish._core.packed_weight import PackedWeight, as_parameter
+from needlefish._core.peft_casts import skip_casts_under_autocast
 
 
 class Linear(PackedModule, torch.nn.Linear):
@@ -69,4 +70,11 @@ class Linear(PackedModule, torch.nn.Linear):
         ) + (", fast_accum=True" if self.fast_accum else "")
 
 
+def _notice_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """A layer learns in no other way that PEFT has wrapped it."""
+    if name == "base_layer" and isinstance(child, Linear):
+        skip_casts_under_autocast(parent)
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_notice_adapter)
 torch.serialization.add_safe_globals([Linear])

@@ -35,14 +35,15 @@ def unpack(packed: torch.Tensor, layout: str) -> QuantizedWeight:
     return from_operands(ops._unpack(packed.cpu(), layout))
 
 
-@torch.library.custom_op("needlefish::_dense_weight", mutates_args=())
-def dense_weight(
-    packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """Rebuilds W on its device. It is an operator so that backward passes can be compiled."""
+def _expand(packed: torch.Tensor, layout: str, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
+    """Rebuilds W on its device."""
     if packed.is_cuda:
         return ops._expand(packed, layout, dtype)  # type: ignore[no-any-return]
     return unpack(packed, layout).dequantize(dtype)
+
+
+# It is also an operator, so that backward passes can be compiled.
+dense_weight = torch.library.custom_op("needlefish::_dense_weight", _expand, mutates_args=())
 
 
 @dense_weight.register_fake
@@ -226,10 +227,54 @@ def _backward(x_index: int, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
     grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     if x_index in needed:
         require_gradient("linear", ctx.layout)
-        grads[x_index] = grad @ dense_weight(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
+        expand = _expand if _is_untraced(grad) else dense_weight
+        grads[x_index] = grad @ expand(saved[0], ctx.layout, ctx.n, ctx.k, grad.dtype)
     if bias_index in needed:
         grads[bias_index] = grad.sum_to_size(ctx.n)
     return tuple(grads)
+
+
+def _is_untraced(tensor: torch.Tensor) -> bool:
+    """Whether nothing records or transforms the operators that are called on it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) is not torch.Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+class _UntracedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        with torch._C._DisableAutocast():
+            y = linear_forward(*inputs)
+        _save_for_backward(ctx, inputs, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _backward(0, ctx, *grads)
+
+
+def linear_with_gradient(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    layout: str,
+    n: int,
+    bias: torch.Tensor | None,
+    *options: object,
+) -> torch.Tensor:
+    """Works as `linear` does. Its Python kernels are slow enough to bound a training step."""
+    if not _is_untraced(x):
+        return linear(x, packed, layout, n, bias, *options)
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        x, bias = autocast(x, dtype), None if bias is None else autocast(bias, dtype)
+    y: torch.Tensor = _UntracedLinear.apply(x, packed, layout, n, bias, *options)
+    return y
 
 
 _library = torch.library.Library("needlefish", "FRAGMENT")

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import needlefish as nf
-from checkpoint_files import Checkpoint, float_model, quantized_layers
+from checkpoint_files import UP, Checkpoint, float_model, quantized_layers
 from expert_files import TOKENS, Mixture
 from operands import random_weight
 
@@ -62,6 +62,22 @@ def test_all_linear_layers_get_the_float_models_gradients(device, checkpointing,
     model, twin = with_lora(model), with_lora(twin)
     assert sum(isinstance(each, peft.tuners.lora.Linear) for each in model.modules()) == 14
     assert_same_gradients(model, twin)
+
+
+def test_autocast_gives_adapters_x_as_it_is(device, tmp_path):
+    model, twin = (with_lora(each.bfloat16()) for each in twins(tmp_path, device))
+    model = copy.deepcopy(model)
+    seen = []
+    adapter = model.get_submodule(f"base_model.model.{UP}.lora_A.default")
+    adapter.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    logits(model)
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = gradients(model), gradients(twin)
+    assert seen == [torch.float32, torch.bfloat16]
+    found, expected = (
+        torch.cat([g.flatten() for g in each.values()]) for each in (found, expected)
+    )
+    assert (found - expected).norm() <= 0.05 * expected.norm()
 
 
 def test_gradients_pass_through_experts(tmp_path):
