@@ -43,7 +43,9 @@ SHAPES = {
         num_key_value_heads=4,
         head_dim=128,
     ),
-    "tiny": partial(LlamaConfig, vocab_size=512, hidden_size=256, intermediate_size=512),
+    "tiny": partial(
+        LlamaConfig, vocab_size=512, hidden_size=256, intermediate_size=512, num_attention_heads=2
+    ),
 }
 Shape = Enum("Shape", {name: name for name in SHAPES}, type=str)
 Format = Enum("Format", {name: name for name in ("compressed-tensors", "gptq", "awq")}, type=str)
@@ -53,7 +55,7 @@ def write_checkpoint(folder: Path, shape: str, blocks: int, scheme: str, format:
     """Quantises one block, and stores it `blocks` times, each in a file of its own."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
-            SHAPES[shape](num_hidden_layers=1), dtype=torch.bfloat16
+            SHAPES[shape](num_hidden_layers=1, max_position_embeddings=8192), dtype=torch.bfloat16
         )
     noise = torch.randn(2**20, dtype=torch.bfloat16) / 64
     for parameter in model.to_empty(device="cpu").parameters():
@@ -72,6 +74,10 @@ def write_checkpoint(folder: Path, shape: str, blocks: int, scheme: str, format:
         file.unlink()
     config = json.loads((folder / "config.json").read_text())
     config.pop("layer_types", None)
+    settings = config["quantization_config"]
+    for key in settings.keys() & {"ignore", "ignored_layers"}:  # These name the float routers.
+        names = (n.replace(".0.", f".{i}.", 1) for n in settings[key] for i in range(blocks))
+        settings[key] = list(dict.fromkeys(names))
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))
 
 

@@ -9,26 +9,37 @@ from pathlib import Path
 import pytest
 import torch
 
-ENVIRONMENT = {
+ON_THE_CPU = {
     # PyPI's vLLM is built for CUDA. With no visible GPU it keeps Triton, which we interpret.
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+}
+ENVIRONMENT = {
     # Nothing leaves this machine.
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+    ),
     "VLLM_CACHE_ROOT": str(Path(sys.prefix, "vllm-cache")),
 }
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":
+        os.environ.update(ON_THE_CPU)
     os.environ.update(ENVIRONMENT)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and -m gpu")
 
 
 class Ranks:
@@ -91,6 +102,14 @@ def ranks(request):
 @pytest.fixture(scope="session")
 def engine_process():
     """For whole engines, which make their own process groups."""
+    process = Ranks(1)
+    yield process
+    process.close()
+
+
+@pytest.fixture
+def gpu_process():
+    """An engine on a GPU leaves too much behind for another to follow it."""
     process = Ranks(1)
     yield process
     process.close()

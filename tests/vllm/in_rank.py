@@ -33,6 +33,16 @@ OPTIONS = {
     "worker_cls": "interpreted_worker.InterpretedWorker",
     "kernel_config": {"enable_jit_warmup": False},
 }
+GPU_OPTIONS = {
+    "quantization": "needlefish",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "max_model_len": 512,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 2**26,
+    "gpu_memory_utilization": 0.02,  # With the cache's size given, this only checks what is free.
+}
 
 loaded = SimpleNamespace()
 
@@ -230,11 +240,27 @@ def generate(folder, prompts, tokens, environment=(), **options):
     distributed.destroy_model_parallel()  # The last engine may have had other groups.
     with patch.dict(os.environ, environment, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
         llm = LLM(str(folder), max_logprobs=-1, **_options(options))
-        sampling = SamplingParams(
-            temperature=0, max_tokens=tokens, logprobs=-1, detokenize=False, ignore_eos=True
-        )
-        results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+        results = _complete(llm, prompts, tokens)
         llm.llm_engine.engine_core.shutdown()
+    return results
+
+
+def generate_on_a_gpu(folder, batches, tokens, cache, **options):
+    """Works as `generate` does on each batch, and also names the kernels that requests compiled."""
+    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "NEEDLEFISH_CACHE_DIR": str(cache)}
+    with patch.dict(os.environ, environment):
+        llm = LLM(str(folder), max_logprobs=-1, **(GPU_OPTIONS | options))
+        before = set(cache.rglob("*"))
+        results = [each for prompts in batches for each in _complete(llm, prompts, tokens)]
+        llm.llm_engine.engine_core.shutdown()
+    return results, before, set(cache.rglob("*")) - before
+
+
+def _complete(llm, prompts, tokens):
+    sampling = SamplingParams(
+        temperature=0, max_tokens=tokens, logprobs=-1, detokenize=False, ignore_eos=True
+    )
+    results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
     return [
         (
             list(output.token_ids),
