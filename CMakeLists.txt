@@ -36,6 +36,7 @@ add_library(needlefish STATIC
   src/core/column_plan.cpp
   src/core/dequantize.cpp
   src/core/errors.cpp
+  src/core/feedback_rounding.cpp
   src/core/float_bits.cpp
   src/core/grids.cpp
   src/core/names.cpp
@@ -53,6 +54,9 @@ add_library(needlefish STATIC
   src/formats/stored_codes.cpp
   src/formats/words.cpp
 )
+# GCC vectorises a choice between floats only if no comparison may trap.
+set_source_files_properties(src/core/feedback_rounding.cpp
+  PROPERTIES COMPILE_OPTIONS "-fno-trapping-math")
 add_library(needlefish::needlefish ALIAS needlefish)
 target_compile_features(needlefish PUBLIC cxx_std_20)
 set_target_properties(needlefish PROPERTIES

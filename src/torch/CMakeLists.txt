@@ -15,6 +15,7 @@ include_directories(SYSTEM ${torch_folder}/include)
 add_library(needlefish_torch MODULE
   arguments.cpp
   bound_rows.cpp
+  calibration.cpp
   cuda_schemas.cpp
   edge_linear.cpp
   embedding.cpp

@@ -51,12 +51,13 @@ INCLUDES = {
 
 # Each part of the Python package, and those that it may import besides itself.
 CHECKPOINTS = {"_core", "_files", "_formats"}
-MODELS = {"_core", "_transformers", "_models"}
+MODELS = {"_core", "_transformers", "_calibration", "_models"}
 IMPORTS = {
     "_core": set(),
     "_files": {"_core"},
     "_formats": CHECKPOINTS,
     "_transformers": set(),
+    "_calibration": {"_core"},
     "_models": MODELS,
     "_fusion": MODELS,
     "_decoding": {*MODELS, "_fusion"},

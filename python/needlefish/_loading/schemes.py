@@ -33,6 +33,7 @@ class SchemeRules:
         ignore: Iterable[str] | None = None,
         layer_schemes: Mapping[str, str] | None = None,
         quantize_towers: bool = True,
+        calibrates: bool = False,
     ) -> "SchemeRules":
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
         layer_schemes = {} if layer_schemes is None else layer_schemes
@@ -41,9 +42,9 @@ class SchemeRules:
         for pattern in (*patterns, *layer_schemes):
             require_type("from_pretrained", "a pattern", pattern, str)
         rules = SchemeRules(
-            None if scheme is None else _parse_scheme(scheme),
+            None if scheme is None else _parse_scheme(scheme, calibrates),
             patterns,
-            {pattern: _parse_scheme(each) for pattern, each in layer_schemes.items()},
+            {pattern: _parse_scheme(each, calibrates) for pattern, each in layer_schemes.items()},
             quantize_towers,
         )
         if patterns and not rules.quantizes:
@@ -137,11 +138,12 @@ def _requantized(stored: StoredLayer, layer: StoredLayer, arrays: Arrays) -> Qua
     return quantize(stored.decoder(stored, arrays).dequantize(), str(layer.scheme))
 
 
-def _parse_scheme(text: str) -> Scheme:
+def _parse_scheme(text: str, calibrates: bool) -> Scheme:
     scheme = parse_scheme("from_pretrained", text)
-    if scheme.has_input_scale:
+    if scheme.has_input_scale and not calibrates:
         raise ValueError(
-            f"a scheme must not have a static scale, which comes from calibration, got {text}"
+            f"a scheme must not have a static scale, which comes from calibration, got {text}; "
+            "`needlefish quantize --calibrate` makes such a checkpoint"
         )
     if text == UNQUANTIZED:
         raise ValueError(f"a scheme must quantise, got {text}; use quantize_ on the loaded model")

@@ -1,8 +1,8 @@
 """Turns a model's linear layers into `Linear`, and its experts into `Experts`, in place."""
 
 import warnings
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,8 +10,9 @@ from torch import nn
 from needlefish._core.checks import errors_of, require_type
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
 from needlefish._core.quantized_weight import UNQUANTIZED, narrowest, quantize
-from needlefish._core.scheme import parse_scheme
+from needlefish._core.scheme import Scheme, parse_scheme
 from needlefish._models import own_save
+from needlefish._models.calibrated import Packed, calibrated_weights
 from needlefish._models.float_experts import (
     Form,
     become_experts,
@@ -40,6 +41,8 @@ def quantize_(
     *,
     fast_accum: bool = False,
     keep: Mapping[str, torch.Tensor] | None = None,
+    calibration: Iterable[Any] | None = None,
+    calibration_device: torch.device | str | None = None,
 ) -> Model:
     """Quantises the `nn.Linear` layers of `model`, and Transformers' `Conv1D` and experts.
 
@@ -68,6 +71,14 @@ def quantize_(
     shared, or if a module further out calls it or its activation directly. A model with no suitable
     layer is refused.
 
+    With `calibration`, codes, scales and 2:4 masks are chosen to keep the model's output on those
+    batches: the KL divergence of its `logits`, or else the squared error of its first output. The
+    same batches give the same bits, on one device with one number of threads. Scales are folded
+    into norms' weights and into biases wherever a trial shows that to be exact, so adapters that
+    were trained on the float model no longer fit. A layer that no batch reaches is warned of. The
+    work is done in float32, on one block at a time, and the host holds every block's input. A
+    model whose blocks do not just follow one another is worked on whole, which takes more memory.
+
     Args:
         model: On the CPU, GPUs or both. It may be a linear layer itself.
         scheme: Such as "w4a16-g128". With "-relu2", each of Transformers' squared ReLUs moves into
@@ -76,12 +87,17 @@ def quantize_(
             The default takes all but the output head and the experts' routers.
         fast_accum: Becomes each layer's attribute; see `linear`.
         keep: By layer name, `quantize`'s mask or scores, shaped like that layer's weight.
+        calibration: Batches of the model's inputs, best of 16,384 tokens or more in all. Each is a
+            tensor, or a tuple or dictionary of arguments. Schemes with "-as" need them.
+        calibration_device: Where to calibrate. By default, wherever each block is.
     """
     require_type("quantize_", "model", model, nn.Module)
     parsed = parse_scheme("quantize_", scheme)
     require_type("quantize_", "fast_accum", fast_accum, bool)
     if filter is not None and not callable(filter):
         raise TypeError(f"quantize_: filter must be callable, got {type(filter).__name__}")
+    if calibration is None and calibration_device is not None:
+        raise ValueError("quantize_: calibration_device needs calibration, got None")
     wanted = filter or default_filter(model)
     layers = select_layers(model, wanted)
     experts = _select_experts(model, wanted, scheme)
@@ -92,37 +108,66 @@ def quantize_(
     if unknown := keep.keys() - layers.keys():
         raise ValueError(f"quantize_: keep must name layers to quantise, got {unknown.pop()!r}")
     schemes = dict.fromkeys(layers, parsed)
-    squared_relus = SquaredRelus(model) if parsed.has_squared_relu else None
-    if squared_relus:
-        schemes = squared_relus.schemes("quantize_", layers, parsed)
-
-    keys = {
-        name: (id(layer.weight), is_conv1d(layer), schemes[name], id(keep.get(name)))
-        for name, layer in layers.items()
-    }
-    packed: dict[object, PackedWeight] = {}  # Layers that share a weight still do after.
-    for name, layer in layers.items():
-        if keys[name] not in packed:
-            packed[keys[name]] = _pack_layer(name, layer, str(schemes[name]), keep.get(name))
-    stacks = {
-        name: _pack_stacks(name, *each, str(without_squared_relu(parsed)))
-        for name, each in experts.items()
-    }
-
-    for name, (module, form) in experts.items():
-        become_experts(module, form, *stacks[name], fast_accum)
-    for name, layer in layers.items():
-        become_linear(layer, packed[keys[name]], fast_accum)
-        if squared_relus and schemes[name].has_squared_relu:
-            squared_relus.remove(name)
-    own_save.guard(model)
-    if not layers and not experts:
+    if parsed.has_squared_relu:
+        schemes = SquaredRelus(model).schemes("quantize_", layers, parsed)
+    schemes |= dict.fromkeys(experts, without_squared_relu(parsed))
+    forms = {name: form for name, (_, form) in experts.items()}
+    convert_layers(model, schemes, forms, keep, fast_accum, calibration, calibration_device)
+    if not schemes:
         warnings.warn(
             f"quantize_: changed nothing, because this {type(model).__name__} has no float layer "
             f"that {'the' if filter else 'the default'} filter takes",
             stacklevel=2,
         )
     return model
+
+
+def convert_layers(
+    model: nn.Module,
+    schemes: Mapping[str, Scheme],
+    forms: Mapping[str, Form],
+    keep: Mapping[str, torch.Tensor],
+    fast_accum: bool = False,
+    calibration: Iterable[Any] | None = None,
+    calibration_device: torch.device | str | None = None,
+) -> None:
+    """Gives each named layer its scheme, or changes nothing. Those in `forms` are experts."""
+    modules = {name: model.get_submodule(name) for name in schemes}
+    owners: dict[str, str] = {}  # Layers that share a weight still do after: the first one's.
+    firsts: dict[object, str] = {}
+    for name, layer in modules.items():
+        weight = layer if name in forms else layer.weight
+        key = id(weight), is_conv1d(layer), schemes[name], id(keep.get(name))
+        owners[name] = firsts.setdefault(key, name)
+    squaring = [name for name, scheme in schemes.items() if scheme.has_squared_relu]
+    squared_relus = SquaredRelus(model) if squaring else None
+
+    packed: dict[str, Packed] = {}
+    folded: list[tuple[torch.Tensor, torch.Tensor]] = []
+    if calibration is None or not schemes:
+        for name in dict.fromkeys(owners.values()):
+            layer, scheme = modules[name], str(schemes[name])
+            if name in forms:
+                packed[name] = _pack_stacks(name, layer, forms[name], scheme)
+            else:
+                packed[name] = (_pack_layer(name, layer, scheme, keep.get(name)),)
+    else:
+        with errors_of("quantize_"):
+            packed, folded = calibrated_weights(
+                model, schemes, forms, keep, owners, calibration, calibration_device
+            )
+
+    for parameter, value in folded:
+        parameter.detach().copy_(value)
+    for name, layer in modules.items():
+        weights = packed[owners[name]]
+        if name in forms:
+            become_experts(layer, forms[name], weights[0], weights[1], fast_accum)
+        else:
+            become_linear(layer, weights[0], fast_accum)
+        if squared_relus and name in squaring:
+            squared_relus.remove(name)
+    own_save.guard(model)
 
 
 def pack_output_head(model: nn.Module) -> None:

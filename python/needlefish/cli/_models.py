@@ -34,6 +34,7 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype | None,
         scheme: str | None = None,
+        calibrates: bool = False,
         **layer_options: Any,
     ) -> None:
         import transformers
@@ -48,9 +49,9 @@ class Checkpoint:
         self.name, self.scheme = name, scheme
         self._operation, self._device, self._layer_options = operation, device, layer_options
         with located(operation):
-            rules = SchemeRules.parse(scheme, **layer_options)
-            self._source, gpu = open_source(name, None), device.type == "cuda"
-            self.plan = make_plan(self._source, gpu, dtype, rules, ModelOptions(), download=False)
+            rules = SchemeRules.parse(scheme, calibrates=calibrates, **layer_options)
+            self.source, gpu = open_source(name, None), device.type == "cuda"
+            self.plan = make_plan(self.source, gpu, dtype, rules, ModelOptions(), download=False)
         self.description = self.plan.describe()
         self._skeleton = self.plan.skeleton.model
 
@@ -103,7 +104,7 @@ class Checkpoint:
             )
 
     def has_tokenizer(self) -> bool:
-        return any(map(self._source.exists, _TOKENIZER_FILES))
+        return any(map(self.source.exists, _TOKENIZER_FILES))
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -119,7 +120,7 @@ class Checkpoint:
                 )
             except JSONDecodeError:
                 for file in _TOKENIZER_JSON:  # Our reader names the file that is damaged.
-                    self._source.read_json(file)
+                    self.source.read_json(file)
                 raise
         if isinstance(tokenizer.chat_template, str):  # A byte-order mark would enter each prompt.
             tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from needlefish._calibration.sampling import start_tokens
 from needlefish.cli._errors import failing_as
 
 _CHUNK_ELEMENTS = 1 << 21  # Logits go in chunks of this size, to keep temporaries small.
@@ -25,8 +26,8 @@ class Quality:
     divergence: float  # KL(first model ‖ this one), in nats a token.
 
 
-def read_text(path: Path) -> str:
-    rule = f"check: --text must be in UTF-8, got {path}"
+def read_text(path: Path, operation: str = "check") -> str:
+    rule = f"{operation}: --text must be in UTF-8, got {path}"
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -36,14 +37,15 @@ def read_text(path: Path) -> str:
     return text
 
 
-def make_windows(tokenizer: Any, text: str, context: int, max_tokens: int | None) -> list[Window]:
+def make_windows(
+    tokenizer: Any, text: str, context: int, max_tokens: int | None, operation: str = "check"
+) -> list[Window]:
     """Every token but the text's first is a target once."""
-    with failing_as("check: the tokenizer failed on the text"):
+    with failing_as(f"{operation}: the tokenizer failed on the text"):
         tokens = _first_tokens(tokenizer, text, None if max_tokens is None else max_tokens + 1)
     if len(tokens) < 2:
-        raise ValueError(f"check: the text must have at least two tokens, got {len(tokens)}")
-    # A model that was trained with a start token predicts badly without one.
-    start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        raise ValueError(f"{operation}: the text must have at least two tokens, got {len(tokens)}")
+    start = start_tokens(tokenizer)
     step = context - len(start)
     pieces = (tokens[first : first + step + 1] for first in range(0, len(tokens) - 1, step))
     return [Window(torch.tensor(start + piece[:-1]), torch.tensor(piece[1:])) for piece in pieces]
@@ -62,6 +64,17 @@ def evaluate(models: Sequence[Any], windows: Iterable[Window]) -> list[Quality]:
         count += len(targets)
     surprises, divergences = (sums / count).unbind(1)
     return list(map(Quality, surprises.exp().tolist(), divergences.tolist()))
+
+
+def divergence(logits: torch.Tensor, reference: torch.Tensor) -> float:
+    """The mean over their rows of KL(reference ‖ logits)."""
+    return float(_losses(logits, reference, reference.argmax(1))[1]) / len(logits)
+
+
+def first_output(output: Any) -> torch.Tensor:
+    """Of a Transformers model that was given no labels: its logits, if it has a head."""
+    result: torch.Tensor = output.get("logits", output[0])
+    return result
 
 
 def _first_tokens(tokenizer: Any, text: str, count: int | None) -> list[int]:

@@ -1,14 +1,16 @@
 """`needlefish quantize`."""
 
+import warnings
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
 
+from needlefish._calibration.input_ranges import placeholder_static_values
 from needlefish._core import quantized_weight
-from needlefish._core.scheme import parse_scheme
+from needlefish._core.scheme import Scheme, parse_scheme
 from needlefish._files.errors import located
 from needlefish._formats.common.writer import SavedLayer
 from needlefish._formats.registry import make_writer, writers
@@ -17,8 +19,12 @@ from needlefish._models.embeddings import quantize_embeddings_
 from needlefish._models.float_experts import GATE_UP
 from needlefish._saving import save_pretrained
 from needlefish.cli import _layer_table, _options
+from needlefish.cli._calibrate import DEFAULT_TOKENS, Calibration
 from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
+
+if TYPE_CHECKING:
+    from needlefish._loading.planned import PlannedWeight
 
 # A format that holds only fused experts cannot hold what this command makes.
 _NAMES = [name for name, writer in writers().items() if not writer.fuses_experts]
@@ -43,6 +49,22 @@ def quantize(
         str | None,
         typer.Option(metavar="SCHEME", help="Quantise the embedding and the head too, as w8a16."),
     ] = None,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Lose much less accuracy, in minutes more.")
+    ] = False,
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="UTF-8 text to calibrate on. By default, the model's own."
+        ),
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=4, help=f"How many to calibrate on. By default, {DEFAULT_TOKENS}."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Where to calibrate. By default, a GPU if there is one.")
+    ] = None,
 ) -> None:
     """Quantise a float or FP8 Hugging Face model, and save it as a checkpoint.
 
@@ -52,21 +74,37 @@ def quantize(
     needs memory for the packed model and one file of up to 4 GiB. OUT may
     never be MODEL.
 
+    With --calibrate, the host must hold the float model, and the device one
+    of its blocks. The text is cut into windows of 512 tokens. Two more windows
+    are held out, to measure what the saved checkpoint has lost.
+
     A PATTERN is a glob for one or more consecutive names in a layer's path.
     `needlefish check MODEL` lists the paths.
     """
     parse_scheme("quantize", scheme)
     if embeddings is not None:
         parse_scheme("quantize", embeddings)
+    if not calibrate and (text, tokens, device) != (None, None, None):
+        raise ValueError("quantize: --text, --tokens and --device need --calibrate")
     _check_folder(model, out, overwrite)
     layers = _options.layer_options(ignore, layer_scheme, quantize_towers)
-    checkpoint = Checkpoint("quantize", model, torch.device("cpu"), None, scheme, **layers)
+    checkpoint = Checkpoint(
+        "quantize", model, torch.device("cpu"), None, scheme, calibrate, **layers
+    )
     checkpoint.require_loadable()
     asked = format.value if format else None
     _check_format(asked, checkpoint.description)
     tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
 
-    network = checkpoint.load()
+    calibration = None
+    if calibrate:
+        target = _options.choose_device(device)
+        calibration = Calibration(checkpoint, text, tokens or DEFAULT_TOKENS, target)
+    elif ruinous := _ruinous_schemes(checkpoint):
+        warnings.warn(
+            f"{' and '.join(ruinous)} will ruin most models without --calibrate", stacklevel=1
+        )
+    network = calibration.quantize() if calibration else checkpoint.load()
     if embeddings is not None:
         quantize_embeddings_(network, embeddings)
     with failing_as(f"quantize: {out} could not be written"):
@@ -79,6 +117,33 @@ def quantize(
         f"{'without a' if tokenizer is None else 'with the'} tokenizer. "
         f"The weights take {_layer_table.size(nbytes)}."
     )
+    if calibration:
+        del network
+        print(calibration.describe_loss(out))
+
+
+def _ruinous_schemes(checkpoint: Checkpoint) -> list[str]:
+    """Those of its schemes that rounding to nearest is too crude for."""
+    firsts: dict[Scheme, PlannedWeight] = {}
+    for weight in checkpoint.plan.weights.values():
+        if weight.experts:
+            firsts.setdefault(weight.outline.scheme, weight)
+    return [
+        str(scheme)
+        for scheme, weight in firsts.items()
+        if scheme.bits == 2
+        or scheme.activation_bits == 4
+        or (scheme.prunes_weights and not _is_stored_sparse(checkpoint, weight))
+    ]
+
+
+def _is_stored_sparse(checkpoint: Checkpoint, weight: "PlannedWeight") -> bool:
+    from needlefish._files.tensors import tensor_reader
+
+    with tensor_reader(checkpoint.source) as read:
+        values = next(weight.layers).arrays["codes"].load(read).float()
+    rows = values.T if weight.is_transposed else values
+    return bool((rows.reshape(-1, 4) != 0).sum(1).max() <= 2)
 
 
 def _weight_bytes(out: Path) -> int:
@@ -110,7 +175,8 @@ def _check_format(format: str | None, description: Description) -> None:
         if layer.experts and layer.path.endswith(GATE_UP):
             n //= 2  # Gate and up are saved apart.
         if (layer.scheme, n, k) not in blanks:
-            weight = quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme)
+            static = placeholder_static_values(Scheme.parse(layer.scheme))
+            weight = quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme, **static)
             blanks[layer.scheme, n, k] = SavedLayer.of(layer.path, layer.path, weight, {})
     with located("quantize"):
         make_writer(format, list(blanks.values()), [])
