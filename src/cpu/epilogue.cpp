@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <numbers>
 
 #include "core/errors.h"
 #include "core/float_bits.h"
+#include "cpu/exponential.h"
 #include "cpu/tokens.h"
 
 namespace needlefish::cpu {
@@ -18,7 +20,7 @@ float relu(float value) { return value < 0 ? 0 : value; }
 
 float squared_relu(float value) { return value < 0 ? 0 : value * value; }
 
-float times_sigmoid(float value, float argument) { return value / (1 + std::exp(-argument)); }
+float times_sigmoid(float value, float argument) { return value / (1 + exponential(-argument)); }
 
 float silu(float value) { return times_sigmoid(value, value); }
 
@@ -56,9 +58,11 @@ std::span<float> on_each(std::span<float> values) {
 template <float (*kFunction)(float, float)>
 std::span<float> on_pairs(std::span<float> values) {
   const std::span results = values.first(values.size() / 2);
+  std::array<float, kPanelChannels / 2> apart{};  // In place, the loop would not vectorise.
   for (std::size_t i = 0; i < results.size(); ++i) {
-    results[i] = kFunction(values[2 * i], values[2 * i + 1]);
+    apart[i] = kFunction(values[2 * i], values[2 * i + 1]);
   }
+  std::copy_n(apart.begin(), results.size(), results.begin());
   return results;
 }
 
@@ -115,6 +119,11 @@ void store(const Gemm& call, std::int64_t row, std::int64_t first_channel,
   const std::int64_t first =
       output_columns(row * call.weight.layout.info.n + first_channel, activation);
   if (residual != nullptr) add_residual(residual, call.x.type, first, values);
+  if (!output_scale && call.x.type == FloatType::kFloat32 && values.size() == kPanelChannels) {
+    // With a constant size, this is a few moves and no call.
+    std::memcpy(static_cast<float*>(call.y) + first, values.data(), sizeof(RowSums));
+    return;
+  }
   if (!output_scale) return store_floats(call.y, call.x.type, first, values);
   int nans = 0;  // With no early exit the loop vectorises.
   for (const float value : values) nans |= static_cast<int>(std::isnan(value));
@@ -138,7 +147,9 @@ void finish_block(const Gemm& call, const Sections& sections, std::int64_t panel
     const std::span values = std::span(sums[row].values).first(channels.count);
     apply_channel_scales(call.weight, sections, channels.first, values);
     const float token_scale = token_scales[row];
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = values[i] * token_scale + bias[i];
+    // A whole panel takes fewer instructions than a part of one.
+    auto& whole = sums[row].values;
+    for (std::size_t i = 0; i < whole.size(); ++i) whole[i] = whole[i] * token_scale + bias[i];
     store(call, first_row + row, channels.first, activate(values, epilogue.activation));
   }
 }

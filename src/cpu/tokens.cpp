@@ -1,6 +1,7 @@
 #include "cpu/tokens.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -36,15 +37,35 @@ std::optional<TokenScale> read_static_scale(const PackedView& weight) {
 
 }  // namespace
 
-// Compares bits, which vectorises and ranks NaN beyond infinity.
+// Every processor has a float minimum for vectors, but compilers will not use it for a plain loop.
 Extremes find_extremes(std::span<const float> values) {
-  auto low = std::bit_cast<std::uint32_t>(-0.0F);
-  std::int32_t high = 0;
-  for (const float value : values) {
-    low = std::max(low, std::bit_cast<std::uint32_t>(value));
-    high = std::max(high, std::bit_cast<std::int32_t>(value));
+  using Floats [[gnu::vector_size(16)]] = float;
+  constexpr std::size_t kLanes = 4;
+  constexpr std::size_t kVectors = 4;  // Their comparisons do not wait for each other.
+  Floats lows[kVectors] = {};
+  Floats highs[kVectors] = {};
+  decltype(Floats{} < Floats{}) nans{};
+  const auto take = [&](const float* source) {
+    for (std::size_t i = 0; i < kVectors; ++i) {
+      Floats next;
+      std::memcpy(&next, source + i * kLanes, sizeof next);
+      lows[i] = lows[i] < next ? lows[i] : next;
+      highs[i] = highs[i] > next ? highs[i] : next;
+      nans |= next != next;  // NOLINT(misc-redundant-expression)
+    }
+  };
+  std::array<float, kVectors * kLanes> last{};
+  for (; values.size() >= last.size(); values = values.subspan(last.size())) take(values.data());
+  std::ranges::copy(values, last.begin());
+  take(last.data());
+
+  Extremes extremes{-0.0F, 0};
+  for (std::size_t i = 0; i < last.size(); ++i) {
+    if (nans[i % kLanes] != 0) return {extremes.low, std::numeric_limits<float>::quiet_NaN()};
+    extremes.low = std::min(extremes.low, lows[i / kLanes][i % kLanes]);
+    extremes.high = std::max(extremes.high, highs[i / kLanes][i % kLanes]);
   }
-  return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
+  return extremes;
 }
 
 void encode(std::span<const float> values, TokenCode code, float inverse, std::int32_t zero_point,

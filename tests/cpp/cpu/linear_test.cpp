@@ -16,6 +16,7 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "cpu/backend.h"
+#include "cpu/exponential.h"
 #include "cpu/instruction_sets.h"
 #include "needlefish/linear.h"
 #include "needlefish/quantize.h"
@@ -414,6 +415,19 @@ TEST(CpuLinearOffsets, ReachPastTwoToThe31) {
           .y = y.data()},
          {});
   EXPECT_EQ(bfloat16_to_float(y[1]), 6);
+}
+
+TEST(Exponential, IsWithinTwoUnitsInTheLastPlace) {
+  for (int step = -87000; step <= 88700; ++step) {
+    const float x = static_cast<float>(step) / 1000;
+    const double exact = std::exp(double{x});
+    ASSERT_NEAR(cpu::exponential(x), exact, std::ldexp(2.0, std::ilogb(exact) - 23)) << x;
+  }
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (const float x : {88.73F, 1e30F, kInfinity}) {
+    EXPECT_EQ(cpu::exponential(x), kInfinity);
+    EXPECT_EQ(1 + cpu::exponential(-x), 1);
+  }
 }
 
 TEST(Linear, DoesNothingForNoRows) {
