@@ -50,10 +50,10 @@ void add_extensions(std::vector<InstructionSet>& sets) {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      sets.push_back({"avx512-vnni", &kAvx512Floats, &kAvx512VnniIntegers});
       if (may_use_amx()) {
         sets.push_back({"amx", &kAvx512Floats, &kAvx512VnniIntegers, nullptr, &kAmxMatrices});
       }
+      sets.push_back({"avx512-vnni", &kAvx512Floats, &kAvx512VnniIntegers});
       if (__builtin_cpu_supports("avx512bf16")) {
         // Only on AMD's processors is it known to outrun two multiply-adds.
         sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),

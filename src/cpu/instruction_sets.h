@@ -88,9 +88,14 @@ struct IntegerWidthKernels {
   int code_offset;  // Both read each of the weights' codes as so much less.
 };
 
+// The usual size of a group of nibbles on a CPU. Scaling takes much of the time of so short a run.
+inline constexpr std::int64_t kShortRun = 32;
+
 struct IntegerKernels {
   IntegerWidthKernels nibbles;
   IntegerWidthKernels bytes;
+  // If there is one, it is faster than that of `nibbles`, and takes only runs of kShortRun.
+  const TileKernel* short_nibble_runs = nullptr;
 };
 
 // These kernels take x as bfloat16.
@@ -105,7 +110,9 @@ struct MatrixKernels {
   TileKernel integer_nibbles;
   TileKernel integer_bytes;
   Bfloat16Kernels bfloat16;
-  std::int64_t least_rows;  // With fewer, vectors are faster.
+  // With fewer rows, vectors are faster. The first is for integer_nibbles.
+  std::int64_t least_nibble_rows;
+  std::int64_t least_rows;
 };
 
 extern const FloatKernels kAvx512Floats;

@@ -108,11 +108,16 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
 
 Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
                                     const Context& context) {
-  const bool has_nibbles = takes_nibbles(call.weight.layout.info.scheme.weight);
+  const PackedLayout& layout = call.weight.layout;
+  const bool has_short_runs = layout.info.groups > 1 && layout.slot_size == kShortRun;
+  const bool has_nibbles = takes_nibbles(layout.info.scheme.weight);
   const IntegerWidthKernels& kernels = has_nibbles ? set.integers->nibbles : set.integers->bytes;
   const TileKernel* tiles = &kernels.tiles;
-  if (set.matrices != nullptr && call.x.rows >= set.matrices->least_rows) {
+  if (set.matrices != nullptr &&
+      call.x.rows >= (has_nibbles ? set.matrices->least_nibble_rows : set.matrices->least_rows)) {
     tiles = has_nibbles ? &set.matrices->integer_nibbles : &set.matrices->integer_bytes;
+  } else if (has_nibbles && has_short_runs && set.integers->short_nibble_runs != nullptr) {
+    tiles = set.integers->short_nibble_runs;
   }
   return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, set.floats->expansion,
                                     context);

@@ -141,14 +141,19 @@ void prepare(std::span<Job> jobs, const ParallelFor& threads) {
 
 // Cores differ in speed, so a thread's range says only how large its portions should be.
 void share_blocks(std::span<Job> jobs, const ParallelFor& threads) {
-  constexpr std::int64_t kPortions = 16;
+  constexpr std::int64_t kMostPortions = 16;
+  // Taking a portion costs a trip between cores, and interrupts the prefetching of weights.
+  constexpr std::int64_t kLeastProducts = std::int64_t{1} << 19;
   const std::int64_t blocks = total(jobs, &Job::blocks);
+  const std::int64_t block_products = total(jobs, &Job::products) / blocks;
   const std::int64_t together =
       std::ranges::max_element(jobs, {}, &Job::blocks_together)->blocks_together();
   std::atomic<std::int64_t> taken = 0;
   run_parallel(threads, blocks, [&](std::int64_t begin, std::int64_t end) {
+    const std::int64_t portions =
+        std::clamp<std::int64_t>((end - begin) * block_products / kLeastProducts, 1, kMostPortions);
     const std::int64_t size =
-        std::min(divide_up(end - begin, kPortions * together) * together, end - begin);
+        std::min(divide_up(end - begin, portions * together) * together, end - begin);
     for (std::int64_t first = 0; (first = taken.fetch_add(size)) < blocks;) {
       work_on(jobs, &Job::blocks, &Job::compute_blocks, first, first + size);
     }

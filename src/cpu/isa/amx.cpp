@@ -130,6 +130,6 @@ class Amx {
 }  // namespace
 
 constexpr MatrixKernels kAmxMatrices =
-    matrix_kernels_of<Avx512Vectors<Local>, Amx>(/*least_rows=*/12);
+    matrix_kernels_of<Avx512Vectors<Local>, Amx>(/*least_nibble_rows=*/20, /*least_rows=*/8);
 
 }  // namespace needlefish::cpu

@@ -18,6 +18,7 @@ struct Avx512Vectors {
 
   static constexpr int kCodeRows = 8;
   static constexpr int kFloatRows = 12;
+  static constexpr int kSumRegisters = 24;
 
   // GCC 12 warns, wrongly, of uninitialised values inside the unmasked conversions.
   static constexpr __mmask16 kAllLanes = 0xFFFF;

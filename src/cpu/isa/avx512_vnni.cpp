@@ -15,7 +15,9 @@ struct Avx512Vnni : Avx512Vectors<Local> {
 
 }  // namespace
 
+// With half as many rows, the float totals of short runs stay in registers from one to the next.
 constexpr IntegerKernels kAvx512VnniIntegers =
-    integer_kernels_of<Avx512Vnni, WordDot<Avx512Vnni, 12>, WordDot<Avx512Vnni, 12>>();
+    integer_kernels_of<Avx512Vnni, WordDot<Avx512Vnni, 12>, WordDot<Avx512Vnni, 12>>(
+        &kShortNibbleRuns<Avx512Vnni, WordDot<Avx512Vnni, 6>>);
 
 }  // namespace needlefish::cpu

@@ -3,12 +3,14 @@
 //   kTileRows, kTileVectors    the shape of the largest tile that the registers hold
 //   kCodeOffset                0 if it reads bytes of weights as unsigned, and otherwise 128
 //   sum(sums, stream, decode, steps)
+//   add(sums, stream, decode, steps), if it can start from sums that are not zero at no cost
 //
 // The stream is a TileStream, and decode(stream, half, vector) gives half of a step's codes as
-// bytes.
+// bytes. `steps` is a number or, for a run that should be unrolled, a std::integral_constant.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace needlefish::cpu {
 
@@ -24,8 +26,8 @@ template <typename Words, int kRows, int kVectors>
 // sums = kAdd(sums, codes, inputs), for each four positions. A lane holds a channel's four codes.
 template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream, typename Decode>
 [[gnu::always_inline]] inline void add_by_lanes(Words (&sums)[kRows][kVectors], Stream& stream,
-                                                Decode decode, std::int64_t steps) {
-  do {
+                                                Decode decode, auto steps) {
+  const auto add_step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       Words codes[kVectors];
@@ -39,7 +41,14 @@ template <auto kAdd, typename Words, int kRows, int kVectors, typename Stream, t
       }
     }
     stream.advance();
-  } while (--steps > 0);
+  };
+  if constexpr (std::is_integral_v<decltype(steps)>) {
+    do add_step();
+    while (--steps > 0);
+  } else {
+#pragma GCC unroll 4
+    for (int step = 0; step < decltype(steps)::value; ++step) add_step();
+  }
 }
 
 // Over Isa::add_products, which adds four products of bytes to each word.
@@ -50,9 +59,13 @@ struct WordDot {
   static constexpr int kCodeOffset = kOffset;
 
   template <typename Sums, typename Stream, typename Decode>
-  [[gnu::always_inline]] static void sum(Sums& sums, Stream& stream, Decode decode,
-                                         std::int64_t steps) {
+  [[gnu::always_inline]] static void sum(Sums& sums, Stream& stream, Decode decode, auto steps) {
     clear(sums);
+    add(sums, stream, decode, steps);
+  }
+
+  template <typename Sums, typename Stream, typename Decode>
+  [[gnu::always_inline]] static void add(Sums& sums, Stream& stream, Decode decode, auto steps) {
     add_by_lanes<Isa::add_products>(sums, stream, decode, steps);
   }
 };
@@ -67,7 +80,7 @@ struct ShortDot {
 
   template <typename Words, int kRows, int kVectors, typename Stream, typename Decode>
   [[gnu::always_inline]] static void sum(Words (&sums)[kRows][kVectors], Stream& stream,
-                                         Decode decode, std::int64_t steps) {
+                                         Decode decode, auto steps) {
     constexpr std::int64_t kMostSteps = 4;  // A half then holds 16 products of at most 15 * 128.
     // The sums and the halves do not fit the registers together, which short runs need not pay for.
     clear(sums);
@@ -80,10 +93,11 @@ struct ShortDot {
       }
       return;
     }
-    for (; steps >= kMostSteps; steps -= kMostSteps) add_part(sums, stream, decode, kMostSteps);
+    std::int64_t left = steps;
+    for (; left >= kMostSteps; left -= kMostSteps) add_part(sums, stream, decode, kMostSteps);
     // A weight with one group is one run, which may be any number of steps.
-    if (steps > 0) [[unlikely]] {
-      add_part(sums, stream, decode, steps);
+    if (left > 0) [[unlikely]] {
+      add_part(sums, stream, decode, left);
     }
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/instruction_sets.h"
 #include "cpu/isa/dots.h"
@@ -12,7 +13,8 @@
 
 namespace needlefish::cpu {
 
-template <typename Isa, int kBits, typename Dot>
+// If kRunSize is not 0, every run must have so many positions, and their loop is unrolled.
+template <typename Isa, int kBits, typename Dot, std::int64_t kRunSize = 0>
 class IntegerRuns {
   using Words = typename Isa::Words;
   using Tiles = TileKernelsOf<Isa, IntegerRuns>;
@@ -38,9 +40,39 @@ class IntegerRuns {
   template <int kRows, int kVectors, typename Stream>
   [[gnu::always_inline]] void sum(Words (&sums)[kRows][kVectors], Stream& stream, std::int64_t run,
                                   std::int64_t channel) const {
-    const PanelBlock& panel = weights_.panel;
     const Stream start = stream;
-    Dot::sum(sums, stream, kDecode, steps_in_slot<Isa>(panel));
+    if constexpr (requires { Dot::add(sums, stream, kDecode, 1); }) {
+      clear(sums);  // The terms then take the place of the zeros, which saves adding them.
+      add_terms(sums, run, channel);
+      Dot::add(sums, stream, kDecode, steps());
+    } else {
+      Dot::sum(sums, stream, kDecode, steps());
+      add_terms(sums, run, channel);
+    }
+    if constexpr (kRows == 1) {  // One row finds the sums of codes here, unless it was given them.
+      if (zero_points_ == nullptr || weights_.code_sums != nullptr) return;
+      Ones<Stream> again{start};
+      Words code_sums[1][kVectors];
+      Dot::sum(code_sums, again, kDecode, steps());
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) sums[0][i] -= code_sums[0][i] * broadcast(zero_points_[0]);
+    }
+  }
+
+ private:
+  [[nodiscard]] auto steps() const {
+    if constexpr (kRunSize != 0) {
+      return std::integral_constant<std::int64_t, kRunSize / kWordPositions>();
+    } else {
+      return steps_in_slot<Isa>(weights_.panel);
+    }
+  }
+
+  // Adds what the zero points of x and of the weights contribute to a run.
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] void add_terms(Words (&sums)[kRows][kVectors], std::int64_t run,
+                                        std::int64_t channel) const {
+    const PanelBlock& panel = weights_.panel;
     const std::int32_t* const terms = run_terms_ + run * kRows;
     if (panel.zero_point_kind == ZeroPoints::kNone) {
 #pragma GCC unroll 16
@@ -72,17 +104,9 @@ class IntegerRuns {
         for (int row = 0; row < kRows; ++row)
           sums[row][i] -= code_sums * broadcast(zero_points_[row]);
       }
-    } else if constexpr (kRows == 1) {
-      if (zero_points_ == nullptr) return;
-      Ones<Stream> again{start};
-      Words code_sums[1][kVectors];
-      Dot::sum(code_sums, again, kDecode, steps_in_slot<Isa>(panel));
-#pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) sums[0][i] -= code_sums[0][i] * broadcast(zero_points_[0]);
     }
   }
 
- private:
   static Words broadcast(std::int32_t value) { return Words{} + static_cast<std::uint32_t>(value); }
 
   // A byte for each of the first or the last four positions of a step.
@@ -115,9 +139,14 @@ class IntegerRuns {
   const std::int32_t* zero_points_;
 };
 
+template <typename Isa, typename NibbleDot>
+inline constexpr TileKernel kShortNibbleRuns =
+    TileKernelsOf<Isa, IntegerRuns<Isa, 4, NibbleDot, kShortRun>>::table();
+
 template <typename Isa, typename NibbleDot, typename ByteDot>
-constexpr IntegerKernels integer_kernels_of() {
-  return {IntegerRuns<Isa, 4, NibbleDot>::table(), IntegerRuns<Isa, 8, ByteDot>::table()};
+constexpr IntegerKernels integer_kernels_of(const TileKernel* short_nibble_runs = nullptr) {
+  return {IntegerRuns<Isa, 4, NibbleDot>::table(), IntegerRuns<Isa, 8, ByteDot>::table(),
+          short_nibble_runs};
 }
 
 }  // namespace needlefish::cpu

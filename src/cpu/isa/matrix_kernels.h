@@ -279,10 +279,11 @@ class MatrixKernel {
 };
 
 template <typename Isa, typename Unit>
-constexpr MatrixKernels matrix_kernels_of(std::int64_t least_rows) {
+constexpr MatrixKernels matrix_kernels_of(std::int64_t least_nibble_rows, std::int64_t least_rows) {
   return {MatrixKernel<Isa, Unit, 4, 1>::table(),
           MatrixKernel<Isa, Unit, 8, 1>::table(),
           {MatrixKernel<Isa, Unit, 4, 2>::table(), MatrixKernel<Isa, Unit, 16, 2>::table()},
+          least_nibble_rows,
           least_rows};
 }
 

@@ -21,8 +21,9 @@
 namespace needlefish::cpu {
 
 // Walks along a strip of a panel and a tile of x, a step of kWordPositions positions at a time.
-// The strip may go on through several whole panels.
-template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows, int kPanels>
+// The strip may go on through several whole panels, or be one of a panel's kStrips.
+template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows, int kPanels,
+          int kStrips>
 struct TileStream {
   using Words = typename Isa::Words;
   static constexpr std::int64_t kStepBytes = kWordPositions * kPanelChannels * kStoredBits / 8;
@@ -50,7 +51,7 @@ struct TileStream {
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma GCC unroll 8
-      for (std::int64_t line = 0; line < kStepBytes; line += kCacheLine) {
+      for (std::int64_t line = 0; line < kStepBytes / kStrips; line += kCacheLine) {
         __builtin_prefetch(ahead + panel * panel_stride + line, 0,
                            /*locality=*/2);
       }
@@ -81,9 +82,9 @@ class TileKernelsOf {
   static constexpr int kRowPanels = 8 / kPanelVectors;  // Their sums take eight registers.
   static_assert(kRowPanels <= kMostStreams);
 
-  template <int kRows, int kPanels = 1>
-  using Stream =
-      TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows, kPanels>;
+  template <int kRows, int kPanels = 1, int kStrips = 1>
+  using Stream = TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows,
+                            kPanels, kStrips>;
 
   static constexpr TileKernel table() { return {multiply, Runs::kTileRows, kRowPanels}; }
 
@@ -125,27 +126,35 @@ class TileKernelsOf {
     std::int64_t ahead_stride;
   };
 
-  // Takes the kVectors of the sums that belong to the strip's panel number `index`.
-  template <int kVectors, int kRows, int kStripVectors>
-  [[gnu::always_inline]] static void add_scaled(const Sum (&run_sums)[kRows][kStripVectors],
-                                                int index, const RunPanel& weights,
-                                                std::int64_t run, std::int64_t channel,
-                                                float* sums) {
-    const PanelBlock& panel = weights.panel;
-    Floats scales[kVectors];
-    load_group_floats<Isa>(panel.scales + index * weights.panels.stride, panel.scale_type,
-                           panel.slot_group[run], channel, scales);
+  // Whether the float totals fit the registers beside a run's sums, and so need no store for each.
+  static constexpr bool has_room_for_totals(int vectors) {
+    if constexpr (requires { Isa::kSumRegisters; }) return 2 * vectors <= Isa::kSumRegisters;
+    return false;
+  }
+
+  // Calls visit(row, vector, offset) for each vector of a strip's float sums.
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] static void for_sums(auto visit) {
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
-        float* const target = sums + row * kPanelChannels + i * kLanes;
-        Floats total;
-        __builtin_memcpy(&total, target, sizeof total);
-        total = Isa::multiply_add(Runs::to_floats(run_sums[row][index * kVectors + i]), scales[i],
-                                  total);
-        __builtin_memcpy(target, &total, sizeof total);
+        const int panel = i / kPanelVectors;
+        visit(row, i, (panel * kRows + row) * kPanelChannels + i % kPanelVectors * kLanes);
       }
+    }
+  }
+
+  // The scales of a run, for each vector of a strip.
+  template <int kPanels, int kVectors>
+  [[gnu::always_inline]] static void load_scales(const RunPanel& weights, std::int64_t run,
+                                                 std::int64_t channel,
+                                                 Floats (&scales)[kPanels][kVectors]) {
+    const PanelBlock& panel = weights.panel;
+#pragma GCC unroll 4
+    for (int i = 0; i < kPanels; ++i) {
+      load_group_floats<Isa>(panel.scales + i * weights.panels.stride, panel.scale_type,
+                             panel.slot_group[run], channel, scales[i]);
     }
   }
 
@@ -158,17 +167,26 @@ class TileKernelsOf {
     }
     constexpr int kStrips = kPanelVectors / strip_vectors(kRows);
     constexpr int kVectors = kPanels * strip_vectors(kRows);
+    constexpr bool kHoldsTotals = has_room_for_totals(kRows * kVectors);
     static_assert(kPanels == 1 || kStrips == 1);
     const RunPanel weights = given;  // A copy that no store can alias.
     const PanelBlock& panel = weights.panel;
     const Runs runs(weights, band, tile.first_row);
-    Stream<kRows, kPanels> stream{.ahead = tile.ahead,
-                                  .ahead_stride = tile.ahead_stride / kStrips,
-                                  .panel_stride = weights.panels.stride};
+    Stream<kRows, kPanels, kStrips> stream{.ahead = tile.ahead,
+                                           .ahead_stride = tile.ahead_stride / kStrips,
+                                           .panel_stride = weights.panels.stride};
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       stream.weights = panel.codes + channel * kWordBytes;
       stream.x = tile.inputs;
       float* strip_sums = sums + channel;
+      Floats totals[kRows][kVectors];
+      const auto load = [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
+        __builtin_memcpy(&totals[row][i], strip_sums + offset, sizeof(Floats));
+      };
+      const auto store = [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
+        __builtin_memcpy(strip_sums + offset, &totals[row][i], sizeof(Floats));
+      };
+      if constexpr (kHoldsTotals) for_sums<kRows, kVectors>(load);
       for (std::int64_t run = 0; run < panel.slots; ++run) {
         // The scales of the panels that come next.
 #pragma GCC unroll 4
@@ -179,13 +197,19 @@ class TileKernelsOf {
         Sum run_sums[kRows][kVectors];
         runs.sum(run_sums, stream, run, channel);
         // Otherwise GCC carries the sums from run to run, in registers that it then has to spill.
-        asm("" : "+r"(strip_sums));
-#pragma GCC unroll 4
-        for (int i = 0; i < kPanels; ++i) {
-          add_scaled<kVectors / kPanels>(run_sums, i, weights, run, channel,
-                                         strip_sums + i * kRows * kPanelChannels);
-        }
+        if constexpr (!kHoldsTotals) asm("" : "+r"(strip_sums));
+        constexpr int kWidth = kVectors / kPanels;
+        Floats scales[kPanels][kWidth];
+        load_scales(weights, run, channel, scales);
+        for_sums<kRows, kVectors>(
+            [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
+              if constexpr (!kHoldsTotals) load(row, i, offset);
+              totals[row][i] = Isa::multiply_add(Runs::to_floats(run_sums[row][i]),
+                                                 scales[i / kWidth][i % kWidth], totals[row][i]);
+              if constexpr (!kHoldsTotals) store(row, i, offset);
+            });
       }
+      if constexpr (kHoldsTotals) for_sums<kRows, kVectors>(store);
     }
   }
 };

@@ -72,8 +72,8 @@ class PlainUnit {
   std::uint32_t sums_[2 * kMatrixRows][kPanelChannels] = {};
 };
 
-constexpr MatrixKernels kPlainMatrices =
-    matrix_kernels_of<PortableVectors<PlainUnit>, PlainUnit>(/*least_rows=*/2);
+constexpr MatrixKernels kPlainMatrices = matrix_kernels_of<PortableVectors<PlainUnit>, PlainUnit>(
+    /*least_nibble_rows=*/2, /*least_rows=*/2);
 
 // Each set with a matrix unit, and the one whose integer products it must match.
 std::vector<std::pair<InstructionSet, InstructionSet>> sets_with_units() {
@@ -97,7 +97,7 @@ struct Shape {
 
 // They cover half tiles, partial batches of runs, several blocks, and several bands.
 constexpr std::array<Shape, 6> kShapes{
-    {{12, 16}, {16, 1100}, {17, 48}, {33, 608}, {49, 200}, {257, 64}}};
+    {{12, 16}, {16, 1100}, {21, 48}, {33, 608}, {49, 200}, {257, 64}}};
 constexpr std::int64_t kN = 37;
 
 std::vector<float> multiply(const MatrixView& x, const Packed& packed, const InstructionSet& set,
