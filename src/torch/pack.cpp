@@ -16,11 +16,12 @@
 namespace needlefish::binding {
 namespace {
 
+constexpr std::size_t kHugePage = std::size_t{1} << 21;
+
 // Reading a weight for one row misses the TLB at every small page, so huge ones gain up to a fifth
 // on a Zen 3. This is only advice, so failure changes nothing.
 void ask_for_huge_pages([[maybe_unused]] std::span<std::byte> bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = std::size_t{1} << 21;
   void* first = bytes.data();
   std::size_t size = bytes.size();
   if (std::align(kHugePage, kHugePage, first, size) != nullptr) {
@@ -36,6 +37,20 @@ Tensor allocate_packed(Sizes sizes, DeviceFamily family) {
 }
 
 void use_huge_pages(const Tensor& tensor) { ask_for_huge_pages(elements<std::byte>(tensor)); }
+
+// A weight that fills no huge page can share one with its neighbours in memory. Linux 6.1 and later
+// move them all, and change no address or value. Failure again changes nothing.
+void move_to_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef __linux__
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
+  const std::span bytes = elements<const std::byte>(tensor);
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(bytes.data()) % kHugePage;
+  auto* const first = const_cast<std::byte*>(bytes.data()) - before;
+  for (std::size_t offset = 0; offset < before + bytes.size(); offset += kHugePage) {
+    madvise(first + offset, kHugePage, kCollapse);
+  }
+#endif
+}
 
 std::int64_t size_of_layout(const Text& layout) {
   return static_cast<std::int64_t>(packed_bytes(PackedLayout::parse(layout)));
@@ -99,6 +114,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   define(library, "_pack_expert(", kFieldArguments, ", Tensor(a!) packed, str layout) -> ()");
   define(library, "_unpack(Tensor packed, str layout) -> ", kFieldResults);
   library.def("_use_huge_pages(Tensor(a!) untouched) -> ()");
+  library.def("_move_to_huge_pages(Tensor bytes) -> ()");
   library.def("_packed_bytes(str layout) -> int");
 }
 
@@ -111,6 +127,7 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
   library.impl("_plan_experts", TORCH_BOX(kWithFields<plan_experts>));
   library.impl("_pack_expert", TORCH_BOX(kWithFields<pack_expert>));
   library.impl("_use_huge_pages", TORCH_BOX(&use_huge_pages));
+  library.impl("_move_to_huge_pages", TORCH_BOX(&move_to_huge_pages));
   library.impl("_unpack", TORCH_BOX(&unpack_weight));
 }
 

@@ -19,7 +19,7 @@ def may_be_replayed(packed: Tensor, layout: str) -> bool:
     """Whether a graph that still exists may read these bytes."""
     # PyTorch's BLAS multiplies plain rows, and does not tell us when it is captured.
     is_unobserved = packed.is_cuda and layout in blas.TYPES
-    if not (is_unobserved or (_is_real(packed) and _address(packed) in _captured())):
+    if not (is_unobserved or (is_real(packed) and _address(packed) in _captured())):
         return False
     if _any_graph_exists():
         gc.collect()  # Only a cycle of references may be keeping it.
@@ -31,7 +31,7 @@ def may_be_replayed(packed: Tensor, layout: str) -> bool:
 
 def newly_allocated(packed: Tensor) -> Tensor:
     """Returns `packed`, and forgets any captured weight that had its address before."""
-    if _is_real(packed) and (captured := _captured()):
+    if is_real(packed) and (captured := _captured()):
         captured.discard(_address(packed))
     return packed
 
@@ -42,7 +42,7 @@ def _captured() -> set[int]:
     return _addresses
 
 
-def _is_real(packed: Tensor) -> bool:
+def is_real(packed: Tensor) -> bool:
     """Tracing makes subclasses, which have no address."""
     return type(packed) is Tensor and not (packed.is_meta or torch.compiler.is_compiling())
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from needlefish._core import blas, operators, packing, portable
-from needlefish._core.captures import newly_allocated
+from needlefish._core.captures import is_real, newly_allocated
 from needlefish._core.checks import require_type
 from needlefish._core.library import ops
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._core.requantize import with_change
 from needlefish._core.scheme import Scheme
+from needlefish._core.transfers import host_copy
 
 aten = torch.ops.aten
 
@@ -112,7 +113,7 @@ class PackedWeight(Tensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        copy = self._with_bytes(newly_allocated(self._bytes.clone()))
+        copy = self._with_bytes(_copy_of(self._bytes, self.device))
         return as_parameter(copy) if isinstance(self, torch.nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -301,6 +302,13 @@ def _detach(weight: PackedWeight) -> PackedWeight:
         return weight._with_bytes(weight._bytes)
 
 
+def _copy_of(packed: Tensor, device: torch.device) -> Tensor:
+    """A CPU reads a weight up to a fifth faster from huge pages, which `pack` asks for too."""
+    if is_real(packed) and packed.is_cpu and device.type == "cpu":
+        return newly_allocated(host_copy(packed))
+    return newly_allocated(packed.to(device, copy=True))
+
+
 def _to_copy(
     weight: PackedWeight,
     *,
@@ -310,7 +318,7 @@ def _to_copy(
 ) -> PackedWeight:
     device = device or weight.device
     if device.type in (weight.device.type, "meta"):
-        return weight._with_bytes(newly_allocated(weight._bytes.to(device, copy=True)), dtype)
+        return weight._with_bytes(_copy_of(weight._bytes, device), dtype)
     return pack(weight.unpack(), device, dtype or weight.dtype)
 
 
