@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "needlefish/capabilities.h"
 #include "torch/bound_rows.h"
+#include "torch/fields.h"
 
 namespace needlefish::binding {
 namespace {
@@ -50,6 +51,24 @@ Tensor linear_fused_operator(const Tensor& x, const Tensor& packed, const Text& 
   OptionArguments options{bias, activation, fast_accum, {}, {norm_weight, norm_epsilon, residual}};
   if (scales && dtype) options.tokens = {*scales, zero_points, *dtype};
   return run_linear(x, packed, layout, n, options);
+}
+
+Text text_in(const Tensor& characters) {
+  check_array("linear", "a text", characters, ScalarType::Byte, 1);
+  const std::span bytes = elements<const char>(characters);
+  return {{bytes.begin(), bytes.end()}};
+}
+
+// The same for a float x on the CPU, with each text as a tensor of its bytes. Inductor's C++ code
+// goes through Python to call an operator that takes a string. Only tracing needs y's columns.
+Tensor linear_without_strings(const Tensor& x, const Tensor& packed, const Tensor& layout,
+                              std::int64_t n, const OptionalTensor& bias,
+                              const OptionalTensor& activation, const OptionalTensor& norm_weight,
+                              double norm_epsilon, const OptionalTensor& residual,
+                              std::int64_t /*columns*/) {
+  const auto name = activation ? std::optional(text_in(*activation)) : std::nullopt;
+  return run_linear(x, packed, text_in(layout), n,
+                    {bias, name, /*fast_accum=*/false, {}, {norm_weight, norm_epsilon, residual}});
 }
 
 // Writes into the caller's y, which a test can poison and surround with guard bands.
@@ -125,6 +144,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
       ", Tensor? norm_weight=None, float norm_eps=0.0, Tensor? residual=None";
   define(library, "_linear_fused", shared, kNeighbours,
          ", Tensor? scales=None, Tensor? zero_points=None, ScalarType? dtype=None) -> Tensor");
+  library.def(
+      "_linear_without_strings(Tensor x, Tensor packed, Tensor layout, int n, Tensor? bias, "
+      "Tensor? activation, Tensor? norm_weight, float norm_eps, Tensor? residual, int columns) -> "
+      "Tensor");
   define(library, "_linear_into(Tensor(a!) y, ", kOperands, kTestArguments, kNeighbours, ") -> ()");
   library.def(
       "quantize_activations(Tensor x, Tensor packed, str layout) -> (Tensor, Tensor, Tensor?)");
@@ -135,7 +158,10 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_describe_activations", TORCH_BOX(&describe_activations));
 }
 
-STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(needlefish, CPU, library) {
+  implement(library);
+  library.impl("_linear_without_strings", TORCH_BOX(&linear_without_strings));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(needlefish, CUDA, library) { implement(library); }
 

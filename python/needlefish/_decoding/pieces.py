@@ -63,7 +63,7 @@ class _Piece:
 def compile_pieces(graph: fx.Graph, device: torch.device) -> None:
     for piece in _pieces_for_gpu(graph) if device.type == "cuda" else _pieces_for_cpu(graph):
         if piece.key not in _compiled:
-            _compiled[piece.key] = _compile(piece.graph)
+            _compiled[piece.key] = _compile(piece.graph, device)
         piece.replace_with(_compiled[piece.key])
 
 
@@ -97,11 +97,11 @@ def _launches(node: fx.Node) -> bool:
     return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
-def _compile(graph: fx.Graph) -> Callable[..., Any]:
+def _compile(graph: fx.Graph, device: torch.device) -> Callable[..., Any]:
     function = torch.compile(
         fx.GraphModule(torch.nn.Module(), graph).forward,
         fullgraph=True,
-        options={"size_asserts": False},
+        options={"size_asserts": False, "cpp_wrapper": device.type == "cpu"},
     )
 
     def compiled_piece(*inputs: torch.Tensor) -> Any:

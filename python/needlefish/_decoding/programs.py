@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from needlefish._decoding.cpp_step import prepare_for_cpp
 from needlefish._decoding.pieces import compile_pieces
 from needlefish._decoding.recording import record
 from needlefish._decoding.rewrites import rewrite
@@ -32,6 +33,8 @@ def make_program(
         recording = record(function, inputs)
     rewrite(recording, compiles)
     if compiles:
+        if inputs[0].is_cpu:
+            prepare_for_cpp(recording)
         compile_pieces(recording.graph, inputs[0].device)
     return Program(fx.GraphModule(torch.nn.Module(), recording.graph), recording.constants)
 

@@ -45,6 +45,14 @@ class Recording:
     constants: list[Tensor]  # Such as weights. They are not copies.
     written: set[StorageWeakRef]  # The memory that some operator changes in place.
 
+    def add_constant(self, tensor: Tensor) -> fx.Node:
+        last = self.graph.find_nodes(op="placeholder")[-1]
+        with self.graph.inserting_after(last):
+            node = self.graph.placeholder(f"constant_{len(self.constants)}")
+        node.meta["value"] = _describe(tensor)
+        self.constants.append(tensor)
+        return node
+
     def is_stable(self, *nodes: fx.Node) -> bool:
         """Whether these are tensors that never change, so that they may be read at any time."""
         return all("value" in n.meta and value_of(n).storage not in self.written for n in nodes)
