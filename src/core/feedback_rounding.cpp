@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -18,6 +20,10 @@ namespace {
 // vectorised across this many trials instead.
 constexpr std::int64_t kLanes = 32;
 using Lanes = std::array<float, kLanes>;
+
+// Every target has vectors of this size.
+constexpr std::size_t kVectorLanes = 4;
+using Vector [[gnu::vector_size(kVectorLanes * sizeof(float))]] = float;
 
 // Finds the nearest of the values that an element's codes stand for.
 class NearestValue {
@@ -123,14 +129,21 @@ class Trials {
     return lanes;
   }
 
-  [[nodiscard]] Lanes with_feedback(Lanes sums, std::int64_t tile, std::int64_t column) const {
+  // Most of the time goes here. Left to itself, GCC would not keep the sums in vector registers.
+  [[nodiscard]] Lanes with_feedback(const Lanes& targets, std::int64_t tile,
+                                    std::int64_t column) const {
     const std::span shares =
         tiles_.feedback.subspan((tile * tiles_.columns + column) * tiles_.columns);
+    std::array<Vector, kLanes / kVectorLanes> sums;
+    std::memcpy(sums.data(), targets.data(), sizeof sums);
     for (std::int64_t k = column + 1; k < tiles_.columns; ++k) {
-#pragma GCC unroll 32  // This keeps the sums in registers.
-      for (std::int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += shares[k] * errors_[k][lane];
+      for (std::size_t i = 0; i < sums.size(); ++i) {
+        Vector errors;
+        std::memcpy(&errors, &errors_[k][i * kVectorLanes], sizeof errors);
+        sums[i] += shares[k] * errors;
+      }
     }
-    return sums;
+    return std::bit_cast<Lanes>(sums);
   }
 
   // Fills values_, and returns each trial's loss.
