@@ -46,7 +46,7 @@ def main(
     model = random_model(shape.value, blocks)
     text = torch.randint(model.config.vocab_size, (tokens // WINDOW, WINDOW))
     torch.zeros(1, device=chosen)  # Starting CUDA is no part of it.
-    print(f"{device_name(chosen)}, {torch.get_num_threads()} threads", flush=True)
+    print(device_name(chosen), flush=True)
 
     start = time.perf_counter()
     nf.quantize_(model, scheme, calibration=text.split(WINDOWS_IN_BATCH), calibration_device=chosen)

@@ -97,11 +97,14 @@ class FoldFinder:
 
         with ExitStack() as stack:
             for name, module in modules.items():
-                if name in self._linear or _is_like_norm(module):
+                if _shapes(module):
                     hook = partial(record, name)
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             expected = run()
         order = [name for name, _ in calls]
+        if any(_shapes(module) and name not in order for name, module in modules.items()):
+            return  # A branch for other inputs, such as images, may read any of the producers.
+        order = [name for name in order if name in self._linear or _is_like_norm(modules[name])]
         by_input = defaultdict(list)
         for name, x in calls:
             if name in self._linear and order.count(name) == 1:

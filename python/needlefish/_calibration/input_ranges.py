@@ -50,4 +50,5 @@ def placeholder_static_values(scheme: Scheme) -> dict[str, Any]:
 def _in_bfloat16(scale: float) -> float:
     """Rounds up to a value that other loaders keep whole when they cast it to the model's type."""
     limits = torch.finfo(torch.bfloat16)
-    return float(torch.tensor(max(scale * (1 + limits.eps / 2), limits.tiny)).bfloat16())
+    raised = max(scale * (1 + limits.eps / 2), limits.tiny)
+    return float(torch.tensor(raised, dtype=torch.bfloat16, device="cpu"))

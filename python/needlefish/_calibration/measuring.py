@@ -1,5 +1,6 @@
 """Measures a float model: forward through its blocks, and then backward through one at a time."""
 
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -136,6 +137,12 @@ def _plan(
                 continue
             if outputs_agree(output, expected):
                 return chain, folds
+        if device is not None:
+            warnings.warn(
+                "quantize_: this model's blocks do not just follow one another, so all of it must "
+                f"fit on {device} in float32",
+                stacklevel=1,
+            )
     whole = Chain(model, {}, device)
     with working_copies(whole.shell, device):
         return whole, finder.find("", partial(whole.run_shell, call, None))

@@ -35,6 +35,15 @@ class Calibration:
         if (method := checkpoint.description.method) is not None:
             raise ValueError(f"quantize: --calibrate needs a float model, got one in {method}")
         self._checkpoint, self._device = checkpoint, device
+        weights = checkpoint.plan.weights.values()
+        self._schemes = {each.module_path: each.outline.scheme for each in weights}
+        self._forms = {each.module_path: each.form for each in weights if each.form}
+        for each in weights:
+            if each.outline.scheme != self._schemes[each.module_path]:
+                raise ValueError(
+                    "quantize: --calibrate needs one scheme for a layer's experts, got two for "
+                    + each.module_path
+                )
         length = min(WINDOW, checkpoint.positions or WINDOW, tokens)
         count = -(-tokens // length) + _HELD_OUT_WINDOWS
         windows = self._sample(count, length) if text is None else self._read(text, count, length)
@@ -53,13 +62,8 @@ class Calibration:
         model = from_pretrained(self._checkpoint.name, "cpu", self._checkpoint.description.dtype)
         (call,) = read_batches(model, [_inputs(model, self._held_out)])
         self._expected = _quality.first_output(predict(model, call, self._device)).cpu()
-        weights = self._checkpoint.plan.weights.values()
-        schemes = {each.module_path: each.outline.scheme for each in weights}
-        if mixed := [w.module_path for w in weights if w.outline.scheme != schemes[w.module_path]]:
-            raise ValueError(f"quantize: --calibrate needs one scheme for the experts {mixed[0]}")
-        forms = {each.module_path: each.form for each in weights if each.form}
         batches = [_inputs(model, each) for each in self.windows.split(WINDOWS_IN_BATCH)]
-        convert_layers(model, schemes, forms, {}, False, batches, self._device)
+        convert_layers(model, self._schemes, self._forms, {}, False, batches, self._device)
         return model
 
     @torch.inference_mode()

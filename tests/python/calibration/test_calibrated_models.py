@@ -127,6 +127,12 @@ def test_a_block_that_only_looks_like_the_first_stops_folding():
     assert (len(chain.blocks), folds) == (2, [])
 
 
+def test_a_branch_that_did_not_run_stops_folding_in_its_block():
+    model = tiny()
+    model.model.layers[1].mlp.for_images = nn.Linear(64, 64)
+    assert {fold.producer.split(".")[2] for fold in plan(model)[1]} == {"0"}
+
+
 @pytest.mark.parametrize("scheme", ["w8a8-as", "w8a8-as-azp", "wfp8afp8-t-as"])
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_static_scales_are_found_and_saved(kind, scheme, tmp_path):
@@ -231,6 +237,12 @@ def test_any_module_can_be_calibrated_in_any_mode():
     with torch.no_grad():
         exact, ours, theirs = (m.eval()(x[500:].clone(), 2.0) for m in (model, result, nearest))
     assert (ours - exact).norm() < 0.5 * (theirs - exact).norm()
+
+
+def test_it_says_when_a_device_must_hold_the_whole_model():
+    options = {"filter": lambda name, _: name != "spare", "calibration_device": "cpu"}
+    with pytest.warns(UserWarning, match="all of it must fit on cpu"):
+        calibrated(Tangle(), "w8a16", [(torch.randn(8, 32), 1.0)], **options)
 
 
 @pytest.mark.parametrize("x", [torch.zeros(8, 32), torch.ones(8, 32), torch.full((1, 32), 1e15)])
