@@ -38,6 +38,12 @@ def as_8da4w(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
+def with_same_codes(weight: Any) -> nf.Linear:
+    """XNNPACK too holds its scales as bfloat16."""
+    codes, scales = (weight.qdata + 8).to(torch.uint8), weight.scale.detach().bfloat16()
+    return nf.Linear(nf.pack(nf.QuantizedWeight(scheme=SCHEME, codes=codes, scales=scales)))
+
+
 def open_methods(files: list[Any], threads: int) -> list[Callable[..., Any]]:
     """XNNPACK keeps the thread pool that it finds on loading."""
     load()
@@ -65,10 +71,9 @@ def race(label: str, sides: list[Callable[[], Any]], rounds: int, divisor: int) 
 @app.command()
 def layer(threads: Threads = None, copies: int = 12, rounds: int = 21) -> None:
     """A 4096 x 4096 layer. A call goes through more such weights than the caches hold."""
-    layers = [torch.nn.Linear(SIZE, SIZE, bias=False) for _ in range(copies)]
-    ours = torch.nn.Sequential(*(nf.Linear(nf.pack(nf.quantize(m.weight, SCHEME))) for m in layers))
-    for mine, theirs in zip(ours, layers, strict=True):
-        theirs.weight.data = mine.weight.unpack().dequantize(torch.float32)
+    layers = (torch.nn.Linear(SIZE, SIZE, bias=False) for _ in range(copies))
+    theirs = as_8da4w(torch.nn.Sequential(*layers))
+    ours = torch.nn.Sequential(*(with_same_codes(each.weight) for each in theirs))
     example, dynamic = (torch.ones(8, SIZE),), ({0: torch.export.Dim("m", max=512)},)
     files = [
         to_edge_transform_and_lower(
@@ -78,7 +83,7 @@ def layer(threads: Threads = None, copies: int = 12, rounds: int = 21) -> None:
         .buffer
         for model, partitioner in [
             (ours, NeedlefishPartitioner()),
-            (as_8da4w(torch.nn.Sequential(*layers)), XnnpackPartitioner()),
+            (theirs, XnnpackPartitioner()),
         ]
     ]
     for count in threads or [1, 2]:
@@ -86,7 +91,7 @@ def layer(threads: Threads = None, copies: int = 12, rounds: int = 21) -> None:
         for m in (1, 8, 64, 512):
             sides = [partial(method, [torch.ones(m, SIZE).cumsum(1).sin()]) for method in methods]
             y, peer_y = (side()[0] for side in sides)
-            if not (y - peer_y).norm() <= copies * PEER_ERROR * peer_y.norm():
+            if not (y - peer_y).norm() <= copies**0.5 * PEER_ERROR * peer_y.norm():
                 raise RuntimeError(f"M = {m} disagrees with XNNPACK")
             race(f"{count} threads, M = {m}", sides, rounds, copies)
 

@@ -74,6 +74,9 @@ def _check_capacities(first: Tensor, *others: Tensor) -> None:
         torch._check(other.shape[2] == first.shape[2])
 
 
-@torch.library.register_fake(_linear_without_strings)
-def _(x: Tensor, *others: Any) -> Tensor:
+def _fake_linear(x: Tensor, *others: Any) -> Tensor:
+    """The last argument is the number of y's columns."""
     return x.new_empty((*x.shape[:-1], others[-1]))
+
+
+torch.library.register_fake(_linear_without_strings, _fake_linear)
