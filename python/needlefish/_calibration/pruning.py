@@ -15,6 +15,7 @@ from needlefish._calibration.rounding import Problem
 _CHOOSING_STEPS = 14
 _SETTLED_STEPS = 4  # These come last, and only fit the weights to the mask.
 _FIRST_PENALTY, _LAST_PENALTY = 0.15, 1.8  # In units of the typical curvature.
+_LARGEST_GAIN = 1.125
 
 
 class _Spectrum(NamedTuple):
@@ -49,7 +50,17 @@ def pruned(problem: Problem) -> Problem:
             keep = _largest_two_in_four(wanted)
         sparse = wanted * keep
         multipliers = (wanted - sparse) * penalty
-    return replace(problem, weight=sparse / units, keep=keep)
+    return replace(problem, weight=_at_full_strength(sparse / units, problem), keep=keep)
+
+
+def _at_full_strength(sparse: Tensor, problem: Problem) -> Tensor:
+    """Gives each output its mean square again.
+
+    A least-squares fit shrinks every layer's output, and those errors add up through a model.
+    """
+    before, after = ((w @ problem.columns * w).sum(1) for w in (problem.weight, sparse))
+    gains = (before / after).sqrt().nan_to_num(1, 1, 1)
+    return sparse * gains.clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)[:, None]
 
 
 def _spectrum(curvature: Tensor) -> _Spectrum:

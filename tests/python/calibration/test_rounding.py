@@ -134,6 +134,12 @@ def test_pruning_chooses_a_better_mask_than_magnitudes_do():
     assert loss(problem, pruned(problem).weight) < 0.9 * loss(problem, refitted.weight)
 
 
+def test_pruning_keeps_the_mean_square_of_each_output():
+    problem = Problem(torch.randn(8, 160), torch.eye(160), None)
+    sparse = pruned(problem).weight
+    torch.testing.assert_close(sparse.norm(dim=1), problem.weight.norm(dim=1))
+
+
 def test_a_weight_that_is_already_sparse_keeps_its_zeros():
     problem = random_problem()
     problem.weight.mul_(torch.tensor([False, True, True, False]).repeat(40))
