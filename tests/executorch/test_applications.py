@@ -17,7 +17,9 @@ import needlefish as nf
 from edge_models import per_tensor, per_token, random_layer
 from needlefish import cli
 from needlefish._transformers.stateful import StatefulDecoder
-from pte_files import delegate, export
+from needlefish.executorch import NeedlefishPartitioner
+from needlefish.executorch._language_model import export_language_model
+from pte_files import Runner, delegate, export
 
 APPLICATIONS = Path(os.environ["NEEDLEFISH_APPLICATIONS"])
 SIZE = 512
@@ -122,6 +124,18 @@ def test_the_example_writes_the_text_that_transformers_does(tmp_path):
     expected = tokenizer.decode(new, skip_special_tokens=True)
     assert result.stdout.decode(errors="replace") == f"{expected}\n"
     assert b"from 1 to 160 tokens" in run("example/generate", file, prompt * 2).stderr
+
+
+def test_a_quantised_embedding_is_exported(tmp_path):
+    model = nf.quantize_embeddings_(
+        tiny("llama", tie_word_embeddings=True, num_hidden_layers=1), "w8a16"
+    )
+    tokenizer = save_chat_model(tmp_path, tiny("llama"))
+    tokens = torch.randint(300, (1, 5))
+    expected = nf.quantize_(model, "w8a16")(tokens).logits[:, -1]
+    program = export_language_model(model, tokenizer, 8, [NeedlefishPartitioner()])
+    logits = Runner(program.buffer)(tokens, torch.tensor([0]))
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_export_refuses_before_it_works(tmp_path, capsys):

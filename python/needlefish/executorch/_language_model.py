@@ -7,10 +7,12 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from executorch.backends.transforms.remove_clone_ops import RemoveCloneOpsTransform
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, nn
 
+from needlefish._core.packed_weight import PackedWeight
 from needlefish._core.quantized_weight import narrowest
 from needlefish._transformers.stateful import StatefulDecoder
 
@@ -44,7 +46,7 @@ def export_language_model(
         **_template(tokenizer),
     }
     edge = to_edge_transform_and_lower(
-        program, partitioner=list(partitioners), constant_methods=constants
+        program, [RemoveCloneOpsTransform()], list(partitioners), constant_methods=constants
     )
     with warnings.catch_warnings():
         # The cache starts undefined, which is harmless: a position is written before it is read.
@@ -56,6 +58,10 @@ def export_language_model(
 def _narrow_embedding(model: Any) -> None:
     """Stores the table in 16 bits if that loses nothing, and widens the rows that are read."""
     embedding = model.get_input_embeddings()
+    if isinstance(embedding.weight, PackedWeight):  # ExecuTorch looks rows up in floats.
+        table = embedding.weight.unpack().dequantize(embedding.weight.dtype)
+        embedding.__class__ = embedding._own_class
+        embedding.weight = nn.Parameter(table, requires_grad=False)
     if type(embedding) is nn.Embedding:
         dtype = embedding.weight.dtype
         embedding.weight = nn.Parameter(narrowest(embedding.weight.detach()), requires_grad=False)
