@@ -2,7 +2,9 @@
 
 import copy
 import os
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from torch import nn
@@ -152,6 +154,8 @@ def test_a_pretrained_model_agrees_with_its_dequantized_twin(device):
     from transformers import AutoModel, AutoTokenizer
 
     source = os.environ.get("NEEDLEFISH_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
+    if huggingface_hub.is_offline_mode() and not Path(source).is_dir():
+        pytest.skip("needs the Hugging Face Hub, or a folder in NEEDLEFISH_TEST_MODEL")
     original = AutoModel.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
     sentences = ["Needlefish hunt just under the surface.", "Four bits are enough for a weight."]
     inputs = AutoTokenizer.from_pretrained(source)(sentences, padding=True, return_tensors="pt")
