@@ -1,11 +1,15 @@
 #include "cuda/possible_kernels.h"
 
 #include <algorithm>
+#include <set>
+#include <span>
+#include <string>
 
 #include "core/column_plan.h"
 #include "cuda/backend.h"
 #include "cuda/launch/kernel_text.h"
 #include "cuda/launch/readable_x.h"
+#include "cuda/tuning/chooser.h"
 #include "cuda/tuning/tilings.h"
 
 namespace needlefish::cuda {
@@ -25,10 +29,12 @@ std::vector<SlotShape> possible_slots(const WeightInfo& info) {
 }
 
 // This list must match what launch_product() launches.
-void add_kernels(const Product& product, const Architecture& architecture,
-                 std::vector<KernelSource>& kernels) {
+std::vector<KernelSource> kernels_of(const Product& product,
+                                     std::span<const layout::Tiling> tilings,
+                                     const Architecture& architecture) {
   const layout::Operands& operands = product.operands;
-  for (const layout::Tiling& tiling : tilings_for(operands, architecture)) {
+  std::vector<KernelSource> kernels;
+  for (const layout::Tiling& tiling : tilings) {
     kernels.push_back(linear_source(operands, tiling, architecture));
     if (layout::Operands first = operands; can_quantize_y(tiling, operands)) {
       first.quantizes_y = true;
@@ -41,7 +47,7 @@ void add_kernels(const Product& product, const Architecture& architecture,
         ReadableX::possible_kernels(product, compresses_x(tiling, operands), architecture);
     kernels.insert(kernels.end(), for_x.begin(), for_x.end());
   }
-  if (!operands.is_grouped) return;
+  if (!operands.is_grouped) return kernels;
   // Either layer of a block may be this one.
   Product first = product;
   first.quantizer.gathers = true;
@@ -51,6 +57,7 @@ void add_kernels(const Product& product, const Architecture& architecture,
       kernels.end(),
       {route_source(architecture), gather_source(/*is_regular=*/true, architecture),
        gather_source(/*is_regular=*/false, architecture), combine_source(operands, architecture)});
+  return kernels;
 }
 
 }  // namespace
@@ -70,12 +77,27 @@ std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_t
 std::vector<KernelSource> possible_kernels(const PackedLayout& packed, FloatType x_type,
                                            const GemmOptions& options,
                                            const Architecture& architecture, bool is_grouped) {
-  std::vector<KernelSource> kernels;
   Product product =
       product_of(Gemm{.x = {.type = x_type}, .weight = {.layout = packed}, .options = options});
   product.operands.is_grouped = is_grouped;
-  add_kernels(product, architecture, kernels);
-  return kernels;
+  return kernels_of(product, tilings_for(product.operands, architecture), architecture);
+}
+
+std::vector<KernelSource> chosen_kernels(const PackedLayout& packed, FloatType x_type,
+                                         const GemmOptions& options, std::int64_t most_rows,
+                                         const Context& context) {
+  const auto product_with = [&](std::int64_t rows) {
+    return product_of(Gemm{.x = {nullptr, x_type, rows, packed.info.k, packed.info.k},
+                           .weight = {.layout = packed},
+                           .options = options});
+  };
+  std::set<std::string> names;
+  std::vector<layout::Tiling> tilings;
+  for (std::int64_t rows = 1; rows <= most_rows; ++rows) {
+    const layout::Tiling tiling = choose_plan(problem_of(product_with(rows), context)).tiling;
+    if (names.insert(name_of(tiling)).second) tilings.push_back(tiling);
+  }
+  return kernels_of(product_with(1), tilings, architecture_of(context.device));
 }
 
 }  // namespace needlefish::cuda

@@ -1,11 +1,13 @@
-// Lists kernels ahead of their first use. Needs no GPU, and none of a weight's values.
+// Lists kernels ahead of their first use. It needs none of a weight's values.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "core/gemm.h"
 #include "cuda/runtime/architecture.h"
 #include "cuda/runtime/kernel_source.h"
+#include "needlefish/context.h"
 
 namespace needlefish::cuda {
 
@@ -22,5 +24,11 @@ std::vector<KernelSource> possible_kernels(const WeightInfo& info, FloatType x_t
 std::vector<KernelSource> possible_kernels(const PackedLayout& packed, FloatType x_type,
                                            const GemmOptions& options,
                                            const Architecture& architecture, bool is_grouped);
+
+// Those that linear() launches on the context's GPU, for a contiguous x of up to `most_rows` rows.
+// They are about a third of the possible ones.
+std::vector<KernelSource> chosen_kernels(const PackedLayout& packed, FloatType x_type,
+                                         const GemmOptions& options, std::int64_t most_rows,
+                                         const Context& context);
 
 }  // namespace needlefish::cuda

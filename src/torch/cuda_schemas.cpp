@@ -22,6 +22,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(needlefish, library) {
   library.def(
       "_kernels_of_layout(str layout, ScalarType x_type, str? activation, int device, "
       "str? architecture, bool is_experts) -> (str[], str[], str[])");
+  library.def(
+      "_chosen_kernels(str layout, ScalarType x_type, str? activation, int device, "
+      "int most_rows) -> (str[], str[], str[])");
   library.def("_folding_share(Tensor packed, str layout) -> float");
   library.def("_compile_into_cache(str entry, str text, str target) -> bool");
 

@@ -19,6 +19,7 @@ class PackedStore:
         self.device: torch.device = config.device_config.device
         self.dtype: torch.dtype = config.model_config.dtype
         self._name = name
+        self._most_rows: int = config.scheduler_config.max_num_batched_tokens
         # Layouts are constants of a compiled graph, and this is part of its cache's key.
         self._layouts = config.additional_config.setdefault("needlefish", {})
 
@@ -30,7 +31,7 @@ class PackedStore:
             for index, weight in enumerate(weights):
                 if weight.is_cuda:
                     call = (self.dtype, None if index else activation, weight.dim() == 3)
-                    _compiler.add(weight._layout, *call, weight.device.index)
+                    _compiler.add(weight._layout, *call, weight.device.index, self._most_rows)
             return
         if layouts != (present := [weight._layout for weight in self.weights]):
             raise ValueError(f"a reload must keep the layouts {present}, got {layouts}")

@@ -109,6 +109,17 @@ std::tuple<Texts, Texts, Texts> kernels_of_layout(const Text& layout, ScalarType
                                           architecture_of(device, architecture), is_experts));
 }
 
+std::tuple<Texts, Texts, Texts> chosen_kernels(const Text& layout, ScalarType x_type,
+                                               const std::optional<Text>& activation,
+                                               std::int64_t device, std::int64_t most_rows) {
+  GemmOptions options;
+  if (activation) options.epilogue.activation = parse_activation("warm", *activation);
+  const Context context{.device = static_cast<int>(device),
+                        .batch_invariant = is_batch_invariant()};
+  return fields_of(cuda::chosen_kernels(gpu_layout(layout), float_type("warm", "x", x_type),
+                                        options, most_rows, context));
+}
+
 bool compile_into_cache(const Text& entry, const Text& text, const Text& target) {
   return cuda::compile_into_cache({entry, text, target});
 }
@@ -123,6 +134,7 @@ STABLE_TORCH_LIBRARY_IMPL(needlefish, CompositeExplicitAutograd, library) {
   library.impl("_precompile", TORCH_BOX(&precompile));
   library.impl("_possible_kernels", TORCH_BOX(&possible_kernels));
   library.impl("_kernels_of_layout", TORCH_BOX(&kernels_of_layout));
+  library.impl("_chosen_kernels", TORCH_BOX(&chosen_kernels));
   library.impl("_compile_into_cache", TORCH_BOX(&compile_into_cache));
 }
 

@@ -31,6 +31,16 @@ def test_each_kernel_that_warm_lists_is_compiled_once(activation, is_experts, mo
     assert compiler.wait() == 0
 
 
+def test_a_limit_on_the_rows_leaves_the_list_to_the_chooser(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(ops, "_compile_into_cache", lambda *kernel: not compiled.append(kernel))
+    monkeypatch.setattr(ops, "_chosen_kernels", lambda *call: (["entry"], [call[-1]], [TARGET]))
+    compiler = compiling.BackgroundCompiler(TARGET)
+    compiler.add(layout_of("w8a8"), torch.float16, None, False, 0, most_rows=100)
+    assert compiler.wait() == 1
+    assert compiled == [("entry", 100, TARGET)]
+
+
 def test_waiting_raises_what_compiling_did(monkeypatch):
     def fail(*kernel):
         raise RuntimeError("the cache cannot be written")

@@ -193,6 +193,33 @@ TEST_F(Warming, CompilesAllThatCallsWould) {
   }
 }
 
+TEST_F(Warming, CompilesLessIfItKnowsTheGpuAndTheMostRows) {
+  constexpr std::int64_t kRows = 600;
+  for (const Case& given : {Case{.scheme = "w4a16-g128", .activation = Activation::kSwiglu},
+                            Case{"wfp8afp8-b128x128-ag128", ScaleType::kFloat32}}) {
+    const PackedLayout layout = layout_of(given);
+    const GemmOptions options = options_of(given);
+    fs::remove_all(cache());
+    test::with_mock_driver([&](test::MockDriver&) {
+      const std::vector<std::byte> memory(cuda::packed_bytes(layout));
+      void* const anywhere = const_cast<std::byte*>(memory.data());
+      const Context context{.family = DeviceFamily::kCuda,
+                            .allocate_scratch = [&](std::size_t) { return anywhere; }};
+      for (const auto& source : chosen_kernels(layout, given.x_type, options, kRows, context)) {
+        compile_into_cache(source);
+      }
+      const std::size_t warmed = entries_in(cache()).size();
+      for (std::int64_t m = 1; m <= kRows; ++m) {
+        const MatrixView x{anywhere, given.x_type, m, kInputs, kInputs};
+        cuda::linear({.x = x, .weight = {layout, memory}, .y = anywhere, .options = options},
+                     context);
+      }
+      EXPECT_EQ(entries_in(cache()).size(), warmed);
+      EXPECT_LT(2 * warmed, configurations(layout, options, 0).size());
+    });
+  }
+}
+
 TEST_F(Warming, SaysWhetherItCompiled) {
   test::in_fresh_process([] {
     EXPECT_TRUE(compile_into_cache(test::store_kernel()));
