@@ -273,8 +273,8 @@ def linear_with_gradient(
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         x, bias = autocast(x, dtype), None if bias is None else autocast(bias, dtype)
-    y: torch.Tensor = _UntracedLinear.apply(x, packed, layout, n, bias, *options)
-    return y
+    apply: Callable[..., torch.Tensor] = _UntracedLinear.apply
+    return apply(x, packed, layout, n, bias, *options)
 
 
 _library = torch.library.Library("needlefish", "FRAGMENT")
