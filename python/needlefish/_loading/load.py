@@ -173,6 +173,7 @@ def load(
     own_save.guard(model)
     if sharding:
         sharding.apply(model, stream.cut_keys)
+        vars(model)["save_pretrained"] = own_save.OwnSave(model)  # It refuses a float share too.
     elif not plan.weights:
         remove_quantizer(model)
     return model, plan.notes + (sharding.notes if sharding else []) + _surprises(plan)
