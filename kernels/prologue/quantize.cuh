@@ -98,7 +98,11 @@ class RowQuantizer {
 #pragma unroll
     for (int i = 0; i < kHeldVectors; ++i) {
       if (i * blockDim.x >= rows.vectors) break;
-      const int vector = held_vector(i);
+      int vector = held_vector(i);
+      if constexpr (kQuantizer.normalizes && kHasGroups && !kQuantizer.is_regular) {
+        // Without this, the norm's indices would stay in registers, and spill on sm_80.
+        asm volatile("" : "+r"(vector));
+      }
       if constexpr (kHasGroups) {
         scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
         inverse = __frcp_rn(scale.scale);
