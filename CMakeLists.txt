@@ -47,6 +47,7 @@ add_library(needlefish STATIC
   src/core/scales.cpp
   src/core/scheme.cpp
   src/core/sparsity.cpp
+  src/core/superblocks.cpp
   src/formats/formats.cpp
   src/formats/marlin.cpp
   src/formats/sparse_formats.cpp

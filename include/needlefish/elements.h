@@ -9,7 +9,20 @@
 
 namespace needlefish {
 
-enum class WeightElement : std::uint8_t { kInt2, kInt3, kInt4, kInt8, kFp8, kFp4, kFloat };
+enum class WeightElement : std::uint8_t {
+  kInt2,
+  kInt3,
+  kInt4,
+  kInt5,
+  kInt6,
+  kInt8,
+  kFp8,
+  kFp4,
+  kNf4,
+  kIq4,
+  kBnbFp4,
+  kFloat
+};
 
 // How a code gives its value.
 enum class ElementKind : std::uint8_t {
@@ -30,17 +43,49 @@ struct ElementTraits {
 inline constexpr std::array<float, 16> kFp4Values = {0.0F,  0.5F,  1,  1.5F,  2,  3,  4,  6,
                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
+// QLoRA's NormalFloat, whose values are quantiles of the normal distribution.
+inline constexpr std::array<float, 16> kNf4Values = {-1.0F,
+                                                     -0.6961928009986877F,
+                                                     -0.5250730514526367F,
+                                                     -0.39491748809814453F,
+                                                     -0.28444138169288635F,
+                                                     -0.18477343022823334F,
+                                                     -0.09105003625154495F,
+                                                     0.0F,
+                                                     0.07958029955625534F,
+                                                     0.16093020141124725F,
+                                                     0.24611230194568634F,
+                                                     0.33791524171829224F,
+                                                     0.44070982933044434F,
+                                                     0.5626170039176941F,
+                                                     0.7229568362236023F,
+                                                     1.0F};
+
+// The values of GGUF's IQ4_NL and IQ4_XS. None of them is zero.
+inline constexpr std::array<float, 16> kIq4Values = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                                     1,    13,   25,  38,  53,  69,  89,  113};
+
+// The FP4 of bitsandbytes differs from E2M1 in its order, its unit and its least magnitude.
+inline constexpr std::array<float, 16> kBnbFp4Values = {
+    0.0F,  1 / 192.0F,  8 / 12.0F,  1,  4 / 12.0F,  0.5F,  2 / 12.0F,  0.25F,
+    -0.0F, -1 / 192.0F, -8 / 12.0F, -1, -4 / 12.0F, -0.5F, -2 / 12.0F, -0.25F};
+
 // The table of weight elements. A number that names no element gets a row with no bits.
 constexpr ElementTraits traits_of(WeightElement element) {
   // clang-format off
   switch (element) {
-    case WeightElement::kInt2:  return {"w2",   2,  ElementKind::kInteger};
-    case WeightElement::kInt3:  return {"w3",   3,  ElementKind::kInteger};
-    case WeightElement::kInt4:  return {"w4",   4,  ElementKind::kInteger};
-    case WeightElement::kInt8:  return {"w8",   8,  ElementKind::kInteger};
-    case WeightElement::kFp8:   return {"wfp8", 8,  ElementKind::kE4m3};
-    case WeightElement::kFp4:   return {"wfp4", 4,  ElementKind::kTable, kFp4Values};
-    case WeightElement::kFloat: return {"w16",  16, ElementKind::kFloat};
+    case WeightElement::kInt2:   return {"w2",    2,  ElementKind::kInteger};
+    case WeightElement::kInt3:   return {"w3",    3,  ElementKind::kInteger};
+    case WeightElement::kInt4:   return {"w4",    4,  ElementKind::kInteger};
+    case WeightElement::kInt5:   return {"w5",    5,  ElementKind::kInteger};
+    case WeightElement::kInt6:   return {"w6",    6,  ElementKind::kInteger};
+    case WeightElement::kInt8:   return {"w8",    8,  ElementKind::kInteger};
+    case WeightElement::kFp8:    return {"wfp8",  8,  ElementKind::kE4m3};
+    case WeightElement::kFp4:    return {"wfp4",  4,  ElementKind::kTable, kFp4Values};
+    case WeightElement::kNf4:    return {"wnf4",  4,  ElementKind::kTable, kNf4Values};
+    case WeightElement::kIq4:    return {"wiq4",  4,  ElementKind::kTable, kIq4Values};
+    case WeightElement::kBnbFp4: return {"wbfp4", 4,  ElementKind::kTable, kBnbFp4Values};
+    case WeightElement::kFloat:  return {"w16",   16, ElementKind::kFloat};
   }
   // clang-format on
   return {};

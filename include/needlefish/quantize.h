@@ -8,9 +8,10 @@
 
 namespace needlefish {
 
-// What quantize makes of an [N, K] weight; its data is not read. Except in FP4, scales are float16
-// for float16 weights, and otherwise bfloat16, which has the range of float32. nvfp4 gets one
-// divisor for the whole weight, in every channel scale. w16a16 keeps the weight's type and bits.
+// What quantize makes of an [N, K] weight; its data is not read. Except in FP4 and with -k, scales
+// are float16 for float16 weights, and otherwise bfloat16, which has the range of float32. nvfp4
+// gets one divisor for the whole weight, in every channel scale. w16a16 keeps the weight's type and
+// bits.
 WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme);
 
 // Each weight takes the nearest code that does not overflow the weight's own type. The scale is

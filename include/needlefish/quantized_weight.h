@@ -1,6 +1,8 @@
 // The plain, portable form of a weight, where quantisers, file formats and back ends meet:
 //
 //   W[n,k] = (value(codes[n,k]) - zero_points[n,G(k)]) * scales[n,G(k)] * channel_scales[n]
+//
+// With -min it is codes[n,k] * scales[n,G(k)] + zero_points[n,G(k)].
 #pragma once
 
 #include <cstddef>
@@ -62,7 +64,7 @@ struct QuantizedView {
   WeightInfo info;
   std::span<const std::uint8_t> codes;             // [N, K] of code_size(info) bytes.
   std::span<const std::byte> scales;               // [N, G] of info.scale_type. In w16a16, ones.
-  std::span<const std::uint8_t> zero_points;       // [N, G]: uint8, or info.scale_type for -fzp.
+  std::span<const std::uint8_t> zero_points;       // [N, G]: uint8 for -zp, or info.scale_type.
   std::span<const std::int32_t> group_index;       // [K]; empty means G(k) = k / group_size.
   std::span<const float> channel_scales;           // [N]
   std::span<const float> input_scale;              // [1] with -as: finite, and at least 2^-126.

@@ -90,7 +90,9 @@ RowCodec codec_of(WeightElement element) {
   const int bits = code_bits(element);
   if (bits == 2) return kCodec<2>;
   if (bits == 3) return kCodec<3>;
-  return bits == 4 ? kCodec<4> : kCodec<8>;
+  if (bits == 4) return kCodec<4>;
+  if (bits == 5) return kCodec<5>;
+  return bits == 6 ? kCodec<6> : kCodec<8>;
 }
 
 }  // namespace

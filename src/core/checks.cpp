@@ -57,9 +57,9 @@ void check_sizes_but_codes(std::string_view operation, const WeightInfo& info,
           ", got ", arrays.scales.size(), " bytes");
   if (info.scheme.zero_points == ZeroPoints::kNone) {
     require(arrays.zero_points.empty(), operation,
-            ": zero_points need a scheme that ends in -zp or -fzp, got ", info.scheme);
+            ": zero_points need a scheme that has -zp, -fzp or -min, got ", info.scheme);
   } else {
-    const bool floats = info.scheme.zero_points == ZeroPoints::kFloat;
+    const bool floats = has_float_zero_points(info.scheme);
     require(std::ssize(arrays.zero_points) == scales * zero_point_size(info), operation, ": ",
             info.scheme, " needs zero_points of [N, G] = [", info.n, ", ", info.groups, "] of ",
             floats ? to_string(info.scale_type) : "uint8", ", got ", arrays.zero_points.size(),
@@ -90,9 +90,8 @@ void check_sizes(std::string_view operation, const WeightInfo& info, const Array
 }
 
 void check_scale_type(std::string_view operation, const WeightInfo& info) {
-  if (info.scheme.weight == WeightElement::kFp4) {
-    const ScaleType type = fp4_scale_type(info.scheme);
-    require(info.scale_type == type, operation, ": the scales of ", info.scheme, " must be ", type,
+  if (const std::optional type = fixed_scale_type(info.scheme)) {
+    require(info.scale_type == type, operation, ": the scales of ", info.scheme, " must be ", *type,
             ", got ", info.scale_type);
   } else {
     require(size_of(info.scale_type) > 1, operation, ": the scales of ", info.scheme,
@@ -116,6 +115,21 @@ void check_channel_scale(std::string_view operation, const QuantizedView& weight
   }
 }
 
+// `values` are a row's scales or minimums.
+void check_groups(std::string_view operation, std::string_view name, const Scheme& scheme,
+                  std::int64_t row, std::span<const float> values) {
+  check_finite(operation, name, row, values);
+  if (!has_superblocks(scheme)) return;
+  const int bits = scheme.multiplier_bits;
+  const int groups = superblock_groups(scheme);
+  for (std::int64_t first = 0; first < std::ssize(values); first += groups) {
+    require(factor_superblock(values.subspan(first, groups), bits).has_value(), operation, ": in ",
+            scheme, ", each ", groups, " ", FieldName{name},
+            " must be multiples of one float16, by ", lowest_multiplier(bits), " to ",
+            highest_multiplier(bits), ", got others at row ", row, ", column ", first);
+  }
+}
+
 // `floats` is scratch for G of them.
 void check_row(std::string_view operation, const QuantizedView& weight, std::int64_t row,
                std::span<float> floats) {
@@ -127,13 +141,13 @@ void check_row(std::string_view operation, const QuantizedView& weight, std::int
   if (info.scheme.zero_points == ZeroPoints::kInteger) {
     check_codes(operation, "zero_points", info.scheme.weight, row,
                 weight.zero_points.subspan(row * info.groups, info.groups));
-  } else if (info.scheme.zero_points == ZeroPoints::kFloat) {
+  } else if (has_float_zero_points(info.scheme)) {
     load_zero_points(weight, row, floats);
-    check_finite(operation, "zero_points", row, floats);
+    check_groups(operation, "zero_points", info.scheme, row, floats);
   }
   if (info.scheme.sparsity == Sparsity::kWeights) check_pattern(operation, weight, row);
   load_scales(weight.scales.data(), info.scale_type, row * info.groups, floats);
-  check_finite(operation, "scales", row, floats);
+  check_groups(operation, "scales", info.scheme, row, floats);
   if (!weight.channel_scales.empty()) check_channel_scale(operation, weight, row, floats);
 }
 
@@ -189,6 +203,11 @@ void check_info(std::string_view operation, const WeightInfo& info) {
   require(info.scheme != kUnquantized ||
               (!info.has_group_index && info.channel_scales == ChannelScales::kNone),
           operation, ": w16a16 has no group_index or channel_scales, got some");
+  require(info.channel_scales == ChannelScales::kNone ||
+              (info.scheme.zero_points != ZeroPoints::kMinimum && !has_superblocks(info.scheme)),
+          operation, ": -min and -k exclude channel_scales, got some with ", info.scheme);
+  require(!has_superblocks(info.scheme) || info.k % kSuperblockColumns == 0, operation, ": ",
+          info.scheme, " needs K to be a multiple of ", kSuperblockColumns, ", got ", info.k);
   if (grouped && info.has_group_index) {
     check_dimension(operation, "G", info.groups);
   } else {
@@ -204,8 +223,8 @@ void check_info(std::string_view operation, const WeightInfo& info) {
             " needs K to be a multiple of 4, got ", info.k);
   }
   require(!info.has_group_index || takes_group_index(info.scheme), operation,
-          ": 2:4 sparsity, -relu2 and groups of activations exclude a ", FieldName{"group_index"},
-          ", got one with ", info.scheme);
+          ": 2:4 sparsity, -relu2, -k and groups of activations exclude a ",
+          FieldName{"group_index"}, ", got one with ", info.scheme);
   if (!quantizes_activations(info.scheme)) return;
   require(info.k <= kMaxQuantizedInputs, operation,
           ": with quantised activations K must be at most ", kMaxQuantizedInputs, ", got ", info.k);

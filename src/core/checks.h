@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/column_plan.h"
+#include "core/superblocks.h"
 #include "needlefish/quantized_weight.h"
 
 namespace needlefish {
@@ -17,7 +18,7 @@ constexpr std::int64_t columns_per_group(const WeightInfo& info) {
 
 constexpr bool takes_group_index(const Scheme& scheme) {
   return scheme != kUnquantized && scheme.sparsity == Sparsity::kNone && !scheme.squared_relu &&
-         scheme.activation_group_size == 0;
+         scheme.activation_group_size == 0 && !has_superblocks(scheme);
 }
 
 void check_dimension(std::string_view operation, std::string_view name, std::int64_t value);

@@ -19,11 +19,22 @@ constexpr int implied_zero_point(WeightElement element) {
   return is_integer(element) ? middle_code(element) : 0;
 }
 
-// The code that stands for zero, in a scheme that stores no zero points.
+// The code that stands for zero, or for the value nearest it, if the scheme stores no zero points.
 constexpr int zero_code(WeightElement element) {
   const std::span values = traits_of(element).values;
   if (values.empty()) return implied_zero_point(element);
-  return static_cast<int>(std::ranges::find(values, 0.0F) - values.begin());
+  const auto square = [](float value) { return value * value; };
+  return static_cast<int>(std::ranges::min_element(values, {}, square) - values.begin());
+}
+
+constexpr bool has_zero(WeightElement element) {
+  const std::span values = traits_of(element).values;
+  return values.empty() || values[zero_code(element)] == 0;
+}
+
+// Whether a weight's zero_points are floats of its scales' type, as its minimums are too.
+constexpr bool has_float_zero_points(const Scheme& scheme) {
+  return scheme.zero_points == ZeroPoints::kFloat || scheme.zero_points == ZeroPoints::kMinimum;
 }
 
 // Whether an element's table has a value that is not a whole number of halves from -128 to 128.
@@ -52,19 +63,10 @@ inline float code_value(const ElementTraits& element, std::uint8_t code) {
 
 static_assert(std::ranges::all_of(kWeightElements,
                                   [](WeightElement element) {
-                                    const int bits = code_bits(element);
-                                    return (bits >= 2 && bits <= 4) || bits == 8 ||
-                                           traits_of(element).kind == ElementKind::kFloat;
-                                  }),
-              "A new width needs a place in bit_packing.cpp, cpu/panel.h and layout/record.h");
-
-static_assert(std::ranges::all_of(kWeightElements,
-                                  [](WeightElement element) {
                                     const ElementTraits traits = traits_of(element);
                                     return traits.kind != ElementKind::kTable ||
-                                           (std::ssize(traits.values) == 1 << traits.bits &&
-                                            zero_code(element) <= largest_code(element));
+                                           (traits.bits == 4 && traits.values.size() == 16);
                                   }),
-              "A table needs a value for each code, and 2:4 pruning needs one of them to be zero");
+              "The decoders of tables take 4-bit codes, and a value for each");
 
 }  // namespace needlefish

@@ -26,17 +26,29 @@ float round_to_odd(double exact) {
   return std::bit_cast<float>((std::bit_cast<std::uint32_t>(nearest) - overshot) | inexact);
 }
 
+// An exact value, as the nearest double and the rest.
+struct TwoDoubles {
+  double high;
+  double low;
+};
+
+double round_to_odd(TwoDoubles exact) {
+  if (exact.low == 0) return exact.high;
+  const auto overshot = static_cast<std::uint64_t>((exact.low < 0) != (exact.high < 0));
+  return std::bit_cast<double>((std::bit_cast<std::uint64_t>(exact.high) - overshot) | 1);
+}
+
+TwoDoubles exact_sum(double a, double b) {
+  const double high = a + b;
+  const double part = high - a;
+  return {high, (a - (high - part)) + (b - part)};
+}
+
 // (value - zero_point) * scale, likewise rounded to an odd double.
 double product_rounded_to_odd(double value, double zero_point, double scale) {
-  // high + low is the exact difference.
-  const double high = value - zero_point;
-  const double part = high - value;
-  const double low = (value - (high - part)) - (zero_point + part);
+  const auto [high, low] = exact_sum(value, -zero_point);
   const double product = std::fma(high, scale, low * scale);
-  const double error = std::fma(low, scale, std::fma(high, scale, -product));
-  if (error == 0) return product;
-  const auto overshot = static_cast<std::uint64_t>((error < 0) != (product < 0));
-  return std::bit_cast<double>((std::bit_cast<std::uint64_t>(product) - overshot) | 1);
+  return round_to_odd({product, std::fma(low, scale, std::fma(high, scale, -product))});
 }
 
 // Spreads a row's values from its groups to its columns.
@@ -75,7 +87,11 @@ class RowDecoder {
     const bool is_wide = info.scale_type == ScaleType::kFloat32 ||
                          info.channel_scales == ChannelScales::kDivide ||
                          has_fine_values(info.scheme.weight);
-    if (info.scheme.zero_points == ZeroPoints::kFloat || (is_wide && multiplies)) {
+    if (info.scheme.zero_points == ZeroPoints::kMinimum) {
+      combine([this](double value, double minimum, double scale) {
+        return to_float(round_to_odd(exact_sum(value * scale, minimum)));
+      });
+    } else if (info.scheme.zero_points == ZeroPoints::kFloat || (is_wide && multiplies)) {
       combine([=, this](double value, double zero_point, double scale) {
         return to_float(product_rounded_to_odd(value, zero_point, scale * factor));
       });

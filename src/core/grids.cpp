@@ -24,9 +24,13 @@ double below(Extent extent) { return std::max(0.0F, -extent.lowest); }
 double above(Extent extent) { return std::max(0.0F, extent.highest); }
 double magnitude(Extent extent) { return std::max(below(extent), above(extent)); }
 
-// Rounds a scale up to a 16-bit `type`, so that the grid still covers the group and the scale
-// cannot underflow to zero.
+// Rounds a scale up to `type`, so that the grid still covers the group and the scale cannot
+// underflow to zero.
 float round_up(double scale, ScaleType type) {
+  if (type == ScaleType::kFloat32) {
+    const auto nearest = static_cast<float>(scale);
+    return nearest < scale ? std::nextafter(nearest, std::numeric_limits<float>::max()) : nearest;
+  }
   const auto with = [=](auto narrow, auto widen) {
     const std::uint16_t bits = narrow(static_cast<float>(scale));
     return widen(bits + (widen(bits) < scale ? 1 : 0));
@@ -72,10 +76,62 @@ Grid float_zero_point_grid(Extent extent, const WeightInfo& info) {
                                 static_cast<float>(steps / 2 - centre / step)));
 }
 
+// The grid starts at `minimum`, and its last code reaches the group's highest value.
+Grid grid_from(float minimum, Extent extent, const WeightInfo& info) {
+  const double width = std::max(0.0, double{extent.highest} - minimum);
+  const float step = round_up(width / largest_code(info.scheme.weight), info.scale_type);
+  return {.scale = step, .step = step, .zero_point = 0, .minimum = minimum};
+}
+
+// The minimum is the group's lowest value, rounded down.
+Grid minimum_grid(Extent extent, const WeightInfo& info) {
+  const FloatType type = float_type_of(info.scale_type);
+  float minimum = round_to(type, extent.lowest);
+  if (minimum > extent.lowest) {
+    const double roundoff = type == FloatType::kFloat16 ? 0x1p-10 : 0x1p-7;
+    minimum =
+        round_to(type, minimum - round_up(std::abs(extent.lowest) * roundoff, info.scale_type));
+  }
+  require(std::isfinite(minimum), "quantize: a minimum must fit ", type, ", got ", extent.lowest);
+  return grid_from(minimum, extent, info);
+}
+
 Grid integer_grid(Extent extent, const WeightInfo& info) {
-  if (info.scheme.zero_points == ZeroPoints::kNone) return symmetric_grid(extent, info);
-  return info.scheme.zero_points == ZeroPoints::kInteger ? integer_zero_point_grid(extent, info)
-                                                         : float_zero_point_grid(extent, info);
+  switch (info.scheme.zero_points) {
+    case ZeroPoints::kNone:
+      break;
+    case ZeroPoints::kInteger:
+      return integer_zero_point_grid(extent, info);
+    case ZeroPoints::kFloat:
+      return float_zero_point_grid(extent, info);
+    case ZeroPoints::kMinimum:
+      return minimum_grid(extent, info);
+  }
+  return symmetric_grid(extent, info);
+}
+
+// A table may reach further on one side, and a negative scale turns that side around.
+Grid table_grid(Extent extent, const WeightInfo& info) {
+  const auto [lowest, highest] = std::ranges::minmax(traits_of(info.scheme.weight).values);
+  const double upright = std::max(below(extent) / -lowest, above(extent) / highest);
+  const double turned = std::max(above(extent) / -lowest, below(extent) / highest);
+  const float step = round_up(std::min(upright, turned), info.scale_type);
+  return grid_of(turned < upright ? -step : step);
+}
+
+// Rounds each of a superblock's scales or minimums away from zero, to a multiple of one float16.
+void share_factor(std::span<Grid> grids, float Grid::* field, const Scheme& scheme) {
+  float largest = 0;
+  for (const Grid& grid : grids) largest = std::max(largest, std::abs(grid.*field));
+  if (largest == 0) return;
+  const float factor =
+      round_up(double{largest} / highest_multiplier(scheme.multiplier_bits), ScaleType::kFloat16);
+  require(std::isfinite(factor), "quantize: the scales of ", scheme,
+          " must be small multiples of a float16, got ", largest);
+  for (Grid& grid : grids) {
+    const auto multiplier = static_cast<float>(std::ceil(std::abs(double{grid.*field}) / factor));
+    grid.*field = std::copysign(multiplier * factor, grid.*field) + 0.0F;
+  }
 }
 
 Grid nvfp4_grid(Extent extent, float divisor) {
@@ -97,12 +153,19 @@ Grid mxfp4_grid(Extent extent) {
 void encode_integers(std::span<const float> values, Grid grid, WeightElement element, double limit,
                      std::span<std::uint8_t> codes) {
   const auto overflows = [&](double code) {
-    return std::abs((code - grid.zero_point) * grid.step) > limit;
+    return std::abs((code - grid.zero_point) * grid.step + grid.minimum) > limit;
   };
   std::int16_t low = 0;
   auto high = static_cast<std::int16_t>(largest_code(element));
   while (low < high && overflows(low)) ++low;
   while (low < high && overflows(high)) --high;
+  if (grid.minimum != 0) {  // A value's distance from the minimum could overflow a float.
+    std::ranges::transform(values, codes.begin(), [&](double value) {
+      const double steps = std::clamp<double>((value - grid.minimum) / grid.step, low, high);
+      return static_cast<std::uint8_t>(std::lrint(steps));
+    });
+    return;
+  }
   const auto whole = static_cast<std::int32_t>(grid.zero_point);
   const float fraction = grid.zero_point - static_cast<float>(whole);
   // Floats near this are 1 apart: adding it rounds to nearest even, into the low bits.
@@ -111,6 +174,21 @@ void encode_integers(std::span<const float> values, Grid grid, WeightElement ele
     const auto rounded = std::bit_cast<std::int32_t>(values[i] / grid.step + fraction + kRounder);
     const auto code = static_cast<std::int16_t>(rounded + whole);
     codes[i] = static_cast<std::uint8_t>(std::min(std::max(code, low), high));
+  }
+}
+
+void encode_by_table(std::span<const float> values, float step, WeightElement element, double limit,
+                     std::span<std::uint8_t> codes) {
+  const std::span table = traits_of(element).values;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const float wanted = values[i] / step;
+    float least = std::numeric_limits<float>::infinity();
+    for (std::uint8_t code = 0; code < 16; ++code) {
+      const float distance = std::abs(table[code] - wanted);
+      if (distance >= least || std::abs(double{table[code]} * step) > limit) continue;
+      least = distance;
+      codes[i] = code;
+    }
   }
 }
 
@@ -156,16 +234,38 @@ Grid choose_grid(Extent extent, const WeightInfo& info, float divisor) {
     case WeightElement::kInt2:
     case WeightElement::kInt3:
     case WeightElement::kInt4:
+    case WeightElement::kInt5:
+    case WeightElement::kInt6:
     case WeightElement::kInt8:
       return integer_grid(extent, info);
     case WeightElement::kFp8:
       return grid_of(round_up(magnitude(extent) / kLargestE4m3, info.scale_type));
     case WeightElement::kFp4:
       return info.scheme == kNvfp4 ? nvfp4_grid(extent, divisor) : mxfp4_grid(extent);
+    case WeightElement::kNf4:
+    case WeightElement::kIq4:
+    case WeightElement::kBnbFp4:
+      return table_grid(extent, info);
     case WeightElement::kFloat:
       break;
   }
   refuse("quantize: only quantised weights have a grid, got ", info.scheme);
+}
+
+void choose_superblock_grids(std::span<const Extent> extents, const WeightInfo& info,
+                             std::span<Grid> grids) {
+  if (info.scheme.zero_points == ZeroPoints::kMinimum) {
+    // Minimums all have one sign, as unsigned multipliers need. The scales then start from them.
+    for (std::size_t i = 0; i < grids.size(); ++i)
+      grids[i].minimum = std::min(extents[i].lowest, 0.0F);
+    share_factor(grids, &Grid::minimum, info.scheme);
+    for (std::size_t i = 0; i < grids.size(); ++i)
+      grids[i] = grid_from(grids[i].minimum, extents[i], info);
+  } else {
+    for (std::size_t i = 0; i < grids.size(); ++i) grids[i] = choose_grid(extents[i], info, 1);
+  }
+  share_factor(grids, &Grid::scale, info.scheme);
+  for (Grid& grid : grids) grid.step = grid.scale;
 }
 
 void encode(std::span<const float> values, Grid grid, WeightElement element, double limit,
@@ -178,12 +278,18 @@ void encode(std::span<const float> values, Grid grid, WeightElement element, dou
     case WeightElement::kInt2:
     case WeightElement::kInt3:
     case WeightElement::kInt4:
+    case WeightElement::kInt5:
+    case WeightElement::kInt6:
     case WeightElement::kInt8:
       return encode_integers(values, grid, element, limit, codes);
     case WeightElement::kFp8:
       return encode_floats<float_to_e4m3>(values, grid.step, element, kLargestE4m3, limit, codes);
     case WeightElement::kFp4:
       return encode_floats<float_to_e2m1>(values, grid.step, element, kLargestE2m1, limit, codes);
+    case WeightElement::kNf4:
+    case WeightElement::kIq4:
+    case WeightElement::kBnbFp4:
+      return encode_by_table(values, grid.step, element, limit, codes);
     case WeightElement::kFloat:
       break;
   }

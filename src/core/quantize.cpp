@@ -1,6 +1,7 @@
 #include "needlefish/quantize.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <mutex>
 #include <optional>
@@ -85,6 +86,8 @@ void store_grid(Grid grid, const WeightInfo& info, std::int64_t index,
     out.zero_points[index] = static_cast<std::uint8_t>(grid.zero_point);
   } else if (info.scheme.zero_points == ZeroPoints::kFloat) {
     store_scale(out.zero_points.data(), info.scale_type, index, grid.zero_point);
+  } else if (info.scheme.zero_points == ZeroPoints::kMinimum) {
+    store_scale(out.zero_points.data(), info.scale_type, index, grid.minimum);
   }
 }
 
@@ -107,7 +110,7 @@ WeightInfo quantized_info(const MatrixView& weight, const Scheme& scheme) {
       .k = weight.columns,
       .channel_scales = scheme == kNvfp4 ? ChannelScales::kDivide : ChannelScales::kNone,
   };
-  if (scheme.weight == WeightElement::kFp4) info.scale_type = fp4_scale_type(scheme);
+  info.scale_type = fixed_scale_type(scheme).value_or(info.scale_type);
   if (scheme == kUnquantized) info.scale_type = scale_type_of(weight.type);
   info.groups = divide_up(info.k, columns_per_group(info));
   check_info("quantize", info);
@@ -136,15 +139,28 @@ void quantize(const MatrixView& weight, const Scheme& scheme, const QuantizedBuf
   }
   const bool is_sparse = scheme.sparsity == Sparsity::kWeights;
   const double limit = largest_finite(weight.type);
+  // This many groups choose their grids together.
+  const int together = has_superblocks(scheme) ? superblock_groups(scheme) : 1;
   for_each_row(weight, parallel_for, [&](std::int64_t row, std::span<float> row_values) {
     const std::span row_codes = out.codes.subspan(row * info.k, info.k);
     if (is_sparse) prune_by_magnitude(row_values);
-    for (std::int64_t group = 0; group < info.groups; ++group) {
-      const std::span values = group_of(row_values, group_size, group);
-      const Extent extent = blocks ? blocks->at(row, group) : find_extent(values);
-      const Grid grid = choose_grid(extent, info, divisor);
-      encode(values, grid, scheme.weight, limit, group_of(row_codes, group_size, group));
-      store_grid(grid, info, row * info.groups + group, out);
+    std::array<Extent, kMostSuperblockGroups> extents{};
+    std::array<Grid, kMostSuperblockGroups> grids{};
+    for (std::int64_t first = 0; first < info.groups; first += together) {
+      const auto values = [&](int i) { return group_of(row_values, group_size, first + i); };
+      for (int i = 0; i < together; ++i) {
+        extents[i] = blocks ? blocks->at(row, first + i) : find_extent(values(i));
+      }
+      if (has_superblocks(scheme)) {
+        choose_superblock_grids(extents, info, std::span(grids).first(together));
+      } else {
+        grids[0] = choose_grid(extents[0], info, divisor);
+      }
+      for (int i = 0; i < together; ++i) {
+        encode(values(i), grids[i], scheme.weight, limit,
+               group_of(row_codes, group_size, first + i));
+        store_grid(grids[i], info, row * info.groups + first + i, out);
+      }
     }
     if (!is_sparse) return;
     for (std::uint8_t& code : row_codes) code = without_negative_zero(scheme.weight, code);

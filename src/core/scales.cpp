@@ -27,6 +27,7 @@ void load_zero_points(const QuantizedView& weight, std::int64_t row, std::span<f
       std::ranges::copy(weight.zero_points.subspan(row * info.groups, info.groups), values.begin());
       break;
     case ZeroPoints::kFloat:
+    case ZeroPoints::kMinimum:
       load_scales(weight.zero_points.data(), info.scale_type, row * info.groups, values);
       break;
   }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/float_bits.h"
+#include "core/superblocks.h"
 #include "needlefish/quantized_weight.h"
 
 namespace needlefish {
@@ -20,7 +22,10 @@ constexpr FloatType float_type_of(ScaleType type) {
   return type == ScaleType::kFloat16 ? FloatType::kFloat16 : FloatType::kBFloat16;
 }
 
-constexpr ScaleType fp4_scale_type(const Scheme& scheme) {
+// The type of the scales, if the scheme allows only one.
+constexpr std::optional<ScaleType> fixed_scale_type(const Scheme& scheme) {
+  if (has_superblocks(scheme)) return ScaleType::kFloat32;
+  if (scheme.weight != WeightElement::kFp4) return std::nullopt;
   return scheme == kNvfp4 ? ScaleType::kFloat8E4M3 : ScaleType::kFloat8E8M0;
 }
 
@@ -45,7 +50,8 @@ inline void store_scale(void* data, ScaleType type, std::int64_t index, float va
 // Consecutive elements, from `first`.
 void load_scales(const void* data, ScaleType type, std::int64_t first, std::span<float> values);
 
-// What is taken from the value of a code in each of a row's G groups, stored or not.
+// What is taken from the value of a code in each of a row's G groups, stored or not. With -min,
+// these are the minimums.
 void load_zero_points(const QuantizedView& weight, std::int64_t row, std::span<float> values);
 
 }  // namespace needlefish

@@ -7,8 +7,10 @@
 #include <string_view>
 
 #include "core/checks.h"
+#include "core/codes.h"
 #include "core/errors.h"
 #include "core/integers.h"
+#include "core/superblocks.h"
 #include "core/token_code.h"
 #include "layout/sparsity.h"
 
@@ -20,10 +22,11 @@ constexpr std::int32_t kActivationGroupSize = 128;
 struct NamedScheme {
   std::string_view name;
   Scheme scheme;
+  bool spells_others = false;  // Whether its element has schemes that are spelt out, too.
 };
 
-// A weight element that appears here has no other schemes.
 constexpr std::array kNamedSchemes{NamedScheme{"nvfp4", kNvfp4}, NamedScheme{"mxfp4", kMxfp4},
+                                   NamedScheme{"nf4", kNf4, true},
                                    NamedScheme{"w16a16", kUnquantized}};
 
 constexpr std::array kActivationElements{ActivationElement::kFloat, ActivationElement::kInt4,
@@ -45,9 +48,10 @@ std::string_view spelling(ActivationElement element) {
   return "";
 }
 
-bool has_named_schemes(WeightElement element) {
-  return std::ranges::any_of(
-      kNamedSchemes, [=](const NamedScheme& named) { return named.scheme.weight == element; });
+bool has_only_named_schemes(WeightElement element) {
+  return std::ranges::any_of(kNamedSchemes, [=](const NamedScheme& named) {
+    return named.scheme.weight == element && !named.spells_others;
+  });
 }
 
 // The scheme's own name, or nothing if it has none.
@@ -73,7 +77,7 @@ class SchemeReader {
 
   WeightElement weight() {
     for (const WeightElement element : kWeightElements) {
-      if (!has_named_schemes(element) && consume(spelling(element))) return element;
+      if (!has_only_named_schemes(element) && consume(spelling(element))) return element;
     }
     refuse_spelling();
   }
@@ -104,10 +108,10 @@ class SchemeReader {
     for (const NamedScheme& named : kNamedSchemes) append(names, ", ", named.name);
     std::string weights;
     for (const WeightElement element : kWeightElements) {
-      if (!has_named_schemes(element)) append(weights, "|", spelling(element).substr(1));
+      if (!has_only_named_schemes(element)) append(weights, "|", spelling(element).substr(1));
     }
     refuse("scheme: must be ", names, " or w<", weights,
-           ">a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp]",
+           ">a<16|4|8|fp8>[-g<size>|-t|-b<rows>x<columns>][-zp|-fzp|-min][-k4|-k8]",
            "[-as|-ag128][-azp][-2of4|-a2of4][-relu2], as in w4a16-g128, got ", Quoted{text_});
   }
 
@@ -116,7 +120,7 @@ class SchemeReader {
 };
 
 void check_named(std::string_view operation, const Scheme& scheme) {
-  if (!has_named_schemes(scheme.weight) || !name_of(scheme).empty()) return;
+  if (!has_only_named_schemes(scheme.weight) || !name_of(scheme).empty()) return;
   std::string names;
   for (const NamedScheme& named : kNamedSchemes) {
     if (named.scheme.weight == scheme.weight) append(names, " or ", named.name);
@@ -141,10 +145,26 @@ void check_activations(std::string_view operation, const Scheme& scheme) {
           ": the weight's groups must hold whole groups of activations, got ", scheme);
 }
 
+void check_superblocks(std::string_view operation, const Scheme& scheme) {
+  if (!has_superblocks(scheme)) return;
+  const bool has_minimums = scheme.zero_points == ZeroPoints::kMinimum;
+  require(scheme.multiplier_bits == 8 || (scheme.multiplier_bits == 4 && has_minimums), operation,
+          ": two levels of scales must be -k8 or -min-k4, got ", scheme);
+  require((scheme.group_size == 16 || scheme.group_size == 32) && scheme.block_rows == 0, operation,
+          ": two levels of scales need -g16 or -g32, got ", scheme);
+  require(code_bits(scheme.weight) < 8 && scheme.sparsity == Sparsity::kNone &&
+              (has_minimums || scheme.zero_points == ZeroPoints::kNone),
+          operation, ": two levels of scales need dense weights of under 8 bits, with no -zp or ",
+          "-fzp, got ", scheme);
+}
+
 void check_sparsity(std::string_view operation, const Scheme& scheme) {
   if (scheme.sparsity == Sparsity::kWeights) {
-    require(scheme.zero_points != ZeroPoints::kFloat, operation,
-            ": -2of4 needs a code for zero, which float zero points lack, got ", scheme);
+    require(!has_float_zero_points(scheme), operation,
+            ": -2of4 needs a code for zero, which float zero points and minimums lack, got ",
+            scheme);
+    require(has_zero(scheme.weight), operation, ": -2of4 needs a code for zero, which ",
+            spelling(scheme.weight), " lacks, got ", scheme);
     require(scheme.group_size % layout::kQuadInputs == 0, operation,
             ": with -2of4 the group size must be a multiple of 4, got ", scheme);
   }
@@ -175,7 +195,10 @@ Scheme Scheme::parse(std::string_view text) {
     scheme.zero_points = ZeroPoints::kInteger;
   } else if (reader.consume("-fzp")) {
     scheme.zero_points = ZeroPoints::kFloat;
+  } else if (reader.consume("-min")) {
+    scheme.zero_points = ZeroPoints::kMinimum;
   }
+  if (reader.consume("-k")) scheme.multiplier_bits = reader.size("the bits of a multiplier");
   scheme.static_activations = reader.consume("-as");
   if (reader.consume("-ag")) scheme.activation_group_size = reader.size("a group of activations");
   scheme.activation_zero_points = reader.consume("-azp");
@@ -202,6 +225,8 @@ std::string to_string(const Scheme& scheme) {
   if (scheme.per_tensor) text += "-t";
   if (scheme.zero_points == ZeroPoints::kInteger) text += "-zp";
   if (scheme.zero_points == ZeroPoints::kFloat) text += "-fzp";
+  if (scheme.zero_points == ZeroPoints::kMinimum) text += "-min";
+  if (has_superblocks(scheme)) text += concatenate("-k", scheme.multiplier_bits);
   if (scheme.static_activations) text += "-as";
   if (scheme.activation_group_size != 0) text += concatenate("-ag", scheme.activation_group_size);
   if (scheme.activation_zero_points) text += "-azp";
@@ -223,6 +248,7 @@ void check_scheme(std::string_view operation, const Scheme& scheme) {
           ": zero points need integer weights, got ", scheme);
   check_named(operation, scheme);
   check_activations(operation, scheme);
+  check_superblocks(operation, scheme);
   check_sparsity(operation, scheme);
 }
 

@@ -1,6 +1,7 @@
 #include "torch/fields.h"
 
 #include "core/checks.h"
+#include "core/codes.h"
 #include "core/errors.h"
 #include "core/integers.h"
 #include "core/scales.h"
@@ -12,7 +13,7 @@ namespace {
 constexpr std::string_view kWeight = "QuantizedWeight";
 
 ScaleType scale_type_for(std::string_view operation, const Scheme& scheme, ScalarType given) {
-  if (scheme.weight == WeightElement::kFp4) return fp4_scale_type(scheme);
+  if (const std::optional fixed = fixed_scale_type(scheme)) return *fixed;
   return scale_type_of(float_type(operation, "scales", given));
 }
 
@@ -21,8 +22,7 @@ ScalarType code_type(const WeightInfo& info) {
 }
 
 ScalarType zero_point_type(const WeightInfo& info) {
-  const bool floats = info.scheme.zero_points == ZeroPoints::kFloat;
-  return floats ? scalar_type_of(info.scale_type) : ScalarType::Byte;
+  return has_float_zero_points(info.scheme) ? scalar_type_of(info.scale_type) : ScalarType::Byte;
 }
 
 ChannelScales use_of(const OptionalTensor& channel_scales, bool divide) {

@@ -21,10 +21,11 @@ using Numbers = std::vector<int64_t>;
 template <typename Visit>
 void for_each_field(Scheme& scheme, const Visit& visit) {
   auto& [weight, activation, group_size, zero_points, per_tensor, block_rows, static_activations,
-         activation_zero_points, activation_group_size, sparsity, squared_relu] = scheme;
+         activation_zero_points, activation_group_size, sparsity, squared_relu, multiplier_bits] =
+      scheme;
   [&](auto&... fields) { (visit(fields), ...); }(
       weight, activation, group_size, zero_points, per_tensor, block_rows, static_activations,
-      activation_zero_points, activation_group_size, sparsity, squared_relu);
+      activation_zero_points, activation_group_size, sparsity, squared_relu, multiplier_bits);
 }
 
 Numbers parse_scheme(const Text& text) {
@@ -44,8 +45,8 @@ std::string spell_scheme(const Numbers& numbers) {
 // The name of the scales' type if the scheme fixes it, and whether it allows a group_index.
 std::tuple<std::string, bool> describe_scheme(const Text& text) {
   const Scheme scheme = Scheme::parse(text);
-  const bool fp4 = scheme.weight == WeightElement::kFp4;
-  return {std::string(fp4 ? to_string(fp4_scale_type(scheme)) : ""), takes_group_index(scheme)};
+  const std::optional type = fixed_scale_type(scheme);
+  return {std::string(type ? to_string(*type) : ""), takes_group_index(scheme)};
 }
 
 std::string scheme_of_layout(const Text& layout) {

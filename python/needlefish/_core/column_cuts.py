@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from needlefish._core.scheme import Scheme
+from needlefish._core.scheme import SUPERBLOCK_COLUMNS, Scheme
 
 _QUAD = 4
 
@@ -20,6 +20,8 @@ def cut_form(
         raise ValueError(
             f"{operation}: {scheme} must be cut at multiples of {_QUAD}, got {start}:{stop}"
         )
+    if start % SUPERBLOCK_COLUMNS or stop % SUPERBLOCK_COLUMNS:
+        scheme = replace(scheme, multiplier_bits=0)
     size = scheme.group_size or stop
     if has_group_index or start % size == 0 or start // size == (stop - 1) // size:
         return scheme, has_group_index
@@ -43,7 +45,7 @@ def cut_groups(
         return cut, slice(None), group_index[start:stop]
     size = scheme.group_size or k
     kept = slice(start // size, (stop - 1) // size + 1)
-    if cut == scheme and not is_indexed:
+    if cut.group_size == scheme.group_size and not is_indexed:
         return cut, kept, None
     groups = torch.arange(start, stop, dtype=torch.int32, device="cpu") // size
     if is_indexed:

@@ -55,7 +55,7 @@ def decode(tensors: Mapping[str, torch.Tensor]) -> QuantizedWeight:
     scales = host["scales"]
     if scales.dim() != 2:
         raise ValueError(f"{_OPERATION}: scales must be [N, G], got {list(scales.shape)}")
-    if parsed.scale_type is not None and scales.dtype == torch.uint8:
+    if parsed.scale_type and parsed.scale_type.itemsize == 1 and scales.dtype == torch.uint8:
         scales = scales.view(parsed.scale_type)
     zero_points = host.get("zero_points")
     if zero_points is not None and parsed.zero_points == "integer":

@@ -27,6 +27,10 @@ class QuantizedWeight:
 
     `W[n,k] = (value(codes[n,k]) - zero_points[n,G(k)]) * scales[n,G(k)] * channel_scales[n]`
 
+    With "-min", `zero_points` are minimums: `W[n,k] = codes[n,k] * scales[..] + zero_points[..]`.
+    With "-k4" or "-k8", scales and minimums are float32 products: in each 256 columns, they are
+    a float16 times integers from 0 to 15, or from -128 to 127. Their zeros unpack as +0.
+
     The constructor takes tensors that were quantised elsewhere, and checks them. Codes and integer
     zero points must be below 2^bits. Every float must be finite, FP8 codes included, and a GPU
     needs scales below 2¹²⁰. `input_scale` must be at least 2⁻¹²⁶. `==` compares bits.
@@ -37,12 +41,12 @@ class QuantizedWeight:
 
     Attributes:
         scheme: Such as "w4a16-g128".
-        codes: uint8 [N, K], one code a byte: an unsigned integer, or the bits of an FP8 or FP4.
+        codes: uint8 [N, K], one code a byte: an unsigned integer, an FP8, or a table's index.
             For "w16a16", the float weight itself, with scales of its type that are all 1.
         scales: [N, G]. float8_e4m3fn for "nvfp4", float8_e8m0fnu for "mxfp4", and otherwise
             float32, float16 or bfloat16.
-        zero_points: [N, G]. uint8 for "-zp", and the scales' type for "-fzp". For integer codes,
-            None means the middle one.
+        zero_points: [N, G]. uint8 for "-zp", and the scales' type for "-fzp" and "-min". For
+            integer codes, None means the middle one, but "-min" needs them.
         group_index: int32 [K], the group G(k) of each column. None means k // group size.
         channel_scales: float32 [N]. None means 1.
         channel_scales_divide: Whether they divide the scales instead, in float32.
@@ -80,7 +84,7 @@ class QuantizedWeight:
                 object.__setattr__(
                     self, name, tensor.flatten() if name in _STATIC_NAMES else tensor
                 )
-        if self.zero_points is None and scheme.has_zero_points:
+        if self.zero_points is None and scheme.zero_points in ("integer", "float"):
             filled = torch.full_like(self.scales, scheme.weight.zero_code, dtype=torch.uint8)
             if scheme.zero_points == "float":
                 filled = filled.to(self.scales.dtype)
@@ -117,6 +121,7 @@ class QuantizedWeight:
         """`q[rows]` or `q[rows, columns]`, with the same values.
 
         A cut inside a group adds a group_index or, if the scheme allows none, makes groups smaller.
+        A cut inside a superblock of 256 columns drops "-k4" or "-k8", so it packs to more bytes.
 
         A cut with a group_index keeps every group's scales. "-ag128" cannot be cut inside a group,
         and "-2of4" and "-a2of4" can be cut only at multiples of 4. Rows may have a step.
@@ -157,7 +162,7 @@ class QuantizedWeight:
         if groups is None:
             groups = plain_group_index(scheme, self.shape[1])
         # An integer zero point stays: it marks the pruned weights, and subtracting it is exact.
-        float_zeros = self.zero_points if scheme.zero_points == "float" else None
+        float_zeros = self.zero_points if scheme.has_float_zero_points else None
         unscaled = replace(
             self,
             scales=torch.ones_like(self.scales),
@@ -166,6 +171,8 @@ class QuantizedWeight:
             channel_scales_divide=False,
         )
         weight = unscaled.dequantize().double()
+        if float_zeros is not None and scheme.zero_points == "minimum":
+            return weight.mul_(self.scales[:, groups]).add_(float_zeros[:, groups])
         if float_zeros is not None:
             weight -= float_zeros[:, groups]
         scales = self.scales.float()
@@ -250,6 +257,8 @@ def quantize(
     - "wfp8" has the same types of scale. Each is the magnitude over 448, rounded up.
     - "nvfp4" takes the magnitude over 6, times a divisor for the whole weight that makes the
       largest scale 448. That divisor is kept in `channel_scales`.
+    - Tables, such as "nf4", have those types too, and their last value reaches the magnitude.
+    - "-min" starts at the group's lowest value. "-k4" and "-k8" round scales and minimums outward.
     - "mxfp4" takes the least power of two that is at least a seventh of the magnitude.
 
     A mask in `keep` may keep fewer than two in four, but not more. Scores may not be NaN.

@@ -93,7 +93,7 @@ def _with_new_scales(values: Tensor, like: QuantizedWeight) -> QuantizedWeight:
         input_zero_point=like.input_zero_point,
     )
     changes: dict[str, Any] = {"scales": weight.scales.to(like.scales.dtype)}
-    if scheme.zero_points == "float" and weight.zero_points is not None:
+    if scheme.has_float_zero_points and weight.zero_points is not None:
         changes["zero_points"] = weight.zero_points.to(like.scales.dtype)
     if order is not None:
         changes |= {"codes": weight.codes[:, order.argsort()], "group_index": like.group_index}

@@ -11,9 +11,10 @@ from needlefish._core.library import ops
 
 # Each of these lists a C++ enumeration, in its order.
 Activation = Literal["float", "int4", "int8", "fp8"]
-ZeroPoints = Literal["none", "integer", "float"]
+ZeroPoints = Literal["none", "integer", "float", "minimum"]
 Sparsity = Literal["none", "weights", "activations"]
 
+SUPERBLOCK_COLUMNS = 256  # With -k, this many columns share the factor of their scales.
 INTEGER_ACTIVATIONS: dict[int, Activation] = {4: "int4", 8: "int8"}  # By their bits.
 
 
@@ -60,6 +61,7 @@ class Scheme:
     activation_group_size: int = 0
     sparsity: Sparsity = "none"
     has_squared_relu: bool = False
+    multiplier_bits: int = 0  # -k
 
     @staticmethod
     @_remembered
@@ -104,6 +106,11 @@ class Scheme:
         return self.zero_points != "none"
 
     @property
+    def has_float_zero_points(self) -> bool:
+        """Whether `zero_points` have the scales' type, as minimums do too."""
+        return self.zero_points in ("float", "minimum")
+
+    @property
     def scale_type(self) -> torch.dtype | None:
         """The type of the scales, if the scheme allows only one."""
         return _describe(self)[0]
@@ -146,6 +153,9 @@ class Scheme:
 
 
 FP8 = Scheme.parse("wfp8a16").weight
+NF4 = Scheme.parse("wnf4a16").weight
+IQ4 = Scheme.parse("wiq4a16").weight
+BNB_FP4 = Scheme.parse("wbfp4a16").weight
 NVFP4 = Scheme.parse("nvfp4")
 MXFP4 = Scheme.parse("mxfp4")
 

@@ -70,6 +70,11 @@ class FloatKernelsOf {
         return {kernels_of<Fp8Decoder<Isa>>()};
       case WeightElement::kFp4:
         return {kernels_of<Fp4Decoder<Isa>>()};
+      case WeightElement::kInt5:
+      case WeightElement::kInt6:
+      case WeightElement::kNf4:
+      case WeightElement::kIq4:
+      case WeightElement::kBnbFp4:
       case WeightElement::kFloat:
         break;
     }

@@ -29,6 +29,11 @@ Code code_for_16_bits(WeightElement element) {
       return Code::kFp8;
     case WeightElement::kFp4:
       return Code::kFp4;
+    case WeightElement::kInt5:
+    case WeightElement::kInt6:
+    case WeightElement::kNf4:
+    case WeightElement::kIq4:
+    case WeightElement::kBnbFp4:
     case WeightElement::kFloat:
       break;
   }
