@@ -82,9 +82,8 @@ class Source {
   WeightInfo info() {
     WeightInfo info{.scheme = Scheme::parse(scheme())};
     info.scale_type =
-        info.scheme.weight == WeightElement::kFp4
-            ? fp4_scale_type(info.scheme)
-            : one_of({ScaleType::kFloat16, ScaleType::kBFloat16, ScaleType::kFloat32});
+        fixed_scale_type(info.scheme)
+            .value_or(one_of({ScaleType::kFloat16, ScaleType::kBFloat16, ScaleType::kFloat32}));
     info.n = one_of({1, 8, 64}) * (1 + byte() % 3);
     info.k = one_of({1, 4, 32, 128}) * (1 + byte() % 5);
     info.has_group_index = one_in(4);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <new>
+#include <numeric>
 #include <random>
 #include <stdexcept>
 #include <thread>
@@ -19,6 +20,13 @@
 
 namespace needlefish::testing_support {
 namespace {
+
+constexpr std::array kNormalFloats{-1.0F,        -0.6961928F,  -0.52507305F,  -0.39491749F,
+                                   -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+                                   0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
+                                   0.44070983F,  0.562617F,    0.72295684F,   1.0F};
+constexpr std::array kIq4Gaps{23, 21, 18, 16, 14, 13, 12, 11, 12, 12, 13, 15, 16, 20, 24};
+constexpr std::array kBnbFp4Twelfths{0.0F, 0.0625F, 8.0F, 12.0F, 4.0F, 6.0F, 2.0F, 3.0F};
 
 std::size_t round_up(std::size_t size, std::size_t step) { return (size + step - 1) / step * step; }
 
@@ -82,6 +90,22 @@ static void prune_at_random(QuantizedWeight& weight, std::mt19937& random) {
   }
 }
 
+// Multipliers take their whole range, and some factors are zero or subnormal.
+static void fill_superblocks(std::span<std::byte> floats, const Scheme& scheme, float typical,
+                             std::mt19937& random) {
+  const int highest = highest_multiplier(scheme.multiplier_bits);
+  std::uniform_int_distribution<int> multiplier(lowest_multiplier(scheme.multiplier_bits), highest);
+  std::normal_distribution<float> normal(0, typical / static_cast<float>(highest));
+  float factor = 0;
+  for (std::int64_t i = 0; i < std::ssize(floats) / size_of(FloatType::kFloat32); ++i) {
+    if (i % superblock_groups(scheme) == 0) {
+      factor = i % 29 == 28 ? 0 : round_to(FloatType::kFloat16, normal(random));
+    }
+    const float product = factor * static_cast<float>(multiplier(random));
+    store_float(floats.data(), FloatType::kFloat32, i, product == 0 ? 0 : product);
+  }
+}
+
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
                               FloatType scale_type, std::int64_t indexed_groups,
                               ChannelScales channel_scales) {
@@ -89,7 +113,7 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
       Scheme::parse(scheme), scale_type_of(scale_type), n, k, indexed_groups, indexed_groups != 0,
       channel_scales};
   const WeightElement element = info.scheme.weight;
-  if (element == WeightElement::kFp4) info.scale_type = fp4_scale_type(info.scheme);
+  info.scale_type = fixed_scale_type(info.scheme).value_or(info.scale_type);
   if (!info.has_group_index) {
     info.groups = info.scheme.group_size == 0 ? 1 : divide_up(k, info.scheme.group_size);
   }
@@ -109,14 +133,24 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
     if (group % 3 == 2) --group;
   }
   std::normal_distribution<float> normal;
+  const float typical_scale =
+      0.16F / (element == WeightElement::kIq4 ? 256 : static_cast<float>(count));
   for (std::int64_t i = 0; i < n * info.groups; ++i) {
-    const float scale = normal(random) * (i % 29 == 28 ? 0 : 0.16F / static_cast<float>(count));
+    const float scale = normal(random) * (i % 29 == 28 ? 0 : typical_scale);
     store_scale(weight.scales.data(), info.scale_type, i, scale);
     if (info.scheme.zero_points == ZeroPoints::kInteger) weight.zero_points[i] = random() % count;
     if (info.scheme.zero_points == ZeroPoints::kFloat) {
       const float zero_point = (1 + normal(random)) * static_cast<float>(count) / 2;
       store_scale(weight.zero_points.data(), info.scale_type, i, zero_point);
     }
+    if (info.scheme.zero_points == ZeroPoints::kMinimum) {
+      store_scale(weight.zero_points.data(), info.scale_type, i, 0.08F * normal(random));
+    }
+  }
+  if (has_superblocks(info.scheme)) {
+    fill_superblocks(weight.scales, info.scheme, typical_scale, random);
+    fill_superblocks(std::as_writable_bytes(std::span(weight.zero_points)), info.scheme, 0.08F,
+                     random);
   }
   if (info.scheme.sparsity == Sparsity::kWeights) prune_at_random(weight, random);
   for (float& scale : weight.channel_scales) {
@@ -131,8 +165,16 @@ double value_of_code(WeightElement element, int code) {
     case WeightElement::kInt2:
     case WeightElement::kInt3:
     case WeightElement::kInt4:
+    case WeightElement::kInt5:
+    case WeightElement::kInt6:
     case WeightElement::kInt8:
       return code;
+    case WeightElement::kNf4:
+      return kNormalFloats.at(code);
+    case WeightElement::kIq4:
+      return std::accumulate(kIq4Gaps.begin(), kIq4Gaps.begin() + code, -127);
+    case WeightElement::kBnbFp4:
+      return kBnbFp4Twelfths.at(code % 8) / (code < 8 ? 12.0F : -12.0F);
     case WeightElement::kFp8:
       return value_of_small_float(code, /*exponent_bits=*/4, /*fraction_bits=*/3);
     case WeightElement::kFp4:
@@ -158,10 +200,18 @@ double zero_point_at(const QuantizedWeight& weight, std::int64_t index) {
   if (scheme.zero_points == ZeroPoints::kFloat) {
     return load_scale(weight.zero_points.data(), weight.info.scale_type, index);
   }
+  if (scheme.zero_points == ZeroPoints::kMinimum) return 0;
   return is_integer(scheme.weight) ? 1 << (code_bits(scheme.weight) - 1) : 0;
 }
 
-std::vector<double> exact_values(const QuantizedWeight& weight) {
+double minimum_at(const QuantizedWeight& weight, std::int64_t index) {
+  if (weight.info.scheme.zero_points != ZeroPoints::kMinimum) return -0.0;  // It keeps any sign.
+  return load_scale(weight.zero_points.data(), weight.info.scale_type, index);
+}
+
+// combine(scaled code, minimum) for each weight.
+static std::vector<double> combine_terms(const QuantizedWeight& weight,
+                                         double (*combine)(double, double)) {
   const WeightInfo& info = weight.info;
   const std::int64_t group_size = info.scheme.group_size == 0 ? info.k : info.scheme.group_size;
   std::vector<double> values;
@@ -173,10 +223,20 @@ std::vector<double> exact_values(const QuantizedWeight& weight) {
       const double value = info.scheme == kUnquantized
                                ? load_scale(weight.codes.data(), info.scale_type, n * info.k + k)
                                : value_of_code(info.scheme.weight, weight.codes[n * info.k + k]);
-      values.push_back((value - zero_point_at(weight, index)) * scale_at(weight, index));
+      values.push_back(combine((value - zero_point_at(weight, index)) * scale_at(weight, index),
+                               minimum_at(weight, index)));
     }
   }
   return values;
+}
+
+std::vector<double> exact_values(const QuantizedWeight& weight) {
+  return combine_terms(weight, [](double scaled, double minimum) { return scaled + minimum; });
+}
+
+std::vector<double> term_magnitudes(const QuantizedWeight& weight) {
+  return combine_terms(
+      weight, [](double scaled, double minimum) { return std::abs(scaled) + std::abs(minimum); });
 }
 
 GuardedBytes::GuardedBytes(std::size_t size) {

@@ -42,7 +42,7 @@ std::vector<std::byte> to_bytes(std::span<const float> values, FloatType type);
 std::vector<float> normal_values(std::int64_t count, std::uint32_t seed);
 
 // Random codes and zero points, and scales of both signs, with some zeros among them.
-// FP4 ignores `scale_type`, and w16a16 the arguments after it.
+// FP4 and -k ignore `scale_type`, and w16a16 the arguments after it.
 // `indexed_groups`, if not 0, is G for a random group_index that leaves every third group empty.
 QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int64_t k,
                               FloatType scale_type = FloatType::kFloat16,
@@ -52,13 +52,18 @@ QuantizedWeight random_weight(std::string_view scheme, std::int64_t n, std::int6
 // A code's value, written from the element's definition and not from the library's table.
 double value_of_code(WeightElement element, int code);
 
-// A group's scale, with the channel scale, and its zero point. `index` counts within [N, G].
+// A group's scale, with the channel scale, its zero point and its minimum. `index` counts within
+// [N, G].
 double scale_at(const QuantizedWeight& weight, std::int64_t index);
 double zero_point_at(const QuantizedWeight& weight, std::int64_t index);
+double minimum_at(const QuantizedWeight& weight, std::int64_t index);
 
 // W, straight from its definition. Products are exact in double, unless float32 scales meet float
 // zero points or channel scales.
 std::vector<double> exact_values(const QuantizedWeight& weight);
+
+// What rounding errors are in proportion to: |W| or, with -min, |code * scale| + |minimum|.
+std::vector<double> term_magnitudes(const QuantizedWeight& weight);
 
 // Memory that ends at a page that cannot be touched, and follows a band of poison. It starts out
 // as poison too, which reads as NaN in every float type.
