@@ -75,6 +75,7 @@ target_include_directories(needlefish PUBLIC
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/edge)
+add_subdirectory(src/vulkan)
 if(NEEDLEFISH_BUILD_CUDA)
   add_subdirectory(src/cuda)
   target_compile_definitions(needlefish PUBLIC "$<BUILD_INTERFACE:NEEDLEFISH_HAS_CUDA>")

@@ -10,11 +10,13 @@
 
 namespace needlefish {
 
-enum class DeviceFamily : std::uint8_t { kCpu, kCuda };
+// Vulkan's memory has no pointers, so its calls take no Context. They are in needlefish/vulkan.h.
+enum class DeviceFamily : std::uint8_t { kCpu, kCuda, kVulkan };
 
-inline constexpr std::array kDeviceFamilies{DeviceFamily::kCpu, DeviceFamily::kCuda};
+inline constexpr std::array kDeviceFamilies{DeviceFamily::kCpu, DeviceFamily::kCuda,
+                                            DeviceFamily::kVulkan};
 
-// "cpu" or "cuda".
+// "cpu", "cuda" or "vulkan".
 std::string_view to_string(DeviceFamily family);
 
 // Runs task(begin, end) over disjoint ranges that cover [0, count), and returns when all are done.

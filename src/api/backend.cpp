@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "cpu/backend.h"
+#include "vulkan/backend.h"
 
 #ifdef NEEDLEFISH_HAS_CUDA
 #include "cuda/backend.h"
@@ -35,6 +36,23 @@ constexpr Backend kCuda{.capabilities = cuda::kCapabilities,
                         .expert_block = cuda::expert_block};
 #endif
 
+template <typename... Arguments>
+void refuse_pointers(Arguments... /*unused*/) {
+  refuse("a Context cannot be for vulkan; record linear layers with needlefish/vulkan.h");
+}
+
+constexpr Backend kVulkan{.capabilities = vulkan::kCapabilities,
+                          .layout_version = vulkan::kLayoutVersion,
+                          .check_supported = vulkan::check_supported,
+                          .packed_bytes = vulkan::packed_bytes,
+                          .pack = vulkan::pack,
+                          .unpack = vulkan::unpack,
+                          .embedding = refuse_pointers,
+                          .linear = refuse_pointers,
+                          .quantize_activations = refuse_pointers,
+                          .grouped_linear = refuse_pointers,
+                          .expert_block = refuse_pointers};
+
 }  // namespace
 
 const Backend& backend_of(DeviceFamily family) {
@@ -47,6 +65,8 @@ const Backend& backend_of(DeviceFamily family) {
 #else
       refuse("the device cannot be cuda in a build without NEEDLEFISH_BUILD_CUDA");
 #endif
+    case DeviceFamily::kVulkan:
+      return kVulkan;
   }
   refuse("the device must be a DeviceFamily, got the number ", static_cast<int>(family));
 }

@@ -17,6 +17,8 @@ namespace needlefish {
 struct Backend {
   Capabilities capabilities;
   int layout_version;  // The version that it plans. It runs all earlier ones too.
+  // Refuses a weight that it cannot pack. Null if it packs all that its capabilities allow.
+  void (*check_supported)(std::string_view operation, const WeightInfo&);
   std::size_t (*packed_bytes)(const PackedLayout&);
   void (*pack)(const QuantizedView&, const PackedLayout&, std::span<std::byte>, const ParallelFor&);
   // Null if the back end packs only a weight whose codes are all at hand.

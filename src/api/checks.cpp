@@ -121,6 +121,10 @@ void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily
   require(!is_new || family != DeviceFamily::kCuda, operation, ": cuda cannot yet pack ", scheme);
 }
 
+void check_supported(std::string_view operation, const WeightInfo& info, DeviceFamily family) {
+  if (const auto check = backend_of(family).check_supported) check(operation, info);
+}
+
 void check_expert_count(std::string_view operation, std::int64_t count) {
   require(count >= 1 && count <= kMaxExperts, operation, ": there must be from 1 to ", kMaxExperts,
           " experts, got ", count);
@@ -133,6 +137,7 @@ void check_layout(std::string_view operation, const PackedLayout& layout) {
           " layout, got version ", layout.version);
   check_info(operation, layout.info);
   check_family(operation, layout.info.scheme, layout.family);
+  check_supported(operation, layout.info, layout.family);
   const SlotShape shape{layout.slot_size, layout.slots, layout.gathers};
   require(is_plausible(shape, layout.info), operation,
           ": the layout's slots must suit its weight, got ", layout);

@@ -11,6 +11,7 @@
 namespace needlefish {
 
 void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily family);
+void check_supported(std::string_view operation, const WeightInfo& info, DeviceFamily family);
 void check_expert_count(std::string_view operation, std::int64_t count);
 void check_layout(std::string_view operation, const PackedLayout& layout);
 

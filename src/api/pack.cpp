@@ -31,6 +31,7 @@ PackedLayout plan_layout(const WeightInfo& info, std::span<const std::int32_t> g
                          DeviceFamily family) {
   check_info("pack", info);
   check_family("pack", info.scheme, family);
+  check_supported("pack", info, family);
   check_group_index("pack", info, group_index);
   const SlotShape shape = plan_slots(info, group_index);
   return {.family = family,

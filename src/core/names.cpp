@@ -35,13 +35,15 @@ std::string_view to_string(DeviceFamily family) {
       return "cpu";
     case DeviceFamily::kCuda:
       return "cuda";
+    case DeviceFamily::kVulkan:
+      return "vulkan";
   }
   return "unknown";
 }
 
 DeviceFamily parse_device_family(std::string_view operation, std::string_view text) {
   std::string names;
-  for (const DeviceFamily family : kDeviceFamilies) {
+  for (const DeviceFamily family : {DeviceFamily::kCpu, DeviceFamily::kCuda}) {
     if (text == to_string(family)) return family;
     names += concatenate(names.empty() ? "" : " or ", family);
   }

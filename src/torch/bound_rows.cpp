@@ -75,6 +75,8 @@ BoundRows::BoundRows(std::string_view operation, Tensor x)
             .mutable_data_ptr();
       };
       break;
+    case DeviceFamily::kVulkan:  // No tensor is in its memory.
+      break;
   }
 }
 

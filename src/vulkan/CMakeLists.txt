@@ -1,0 +1,1 @@
+target_sources(needlefish PRIVATE pack.cpp packed_layout.cpp)
