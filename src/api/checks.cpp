@@ -117,7 +117,6 @@ void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily
   const bool is_new = bits == 5 || bits == 6 || has_superblocks(scheme) ||
                       scheme.zero_points == ZeroPoints::kMinimum ||
                       (scheme.weight > WeightElement::kFp4 && scheme != kUnquantized);
-  require(!is_new || family != DeviceFamily::kCpu, operation, ": cpu cannot yet pack ", scheme);
   require(!is_new || family != DeviceFamily::kCuda, operation, ": cuda cannot yet pack ", scheme);
 }
 
@@ -208,12 +207,13 @@ void check_expert_block(const ExpertBlockCall& call, const Context& context) {
 void check_embedding(std::string_view operation, const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
   const Scheme& scheme = info.scheme;
-  require((scheme.weight == WeightElement::kInt4 || scheme.weight == WeightElement::kInt8) &&
+  const bool is_table = traits_of(scheme.weight).kind == ElementKind::kTable;
+  require((is_integer(scheme.weight) || (is_table && scheme.weight != WeightElement::kFp4)) &&
               scheme.sparsity != Sparsity::kWeights && scheme.activation != ActivationElement::kFp8,
-          operation, ": the weight must be dense integers of 4 or 8 bits, and not for FP8 x, got ",
-          scheme);
+          operation,
+          ": the weight must be dense integers, nf4, iq4 or bfp4, and not for FP8 x, got ", scheme);
   require(!layout.gathers && !info.has_group_index && info.channel_scales == ChannelScales::kNone,
-          operation, ": the weight must have one level of scales, for groups in order whose size ",
+          operation, ": the weight must have no channel_scales, and groups in order whose size ",
           "is a multiple of 16, got ", layout);
 }
 

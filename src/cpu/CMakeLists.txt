@@ -7,9 +7,12 @@ target_sources(needlefish PRIVATE
   instruction_sets.cpp
   integer_product.cpp
   linear.cpp
+  minimums.cpp
   norm.cpp
   pack.cpp
+  pack_groups.cpp
   packed_layout.cpp
+  run_panels.cpp
   schedule.cpp
   tokens.cpp
   isa/portable.cpp

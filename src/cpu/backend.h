@@ -14,7 +14,8 @@
 
 namespace needlefish::cpu {
 
-inline constexpr int kLayoutVersion = 1;
+// Version 1 holds every code of 2 or 3 bits in a nibble, and is otherwise the same.
+inline constexpr int kLayoutVersion = 2;
 
 inline constexpr Capabilities kCapabilities{
     .float32_x = true, .float_weights = true, .int8_y = true, .uses_host_memory = true};

@@ -5,9 +5,11 @@
 // subnormals to zero. A row that they might harm takes the float product: with 4-bit weights, one
 // that has a nonzero magnitude below 2^-117.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "core/column_plan.h"
@@ -31,11 +33,19 @@ void load_row(const MatrixView& x, std::int64_t row, Bits* values) {
   }
 }
 
-// Whether isa/avx512_bf16.cpp has a table of the scheme's values. Others take the float product.
+// Whether bfloat16 holds the value of each nibble exactly. Other schemes take the float product.
 bool has_bfloat16_nibbles(const Scheme& scheme) {
-  if (scheme.weight == WeightElement::kFp4) return true;
-  return is_integer(scheme.weight) && takes_nibbles(scheme.weight) &&
+  return takes_nibbles(scheme.weight) && !has_fine_values(scheme.weight) &&
          scheme.zero_points != ZeroPoints::kFloat;
+}
+
+// The count is a multiple of kWordPositions. That many sums do not wait for each other.
+float sum_of(std::span<const Bits> values) {
+  std::array<float, kWordPositions> sums{};
+  for (std::size_t first = 0; first < values.size(); first += sums.size()) {
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += bfloat16_to_float(values[first + i]);
+  }
+  return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
 // The instruction takes subnormal inputs and sums for zero. No sum is subnormal if the product of
@@ -54,9 +64,9 @@ double least_safe_input(const PackedView& weight) {
 
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
-  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel,
-                  const ExpansionKernels& expansion, std::int64_t run_count, const Context& context)
-      : TiledProduct(call, tile_kernel, expansion, run_count, context.memory), x_(call.x) {}
+  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel, const FloatKernels& floats,
+                  std::int64_t run_count, const Context& context)
+      : TiledProduct(call, tile_kernel, floats, run_count, context.memory), x_(call.x) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> /*token_scales*/) override {
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
@@ -77,15 +87,19 @@ class Bfloat16Product final : public TiledProduct<Bits> {
           std::swap(ordered[i + 1], ordered[i + 2]);
       }
       store_inputs(ordered.data(), tile_of(rows, row), row);
+      if (!minimums) continue;
+      for (std::int64_t run = 0; run < runs; ++run) {
+        minimums->set(row, run, sum_of(std::span(ordered).subspan(run * run_size, run_size)));
+      }
     }
   }
 
-  void multiply(Range rows, Range panels, float* sums) const override {
-    Expanded expanded;
-    kernel.multiply(run_panel(panels, expanded), band_of(rows), sums);
+ private:
+  void multiply_block(RunPanel weights, TiledBand band, const Part& /*part*/,
+                      float* sums) const override {
+    kernel.multiply(weights, band, sums);
   }
 
- private:
   MatrixView x_;
 };
 
@@ -123,8 +137,8 @@ Owned<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set
   const std::int64_t runs = set.matrices != nullptr && layout.info.groups == 1 ? 1 : layout.slots;
   return make_owned<Bfloat16Product>(
       context.memory, call,
-      takes_nibbles(layout.info.scheme.weight) ? kernels.nibbles : kernels.bfloat16,
-      set.floats->expansion, runs, context);
+      takes_nibbles(layout.info.scheme.weight) ? kernels.nibbles : kernels.bfloat16, *set.floats,
+      runs, context);
 }
 
 }  // namespace needlefish::cpu

@@ -25,19 +25,25 @@ static_assert(kBlockPositions % kLargestSlot == 0);
 constexpr std::int64_t kBandRows = 240;
 constexpr std::int64_t kPanelsAtOnce = 4;
 
-const DecoderKernels& decoder_for(const WeightInfo& info, const FloatKernels& kernels) {
+const DecoderKernels& decoder_for(const WeightInfo& info, int stored_bits,
+                                  const FloatKernels& kernels) {
   const Scheme& scheme = info.scheme;
   if (scheme == kUnquantized) {
     if (info.scale_type == ScaleType::kFloat32) return kernels.float32;
     return info.scale_type == ScaleType::kFloat16 ? kernels.float16 : kernels.bfloat16;
   }
-  const ElementKernels& element = kernels.quantized[static_cast<std::size_t>(scheme.weight)];
-  return scheme.zero_points == ZeroPoints::kFloat ? element.float_zero_points : element.usual;
+  const bool reads_nibbles =
+      takes_nibbles(scheme.weight) && (stored_bits == 4 || scheme.sparsity == Sparsity::kWeights);
+  const WeightElement read_as =
+      is_integer(scheme.weight) && reads_nibbles ? WeightElement::kInt4 : scheme.weight;
+  const ElementKernels& element = kernels.quantized[static_cast<std::size_t>(read_as)];
+  return has_float_zero_points(scheme) ? element.float_zero_points : element.usual;
 }
 
 // Whether a tiny scale could make a decoded weight lose bits as a subnormal. A weight that is a
-// whole number of steps cannot.
+// whole number of steps cannot, and no multiple of a float16 is tiny.
 bool has_fractional_steps(const Scheme& scheme) {
+  if (has_superblocks(scheme)) return false;
   return traits_of(scheme.weight).kind == ElementKind::kE4m3 || has_fine_values(scheme.weight) ||
          scheme.zero_points == ZeroPoints::kFloat;
 }
@@ -69,10 +75,11 @@ class FloatProduct final : public Product {
         kernels_(kernels),
         memory_(context.memory),
         rows_for_codes_(context.batch_invariant ? 0 : kernels.most_rows_for_codes),
-        decoder_(decoder_for(call.weight.layout.info, kernels)),
-        expand_(expansion_for(call.weight.layout.info.scheme, kernels.expansion)),
         sections_(call.weight.layout),
         tables_(read_column_tables("linear", call.weight)),
+        slots_(call.weight, sections_, tables_, call.weight.layout.slot_size),
+        decoder_(decoder_for(call.weight.layout.info, sections_.code_bits, kernels)),
+        expand_(bundle_expansion(call.weight.layout.info.scheme, kernels.expansion)),
         blocks_(divide_up(sections_.positions, kBlockPositions)),
         pass_rows_(std::min(call.x.rows, blocking().pass)),
         inputs_(blocks_ * pass_rows_ * kBlockPositions, memory_) {}
@@ -187,11 +194,11 @@ class FloatProduct final : public Product {
     const std::int32_t slot_size = call_.weight.layout.slot_size;
     // Slots are a power of two in size, and dividing would be felt at one row.
     const int shift = std::countr_zero(static_cast<std::uint32_t>(slot_size));
-    PanelBlock codes = slots_of(call_.weight, sections_, tables_, panel, positions.first >> shift,
-                                positions.count >> shift, slot_size);
+    PanelBlock codes = slots_.block(panel, positions.first >> shift, positions.count >> shift);
     if (expand_ != nullptr) {
       expand_(codes, expanded.data());
       codes.codes = expanded.data();
+      codes.code_bits = codes.code_bits <= 4 ? 4 : 8;
     }
     return codes;
   }
@@ -201,10 +208,11 @@ class FloatProduct final : public Product {
   std::pmr::memory_resource* memory_;
   // Up to this many rows decode in registers, where the order of sums depends on their number.
   std::int64_t rows_for_codes_;
-  const DecoderKernels& decoder_;
-  Expand expand_;
   Sections sections_;
   ColumnTables tables_;
+  PanelSlots slots_;
+  const DecoderKernels& decoder_;
+  Expand expand_;
   std::int64_t blocks_;
   std::int64_t pass_rows_;
   Buffer<float> inputs_;

@@ -22,18 +22,21 @@ struct DecoderKernels {
   std::int64_t row_panels;  // How many multiply_codes takes together for one row.
 };
 
-// Writes the codes that a block of a 2:4 weight would have if it were dense.
+// Writes a block's codes as dense nibbles or bytes.
 using Expand = void (*)(const PanelBlock& block, std::byte* dense);
 
 struct ExpansionKernels {
-  Expand to_nibbles;
-  Expand to_words;  // For 8-bit codes in integer products.
-  Expand to_bytes;
+  Expand bundles_to_words;
+  Expand bundles_to_bytes;  // For 8-bit codes in float products.
+  Expand widen;             // For narrow codes. It writes whole cycles.
+  Expand look_up;           // Each of a table's values, plus kByteZero.
+  // Writes two-level scales as [slots][kPanelChannels].
+  void (*multiply_scales)(const PanelBlock& block, float* scales);
 };
 
 struct ElementKernels {
   DecoderKernels usual;
-  DecoderKernels float_zero_points{};  // Only integers have these.
+  DecoderKernels float_zero_points{};  // Only integers have these. They take minimums too.
 };
 
 struct FloatKernels {
@@ -42,6 +45,8 @@ struct FloatKernels {
   DecoderKernels float16;
   DecoderKernels bfloat16;
   ExpansionKernels expansion;
+  // As DecoderKernels::decode, but with each slot's minimums in the place of a position's weights.
+  void (*decode_minimums)(const PanelBlock& block, float* weights);
   // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
                           std::int64_t rows, float* sums, const std::byte* ahead,
@@ -50,12 +55,17 @@ struct FloatKernels {
   std::int64_t tile_rows;
 };
 
-// A whole panel, whose slots are the runs of positions that are summed before they are scaled.
+// A panel or a block of it, whose slots are the runs of positions that are summed before they are
+// scaled. Its codes are dense and not narrow, its scales have one level, and it has no minimums.
 struct RunPanel {
   PanelBlock panel;
   Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
-  const std::byte* next_panel;  // To prefetch. Expanded codes do not lie beside it.
-  bool is_fp4;
+  // What has been expanded lies apart from the weight, and so has a stride of its own.
+  std::int64_t code_stride;
+  std::int64_t scale_stride;
+  // What to prefetch of the next panel.
+  const std::byte* ahead;
+  std::int64_t ahead_bytes;
   // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
   const std::uint32_t* code_sums = nullptr;
 };
@@ -82,20 +92,22 @@ struct TileKernel {
   std::int64_t most_band_rows = 240;
 };
 
-struct IntegerWidthKernels {
-  TileKernel tiles;
-  void (*sum_codes)(const PanelBlock& panel, std::uint32_t* code_sums);
-  int code_offset;  // Both read each of the weights' codes as so much less.
+// Scaling takes much of the time of a short run, so a set may have faster kernels for these sizes.
+struct ShortRunKernels {
+  const TileKernel* of_16 = nullptr;
+  const TileKernel* of_32 = nullptr;
 };
 
-// The usual size of a group of nibbles on a CPU. Scaling takes much of the time of so short a run.
-inline constexpr std::int64_t kShortRun = 32;
+struct IntegerWidthKernels {
+  TileKernel tiles;
+  ShortRunKernels short_runs;
+  void (*sum_codes)(const PanelBlock& panel, std::uint32_t* code_sums);
+  int code_offset;  // All read each of the weights' codes as so much less.
+};
 
 struct IntegerKernels {
   IntegerWidthKernels nibbles;
   IntegerWidthKernels bytes;
-  // If there is one, it is faster than that of `nibbles`, and takes only runs of kShortRun.
-  const TileKernel* short_nibble_runs = nullptr;
 };
 
 // These kernels take x as bfloat16.

@@ -15,12 +15,17 @@
 namespace needlefish::cpu {
 namespace {
 
+// The zero point of the codes that kernels multiply, in a scheme that stores none.
+int implied_zero(const Scheme& scheme) {
+  if (scheme.zero_points == ZeroPoints::kMinimum) return 0;
+  return looks_up_bytes(scheme) ? kByteZero : middle_code(scheme.weight);
+}
+
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
   IntegerProduct(const Gemm& call, const IntegerWidthKernels& kernels,
-                 const TileKernel& tile_kernel, const ExpansionKernels& expansion,
-                 const Context& context)
-      : TiledProduct(call, tile_kernel, expansion, count_runs(call.weight.layout), context.memory),
+                 const TileKernel& tile_kernel, const FloatKernels& floats, const Context& context)
+      : TiledProduct(call, tile_kernel, floats, count_runs(call.weight.layout), context.memory),
         call_(call),
         scheme_(weight.layout.info.scheme),
         kernels_(kernels),
@@ -40,32 +45,31 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
     }
   }
 
-  void multiply(Range rows, Range panels, float* sums) const override {
-    Expanded expanded;
-    RunPanel weights = run_panel(panels, expanded);
-    const Buffer<std::uint32_t> code_sums = find_code_sums(panels, weights.panel);
+ private:
+  void multiply_block(RunPanel weights, TiledBand band, const Part& part,
+                      float* sums) const override {
+    const Buffer<std::uint32_t> code_sums = find_code_sums(part.panels, weights);
     weights.code_sums = code_sums.data();
-    TiledBand band = band_of(rows);
-    band.run_terms = &run_terms_[rows.first * runs];
-    if (scheme_.activation_zero_points) band.zero_points = &zero_points_[rows.first];
+    band.run_terms = &run_terms_[offset_of(part.runs, part.rows.first)];
+    if (scheme_.activation_zero_points) band.zero_points = &zero_points_[part.rows.first];
     kernel.multiply(weights, band, sums);
   }
 
- private:
-  [[nodiscard]] Buffer<std::uint32_t> find_code_sums(Range panels, const PanelBlock& codes) const {
+  [[nodiscard]] Buffer<std::uint32_t> find_code_sums(Range panels, const RunPanel& weights) const {
+    if (!scheme_.activation_zero_points) return {};
     const bool are_stored = stores_code_sums(weight.layout.info);
-    // For one row, the kernel finds them while the codes are in the first-level cache.
-    if (!scheme_.activation_zero_points || (!are_stored && call_.x.rows == 1)) return {};
-    Buffer<std::uint32_t> code_sums(panels.count * runs * kPanelChannels, memory);
+    // For one row, the kernel finds them while the codes are in the first-level cache. The last
+    // pass of a larger x may be one row too, which then takes several panels.
+    if (!are_stored && (call_.x.rows == 1 || panels.count > 1)) return {};
+    Buffer<std::uint32_t> code_sums(panels.count * weights.panel.slots * kPanelChannels, memory);
     if (!are_stored) {
-      kernels_.sum_codes(codes, code_sums.data());
+      kernels_.sum_codes(weights.panel, code_sums.data());
       return code_sums;
     }
     const auto* const stored =
         reinterpret_cast<const std::uint32_t*>(&weight.bytes[sections.code_sums]) +
         panels.first * runs * kPanelChannels;
-    const auto offsets =
-        static_cast<std::uint32_t>(kernels_.code_offset * sections.positions / runs);
+    const auto offsets = static_cast<std::uint32_t>(kernels_.code_offset * run_size);
     std::transform(stored, stored + code_sums.size(), code_sums.begin(),
                    [=](std::uint32_t sum) { return sum - offsets; });
     return code_sums;
@@ -84,16 +88,19 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
   void store_run_terms(std::span<const std::int8_t> ordered, Range tile, std::int64_t row) {
-    const int factor = scheme_.zero_points == ZeroPoints::kNone
-                           ? zero_code(scheme_.weight) - kernels_.code_offset
-                           : 1;
-    const std::int64_t run_size = sections.positions / runs;
+    const int factor = scheme_.zero_points == ZeroPoints::kInteger
+                           ? 1
+                           : implied_zero(scheme_) - kernels_.code_offset;
     const auto sum_of_zeros = static_cast<std::int32_t>(run_size * zero_points_[row]);
-    for (std::int64_t run = 0; run < runs; ++run) {
-      const auto part = ordered.subspan(run * run_size, run_size);
-      run_terms_[tile.first * runs + run * tile.count + row - tile.first] =
-          factor * (sum_of_zeros - std::accumulate(part.begin(), part.end(), 0));
-    }
+    for_each_block([&](Range block) {
+      std::int32_t* const terms = &run_terms_[offset_of(block, tile.first) + row - tile.first];
+      for (std::int64_t run = 0; run < block.count; ++run) {
+        const auto part = ordered.subspan((block.first + run) * run_size, run_size);
+        const std::int32_t sum = std::accumulate(part.begin(), part.end(), 0) - sum_of_zeros;
+        terms[run * tile.count] = -factor * sum;
+        if (minimums) minimums->set(row, block.first + run, static_cast<float>(sum));
+      }
+    });
   }
 
   const Gemm& call_;
@@ -104,23 +111,26 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   Buffer<std::int32_t> run_terms_;
 };
 
+const TileKernel& vector_kernel(const PackedLayout& layout, const IntegerWidthKernels& kernels) {
+  if (layout.info.groups == 1 || layout.slot_size > 32) return kernels.tiles;
+  const auto [of_16, of_32] = kernels.short_runs;
+  const TileKernel* const faster = layout.slot_size == 16 ? of_16 : of_32;
+  return faster != nullptr ? *faster : kernels.tiles;
+}
+
 }  // namespace
 
 Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
                                     const Context& context) {
   const PackedLayout& layout = call.weight.layout;
-  const bool has_short_runs = layout.info.groups > 1 && layout.slot_size == kShortRun;
-  const bool has_nibbles = takes_nibbles(layout.info.scheme.weight);
+  const bool has_nibbles = multiplies_nibbles(layout.info.scheme);
   const IntegerWidthKernels& kernels = has_nibbles ? set.integers->nibbles : set.integers->bytes;
-  const TileKernel* tiles = &kernels.tiles;
+  const TileKernel* tiles = &vector_kernel(layout, kernels);
   if (set.matrices != nullptr &&
       call.x.rows >= (has_nibbles ? set.matrices->least_nibble_rows : set.matrices->least_rows)) {
     tiles = has_nibbles ? &set.matrices->integer_nibbles : &set.matrices->integer_bytes;
-  } else if (has_nibbles && has_short_runs && set.integers->short_nibble_runs != nullptr) {
-    tiles = set.integers->short_nibble_runs;
   }
-  return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, set.floats->expansion,
-                                    context);
+  return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, *set.floats, context);
 }
 
 }  // namespace needlefish::cpu

@@ -1,5 +1,6 @@
 // Portable weights to panels and back, one channel at a time.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <iterator>
@@ -11,9 +12,9 @@
 #include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/parallel.h"
-#include "core/scales.h"
 #include "cpu/backend.h"
 #include "cpu/bundles.h"
+#include "cpu/pack_groups.h"
 #include "cpu/packed_layout.h"
 #include "cpu/panel.h"
 
@@ -24,58 +25,24 @@ static_assert(std::endian::native == std::endian::little);
 
 using Word = std::uint32_t;
 
-// A channel within its panel, and where its parts lie there.
+// A channel within its panel, and where its codes lie there.
 class Lane {
  public:
-  Lane(const Sections& sections, const WeightInfo& info, std::int64_t channel)
-      : panel_(channel / kPanelChannels * sections.panel_size),
-        scales_(panel_ + sections.scales),
-        zero_points_(panel_ + sections.zero_points),
-        scale_size_(size_of(info.scale_type)),
-        zero_point_size_(zero_point_size(info)),
-        group_zero_points_size_(sections.zero_points_size),
-        lane_(channel % kPanelChannels) {}
+  Lane(const Sections& sections, std::int64_t channel)
+      : panel_(channel / kPanelChannels * sections.panel_size), lane_(channel % kPanelChannels) {}
 
   // Channels take turns, with `size` bytes each. `offset` counts bytes along this one's codes.
   [[nodiscard]] std::int64_t unit(std::int64_t offset, std::int64_t size) const {
     return panel_ + offset * kPanelChannels + lane_ * size;
   }
-  [[nodiscard]] std::int64_t word(std::int64_t position) const {
-    return panel_ +
-           (position / kWordPositions * kPanelChannels + lane_) * std::int64_t{sizeof(Word)};
+  [[nodiscard]] std::int64_t word(std::int64_t row) const {
+    return unit(row * kWordBytes, kWordBytes);
   }
-  [[nodiscard]] std::int64_t scale(std::int64_t group) const {
-    return scales_ + (group * kPanelChannels + lane_) * scale_size_;
-  }
-  [[nodiscard]] std::int64_t zero_point(std::int64_t group) const {
-    const std::int64_t element = zero_point_is_nibble() ? lane_ % kNibbleRowBytes : lane_;
-    return zero_points_ + group * group_zero_points_size_ + element * zero_point_size_;
-  }
-  [[nodiscard]] bool zero_point_is_nibble() const {
-    return group_zero_points_size_ == kNibbleRowBytes;
-  }
-  [[nodiscard]] int nibble_shift() const { return lane_ < kNibbleRowBytes ? 0 : 4; }
 
  private:
   std::int64_t panel_;
-  std::int64_t scales_;
-  std::int64_t zero_points_;
-  std::int64_t scale_size_;
-  std::int64_t zero_point_size_;
-  std::int64_t group_zero_points_size_;
   std::int64_t lane_;
 };
-
-// Fixed sizes let each copy be one move.
-void copy_element(void* target, const void* source, int size) {
-  if (size == 1) {
-    std::memcpy(target, source, 1);
-  } else if (size == 2) {
-    std::memcpy(target, source, 2);
-  } else {
-    std::memcpy(target, source, 4);
-  }
-}
 
 template <typename Element>
 void write_section(std::span<const Element> array, std::span<std::byte> packed,
@@ -109,21 +76,60 @@ void restore_codes(std::span<const std::uint8_t> ordered,
 
 // Eight codes lie one to a byte. A shift of 32 - 4 lays the last four on the empty high nibbles of
 // the first four, and the opposite shift takes them back.
-void write_words(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+void write_nibbles(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
   for (std::int64_t position = 0; position < std::ssize(ordered); position += kWordPositions) {
     std::uint64_t codes = 0;
     std::memcpy(&codes, &ordered[position], sizeof codes);
     const auto word = static_cast<Word>(codes | (codes >> 28));
-    std::memcpy(&packed[lane.word(position)], &word, sizeof word);
+    std::memcpy(&packed[lane.word(position / kWordPositions)], &word, sizeof word);
   }
 }
 
-void read_words(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+void read_nibbles(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
   for (std::int64_t position = 0; position < std::ssize(ordered); position += kWordPositions) {
     Word word = 0;
-    std::memcpy(&word, &packed[lane.word(position)], sizeof word);
+    std::memcpy(&word, &packed[lane.word(position / kWordPositions)], sizeof word);
     const std::uint64_t codes = (word | (std::uint64_t{word} << 28)) & 0x0F0F0F0F0F0F0F0F;
     std::memcpy(&ordered[position], &codes, sizeof codes);
+  }
+}
+
+// In each byte, the bits below `count`.
+constexpr Word low_bits(int count) { return ((1U << count) - 1) * kEachByte; }
+
+template <int kBits>
+void write_narrow(std::span<const std::uint8_t> ordered, Lane lane, std::span<std::byte> packed) {
+  for (std::int64_t first = 0; first < std::ssize(ordered); first += kCycleCodes) {
+    std::array<Word, kCycleCodes / kQuadPositions> quads{};
+    std::memcpy(quads.data(), &ordered[first], std::min(kCycleCodes, std::ssize(ordered) - first));
+    std::array<Word, kBits + 1> words{};  // The last takes only zeros.
+    for (int quad = 0; quad < std::ssize(quads); ++quad) {
+      const int row = quad * kBits / 8;
+      const int room = 8 - quad * kBits % 8;
+      words[row] |= (quads[quad] & low_bits(room)) << (8 - room);
+      words[row + 1] |= (quads[quad] & ~low_bits(room)) >> room;
+    }
+    for (int row = 0; row < kBits; ++row) {
+      std::memcpy(&packed[lane.word(first / kCycleCodes * kBits + row)], &words[row], sizeof(Word));
+    }
+  }
+}
+
+template <int kBits>
+void read_narrow(std::span<const std::byte> packed, Lane lane, std::span<std::uint8_t> ordered) {
+  for (std::int64_t first = 0; first < std::ssize(ordered); first += kCycleCodes) {
+    std::array<Word, kBits + 1> words{};
+    for (int row = 0; row < kBits; ++row) {
+      std::memcpy(&words[row], &packed[lane.word(first / kCycleCodes * kBits + row)], sizeof(Word));
+    }
+    std::array<Word, kCycleCodes / kQuadPositions> quads{};
+    for (int quad = 0; quad < std::ssize(quads); ++quad) {
+      const int row = quad * kBits / 8;
+      const int room = 8 - quad * kBits % 8;
+      const Word low = words[row] >> (8 - room) & low_bits(room);
+      quads[quad] = (low | (words[row + 1] << room & ~low_bits(room))) & low_bits(kBits);
+    }
+    std::memcpy(&ordered[first], quads.data(), std::min(kCycleCodes, std::ssize(ordered) - first));
   }
 }
 
@@ -142,12 +148,16 @@ void read_units(std::span<const std::byte> packed, Lane lane, std::span<std::uin
 }
 
 struct CodeLayout {
-  decltype(&write_words) write;
-  decltype(&read_words) read;
+  decltype(&write_nibbles) write;
+  decltype(&read_nibbles) read;
 };
 
-CodeLayout code_layout(const WeightInfo& info) {
-  if (takes_nibbles(info.scheme.weight)) return {write_words, read_words};
+CodeLayout code_layout(const WeightInfo& info, const Sections& sections) {
+  if (sections.code_bits == 2) return {write_narrow<2>, read_narrow<2>};
+  if (sections.code_bits == 3) return {write_narrow<3>, read_narrow<3>};
+  if (sections.code_bits == 4) return {write_nibbles, read_nibbles};
+  if (sections.code_bits == 5) return {write_narrow<5>, read_narrow<5>};
+  if (sections.code_bits == 6) return {write_narrow<6>, read_narrow<6>};
   if (multiplies_integers(info.scheme) || has_bfloat16_codes(info) || code_size(info) == 4) {
     return {write_units<4>, read_units<4>};
   }
@@ -155,50 +165,21 @@ CodeLayout code_layout(const WeightInfo& info) {
   return {write_units<1>, read_units<1>};
 }
 
-void write_code_sums(std::span<const std::uint8_t> ordered, std::int64_t channel, std::int64_t runs,
-                     std::span<std::byte> code_sums) {
+// Of the codes as integer products take them.
+void write_code_sums(const PackedLayout& layout, std::span<const std::uint8_t> ordered,
+                     std::int64_t channel, std::span<std::byte> code_sums) {
+  const std::span values = traits_of(layout.info.scheme.weight).values;
+  const auto add = [=](Word sum, std::uint8_t code) {
+    return sum + (values.empty() ? code : static_cast<Word>(values[code] + kByteZero));
+  };
+  const std::int64_t runs = count_runs(layout);
   const std::int64_t run_size = std::ssize(ordered) / runs;
   for (std::int64_t run = 0; run < runs; ++run) {
     const std::span codes = ordered.subspan(run * run_size, run_size);
-    const Word sum = std::accumulate(codes.begin(), codes.end(), Word{0});
+    const Word sum = std::accumulate(codes.begin(), codes.end(), Word{0}, add);
     const std::int64_t index =
         (channel / kPanelChannels * runs + run) * kPanelChannels + channel % kPanelChannels;
     std::memcpy(&code_sums[index * sizeof sum], &sum, sizeof sum);
-  }
-}
-
-void write_groups(const QuantizedView& weight, std::int64_t channel, Lane lane,
-                  std::span<std::byte> packed) {
-  const WeightInfo info = weight.info;
-  const int scale_size = size_of(info.scale_type);
-  const int zero_size = zero_point_size(info);
-  for (std::int64_t group = 0; group < info.groups; ++group) {
-    const std::int64_t index = channel * info.groups + group;
-    copy_element(&packed[lane.scale(group)], &weight.scales[index * scale_size], scale_size);
-    if (lane.zero_point_is_nibble()) {
-      packed[lane.zero_point(group)] |= std::byte{weight.zero_points[index]} << lane.nibble_shift();
-    } else if (zero_size != 0) {
-      copy_element(&packed[lane.zero_point(group)], &weight.zero_points[index * zero_size],
-                   zero_size);
-    }
-  }
-}
-
-void read_groups(const PackedView& packed, std::int64_t row, Lane lane,
-                 const QuantizedBuffers& weight) {
-  const WeightInfo info = packed.layout.info;
-  const int scale_size = size_of(info.scale_type);
-  const int zero_size = zero_point_size(info);
-  for (std::int64_t group = 0; group < info.groups; ++group) {
-    const std::int64_t index = row * info.groups + group;
-    copy_element(&weight.scales[index * scale_size], &packed.bytes[lane.scale(group)], scale_size);
-    if (lane.zero_point_is_nibble()) {
-      const std::byte pair = packed.bytes[lane.zero_point(group)];
-      weight.zero_points[index] = std::to_integer<int>(pair >> lane.nibble_shift()) & 0xF;
-    } else if (zero_size != 0) {
-      copy_element(&weight.zero_points[index * zero_size], &packed.bytes[lane.zero_point(group)],
-                   zero_size);
-    }
   }
 }
 
@@ -223,7 +204,7 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   std::ranges::fill(code_sums, std::byte{0});
 
   const std::int64_t row_size = info.k * code_size(info);
-  const auto write_codes = code_layout(info).write;
+  const auto write_codes = code_layout(info, sections).write;
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions * code_size(info),
                                       zero_code(info.scheme.weight));
@@ -232,17 +213,16 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
                         std::byte{0});
       const std::int64_t end_channel = std::min((panel + 1) * kPanelChannels, info.n);
       for (std::int64_t channel = panel * kPanelChannels; channel < end_channel; ++channel) {
-        const Lane lane(sections, info, channel);
         order_codes(weight.codes.subspan(channel * row_size, row_size), plan.source_column,
                     ordered);
         if (info.scheme.sparsity == Sparsity::kWeights) {
-          write_bundles(weight, plan, channel, ordered, &packed[panel * sections.panel_size]);
+          write_bundles(weight, plan, sections.code_bits, channel, ordered,
+                        &packed[panel * sections.panel_size]);
         } else {
-          write_codes(ordered, lane, packed);
+          write_codes(ordered, Lane(sections, channel), packed);
         }
-        write_groups(weight, channel, lane, packed);
-        if (stores_code_sums(info))
-          write_code_sums(ordered, channel, count_runs(layout), code_sums);
+        write_groups(weight, sections, channel, packed);
+        if (stores_code_sums(info)) write_code_sums(layout, ordered, channel, code_sums);
       }
     }
   });
@@ -264,19 +244,19 @@ void unpack(const PackedView& packed, const QuantizedBuffers& weight,
     }
   }
 
-  const auto read_codes = code_layout(info).read;
+  const auto read_codes = code_layout(info, sections).read;
   const std::int64_t row_size = info.k * code_size(info);
   run_parallel(parallel_for, info.n, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions * code_size(info));
     for (std::int64_t channel = begin; channel < end; ++channel) {
-      const Lane lane(sections, info, channel);
-      read_groups(packed, channel, lane, weight);
+      read_groups(packed, sections, channel, weight, channel);
       if (info.scheme.sparsity == Sparsity::kWeights) {
         const std::byte* const panel =
             &packed.bytes[channel / kPanelChannels * sections.panel_size];
-        read_bundles(panel, info, weight.zero_points, tables.slot_group, channel, ordered);
+        read_bundles(panel, info, sections.code_bits, weight.zero_points, tables.slot_group,
+                     channel, ordered);
       } else {
-        read_codes(packed.bytes, lane, ordered);
+        read_codes(packed.bytes, Lane(sections, channel), ordered);
       }
       restore_codes(ordered, tables.source_column,
                     weight.codes.subspan(channel * row_size, row_size));
@@ -302,9 +282,9 @@ void embedding(const EmbeddingCall& call, const Context& context) {
     QuantizedWeight row(row_info);
     std::vector<std::uint8_t> ordered(sections.positions);
     for (std::int64_t token = begin; token < end; ++token) {
-      const Lane lane(sections, info, call.indices[token]);
-      read_groups(call.weight, 0, lane, row.buffers());
-      code_layout(info).read(call.weight.bytes, lane, ordered);
+      const Lane lane(sections, call.indices[token]);
+      read_groups(call.weight, sections, call.indices[token], row.buffers(), 0);
+      code_layout(info, sections).read(call.weight.bytes, lane, ordered);
       restore_codes(ordered, {}, row.codes);
       dequantize(row.view(), call.type,
                  {static_cast<std::byte*>(call.y) + token * row_bytes, row_bytes});

@@ -1,5 +1,7 @@
 #include "cpu/packed_layout.h"
 
+#include <bit>
+
 #include "core/column_plan.h"
 #include "core/errors.h"
 #include "core/integers.h"
@@ -28,23 +30,59 @@ bool all_within(std::span<const std::int32_t> entries, std::int32_t first, std::
   return outside == 0;
 }
 
+std::int64_t position_bytes(const Scheme& scheme, int bits) {
+  const std::int64_t dense = kPanelChannels * bits / 8;
+  if (scheme.sparsity != Sparsity::kWeights) return dense;
+  return dense / 2 + kBundleMetadataBytes / kBundlePositions;
+}
+
+// Of one panel.
+std::int64_t code_bytes(const PackedLayout& layout, int bits) {
+  const Scheme& scheme = layout.info.scheme;
+  std::int64_t positions = layout.slots * layout.slot_size;
+  if (is_narrow(bits)) {
+    const std::int64_t cycle =
+        scheme.sparsity == Sparsity::kWeights ? kCycleBundles * kBundlePositions : kCycleCodes;
+    positions = divide_up(positions, cycle) * cycle;
+  }
+  return positions * position_bytes(scheme, bits);
+}
+
+// Only its size tells which version a loaded program's weight has, even after an expert's is
+// rounded up. So a weight that would save less than that rounding keeps the nibbles of version 1.
+int stored_bits(const PackedLayout& layout) {
+  constexpr std::int64_t kLeastSaving = 256;
+  const int bits = code_bits(layout.info.scheme.weight);
+  if (bits >= 8) return 8 * code_size(layout.info);
+  if (bits >= 4) return bits;
+  const bool saves = code_bytes(layout, 4) - code_bytes(layout, bits) >= kLeastSaving;
+  return layout.version >= 2 && saves ? bits : 4;
+}
+
+// Of one panel.
+std::int64_t scale_bytes(const WeightInfo& info) {
+  if (has_superblocks(info.scheme))
+    return info.k / kSuperblockColumns * superblock_bytes(info.scheme);
+  return info.groups * kPanelChannels * size_of(info.scale_type);
+}
+
+std::int64_t zero_point_bytes(const WeightInfo& info) {
+  if (info.scheme.zero_points == ZeroPoints::kNone) return 0;
+  if (has_float_zero_points(info.scheme)) return scale_bytes(info);
+  return info.groups * small_integer_row_bytes(code_bits(info.scheme.weight));
+}
+
 }  // namespace
 
 Sections::Sections(const PackedLayout& layout) {
   const WeightInfo& info = layout.info;
   positions = layout.slots * layout.slot_size;
   panels = divide_up(info.n, kPanelChannels);
-  dense_position_size =
-      takes_nibbles(info.scheme.weight) ? kNibbleRowBytes : kPanelChannels * code_size(info);
-  position_size = info.scheme.sparsity == Sparsity::kWeights
-                      ? dense_position_size / 2 + kBundleMetadataBytes / kBundlePositions
-                      : dense_position_size;
-  zero_points_size = info.scheme.zero_points == ZeroPoints::kInteger
-                         ? dense_position_size
-                         : kPanelChannels * zero_point_size(info);
-  scales = positions * position_size;
-  zero_points = scales + info.groups * kPanelChannels * size_of(info.scale_type);
-  const std::int64_t used = zero_points + info.groups * zero_points_size;
+  code_bits = stored_bits(layout);
+  position_size = position_bytes(info.scheme, code_bits);
+  scales = code_bytes(layout, code_bits);
+  zero_points = scales + scale_bytes(info);
+  const std::int64_t used = zero_points + zero_point_bytes(info);
   panel_size = divide_up(used, kCacheLine) * kCacheLine;
   slot_group = panels * panel_size;
   source_column = slot_group + layout.slots * kEntrySize;
@@ -59,6 +97,30 @@ Sections::Sections(const PackedLayout& layout) {
 }
 
 std::size_t packed_bytes(const PackedLayout& layout) { return Sections(layout).size; }
+
+PanelSlots::PanelSlots(const PackedView& packed, const Sections& sections,
+                       const ColumnTables& tables, std::int64_t slot_size)
+    : panel_size_(sections.panel_size), slot_bytes_(slot_size * sections.position_size) {
+  const WeightInfo& info = packed.layout.info;
+  const Scheme& scheme = info.scheme;
+  const std::byte* const bytes = packed.bytes.data();
+  const bool has_minimums = scheme.zero_points == ZeroPoints::kMinimum;
+  const unsigned groups = has_superblocks(scheme) ? superblock_groups(scheme) : 1;
+  first_ = {
+      .codes = bytes,
+      .scales = bytes + sections.scales,
+      .zero_points = bytes + sections.zero_points,
+      .slot_group = tables.slot_group.data(),
+      .slot_size = slot_size,
+      .scale_type = info.scale_type,
+      .zero_point_kind = scheme.zero_points,
+      .zero_code = static_cast<float>(has_minimums ? 0 : zero_code(scheme.weight)),
+      .code_bits = sections.code_bits,
+      .multiplier_bits = scheme.multiplier_bits,
+      .superblock_shift = std::countr_zero(groups),
+      .values = traits_of(scheme.weight).values.data(),
+  };
+}
 
 ColumnTables read_column_tables(std::string_view operation, const PackedView& packed) {
   const WeightInfo& info = packed.layout.info;

@@ -3,11 +3,13 @@
 // weights the least magnitude but zero as float, and any sums of codes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string_view>
 
 #include "core/codes.h"
+#include "core/superblocks.h"
 #include "cpu/panel.h"
 #include "needlefish/packed_weight.h"
 
@@ -15,10 +17,28 @@ namespace needlefish::cpu {
 
 constexpr bool takes_nibbles(WeightElement element) { return code_bits(element) <= 4; }
 
+// Whether an element is a table of whole numbers that signed bytes hold.
+constexpr bool has_byte_values(WeightElement element) {
+  const std::span values = traits_of(element).values;
+  return !values.empty() && std::ranges::all_of(values, [](float value) {
+    return value >= -128 && value <= 127 && value == static_cast<float>(static_cast<int>(value));
+  });
+}
+
 // Otherwise the products are of floats.
 constexpr bool multiplies_integers(const Scheme& scheme) {
-  return is_integer(scheme.weight) && is_integer(scheme.activation) &&
-         scheme.zero_points != ZeroPoints::kFloat;
+  return is_integer(scheme.activation) && scheme.zero_points != ZeroPoints::kFloat &&
+         (is_integer(scheme.weight) || has_byte_values(scheme.weight));
+}
+
+// Whether integer products look up each code's value, and then go on as for 8-bit integers.
+constexpr bool looks_up_bytes(const Scheme& scheme) {
+  return !is_integer(scheme.weight) && multiplies_integers(scheme);
+}
+
+// Whether dot products take the codes as nibbles, after any expansion.
+constexpr bool multiplies_nibbles(const Scheme& scheme) {
+  return takes_nibbles(scheme.weight) && !looks_up_bytes(scheme);
 }
 
 constexpr bool has_bfloat16_codes(const WeightInfo& info) {
@@ -31,7 +51,7 @@ constexpr std::int64_t count_runs(const PackedLayout& layout) {
   if (layout.info.groups > 1) return layout.slots;
   // Only where both factors reach 255 can a whole sum pass 31 bits. Half of it cannot.
   const Scheme& scheme = layout.info.scheme;
-  const bool is_wide = !takes_nibbles(scheme.weight) && scheme.activation_zero_points &&
+  const bool is_wide = code_bits(scheme.weight) == 8 && scheme.activation_zero_points &&
                        scheme.zero_points != ZeroPoints::kNone;
   return is_wide && layout.slots * layout.slot_size > kMaxQuantizedInputs / 2 ? 2 : 1;
 }
@@ -48,9 +68,8 @@ struct Sections {
 
   std::int64_t positions;
   std::int64_t panels;
-  std::int64_t dense_position_size;  // As the next, without compression.
-  std::int64_t position_size;        // Of a panel's codes at one position.
-  std::int64_t zero_points_size;     // Of a panel's zero points for one group.
+  int code_bits;               // As they are stored.
+  std::int64_t position_size;  // Of a panel's codes at one position.
   // Within a panel, whose codes come first.
   std::int64_t scales;
   std::int64_t zero_points;
@@ -66,6 +85,17 @@ struct Sections {
   std::int64_t size;
 };
 
+// The bytes of a panel's small integers for one group.
+constexpr std::int64_t small_integer_row_bytes(int bits) {
+  return bits <= 4 ? kNibbleRowBytes : kPanelChannels;
+}
+
+// The bytes of a panel's scales for one superblock, or of its minimums.
+constexpr std::int64_t superblock_bytes(const Scheme& scheme) {
+  return kFactorRowBytes +
+         superblock_groups(scheme) * small_integer_row_bytes(scheme.multiplier_bits);
+}
+
 struct ColumnTables {
   std::span<const std::int32_t> slot_group;
   std::span<const std::int32_t> source_column;  // Empty unless the layout gathers.
@@ -74,23 +104,28 @@ struct ColumnTables {
 // Refuses tables that point outside the weight, as when the bytes belong to another layout.
 ColumnTables read_column_tables(std::string_view operation, const PackedView& packed);
 
-// Of one panel. A weight with one group may be cut into slots of any size.
-inline PanelBlock slots_of(const PackedView& packed, const Sections& sections,
-                           const ColumnTables& tables, std::int64_t panel, std::int64_t first_slot,
-                           std::int64_t slots, std::int64_t slot_size) {
-  const WeightInfo& info = packed.layout.info;
-  const std::byte* const bytes = &packed.bytes[panel * sections.panel_size];
-  return {
-      .codes = bytes + first_slot * slot_size * sections.position_size,
-      .scales = bytes + sections.scales,
-      .zero_points = bytes + sections.zero_points,
-      .slot_group = &tables.slot_group[first_slot],
-      .slots = slots,
-      .slot_size = slot_size,
-      .scale_type = info.scale_type,
-      .zero_point_kind = info.scheme.zero_points,
-      .zero_code = static_cast<float>(zero_code(info.scheme.weight)),
-  };
-}
+// A weight's panels, cut into slots of one size. A weight with one group may take any size.
+class PanelSlots {
+ public:
+  PanelSlots(const PackedView& packed, const Sections& sections, const ColumnTables& tables,
+             std::int64_t slot_size);
+
+  // The first slot starts at a multiple of kBlockPositions.
+  [[nodiscard]] PanelBlock block(std::int64_t panel, std::int64_t first_slot,
+                                 std::int64_t slots) const {
+    PanelBlock part = first_;
+    part.codes += panel * panel_size_ + first_slot * slot_bytes_;
+    part.scales += panel * panel_size_;
+    part.zero_points += panel * panel_size_;
+    part.slot_group += first_slot;
+    part.slots = slots;
+    return part;
+  }
+
+ private:
+  PanelBlock first_;
+  std::int64_t panel_size_;
+  std::int64_t slot_bytes_;
+};
 
 }  // namespace needlefish::cpu

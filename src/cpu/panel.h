@@ -1,18 +1,24 @@
 // A panel is 32 output channels, packed so that a vector's lanes are channels at any vector width.
 // Its columns are in the order of the column plan's positions. It holds, in turn:
 //
-//   codes        Of 8 bits: [positions][32] bytes, or [positions / 4][32][4] for integer products.
-//                Narrower ones take a nibble each: [positions / 8][32] words of 32 bits. A word is
-//                one channel at 8 positions: the low nibbles of its bytes are the first four, and
-//                the high nibbles are the last four.
-//                Floats: [positions][32], or [positions / 2][32][2] for bfloat16.
-//   scales       [G][32] of the scale type.
-//   zero points  With -fzp: like the scales. With -zp and codes of 8 bits: [G][32] bytes.
-//                With narrower ones: [G][16] bytes; channel c is a low nibble, c + 16 the high one.
+//   codes        Of up to 6 bits, or of 8 for integer products: rows of [32] words of 32 bits, a
+//   word
+//                for each channel. Byte b of a channel's words, row after row, is one stream of
+//                bits with the codes of positions b, b + 4, b + 8 and so on, from its lowest bit.
+//                So the same shift and mask bring the codes of four positions, a quad, to a word's
+//                bytes. Other codes of 8 bits: [positions][32] bytes. Floats: [positions][32], or
+//                [positions / 2][32][2] for bfloat16.
+//   scales       [G][32] of the scale type. With -k, each superblock has [32] factors of float16,
+//                and then its groups' multipliers, less the lowest one, as small integers.
+//   zero points  With -fzp or -min: like the scales. With -zp: small integers.
+//
+// Small integers of over 4 bits are [G][32] bytes. The others are [G][16] bytes, in which channel c
+// is a low nibble, and c + 16 the high one.
 //
 // A 2:4 weight's codes are in bundles of 16 positions: the 8 kept codes, laid out as 8 positions
 // are above, but with nibbles in order from a word's lowest, and then the patterns of
-// layout/sparsity.h. Those are [32] of 16 bits or, after single bytes, [2][32] bytes.
+// layout/sparsity.h. Those are [32] of 16 bits or, after single bytes, [2][32] bytes. Narrow codes
+// fill whole words only in a cycle, so those of four bundles come first, and then their patterns.
 #pragma once
 
 #include <cstddef>
@@ -25,10 +31,21 @@ namespace needlefish::cpu {
 inline constexpr std::int64_t kCacheLine = 64;
 inline constexpr std::int64_t kPanelChannels = 32;
 inline constexpr std::int64_t kWordBytes = 4;
+inline constexpr std::int64_t kWordRowBytes = kPanelChannels * kWordBytes;
+inline constexpr std::int64_t kQuadPositions = 4;
 inline constexpr std::int64_t kWordPositions = 8;
+inline constexpr std::uint32_t kEachByte = 0x01010101;  // Times a byte, it puts that in all four.
+inline constexpr int kByteZero = 128;  // The zero point of a table's values, once they are bytes.
 inline constexpr std::int64_t kNibbleRowBytes = kPanelChannels / 2;  // A nibble for each channel.
 inline constexpr std::int64_t kBundlePositions = 16;
 inline constexpr std::int64_t kBundleMetadataBytes = 2 * kPanelChannels;
+inline constexpr std::int64_t kFactorRowBytes = 2 * kPanelChannels;
+
+// Narrow codes, of 2, 3, 5 or 6 bits, do not fill the nibble or byte that a dot product takes.
+[[gnu::always_inline]] constexpr bool is_narrow(int bits) { return bits < 8 && bits != 4; }
+// So many codes, a cycle, fill a row of words for each of their bits. Narrow ones are padded to it.
+inline constexpr std::int64_t kCycleCodes = 32;
+inline constexpr std::int64_t kCycleBundles = 2 * kCycleCodes / kBundlePositions;
 
 // Float kernels take this many positions at a time: whole slots, and few enough that their weights
 // fit the first-level cache as floats.
@@ -56,7 +73,11 @@ struct PanelBlock {
   std::int64_t slot_size;
   ScaleType scale_type;
   ZeroPoints zero_point_kind;
-  float zero_code;  // The code of zero, when no zero point is stored.
+  float zero_code;       // The code of zero, when no zero point is stored. With -min it is 0.
+  int code_bits;         // As they are stored.
+  int multiplier_bits;   // 0 unless the scales have two levels.
+  int superblock_shift;  // A superblock has 2 to this power of groups.
+  const float* values;   // Null unless the codes index a table of 16.
 };
 
 }  // namespace needlefish::cpu

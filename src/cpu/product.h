@@ -54,10 +54,10 @@ class Product {
 };
 
 // The kernel that expands a 2:4 weight's codes, or null for a dense weight.
-inline Expand expansion_for(const Scheme& scheme, const ExpansionKernels& kernels) {
+inline Expand bundle_expansion(const Scheme& scheme, const ExpansionKernels& kernels) {
   if (scheme.sparsity != Sparsity::kWeights) return nullptr;
-  if (takes_nibbles(scheme.weight)) return kernels.to_nibbles;
-  return multiplies_integers(scheme) ? kernels.to_words : kernels.to_bytes;
+  const bool in_words = code_bits(scheme.weight) < 8 || multiplies_integers(scheme);
+  return in_words ? kernels.bundles_to_words : kernels.bundles_to_bytes;
 }
 
 Owned<Product> make_float_product(const Gemm& call, const FloatKernels& kernels,

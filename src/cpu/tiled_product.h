@@ -5,28 +5,36 @@
 #include <cstddef>
 #include <cstring>
 #include <numeric>
+#include <optional>
 
 #include "core/buffer.h"
+#include "cpu/minimums.h"
 #include "cpu/packed_layout.h"
 #include "cpu/product.h"
+#include "cpu/run_panels.h"
 
 namespace needlefish::cpu {
 
 template <typename Input>
 class TiledProduct : public Product {
  public:
-  TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const ExpansionKernels& expansion,
+  TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const FloatKernels& floats,
                std::int64_t run_count, std::pmr::memory_resource* working_memory)
       : weight(call.weight),
         kernel(tile_kernel),
         sections(weight.layout),
         tables(read_column_tables("linear", weight)),
         runs(run_count),
+        run_size(sections.positions / runs),
         pass_rows(std::min(call.x.rows, TiledProduct::blocking().pass)),
         memory(working_memory),
-        step_(std::gcd(sections.positions / runs, kernel.most_step_positions)),
-        expand_(expansion_for(weight.layout.info.scheme, expansion)),
-        inputs_(pass_rows * sections.positions + kernel.tile_rows * step_, memory) {}
+        panels_(weight, sections, tables, runs, call.x.rows, floats.expansion),
+        step_(std::gcd(run_size, kernel.most_step_positions)),
+        inputs_(pass_rows * sections.positions + kernel.tile_rows * step_, memory) {
+    if (weight.layout.info.scheme.zero_points == ZeroPoints::kMinimum) {
+      minimums.emplace(weight, sections, tables, runs, pass_rows, floats, memory);
+    }
+  }
 
   [[nodiscard]] RowBlocking blocking() const final {
     // With fewer, fetching the weights again for each band costs more than missing the cache.
@@ -40,11 +48,43 @@ class TiledProduct : public Product {
   }
 
   [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const final {
-    return rows == 1 && expand_ == nullptr && left >= kernel.row_panels ? kernel.row_panels : 1;
+    return rows == 1 && panels_.streams() && left >= kernel.row_panels ? kernel.row_panels : 1;
+  }
+
+  void multiply(Range rows, Range panels, float* sums) const final {
+    const Buffer<std::byte> scratch(panels.count * panels_.scratch_bytes(), memory);
+    for_each_block([&](Range block) {
+      const Input* const inputs = &inputs_[offset_of(block, rows.first) * run_size];
+      multiply_block(panels_.read(panels, block, scratch.data()),
+                     {reinterpret_cast<const std::byte*>(inputs), rows.count, step_},
+                     {rows, panels, block}, sums);
+    });
+    if (minimums) minimums->add(rows, panels, sums);
   }
 
  protected:
-  using Expanded = Buffer<std::byte>;
+  struct Part {
+    Range rows;
+    Range panels;
+    Range runs;
+  };
+
+  // Completes the kernel's arguments, and calls it.
+  virtual void multiply_block(RunPanel weights, TiledBand band, const Part& part,
+                              float* sums) const = 0;
+
+  // Gives `visit` the runs of each.
+  void for_each_block(auto visit) const {
+    const std::int64_t size = panels_.block_runs();
+    for (std::int64_t first = 0; first < runs; first += size) {
+      visit(Range{first, std::min(size, runs - first)});
+    }
+  }
+
+  // Where a tile starts, in an array of [blocks][tiles] with an entry for each row and run.
+  [[nodiscard]] std::int64_t offset_of(Range block, std::int64_t first_row) const {
+    return block.first * pass_rows + first_row * block.count;
+  }
 
   // The tile that holds `row`, among rows that are prepared together.
   [[nodiscard]] Range tile_of(Range rows, std::int64_t row) const {
@@ -53,37 +93,19 @@ class TiledProduct : public Product {
 
   // `ordered` has an element for each position.
   void store_inputs(const Input* ordered, Range tile, std::int64_t row) {
-    const std::int64_t positions = sections.positions;
-    Input* const first = &inputs_[tile.first * positions + (row - tile.first) * step_];
     const auto copy_steps = [&](auto step) {
-      for (std::int64_t position = 0; position < positions; position += step) {
-        std::memcpy(first + position * tile.count, ordered + position, step * sizeof(Input));
-      }
+      for_each_block([&](Range block) {
+        Input* const first =
+            &inputs_[offset_of(block, tile.first) * run_size + (row - tile.first) * step];
+        const Input* const source = ordered + block.first * run_size;
+        const std::int64_t positions = block.count * run_size;
+        for (std::int64_t position = 0; position < positions; position += step) {
+          std::memcpy(first + position * tile.count, source + position, step * sizeof(Input));
+        }
+      });
     };
     if (step_ != kWordPositions) return copy_steps(step_);
     copy_steps(std::integral_constant<std::int64_t, kWordPositions>());  // It compiles to moves.
-  }
-
-  // `expanded` comes to hold the codes of a 2:4 weight, and must outlive the result.
-  [[nodiscard]] RunPanel run_panel(Range panels, Expanded& expanded) const {
-    PanelBlock block =
-        slots_of(weight, sections, tables, panels.first, 0, runs, sections.positions / runs);
-    const std::int64_t stride = panels.first + 1 < sections.panels ? sections.panel_size : 0;
-    const std::byte* const next_panel = block.codes + stride;
-    if (expand_ != nullptr) {
-      expanded = {sections.positions * sections.dense_position_size, memory};
-      expand_(block, expanded.data());
-      block.codes = expanded.data();
-    }
-    return {.panel = block,
-            .panels = {panels.count, stride},
-            .next_panel = next_panel,
-            .is_fp4 = weight.layout.info.scheme.weight == WeightElement::kFp4};
-  }
-
-  [[nodiscard]] TiledBand band_of(Range rows) const {
-    return {reinterpret_cast<const std::byte*>(&inputs_[rows.first * sections.positions]),
-            rows.count, step_};
   }
 
   const PackedView& weight;
@@ -91,12 +113,14 @@ class TiledProduct : public Product {
   const Sections sections;
   const ColumnTables tables;
   const std::int64_t runs;
+  const std::int64_t run_size;
   const std::int64_t pass_rows;
   std::pmr::memory_resource* const memory;
+  std::optional<MinimumTerms> minimums;
 
  private:
+  RunPanels panels_;
   std::int64_t step_;
-  Expand expand_;
   Buffer<Input> inputs_;
 };
 

@@ -35,6 +35,6 @@ struct Avx2 : Avx2Vectors<Local> {
 constexpr FloatKernels kAvx2Floats = FloatKernelsOf<Avx2>::table();
 constexpr IntegerKernels kAvx2Integers =
     integer_kernels_of<Avx2, ShortDot<Avx2, 4>, WordDot<Avx2, 4>>(
-        &kShortNibbleRuns<Avx2, ShortDot<Avx2, 5>>);
+        {.of_32 = &kShortRuns<Avx2, 4, ShortDot<Avx2, 5>, 32>});
 
 }  // namespace needlefish::cpu

@@ -35,7 +35,17 @@ struct Avx2Vectors {
     const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted)) * 0x1p8F;
   }
-  // A permutation reads three bits. Each entry already holds those bits, moved up as the sign is,
+  // A permutation reads three bits, so the fourth chooses between two of them.
+  static Floats look_up(const float* values, Words codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(values), raw(codes)),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(values + 8), raw(codes)),
+                            __builtin_bit_cast(Floats, codes << 28));
+  }
+  static Words look_up_bytes(const std::byte* values, Words codes) {
+    return as_words(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(values)), raw(codes)));
+  }
+  // FP4 needs only one. Each entry already holds the three bits, moved up as the sign is,
   // so that one exclusive-or sets the sign and clears them.
   static Floats widen_e2m1(Words codes) {
     const Words entries = __builtin_bit_cast(Words, Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6}) ^

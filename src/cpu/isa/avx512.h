@@ -6,8 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/codes.h"
-
 namespace needlefish::cpu {
 
 // `Local` is a type with internal linkage, which it passes on to these functions.
@@ -41,9 +39,12 @@ struct Avx512Vectors {
     const __m256i halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted);
     return _mm512_maskz_cvtph_ps(kAllLanes, halves) * 0x1p8F;
   }
-  static Floats widen_e2m1(Words codes) {
-    return _mm512_maskz_permutexvar_ps(kAllLanes, __builtin_bit_cast(__m512i, codes),
-                                       __builtin_bit_cast(Floats, kFp4Values));
+  static Floats look_up(const float* values, Words codes) {
+    return _mm512_maskz_permutexvar_ps(kAllLanes, raw(codes), _mm512_loadu_ps(values));
+  }
+  static Words look_up_bytes(const std::byte* values, Words codes) {
+    return as_words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAllLanes, load_bytes(values)),
+                                        raw(codes)));
   }
   static __m128i load_bytes(const std::byte* source) {
     return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(source));

@@ -16,20 +16,27 @@ using Isa = Avx512Vectors<Local>;
 using Words = Isa::Words;
 using Floats = Isa::Floats;
 
-// Each has the value, in bfloat16, of every index of five bits.
-using Values = std::array<std::uint16_t, 32>;
-
-consteval Values values_of(auto value_at) {
-  Values values{};
+// The value, in bfloat16, of each signed difference of five bits.
+constexpr auto kDifferences = [] {
+  std::array<std::uint16_t, 32> values{};
   for (int index = 0; index < 32; ++index) {
-    values[index] = __builtin_bit_cast(std::uint32_t, static_cast<float>(value_at(index))) >> 16;
+    const auto value = static_cast<float>(index < 16 ? index : index - 32);
+    values[index] = __builtin_bit_cast(std::uint32_t, value) >> 16;
   }
   return values;
+}();
+
+// What a code less its zero point indexes. A table's codes have no zero point.
+__m512i values_of(const PanelBlock& panel) {
+  if (panel.values == nullptr) return __builtin_bit_cast(__m512i, kDifferences);
+  const Words values = __builtin_bit_cast(Words, _mm512_loadu_ps(panel.values)) >> 16;
+  return _mm512_castsi256_si512(_mm512_maskz_cvtepi32_epi16(Isa::kAllLanes, Isa::raw(values)));
 }
 
-constexpr Values kDifferences =
-    values_of([](int index) { return index < 16 ? index : index - 32; });
-constexpr Values kFp4 = values_of([](int index) { return kFp4Values[index % 16]; });
+Words implied_zero_points(const PanelBlock& panel) {
+  return Words{} +
+         (panel.values == nullptr ? static_cast<std::uint32_t>(panel.zero_code) * kEachByte : 0);
+}
 
 template <int kBits, int kMostRows>
 class Bfloat16Runs {
@@ -42,8 +49,8 @@ class Bfloat16Runs {
 
   Bfloat16Runs(const RunPanel& weights, const TiledBand& /*band*/, std::int64_t /*first_row*/)
       : weights_(weights),
-        values_(__builtin_bit_cast(__m512i, weights.is_fp4 ? kFp4 : kDifferences)),
-        zero_code_(Words{} + static_cast<std::uint32_t>(weights.panel.zero_code) * 0x01010101U) {}
+        values_(values_of(weights.panel)),
+        zero_code_(implied_zero_points(weights.panel)) {}
 
   static Floats to_floats(Floats sums) { return sums; }
 
@@ -83,9 +90,9 @@ class Bfloat16Runs {
   [[nodiscard]] Words zero_points_of(std::int64_t run, int vector) const {
     const PanelBlock& panel = weights_.panel;
     if (panel.zero_point_kind == ZeroPoints::kNone) return zero_code_;
-    return load_integer_zero_points<Isa, 4>(panel.zero_points + vector / 2 * weights_.panels.stride,
-                                            panel.slot_group[run], vector % 2 * kNibbleRowBytes) *
-           0x01010101U;
+    return load_small_integers<Isa, 4>(panel.zero_points + vector / 2 * weights_.panels.stride,
+                                       panel.slot_group[run], vector % 2 * kNibbleRowBytes) *
+           kEachByte;
   }
 
   // The pairs of nibbles are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7.

@@ -18,6 +18,7 @@ struct Avx512Vnni : Avx512Vectors<Local> {
 // With half as many rows, the float totals of short runs stay in registers from one to the next.
 constexpr IntegerKernels kAvx512VnniIntegers =
     integer_kernels_of<Avx512Vnni, WordDot<Avx512Vnni, 12>, WordDot<Avx512Vnni, 12>>(
-        &kShortNibbleRuns<Avx512Vnni, WordDot<Avx512Vnni, 6>>);
+        short_runs_of<Avx512Vnni, 4, WordDot<Avx512Vnni, 6>>(),
+        short_runs_of<Avx512Vnni, 8, WordDot<Avx512Vnni, 6>>());
 
 }  // namespace needlefish::cpu

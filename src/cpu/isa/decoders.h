@@ -2,7 +2,8 @@
 //
 //   Decoder(block, slot, channel)
 //   advance()        moves on to the next kWordPositions positions, and so must come first
-//   steps(position)  value(code) - zero point at one of those: exact, but for a float zero point
+//   steps(position)  value(code) - zero point at one of those: exact, but for a float zero point.
+//                    With a minimum, it is the whole weight.
 //   prefetch()       asks for as many codes of the next block as advance() takes
 //   scales()         what multiplies the slot's steps
 //
@@ -12,39 +13,44 @@
 #include <cstdint>
 
 #include "cpu/isa/groups.h"
+#include "cpu/isa/windows.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
 
 // What every decoder does: it finds the slot's codes, and reads its group's scales and zero points.
-// Neighbouring channels' codes lie kChannelBytes apart.
-template <typename Isa, int kStoredBits, std::int64_t kChannelBytes>
+// Neighbouring channels' codes lie kChannelBytes apart. They have `bits`, which is at most
+// kMostBits.
+template <typename Isa, int kMostBits, std::int64_t kChannelBytes>
 class SlotReader {
  public:
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
-  static constexpr std::int64_t kPositionBytes = kPanelChannels * kStoredBits / 8;
+  static constexpr std::int64_t kPositionBytes = kPanelChannels * kMostBits / 8;
 
-  SlotReader(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+  SlotReader(const PanelBlock& block, std::int64_t slot, std::int64_t channel, int bits = kMostBits)
       : block_(block),
         group_(block.slot_group[slot]),
         channel_(channel),
+        bits_(bits),
         next_(block.codes + slot * block.slot_size * kPositionBytes + channel * kChannelBytes),
-        ahead_(block.codes + kPrefetchBytes +
-               (slot * kPanelChannels + channel) * block.slot_size * kStoredBits / 8),
-        scales_(load_floats(block.scales)) {}
+        ahead_(block.codes + (kBlockPositions * kPanelChannels +
+                              (slot * kPanelChannels + channel) * block.slot_size) /
+                                 8 * bits),
+        scales_(load_group<Isa>(block, block.scales, group_, channel)) {}
 
   [[nodiscard]] Floats scales() const { return scales_; }
 
+  // Each vector of channels fetches its share of what comes next, so memory is busy throughout.
   void prefetch() {
-    for (std::int64_t line = 0; line < kShareBytes; line += kCacheLine) {
+    for (std::int64_t line = 0; line < kLanes * kMostBits; line += kCacheLine) {
       __builtin_prefetch(ahead_ + line);
     }
-    ahead_ += kShareBytes;
+    ahead_ += kLanes * bits_;
   }
 
  protected:
-  // The codes of the next kWordPositions positions.
+  // The codes of the next kWordPositions positions, if they have kMostBits.
   const std::byte* next_codes() {
     const std::byte* const codes = next_;
     next_ += kWordPositions * kPositionBytes;
@@ -57,102 +63,165 @@ class SlotReader {
     return words;
   }
 
-  [[nodiscard]] Floats zero_points() const {
+  [[nodiscard]] Floats integer_zero_points() const {
     if (block_.zero_point_kind == ZeroPoints::kNone) return Isa::broadcast(block_.zero_code);
-    if (block_.zero_point_kind == ZeroPoints::kFloat) return load_floats(block_.zero_points);
     return to_floats<Isa>(
-        load_integer_zero_points<Isa, kStoredBits>(block_.zero_points, group_, channel_));
+        load_small_integers<Isa, kMostBits>(block_.zero_points, group_, channel_));
+  }
+
+  // What takes a code to its steps: code * factors + terms.
+  struct Line {
+    Floats factors;
+    Floats terms;
+  };
+
+  // For float zero points, or for minimums. Those are added after the scales, which leaves no more
+  // scaling to do.
+  Line take_line() {
+    const Floats ones = Isa::broadcast(1);
+    const Floats stored = load_group<Isa>(block_, block_.zero_points, group_, channel_);
+    if (block_.zero_point_kind == ZeroPoints::kFloat) return {ones, -stored};
+    const Line line{scales_, stored};
+    scales_ = ones;
+    return line;
   }
 
  private:
-  // Each vector of channels fetches its share of what comes next, so memory is busy throughout.
-  static constexpr std::int64_t kShareBytes = sizeof(Words) / kWordBytes * kStoredBits;
-  static constexpr std::int64_t kPrefetchBytes = kBlockPositions * kPositionBytes;
-
-  [[nodiscard]] Floats load_floats(const std::byte* array) const {
-    Floats values[1];
-    load_group_floats<Isa>(array, block_.scale_type, group_, channel_, values);
-    return values[0];
-  }
+  static constexpr std::int64_t kLanes = sizeof(Words) / kWordBytes;
 
   const PanelBlock& block_;
   std::int64_t group_;
   std::int64_t channel_;
+  int bits_;
   const std::byte* next_;
   const std::byte* ahead_;
   Floats scales_;
 };
 
-// Integers of up to 4 bits. An integer zero point costs nothing, and a float one a subtraction.
-template <typename Isa, bool kFloatZeroPoints>
-class Int4Decoder : public SlotReader<Isa, 4, kWordBytes> {
- public:
+// Integers in rows of words. kMostBits is 4 for nibbles, 3 for narrower codes and 8 for wider ones.
+// An integer zero point costs nothing, and a float one or a minimum costs a multiply-add.
+template <typename Isa, int kMostBits, bool kFloatZeroPoints>
+class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
+  using Reader = SlotReader<Isa, kMostBits, kWordBytes>;
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
 
-  Int4Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
-      : SlotReader<Isa, 4, kWordBytes>(block, slot, channel), zero_points_(this->zero_points()) {
-    for (int nibble = 0; nibble < 4; ++nibble) {
-      offsets_[nibble] = -kBase * unit(nibble) - (kFloatZeroPoints ? Floats{} : zero_points_);
+ public:
+  IntegerDecoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+      : Reader(block, slot, channel, bits_of(block)),
+        codes_(block.codes + channel * kWordBytes),
+        window_bits_(kWindowQuads * bits_of(block)),
+        next_bit_(static_cast<std::uint64_t>(slot * block.slot_size) / kQuadPositions *
+                  bits_of(block)) {
+    Floats zero_points{};
+    if constexpr (kFloatZeroPoints) {
+      line_ = this->take_line();
+    } else {
+      zero_points = this->integer_zero_points();
+    }
+#pragma GCC unroll 4
+    for (int field = 0; field < kFields; ++field) {
+      // The float 2^(23 - shift) has the field's lowest bit worth 1.
+      const int shift = field % 2 * 8 + field / 2 * bits_of(block);
+      const auto base = static_cast<std::uint32_t>(127 + 23 - shift) << 23;
+      masks_[field] = Words{} + (base | ((1U << bits_of(block)) - 1) << shift);
+      offsets_[field] = __builtin_bit_cast(Floats, Words{} + base);
+      if constexpr (!kFloatZeroPoints) offsets_[field] += zero_points;
     }
   }
 
-  // Each half of a word becomes the low bits of the float 2^23, whose last bit is worth 1.
+  // Each half of a word becomes the low bits of a float, under an exponent of all ones.
   void advance() {
-    const Words words = this->next_words();
-    halves_[0] = (words & 0xFFFFU) | kBaseBits;
-    halves_[1] = (words >> 16) | kBaseBits;
+    constexpr std::uint32_t kExponent = 0x7F800000;
+#pragma GCC unroll 2
+    for (int window = 0; window < kWindows; ++window) {
+      const Words words = next_window();
+      halves_[window][0] = words | kExponent;
+      halves_[window][1] = (words >> 16) | kExponent;
+    }
   }
 
-  // Masking leaves 2^23 + code * 16^nibble, and one multiply-add takes away the rest, exactly.
+  // One mask picks both a code and its exponent, which leaves a power of two plus the code.
   [[nodiscard]] Floats steps(int position) const {
-    const int nibble = position % 2 * 2 + position / 4;
-    const Words masked = halves_[position / 2 % 2] & (kBaseBits | (0xFU << (4 * nibble)));
-    const Floats integers = Isa::multiply_add(__builtin_bit_cast(Floats, masked),
-                                              Isa::broadcast(unit(nibble)), offsets_[nibble]);
-    return kFloatZeroPoints ? integers - zero_points_ : integers;
+    const int quad = position / kQuadPositions;
+    const int field = quad % kWindowQuads * 2 + position % 2;
+    const Words masked = halves_[quad / kWindowQuads][position / 2 % 2] & masks_[field];
+    const Floats integers = __builtin_bit_cast(Floats, masked) - offsets_[field];
+    return kFloatZeroPoints ? Isa::multiply_add(integers, line_.factors, line_.terms) : integers;
   }
 
  private:
-  static constexpr float kBase = 0x1p23F;
-  static constexpr std::uint32_t kBaseBits = __builtin_bit_cast(std::uint32_t, kBase);
+  static constexpr int kWindowQuads = 8 / kMostBits;
+  static constexpr int kWindows = 2 / kWindowQuads;  // In a step.
+  static constexpr int kFields = 2 * kWindowQuads;   // The codes in half of a word.
 
-  static constexpr float unit(int nibble) { return 1.0F / static_cast<float>(1 << (4 * nibble)); }
+  static int bits_of(const PanelBlock& block) { return kMostBits == 4 ? 4 : block.code_bits; }
 
-  Floats zero_points_;
-  Floats offsets_[4];
-  Words halves_[2] = {};
+  Words next_window() {
+    if constexpr (kMostBits == 4) return this->next_words();
+    const Words words = load_window<Isa>(codes_, next_bit_, window_bits_);
+    next_bit_ += window_bits_;
+    return words;
+  }
+
+  const std::byte* codes_;
+  int window_bits_;
+  std::uint64_t next_bit_;
+  typename Reader::Line line_{};
+  Words masks_[kFields];
+  Floats offsets_[kFields];
+  Words halves_[kWindows][2] = {};
 };
 
-template <typename Isa>
-class Fp4Decoder : public SlotReader<Isa, 4, kWordBytes> {
+// Codes of 4 bits that index the block's table. Some sets have a faster way for FP4's.
+template <typename Isa, bool kIsFp4 = false>
+class TableDecoder : public SlotReader<Isa, 4, kWordBytes> {
  public:
-  using SlotReader<Isa, 4, kWordBytes>::SlotReader;
+  TableDecoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+      : SlotReader<Isa, 4, kWordBytes>(block, slot, channel), values_(block.values) {}
 
   void advance() { words_ = this->next_words(); }
 
   [[nodiscard]] typename Isa::Floats steps(int position) const {
-    return Isa::widen_e2m1(words_ >> (position % 4 * 8 + position / 4 * 4));
+    const typename Isa::Words codes = words_ >> (position % 4 * 8 + position / 4 * 4);
+    if constexpr (kIsFp4) return Isa::widen_e2m1(codes);
+    return Isa::look_up(values_, codes);
   }
 
  private:
+  const float* values_;
   typename Isa::Words words_ = {};
 };
 
 template <typename Isa>
+using Fp4Decoder =
+    TableDecoder<Isa, requires(typename Isa::Words codes) { Isa::widen_e2m1(codes); }>;
+
+template <typename Isa, bool kFloatZeroPoints>
 class Int8Decoder : public SlotReader<Isa, 8, 1> {
+  using Reader = SlotReader<Isa, 8, 1>;
+  using Floats = typename Isa::Floats;
+
  public:
   Int8Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
-      : SlotReader<Isa, 8, 1>(block, slot, channel), zero_points_(this->zero_points()) {}
+      : Reader(block, slot, channel) {
+    if constexpr (kFloatZeroPoints) {
+      line_ = this->take_line();
+    } else {
+      line_.terms = -this->integer_zero_points();
+    }
+  }
 
   void advance() { codes_ = this->next_codes(); }
 
-  [[nodiscard]] typename Isa::Floats steps(int position) const {
-    return to_floats<Isa>(Isa::load_uint8(codes_ + position * kPanelChannels)) - zero_points_;
+  [[nodiscard]] Floats steps(int position) const {
+    const Floats codes = to_floats<Isa>(Isa::load_uint8(codes_ + position * kPanelChannels));
+    return kFloatZeroPoints ? Isa::multiply_add(codes, line_.factors, line_.terms)
+                            : codes + line_.terms;
   }
 
  private:
-  typename Isa::Floats zero_points_;
+  typename Reader::Line line_{};
   const std::byte* codes_ = nullptr;
 };
 

@@ -3,7 +3,9 @@
 //   Floats, Words          compiler vectors of float and uint32, with their operators
 //   kCodeRows, kFloatRows  the rows of a tile that its registers hold, in each kind of product
 //   broadcast, multiply_add, load_uint8, load_uint16, load_float16, load_e4m3
-//   widen_e2m1             the value of each word's low nibble, whatever lies above it
+//   look_up                a table's float for each word's low nibble, whatever lies above it
+//   widen_e2m1             the same for FP4's table, if it has a faster way
+//   look_up_bytes          a table's byte for each byte, which is under 16
 //
 // Each set is compiled with its own flags. A function that it shared with other files, even
 // std::min, could be the copy that the linker keeps for every processor. So all code here depends
@@ -28,6 +30,7 @@ class FloatKernelsOf {
             .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
             .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
             .expansion = ExpansionOf<Isa>::table(),
+            .decode_minimums = decode_minimums,
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
             .tile_rows = Isa::kFloatRows};
@@ -57,24 +60,33 @@ class FloatKernelsOf {
     return {multiply_unquantized<Isa::kCodeRows, 1, Decoder>, decode<Decoder>, kRowPanels};
   }
 
+  template <int kMostBits>
+  static constexpr ElementKernels integer_kernels() {
+    return {kernels_of<IntegerDecoder<Isa, kMostBits, /*kFloatZeroPoints=*/false>>(),
+            kernels_of<IntegerDecoder<Isa, kMostBits, /*kFloatZeroPoints=*/true>>()};
+  }
+
   static constexpr ElementKernels decoders_of(WeightElement element) {
     switch (element) {
       case WeightElement::kInt2:
       case WeightElement::kInt3:
+        return integer_kernels<3>();
       case WeightElement::kInt4:
-        return {kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
-                kernels_of<Int4Decoder<Isa, /*kFloatZeroPoints=*/true>>()};
+        return integer_kernels<4>();
+      case WeightElement::kInt5:
+      case WeightElement::kInt6:
+        return integer_kernels<8>();  // The bytes that 2:4 weights expand to are the widest.
       case WeightElement::kInt8:
-        return {kernels_of<Int8Decoder<Isa>>(), kernels_of<Int8Decoder<Isa>>()};
+        return {kernels_of<Int8Decoder<Isa, /*kFloatZeroPoints=*/false>>(),
+                kernels_of<Int8Decoder<Isa, /*kFloatZeroPoints=*/true>>()};
       case WeightElement::kFp8:
         return {kernels_of<Fp8Decoder<Isa>>()};
       case WeightElement::kFp4:
         return {kernels_of<Fp4Decoder<Isa>>()};
-      case WeightElement::kInt5:
-      case WeightElement::kInt6:
       case WeightElement::kNf4:
       case WeightElement::kIq4:
       case WeightElement::kBnbFp4:
+        return {kernels_of<TableDecoder<Isa>>()};
       case WeightElement::kFloat:
         break;
     }
@@ -187,6 +199,11 @@ class FloatKernelsOf {
     for (int i = 0; i < kSums; ++i) store(sums + i * kLanes, load(sums + i * kLanes) + tile[i]);
   }
 
+  static std::int64_t decoded_index(std::int64_t position, std::int64_t channel) {
+    const std::int64_t within_strip = channel % kStripChannels;
+    return (channel - within_strip) * kBlockPositions + position * kStripChannels + within_strip;
+  }
+
   template <typename Decoder>
   static void decode_slot(Decoder& decoder, std::int64_t positions, float* weights) {
     for (std::int64_t first = 0; first < positions; first += kWordPositions) {
@@ -203,11 +220,19 @@ class FloatKernelsOf {
   static void decode(const PanelBlock& block, float* weights) {
     for (std::int64_t slot = 0; slot < block.slots; ++slot) {
       for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
-        const std::int64_t within_strip = channel % kStripChannels;
-        float* const strip = weights + (channel - within_strip) * kBlockPositions;
         Decoder decoder(block, slot, channel);
         decode_slot(decoder, block.slot_size,
-                    strip + slot * block.slot_size * kStripChannels + within_strip);
+                    weights + decoded_index(slot * block.slot_size, channel));
+      }
+    }
+  }
+
+  static void decode_minimums(const PanelBlock& given, float* weights) {
+    const PanelBlock block = given;  // A copy that no store can alias.
+    for (std::int64_t slot = 0; slot < block.slots; ++slot) {
+      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
+        store(weights + decoded_index(slot, channel),
+              load_group<Isa>(block, block.zero_points, block.slot_group[slot], channel));
       }
     }
   }

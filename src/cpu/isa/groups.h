@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/superblocks.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -45,13 +46,14 @@ template <typename Isa, int kVectors>
   });
 }
 
-template <typename Isa, int kStoredBits>
-typename Isa::Words load_integer_zero_points(const std::byte* array, std::int64_t group,
-                                             std::int64_t channel) {
-  constexpr std::int64_t kGroupBytes = kPanelChannels * kStoredBits / 8;
+// Zero points or multipliers, as panel.h lays them out.
+template <typename Isa, int kBits>
+typename Isa::Words load_small_integers(const std::byte* array, std::int64_t group,
+                                        std::int64_t channel) {
+  constexpr std::int64_t kGroupBytes = kBits <= 4 ? kNibbleRowBytes : kPanelChannels;
   const typename Isa::Words bytes =
       Isa::load_uint8(array + group * kGroupBytes + channel % kGroupBytes);
-  if constexpr (kStoredBits == 8) return bytes;
+  if constexpr (kBits > 4) return bytes;
   return channel < kNibbleRowBytes ? bytes & 0xFU : bytes >> 4;
 }
 
@@ -60,6 +62,37 @@ template <typename Isa>
 typename Isa::Floats to_floats(typename Isa::Words words) {
   using Integers = decltype(words < 0U);
   return __builtin_convertvector(__builtin_bit_cast(Integers, words), typename Isa::Floats);
+}
+
+// From a block's scales or minimums, which have two levels. Each product is exact.
+template <typename Isa>
+[[gnu::always_inline]] inline typename Isa::Floats load_multiples(const PanelBlock& block,
+                                                                  const std::byte* array,
+                                                                  std::int64_t group,
+                                                                  std::int64_t channel) {
+  const std::int64_t superblock = group >> block.superblock_shift;
+  const std::int64_t row_bytes = kPanelChannels / 8 * block.multiplier_bits;
+  const std::byte* const factors =
+      array + superblock * (kFactorRowBytes + (row_bytes << block.superblock_shift));
+  // Without the factors up to here, the multipliers would be one array.
+  const std::byte* const rows = array + (superblock + 1) * kFactorRowBytes;
+  constexpr auto kLowest = static_cast<std::uint32_t>(lowest_multiplier(8));
+  const typename Isa::Words multipliers =
+      block.multiplier_bits == 4 ? load_small_integers<Isa, 4>(rows, group, channel)
+                                 : load_small_integers<Isa, 8>(rows, group, channel) + kLowest;
+  return to_floats<Isa>(multipliers) * Isa::load_float16(factors + 2 * channel);
+}
+
+// From a block's scales, float zero points or minimums, which have one level or two.
+template <typename Isa>
+[[gnu::always_inline]] inline typename Isa::Floats load_group(const PanelBlock& block,
+                                                              const std::byte* array,
+                                                              std::int64_t group,
+                                                              std::int64_t channel) {
+  if (block.multiplier_bits != 0) return load_multiples<Isa>(block, array, group, channel);
+  typename Isa::Floats values[1];
+  load_group_floats<Isa>(array, block.scale_type, group, channel, values);
+  return values[0];
 }
 
 }  // namespace needlefish::cpu

@@ -26,8 +26,8 @@ class IntegerRuns {
   static constexpr int kStoredBits = kBits;
   static constexpr int kInputBytes = 1;
 
-  static constexpr IntegerWidthKernels table() {
-    return {Tiles::table(), sum_codes, Dot::kCodeOffset};
+  static constexpr IntegerWidthKernels table(ShortRunKernels short_runs) {
+    return {Tiles::table(), short_runs, sum_codes, Dot::kCodeOffset};
   }
 
   IntegerRuns(const RunPanel& weights, const TiledBand& band, std::int64_t first_row)
@@ -83,7 +83,7 @@ class IntegerRuns {
     } else {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
-        const Words stored = load_integer_zero_points<Isa, kBits>(
+        const Words stored = load_small_integers<Isa, kBits>(
             panel.zero_points + i / Tiles::kPanelVectors * weights_.panels.stride,
             panel.slot_group[run], channel + i % Tiles::kPanelVectors * Tiles::kLanes);
 #pragma GCC unroll 16
@@ -111,14 +111,14 @@ class IntegerRuns {
 
   // A byte for each of the first or the last four positions of a step.
   static constexpr auto kDecode = [](const auto& stream, int half, int vector) -> Words {
-    if constexpr (kBits == 8) return stream.codes(half, vector) ^ (Dot::kCodeOffset * 0x01010101U);
+    if constexpr (kBits == 8) return stream.codes(half, vector) ^ (Dot::kCodeOffset * kEachByte);
     return stream.codes(0, vector) >> (4 * half) & 0x0F0F0F0FU;
   };
 
   // Sums of codes are products with a token of ones.
   template <typename Stream>
   struct Ones : Stream {
-    [[nodiscard]] static Words inputs(int /*half*/, int /*row*/) { return Words{} + 0x01010101U; }
+    [[nodiscard]] static Words inputs(int /*half*/, int /*row*/) { return Words{} + kEachByte; }
   };
 
   static void sum_codes(const PanelBlock& panel, std::uint32_t* code_sums) {
@@ -139,14 +139,20 @@ class IntegerRuns {
   const std::int32_t* zero_points_;
 };
 
-template <typename Isa, typename NibbleDot>
-inline constexpr TileKernel kShortNibbleRuns =
-    TileKernelsOf<Isa, IntegerRuns<Isa, 4, NibbleDot, kShortRun>>::table();
+template <typename Isa, int kBits, typename Dot, std::int64_t kRunSize>
+inline constexpr TileKernel kShortRuns =
+    TileKernelsOf<Isa, IntegerRuns<Isa, kBits, Dot, kRunSize>>::table();
+
+template <typename Isa, int kBits, typename Dot>
+constexpr ShortRunKernels short_runs_of() {
+  return {&kShortRuns<Isa, kBits, Dot, 16>, &kShortRuns<Isa, kBits, Dot, 32>};
+}
 
 template <typename Isa, typename NibbleDot, typename ByteDot>
-constexpr IntegerKernels integer_kernels_of(const TileKernel* short_nibble_runs = nullptr) {
-  return {IntegerRuns<Isa, 4, NibbleDot>::table(), IntegerRuns<Isa, 8, ByteDot>::table(),
-          short_nibble_runs};
+constexpr IntegerKernels integer_kernels_of(ShortRunKernels short_nibbles = {},
+                                            ShortRunKernels short_bytes = {}) {
+  return {IntegerRuns<Isa, 4, NibbleDot>::table(short_nibbles),
+          IntegerRuns<Isa, 8, ByteDot>::table(short_bytes)};
 }
 
 }  // namespace needlefish::cpu

@@ -82,10 +82,10 @@ class MatrixKernel {
         band_(band),
         positions_(panel_.slots * panel_.slot_size),
         unit_(band.step_positions * kInputBytes),
-        ahead_(weights.next_panel) {
+        ahead_(weights.ahead) {
     const std::int64_t tiles = (band.rows + kTileRows - 1) / kTileRows;
     const std::int64_t steps = tiles * positions_ / band.step_positions;
-    ahead_stride_ = (weights.panels.stride + steps - 1) / steps;
+    ahead_stride_ = (weights.ahead_bytes + steps - 1) / steps;
   }
 
   static std::int64_t least(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
@@ -220,8 +220,8 @@ class MatrixKernel {
     if (panel_.zero_point_kind == ZeroPoints::kNone) {
       return Words{} + static_cast<std::uint32_t>(panel_.zero_code);
     }
-    return load_integer_zero_points<Isa, kWidens ? 4 : 8>(panel_.zero_points,
-                                                          panel_.slot_group[run], vector * kLanes);
+    return load_small_integers<Isa, kWidens ? 4 : 8>(panel_.zero_points, panel_.slot_group[run],
+                                                     vector * kLanes);
   }
 
   // Writes a block's nibbles, less their zero points, as signed bytes or as bfloat16.
@@ -253,13 +253,13 @@ class MatrixKernel {
     if constexpr (kIsInteger) {
       // The top bit of each byte keeps it from borrowing from the next.
       constexpr std::uint32_t kTops = 0x80808080U;
-      return (((nibbles >> (4 * part) & 0x0F0F0F0FU) | kTops) - zeros * 0x01010101U) ^ kTops;
+      return (((nibbles >> (4 * part) & 0x0F0F0F0FU) | kTops) - zeros * kEachByte) ^ kTops;
     }
     // The pairs are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7, as they are in x.
     const Words pair = nibbles >> (part / 2 * 4 + part % 2 * 8);
     const auto bits = [&](Words codes) {
-      return __builtin_bit_cast(
-          Words, weights_.is_fp4 ? Isa::widen_e2m1(codes) : to_floats<Isa>(codes - zeros));
+      return __builtin_bit_cast(Words, panel_.values != nullptr ? Isa::look_up(panel_.values, codes)
+                                                                : to_floats<Isa>(codes - zeros));
     };
     return bits(pair & 0xFU) >> 16 | bits(pair >> 16 & 0xFU);
   }

@@ -1,6 +1,10 @@
 // Vectors of 128 bits, which the compiler maps to whatever every processor of its target has.
 #pragma once
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -27,6 +31,29 @@ struct PortableVectors {
   }
   static Floats load_e4m3(const std::byte* source) { return widen_float<4, 3>(load_uint8(source)); }
   static Floats widen_e2m1(Words codes) { return widen_float<2, 1>(codes); }
+
+#ifdef __aarch64__
+  static Floats look_up(const float* values, Words codes) {
+    const Words bytes = (codes & 0xFU) * 0x04040404U + 0x03020100U;
+    const uint8x16x4_t table = vld1q_u8_x4(reinterpret_cast<const std::uint8_t*>(values));
+    return vreinterpretq_f32_u8(vqtbl4q_u8(table, vreinterpretq_u8_u32(bytes)));
+  }
+  static Words look_up_bytes(const std::byte* values, Words codes) {
+    const uint8x16_t table = vld1q_u8(reinterpret_cast<const std::uint8_t*>(values));
+    return vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(codes)));
+  }
+#else
+  static Floats look_up(const float* values, Words codes) {
+    codes &= 0xFU;
+    return Floats{values[codes[0]], values[codes[1]], values[codes[2]], values[codes[3]]};
+  }
+  static Words look_up_bytes(const std::byte* values, Words codes) {
+    unsigned char bytes[sizeof codes];
+    std::memcpy(bytes, &codes, sizeof bytes);
+    for (unsigned char& byte : bytes) byte = static_cast<unsigned char>(values[byte]);
+    return __builtin_bit_cast(Words, bytes);
+  }
+#endif
 
   // Reads every code as normal. For those that are not, 2 * normal - the least normal value is
   // right, and for those alone it is the smaller.

@@ -104,8 +104,10 @@ class TileKernelsOf {
     const std::int64_t positions = panel.slots * panel.slot_size;
     // Each tile fetches its share of the next panel, so that memory is busy throughout.
     const std::int64_t tiles = (band.rows + Runs::kTileRows - 1) / Runs::kTileRows;
-    const std::int64_t ahead_stride = Stream<1>::kStepBytes / tiles;
-    const std::byte* ahead = weights.next_panel;
+    const std::int64_t step_bytes = weights.ahead_bytes * kWordPositions / positions;
+    const std::int64_t ahead_stride =
+        (step_bytes < Stream<1>::kStepBytes ? step_bytes : Stream<1>::kStepBytes) / tiles;
+    const std::byte* ahead = weights.ahead;
     for (std::int64_t row = 0; row < band.rows; row += Runs::kTileRows) {
       const Tile tile{band.inputs + row * positions * Runs::kInputBytes, row, band.rows - row,
                       ahead, ahead_stride};
@@ -153,7 +155,7 @@ class TileKernelsOf {
     const PanelBlock& panel = weights.panel;
 #pragma GCC unroll 4
     for (int i = 0; i < kPanels; ++i) {
-      load_group_floats<Isa>(panel.scales + i * weights.panels.stride, panel.scale_type,
+      load_group_floats<Isa>(panel.scales + i * weights.scale_stride, panel.scale_type,
                              panel.slot_group[run], channel, scales[i]);
     }
   }
@@ -174,7 +176,7 @@ class TileKernelsOf {
     const Runs runs(weights, band, tile.first_row);
     Stream<kRows, kPanels, kStrips> stream{.ahead = tile.ahead,
                                            .ahead_stride = tile.ahead_stride / kStrips,
-                                           .panel_stride = weights.panels.stride};
+                                           .panel_stride = weights.code_stride};
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       stream.weights = panel.codes + channel * kWordBytes;
       stream.x = tile.inputs;
@@ -191,7 +193,7 @@ class TileKernelsOf {
         // The scales of the panels that come next.
 #pragma GCC unroll 4
         for (int i = kPanels; i < 2 * kPanels; ++i) {
-          __builtin_prefetch(panel.scales + i * weights.panels.stride + run * kCacheLine, 0,
+          __builtin_prefetch(panel.scales + i * weights.scale_stride + run * kCacheLine, 0,
                              /*locality=*/2);
         }
         Sum run_sums[kRows][kVectors];

@@ -60,7 +60,8 @@ class GroupedLinear : public testing::Test {
 TEST_F(GroupedLinear, GivesEachRowTheBitsThatItHasAlone) {
   constexpr std::int64_t kRowSize = kN / 2 * size_of(kType);
   const std::vector<std::int32_t> offsets = {1, 4, 18};
-  for (const std::string_view scheme : {"w4a16-g32-zp", "w4a8-g32-azp", "w8a8-g32"}) {
+  for (const std::string_view scheme :
+       {"w4a16-g32-zp", "w4a8-g32-azp", "w8a8-g32", "w3a16-g32-min", "w6a8-g32-min"}) {
     const Layer layer(three_experts(scheme));
     for (const std::string_view set : cpu::instruction_sets()) {
       SCOPED_TRACE(concatenate(scheme, " on ", set));

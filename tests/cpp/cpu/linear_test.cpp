@@ -1,111 +1,22 @@
-// linear on the CPU, on every instruction set that this processor has, against float64.
+// linear with float x, on every instruction set that this processor has.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <iostream>
 #include <limits>
-#include <memory>
-#include <numbers>
 #include <random>
 #include <set>
 #include <string>
 
-#include "api/run.h"
-#include "core/errors.h"
-#include "core/float_bits.h"
 #include "cpu/backend.h"
-#include "cpu/exponential.h"
 #include "cpu/instruction_sets.h"
-#include "needlefish/linear.h"
 #include "needlefish/quantize.h"
-#include "tests/cpp/support/support.h"
+#include "tests/cpp/cpu/linear_fixture.h"
 
 namespace needlefish {
 namespace {
 
 using namespace testing_support;
-
-constexpr std::array kActivations = {Activation::kNone, Activation::kRelu, Activation::kSilu,
-                                     Activation::kGelu};
-
-// One row, several rows decoded in registers or not, and more than a tile, on every set.
-constexpr std::array kRowCounts = {1, 2, 7, 14};
-
-double activate(double value, Activation activation) {
-  if (activation == Activation::kRelu) return std::max(value, 0.0);
-  if (activation == Activation::kSilu) return value / (1 + std::exp(-value));
-  if (activation == Activation::kGelu) return value * std::erfc(-value / std::numbers::sqrt2) / 2;
-  return value;
-}
-
-struct Input {
-  Input(std::span<const float> values, std::int64_t k, FloatType type)
-      : memory(to_bytes(values, type)),
-        view{memory.data(), type, std::ssize(values) / k, k, k, 1} {}
-  Input(std::int64_t m, std::int64_t k, FloatType type)
-      : Input(normal_values(m * k, static_cast<std::uint32_t>(m)), k, type) {}
-
-  GuardedBytes memory;
-  MatrixView view;
-};
-
-struct Options {
-  const void* bias = nullptr;
-  Activation activation = Activation::kNone;
-  int thread_count = 3;
-};
-
-class CpuLinear : public testing::TestWithParam<std::string_view> {
- protected:
-  static std::vector<std::byte> run(const MatrixView& x, const Packed& packed,
-                                    Options options = {}) {
-    const GuardedBytes y(x.rows * packed.layout.info.n * size_of(x.type));
-    const LinearCall call{x, packed.view(), options.bias, options.activation, y.data()};
-    const Context context{.parallel_for = threads(options.thread_count)};
-    needlefish::run(gemm_of(call), context, GetParam());
-    return {y.bytes().begin(), y.bytes().end()};
-  }
-
-  static void check(const MatrixView& x, const QuantizedWeight& weight, Options options = {}) {
-    const Packed packed(weight);
-    SCOPED_TRACE(concatenate(packed.layout, " on ", x.rows, " rows of ", x.type));
-    const std::vector<std::byte> y = run(x, packed, options);
-    const std::vector<double> w = exact_values(weight);
-    // A term is rounded twice as a product, once by a float zero point and twice by a channel
-    // scale, then by each later addition: within its block of 128 positions, among the slots, and
-    // of the bias.
-    const int roundings = 2 + (weight.info.scheme.zero_points == ZeroPoints::kFloat ? 1 : 0) +
-                          (weight.channel_scales.empty() ? 0 : 2);
-    const double gamma =
-        static_cast<double>(roundings + 128 + packed.layout.slots + 1) * 0x1.01p-24;
-    std::vector<float> row(x.columns);
-    for (std::int64_t m = 0; m < x.rows; ++m) {
-      load_floats(x.data, x.type, m * x.row_stride, x.column_stride, row);
-      for (std::int64_t n = 0; n < weight.info.n; ++n) {
-        double sum = options.bias == nullptr ? 0 : load_float(options.bias, x.type, n);
-        double magnitude = std::abs(sum);
-        for (std::int64_t k = 0; k < x.columns; ++k) {
-          sum += row[k] * w[n * x.columns + k];
-          magnitude += std::abs(row[k] * w[n * x.columns + k]);
-        }
-        double error = gamma * magnitude;
-        // No activation is steeper than 1.13, and computing one takes a few more roundings.
-        if (options.activation != Activation::kNone) error = 1.13 * error + 0x1p-21 * std::abs(sum);
-        const double expected = activate(sum, options.activation);
-        error += unit_roundoff(x.type) * (std::abs(expected) + error) + smallest_positive(x.type);
-        ASSERT_NEAR(load_float(y.data(), x.type, m * weight.info.n + n), expected, error)
-            << "row " << m << ", channel " << n;
-      }
-    }
-  }
-
-  static void check_row_counts(const QuantizedWeight& weight,
-                               FloatType type = FloatType::kFloat32) {
-    for (const int m : kRowCounts) check(Input(m, weight.info.k, type).view, weight);
-  }
-};
 
 // Some sets only add integer instructions, and share their float kernels with a later one.
 std::vector<std::string_view> float_sets() {
@@ -144,6 +55,9 @@ TEST_P(CpuLinear, ReproducesEachWeightExactly) {
          {random_weight("w4a16-g32", 37, kK, scale_type),
           random_weight("w4a16-g32-zp", 37, kK, scale_type, 7),
           random_weight("w2a16", 37, kK, scale_type),
+          random_weight("w3a16-g16", 37, kK, scale_type),
+          random_weight("w5a16-g16-zp", 37, kK, scale_type),
+          random_weight("w6a16-g48", 37, kK, scale_type), random_weight("nf4", 37, kK, scale_type),
           random_weight("w8a16-g32-zp", 37, kK, scale_type),
           random_weight("wfp8a16-g16", 37, kK, scale_type),
           random_weight("w16a16", 37, kK, scale_type),
@@ -220,6 +134,23 @@ TEST_P(CpuLinear, TakesFloatWeightsOfEachTypeUnderEachTypeOfX) {
   }
 }
 
+TEST_P(CpuLinear, TakesMinimumsAndTwoLevelsOfScales) {
+  for (const std::string& scheme : gguf_schemes("a16")) {
+    const QuantizedWeight weight = random_weight(scheme, 33, 768);
+    check_row_counts(weight, FloatType::kFloat32);
+    check_row_counts(weight, FloatType::kBFloat16);
+    check(Input(1, 256, FloatType::kBFloat16).view, random_weight(scheme, 170, 256),
+          {.thread_count = 1});
+  }
+  // The last has more groups than the product of minimums takes at once.
+  for (const auto& [scheme, k] : {std::pair{"w8a16-min", 300},
+                                  {"w3a16-min", 300},
+                                  {"wnf4a16-g32-k8", 256},
+                                  {"w4a16-g16-min", 2100}}) {
+    check_row_counts(random_weight(scheme, 3, k), FloatType::kBFloat16);
+  }
+}
+
 // Which panels go together depends on the threads.
 TEST_P(CpuLinear, TakesOneRowThroughSeveralPanelsAtOnce) {
   const Input x(1, 400, FloatType::kBFloat16);
@@ -270,9 +201,11 @@ TEST_P(CpuLinear, TakesAnyM) {
 }
 
 TEST_P(CpuLinear, TakesSparseWeights) {
-  for (const char* scheme : {"w4a16-g128-2of4", "w3a16-g20-zp-2of4", "w8a16-2of4",
-                             "w8a16-g16-zp-2of4", "wfp8a16-2of4"}) {
+  for (const char* scheme :
+       {"w4a16-g128-2of4", "w3a16-g20-zp-2of4", "w8a16-2of4", "w8a16-g16-zp-2of4", "wfp8a16-2of4",
+        "w2a16-g32-2of4", "w5a16-g16-zp-2of4", "w6a16-2of4", "wnf4a16-g64-2of4"}) {
     check_row_counts(random_weight(scheme, 35, 300));
+    check(Input(3, 600, FloatType::kBFloat16).view, random_weight(scheme, 35, 600));
   }
 }
 
@@ -282,8 +215,8 @@ TEST_P(CpuLinear, TakesRandomSchemesShapesAndTypes) {
   for (int trial = 0; trial < 200; ++trial) {
     const int group_size = trial % 2 == 0 ? up_to(200) : 16 * up_to(20);
     const std::string scheme =
-        concatenate("w", std::array{2, 3, 4, 8}.at(random() % 4), "a16-g", group_size,
-                    std::array{"", "-zp", "-fzp"}.at(random() % 3));
+        concatenate("w", std::array{2, 3, 4, 5, 6, 8}.at(random() % 6), "a16-g", group_size,
+                    std::array{"", "-zp", "-fzp", "-min"}.at(random() % 4));
     const int n = up_to(200);
     const int k = up_to(700);
     const FloatType scale_type = kFloatTypes.at(random() % 3);
@@ -398,123 +331,6 @@ TEST_P(CpuLinear, ServesSeveralCallersFromOneWeight) {
   threads(4)(100, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) EXPECT_EQ(run(x.view, packed), first);
   });
-}
-
-TEST(CpuLinearOffsets, ReachPastTwoToThe31) {
-  // Rows 2^31 elements apart. calloc leaves the pages between them untouched.
-  constexpr std::int64_t kStride = std::int64_t{1} << 31;
-  const std::unique_ptr<void, decltype(&std::free)> memory(std::calloc(kStride + 1, 2), std::free);
-  ASSERT_NE(memory, nullptr);
-  store_float(memory.get(), FloatType::kBFloat16, kStride, 3);
-  QuantizedWeight weight({Scheme{}, ScaleType::kFloat32, 1, 1, 1});
-  weight.codes = {8 + 2};
-  store_float(weight.scales.data(), FloatType::kFloat32, 0, 1);
-  std::array<std::uint16_t, 2> y{};
-  linear({.x = {memory.get(), FloatType::kBFloat16, 2, 1, kStride, 1},
-          .weight = Packed(weight).view(),
-          .y = y.data()},
-         {});
-  EXPECT_EQ(bfloat16_to_float(y[1]), 6);
-}
-
-TEST(Exponential, IsWithinTwoUnitsInTheLastPlace) {
-  for (int step = -87000; step <= 88700; ++step) {
-    const float x = static_cast<float>(step) / 1000;
-    const double exact = std::exp(double{x});
-    ASSERT_NEAR(cpu::exponential(x), exact, std::ldexp(2.0, std::ilogb(exact) - 23)) << x;
-  }
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  for (const float x : {88.73F, 1e30F, kInfinity}) {
-    EXPECT_EQ(cpu::exponential(x), kInfinity);
-    EXPECT_EQ(1 + cpu::exponential(-x), 1);
-  }
-}
-
-TEST(Linear, DoesNothingForNoRows) {
-  const Packed packed(random_weight("w4a16", 4, 8));
-  EXPECT_NO_THROW(linear({.x = {nullptr, FloatType::kFloat16, 0, 8}, .weight = packed.view()}, {}));
-}
-
-TEST(Linear, RefusesMismatchedArguments) {
-  const Packed packed(random_weight("w4a16-g8", 4, 16));
-  const Input x(2, 16, FloatType::kFloat32);
-  std::array<float, 8> y{};
-  const auto after = [&](void (*damage)(LinearCall&), DeviceFamily family = DeviceFamily::kCpu) {
-    return [&, damage, family] {
-      LinearCall call{.x = x.view, .weight = packed.view(), .y = y.data()};
-      damage(call);
-      linear(call, {.family = family});
-    };
-  };
-  EXPECT_NO_THROW(after([](LinearCall&) {})());
-  EXPECT_TRUE(refuses(after([](auto& c) { c.x.columns = 15; }), {"linear: ", "K = 16, got 15"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.x.rows = -1; }), {"rows, got -1"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.x.rows = kMaxRows + 1; }), {"rows, got 2147483648"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.y = nullptr; }), {"y must have data"}));
-  EXPECT_TRUE(
-      refuses(after([](auto& c) { c.bias = &c.weight.bytes[1]; }), {"bias must be aligned"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.weight.bytes = {}; }), {"bytes, got 0"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.weight.layout.version = 9; }), {"got version 9"}));
-  EXPECT_TRUE(refuses(after([](auto& c) { c.weight.layout.slots = 1; }), {"slots must suit"}));
-  EXPECT_TRUE(refuses(after([](LinearCall&) {}, DeviceFamily::kCuda),
-                      {"x is on cuda", "got one packed for cpu"}));
-}
-
-TEST(Linear, SaysWhatToCastToOnAGpu) {
-  if (!kHasCuda) GTEST_SKIP() << "needs the GPU back end";
-  const PackedLayout layout =
-      plan_layout({Scheme{}, ScaleType::kFloat16, 4, 16, 1}, {}, DeviceFamily::kCuda);
-  const GuardedBytes bytes(packed_bytes(layout) + 4096 - packed_bytes(layout) % 4096);
-  const LinearCall call{.x = {nullptr, FloatType::kFloat32, 0, 16},
-                        .weight = {layout, bytes.bytes().first(packed_bytes(layout))}};
-  EXPECT_TRUE(refuses([&] { linear(call, {.family = DeviceFamily::kCuda}); },
-                      {"float16 or bfloat16, got float32"}));
-}
-
-TEST(Linear, RefusesBytesWhoseTablesPointOutsideTheWeight) {
-  QuantizedWeight weight = random_weight("w4a16-g8", 4, 16, FloatType::kFloat16, 2);
-  const Packed packed(weight);
-  const Input x(1, 16, FloatType::kFloat32);
-  std::array<float, 4> y{};
-  const LinearCall call{.x = x.view, .weight = packed.view(), .y = y.data()};
-  for (const std::byte filler : {std::byte{0x01}, std::byte{0x80}, std::byte{0xFF}}) {
-    std::ranges::fill(packed.bytes, filler);
-    EXPECT_TRUE(refuses([&] { linear(call, {}); }, {"linear: ", "out of range"}));
-    EXPECT_TRUE(
-        refuses([&] { unpack(packed.view(), weight.buffers()); }, {"unpack: ", "out of range"}));
-  }
-}
-
-// Under an emulator, this shows that the other tests reach the sets that they are there for.
-TEST(InstructionSets, AreThoseOfTheEmulatedProcessor) {
-  const char* const expected = std::getenv("NEEDLEFISH_EXPECTED_SETS");
-  if (expected == nullptr) GTEST_SKIP() << "needs NEEDLEFISH_EXPECTED_SETS";
-  std::string names;
-  for (const std::string_view set : cpu::instruction_sets()) {
-    names += concatenate(names.empty() ? "" : "+", set);
-  }
-  EXPECT_EQ(names, expected);
-}
-
-// The variable is read once, so each value needs a process of its own.
-[[noreturn]] void report_set_in_use(const char* forced) {
-  setenv("NEEDLEFISH_CPU_ISA", forced, 1);
-  try {
-    std::cerr << cpu::instruction_set_in_use();
-  } catch (const std::invalid_argument& error) {
-    std::cerr << error.what();
-  }
-  std::_Exit(0);
-}
-
-TEST(InstructionSetDeathTest, FollowsTheEnvironment) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const std::vector<std::string_view> sets = cpu::instruction_sets();
-  EXPECT_EQ(sets.back(), "portable");
-  EXPECT_EXIT(report_set_in_use("portable"), testing::ExitedWithCode(0), "^portable$");
-  EXPECT_EXIT(report_set_in_use(""), testing::ExitedWithCode(0), concatenate("^", sets[0], "$"));
-  EXPECT_EXIT(report_set_in_use("mmx"), testing::ExitedWithCode(0),
-              "NEEDLEFISH_CPU_ISA: .*portable.*got \"mmx\"");
 }
 
 }  // namespace

@@ -110,52 +110,61 @@ std::vector<float> multiply(const MatrixView& x, const Packed& packed, const Ins
   return values;
 }
 
+void check_integers(std::string_view scheme, Shape shape) {
+  const auto [m, k] = shape;
+  const Packed packed(random_weight(scheme, kN, k));
+  const std::vector<float> values = normal_values(m * k, 1);
+  const MatrixView x{values.data(), FloatType::kFloat32, m, k, k};
+  for (const auto& [set, vectors] : sets_with_units()) {
+    EXPECT_TRUE(multiply(x, packed, set) == multiply(x, packed, vectors))
+        << concatenate(set.name, ": ", packed.layout, " with ", m, " rows");
+  }
+}
+
 TEST(MatrixUnit, GivesIntegerProductsTheBitsThatVectorsDo) {
   for (const char* const scheme :
        {"w4a8", "w4a8-azp", "w4a8-g32", "w3a4-g16-zp", "w2a8-g64-zp-azp", "w4a8-g128-2of4", "w8a8",
-        "w8a8-zp-azp", "w8a8-g16-zp", "w8a4-g256-azp", "w8a8-2of4"}) {
-    for (const auto [m, k] : kShapes) {
-      const Packed packed(random_weight(scheme, kN, k));
-      const std::vector<float> values = normal_values(m * k, 1);
-      const MatrixView x{values.data(), FloatType::kFloat32, m, k, k};
-      for (const auto& [set, vectors] : sets_with_units()) {
-        EXPECT_TRUE(multiply(x, packed, set) == multiply(x, packed, vectors))
-            << concatenate(set.name, ": ", packed.layout, " with ", m, " rows");
+        "w8a8-zp-azp", "w8a8-g16-zp", "w8a4-g256-azp", "w8a8-2of4", "w5a8-g32-zp-azp", "wiq4a8"}) {
+    for (const Shape shape : kShapes) check_integers(scheme, shape);
+  }
+  for (const std::string& scheme : gguf_schemes("a8")) check_integers(scheme, {33, 768});
+}
+
+void check_bfloat16(std::string_view scheme, Shape shape) {
+  constexpr FloatType kType = FloatType::kBFloat16;
+  const auto [m, k] = shape;
+  const QuantizedWeight weight = random_weight(scheme, kN, k, kType);
+  const Packed packed(weight);
+  const std::vector<double> w = exact_values(weight);
+  const std::vector<double> sizes = term_magnitudes(weight);
+  const std::vector<std::byte> bytes = to_bytes(normal_values(m * k, 1), kType);
+  const MatrixView x{bytes.data(), kType, m, k, k};
+  for (const auto& [set, vectors] : sets_with_units()) {
+    const std::vector<float> y = multiply(x, packed, set);
+    for (std::int64_t i = 0; i < m * kN; ++i) {
+      double sum = 0;
+      double magnitude = 0;
+      for (std::int64_t j = 0; j < k; ++j) {
+        const double input = load_float(x.data, kType, i / kN * k + j);
+        sum += input * w[i % kN * k + j];
+        magnitude += std::abs(input) * sizes[i % kN * k + j];
       }
+      // A block has 256 additions, and there are a few more for its scale and the total.
+      const double rounding = unit_roundoff(kType) * std::abs(sum) + smallest_positive(kType);
+      ASSERT_NEAR(y[i], sum, rounding + 300 * 0x1p-24 * magnitude)
+          << concatenate(set.name, ": ", packed.layout, " at ", i, " with ", m, " rows");
     }
+    EXPECT_EQ(multiply({x.data, kType, 1, k, k}, packed, set, /*batch_invariant=*/true),
+              std::vector(y.begin(), y.begin() + kN));
   }
 }
 
 TEST(MatrixUnit, MultipliesBfloat16AsCloselyAsFloat32Allows) {
-  constexpr FloatType kType = FloatType::kBFloat16;
-  for (const char* const scheme :
-       {"w16a16", "w4a16", "w4a16-g32", "w3a16-g128-zp", "w4a16-g128-2of4", "nvfp4", "mxfp4"}) {
-    for (const auto [m, k] : kShapes) {
-      const QuantizedWeight weight = random_weight(scheme, kN, k, kType);
-      const Packed packed(weight);
-      const std::vector<double> w = exact_values(weight);
-      const std::vector<std::byte> bytes = to_bytes(normal_values(m * k, 1), kType);
-      const MatrixView x{bytes.data(), kType, m, k, k};
-      for (const auto& [set, vectors] : sets_with_units()) {
-        const std::vector<float> y = multiply(x, packed, set);
-        for (std::int64_t i = 0; i < m * kN; ++i) {
-          double sum = 0;
-          double magnitude = 0;
-          for (std::int64_t j = 0; j < k; ++j) {
-            const double term = load_float(x.data, kType, i / kN * k + j) * w[i % kN * k + j];
-            sum += term;
-            magnitude += std::abs(term);
-          }
-          // A block has 256 additions, and there are a few more for its scale and the total.
-          const double rounding = unit_roundoff(kType) * std::abs(sum) + smallest_positive(kType);
-          ASSERT_NEAR(y[i], sum, rounding + 300 * 0x1p-24 * magnitude)
-              << concatenate(set.name, ": ", packed.layout, " at ", i, " with ", m, " rows");
-        }
-        EXPECT_EQ(multiply({x.data, kType, 1, k, k}, packed, set, /*batch_invariant=*/true),
-                  std::vector(y.begin(), y.begin() + kN));
-      }
-    }
+  for (const char* const scheme : {"w16a16", "w4a16", "w4a16-g32", "w3a16-g128-zp",
+                                   "w4a16-g128-2of4", "nvfp4", "mxfp4", "w2a16-min"}) {
+    for (const Shape shape : kShapes) check_bfloat16(scheme, shape);
   }
+  for (const std::string& scheme : gguf_schemes("a16")) check_bfloat16(scheme, {17, 768});
 }
 
 }  // namespace

@@ -4,9 +4,12 @@
 #include <algorithm>
 #include <string>
 
+#include "api/run.h"
 #include "core/column_plan.h"
 #include "core/errors.h"
 #include "core/float_bits.h"
+#include "core/scales.h"
+#include "needlefish/experts.h"
 #include "needlefish/packed_weight.h"
 #include "tests/cpp/support/support.h"
 
@@ -17,10 +20,13 @@ using namespace testing_support;
 
 std::vector<QuantizedWeight> varied_weights() {
   std::vector<QuantizedWeight> weights;
-  for (const char* scheme :
-       {"w4a16", "w4a16-zp", "w4a16-g1-zp", "w4a16-g8", "w4a16-g32-zp", "w4a16-g48",
-        "w4a16-g100-zp", "w4a16-g128", "w4a16-g512-zp", "w2a16-g16-zp", "w3a16-t", "w4a16-g24-fzp",
-        "w8a16", "w8a16-g32-zp", "w8a16-fzp", "wfp8a16-b8x128", "nvfp4", "mxfp4"}) {
+  for (const char* scheme : {"w4a16",          "w4a16-zp",     "w4a16-g1-zp",
+                             "w4a16-g8",       "w4a16-g32-zp", "w4a16-g48",
+                             "w4a16-g100-zp",  "w4a16-g128",   "w4a16-g512-zp",
+                             "w2a16-g16-zp",   "w3a16-t",      "w4a16-g24-fzp",
+                             "w8a16",          "w8a16-g32-zp", "w8a16-fzp",
+                             "wfp8a16-b8x128", "nvfp4",        "mxfp4",
+                             "w5a16-g16-zp",   "w6a8-g48",     "nf4"}) {
     for (const auto& [n, k] : {std::pair{1, 1}, {17, 17}, {32, 232}, {65, 1100}}) {
       const FloatType scale_type = kFloatTypes.at(weights.size() % kFloatTypes.size());
       const ChannelScales use = kChannelScales.at(weights.size() / 6 % kChannelScales.size());
@@ -28,6 +34,11 @@ std::vector<QuantizedWeight> varied_weights() {
       weights.push_back(random_weight(scheme, n, k, scale_type, 0, use));
       weights.push_back(random_weight(scheme, n, k, scale_type, grouped ? 11 : 1, use));
     }
+  }
+  for (const std::string& scheme : gguf_schemes("a16"))
+    weights.push_back(random_weight(scheme, 35, 512));
+  for (const char* scheme : {"w2a8-2of4", "w3a16-g16-zp-2of4", "w5a16-g20-2of4", "w6a8-zp-2of4"}) {
+    for (const int k : {4, 144, 600}) weights.push_back(random_weight(scheme, 35, k));
   }
   return weights;
 }
@@ -91,7 +102,7 @@ TEST(PackedLayout, RefusesTextThatPackCouldNotHaveWritten) {
     return [=] { PackedLayout::parse(text); };
   };
   EXPECT_EQ(to_string(PackedLayout::parse(good)), good);
-  EXPECT_TRUE(refuses(with("v1", "v2"), {"up to version 1 of the cpu layout, got version 2"}));
+  EXPECT_TRUE(refuses(with("v1", "v3"), {"up to version 2 of the cpu layout, got version 3"}));
   EXPECT_TRUE(refuses(with("cpu", "tpu"), {"layout: ", "tpu"}));
   EXPECT_TRUE(refuses(with("direct", "direct:"), {"layout: "}));
   EXPECT_TRUE(refuses(with("none", "add"), {"layout: "}));
@@ -130,7 +141,7 @@ TEST(CpuPack, WritesEveryByte) {
 }
 
 // Exported programs store these bytes. If this fails, raise cpu::kLayoutVersion.
-TEST(CpuPack, KeepsVersionOneAsItIs) {
+TEST(CpuPack, KeepsNibblesAndBytesAsTheyAreInVersionOne) {
   QuantizedWeight weight({Scheme::parse("w4a16-zp"), ScaleType::kBFloat16, 18, 8, 1});
   std::ranges::copy(std::array{1, 2, 3, 4, 5, 6, 7, 8}, weight.codes.end() - 8);
   weight.scales.back() = std::byte{0x3F};
@@ -138,7 +149,7 @@ TEST(CpuPack, KeepsVersionOneAsItIs) {
   weight.zero_points[17] = 0xB;
   const Packed packed(weight);
   const auto at = [&](std::size_t offset) { return std::to_integer<int>(packed.bytes[offset]); };
-  EXPECT_EQ(packed.layout.version, 1);
+  EXPECT_EQ(packed.layout.version, 2);
   ASSERT_EQ(packed.bytes.size(), 2048U + 128 + 4);
   EXPECT_EQ((std::array{at(68), at(69), at(70), at(71)}), (std::array{0x51, 0x62, 0x73, 0x84}));
   EXPECT_EQ(at(2048 + 35), 0x3F);
@@ -148,6 +159,43 @@ TEST(CpuPack, KeepsVersionOneAsItIs) {
     QuantizedWeight bytes({Scheme::parse(scheme), ScaleType::kBFloat16, 2, 8, 1});
     bytes.codes[8 + 6] = 0xC7;
     EXPECT_EQ(Packed(bytes).bytes[offset], std::byte{0xC7}) << scheme;
+  }
+}
+
+TEST(CpuPack, KeepsNarrowCodesAndSuperblocksAsTheyAreInVersionTwo) {
+  QuantizedWeight weight({Scheme::parse("w6a16-g16-k8"), ScaleType::kFloat32, 2, 256, 16});
+  weight.codes[256 + 2] = 0b000001;
+  weight.codes[256 + 6] = 0b110110;  // Its two lowest bits end the first row.
+  store_floats(weight.scales.data(), FloatType::kFloat32, 16, std::array{-128.0F, 0.0F, 3.0F});
+  const Packed packed(weight);
+  const auto at = [&](std::size_t offset) { return std::to_integer<int>(packed.bytes[offset]); };
+  constexpr int kScales = 256 * 32 * 6 / 8;
+  ASSERT_EQ(packed.bytes.size(), kScales + 64U + 16 * 32 + 16 * 4);
+  EXPECT_EQ((std::array{at(4 + 2), at(128 + 4 + 2)}), (std::array{0b10000001, 0b1101}));
+  EXPECT_EQ(load_float(&packed.bytes[kScales], FloatType::kFloat16, 1), 1);
+  EXPECT_EQ((std::array{at(kScales + 65), at(kScales + 97), at(kScales + 129)}),
+            (std::array{0, 128, 131}));
+}
+
+// A loaded program names version 1 even if its weight has just been packed in version 2.
+TEST(CpuPack, GivesVersionsThatDifferSizesThatDiffer) {
+  for (const char* scheme : {"w2a16-g16", "w3a8-g16-zp", "w2a16-g16-2of4", "w3a16-g16-2of4"}) {
+    for (int k = 16; k <= 400; k += 16) {
+      const QuantizedWeight weight =
+          random_weight(scheme, 3, k, FloatType::kFloat16,
+                        k == 16 && !std::string_view(scheme).ends_with("2of4") ? 1 : 0);
+      const Packed current(weight);
+      PackedLayout first = current.layout;
+      first.version = 1;
+      std::vector<std::byte> bytes(packed_bytes(first));
+      pack(weight.view(), first, bytes);
+      EXPECT_TRUE(expert_stride(current.layout) < expert_stride(first) ||
+                  std::ranges::equal(current.bytes, bytes))
+          << to_string(first);
+      QuantizedWeight restored(weight.info);
+      unpack({first, bytes}, restored.buffers());
+      EXPECT_EQ(restored, weight) << to_string(first);
+    }
   }
 }
 
@@ -190,6 +238,64 @@ TEST(CpuPack, AddsUnderThreePercentAtLlamaShapes) {
       const PackedLayout layout =
           plan_layout({scheme, ScaleType::kFloat16, n, k, groups}, {}, DeviceFamily::kCpu);
       EXPECT_LE(packed_bytes(layout), bits / 8 * 103 / 100) << text;
+    }
+  }
+}
+
+double bits_per_weight(const char* text) {
+  constexpr std::int64_t kN = 1024;
+  constexpr std::int64_t kK = 4096;
+  const Scheme scheme = Scheme::parse(text);
+  const WeightInfo info{scheme, fixed_scale_type(scheme).value_or(ScaleType::kFloat16), kN, kK,
+                        kK / scheme.group_size};
+  return 8.0 * static_cast<double>(packed_bytes(plan_layout(info, {}, DeviceFamily::kCpu))) /
+         (kN * kK);
+}
+
+TEST(CpuPack, StoresEachWidthInItsOwnBits) {
+  for (const auto& [scheme, bits] : {std::pair{"w2a16-g128", 2 + 16 / 128.0},
+                                     {"w2a16-g16-zp", 2 + 18 / 16.0},
+                                     {"w3a8-g128", 3 + 16 / 128.0},
+                                     {"w5a16-g16-zp", 5 + 21 / 16.0},
+                                     {"w5a8-g32-min", 6},
+                                     {"w6a16-g128", 6 + 16 / 128.0},
+                                     {"w2a16-g128-2of4", 2 + 16 / 128.0},
+                                     {"w6a16-g128-2of4", 4 + 16 / 128.0},
+                                     {"nf4", 4.25},
+                                     {"wiq4a8-g32", 4.5}}) {
+    EXPECT_LE(bits_per_weight(scheme), 1.05 * bits) << scheme;
+  }
+  // GGUF's bytes for 256 weights.
+  for (const auto& [scheme, bytes] : {std::pair{"w2a16-g16-min-k4", 84},
+                                      {"w3a16-g16-k8", 110},
+                                      {"w4a16-g32-min-k8", 144},
+                                      {"w5a16-g32-min-k8", 176},
+                                      {"w6a16-g16-k8", 210},
+                                      {"wiq4a16-g32-k8", 136}}) {
+    EXPECT_LE(bits_per_weight(scheme), 1.05 * bytes / 32) << scheme;
+  }
+}
+
+TEST(CpuEmbedding, GivesTheRowsOfDequantize) {
+  std::vector<std::string> schemes = gguf_schemes("a8");
+  schemes.insert(schemes.end(), {"w2a16-zp", "w5a16-g16-zp", "w8a16-g32", "nf4"});
+  constexpr std::size_t kRowBytes = 512 * sizeof(float);
+  const std::array<std::int64_t, 3> indices{34, 0, 17};
+  for (const std::string& scheme : schemes) {
+    const QuantizedWeight weight = random_weight(scheme, 35, 512);
+    std::vector<std::byte> table(35 * kRowBytes);
+    dequantize(weight.view(), FloatType::kFloat32, table);
+    const Packed packed(weight);
+    const GuardedBytes y(indices.size() * kRowBytes);
+    run(EmbeddingCall{.weight = packed.view(),
+                      .indices = indices,
+                      .type = FloatType::kFloat32,
+                      .y = y.data()},
+        {});
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      EXPECT_TRUE(std::ranges::equal(y.bytes().subspan(i * kRowBytes, kRowBytes),
+                                     std::span(table).subspan(indices[i] * kRowBytes, kRowBytes)))
+          << scheme;
     }
   }
 }

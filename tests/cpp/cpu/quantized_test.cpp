@@ -29,7 +29,8 @@ constexpr FloatType kFloat = FloatType::kFloat32;
 // Each width of code, with and without each kind of zero point, in slots of each size.
 constexpr std::array kIntegerSchemes = {"w4a8",         "w4a8-g32",         "w3a4-g16-zp",
                                         "w4a8-g64-azp", "w2a8-g128-zp-azp", "w8a8",
-                                        "w8a8-g16-zp",  "w8a4-azp",         "w8a8-g256-zp-azp"};
+                                        "w8a8-g16-zp",  "w8a4-azp",         "w8a8-g256-zp-azp",
+                                        "w6a8-g16",     "w5a8-g32-zp-azp",  "wiq4a8-azp"};
 
 // As one group under a group_index, these take an odd number of slots of 16, 32, 64 and 128.
 constexpr std::array kOddSlotColumns = {1, 33, 48, 80, 96, 112, 160, 192, 272, 384};
@@ -95,10 +96,13 @@ std::vector<float> run(const Tokens& x, const Packed& packed, std::string_view s
 std::vector<float> check(const Tokens& x, const QuantizedWeight& weight, const Packed& packed) {
   const WeightInfo& info = weight.info;
   const bool is_integer_sum = cpu::multiplies_integers(info.scheme);
+  const bool is_one_sum =
+      is_integer_sum && info.groups == 1 && info.scheme.zero_points != ZeroPoints::kMinimum;
   // A conversion, the scales of the group, the channel and the token, and the float additions.
-  const std::int64_t additions = is_integer_sum && info.groups == 1 ? 1 : packed.layout.slots;
+  const std::int64_t additions = is_one_sum ? 1 : packed.layout.slots;
   const double gamma = static_cast<double>(5 + additions + (is_integer_sum ? 0 : 130)) * 0x1.01p-24;
   const std::vector<double> w = exact_values(weight);
+  const std::vector<double> sizes = term_magnitudes(weight);
   std::vector<double> row(info.k);
   std::vector<std::pair<double, double>> expected;
   for (std::int64_t m = 0; m < x.rows; ++m) {
@@ -108,10 +112,10 @@ std::vector<float> check(const Tokens& x, const QuantizedWeight& weight, const P
       double magnitude = 0;
       for (std::int64_t k = 0; k < info.k; ++k) {
         sum += row[k] * w[n * info.k + k];
-        magnitude += std::abs(row[k] * w[n * info.k + k]);
+        magnitude += std::abs(row[k]) * sizes[n * info.k + k];
       }
       // One exact sum rounds in proportion to itself. What is added is float64's own error.
-      if (is_integer_sum && info.groups == 1) magnitude = std::abs(sum) + 0x1p-16 * magnitude;
+      if (is_one_sum) magnitude = std::abs(sum) + 0x1p-16 * magnitude;
       expected.emplace_back(sum, gamma * magnitude);
     }
   }
@@ -193,10 +197,34 @@ TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
   check(301, random_weight("w8a8-g128-azp", 2, 28672));
 }
 
+// The second pass is one row, which takes several panels at once.
+TEST(CpuQuantized, TakesSeveralBandsAndThenOneRow) {
+  constexpr std::int64_t kK = 28672;
+  constexpr std::int64_t kM = 6 * 48 + 1;
+  const Packed packed(random_weight("w4a8-g128-azp", 256, kK));
+  const std::vector<float> x = normal_values(kM * kK, 1);
+  const std::vector<float> y = run({view_of(x, kK), packed.view()}, "", 1);
+  EXPECT_EQ(run({view_of(std::span(x).last(kK), kK), packed.view()}, ""),
+            std::vector(y.end() - 256, y.end()));
+}
+
+// These take several blocks of expanded codes or scales, and the last of them is short.
+TEST(CpuQuantized, TakesMinimumsAndTwoLevelsOfScales) {
+  for (const std::string& scheme : gguf_schemes("a8")) {
+    check(1, random_weight(scheme, 170, 768));
+    for (const int m : {2, 15}) check(m, random_weight(scheme, 33, 768));
+  }
+  for (const char* scheme : {"w4a4-g32-min-k8-azp", "w6a8-g16-k8-azp", "w8a8-min-azp",
+                             "w2a8-g16-min", "wiq4a8-g64-azp", "w4afp8-g32-min-k8"}) {
+    for (const int m : {1, 7}) check(m, random_weight(scheme, 3, 2304));
+  }
+}
+
 // One group is summed as one run, which under a group_index has any number of slots of any size.
 TEST(CpuQuantized, TakesOneGroupInAnyNumberOfSlots) {
-  for (const char* scheme : {"w4a8-g128", "w3a4-g128-zp", "w2a8-g128-azp", "w4a8-g128-zp-azp",
-                             "w8a8-g128", "w8a8-g128-zp-azp", "w4a8-g128-fzp", "w4afp8-g128"}) {
+  for (const char* scheme :
+       {"w4a8-g128", "w3a4-g128-zp", "w2a8-g128-azp", "w4a8-g128-zp-azp", "w8a8-g128",
+        "w8a8-g128-zp-azp", "w4a8-g128-fzp", "w4afp8-g128", "w5a8-g128-azp"}) {
     for (const int k : kOddSlotColumns) {
       const QuantizedWeight weight = random_weight(scheme, 33, k, FloatType::kFloat16, 1);
       for (const int m : {1, 2, 11}) check(m, weight);
@@ -217,8 +245,9 @@ TEST(CpuQuantized, HalvesALongRunOfAnOddNumberOfSlots) {
 
 TEST(CpuQuantized, TakesSparseWeights) {
   for (const char* scheme :
-       {"w4a8-2of4", "w4a8-g20-zp-azp-2of4", "w8a8-2of4", "w8a8-g32-zp-2of4", "wfp8afp8-2of4"}) {
-    for (const int m : {1, 14}) check(m, random_weight(scheme, 35, 300));
+       {"w4a8-2of4", "w4a8-g20-zp-azp-2of4", "w8a8-2of4", "w8a8-g32-zp-2of4", "wfp8afp8-2of4",
+        "w2a8-2of4", "w3a8-g16-zp-2of4", "w5a8-g32-2of4", "w6a8-g64-zp-azp-2of4"}) {
+    for (const int m : {1, 14}) check(m, random_weight(scheme, 35, 600));
   }
 }
 
@@ -226,15 +255,17 @@ TEST(CpuQuantized, TakesRandomSchemesShapesAndTypes) {
   std::mt19937 random(2);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 150; ++trial) {
-    std::string scheme = concatenate("w", std::array{2, 3, 4, 8}.at(random() % 4), "a8-g");
+    std::string scheme = concatenate("w", std::array{2, 3, 4, 5, 6, 8}.at(random() % 6), "a8-g");
     scheme += std::to_string(trial % 2 == 0 ? up_to(200) : 16 * up_to(20));
-    scheme += std::array{"", "-zp", "-fzp"}.at(random() % 3);
+    scheme += std::array{"", "-zp", "-fzp", "-min"}.at(random() % 4);
+    const ChannelScales use =
+        scheme.ends_with("-min") ? ChannelScales::kNone : kChannelScales.at(trial / 6 % 3);
     scheme += random() % 2 == 0 ? "" : "-azp";
     const int n = up_to(100);
     const int k = up_to(700);
     const int indexed_groups = trial % 3 == 0 ? up_to(trial % 9 == 0 ? 40 : 2) : 0;
-    check(up_to(20), random_weight(scheme, n, k, kFloatTypes.at(trial / 2 % 3), indexed_groups,
-                                   kChannelScales.at(trial / 6 % 3)));
+    check(up_to(20),
+          random_weight(scheme, n, k, kFloatTypes.at(trial / 2 % 3), indexed_groups, use));
   }
 }
 
@@ -246,12 +277,13 @@ TEST(CpuQuantized, TakesFp8OnEitherSide) {
 }
 
 TEST(CpuQuantized, NeitherSaturatesNorOverflowsOnTheLargestCodes) {
-  for (const char* scheme : {"w4a8", "w4a8-zp-azp", "w8a8", "w8a8-zp", "w8a8-azp", "w8a8-zp-azp"}) {
+  for (const char* scheme : {"w4a8", "w4a8-zp-azp", "w8a8", "w8a8-zp", "w8a8-azp", "w8a8-zp-azp",
+                             "w6a8-zp-azp", "w8a8-min", "w8a8-min-azp"}) {
     for (const std::int64_t k : {kMaxQuantizedInputs / 2, kMaxQuantizedInputs}) {
       QuantizedWeight weight = random_weight(scheme, 2, k);
       const auto top = static_cast<std::uint8_t>(largest_code(weight.info.scheme.weight));
       std::fill_n(std::fill_n(weight.codes.begin(), k, top), k, 0);
-      if (!weight.zero_points.empty()) weight.zero_points = {0, top};
+      if (weight.info.scheme.zero_points == ZeroPoints::kInteger) weight.zero_points = {0, top};
       const Packed packed(weight);
       const Tokens x(normal_values(2 * k, 1), packed);
       std::fill_n(std::fill_n(x.codes, k, 0x80), k, 0x7F);

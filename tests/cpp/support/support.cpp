@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "core/checks.h"
+#include "core/errors.h"
 #include "core/float_bits.h"
 #include "core/integers.h"
 #include "core/scales.h"
@@ -41,6 +42,21 @@ double value_of_small_float(int code, int exponent_bits, int fraction_bits) {
 }
 
 }  // namespace
+
+std::vector<std::string> gguf_schemes(std::string_view activation) {
+  std::vector<std::string> schemes;
+  for (const auto& [element, groups] : {std::pair{"w4", "-g32-min"},
+                                        {"w5", "-g32-min"},
+                                        {"w2", "-g16-min-k4"},
+                                        {"w3", "-g16-k8"},
+                                        {"w4", "-g32-min-k8"},
+                                        {"w5", "-g32-min-k8"},
+                                        {"w6", "-g16-k8"},
+                                        {"wiq4", "-g32-k8"}}) {
+    schemes.push_back(concatenate(element, activation, groups));
+  }
+  return schemes;
+}
 
 double unit_roundoff(FloatType type) {
   if (type == FloatType::kFloat32) return 0x1p-24;

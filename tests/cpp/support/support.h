@@ -9,6 +9,7 @@
 #include <functional>
 #include <initializer_list>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -28,9 +29,13 @@ inline constexpr bool kHasCuda = false;
 // One for each way of decoding on the CPU.
 inline constexpr std::array kDecoderSchemes = {
     "w4a16-g32",    "w2a16-g32",     "w3a16-g32-zp", "w4a16-g32-fzp", "w8a16-g32",
-    "w8a16-g32-zp", "w8a16-g32-fzp", "wfp8a16-g32",  "nvfp4",         "mxfp4"};
+    "w8a16-g32-zp", "w8a16-g32-fzp", "wfp8a16-g32",  "nvfp4",         "mxfp4",
+    "w5a16-g32-zp", "w6a16-g32-fzp", "wnf4a16-g32",  "wiq4a16-g32",   "wbfp4a16-g32"};
 inline constexpr std::array kChannelScales = {ChannelScales::kNone, ChannelScales::kMultiply,
                                               ChannelScales::kDivide};
+
+// The schemes of GGUF's types that have minimums or two levels of scales. K is a multiple of 256.
+std::vector<std::string> gguf_schemes(std::string_view activation);
 
 // The largest relative error of rounding to a normal number, and the gap between subnormals.
 double unit_roundoff(FloatType type);

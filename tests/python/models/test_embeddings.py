@@ -86,7 +86,7 @@ def test_a_quantised_head_is_left():
 
 def test_a_refusal_changes_nothing():
     model = decoder()
-    with pytest.raises(ValueError, match="dense integers of 4 or 8 bits"):
+    with pytest.raises(ValueError, match="dense integers, nf4, iq4 or bfp4"):
         nf.quantize_embeddings_(model, "wfp8a16")
     model.model.embed_tokens.max_norm = 1.0
     with pytest.raises(ValueError, match="embed_tokens must be a plain embedding"):

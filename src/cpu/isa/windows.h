@@ -1,0 +1,36 @@
+// Reads narrow codes from the streams of bits that panel.h describes. float_kernels.h describes
+// `Isa`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/panel.h"
+
+namespace needlefish::cpu {
+
+// For each shift, the bits of a word's bytes that come from the same byte.
+inline constexpr std::uint32_t kUnshiftedBits[8] = {0xFFFFFFFF, 0x7F7F7F7F, 0x3F3F3F3F, 0x1F1F1F1F,
+                                                    0x0F0F0F0F, 0x07070707, 0x03030303, 0x01010101};
+
+// A window is `width` bits, at most 8, of each stream, from `first_bit` on. They become the lowest
+// of each byte, with anything above them. `codes` are a vector of channels in the first row of
+// words.
+template <typename Isa>
+[[gnu::always_inline]] inline typename Isa::Words load_window(const std::byte* codes,
+                                                              std::uint64_t first_bit, int width) {
+  using Words = typename Isa::Words;
+  const auto row_with = [=](std::uint64_t bit) {
+    Words words;
+    __builtin_memcpy(&words, codes + bit / 8 * kWordRowBytes, sizeof words);
+    return words;
+  };
+  const int shift = static_cast<int>(first_bit % 8);
+  const Words low = row_with(first_bit) >> shift;
+  // A test at run time would cost more than it saves.
+  if (__builtin_constant_p(shift + width) && shift + width <= 8) return low;
+  const Words high = row_with(first_bit + width - 1) << (8 - shift);
+  return high ^ ((low ^ high) & kUnshiftedBits[shift]);
+}
+
+}  // namespace needlefish::cpu
