@@ -44,7 +44,7 @@ test-python: build-tests
 
 # The tests that use Transformers. They run with both ends of the versions that it may have.
 MODEL_TESTS := $(addprefix tests/python/,files formats models fusion decoding loading saving \
-	cli/test_cli_models.py cli/test_cli_folders.py)
+	$(patsubst %,cli/test_cli_%.py,models check calibration folders))
 OLDEST := $(abspath $(VENV))/oldest-transformers
 
 # The newer huggingface-hub has a plugin for pytest, which the older one cannot run.
