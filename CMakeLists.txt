@@ -48,6 +48,7 @@ add_library(needlefish STATIC
   src/core/scheme.cpp
   src/core/sparsity.cpp
   src/core/superblocks.cpp
+  src/formats/blocks.cpp
   src/formats/formats.cpp
   src/formats/marlin.cpp
   src/formats/sparse_formats.cpp

@@ -30,6 +30,7 @@ Storage column_major_storage(std::string_view operation, std::string_view name,
 Storage gptq_storage(std::string_view operation, const WeightInfo& info, bool version_1) {
   Storage storage = column_major_storage(operation, "GPTQ", info, FieldOrder::kStream);
   const int bits = code_bits(info.scheme.weight);
+  require(bits <= 4 || bits == 8, operation, ": GPTQ holds 2, 3, 4 or 8 bits, got ", info.scheme);
   require(info.k * bits % 32 == 0, operation,
           ": GPTQ needs K * bits to be a multiple of 32, got K = ", info.k, " at ", bits, " bits");
   storage.codes.words = WordLayout{info.n, info.k, bits, kAlongRows, kDownColumns};
@@ -143,6 +144,13 @@ Storage plan_storage(std::string_view operation, const StoredLayout& layout,
   require(scheme != kUnquantized, operation, ": formats hold quantised weights, got ", scheme);
   require(scheme.zero_points != ZeroPoints::kFloat, operation,
           ": no format holds float zero points, got ", scheme);
+  const bool has_standard_codes = is_integer(scheme.weight) ||
+                                  scheme.weight == WeightElement::kFp8 ||
+                                  scheme.weight == WeightElement::kFp4;
+  require(has_standard_codes && scheme.zero_points != ZeroPoints::kMinimum &&
+              scheme.multiplier_bits == 0,
+          operation,
+          ": this format holds no table of values, minimums or two levels of scales, got ", scheme);
   require(info.channel_scales == ChannelScales::kNone || layout.format == Format::kQqq ||
               (info.channel_scales == ChannelScales::kDivide && scheme == kNvfp4),
           operation, ": channel scales are held only by QQQ and as nvfp4's divisor, got them in ",

@@ -43,6 +43,13 @@ void StoredCodes::add_layer(const StoredLayout& layout, const WeightInfo& info,
   rows_ += info.n;
 }
 
+void StoredCodes::add_layer(const BlockCodes& layout, std::int64_t n, std::int64_t k,
+                            std::span<const std::byte> blocks) {
+  check_blocks(layout, n, k, blocks);
+  layers_.push_back({rows_, n, k, {}, blocks, &layout});
+  rows_ += n;
+}
+
 void StoredCodes::read(std::span<const std::int64_t> rows, std::int64_t first_column,
                        std::span<std::uint8_t> codes) const {
   if (rows.empty()) return;
@@ -60,7 +67,9 @@ void StoredCodes::read(std::span<const std::int64_t> rows, std::int64_t first_co
     }
     const RowWindow window{targets, first_column, columns};
     const std::int64_t row_bytes = std::ssize(layer.bytes) / layer.rows;
-    if (const auto& words = layer.storage.words) {
+    if (layer.blocks != nullptr) {
+      read_block_rows(*layer.blocks, layer.columns, layer.bytes, window);
+    } else if (const auto& words = layer.storage.words) {
       unpack_rows(*words, layer.bytes, window);
     } else if (row_bytes < layer.columns) {
       read_pairs(layer.bytes.data(), row_bytes, window);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "formats/blocks.h"
 #include "formats/storage.h"
 #include "needlefish/formats.h"
 
@@ -21,6 +22,9 @@ class StoredCodes {
  public:
   void add_layer(const StoredLayout& layout, const WeightInfo& info,
                  std::span<const std::byte> codes);
+  // `layout` must outlive this object.
+  void add_layer(const BlockCodes& layout, std::int64_t n, std::int64_t k,
+                 std::span<const std::byte> blocks);
 
   // `codes` has a row for each of `rows`, which starts at `first_column`. Any rows may be asked
   // for, and neighbours are the quickest.
@@ -34,6 +38,7 @@ class StoredCodes {
     std::int64_t columns;
     FieldStorage storage;
     std::span<const std::byte> bytes;
+    const BlockCodes* blocks = nullptr;  // If there are any, `storage` is not used.
   };
 
   std::vector<Layer> layers_;

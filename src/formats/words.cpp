@@ -21,12 +21,12 @@ constexpr std::int64_t kTileFields = 320;  // Whole words in every order and wid
 constexpr std::int64_t kTileWords = kTileFields / 4;
 constexpr std::size_t kGatheredRows = 64;
 
-// A run is the fewest fields that fill whole words.
+// A run is some fields that fill whole words: one word, or 32 fields if they straddle words.
 template <int Bits, FieldOrder Order>
 struct Run {
-  static constexpr bool kStraddles = Bits == 3 && Order == FieldOrder::kStream;
+  static constexpr bool kStraddles = 32 % Bits != 0 && Order == FieldOrder::kStream;
   static constexpr int kFields = kStraddles ? 32 : 32 / Bits;
-  static constexpr int kWords = kStraddles ? 3 : 1;
+  static constexpr int kWords = kStraddles ? Bits : 1;
 
   static constexpr int first_bit(int field) {
     return Bits * (Order == FieldOrder::kAwq ? field / 2 + 4 * (field % 2) : field);
@@ -64,6 +64,8 @@ void with_run(const WordLayout& layout, const Task& task) {
   if (layout.bits == 2) return task(Run<2, FieldOrder::kStream>{});
   if (layout.bits == 3) return task(Run<3, FieldOrder::kStream>{});
   if (layout.bits == 4) return task(Run<4, FieldOrder::kStream>{});
+  if (layout.bits == 5) return task(Run<5, FieldOrder::kStream>{});
+  if (layout.bits == 6) return task(Run<6, FieldOrder::kStream>{});
   task(Run<8, FieldOrder::kStream>{});
 }
 

@@ -14,6 +14,7 @@ include_directories(SYSTEM ${torch_folder}/include)
 
 add_library(needlefish_torch MODULE
   arguments.cpp
+  blocks.cpp
   bound_rows.cpp
   calibration.cpp
   cuda_schemas.cpp

@@ -30,6 +30,10 @@ formats::StoredCodes codes_of(const Text& format, bool ten_codes_a_word, const T
   require(layers.size() == layer_rows.size(), "decode: each layer needs its number of rows");
   formats::StoredCodes codes;
   for (std::size_t i = 0; i < layers.size(); ++i) {
+    if (const formats::BlockCodes* const blocks = formats::find_block_codes(format)) {
+      codes.add_layer(*blocks, layer_rows[i], k, stored_bytes(layers[i]));
+      continue;
+    }
     codes.add_layer({format_named(format), ten_codes_a_word},
                     info_of("decode", scheme, layer_rows[i], k, ScalarType::Float,
                             /*has_group_index=*/false, /*has_channel_scales=*/false),

@@ -295,7 +295,7 @@ def _has_act_order(weights: Settings) -> bool:
 
 def _parse_scheme(weights: Settings) -> Scheme:
     is_integer = weights.word("type", allowed=("int", "float"), default="int") == "int"
-    bits = weights.bits("num_bits", allowed=(2, 3, 4, 8) if is_integer else (4, 8), default=8)
+    bits = weights.bits("num_bits", allowed=INTEGERS if is_integer else (4, 8), default=8)
     symmetric = weights.flag("symmetric", default=True)
     if not symmetric and not is_integer:
         weights.refuse("symmetric", "true for float weights")
