@@ -1,4 +1,5 @@
 // Turns codes into pairs of x's type, exactly, but for a power of two that waits for the epilogue.
+// Only a table's values may need rounding.
 //
 // Each codec has
 //   pair(words, i)     fragment register i of a step, from the step's one or two words
@@ -7,13 +8,14 @@
 //   kIsInteger         whether there is a zero point to subtract
 #pragma once
 
+#include "kernels/decode/tables.cuh"
 #include "kernels/ptx/fp8.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "layout/record.h"
 
 namespace needlefish::kernels {
 
-template <Code kCode, Element kType>
+template <Code kCode, Element kType, int kTable = 0>
 struct Codec;
 
 // A masked integer, read as a float, is already a subnormal in proportion to its value. That holds
@@ -68,6 +70,21 @@ struct Codec<Code::kFp4, kType> {
     const u32 copies = Pair<kType>::kIsHalf ? nibbles << (kShift - bit) | nibbles << (12 - bit)
                                             : nibbles * ((1u << kShift | 1u << 12) >> bit);
     return {copies & (0x80008000u | 0x00070007u << kShift)};
+  }
+};
+
+// Registers 0 and 1 share the lookups of their four codes, and so do 2 and 3.
+template <Element kType, int kTable>
+struct Codec<Code::kTable, kType, kTable> {
+  static constexpr bool kIsInteger = false;
+  static constexpr int kExponent = table_exponent<kTable>();
+  static constexpr int kOddShift = 0;
+
+  NEEDLEFISH_DEVICE static Pair<kType> pair(const u32* words, int i) {
+    constexpr BytePlane kLow = byte_plane<kTable, kType>(0);
+    constexpr BytePlane kHigh = byte_plane<kTable, kType>(1);
+    return {permute_bytes(look_up_bytes(kLow, words[0], i / 2),
+                          look_up_bytes(kHigh, words[0], i / 2), i % 2 == 0 ? 0x5140 : 0x7362)};
   }
 };
 

@@ -1,5 +1,6 @@
 // Turns a record's codes into A fragments of a 16-bit type: (value - zero point) * scale, rounded
-// once. With Scaling::kOnAccumulators they come unscaled.
+// once. With Scaling::kOnAccumulators they come unscaled. With minimums, the middle code serves as
+// the zero point, and its own weight is added.
 //
 // A masked code, read as a 16-bit float, is a subnormal in proportion to its value. Packing moves
 // each channel's scales to the top of their type's range by a power of two, which loses no bit, and
@@ -21,13 +22,15 @@ class Decoder16 {
   static constexpr int kSlotHalves = 2 * record_steps(kOperands.format) / kOperands.format.slots;
   static constexpr Element kScaleType = kOperands.format.scale;
   static constexpr Element kZeroPointType = kOperands.format.zero_point;
-  static constexpr int kLoadSteps = load_steps(kOperands.format.code);
-  static constexpr int kStepWords = step_words(kOperands.format.code);
+  static constexpr int kLoadSteps = load_steps(kOperands.format);
   static constexpr bool kScalesWeights = kScaling == Scaling::kInWeights;
   static constexpr bool kFloatZeroPoints = bytes_of(kZeroPointType) > 1;
+  static constexpr bool kHasTwoLevels = has_two_levels(kOperands.format);
   using X = Pair<kOperands.x>;
-  using Codes = Codec<kOperands.format.code, kOperands.x>;
-  static constexpr int kLargestCode = (1 << bits_of(kOperands.format.code)) - 1;
+  using Codes = Codec<kOperands.format.code, kOperands.x, kOperands.format.table>;
+  using View = NativeView<kOperands.format>;
+  static constexpr int kMiddleCode = middle_code(kOperands.format);
+  static constexpr int kLargestCode = 2 * kMiddleCode - 1;
 
   // A channel's largest scale gets this exponent in x's type. It is one short of the highest, which
   // leaves room for rounding. In bf16, unit() must also be 1 or more, or a tiny channel scale
@@ -36,7 +39,7 @@ class Decoder16 {
       X::kIsHalf ? X::kBias - 1 : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
   // Stored scales of x's own type are used as they are if the codes, as decoded, are small enough.
   static constexpr bool kKeepsScales =
-      kScaleType == kOperands.x &&
+      kScaleType == kOperands.x && !kHasTwoLevels &&
       (X::kIsHalf ? Codes::kIsInteger : kSafeExponent == top_scale_exponent(kScaleType));
   static constexpr int kTopExponent = kKeepsScales ? top_scale_exponent(kScaleType) : kSafeExponent;
   // Codes are first multiplied by 2 to this power. For integers in fp16 that keeps the product
@@ -44,6 +47,11 @@ class Decoder16 {
   static constexpr int kLift =
       X::kIsHalf && Codes::kIsInteger ? X::kBias : (kScalesWeights ? 0 : kTopExponent);
   static constexpr bool kSplitsScales = kScalesWeights && splits_scales(kOperands);
+  // These take a stored scale to x's type, and a weight to the unit of the even or odd channel.
+  static constexpr float kScaleFactor = power_of_two(kTopExponent - top_scale_exponent(kScaleType) -
+                                                     multiplier_exponent(kOperands.format));
+  static constexpr float kEvenStep = power_of_two(Codes::kExponent + kLift);
+  static constexpr float kOddStep = kEvenStep * power_of_two(Codes::kOddShift);
   // The middle code is a power of two, so its product with a scale is exact, and
   // code * scale - middle * scale is a single instruction.
   static constexpr bool kFuses = Codes::kIsInteger && kZeroPointType == Element::kNone &&
@@ -59,19 +67,21 @@ class Decoder16 {
 
   NEEDLEFISH_DEVICE void start(const LinearArguments& /*args*/, int /*channel*/, int /*expert*/) {}
 
-  NEEDLEFISH_DEVICE void load(const NativeView<kOperands.format>& view, int step, int slab = 0) {
+  NEEDLEFISH_DEVICE void load(const View& view, int step, int slab = 0) {
     if (step % kLoadSteps == 0) codes_ = view.codes(step, slab);
+    if constexpr (kHasTwoLevels) {
+      if (step == 0) factors_ = rescale(view.factors(slab));
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int slot = (2 * step + half) / kSlotHalves;
-      slots_[half] = (2 * step + half) % kSlotHalves != 0
-                         ? slots_[1 - half]
-                         : make_slot(view.scales(slot, slab), view.zero_points(slot, slab));
+      slots_[half] =
+          (2 * step + half) % kSlotHalves != 0 ? slots_[1 - half] : load_slot(view, slot, slab);
     }
   }
 
   NEEDLEFISH_DEVICE Fragment decode(int step) const {
-    const u32* const words = codes_.word + step % kLoadSteps * kStepWords;
+    const auto [words] = codes_.of_step(step);
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -93,8 +103,12 @@ class Decoder16 {
   };
 
   NEEDLEFISH_DEVICE static float rescale(Stored<kScaleType> scales, int channel) {
-    constexpr float kFactor = power_of_two(kTopExponent - top_scale_exponent(kScaleType));
-    return scales.get(channel) * kFactor;
+    return scales.get(channel) * kScaleFactor;
+  }
+
+  NEEDLEFISH_DEVICE static ScalesAndMinimums rescale(ScalesAndMinimums stored) {
+    return stored * ScalesAndMinimums{{kScaleFactor, kScaleFactor},
+                                      {kScaleFactor * kEvenStep, kScaleFactor * kOddStep}};
   }
 
   NEEDLEFISH_DEVICE static Slot with_scales(Stored<kScaleType> scales) {
@@ -124,24 +138,46 @@ class Decoder16 {
     return slot;
   }
 
+  NEEDLEFISH_DEVICE Slot load_slot(const View& view, int index, int slab) const {
+    if constexpr (kHasTwoLevels) {
+      const ScalesAndMinimums products = factors_ * view.multipliers(index, slab);
+      const X scales = X::round(products.scales.x, products.scales.y);
+      return centred_on({.scales = scales, .fractions = middle_weights(products)});
+    } else {
+      const Stored<kScaleType> scales = view.scales(index, slab);
+      return make_slot(scales, view.zero_points(index, slab));
+    }
+  }
+
+  NEEDLEFISH_DEVICE static X middle_weights(ScalesAndMinimums rescaled) {
+    return X::round(fmaf(rescaled.scales.x, kMiddleCode * kEvenStep, rescaled.minimums.x),
+                    fmaf(rescaled.scales.y, kMiddleCode * kOddStep, rescaled.minimums.y));
+  }
+
   NEEDLEFISH_DEVICE static Slot make_slot(Stored<kScaleType> scales,
                                           Stored<kZeroPointType> zero_points) {
     Slot slot = with_scales(scales);
+    if constexpr (kZeroPointType == Element::kUInt8) {
+      return centred_on(slot, zero_points.byte(0), zero_points.byte(1));
+    } else if constexpr (kOperands.format.has_minimums) {
+      slot.fractions = middle_weights(
+          rescale({{scales.get(0), scales.get(1)}, {zero_points.get(0), zero_points.get(1)}}));
+      return centred_on(slot);
+    } else if constexpr (kFloatZeroPoints) {
+      // The nearest code is subtracted exactly, and the rest is added after scaling.
+      const u32 even = min(__float2uint_rn(zero_points.get(0)), kLargestCode);
+      const u32 odd = min(__float2uint_rn(zero_points.get(1)), kLargestCode);
+      slot.fractions = X::round(rescale(scales, 0) * kEvenStep * (even - zero_points.get(0)),
+                                rescale(scales, 1) * kOddStep * (odd - zero_points.get(1)));
+      return centred_on(slot, even, odd);
+    } else {
+      return centred_on(slot);
+    }
+  }
+
+  NEEDLEFISH_DEVICE static Slot centred_on(Slot slot, u32 even = kMiddleCode,
+                                           u32 odd = kMiddleCode) {
     if constexpr (Codes::kIsInteger) {
-      u32 even = (kLargestCode + 1) / 2;
-      u32 odd = even;
-      if constexpr (kZeroPointType == Element::kUInt8) {
-        even = zero_points.byte(0);
-        odd = zero_points.byte(1);
-      } else if constexpr (kFloatZeroPoints) {
-        // The nearest code is subtracted exactly, and the rest is added after scaling.
-        constexpr float kEven = power_of_two(Codes::kExponent + kLift);
-        constexpr float kOdd = kEven * power_of_two(Codes::kOddShift);
-        even = min(__float2uint_rn(zero_points.get(0)), kLargestCode);
-        odd = min(__float2uint_rn(zero_points.get(1)), kLargestCode);
-        slot.fractions = X::round(rescale(scales, 0) * kEven * (even - zero_points.get(0)),
-                                  rescale(scales, 1) * kOdd * (odd - zero_points.get(1)));
-      }
       // Zero points become negative subnormals, in the places that their channels' codes have.
       slot.offsets = {0x80008000u | even | odd << (16 + Codes::kOddShift)};
       if constexpr (kFuses) {
@@ -171,8 +207,9 @@ class Decoder16 {
     return multiply_add(centred, scale, rest);
   }
 
-  Words<kLoadBytes> codes_;
-  Slot slots_[2] = {};  // [half of the step]
+  LoadedCodes<kOperands.format> codes_;
+  ScalesAndMinimums factors_;  // With two levels of scales, these are the record's.
+  Slot slots_[2] = {};         // [half of the step]
 };
 
 }  // namespace needlefish::kernels

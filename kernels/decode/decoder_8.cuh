@@ -19,22 +19,26 @@ struct SlotParameters {
   u32 opaque_zero;
 };
 
-// Each of the three codecs turns a word of 4-bit codes into a register of a fragment.
+// Each of these codecs turns a word of codes into a register of a fragment.
 
 template <RecordFormat kFormat>
-struct WidenedInt4 {
+struct WidenedIntegers {
+  static constexpr int kSpareBits = 8 - stored_bits(kFormat);
+  static constexpr u32 kMask = (0xffu >> kSpareBits) * 0x01010101;
+
   u32 offsets;
   u32 high_bits;
 
-  NEEDLEFISH_DEVICE static WidenedInt4 make(SlotParameters slot) {
+  NEEDLEFISH_DEVICE static WidenedIntegers make(SlotParameters slot) {
     return {(0x80 - slot.zero_point) * 0x01010101, 0x80808080 + slot.opaque_zero};
   }
 
   // Differences are taken with 128 added, so that no byte borrows from the next.
   NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
-    return widening_factor(kFormat) == 16
-               ? (word << (4 - 4 * channel) & 0xf0f0f0f0) ^ high_bits
-               : ((word >> 4 * channel & 0x0f0f0f0f) + offsets) ^ 0x80808080;
+    const int shift = bits_of(kFormat.code) == 4 ? 4 * channel : 0;  // Nibbles share their bytes.
+    return widening_factor(kFormat) > 1
+               ? (word << (kSpareBits - shift) & kMask << kSpareBits) ^ high_bits
+               : ((word >> shift & kMask) + offsets) ^ 0x80808080;
   }
 };
 
@@ -89,19 +93,42 @@ struct Int4AsFp8 {
   }
 };
 
+// Codes of 2 or 3 bits need only one such table, and are their own selectors.
+template <int kMiddle, bool kFolds>
+struct SqueezedAsFp8 {
+  uint2 values;
+
+  NEEDLEFISH_DEVICE static SqueezedAsFp8 make(SlotParameters slot) {
+    if constexpr (!kFolds) {  // These are -4 to 3 in E4M3, or -2 to 1.
+      return {{(kMiddle == 4 ? 0xb8c0c4c8 : 0x3800b8c0) + slot.opaque_zero,
+               kMiddle == 4 ? 0x44403800u : 0}};
+    }
+    const auto four_from = [scale = slot.scale](int low) {
+      return round_to_fp8({low * scale, (low + 1) * scale, (low + 2) * scale, (low + 3) * scale});
+    };
+    return {{four_from(-kMiddle), kMiddle == 4 ? four_from(0) : 0}};
+  }
+
+  NEEDLEFISH_DEVICE u32 decode(u32 word, int channel) const {
+    return permute_bytes(values.x, values.y, word >> 16 * channel);
+  }
+};
+
+template <RecordFormat kFormat, bool kFolds>
+using IntegersAsFp8 =
+    Choose<is_squeezed(kFormat), SqueezedAsFp8<middle_code(kFormat), kFolds>, Int4AsFp8<kFolds>>;
+
 template <Operands kOperands, Scaling kScaling>
 class Decoder8 {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kFolds = kScaling == Scaling::kInWeights;
-  static constexpr int kLoadSteps = load_steps(kFormat.code);
+  static constexpr int kLoadSteps = load_steps(kFormat);
   // A slot spans this many half steps.
   static constexpr int kSlotHalves = 2 * record_steps(kFormat) / kFormat.slots;
   static constexpr float kLargestCode =
       highest_code(kOperands.x == Element::kInt8 ? TokenCode::kInt8 : TokenCode::kFp8);
-  static_assert(is_direct(kFormat.code) || kFormat.code == Code::kInt4ToInt8 ||
-                kFormat.code == Code::kInt4ToFp8);
-  using Codec = Choose<kFormat.code == Code::kInt4ToFp8, Int4AsFp8<kFolds>,
-                       Choose<kFolds, FoldedInt4, WidenedInt4<kFormat>>>;
+  using Codec = Choose<kFormat.code == Code::kInt4ToFp8, IntegersAsFp8<kFormat, kFolds>,
+                       Choose<kFolds, FoldedInt4, WidenedIntegers<kFormat>>>;
 
  public:
   // A decoder that folds has one more factor, the channel's largest weight, which the epilogue
@@ -129,8 +156,7 @@ class Decoder8 {
 
   // This loads a step whose number is known only at run time. Decode it as step 0.
   NEEDLEFISH_DEVICE void load_one_step(const NativeView<kFormat>& view, int step) {
-    const auto [words] = view.from_step(step).first_step_codes();
-    codes_ = {words[0], words[1]};
+    codes_ = view.one_step_codes(step);
     load_scales(view.from_step(step), 0);
   }
 
@@ -155,7 +181,8 @@ class Decoder8 {
       }
 #pragma unroll
       for (int channel = 0; channel < 2; ++channel) {
-        const u32 zero_point = kFormat.zero_point == Element::kNone ? 8 : zero_points.byte(channel);
+        const u32 zero_point =
+            kFormat.zero_point == Element::kNone ? middle_code(kFormat) : zero_points.byte(channel);
         codecs_[half][channel] =
             Codec::make({channel, channel == 0 ? own.x : own.y, zero_point, opaque_zero_});
       }
@@ -163,11 +190,14 @@ class Decoder8 {
   }
 
   NEEDLEFISH_DEVICE Fragment decode(int step) const {
-    Fragment fragment = codes_;
+    const auto [words] = codes_.of_step(step);
+    Fragment fragment;
 #pragma unroll
-    for (int i = 0; i < 4 && !is_direct(kFormat.code); ++i) {
-      const u32 word = codes_.word[step % kLoadSteps * 2 + i / 2];
-      fragment.word[i] = codecs_[i / 2][register_channel(i)].decode(word, register_channel(i));
+    for (int i = 0; i < 4; ++i) {
+      const u32 word = words[i * step_words(kFormat.code) / 4];
+      const int channel = register_channel(i);
+      fragment.word[i] =
+          is_direct(kFormat.code) ? word : codecs_[i / 2][channel].decode(word, channel);
     }
     return fragment;
   }
@@ -182,7 +212,7 @@ class Decoder8 {
   }
 
  private:
-  Words<kLoadBytes> codes_;
+  LoadedCodes<kFormat> codes_;
   Codec codecs_[2][2];  // [half of the step][channel]
   float2 scales_[2]{};
   float2 fold_factors_{};

@@ -1,9 +1,12 @@
-// Looks rows up in a packed weight of dense integers. A block writes one row of y.
+// Looks rows up in a packed weight of dense integers, or of a table's codes. A block writes one row
+// of y.
 //
 // A row's codes are scattered among the fragments of its strip, so each thread fetches single
 // bytes. A token's row is a few kilobytes, where the head that shares this weight reads all of it.
 #pragma once
 
+#include "kernels/decode/native_view.cuh"
+#include "kernels/decode/tables.cuh"
 #include "kernels/ptx/pair.cuh"
 #include "kernels/ptx/sync.cuh"
 #include "layout/embedding.h"
@@ -29,10 +32,38 @@ NEEDLEFISH_DEVICE int code_at(const u8* record, int channel, int input) {
     const int step = input / step_codes(kCode);
     const int run = input % step_codes(kCode) / register_codes(kCode);
     const int lane = channel % kSlabChannels / 2 * 4 + run % 4;
-    const int bit = step % load_steps(kCode) * step_words(kCode) * 32 +
+    const int bit = step % load_steps(kFormat) * step_words(kCode) * 32 +
                     code_position(kCode, run / 4 * 2 + channel % 2, input % register_codes(kCode));
-    const int load = codes_offset(kFormat, channel / kSlabChannels, step / load_steps(kCode), lane);
-    return record[load + bit / 8] >> bit % 8 & ((1 << bits_of(kCode)) - 1);
+    const int slab = channel / kSlabChannels;
+    const int load = step / load_steps(kFormat);
+    constexpr int kMask = (1 << bits_of(kCode)) - 1;
+    if constexpr (is_squeezed(kFormat)) {
+      const auto stored = [=](int i) {
+        return *reinterpret_cast<const u32*>(record +
+                                             squeezed_offset(kFormat, slab, load, lane, i));
+      };
+      return widen_word(kFormat, bit / 32, stored) >> bit % 32 & kMask;
+    }
+    return record[codes_offset(kFormat, slab, load, lane) + bit / 8] >> bit % 8 & kMask;
+  }
+}
+
+// A slot's scale, or its minimum, as a part of the channel's scale.
+template <RecordFormat kFormat>
+NEEDLEFISH_DEVICE float relative_at(const u8* record, int slot, int channel, bool is_minimum) {
+  constexpr float kUnit =
+      power_of_two(-top_scale_exponent(kFormat.scale) - multiplier_exponent(kFormat));
+  const u8* const scale = record + scale_offset(kFormat, slot, channel);
+  if constexpr (kFormat.scale == Element::kNone) {
+    return 1;
+  } else if constexpr (has_two_levels(kFormat)) {
+    const u32 multipliers = scale[0] | scale[scale_bytes(kFormat) - 1] << 8;
+    const u8* const factor = record + factor_offset(kFormat, channel) + 2 * is_minimum;
+    return float_at<kFormat.scale>(factor) * multiplier_of<kFormat>(multipliers, is_minimum) *
+           kUnit;
+  } else {
+    const u8* const minimum = record + zero_point_offset(kFormat, slot, channel);
+    return float_at<kFormat.scale>(is_minimum ? minimum : scale) * kUnit;
   }
 }
 
@@ -44,18 +75,23 @@ NEEDLEFISH_DEVICE float weight_at(const EmbeddingArguments& args, i64 row, int c
   const int input = column % kRecordInputs;
   const int slot = input / (kRecordInputs / kFormat.slots);
 
-  float zero = 1 << (bits_of(kFormat.code) - 1);
-  if constexpr (kFormat.zero_point == Element::kUInt8) {
-    zero = record[zero_point_offset(kFormat, slot, channel)];
-  } else if constexpr (kFormat.zero_point != Element::kNone) {
-    zero = float_at<kFormat.zero_point>(record + zero_point_offset(kFormat, slot, channel));
+  const int code = code_at<kFormat>(record, channel, input);
+  const float channel_scale = args.channel_scales[row];
+  const float scale =
+      channel_scale * relative_at<kFormat>(record, slot, channel, /*is_minimum=*/false);
+  const u8* const zero_point = record + zero_point_offset(kFormat, slot, channel);
+  if constexpr (kFormat.has_minimums) {
+    return fmaf(code, scale,
+                channel_scale * relative_at<kFormat>(record, slot, channel, /*is_minimum=*/true));
+  } else if constexpr (kFormat.code == Code::kTable) {
+    return table_value<kFormat.table>(code) * scale;
+  } else if constexpr (kFormat.zero_point == Element::kNone) {
+    return (code - middle_code(kFormat)) * scale;
+  } else if constexpr (kFormat.zero_point == Element::kUInt8) {
+    return (code - *zero_point) * scale;
+  } else {
+    return (code - float_at<kFormat.zero_point>(zero_point)) * scale;
   }
-  float scale = args.channel_scales[row];
-  if constexpr (kFormat.scale != Element::kNone) {
-    constexpr float kUnit = power_of_two(-top_scale_exponent(kFormat.scale));
-    scale *= float_at<kFormat.scale>(record + scale_offset(kFormat, slot, channel)) * kUnit;
-  }
-  return (code_at<kFormat>(record, channel, input) - zero) * scale;
 }
 
 template <RecordFormat kFormat, Element kType>

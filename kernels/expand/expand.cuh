@@ -71,7 +71,11 @@ class Expander {
   // `words` are those of a step. Integers that have a zero point still include it.
   NEEDLEFISH_DEVICE static Run values(const u32* words, int i) {
     const int channel = register_channel(i);
-    if constexpr (x_bytes(kCode) == 2) {
+    if constexpr (kCode == Code::kTable) {  // Each lane looks up one value, for the others to read.
+      const float own = table_value<kFormat.table>(lane_index() % 16);
+      return {__shfl_sync(~0u, own, words[0] >> code_position(kCode, i, 0) & 15),
+              __shfl_sync(~0u, own, words[0] >> code_position(kCode, i, 1) & 15)};
+    } else if constexpr (x_bytes(kCode) == 2) {
       using Codes = Codec<kCode, Element::kFloat16>;
       constexpr float kEven = power_of_two(-Codes::kExponent);
       constexpr float kOdd = kEven * power_of_two(-Codes::kOddShift);
@@ -81,29 +85,31 @@ class Expander {
     } else if constexpr (kCode == Code::kFp8Direct) {
       return fp8_values(words[i]);
     } else if constexpr (kCode == Code::kInt4ToFp8) {
-      return fp8_values(Int4AsFp8<false>::make({}).decode(words[i / 2], channel));
+      return fp8_values(IntegersAsFp8<kFormat, false>::make({}).decode(words[i / 2], channel));
     } else {
-      static_assert(kCode == Code::kInt8Direct || kCode == Code::kInt4ToInt8);
+      static_assert(traits_of(kCode).x == Element::kInt8);
       Run run;
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
-        run.value[j] = kCode == Code::kInt8Direct
-                           ? static_cast<signed char>(words[i] >> 8 * j)
-                           : static_cast<int>(words[i / 2] >> code_position(kCode, i, j) % 32 & 15);
+        const int bit = code_position(kCode, i, j);
+        run.value[j] =
+            kCode == Code::kInt8Direct
+                ? static_cast<signed char>(words[i] >> 8 * j)
+                : static_cast<int>(words[bit / 32] >> bit % 32 & ((1 << bits_of(kCode)) - 1));
       }
       return run;
     }
   }
 
   NEEDLEFISH_DEVICE static float zero_point(Stored<kFormat.zero_point> stored, int channel) {
-    if constexpr (kFormat.zero_point == Element::kUInt8) {
+    if constexpr (kFormat.has_minimums) {
+      return 0;
+    } else if constexpr (kFormat.zero_point == Element::kUInt8) {
       return stored.byte(channel);
     } else if constexpr (kFormat.zero_point != Element::kNone) {
       return stored.get(channel);
-    } else if constexpr (x_bytes(kCode) == 2) {
-      return Codec<kCode, Element::kFloat16>::kIsInteger ? 1 << (bits_of(kCode) - 1) : 0;
     } else {
-      return kCode == Code::kInt4ToInt8 ? 8 : 0;
+      return has_unsigned_codes(kCode) ? middle_code(kFormat) : 0;
     }
   }
 
@@ -118,6 +124,20 @@ class Expander {
       return {pair.get(0) * kFactor, pair.get(1) * kFactor};
     } else {
       return normal_scales(stored);
+    }
+  }
+
+  // The same with any minimums, from one level or two.
+  NEEDLEFISH_DEVICE static ScalesAndMinimums load_slot(const NativeView<kFormat>& view, int slot) {
+    if constexpr (has_two_levels(kFormat)) {
+      constexpr float kUnit =
+          power_of_two(-top_scale_exponent(kFormat.scale) - multiplier_exponent(kFormat));
+      return view.factors(0) * view.multipliers(slot, 0) *
+             ScalesAndMinimums{{kUnit, kUnit}, {kUnit, kUnit}};
+    } else if constexpr (kFormat.has_minimums) {
+      return {relative_scales(view.scales(slot, 0)), relative_scales(view.zero_points(slot, 0))};
+    } else {
+      return {relative_scales(view.scales(slot, 0))};
     }
   }
 
@@ -136,28 +156,31 @@ class Expander {
                                             SharedAddress tile) {
     const NativeView<kFormat> view(record + codes_offset(kFormat, slab), record,
                                    slab * kSlabChannels);
-    Words<kLoadBytes> codes;
-    float2 scales;
+    LoadedCodes<kFormat> codes;
+    ScalesAndMinimums slot;
     Stored<kFormat.zero_point> zero_points;
 #pragma unroll
     for (int step = 0; step < record_steps(kFormat); ++step) {
-      if (step % load_steps(kCode) == 0) codes = view.codes(step, 0);
+      if (step % load_steps(kFormat) == 0) codes = view.codes(step, 0);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int channel = register_channel(i);
         if (const int half = 2 * step + i / 2; channel == 0 && half % kSlotHalves == 0) {
-          scales = relative_scales(view.scales(half / kSlotHalves, 0));
-          zero_points = view.zero_points(half / kSlotHalves, 0);
+          slot = load_slot(view, half / kSlotHalves) *
+                 ScalesAndMinimums{channel_scales, channel_scales};
+          if (!kFormat.has_minimums) zero_points = view.zero_points(half / kSlotHalves, 0);
         }
-        const float scale =
-            channel == 0 ? scales.x * channel_scales.x : scales.y * channel_scales.y;
+        const float scale = channel == 0 ? slot.scales.x : slot.scales.y;
+        const float minimum = channel == 0 ? slot.minimums.x : slot.minimums.y;
         const float zero = zero_point(zero_points, channel);
-        const Run run = values(codes.word + step % load_steps(kCode) * step_words(kCode), i);
+        const Run run = values(codes.of_step(step).word, i);
+        const auto weight = [&](int j) {
+          return kFormat.has_minimums ? fmaf(run.value[j], scale, minimum)
+                                      : (run.value[j] - zero) * scale;
+        };
 #pragma unroll
         for (int j = 0; j < kRun; j += 2) {
-          const u32 pair =
-              Pair<kType>::round((run.value[j] - zero) * scale, (run.value[j + 1] - zero) * scale)
-                  .bits;
+          const u32 pair = Pair<kType>::round(weight(j), weight(j + 1)).bits;
           const int row = lane_channel(lane_index()) + channel;
           const int code = step * step_codes(kCode) + register_input(kCode, lane_index(), i) + j;
           if constexpr (kFormat.is_sparse) {

@@ -53,6 +53,14 @@ NEEDLEFISH_DEVICE bool never(SharedAddress aligned, int variant = 0) {
   return aligned == 2 * variant + 1;
 }
 
+// The result is `value`, which ptxas then keeps in a register. An instruction has room for only one
+// constant, and ptxas would rebuild a second for each use. No lane's mask has the highest bit.
+NEEDLEFISH_DEVICE u32 in_register(u32 value) {
+  u32 earlier_lanes;
+  asm("mov.u32 %0, %%lanemask_lt;" : "=r"(earlier_lanes));
+  return value + (earlier_lanes >> 31);
+}
+
 // The sum of the values of all lanes before this one.
 NEEDLEFISH_DEVICE int sum_of_earlier_lanes(int own) {
   int value = own;

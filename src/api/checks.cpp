@@ -113,11 +113,6 @@ void check_quantizes(std::string_view operation, const Scheme& scheme) {
 void check_family(std::string_view operation, const Scheme& scheme, DeviceFamily family) {
   require(scheme != kUnquantized || capabilities_of(family).float_weights, operation,
           ": a weight for ", family, " must be quantised, got w16a16; use the device's own BLAS");
-  const int bits = code_bits(scheme.weight);
-  const bool is_new = bits == 5 || bits == 6 || has_superblocks(scheme) ||
-                      scheme.zero_points == ZeroPoints::kMinimum ||
-                      (scheme.weight > WeightElement::kFp4 && scheme != kUnquantized);
-  require(!is_new || family != DeviceFamily::kCuda, operation, ": cuda cannot yet pack ", scheme);
 }
 
 void check_supported(std::string_view operation, const WeightInfo& info, DeviceFamily family) {

@@ -15,6 +15,7 @@ target_sources(needlefish PRIVATE
   pack/codes.cpp
   pack/scales.cpp
   pack/sections.cpp
+  pack/superblocks.cpp
   tuning/chooser.cpp
   tuning/cost_model.cpp
   tuning/record_cost.cpp

@@ -17,9 +17,10 @@
 
 namespace needlefish::cuda {
 
-// Version 1 lacks the strips' traits, and runs as if no strip had any. Versions whose bytes differ
-// must differ in size too, by which the PyTorch binding tells them apart.
-inline constexpr int kLayoutVersion = 2;
+// Version 1 lacks the strips' traits, and runs as if no strip had any. Before version 3, no codes
+// were squeezed. Versions whose bytes differ must differ in size too, by which the PyTorch binding
+// tells them apart.
+inline constexpr int kLayoutVersion = 3;
 
 // Float weights are left to cuBLAS, on which there is nothing to gain.
 inline constexpr Capabilities kCapabilities{.prefers_transposed_scales = true};

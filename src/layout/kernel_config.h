@@ -161,8 +161,9 @@ constexpr int math_warps(Tiling tiling) {
 constexpr int math_warpgroups(Tiling tiling) { return math_warps(tiling) / 4; }
 
 // A scale with more bits than x's type is applied to a weight as the sum of two values of that
-// type.
+// type. Tables and two-level scales take long enough to decode, so their scales are rounded.
 constexpr bool splits_scales(Operands operands) {
+  if (operands.format.code == Code::kTable || has_two_levels(operands.format)) return false;
   const Element scale = operands.format.scale;
   return scale == Element::kFloat32 || (scale == Element::kFloat16 && operands.x != scale);
 }

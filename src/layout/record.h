@@ -3,12 +3,18 @@
 //
 //   codes        [slab 4][load][lane 32] 16 bytes, or direct codes
 //   scales       [slot][channel 64]      absent when a channel has a single scale
-//   zero points  [slot][channel 64]      optional
+//   zero points  [slot][channel 64]      optional; or minimums
+//
+// With two levels of scales, it is instead:
+//
+//   codes
+//   multipliers  [slot][channel 64]      the scale's, and then any minimum's, as bytes or nibbles
+//   factors      [channel 64]            likewise, as float16
 //
 // Weights are the A operand of the matrix instructions. A slab is the 16 channels of one warp, and
 // a step is one instruction's inputs: 32 bytes of x. A lane's fragment of a step, for mma.sync and
 // wgmma alike, is four registers. Its codes take one word or two, so a load holds four steps or
-// two.
+// two. Codes of 2, 3, 5 or 6 bits take less: see squeezing.h.
 //
 // Direct codes are those that the tensor cores take as they are. They form a K-major matrix, which
 // wgmma reads from shared memory as either operand:
@@ -42,9 +48,11 @@ enum class Code : u8 {
   kInt8,
   kFp4,
   kFp8,
+  kTable,
   // For 8-bit x.
   kInt4ToInt8,
-  kInt4ToFp8,   // Symmetric, and stored as fp8_selector() of the value.
+  kInt8ToInt8,  // Only for squeezed codes, since whole bytes are direct.
+  kInt4ToFp8,   // Symmetric. Unless squeezed, it is stored as fp8_selector() of the value.
   kInt8Direct,  // Two's complement.
   kFp8Direct,
 };
@@ -59,6 +67,10 @@ struct RecordFormat {
   int slots = 1;                        // A slot is a run of inputs with one scale and zero point.
   bool is_sparse = false;
   Order order = Order::kNative;
+  u8 squeezed_bits = 0;       // The width of integers that are narrower than `code` says; or 0.
+  bool has_minimums = false;  // They take the place of zero points, and are added after scaling.
+  u8 multiplier_bits = 0;     // 4 or 8 with two levels of scales, whose factors are float16; or 0.
+  u8 table = 0;               // For Code::kTable, the number of its WeightElement.
 
   constexpr bool operator==(const RecordFormat&) const = default;
 };
@@ -82,10 +94,12 @@ constexpr CodeTraits traits_of(Code code) {
     case Code::kInt8:       return {8, Element::kNone,       false};
     case Code::kFp4:        return {4, Element::kNone,       false};
     case Code::kFp8:        return {8, Element::kNone,       false};
+    case Code::kTable:      return {4, Element::kNone,       false};
     case Code::kInt4ToInt8: return {4, Element::kInt8,       false};
+    case Code::kInt8ToInt8: return {8, Element::kInt8,       false};
     case Code::kInt4ToFp8:  return {4, Element::kFloat8E4M3, false};
-    case Code::kInt8Direct:   return {8, Element::kInt8,       true};
-    case Code::kFp8Direct:    return {8, Element::kFloat8E4M3, true};
+    case Code::kInt8Direct: return {8, Element::kInt8,       true};
+    case Code::kFp8Direct:  return {8, Element::kFloat8E4M3, true};
   }
   // clang-format on
   return {};
@@ -94,6 +108,22 @@ constexpr CodeTraits traits_of(Code code) {
 constexpr bool is_direct(Code code) { return traits_of(code).is_direct; }
 constexpr int x_bytes(Code code) { return traits_of(code).x == Element::kNone ? 2 : 1; }
 constexpr int bits_of(Code code) { return traits_of(code).bits; }
+
+// Whether the codes are integers from which a zero point is subtracted.
+constexpr bool has_unsigned_codes(Code code) {
+  return code == Code::kInt4 || code == Code::kInt8 || code == Code::kInt4ToInt8 ||
+         code == Code::kInt8ToInt8;
+}
+
+constexpr bool is_squeezed(RecordFormat format) { return format.squeezed_bits != 0; }
+constexpr bool has_two_levels(RecordFormat format) { return format.multiplier_bits != 0; }
+
+constexpr int stored_bits(RecordFormat format) {
+  return is_squeezed(format) ? format.squeezed_bits : bits_of(format.code);
+}
+
+// Without zero points, this integer stands for zero.
+constexpr int middle_code(RecordFormat format) { return 1 << (stored_bits(format) - 1); }
 
 // Of one channel, in a record and in a step.
 constexpr int record_codes(RecordFormat format) {
@@ -107,7 +137,12 @@ constexpr int record_steps(RecordFormat format) {
 constexpr int step_x_bytes(RecordFormat format) { return kStepBytes * (format.is_sparse ? 2 : 1); }
 constexpr int register_codes(Code code) { return 4 / x_bytes(code); }
 constexpr int step_words(Code code) { return 4 * register_codes(code) * bits_of(code) / 32; }
-constexpr int load_steps(Code code) { return kLoadBytes / 4 / step_words(code); }
+
+// A lane loads the codes of this many steps together: 16 bytes, or a run of squeezed codes.
+constexpr int load_steps(RecordFormat format) {
+  const int words = is_squeezed(format) ? bits_of(format.code) : kLoadBytes / 4;
+  return words / step_words(format.code);
+}
 
 // A lane holds rows `lane / 4` and `lane / 4 + 8` of a fragment. They are given adjacent channels,
 // so that its scales are one load and its outputs one store. This is the first, within the slab.
@@ -126,6 +161,8 @@ constexpr int register_input(Code code, int lane, int i) {
 constexpr int code_position(Code code, int i, int j) {
   if (code == Code::kInt4ToInt8) return i / 2 * 32 + j * 8 + i % 2 * 4;  // One mask takes all four.
   if (code == Code::kInt4ToFp8) return i * 16 + j * 4;                   // As prmt takes selectors.
+  if (code == Code::kTable) return i * 8 + j * 4;                        // Likewise.
+  if (code == Code::kInt8ToInt8) return i * 32 + j * 8;
   const int bit = i * bits_of(code);
   return bit / 16 * 32 + bit % 16 + j * 16;  // One mask takes both.
 }
@@ -151,7 +188,7 @@ constexpr MetadataPlace metadata_place(Code code, int odd_channel, int quad) {
 }
 
 constexpr int slab_bytes(RecordFormat format) {
-  return kSlabChannels * record_codes(format) * bits_of(format.code) / 8 +
+  return kSlabChannels * record_codes(format) * stored_bits(format) / 8 +
          (format.is_sparse ? kLanes * kLaneMetadataBytes : 0);
 }
 
@@ -171,9 +208,23 @@ constexpr int metadata_offset(RecordFormat format, int slab, int lane) {
   return codes_offset(format, slab) + run_end - (run_lanes - lane % run_lanes) * kLaneMetadataBytes;
 }
 
+// A channel has this many bytes of factors in a record, and of scales or multipliers in a slot.
+constexpr int factor_bytes(RecordFormat format) {
+  return has_two_levels(format) ? (format.has_minimums ? 4 : 2) : 0;
+}
+
+constexpr int scale_bytes(RecordFormat format) {
+  if (!has_two_levels(format)) return bytes_of(format.scale);
+  return format.has_minimums && format.multiplier_bits == 8 ? 2 : 1;
+}
+
 constexpr int scale_offset(RecordFormat format, int slot, int channel) {
   return codes_offset(format, kStripSlabs) +
-         (slot * kStripChannels + channel) * bytes_of(format.scale);
+         (slot * kStripChannels + channel) * scale_bytes(format);
+}
+
+constexpr int factor_offset(RecordFormat format, int channel) {
+  return scale_offset(format, format.slots, 0) + channel * factor_bytes(format);
 }
 
 constexpr int zero_point_offset(RecordFormat format, int slot, int channel) {
@@ -182,6 +233,7 @@ constexpr int zero_point_offset(RecordFormat format, int slot, int channel) {
 }
 
 constexpr int record_bytes(RecordFormat format) {
+  if (has_two_levels(format)) return factor_offset(format, kStripChannels);
   const int bytes = zero_point_offset(format, format.slots, 0);
   if (!is_foreign(format)) return bytes;
   return round_up(bytes + (looks_up_groups(format) ? kRecordInputs * 4 : 0), kLineBytes);
@@ -200,10 +252,16 @@ constexpr int top_scale_exponent(Element scale) {
   return scale == Element::kFloat16 ? 15 : 126;
 }
 
+// With two levels, packing treats the factors so. The multipliers count as fractions of 2 to this
+// power, so that their products stay in the same range.
+constexpr int multiplier_exponent(RecordFormat format) {
+  return format.multiplier_bits == 8 ? 7 : format.multiplier_bits;
+}
+
 // Folding multiplies a channel's 4-bit codes by their scales, and rounds them to 8 bits. Its
 // largest weight then becomes the largest code.
 constexpr bool can_fold(RecordFormat format) {
-  return x_bytes(format.code) == 1 && !is_direct(format.code) && format.scale != Element::kNone &&
+  return x_bytes(format.code) == 1 && bits_of(format.code) == 4 && format.scale != Element::kNone &&
          !is_foreign(format);
 }
 
@@ -219,9 +277,10 @@ constexpr bool has_strip_traits(RecordFormat format) {
          format.scale != Element::kNone && !is_foreign(format);
 }
 
-// Symmetric 4-bit codes are widened to the high half of a byte, which keeps their sign.
+// Symmetric codes are widened to the high bits of a byte, which keeps their sign.
 constexpr int widening_factor(RecordFormat format) {
-  return format.code == Code::kInt4ToInt8 && format.zero_point == Element::kNone ? 16 : 1;
+  const bool widens = traits_of(format.code).x == Element::kInt8;
+  return widens && format.zero_point == Element::kNone ? 1 << (8 - stored_bits(format)) : 1;
 }
 
 // Scales stay below 2 to this power, so that the epilogue's multiplier is finite.

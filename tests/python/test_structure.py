@@ -39,7 +39,7 @@ INCLUDES = {
     "torch/cuda": {*CUDA_PARTS, "cuda", "api", "torch"},
     "kernels/ptx": {"layout"},
     "kernels/decode": DEVICE,
-    "kernels/embedding": DEVICE,
+    "kernels/embedding": {*DEVICE, "kernels/decode"},
     "kernels/prologue": DEVICE,
     "kernels/expand": {*DEVICE, "kernels/decode"},
     "kernels/sources": {*DEVICE, "kernels/decode"},

@@ -50,11 +50,14 @@ class Reference:
         self._scales = _exact_scales(weight, device)
         self._scale_type = weight.scales.dtype
         self._zero_points = None if weight.zero_points is None else weight.zero_points.to(device)
-        if self._zero_points is None and scheme.weight.zero_code:
+        if self._zero_points is None and scheme.is_integer:
             self._values -= scheme.weight.zero_code
         # A float zero point's distance to its nearest code is rounded too, twice at most. No
         # weight is fewer steps from zero than that distance.
-        self._roundings = 3 if scheme.zero_points == "float" else 1
+        # A GPU also rounds a table's values, and the scales of tables and of superblocks.
+        is_table = scheme.bits == 4 and not scheme.is_integer and scheme not in (NVFP4, MXFP4)
+        self._roundings = 3 if scheme.has_float_zero_points or is_table else 1
+        self._roundings += bool(scheme.multiplier_bits)
         group = weight.group_index
         if group is None:
             group = torch.arange(k) // (scheme.group_size or k)
@@ -151,6 +154,8 @@ class Reference:
             if allowance.most_steps is not None:
                 steps = self._scales[rows][:, self._group].abs()
                 shared = shared.minimum(allowance.most_steps * steps)
+            if self._scheme.zero_points == "minimum":  # Its two terms round before they cancel.
+                weight += 2 * self._middle_weights(rows).abs()
             slack = weight.clamp_(min=allowance.least_weight).mul_(allowance.relative).add_(shared)
             spread = (x_squared @ slack.square_().T).sqrt_()
             rounding = exact.abs() + _DEVIATIONS * spread + limits.smallest_normal
@@ -173,9 +178,18 @@ class Reference:
         if codes.is_floating_point():
             return codes.double()
         steps = self._values[codes.long()]
+        if self._zero_points is not None and self._scheme.zero_points == "minimum":
+            steps *= self._scales[rows][:, self._group]
+            return steps.add_(self._zero_points[rows][:, self._group])
         if self._zero_points is not None:
             steps -= self._zero_points[rows][:, self._group]
         return steps.mul_(self._scales[rows][:, self._group])
+
+    def _middle_weights(self, rows: slice) -> torch.Tensor:
+        """The weight of the code that kernels count a group's others from, if it has a minimum."""
+        assert self._zero_points is not None
+        code = self._scheme.weight.zero_code if self._is_on_gpu else 0
+        return (code * self._scales[rows].double() + self._zero_points[rows])[:, self._group]
 
     def _row_chunks(self, width: int) -> list[slice]:
         step = max(1, _CHUNK_ELEMENTS[self._codes.device.type] // width)
@@ -189,6 +203,9 @@ def _code_values(scheme: Scheme) -> torch.Tensor:
         return torch.cat((magnitudes, -magnitudes))
     codes = torch.arange(256).to(torch.uint8)
     is_fp8 = scheme.has_fp8_weights
+    if scheme.bits == 4 and not scheme.is_integer:  # Only the library has these tables.
+        table = QuantizedWeight(str(Scheme(scheme.weight)), codes[None, :16], torch.ones(1, 1))
+        return table.dequantize()[0].double()
     return (codes.view(torch.float8_e4m3fn) if is_fp8 else codes).double()
 
 

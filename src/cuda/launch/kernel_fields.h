@@ -26,7 +26,8 @@ struct Fields;
     }                                                        \
   }
 
-NEEDLEFISH_FIELDS(RecordFormat, code, scale, zero_point, slots, is_sparse, order);
+NEEDLEFISH_FIELDS(RecordFormat, code, scale, zero_point, slots, is_sparse, order, squeezed_bits,
+                  has_minimums, multiplier_bits, table);
 NEEDLEFISH_FIELDS(Operands, x, format, token_parameters, fast_accum, y, activation, y_alignment,
                   x_is_pruned, is_grouped, quantizes_y, follows_norm, adds_residual);
 NEEDLEFISH_FIELDS(Tiling, loop, tokens, width, slices, cluster, blocks_per_sm, stages,

@@ -1,6 +1,8 @@
 #include "cuda/launch/kernel_text.h"
 
 #include <algorithm>
+#include <locale>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -8,6 +10,7 @@
 
 #include "core/errors.h"
 #include "cuda/launch/kernel_fields.h"
+#include "needlefish/elements.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -50,6 +53,18 @@ template <class Struct>
 std::string constant(const Struct& whole) {
   constexpr std::string_view kType = Fields<Struct>::kStruct;
   return concatenate("constexpr ", kType, " k", kType, initializer(whole), ";\n");
+}
+
+// The definition of a format's table, if it has one. Hexadecimal keeps each value exact.
+std::string table_of(const layout::RecordFormat& format) {
+  if (format.code != layout::Code::kTable) return "";
+  std::ostringstream values;
+  values.imbue(std::locale::classic());
+  for (const float value : traits_of(kWeightElements.at(format.table)).values) {
+    values << std::hexfloat << value << "f, ";
+  }
+  return concatenate("template <> struct needlefish::kernels::Table<", int{format.table},
+                     "> { static constexpr float kValues[16] = {", values.str(), "}; };\n");
 }
 
 struct LoopText {
@@ -96,6 +111,7 @@ KernelSource linear_source(const layout::Operands& operands, const layout::Tilin
   return {loop.entry, concatenate(
       "#include \"kernels/", loop.header, ".cuh\"\n"
       "using namespace needlefish::kernels;\n",
+      table_of(operands.format),
       constant(operands),
       constant(tiling),
       "extern \"C\" __global__ void __launch_bounds__(", block_threads(tiling, operands), ", ",
@@ -112,7 +128,7 @@ KernelSource add_parts_source(const layout::Operands& operands, layout::Scaling 
   return {"needlefish_add_parts",
           concatenate("#include \"kernels/epilogue/add_parts.cuh\"\n"
                       "using namespace needlefish::kernels;\n",
-                      constant(operands),
+                      table_of(operands.format), constant(operands),
                       "extern \"C\" __global__ void __launch_bounds__(kHelperThreads)\n"
                       "needlefish_add_parts(const __grid_constant__ LinearArguments args) {\n"
                       "  add_parts<kOperands, ",
@@ -163,7 +179,7 @@ KernelSource expand_source(const layout::RecordFormat& format, layout::Element t
   return {"needlefish_expand", concatenate(
       "#include \"kernels/expand/expand.cuh\"\n"
       "using namespace needlefish::kernels;\n",
-      constant(format),
+      table_of(format), constant(format),
       "extern \"C\" __global__ void __launch_bounds__(kExpandThreads)\n"
       "needlefish_expand(const __grid_constant__ ExpandArguments args) {\n"
       "  Expander<kRecordFormat, ", expression("Element", type), ">::run(args);\n"
@@ -177,7 +193,7 @@ KernelSource embedding_source(layout::RecordFormat format, layout::Element y,
   return {"needlefish_embedding", concatenate(
       "#include \"kernels/embedding/look_up.cuh\"\n"
       "using namespace needlefish::kernels;\n",
-      constant(format),
+      table_of(format), constant(format),
       "extern \"C\" __global__ void __launch_bounds__(kMostEmbeddingThreads)\n"
       "needlefish_embedding(const __grid_constant__ EmbeddingArguments args) {\n"
       "  look_up<kRecordFormat, ", expression("Element", y), ">(args);\n"

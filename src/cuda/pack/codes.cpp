@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
-#include <type_traits>
 
 #include "core/codes.h"
 #include "core/sparsity.h"
 #include "cuda/pack/rows.h"
+#include "layout/squeezing.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -21,10 +22,10 @@ using CodePair = std::array<std::array<std::uint8_t, kRecordInputs>, 2>;
 
 template <Code kCode>
 struct Fragments {
-  static constexpr int kLoadSteps = load_steps(kCode);
+  static constexpr int kLoadSteps = load_steps(RecordFormat{kCode});
   static constexpr int kRun = register_codes(kCode);
   static constexpr unsigned kMask = (1U << bits_of(kCode)) - 1;
-  using Bits = std::conditional_t<step_words(kCode) == 1, std::uint32_t, std::uint64_t>;
+  using Bits = std::array<std::uint32_t, step_words(kCode)>;
 
   // Calls visit(byte offset in the record, lane, first input) for each fragment of an even channel.
   template <class Visit>
@@ -45,12 +46,13 @@ struct Fragments {
 
   static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
     for_each(format, channel, [&](std::size_t offset, int lane, int input) {
-      Bits bits = 0;
+      Bits bits{};
       for (int code = 0; code < 4 * kRun; ++code) {
         const int i = code / kRun;
         const int j = code % kRun;
-        bits |= Bits{codes[layout::register_channel(i)][input + register_input(kCode, lane, i) + j]}
-                << code_position(kCode, i, j);
+        const std::uint32_t value =
+            codes[layout::register_channel(i)][input + register_input(kCode, lane, i) + j];
+        bits[code_position(kCode, i, j) / 32] |= value << code_position(kCode, i, j) % 32;
       }
       std::memcpy(record + offset, &bits, sizeof bits);
     });
@@ -59,13 +61,13 @@ struct Fragments {
   static CodePair read(RecordFormat format, const std::byte* record, int channel) {
     CodePair codes{};
     for_each(format, channel, [&](std::size_t offset, int lane, int input) {
-      Bits bits = 0;
+      Bits bits{};
       std::memcpy(&bits, record + offset, sizeof bits);
       for (int code = 0; code < 4 * kRun; ++code) {
         const int i = code / kRun;
         const int j = code % kRun;
         codes[layout::register_channel(i)][input + register_input(kCode, lane, i) + j] =
-            bits >> code_position(kCode, i, j) & kMask;
+            bits[code_position(kCode, i, j) / 32] >> code_position(kCode, i, j) % 32 & kMask;
       }
     });
     return codes;
@@ -141,6 +143,70 @@ struct Selectors {
   }
 };
 
+// Squeezed codes pass through a slab of wide ones, which `Wide` arranges.
+template <class Wide, Code kCode, layout::u8 kBits>
+struct Squeezed {
+  static constexpr RecordFormat kSqueezed{.code = kCode, .squeezed_bits = kBits};
+  static constexpr int kWideWords = bits_of(kCode);  // Of a run.
+  using Slab = std::array<std::byte, slab_bytes(RecordFormat{kCode})>;
+
+  // Calls visit(where a run's wide words lie in the slab, where its stored ones lie in the record)
+  // for each run of an even channel. Both are functions of the word's number.
+  template <class Visit>
+  static void for_each_run(RecordFormat format, int channel, Visit visit) {
+    const int slab_start = channel / layout::kSlabChannels * slab_bytes(format);
+    const int first_lane = channel % layout::kSlabChannels * 2;
+    for (int run = 0; run < record_steps(format) / load_steps(kSqueezed); ++run) {
+      for (int lane = first_lane; lane < first_lane + 4; ++lane) {
+        visit(
+            [=](int i) {
+              return codes_offset(RecordFormat{kCode}, 0, (run * kWideWords + i) / 4, lane) +
+                     i % 4 * 4;
+            },
+            [=](int i) { return slab_start + squeezed_offset(kSqueezed, 0, run, lane, i); });
+      }
+    }
+  }
+
+  static void write(RecordFormat format, const CodePair& codes, int channel, std::byte* record) {
+    Slab slab;
+    Wide::write({.code = kCode, .is_sparse = format.is_sparse}, codes,
+                channel % layout::kSlabChannels, slab.data());
+    for_each_run(format, channel, [&](auto wide_offset, auto stored_offset) {
+#pragma GCC unroll 6
+      for (int stored = 0; stored < kBits; ++stored) {
+        std::uint32_t word = 0;
+#pragma GCC unroll 8
+        for (int wide = 0; wide < kWideWords; ++wide) {
+          const auto [mask, shift] = piece_of(kSqueezed, wide, stored);
+          word |= std::rotl(load_word(&slab[wide_offset(wide)]) & mask, shift);
+        }
+        std::memcpy(record + stored_offset(stored), &word, sizeof word);
+      }
+    });
+  }
+
+  static CodePair read(RecordFormat format, const std::byte* record, int channel) {
+    Slab slab;
+    for_each_run(format, channel, [&](auto wide_offset, auto stored_offset) {
+#pragma GCC unroll 8
+      for (int wide = 0; wide < kWideWords; ++wide) {
+        const std::uint32_t word = widen_word(
+            kSqueezed, wide, [&](int i) { return load_word(record + stored_offset(i)); });
+        std::memcpy(&slab[wide_offset(wide)], &word, sizeof word);
+      }
+    });
+    return Wide::read({.code = kCode, .is_sparse = format.is_sparse}, slab.data(),
+                      channel % layout::kSlabChannels);
+  }
+
+  static std::uint32_t load_word(const std::byte* bytes) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, bytes, sizeof word);
+    return word;
+  }
+};
+
 // Where a pair of channels' codes lie in a record.
 struct Arrangement {
   template <class T>
@@ -152,19 +218,32 @@ struct Arrangement {
   CodePair (*read)(RecordFormat, const std::byte* record, int channel);
 };
 
-Arrangement arrangement_of(Code code) {
-  switch (code) {
-    // For 16-bit x, only the width of a code decides its place.
+// Nibbles may be squeezed to 2 or 3 bits, and bytes to 5 or 6.
+template <Code kCode, class Wide = Fragments<kCode>>
+Arrangement perhaps_squeezed(RecordFormat format) {
+  constexpr layout::u8 kFewer = bits_of(kCode) == 4 ? 2 : 5;
+  if (format.squeezed_bits == kFewer) return Arrangement::of<Squeezed<Wide, kCode, kFewer>>();
+  if (is_squeezed(format)) return Arrangement::of<Squeezed<Wide, kCode, kFewer + 1>>();
+  return Arrangement::of<Wide>();
+}
+
+Arrangement arrangement_of(RecordFormat format) {
+  switch (format.code) {
     case Code::kInt4:
     case Code::kFp4:
-      return Arrangement::of<Nibbles>();
+      return perhaps_squeezed<Code::kInt4, Nibbles>(format);
     case Code::kInt8:
     case Code::kFp8:
-      return Arrangement::of<Fragments<Code::kInt8>>();
+      return perhaps_squeezed<Code::kInt8>(format);
+    case Code::kTable:
+      return Arrangement::of<Fragments<Code::kTable>>();
     case Code::kInt4ToInt8:
-      return Arrangement::of<Fragments<Code::kInt4ToInt8>>();
+      return perhaps_squeezed<Code::kInt4ToInt8>(format);
+    case Code::kInt8ToInt8:
+      return perhaps_squeezed<Code::kInt8ToInt8>(format);
     case Code::kInt4ToFp8:
-      return Arrangement::of<Selectors>();
+      return is_squeezed(format) ? perhaps_squeezed<Code::kInt4ToFp8>(format)
+                                 : Arrangement::of<Selectors>();
     case Code::kInt8Direct:
     case Code::kFp8Direct:
       break;
@@ -257,14 +336,13 @@ class Quads {
   std::int64_t record_;
 };
 
-// What is added to each code as it is stored. Symmetric integers of 2 or 3 bits move up to the
-// middle that 4-bit ones have, and int8 codes that wgmma reads directly become signed.
+// What is added to each code as it is stored. Int8 codes that wgmma reads directly become signed.
+// Symmetric integers get their format's middle, which moves only those that are not squeezed.
 int stored_offset(const Geometry& geometry) {
   const Scheme& scheme = geometry.info.scheme;
   if (geometry.sections.format.code == Code::kInt8Direct) return -middle_code(scheme.weight);
-  const bool moves = is_integer(scheme.weight) && code_bits(scheme.weight) < 4 &&
-                     scheme.zero_points == ZeroPoints::kNone;
-  return moves ? middle_code(WeightElement::kInt4) - middle_code(scheme.weight) : 0;
+  if (!is_integer(scheme.weight) || scheme.zero_points != ZeroPoints::kNone) return 0;
+  return middle_code(geometry.sections.format) - middle_code(scheme.weight);
 }
 
 void add_to_all(CodePair& codes, int offset) {
@@ -301,7 +379,7 @@ void gather(const std::uint8_t* row, const Geometry& geometry, std::int64_t reco
 void pack_codes(const QuantizedView& weight, std::span<const std::uint8_t> row_codes,
                 const Geometry& geometry, std::int64_t even_row, std::byte* packed) {
   const RecordFormat format = geometry.sections.format;
-  const auto write = arrangement_of(format.code).write;
+  const auto write = arrangement_of(format).write;
   const std::int64_t rows = std::min<std::int64_t>(2, weight.info.n - even_row);
   const int offset = stored_offset(geometry);
   CodePair codes{};
@@ -324,7 +402,7 @@ void pack_codes(const QuantizedView& weight, std::span<const std::uint8_t> row_c
 void unpack_codes(const std::byte* packed, const Geometry& geometry, std::int64_t even_row,
                   const QuantizedBuffers& weight) {
   const RecordFormat format = geometry.sections.format;
-  const auto read = arrangement_of(format.code).read;
+  const auto read = arrangement_of(format).read;
   const std::int64_t rows = std::min<std::int64_t>(2, geometry.info.n - even_row);
   for (std::int64_t record = 0; record < geometry.sections.strip_records; ++record) {
     const std::int64_t first = record * kRecordInputs;

@@ -39,4 +39,10 @@ layout::u32 pack_scales(const QuantizedView& weight, std::span<const std::uint8_
 void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64_t row,
                    const QuantizedBuffers& weight);
 
+// Those two hand a row with two levels of scales to these.
+void pack_superblocks(const QuantizedView& weight, const Geometry& geometry, std::int64_t row,
+                      std::byte* packed);
+void unpack_superblocks(const std::byte* packed, const Geometry& geometry, std::int64_t row,
+                        const QuantizedBuffers& weight);
+
 }  // namespace needlefish::cuda

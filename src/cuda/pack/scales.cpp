@@ -38,19 +38,23 @@ void for_each_slot(const Geometry& geometry, std::int64_t row, Visit visit) {
 }
 
 // A row's largest scale, counted as larger where a float zero point lies outside the codes' range
-// and so makes larger weights.
+// and so makes larger weights. Minimums are moved with the scales, so they count as scales.
 double largest_scale(const QuantizedView& weight, layout::RecordFormat format, std::int64_t row) {
   const WeightInfo& info = weight.info;
   std::vector<float> scales(info.groups);
   load_scales(weight.scales.data(), info.scale_type, row * info.groups, scales);
-  const double largest_code = (1 << bits_of(format.code)) - 1;
+  const double largest_code = (1 << stored_bits(format)) - 1;
   double largest = 0;
   for (std::int64_t group = 0; group < info.groups; ++group) {
     double reach = 1;
-    if (info.scheme.zero_points == ZeroPoints::kFloat) {
+    if (has_float_zero_points(info.scheme)) {
       const double zero_point =
           load_scale(weight.zero_points.data(), info.scale_type, row * info.groups + group);
-      reach = std::max({1.0, zero_point / largest_code, 1 - zero_point / largest_code});
+      if (format.has_minimums) {
+        largest = std::max(largest, std::abs(zero_point));
+      } else {
+        reach = std::max({1.0, zero_point / largest_code, 1 - zero_point / largest_code});
+      }
     }
     largest = std::max(largest, std::abs(scales[group]) * reach);
   }
@@ -174,6 +178,10 @@ layout::u32 pack_scales(const QuantizedView& weight, std::span<const std::uint8_
                         const Geometry& geometry, std::int64_t row, std::byte* packed) {
   const WeightInfo& info = weight.info;
   const Sections& sections = geometry.sections;
+  if (has_two_levels(sections.format)) {
+    pack_superblocks(weight, geometry, row, packed);
+    return 0;
+  }
   const float common = common_factor(weight, sections.format, row);
   double channel_scale = common;
   if (info.channel_scales != ChannelScales::kNone) {
@@ -202,6 +210,11 @@ layout::u32 pack_scales(const QuantizedView& weight, std::span<const std::uint8_
       const float scale = load_scale(weight.scales.data(), info.scale_type, place.index);
       store_scale(packed + place.scale, info.scale_type, 0, static_cast<float>(scale * factor));
     }
+    if (sections.format.has_minimums) {
+      const float minimum = load_scale(weight.zero_points.data(), info.scale_type, place.index);
+      return store_scale(packed + place.zero_point, info.scale_type, 0,
+                         static_cast<float>(minimum * factor));
+    }
     for (int i = 0; i < zero_point_bytes; ++i) {
       packed[place.zero_point + i] =
           std::byte{weight.zero_points[place.index * zero_point_bytes + i]};
@@ -214,6 +227,7 @@ void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64
                    const QuantizedBuffers& weight) {
   const WeightInfo& info = geometry.info;
   const Sections& sections = geometry.sections;
+  if (has_two_levels(sections.format)) return unpack_superblocks(packed, geometry, row, weight);
   float common = load_float(packed + sections.channel_scales, FloatType::kFloat32, row);
   if (info.channel_scales != ChannelScales::kNone) {
     common = load_float(packed + sections.factors, FloatType::kFloat32, 2 * row);
@@ -229,6 +243,11 @@ void unpack_scales(const std::byte* packed, const Geometry& geometry, std::int64
                              : load_scale(packed + place.scale, info.scale_type, 0);
     store_scale(weight.scales.data(), info.scale_type, place.index,
                 static_cast<float>(stored / factor));
+    if (sections.format.has_minimums) {
+      const float minimum = load_scale(packed + place.zero_point, info.scale_type, 0);
+      return store_scale(weight.zero_points.data(), info.scale_type, place.index,
+                         static_cast<float>(minimum / factor));
+    }
     for (int i = 0; i < zero_point_bytes; ++i) {
       weight.zero_points[place.index * zero_point_bytes + i] =
           std::to_integer<std::uint8_t>(packed[place.zero_point + i]);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/codes.h"
 #include "core/column_plan.h"
 #include "core/errors.h"
 #include "core/scales.h"
@@ -16,25 +17,17 @@ using layout::TokenParameters;
 
 static_assert(kSmallestSlot == step_codes(Code::kInt4) && kLargestSlot == layout::kRecordInputs);
 
-// The code that goes with 16-bit x. Integers of 2 or 3 bits are stored in 4, here and below.
+// The code that goes with 16-bit x.
 Code code_for_16_bits(WeightElement element) {
-  switch (element) {
-    case WeightElement::kInt2:
-    case WeightElement::kInt3:
-    case WeightElement::kInt4:
-      return Code::kInt4;
-    case WeightElement::kInt8:
-      return Code::kInt8;
-    case WeightElement::kFp8:
+  if (element == WeightElement::kFp4) return Code::kFp4;  // It needs no lookup.
+  switch (traits_of(element).kind) {
+    case ElementKind::kInteger:
+      return code_bits(element) <= 4 ? Code::kInt4 : Code::kInt8;
+    case ElementKind::kE4m3:
       return Code::kFp8;
-    case WeightElement::kFp4:
-      return Code::kFp4;
-    case WeightElement::kInt5:
-    case WeightElement::kInt6:
-    case WeightElement::kNf4:
-    case WeightElement::kIq4:
-    case WeightElement::kBnbFp4:
-    case WeightElement::kFloat:
+    case ElementKind::kTable:
+      return Code::kTable;
+    case ElementKind::kFloat:
       break;
   }
   refuse("pack: a weight for cuda must be quantised, got floats");
@@ -47,6 +40,7 @@ std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
   const bool is_narrow = is_integer(scheme.weight) && code_bits(scheme.weight) <= 4;
   const bool is_symmetric = scheme.zero_points == ZeroPoints::kNone;
   const bool scales_whole_records = packed.slot_size == layout::kRecordInputs;
+  if (has_float_zero_points(scheme) || has_superblocks(scheme)) return std::nullopt;
   // Half of a sparse step, the least that a scale can cover, is 32 inputs.
   if (scheme.sparsity == Sparsity::kWeights && packed.slot_size < 32) return std::nullopt;
   if (scheme.activation == ActivationElement::kFp8 && scales_whole_records && is_symmetric) {
@@ -55,10 +49,11 @@ std::optional<Code> code_for_8_bits(const PackedLayout& packed) {
   }
   if (is_integer(scheme.activation) &&
       (packed.info.groups == 1 || !scheme.activation_zero_points)) {
-    if (is_narrow && scheme.zero_points != ZeroPoints::kFloat) return Code::kInt4ToInt8;
-    if (scheme.weight == WeightElement::kInt8 && is_symmetric && scales_whole_records) {
-      return Code::kInt8Direct;
-    }
+    if (is_narrow) return Code::kInt4ToInt8;
+    // Wider codes cannot be folded, and scaling the sums of small groups is slower than widening.
+    if (!is_integer(scheme.weight) || !scales_whole_records) return std::nullopt;
+    if (scheme.weight != WeightElement::kInt8) return Code::kInt8ToInt8;
+    if (is_symmetric) return Code::kInt8Direct;
   }
   return std::nullopt;
 }
@@ -69,8 +64,15 @@ layout::RecordFormat format_of(const PackedLayout& packed) {
       .code = code_for_8_bits(packed).value_or(code_for_16_bits(info.scheme.weight)),
       .scale = element_of(info.scale_type),
       .slots = layout::kRecordInputs / packed.slot_size,
-      .is_sparse = info.scheme.sparsity == Sparsity::kWeights};
-  if (info.scheme.zero_points == ZeroPoints::kFloat) {
+      .is_sparse = info.scheme.sparsity == Sparsity::kWeights,
+      .has_minimums = info.scheme.zero_points == ZeroPoints::kMinimum,
+      .multiplier_bits = static_cast<layout::u8>(info.scheme.multiplier_bits)};
+  // Before version 3 of the layout, codes of 2 or 3 bits took a whole nibble.
+  const int bits = code_bits(info.scheme.weight);
+  if (bits < bits_of(format.code) && (packed.version >= 3 || bits > 4)) format.squeezed_bits = bits;
+  if (format.code == Code::kTable) format.table = static_cast<layout::u8>(info.scheme.weight);
+  if (has_two_levels(format)) format.scale = Element::kFloat16;
+  if (has_float_zero_points(info.scheme)) {
     format.zero_point = format.scale;
     return format;
   }

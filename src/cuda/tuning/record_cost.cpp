@@ -12,6 +12,9 @@ using layout::Operands;
 using layout::Scaling;
 using layout::Tiling;
 
+// A step of a table's codes takes 25 instructions, where one of int4 takes 9. This is not fitted.
+constexpr double kTableDecodingFactor = 25.0 / 9;
+
 int chunks_of(const Tiling& tiling) {
   return layout::ceil_div(tiling.tokens, layout::kChunkTokens);
 }
@@ -33,6 +36,7 @@ double dense_decoding_time(const Tiling& tiling, const Operands& operands,
     return factor * costs.wide_decoding_us;
   }
   if (is_wide(operands)) {
+    if (format.code == Code::kTable) return kTableDecodingFactor * costs.wide_decoding_us;
     const bool has_bytes = format.code == Code::kInt8 || format.code == Code::kFp8;
     return has_bytes ? costs.wide_byte_decoding_us : costs.wide_decoding_us;
   }

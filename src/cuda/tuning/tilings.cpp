@@ -1,5 +1,6 @@
 #include "cuda/tuning/tilings.h"
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -132,6 +133,8 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
                 family.blocks_per_sm, family.stages};
   tiling.strip_warps = family.strip_warps;
   tiling.swaps = family.swaps;
+  // Codes of under 4 bits need more stages to keep as many bytes in flight.
+  tiling.stages = layout::ceil_div(family.stages * 4, std::min(stored_bits(operands.format), 4));
   tiling.folds = should_fold(tiling, operands);
   // Staging pays in the tilings that large M uses, where a block has many tiles to store.
   const bool is_large = bytes_of(operands.x) == 1 ? tokens * tiling.width > 256 : tiling.width == 4;

@@ -44,7 +44,7 @@ TEST(Scheme, ParsesEachOption) {
 TEST(Scheme, RefusesEveryOtherSpellingAndQuotesIt) {
   for (const char* text : {"",
                            "w4",
-                           "w5a16",
+                           "w7a16",
                            "w4a2",
                            "w16a8",
                            "w16a16-g32",

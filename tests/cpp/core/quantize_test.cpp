@@ -63,8 +63,8 @@ TEST(Validate, NamesTheBadArrayAndElement) {
   EXPECT_TRUE(refuses(after([](auto& w) { w.codes.pop_back(); }), {"codes", "[5, 40]", "199"}));
   EXPECT_TRUE(refuses(after([](auto& w) { w.scales.resize(30); }), {"scales", "[5, 6]", "30"}));
   EXPECT_TRUE(refuses(after([](auto& w) { w.zero_points.clear(); }), {"needs zero_points"}));
-  EXPECT_TRUE(refuses(after([](auto& w) { w.info.scheme.zero_points = ZeroPoints::kNone; }),
-                      {"ends in -zp"}));
+  EXPECT_TRUE(
+      refuses(after([](auto& w) { w.info.scheme.zero_points = ZeroPoints::kNone; }), {"has -zp"}));
   EXPECT_TRUE(refuses(after([](auto& w) { w.group_index.clear(); }), {"K = 40", "got 0"}));
   EXPECT_TRUE(refuses(after([](auto& w) { w.codes[199] = 16; }), {"16 at row 4, column 39"}));
   EXPECT_TRUE(refuses(after([](auto& w) { w.zero_points[7] = 255; }),

@@ -18,6 +18,7 @@
 #include "cuda/launch/kernel_text.h"
 #include "cuda/runtime/compiler.h"
 #include "cuda/tuning/tilings.h"
+#include "needlefish/elements.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -95,6 +96,38 @@ void expect_clean(const KernelSource& source) {
                                                     << source.text << log;
 }
 
+constexpr layout::RecordFormat squeezed(int bits, layout::RecordFormat format) {
+  format.squeezed_bits = bits;
+  return format;
+}
+
+constexpr layout::RecordFormat with_table(WeightElement element, layout::RecordFormat format) {
+  format.code = Code::kTable;
+  format.table = static_cast<layout::u8>(element);
+  return format;
+}
+
+// The formats of GGUF's K-quants, or of Q4_1 and Q5_1 if there are no multipliers.
+constexpr layout::RecordFormat gguf(int bits, int slots, bool has_minimums,
+                                    layout::u8 multiplier_bits) {
+  return squeezed(bits == 4 ? 0 : bits,
+                  {.code = bits > 4 ? Code::kInt8 : Code::kInt4,
+                   .scale = Element::kFloat16,
+                   .zero_point = has_minimums ? Element::kFloat16 : Element::kNone,
+                   .slots = slots,
+                   .has_minimums = has_minimums,
+                   .multiplier_bits = multiplier_bits});
+}
+
+constexpr std::array kFileFormats{
+    with_table(WeightElement::kNf4, {.scale = Element::kFloat32, .slots = 2}),
+    with_table(WeightElement::kIq4, gguf(4, 4, false, 8)),
+    gguf(5, 4, true, 0),
+    gguf(2, 8, true, 4),
+    gguf(3, 8, false, 8),
+    gguf(4, 4, true, 8),
+    gguf(6, 8, false, 8)};
+
 std::vector<layout::RecordFormat> all_formats() {
   std::vector<layout::RecordFormat> formats{{Code::kFp4, Element::kFloat8E4M3, Element::kNone, 8},
                                             {Code::kFp4, Element::kFloat8E8M0, Element::kNone, 4},
@@ -108,11 +141,16 @@ std::vector<layout::RecordFormat> all_formats() {
     for (const Element scale : {Element::kFloat32, Element::kFloat16, Element::kBFloat16}) {
       formats.push_back({Code::kFp8, scale, Element::kNone, slots});
       for (const Element zero_point : {scale, Element::kUInt8, Element::kNone}) {
-        formats.push_back({Code::kInt4, scale, zero_point, slots});
-        formats.push_back({Code::kInt8, scale, zero_point, slots});
+        // The widths take turns.
+        constexpr std::array kNibbles{0, 0, 2, 3};
+        constexpr std::array kBytes{0, 5, 0, 6};
+        const std::size_t turn = formats.size() / 2 % 4;
+        formats.push_back(squeezed(kNibbles.at(turn), {Code::kInt4, scale, zero_point, slots}));
+        formats.push_back(squeezed(kBytes.at(turn), {Code::kInt8, scale, zero_point, slots}));
       }
     }
   }
+  formats.insert(formats.begin() + 4, kFileFormats.begin(), kFileFormats.end());
   return formats;
 }
 
@@ -148,6 +186,10 @@ std::vector<Operands> quantized_operands() {
     all.push_back({kInt8, {Code::kInt4ToInt8, Element::kFloat16, Element::kNone, slots}, kScale});
     all.push_back({kInt8, {Code::kInt4ToInt8, Element::kFloat32, Element::kUInt8, slots}, kScale});
   }
+  all.push_back(
+      {kInt8, squeezed(3, {Code::kInt4ToInt8, Element::kFloat16, Element::kUInt8, 4}), kScale});
+  all.push_back({kInt8, squeezed(5, {Code::kInt8ToInt8, Element::kBFloat16}), kScale});
+  all.push_back({kFp8, squeezed(2, {Code::kInt4ToFp8, Element::kBFloat16}), kScale});
   return all;
 }
 
@@ -266,6 +308,8 @@ void add_helpers(const Architecture& architecture, std::vector<KernelSource>& so
        embedding_source({.code = Code::kInt8Direct}, Element::kFloat32, architecture),
        embedding_source({Code::kInt8, Element::kFloat32, Element::kFloat32}, Element::kBFloat16,
                         architecture),
+       embedding_source(kFileFormats[0], Element::kFloat16, architecture),
+       embedding_source(kFileFormats[3], Element::kFloat16, architecture),
        route_source(architecture), gather_source(/*is_regular=*/true, architecture),
        gather_source(/*is_regular=*/false, architecture), combine_source({}, architecture),
        combine_source({.y_alignment = 2}, architecture)});
@@ -283,6 +327,9 @@ void add_expanders(const Architecture& architecture, std::vector<KernelSource>& 
            {Code::kInt4ToInt8, Element::kNone, Element::kUInt8},
            {Code::kInt4ToFp8, Element::kBFloat16},
            {Code::kInt8Direct},
+           squeezed(5, {Code::kInt8ToInt8}),
+           kFileFormats[1],
+           kFileFormats[2],
            {Code::kFp8Direct, Element::kFloat32, Element::kNone, 1, /*is_sparse=*/true}}) {
     const Element type = sources.size() % 2 == 0 ? Element::kFloat16 : Element::kBFloat16;
     sources.push_back(expand_source(format, type, architecture));

@@ -37,6 +37,30 @@ struct PackedForGpu {
   std::vector<std::byte> bytes;
 };
 
+// A word of a lane's nibbles or bytes, put together a bit at a time from its squeezed run.
+std::uint32_t find_squeezed_word(const PackedForGpu& packed, std::size_t slab_start,
+                                 layout::RecordFormat format, int lane, int index) {
+  const int bits = format.squeezed_bits;
+  const int field_bits = bits_of(format.code);
+  const int spare = field_bits - bits;
+  const int head = bits < 4 ? 2 : 4;
+  const int wide = index % field_bits;
+  std::uint32_t word = 0;
+  for (int bit = 0; bit < bits; ++bit) {
+    const int in_string = (wide - bits) * bits + bit;
+    const int stored = wide < bits ? wide : in_string / spare;
+    const int place =
+        stored < head ? lane * head + stored : 32 * head + lane * (bits - head) + stored - head;
+    const auto source =
+        packed.at<std::uint32_t>(slab_start + 4 * (index / field_bits * 32 * bits + place));
+    for (int field = 0; field < 32; field += field_bits) {
+      word |= (source >> (field + (wide < bits ? bit : bits + in_string % spare)) & 1)
+              << (field + bit);
+    }
+  }
+  return word;
+}
+
 // The code at a channel and input of a record, found as the PTX manual has the A operand. Signed
 // codes are given their unsigned form.
 std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::RecordFormat format,
@@ -53,17 +77,23 @@ std::uint8_t find_code(const PackedForGpu& packed, std::size_t record, layout::R
   const int lane = row % 8 * 4 + input / run % 4;
   const int fragment_register = row / 8 + input / (4 * run) % 2 * 2;
   const int step = input / (8 * run);
-  // A step's codes are one word, or two with two registers each.
+  // A step's codes are one word, two with two registers each, or four.
   const int bits = bits_of(format.code);
-  const int word_index = run * bits == 8 ? step : step * 2 + fragment_register / 2;
+  const int word_index = (4 * step + fragment_register) * run * bits / 32;
   int shift = fragment_register * bits % 16 + input % 2 * 16;
   if (format.code == Code::kInt4ToInt8) shift = input % 4 * 8 + row / 8 * 4;
   if (format.code == Code::kInt4ToFp8) shift = input % 4 * 4 + row / 8 * 16;
-  const auto word = packed.at<std::uint32_t>(
-      record + codes_offset(format, slab, word_index / 4, lane) + word_index % 4 * 4);
+  if (format.code == Code::kInt8ToInt8) shift = input % 4 * 8;
+  if (format.code == Code::kTable) shift = fragment_register * 8 + input % 2 * 4;
+  const auto word =
+      is_squeezed(format)
+          ? find_squeezed_word(packed, record + codes_offset(format, slab), format, lane,
+                               word_index)
+          : packed.at<std::uint32_t>(record + codes_offset(format, slab, word_index / 4, lane) +
+                                     word_index % 4 * 4);
   const auto code = static_cast<std::uint8_t>(word >> shift & ((1U << bits) - 1));
   constexpr std::array kSelected{1, 2, 3, 4, -1, -2, -3, -4, 5, 6, 7, 0, -5, -6, -7, -8};
-  return format.code == Code::kInt4ToFp8 ? kSelected.at(code) + 8 : code;
+  return format.code == Code::kInt4ToFp8 && !is_squeezed(format) ? kSelected.at(code) + 8 : code;
 }
 
 // Which of a sparse record's codes is at an input, or -1. The PTX manual has the metadata so.
@@ -82,6 +112,17 @@ int find_kept(const PackedForGpu& packed, std::size_t record, layout::RecordForm
   return input / 4 * 2 + (input % 4 == second ? 1 : 0);
 }
 
+// A two-level scale, or else its minimum, as a part of the channel's scale.
+double find_product(const PackedForGpu& packed, std::size_t record, layout::RecordFormat format,
+                    int slot, int channel, int is_minimum) {
+  const std::size_t at = record + scale_offset(format, slot, channel);
+  const double multiplier = format.multiplier_bits == 8
+                                ? packed.at<std::int8_t>(at + is_minimum) / 128.0
+                                : (packed.at<std::uint8_t>(at) >> (4 * is_minimum) & 15) / 16.0;
+  const std::byte* const factors = &packed.bytes.at(record + factor_offset(format, channel));
+  return multiplier * load_scale(factors, ScaleType::kFloat16, is_minimum) * 0x1p-15;
+}
+
 // The weight at a channel and packed position.
 double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
   const cuda::Sections sections(packed.layout);
@@ -92,24 +133,33 @@ double decode_as_a_lane(const PackedForGpu& packed, int channel, int position) {
       format.is_sparse ? find_kept(packed, record, format, channel % 64, input) : input;
   if (index < 0) return 0;
   const std::uint8_t code = find_code(packed, record, format, channel % 64, index);
-  const int bits = bits_of(format.code);
+  const int bits = stored_bits(format);
 
   const WeightInfo& info = packed.layout.info;
   const int slot = position % 128 * format.slots / 128;
+  const double value = code_value(traits_of(info.scheme.weight), code);
+  double scale = packed.at<float>(sections.channel_scales + channel * sizeof(float));
   const std::size_t zero_point_at = record + zero_point_offset(format, slot, channel % 64);
   double zero_point = is_integer(info.scheme.weight) ? 1 << (bits - 1) : 0;
+  if (has_two_levels(format)) {
+    const auto product = [&](int is_minimum) {
+      return scale * find_product(packed, record, format, slot, channel % 64, is_minimum);
+    };
+    return format.has_minimums ? value * product(0) + product(1)
+                               : (value - zero_point) * product(0);
+  }
   if (format.zero_point == layout::Element::kUInt8) {
     zero_point = packed.at<std::uint8_t>(zero_point_at);
   } else if (format.zero_point != layout::Element::kNone) {
     zero_point = load_scale(&packed.bytes.at(zero_point_at), info.scale_type, 0);
   }
-  double scale = packed.at<float>(sections.channel_scales + channel * sizeof(float));
+  const double minimum = std::ldexp(zero_point * scale, -top_scale_exponent(format.scale));
   if (format.scale != layout::Element::kNone) {
     const std::size_t scale_at = record + scale_offset(format, slot, channel % 64);
     scale *= std::ldexp(double{load_scale(&packed.bytes.at(scale_at), info.scale_type, 0)},
                         -top_scale_exponent(format.scale));
   }
-  return (code_value(traits_of(info.scheme.weight), code) - zero_point) * scale;
+  return format.has_minimums ? value * scale + minimum : (value - zero_point) * scale;
 }
 
 std::vector<QuantizedWeight> sample_weights() {
@@ -154,8 +204,18 @@ std::vector<QuantizedWeight> sample_weights() {
                                "wfp8afp8-2of4"}) {
       weights.push_back(random_weight(scheme, 67, 300, type));
     }
+    for (const char* scheme :
+         {"w5a16-g32", "w6a16-g24-zp", "w5a8-g128", "w6a8-zp-azp", "w3afp8-g128", "w2a8-azp",
+          "w6a16-2of4", "w5a8-2of4", "w2a8-g32-2of4", "nf4", "wiq4a16", "wbfp4a8-g32-2of4",
+          "w4a16-g32-min", "w3a16-min", "w8a8-g24-min"}) {
+      weights.push_back(random_weight(scheme, 67, 300, type));
+    }
     weights.push_back(random_weight("w4a16-g32-zp", 130, 232, type, /*indexed_groups=*/11));
     weights.push_back(random_weight("w4a16-g128", 1, 17, type));
+  }
+  for (const char* scheme : {"w2a16-g16-min-k4", "w3a16-g16-k8", "w4a8-g32-min-k8",
+                             "w5a16-g16-min-k8", "w6a16-g16-k8", "wiq4a16-g32-k8"}) {
+    weights.push_back(random_weight(scheme, 67, 512));
   }
   for (QuantizedWeight& weight : weights) {
     std::ranges::fill(weight.input_scale, 0.3F);
@@ -310,8 +370,9 @@ TEST(GpuLayout, CommonSchemesReachTheEightBitTensorCores) {
     const PackedForGpu packed(random_weight(scheme, 2, 300, FloatType::kBFloat16));
     return x_bytes(cuda::Sections(packed.layout).format.code);
   };
-  for (const char* scheme : {"w4a8", "w4a8-g32-zp", "w4a4", "w8a8-azp", "w8a8-g128", "wfp8afp8",
-                             "w4afp8-g128", "wfp8afp8-b128x128-ag128"}) {
+  for (const char* scheme :
+       {"w4a8", "w4a8-g32-zp", "w4a4", "w8a8-azp", "w8a8-g128", "wfp8afp8", "w4afp8-g128",
+        "wfp8afp8-b128x128-ag128", "w2a8-g32", "w3afp8-g128", "w5a8-g128", "w6a8-zp"}) {
     EXPECT_EQ(x_bytes_of(scheme), 1) << scheme;
   }
   for (const char* scheme : {"w8a8-zp", "w4a8-fzp", "w4a8-g128-azp", "w8afp8", "w4afp8-g32"}) {
@@ -322,7 +383,7 @@ TEST(GpuLayout, CommonSchemesReachTheEightBitTensorCores) {
 TEST(GpuLayout, UnpackingLosesNothing) {
   for (QuantizedWeight& weight : sample_weights()) {
     // The ends of the scales' range, side by side in one channel.
-    if (size_of(weight.info.scale_type) > 1 &&
+    if (size_of(weight.info.scale_type) > 1 && !has_superblocks(weight.info.scheme) &&
         weight.info.scheme.zero_points != ZeroPoints::kFloat) {
       const FloatType type = float_type_of(weight.info.scale_type);
       const auto smallest = static_cast<float>(testing_support::smallest_positive(type));

@@ -213,7 +213,7 @@ def test_bench_fails_on_a_wrong_result_but_saves_it(tmp_path, monkeypatch, spoil
         (("bench", "--load", __file__), "not a report"),
         (("bench", "--load", "/no/such/report.json"), "/no/such/report.json"),
         (("bench", "--load", __file__, "--m", "1"), "only with --plot"),
-        (("generate", "unused", "--scheme", "w5a16"), "w5a16"),
+        (("generate", "unused", "--scheme", "w7a16"), "w7a16"),
     ],
 )
 def test_bad_arguments_get_a_message(arguments, message):

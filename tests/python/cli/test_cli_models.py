@@ -232,7 +232,7 @@ def test_quantize_refuses_before_loading(folder, text, tmp_path, no_loading):
         ((folder, "--scheme", "w4a16", "--overwrite"), "own folder"),
         ((text, "--scheme", "w4a16", "--overwrite"), "got the file"),
         ((tmp_path, "--scheme", "w4a16", "--overwrite"), "only a checkpoint"),
-        ((new, "--scheme", "w5a16"), "w5a16"),
+        ((new, "--scheme", "w7a16"), "w7a16"),
         ((new, "--scheme", "w4a16-g32-fzp"), "w4a16-g32-fzp"),
         ((new, "--scheme", "w8a16", "--format", "awq"), "w8a16"),
         ((new, "--scheme", "w8a8-as"), "comes from calibration, got w8a8-as"),

@@ -228,7 +228,7 @@ def test_it_refuses_what_it_cannot_warm(tmp_path, cache):
         (("--arch", "sm_75"), "--arch: must be sm_80"),
         (("--arch", ""), "--arch: must be sm_80"),
         (("--dtype", "float32", *ARCH), "dtype must be one of"),
-        (("--scheme", "w5a16", *ARCH), "w5a16"),
+        (("--scheme", "w7a16", *ARCH), "w7a16"),
     ]:
         assert message in run("warm", folder, *options, status=1).err
     cache.write_text("A file, where the folder should be")

@@ -115,8 +115,8 @@ def test_bad_configs():
         ao.int4_weight_only(layout="sparse")
     with pytest.raises(TypeError, match=r"config must be .* got torchao\."):
         ao.quantize_(two_layers(), torchao.quantization.Int8WeightOnlyConfig())
-    with pytest.raises(ValueError, match="w5a16"):
-        ao.NeedlefishConfig("w5a16")
+    with pytest.raises(ValueError, match="w7a16"):
+        ao.NeedlefishConfig("w7a16")
 
 
 def test_torchao_takes_our_config():

@@ -8,6 +8,7 @@ import torch
 
 import needlefish as nf
 from forcing import SHARES, check_forced, each_kind, forced, precompile, sample_of, share_of
+from operands import FILE_SCHEMES
 from problems import both_kinds, ops, problem
 from reference import GATE_FACTORS, Expected, group_size
 
@@ -38,6 +39,10 @@ FORMATS = [
     for scheme, scale_type in [
         ("w4a16-g128", torch.float16),  # As most downloads have it.
         ("w4a16-g32-fzp", torch.float32),
+        ("w2a16-g128", torch.bfloat16),
+        ("w3a16-g32-zp", torch.float16),
+        ("w5a16-g64", torch.float32),
+        ("w6a16-g128-zp", torch.bfloat16),
         ("w8a16-g128", torch.bfloat16),
         ("w8a16-g16-zp", torch.float16),
         ("w8a16-g64-fzp", torch.bfloat16),
@@ -69,6 +74,11 @@ OTHER_QUANTIZED = [
     ("wfp8afp8-g128-ag128", torch.bfloat16),  # Neighbouring channels have different scales.
     ("w8a8-g32-zp-azp", torch.bfloat16),  # These two widen x.
     ("w4afp8-g32", torch.float16),
+    ("w2a8-g32-zp", torch.bfloat16),  # The codes of these are squeezed.
+    ("w3a8-g128", torch.float16),
+    ("w3afp8-g128", torch.bfloat16),
+    ("w5a8-g128", torch.bfloat16),
+    ("w6a8-zp-azp", torch.float32),
 ]
 # Each term of the epilogue, and each kind of consumer.
 GATED_SCHEMES = [
@@ -128,6 +138,12 @@ def test_every_format(index):
         return dict.fromkeys([*names[index % 23 :: 23], names[0], names[-1]])
 
     check_forced(crossed(shapes, x_type, share, scheme=scheme, scale_type=scale_type))
+
+
+@pytest.mark.parametrize("scheme", FILE_SCHEMES)
+def test_every_scheme_of_files(scheme):
+    index, shapes = FILE_SCHEMES.index(scheme), [(257, 328, 512), (9, 72, 7424)]
+    check_forced(crossed(shapes, X_TYPES[index % 2], sample_of(index, 13), scheme=scheme))
 
 
 @pytest.mark.parametrize("share", range(2))

@@ -62,7 +62,7 @@ def u8(*shape, value=0):
 
 @pytest.mark.parametrize(
     "scheme",
-    ["", "int4", "W4A16", "w4a16-g0", "w4a16-g-8", "w4a16-gx", "w4a16-zp-g32", "w4a16 ", "w5a16"],
+    ["", "int4", "W4A16", "w4a16-g0", "w4a16-g-8", "w4a16-gx", "w4a16-zp-g32", "w4a16 ", "w7a16"],
 )
 def test_bad_scheme(scheme):
     for call in (

@@ -1,16 +1,19 @@
 """The GPU kernel that gives a backward pass its dense weight."""
 
+import re
+
 import pytest
 import torch
 
 import needlefish as nf
-from operands import DECODERS, ROADS, random_weight
+from operands import DECODERS, FILE_SCHEMES, ROADS, random_weight
 
 pytestmark = pytest.mark.gpu
 
 ops = torch.ops.needlefish
 SPARSE = ["w4a16-g32-zp-2of4", "w8a16-g16-2of4", "w4a8-g32-2of4", "w8a8-2of4", "wfp8afp8-2of4"]
 SCHEMES = [*DECODERS, *ROADS, *SPARSE, "w4afp8-g128-2of4", "w2a16-g16", "w3a16-g24-zp"]
+SCHEMES += ["w3afp8-g128", "w3a8-g32", "w5a8-g128", "w6a16-g32-zp-2of4"]
 each_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
@@ -21,7 +24,8 @@ def check(weights, dtype):
     for one, weight in zip(found, weights, strict=True) if is_list else [(found, weights)]:
         # float32 holds the product of a code and one 16-bit scale. Others may round twice.
         is_exact = weight.scales.element_size() <= 2 and weight.channel_scales is None
-        step = 0 if is_exact and "-fzp" not in weight.scheme else torch.finfo(dtype).eps
+        is_exact &= not re.search("-fzp|-min|nf4|bfp4", weight.scheme)
+        step = 0 if is_exact else torch.finfo(dtype).eps
         torch.testing.assert_close(one, weight.dequantize(dtype), rtol=step, atol=step * 2**-14)
 
 
@@ -30,6 +34,12 @@ def check(weights, dtype):
 def test_every_code(scheme, dtype):
     for n, k in [(128, 256), (77, 328), (3, 12)]:
         check(random_weight(scheme, n, k, dtype), dtype)
+
+
+@each_type
+@pytest.mark.parametrize("scheme", FILE_SCHEMES)
+def test_the_schemes_of_files(scheme, dtype):
+    check(random_weight(scheme, 77, 512, dtype), dtype)
 
 
 @each_type

@@ -37,6 +37,10 @@ SCHEMES = [
     "w8a8-2of4",
     "wfp8afp8-2of4",
     "wfp8afp8-a2of4",
+    "w2a8-g128",
+    "w5a16-g32-min",
+    "w6a8-g128",
+    "wiq4a16-g32",
 ]
 
 

@@ -300,7 +300,7 @@ def test_pickles_are_never_opened(tmp_path):
     ("options", "cause"),
     [
         ({"scheme": "w8a16"}, "needs a float checkpoint"),
-        ({"scheme": "w5a16"}, "w5a16"),
+        ({"scheme": "w7a16"}, "w7a16"),
         ({"dtype": torch.float64}, "torch.float64"),
         ({"device": "meta"}, "cpu or cuda"),
         ({"device": "cpu", "device_map": "auto"}, "a device or a device_map"),

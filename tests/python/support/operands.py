@@ -28,10 +28,26 @@ DECODERS = ["w4a16-g128", "w4a16-g64-fzp", "w8a16-g128-zp", "wfp8a16-b128x128", 
 # Every element, with every kind of scale and zero point.
 SCHEMES = [
     f"w{bits}a16{scales}{zero_points}"
-    for bits in ["2", "3", "4", "8", "fp8"]
+    for bits in ["2", "3", "4", "5", "6", "8", "fp8"]
     for scales in ["", "-t", "-g24", "-g32", "-b16x128"]
     for zero_points in (["", "-zp", "-fzp"] if bits.isdigit() else [""])
 ] + list(FP4_SCALE_TYPES)
+# What GGUF, bitsandbytes and MLX files hold. Those with -k need K to be a multiple of 256.
+FILE_SCHEMES = [
+    "nf4",
+    "wbfp4a16-g64",
+    "wiq4a16-g32",
+    "wiq4a16-g32-k8",
+    "w3a16-g64-min",
+    "w4a16-g32-min",
+    "w5a16-g32-min",
+    "w8a16-g128-min",
+    "w2a16-g16-min-k4",
+    "w3a16-g16-k8",
+    "w4a16-g32-min-k8",
+    "w5a16-g32-min-k8",
+    "w6a16-g16-k8",
+]
 # With quantised activations: one for each decoder, each kind of x, and each way of scaling sums.
 ROADS = [
     "w4a8",
@@ -78,6 +94,22 @@ def random_zero_points(scheme, shape, scale_type, exact):
     return (count * (1.5 * torch.rand(shape) - 0.25)).to(scale_type)  # Some lie outside the codes.
 
 
+def with_minimums_or_two_levels(scheme, k, scales, exact):
+    """The scales and any minimums. Exact weights stay within 8 bits of their scales' unit."""
+    shape, count = scales.shape, 2 ** code_bits(scheme)
+    if "-k" not in scheme:
+        steps = torch.randint(count, shape) if exact else count * (1.5 * torch.rand(shape) - 0.25)
+        return scales, -steps * scales
+    lowest, end = (0, 16) if "-k4" in scheme else (-128, 128)
+    groups = shape[1] * 256 // k
+    factors = (scales.sign() / (8 * count) if exact else scales / end).half().float()
+    factors = factors[:, ::groups].repeat_interleave(groups, 1)
+    # Adding zero turns -0 into the +0 that unpacking gives.
+    scales = factors * (torch.randint(3, shape) if exact else torch.randint(lowest, end, shape)) + 0
+    minimums = (-factors if exact else count / -2 * factors) * torch.randint(lowest, end, shape) + 0
+    return scales, minimums if "-min" in scheme else None
+
+
 def random_static(scheme, exact):
     """The input_scale and input_zero_point. They clip a few values, unless those are `exact`."""
     if "-as" not in scheme:
@@ -93,7 +125,7 @@ def random_static(scheme, exact):
 def can_fold(q):
     """Whether some kernel might round its scaled weights to 8 bits."""
     activations = activation_element(q.scheme)
-    ruled_out = ["-fzp", "-zp" if activations == "fp8" else "-azp"]
+    ruled_out = ["-fzp", "-min", "-k", "-zp" if activations == "fp8" else "-azp"]
     return (
         activations != "16"
         and element(q.scheme) in ("2", "3", "4")
@@ -152,16 +184,17 @@ def random_weight(
 ):
     """Weights of about 0.1. With `exact`, any 16-bit float holds each, and all share a coarse grid.
 
-    FP4 ignores `scale_type`. `channel_scales` is "none", "multiply" or "divide"; by default they
-    divide in nvfp4, and are absent otherwise.
+    FP4 and -k ignore `scale_type`. `channel_scales` is "none", "multiply" or "divide"; by default
+    they divide in nvfp4, and are absent otherwise.
     """
     channel_scales = channel_scales or ("divide" if scheme == "nvfp4" else "none")
-    scale_type = FP4_SCALE_TYPES.get(scheme, scale_type)
+    scale_type = torch.float32 if "-k" in scheme else FP4_SCALE_TYPES.get(scheme, scale_type)
     shape = (n, groups or math.ceil(k / group_size(scheme, k)))
     shared = torch.arange(n) // sharing_rows(scheme, n)
 
     typical_code = 2 ** (code_bits(scheme) - 1) if is_integer(scheme) or not exact else 8
-    scales = random_sizes(shape, exact, element(scheme) == "8" or scheme == "mxfp4")
+    typical_code = {"iq4": 128, "nf4": 1, "bfp4": 1}.get(element(scheme), typical_code)
+    scales = random_sizes(shape, exact, element(scheme) in ("6", "8", "iq4") or scheme == "mxfp4")
     scales = scales / (8 * typical_code) * (1 if scheme == "mxfp4" else random_signs(shape))
     channels = None
     if channel_scales != "none":
@@ -169,6 +202,9 @@ def random_weight(
         channels = random_signs((n,)) * random_sizes((n,), exact, powers_of_two=True)
         channels = channels * 2.0 ** (12 if channel_scales == "divide" else -12)
     zero_points = random_zero_points(scheme, shape, scale_type, exact)
+    if "-min" in scheme or "-k" in scheme:
+        scales, minimums = with_minimums_or_two_levels(scheme, k, scales, exact)
+        zero_points = None if minimums is None else minimums.to(scale_type)
     q = nf.QuantizedWeight(
         scheme.replace("-2of4", "") if group_index is None else scheme,
         random_codes(scheme, (n, k), exact),

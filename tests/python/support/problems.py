@@ -14,8 +14,10 @@ from operands import (
     random_x,
 )
 from reference import (
+    FINE_TABLES,
     GATE_FACTORS,
     activation_element,
+    element,
     expect,
     quantize_tokens,
 )
@@ -224,7 +226,9 @@ def problem(
 
 
 def both_kinds(*args, **kwargs):
-    return [problem(*args, **kwargs, exact=exact) for exact in (True, False)]
+    """An exact problem, if the element allows one, and a problem that rounds."""
+    problems = [problem(*args, **kwargs, exact=exact) for exact in (True, False)]
+    return problems[1:] if element(problems[0].q.scheme) in FINE_TABLES else problems
 
 
 def capture(function):

@@ -24,7 +24,7 @@ GATE_FACTORS = {
     "swiglu_clamped": lambda g: (1.702 * g).sigmoid(),
     "swiglu_limit10": torch.sigmoid,
 }
-FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
+SPELT_OUT = {"nvfp4": "wfp4a16-g16", "mxfp4": "wfp4a16-g32", "nf4": "wnf4a16-g64"}
 STEEPEST_SLOPE = 1.13  # GELU's, which is above SiLU's.
 SINGLE = 2.0**-24  # The unit roundoff of float32.
 
@@ -41,9 +41,7 @@ def unit_roundoff(dtype):
 
 
 def group_size(scheme, k):
-    if scheme in FP4_GROUP_SIZES:
-        return FP4_GROUP_SIZES[scheme]
-    match = re.search(r"-(?:g|b\d+x)(\d+)", scheme)
+    match = re.search(r"-(?:g|b\d+x)(\d+)", SPELT_OUT.get(scheme, scheme))
     return int(match[1]) if match else k
 
 
@@ -54,13 +52,13 @@ def sharing_rows(scheme, n):
 
 
 def element(scheme):
-    """One of "2", "3", "4", "8", "fp8" and "fp4"."""
-    return "fp4" if scheme in FP4_GROUP_SIZES else re.match(r"w(fp8|\d)a", scheme)[1]
+    """The bits of an integer, such as "4", or "fp8", "fp4", "nf4", "iq4" or "bfp4"."""
+    return re.match(r"w(\D*\d)a", SPELT_OUT.get(scheme, scheme))[1]
 
 
 def activation_element(scheme):
     """One of "16", "4", "8" and "fp8"."""
-    return "16" if scheme in FP4_GROUP_SIZES else re.match(r"w(?:fp8|\d)a(fp8|\d+)", scheme)[1]
+    return re.match(r"w\D*\da(fp8|\d+)", SPELT_OUT.get(scheme, scheme))[1]
 
 
 def activation_group_size(scheme, k):
@@ -75,12 +73,31 @@ def code_bits(scheme):
     return int(element(scheme)[-1])
 
 
+def with_signs(magnitudes):
+    return torch.cat((magnitudes, -magnitudes))
+
+
+def normal_float():
+    """QLoRA's definition, in the float32 that it was worked out in."""
+    sides = [torch.linspace(0.9677083, 0.5, count + 1)[:-1] for count in (7, 8)]
+    below, above = (torch.special.ndtri(side.double()).float() for side in sides)
+    return torch.cat((-below, torch.zeros(1), above.flip(0))) / above[0]
+
+
+TABLES = {
+    "fp4": with_signs(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])),
+    "nf4": normal_float(),
+    "iq4": torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+    "bfp4": with_signs(torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12),
+}
+FINE_TABLES = ("nf4", "bfp4")  # No 16-bit float holds their values.
+
+
 def code_values(scheme):
     """What each code stands for, before any zero point. FP8 has two NaNs."""
+    if element(scheme) in TABLES:
+        return TABLES[element(scheme)].double()
     codes = torch.arange(2 ** code_bits(scheme), dtype=torch.uint8)
-    if element(scheme) == "fp4":
-        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
-        return torch.cat((magnitudes, -magnitudes))
     return (codes if is_integer(scheme) else codes.view(torch.float8_e4m3fn)).double()
 
 
@@ -101,6 +118,8 @@ def group_scales(q):
 
 
 def group_zero_points(q):
+    if "-min" in q.scheme:
+        return torch.zeros(q.scales.shape, dtype=torch.float64)
     if q.zero_points is not None:
         return q.zero_points.double()
     middle = 2 ** (code_bits(q.scheme) - 1) if is_integer(q.scheme) else 0
@@ -111,15 +130,36 @@ def exact_weight(q, device="cpu"):
     groups = column_groups(q).to(device)
     values = code_values(q.scheme).to(device)[q.codes.to(device).int()]
     values -= group_zero_points(q).to(device)[:, groups]
-    return values.mul_(group_scales(q).to(device)[:, groups])
+    values *= group_scales(q).to(device)[:, groups]
+    return values.add_(q.zero_points.to(device)[:, groups]) if "-min" in q.scheme else values
+
+
+def term_magnitudes(w64, q, device):
+    """What rounding errors are in proportion to. A minimum makes a weight the sum of two terms.
+
+    One is the weight of a fixed code: the lowest on a CPU, and the middle one on a GPU.
+    """
+    if "-min" not in q.scheme:
+        return w64.abs()
+    code = 0 if torch.device(device).type == "cpu" else 2 ** (code_bits(q.scheme) - 1)
+    fixed = (code * group_scales(q) + q.zero_points)[:, column_groups(q)].to(w64.device)
+    return (w64 - fixed).abs() + fixed.abs()
 
 
 def weight_roundoff(device, dtype, q):
     """The relative error of a decoded weight."""
     # A channel scale is applied in a step of its own, and W defines a quotient as rounded.
     roundoff = 0 if q.channel_scales is None else 2 * SINGLE
-    if torch.device(device).type == "cpu":  # A difference from a float zero point rounds too.
-        return roundoff + (2 if "-fzp" in q.scheme else 1) * SINGLE
+    if torch.device(device).type == "cpu":  # A float zero point or a minimum rounds too.
+        return roundoff + (2 if "-fzp" in q.scheme or "-min" in q.scheme else 1) * SINGLE
+    # These round a scale of another type, and any value that needs it, before the product.
+    if "-k" in q.scheme or element(q.scheme) in ("iq4", *FINE_TABLES):
+        roundings = 1 + (q.scales.dtype != dtype) + (element(q.scheme) in FINE_TABLES)
+        return roundoff + (1 + unit_roundoff(dtype) + SINGLE) ** roundings - 1
+    # The middle code's weight rounds alone, again with the low part of a scale, and in the sum.
+    if "-min" in q.scheme:
+        roundings = 2 if q.scales.dtype == dtype else 3
+        return (1 + unit_roundoff(dtype) + SINGLE) ** roundings - 1
     # A GPU rounds it to x's type, from a scale that is held to 15 bits if it has another type.
     return roundoff + unit_roundoff(dtype) + (0 if q.scales.dtype == dtype else 2.0**-15)
 
@@ -141,6 +181,10 @@ def weight_error(device, dtype, q):
         roundings = 1 if q.scales.dtype == dtype else 2
         error += ((1 + roundoff) ** roundings - 1) * (1 + roundoff) * rest * scales
         floor, scales = 2.0**-28, scales * (1 + rest / largest)
+    if "-min" in q.scheme:
+        scales = scales.maximum(q.zero_points.abs())
+    if "-min" in q.scheme or "-k" in q.scheme:  # Two or three values may each underflow.
+        floor = 2.0**-27
     return error + floor * scales.amax(1, keepdim=True) if dtype == torch.float16 else error
 
 
@@ -264,20 +308,25 @@ def road(q, device):
     scheme, has_groups = q.scheme, q.scales.shape[1] > 1
     is_fp8 = activation_element(scheme) == "fp8"
     are_integers = is_integer(scheme) and not is_fp8 and "-fzp" not in scheme
+    if "-min" in scheme or "-k" in scheme:
+        return "floats"  # A CPU sums integers, but its bound is then that of the two terms.
     if torch.device(device).type == "cpu":
         return "int8" if are_integers else "floats"
-    fills_records = "-zp" not in scheme and "-fzp" not in scheme and slot_size(q) == 128
+    is_symmetric = "-zp" not in scheme and "-fzp" not in scheme
+    fills_records = slot_size(q) == 128
     if is_fp8:
-        return "fp8" if fills_records and element(scheme) != "8" else "floats"
+        fits = element(scheme) in ("2", "3", "4", "fp8")
+        return "fp8" if fits and is_symmetric and fills_records else "floats"
     is_too_fine = "-2of4" in scheme and slot_size(q) < 32
     if not are_integers or is_too_fine or (has_groups and "-azp" in scheme):
         return "floats"
-    return "int8" if element(scheme) != "8" or fills_records else "floats"
+    fits = code_bits(scheme) <= 4 or (fills_records and (is_symmetric or code_bits(scheme) < 8))
+    return "int8" if fits else "floats"
 
 
 def float_sums_error(x64, w64, q, device, dtype):
     """Of products with weights that are decoded as for an x of `dtype`, and summed in float32."""
-    magnitude = x64.abs() @ w64.abs().T
+    magnitude = x64.abs() @ term_magnitudes(w64, q, device).T
     error = weight_roundoff(device, dtype, q) * magnitude
     groups = column_groups(q).to(x64.device)
     group_sums = x64.new_zeros(*x64.shape[:-1], q.scales.shape[1]).index_add_(-1, groups, x64.abs())
