@@ -61,10 +61,14 @@ constexpr BytePlane byte_plane(int byte) {
 // The prmt instruction looks four codes up in 8 bytes, so two cover a plane. A third picks between
 // their results, by each code's highest bit. The codes are in one half of the word.
 NEEDLEFISH_DEVICE u32 look_up_bytes(BytePlane plane, u32 codes, int half) {
-  const u32 selectors = (codes & 0x77777777) >> 16 * half;
-  const u32 picks = ((codes >> 1 & 0x44444444) | in_register(0x32103210)) >> 16 * half;
-  return permute_bytes(permute_bytes(in_register(plane.word[0]), plane.word[1], selectors),
-                       permute_bytes(in_register(plane.word[2]), plane.word[3], selectors), picks);
+  u32 selectors = codes & 0x77777777;
+  u32 picks = (codes >> 1 & 0x44444444) | in_register(0x32103210);
+  asm("" : "+r"(selectors), "+r"(picks));  // Without this, each half would be masked by itself.
+  const auto look_up = [&](int first) {
+    return permute_bytes(in_register(plane.word[first]), plane.word[first + 1],
+                         selectors >> 16 * half);
+  };
+  return permute_bytes(look_up(0), look_up(2), picks >> 16 * half);
 }
 
 }  // namespace needlefish::kernels

@@ -55,8 +55,7 @@ class Reference:
         # A float zero point's distance to its nearest code is rounded too, twice at most. No
         # weight is fewer steps from zero than that distance.
         # A GPU also rounds a table's values, and the scales of tables and of superblocks.
-        is_table = scheme.bits == 4 and not scheme.is_integer and scheme not in (NVFP4, MXFP4)
-        self._roundings = 3 if scheme.has_float_zero_points or is_table else 1
+        self._roundings = 3 if scheme.has_float_zero_points or scheme.has_table else 1
         self._roundings += bool(scheme.multiplier_bits)
         group = weight.group_index
         if group is None:
@@ -203,7 +202,7 @@ def _code_values(scheme: Scheme) -> torch.Tensor:
         return torch.cat((magnitudes, -magnitudes))
     codes = torch.arange(256).to(torch.uint8)
     is_fp8 = scheme.has_fp8_weights
-    if scheme.bits == 4 and not scheme.is_integer:  # Only the library has these tables.
+    if scheme.has_table:  # Only the library has these tables.
         table = QuantizedWeight(str(Scheme(scheme.weight)), codes[None, :16], torch.ones(1, 1))
         return table.dequantize()[0].double()
     return (codes.view(torch.float8_e4m3fn) if is_fp8 else codes).double()

@@ -102,6 +102,11 @@ class Scheme:
         return self.weight == FP8
 
     @property
+    def has_table(self) -> bool:
+        """Whether codes are looked up in a table. E2M1 is decoded as the float that it is."""
+        return self.bits == 4 and not self.is_integer and self.weight != NVFP4.weight
+
+    @property
     def has_zero_points(self) -> bool:
         return self.zero_points != "none"
 

@@ -39,6 +39,9 @@ ON_A_GPU = {
     "wfp8afp8-2of4": {"PyTorch 2:4"},
     "w8a8-2of4": {"PyTorch 2:4"},
     "nvfp4": {"Humming"},
+    "w3a16-g128": {"Humming"},
+    "nf4": {"bitsandbytes"},
+    "w4a16-g32-min": set(),
     "wfp8afp8-a2of4": set(),
     "w4a16-g128-2of4": set(),
     "w8a8-azp": set(),
@@ -208,13 +211,17 @@ def test_deepgemms_scales_of_x_are_in_columns_that_start_at_multiples_of_16_byte
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [scheme for scheme, peers in ON_A_GPU.items() if peers])
-def test_pytorchs_gpu_peers_humming_and_deepgemm_are_right(bench, scheme):
+def test_gpu_peers_but_gemlite_are_right(bench, scheme):
     if "fp8" in scheme and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper has all of PyTorch's FP8 kernels")
-    optional = {"Humming": "humming-kernels", "DeepGEMM": "deep_gemm"}
+    optional = {
+        "Humming": "humming-kernels",
+        "DeepGEMM": "deep_gemm",
+        "bitsandbytes": "bitsandbytes",
+    }
     absent = {name for name, each in optional.items() if not any(metadata.distributions(name=each))}
     expected = ON_A_GPU[scheme] - absent - {"GemLite"}
-    options = ("--peer", "pytorch", "--peer", "humming", "--peer", "deepgemm", "--scheme", scheme)
-    report = bench(*options, layers=("-n", "512", "-k", "1024"))
+    options = [f"--peer={library}" for library in LIBRARIES if library != "gemlite"]
+    report = bench(*options, "--scheme", scheme, layers=("-n", "512", "-k", "1024"))
     for result in report["results"]:
         assert {peer["name"] for peer in result["peers"] if peer["correct"]} == expected, report

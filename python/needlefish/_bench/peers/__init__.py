@@ -1,5 +1,6 @@
 """Other libraries' kernels, given our weights. Each library is imported only when it is used."""
 
+from needlefish._bench.peers.bitsandbytes import Bitsandbytes
 from needlefish._bench.peers.deep_gemm import DeepGemm
 from needlefish._bench.peers.gemlite import GemLite
 from needlefish._bench.peers.humming import Humming
@@ -15,5 +16,6 @@ LIBRARIES: dict[str, tuple[type[Peer], ...]] = {
     "humming": (Humming,),
     "deepgemm": (DeepGemm,),
     "gemlite": (GemLite,),
+    "bitsandbytes": (Bitsandbytes,),
     "onnxruntime": (OnnxRuntime,),
 }

@@ -42,8 +42,13 @@ class Task:
 
     @property
     def is_plain(self) -> bool:
-        """Whether x is float or has symmetric 8-bit codes, with no sparsity and no squared ReLU."""
-        return self.has_plain_tokens and not self.scheme.is_sparse
+        """Whether x is float or has symmetric 8-bit codes, with no sparsity and no squared ReLU.
+
+        The weight also has no table, no minimums, and one level of group scales.
+        """
+        scheme = self.scheme
+        is_special = scheme.has_table or scheme.zero_points == "minimum" or scheme.multiplier_bits
+        return self.has_plain_tokens and not (scheme.is_sparse or is_special)
 
     @property
     def has_plain_tokens(self) -> bool:
