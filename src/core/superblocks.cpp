@@ -1,42 +1,55 @@
 #include "core/superblocks.h"
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 
 #include "core/float_bits.h"
+#include "core/grids.h"
 
 namespace needlefish {
 namespace {
 
-// No product is more than 128 times the factor.
-std::optional<Superblock> divide_by(float factor, std::span<const float> products, int bits) {
-  Superblock block{.factor = factor};
+// Quantisers give a superblock's largest product the last multiplier that their format has.
+constexpr std::array kUsualMultipliers{128, 63, 32};
+
+// The superblock whose factor is `largest / multiplier`, if there is one.
+std::optional<Superblock> factor_with(int multiplier, float largest,
+                                      std::span<const float> products, int bits) {
+  const float factor = round_to(FloatType::kFloat16, largest / static_cast<float>(multiplier));
+  if (factor * static_cast<float>(multiplier) != largest) return std::nullopt;
+  const int lowest = lowest_multiplier(bits);
+  const int highest = highest_multiplier(bits);
+  std::array<int, kMostSuperblockGroups> multipliers{};
   int misses = 0;  // With no early exit the loop vectorises.
   for (std::size_t group = 0; group < products.size(); ++group) {
-    const auto multiplier = static_cast<int>(products[group] / factor);
-    misses |= static_cast<int>(static_cast<float>(multiplier) * factor != products[group]) |
-              static_cast<int>(multiplier < lowest_multiplier(bits)) |
-              static_cast<int>(multiplier > highest_multiplier(bits));
-    block.multipliers[group] = static_cast<std::int8_t>(multiplier);
+    const int own = multipliers[group] = static_cast<int>(products[group] / factor);
+    misses |= static_cast<int>(static_cast<float>(own) * factor != products[group]) |
+              static_cast<int>(own < lowest) | static_cast<int>(own > highest);
   }
-  return misses == 0 ? std::optional(block) : std::nullopt;
+  if (misses != 0) return std::nullopt;
+  Superblock block{.factor = factor};
+  std::ranges::copy(multipliers, block.multipliers.begin());
+  return block;
 }
 
 }  // namespace
 
-// The factor is the largest product over that product's multiplier. Quantisers use the whole range
-// of multipliers, so one of the first few tries usually succeeds.
 std::optional<Superblock> factor_superblock(std::span<const float> products, int multiplier_bits) {
-  const float largest = std::ranges::max(products, {}, [](float each) { return std::abs(each); });
+  const auto [low, high] = find_extent(products);
+  const float largest = -low > high ? low : high;
   if (largest == 0) return Superblock{};
   // The factor's sign is free, so the largest product can lie on the longer side of the range.
   const int lowest = lowest_multiplier(multiplier_bits);
-  const int toward_zero = lowest < 0 ? 1 : -1;
-  for (int multiplier = lowest < 0 ? lowest : highest_multiplier(multiplier_bits); multiplier != 0;
-       multiplier += toward_zero) {
-    const float factor = round_to(FloatType::kFloat16, largest / static_cast<float>(multiplier));
-    if (factor * static_cast<float>(multiplier) != largest) continue;
-    if (const auto block = divide_by(factor, products, multiplier_bits)) return block;
+  const int sign = lowest < 0 ? -1 : 1;
+  const int longest = std::max(-lowest, highest_multiplier(multiplier_bits));
+  const auto attempt = [&](int size) {
+    return factor_with(sign * size, largest, products, multiplier_bits);
+  };
+  for (const int size : kUsualMultipliers) {
+    if (auto block = size <= longest ? attempt(size) : std::nullopt) return block;
+  }
+  for (int size = longest; size > 0; --size) {
+    if (auto block = attempt(size)) return block;
   }
   return std::nullopt;
 }
