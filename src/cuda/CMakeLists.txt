@@ -12,6 +12,7 @@ target_sources(needlefish PRIVATE
   launch/product.cpp
   launch/readable_x.cpp
   launch/tensor_maps.cpp
+  pack/arrangements.cpp
   pack/codes.cpp
   pack/scales.cpp
   pack/sections.cpp
