@@ -1,33 +1,36 @@
-"""Compares calibration with rounding to nearest, and with llm-compressor on the same tokens.
+"""Compares calibration with rounding to nearest, and with other tools on the same tokens.
 
 Run it as `python benchmarks/calibration_accuracy.py TEXT`. The model samples its own calibration
 text, as in `needlefish quantize --calibrate`, and is then measured on TEXT, as in `needlefish
-check`. Each model is saved and loaded again, unless no format holds its scheme.
+check`. A calibrated model is saved and loaded again, unless no format holds its scheme.
 """
 
 import tempfile
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
+from calibration_peers import by_auto_round, by_llm_compressor
 
 import needlefish as nf
-from needlefish._core.scheme import Scheme
 from needlefish.cli import _quality
 from needlefish.cli._calibrate import DEFAULT_TOKENS, WINDOWS_IN_BATCH, Calibration
 from needlefish.cli._models import Checkpoint
+from needlefish.cli._options import choose_device
 
 CPU = torch.device("cpu")
 SCHEMES = ["w4a16-g32-zp", "nvfp4", "w4a16-g64", "w4a8-g128", "w3a16-g32-zp", "w8a16-2of4"]
 
 
-def calibrated(name: str, scheme: str, tokens: torch.Tensor) -> Any:
-    model = nf.quantize_(
-        nf.from_pretrained(name), scheme, calibration=tokens.split(WINDOWS_IN_BATCH)
-    )
+def rounded_to_nearest(name: str, scheme: str, *_: object) -> Any:
+    return nf.from_pretrained(name, CPU, torch.float32, scheme=scheme)
+
+
+def calibrated(name: str, scheme: str, tokens: torch.Tensor, device: torch.device) -> Any:
+    model, batches = nf.from_pretrained(name, CPU), tokens.split(WINDOWS_IN_BATCH)
+    nf.quantize_(model, scheme, calibration=batches, calibration_device=device)
     with tempfile.TemporaryDirectory() as folder:
         try:
             nf.save_pretrained(model, folder)
@@ -37,62 +40,44 @@ def calibrated(name: str, scheme: str, tokens: torch.Tensor) -> Any:
         return nf.from_pretrained(folder, CPU, torch.float32)
 
 
-def by_llm_compressor(name: str, scheme: str, tokens: torch.Tensor) -> Any:
-    """GPTQ with the imatrix_mse observer. The model that it returns has dequantised weights."""
-    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import GPTQModifier
-
-    parsed = Scheme.parse(scheme)
-    weights = QuantizationArgs(
-        num_bits=parsed.bits,
-        strategy="group",
-        group_size=parsed.group_size,
-        symmetric=not parsed.has_zero_points,
-        observer="imatrix_mse",
-    )
-    groups = {"layers": QuantizationScheme(targets=["Linear"], weights=weights)}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, Conv1D):  # It quantises only nn.Linear.
-            linear = torch.nn.Linear(*layer.weight.shape)
-            linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
-            model.set_submodule(path, linear)
-    rows = [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in tokens]
-    oneshot(
-        model=model,
-        processor=AutoTokenizer.from_pretrained(name),
-        dataset=torch.utils.data.DataLoader(rows),
-        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
-    )
-    return model
+METHODS = {
+    "nearest": rounded_to_nearest,
+    "calibrated": calibrated,
+    "llm-compressor": by_llm_compressor,
+    "auto-round": by_auto_round,
+}
+Method = Enum("Method", {name: name for name in METHODS}, type=str)
 
 
 def main(
     text: Path,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     scheme: list[str] = SCHEMES,
+    method: list[Method] = [Method["nearest"], Method["calibrated"]],  # noqa: B006
+    samples: Annotated[
+        Path | None, typer.Option(help="A file that keeps the sampled tokens for later runs.")
+    ] = None,
     max_tokens: int = 8192,
     context: int = 1024,
-    peer: Annotated[bool, typer.Option(help="For weight-only integer schemes in groups.")] = False,
+    device: Annotated[str | None, typer.Option(help="Where to calibrate.")] = None,
 ) -> None:
-    checkpoint = Checkpoint("benchmark", model, CPU, None)
-    tokens = Calibration(checkpoint, None, DEFAULT_TOKENS, CPU).windows
+    checkpoint, chosen = Checkpoint("benchmark", model, CPU, None), choose_device(device)
     content = _quality.read_text(text)
     windows = _quality.make_windows(checkpoint.tokenizer(), content, context, max_tokens)
+    if samples and samples.exists():
+        tokens = torch.load(samples)
+    else:
+        tokens = Calibration(checkpoint, None, DEFAULT_TOKENS, chosen).windows
+        if samples:
+            torch.save(tokens, samples)
     exact = nf.from_pretrained(model, CPU, torch.float32)
     for each in scheme:
-        models = {
-            "float": exact,
-            "rounded to nearest": nf.from_pretrained(model, CPU, torch.float32, scheme=each),
-            "calibrated": calibrated(model, each, tokens),
-        }
-        if peer:
-            models["llm-compressor"] = by_llm_compressor(model, each, tokens)
+        models = {"float": exact}
+        models |= {m.value: METHODS[m.value](model, each, tokens, chosen).cpu() for m in method}
         qualities = _quality.evaluate(list(models.values()), windows)
-        for method, quality in zip(models, qualities, strict=True):
+        for name, quality in zip(models, qualities, strict=True):
             figures = f"perplexity {quality.perplexity:.2f}, KL divergence {quality.divergence:.4f}"
-            print(f"{each}, {method}: {figures}", flush=True)
+            print(f"{each}, {name}: {figures}", flush=True)
 
 
 if __name__ == "__main__":
