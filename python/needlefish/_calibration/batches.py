@@ -10,6 +10,8 @@ from torch.utils import _pytree
 
 from needlefish._calibration.patching import working_tensor
 
+_ELEMENTS_AT_ONCE_ON_CPU = 2**19  # Of logits. The temporaries of so few stay in the cache.
+
 
 class Call(NamedTuple):
     args: tuple[Any, ...]
@@ -23,6 +25,13 @@ class Call(NamedTuple):
 
     def __call__(self, function: Callable[..., Any]) -> Any:
         return function(*self.args, **self.kwargs)
+
+
+class Loss(NamedTuple):
+    """All that a backward pass needs of a loss: its gradient at some output."""
+
+    output: Tensor
+    gradient: Tensor
 
 
 def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
@@ -66,11 +75,13 @@ def outputs_agree(ours: Any, theirs: Any) -> bool:
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:
+    if torch.equal(a, b):  # This is usual, and needs no temporaries.
+        return True
     a, b = (each.nan_to_num(torch.nan, 0, 0) for each in (a, b))
     return bool((a - b).norm() <= 1e-4 * b.norm())
 
 
-def probing_loss(output: Any, call: Call, seed: int) -> Tensor:
+def probing_loss(output: Any, call: Call, seed: int) -> Loss:
     """A random loss. The mean outer product of its gradients is the curvature of what we minimise.
 
     That is the KL divergence of a model's `logits`, or else the squared error of its first output.
@@ -90,18 +101,17 @@ def probing_loss(output: Any, call: Call, seed: int) -> Tensor:
     mask = call.kwargs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.shape == result.shape[:-1]:  # Padding counts for nothing.
         gradient *= mask.to(gradient.device)[..., None] != 0
-    return loss_with_gradient(result, gradient)
-
-
-def loss_with_gradient(result: Tensor, gradient: Tensor) -> Tensor:
-    return torch.dot(result.flatten(), gradient.to(result).flatten())
+    return Loss(result, gradient)
 
 
 def _gradient_of_sampled_labels(logits: Tensor, generator: torch.Generator) -> Tensor:
-    probabilities = logits.softmax(-1)
-    # Whole numbers add up exactly, so a GPU's cumsum gives the same labels every time.
-    sums = (probabilities * 2**30).int().cumsum_(-1)
-    points = torch.rand((*logits.shape[:-1], 1), generator=generator, device="cpu")
-    points = (points.to(sums.device).double() * sums[..., -1:]).int()
-    labels = torch.searchsorted(sums, points, right=True).clamp(max=logits.shape[-1] - 1)
-    return probabilities.scatter_(-1, labels, probabilities.gather(-1, labels) - 1)
+    gradient = logits.reshape(-1, logits.shape[-1]).softmax(1)
+    draws = torch.rand(len(gradient), 1, generator=generator, device="cpu").to(logits.device)
+    rows = -(-_ELEMENTS_AT_ONCE_ON_CPU // logits.shape[-1]) if logits.is_cpu else len(gradient)
+    for probabilities, points in zip(gradient.split(rows), draws.split(rows), strict=True):
+        # Whole numbers add up exactly, so a GPU's cumsum gives the same labels every time.
+        sums = (probabilities * 2**30).int().cumsum_(1)
+        labels = torch.searchsorted(sums, (points.double() * sums[:, -1:]).int(), right=True)
+        labels.clamp_(max=logits.shape[-1] - 1)
+        probabilities.scatter_(1, labels, probabilities.gather(1, labels) - 1)
+    return gradient.view(logits.shape)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from needlefish._calibration.batches import (
     Call,
-    loss_with_gradient,
+    Loss,
     outputs_agree,
     probing_loss,
     tensors_in,
@@ -22,7 +22,7 @@ from needlefish._calibration.folds import Fold, FoldFinder
 from needlefish._calibration.input_ranges import InputRange
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.moments import Moments
-from needlefish._calibration.patching import evaluating, working_copies
+from needlefish._calibration.patching import evaluating, fast_cpu_products, working_copies
 from needlefish._calibration.progress import Progress
 from needlefish._calibration.taps import Taps
 
@@ -49,7 +49,8 @@ def measure(
     with _working(model, device), torch.no_grad():
         chain, folds = _plan(model, layers, calls[0], device)
         stages = _by_stage(layers, chain.prefixes)
-        replay = _Replay(chain, stages, calls, progress)
+        with fast_cpu_products():
+            replay = _Replay(chain, stages, calls, progress)
     first = next(index for index, inside in enumerate(stages) if inside)
     runs = {index: _within_memory(stages[index]) for index in reversed(range(first, len(stages)))}
     advance = progress.task("Measuring", sum(map(len, runs.values())) * len(calls))
@@ -61,7 +62,7 @@ def measure(
             with _working(model, device), working_copies(modules, device):
                 measured = _blank(stages[index], places, folds)
                 taps = Taps(measured.moments, measured.ranges)
-                with taps.on(stages[index]):
+                with taps.on(stages[index]), fast_cpu_products():
                     gradients = replay.backward(index, taps, advance)
             yield measured
             del measured, taps
@@ -80,9 +81,9 @@ class _Replay:
         if not chain.blocks:
             return
         with working_copies(chain.shell, chain.device):
-            records = [chain.record(call) for call in calls]
+            records = [(hidden.cpu(), others) for hidden, others in map(chain.record, calls)]
         self._others = [others for _, others in records]
-        self._hidden.append([hidden.cpu() for hidden, _ in records])
+        self._hidden.append([hidden for hidden, _ in records])
         advance = progress.task("Running the float model", len(chain.blocks))
         for index in range(len(chain.blocks)):
             idle = Taps({}, {})  # Their experts, unlike some of Transformers', repeat bit for bit.
@@ -100,7 +101,7 @@ class _Replay:
     ) -> list[Tensor | None]:
         """Runs a block, or the shell after the last. Returns the gradients of its inputs."""
         gradients = []
-        loss: Tensor | None
+        loss: Loss | None
         for batch, call in enumerate(self._calls):
             start = self._hidden[index][batch].detach().requires_grad_() if self._hidden else None
             if start is None or index == len(self._chain.blocks):
@@ -110,8 +111,9 @@ class _Replay:
             else:
                 output = self._chain.run_block(index, start, self._others[batch][index])
                 gradient = self._gradients[batch]
-                loss = None if gradient is None else loss_with_gradient(output, gradient)
+                loss = None if gradient is None else Loss(output, gradient.to(output))
             gradients.append(taps.backward(loss, start))
+            del output, loss  # Logits are large, and the next batch needs their memory.
             advance()
         return gradients
 

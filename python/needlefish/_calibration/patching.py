@@ -53,6 +53,20 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
+def fast_cpu_products() -> Iterator[None]:
+    """Lets oneDNN multiply float32 matrices, which on Zen 5 is twice as fast as MKL.
+
+    With AMX, or on Arm, it may round their elements to bfloat16, so this is only for estimates.
+    """
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    own, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = own
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()

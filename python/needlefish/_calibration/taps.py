@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from needlefish._calibration.batches import Loss
 from needlefish._calibration.input_ranges import InputRange
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.moments import Moments
@@ -46,14 +47,16 @@ class Taps:
                     stack.enter_context(handle)
             yield
 
-    def backward(self, loss: Tensor | None, start: Tensor | None) -> Tensor | None:
+    def backward(self, loss: Loss | None, start: Tensor | None) -> Tensor | None:
         """Adds the products since the last call to their moments. Returns `start`'s gradient."""
         products, self._products = self._products, []
         leaves = [product.probe for product in products] + ([] if start is None else [start])
         gradients: Sequence[Tensor | None] = [None] * len(leaves)
-        if loss is not None and loss.requires_grad and leaves:
+        if loss is not None and loss.output.requires_grad and leaves:
             try:
-                gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+                gradients = torch.autograd.grad(
+                    loss.output, leaves, loss.gradient, allow_unused=True
+                )
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
