@@ -18,9 +18,20 @@ from needlefish._calibration.fitting import Fitting, Request
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.measuring import measure
 from needlefish._calibration.progress import Progress
-from needlefish._core.quantized_weight import QuantizedWeight
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
+from needlefish._core.scheme import Scheme
 
-__all__ = ["Layer", "Place", "Request", "calibrate"]
+__all__ = ["Layer", "Place", "Request", "calibrate", "require_supported"]
+
+
+def require_supported(scheme: Scheme) -> None:
+    if str(scheme) == UNQUANTIZED:
+        raise ValueError(f"calibration needs a scheme that quantises, got {scheme}")
+    if scheme.multiplier_bits:  # Each group chooses its scale alone, so none can share a factor.
+        raise ValueError(
+            f"calibration cannot choose the two levels of scales of -k{scheme.multiplier_bits}, "
+            f"so leave that option out, got {scheme}"
+        )
 
 
 def calibrate(

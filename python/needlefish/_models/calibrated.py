@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from needlefish._calibration import Layer, Place, Request, calibrate
+from needlefish._calibration import Layer, Place, Request, calibrate, require_supported
 from needlefish._calibration.input_ranges import placeholder_static_values
 from needlefish._core.checks import errors_of, host_tensor
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._core.scheme import Scheme
 from needlefish._models.float_experts import Form, joined
 from needlefish._models.float_layers import is_conv1d
@@ -50,8 +50,7 @@ def calibrated_weights(
 
 def _request(layer: Layer, scheme: Scheme, keep: Tensor | None) -> Request:
     """Refuses now whatever rounding would refuse later."""
-    if str(scheme) == UNQUANTIZED:
-        raise ValueError(f"calibration needs a scheme that quantises, got {scheme}")
+    require_supported(scheme)
     static = placeholder_static_values(scheme)
     for place, weight in layer.matrices():
         if place.expert == 0:

@@ -3,16 +3,19 @@
 import gc
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from needlefish._calibration import require_supported
 from needlefish._calibration.batches import read_batches
 from needlefish._calibration.blocks import predict
 from needlefish._calibration.progress import Progress
 from needlefish._calibration.sampling import sample_text
+from needlefish._core.checks import errors_of
 from needlefish._decoding import optimize
 from needlefish._loading import from_pretrained
 from needlefish._models.convert import convert_layers
@@ -24,6 +27,7 @@ WINDOW = 512
 WINDOWS_IN_BATCH = 2
 
 _HELD_OUT_WINDOWS = 2
+_MOST_WINDOWS_SAMPLED_AT_ONCE = 48  # It bounds the cache of keys and values.
 
 
 class Calibration:
@@ -39,6 +43,8 @@ class Calibration:
         self._schemes = {each.module_path: each.outline.scheme for each in weights}
         self._forms = {each.module_path: each.form for each in weights if each.form}
         for each in weights:
+            with errors_of("quantize"):
+                require_supported(each.outline.scheme)
             if each.outline.scheme != self._schemes[each.module_path]:
                 raise ValueError(
                     "quantize: --calibrate needs one scheme for a layer's experts, got two for "
@@ -58,7 +64,7 @@ class Calibration:
 
     def quantize(self) -> Any:
         """Loads the float model into host memory, and returns it quantised."""
-        gc.collect()  # The model that sampled the text may still hold a GPU's memory.
+        _release_memory()
         model = from_pretrained(self._checkpoint.name, "cpu", self._checkpoint.description.dtype)
         (call,) = read_batches(model, [_inputs(model, self._held_out)])
         self._expected = _quality.first_output(predict(model, call, self._device)).cpu()
@@ -90,8 +96,10 @@ class Calibration:
             warnings.simplefilter("ignore")  # They would be of a model that is thrown away.
             scheme = "w8a16" if self._device.type == "cuda" else "w8a8-azp"
             model = optimize(self._load(self._checkpoint.name, scheme=scheme))
-            advance = progress.task("Sampling text", length)
-            return sample_text(model, tokenizer, count, length, on_token=advance)
+            rounds = -(-count // _MOST_WINDOWS_SAMPLED_AT_ONCE)
+            advance = progress.task("Sampling text", rounds * length)
+            sample = partial(sample_text, model, tokenizer, -(-count // rounds), length)
+            return torch.cat([sample(seed, advance) for seed in range(rounds)])[:count]
 
     def _read(self, path: Path, count: int, length: int) -> Tensor:
         text, tokenizer = _quality.read_text(path, "quantize"), self._checkpoint.tokenizer()
@@ -109,9 +117,16 @@ class Calibration:
         """What does not fit on a GPU runs on the CPU."""
         if self._device.type == "cpu":
             return from_pretrained(name, "cpu", _options.choose_type(None, self._device), **options)
+        _release_memory()
         free, _ = torch.cuda.mem_get_info(self._device)
         limits: Any = {self._device.index: free * 3 // 4, "cpu": sys.maxsize}
         return from_pretrained(name, device_map="sequential", max_memory=limits, **options)
+
+
+def _release_memory() -> None:
+    """A model that was thrown away may still hold a GPU's memory, as may PyTorch's cache."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _inputs(model: Any, tokens: Tensor) -> dict[str, Tensor]:

@@ -3,11 +3,12 @@
 import re
 
 import pytest
+import torch
 
 import needlefish as nf
 from command_line import run
 from command_models import CPU, TOKENS, rounded
-from needlefish.cli import _quality
+from needlefish.cli import _calibrate, _quality
 
 
 def reported_divergence(output):
@@ -24,6 +25,14 @@ def test_quantize_calibrates_on_the_models_own_text(model, folder, tmp_path, dev
     _, calibrated, nearest = (each.divergence for each in _quality.evaluate(models, windows))
     assert calibrated < nearest
     assert reported_divergence(outputs[0]) == pytest.approx(calibrated, rel=0.7)
+
+
+def test_a_long_text_is_sampled_in_rounds_that_differ(folder, monkeypatch):
+    monkeypatch.setattr(_calibrate, "_MOST_WINDOWS_SAMPLED_AT_ONCE", 4)
+    cpu = torch.device("cpu")
+    checkpoint = _calibrate.Checkpoint("quantize", str(folder), cpu, None)
+    windows = _calibrate.Calibration(checkpoint, None, 5 * 32, cpu).windows
+    assert windows.unique(dim=0).shape == (5, 32)
 
 
 def test_quantize_calibrates_static_scales_on_a_text(model, folder, text, tmp_path):
