@@ -12,7 +12,7 @@ from needlefish._calibration.folds import Fold
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.measuring import Measured
 from needlefish._calibration.moments import Moments, damped_columns, damped_rows
-from needlefish._calibration.pruning import pruned
+from needlefish._calibration.pruning import Pruning, round_pruned
 from needlefish._calibration.rounding import Problem, round_weights
 from needlefish._core.checks import errors_of
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
@@ -63,9 +63,15 @@ class Fitting:
             step = max(1, most_bytes // Moments.nbytes(first))
             for start in range(0, len(places), step):
                 batch = places[start : start + step]
-                problems = list(map(self._problem, batch))
-                nearest = list(map(self._nearest, batch, problems))
-                yield from zip(batch, round_weights(problems, nearest), strict=True)
+                yield from zip(batch, self._rounded(batch), strict=True)
+
+    def _rounded(self, batch: list[Place]) -> list[QuantizedWeight]:
+        problems = list(map(self._problem, batch))
+        if not self._requests[batch[0].layer].scheme.prunes_weights:
+            return round_weights(problems, list(map(self._nearest, batch, problems)))
+        prunings = list(map(Pruning, problems))
+        sparse = (each.sparse_problem() for each in prunings)
+        return round_pruned(prunings, list(map(self._nearest, batch, sparse)))
 
     def _fold(self, fold: Fold) -> None:
         producer: Any = self._model.get_submodule(fold.producer)
@@ -110,10 +116,9 @@ class Fitting:
             weight = weight / divisors[:, None]
             rows = None if rows is None else rows * divisors * divisors[:, None]
         rows = None if rows is None else damped_rows(rows, moments.tokens)
-        scheme, keep = self._requests[place.layer]
+        keep = self._requests[place.layer].keep
         keep = None if keep is None else keep.to(weight.device)
-        problem = Problem(weight, damped_columns(columns, tokens), rows, keep)
-        return pruned(problem) if scheme.prunes_weights else problem
+        return Problem(weight, damped_columns(columns, tokens), rows, keep)
 
     def _columns(self, place: Place) -> tuple[Tensor, int]:
         """H, and its tokens. All experts read the same kind of x, so a rare one borrows theirs."""

@@ -17,7 +17,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from needlefish._calibration.factors import block_factors
-from needlefish._calibration.grids import Grids, implied_zero_point, levels_of, propose_grids
+from needlefish._calibration.grids import (
+    Grids,
+    grids_of,
+    levels_of,
+    propose_grids,
+    stored_zero_points,
+)
 from needlefish._calibration.tiles import Tiles, round_tiles
 from needlefish._core.quantized_weight import QuantizedWeight
 from needlefish._core.scheme import Scheme
@@ -45,13 +51,12 @@ def round_weights(
 
     They give the type of the scales, nvfp4's divisor, and any scale that several rows share.
     """
-    sweep = _Sweep(problems, nearest)
-    for wave in range(sweep.row_tiles + sweep.column_tiles - 1):
-        sweep.round_wave(wave)
+    sweep = Sweep(problems, nearest)
+    sweep.round_columns(range(sweep.column_tiles))
     return [sweep.result(index, each) for index, each in enumerate(nearest)]
 
 
-class _Sweep:
+class Sweep:
     """The weights of a batch, in the order in which they are rounded.
 
     Rows are rounded from the first and columns from the last, so that a wave's tiles are a slice
@@ -77,24 +82,57 @@ class _Sweep:
         self.column_tiles = self._column_orders.shape[1] // width
         self._factor(problems, height, width)
 
-        self._weights = self._tiled([p.weight for p in problems])
-        self._keep = None if first.keep is None else self._tiled([p.keep for p in problems])
+        self._shape = n, k
+        self.aim_at(problems)
         self._values = torch.empty_like(self._weights)
         self._grids = Grids(*self._weights.new_empty(3, *self._weights.shape[:-1]))
-        self._has_fixed_grids = scheme.per_tensor or scheme.block_rows > 0 or width < group_size
+        self._rows_share_grids = scheme.per_tensor or scheme.block_rows > 0
+        self._has_fixed_grids = self._rows_share_grids or width < group_size
         if self._has_fixed_grids:
             self._fix_grids(nearest)
-        # Errors are zero until their tile is rounded. Each kind is laid out for its own product.
-        self._errors = first.weight.new_zeros(
-            self.column_tiles, count, self.row_tiles, height, width
-        )
-        self._row_errors = first.weight.new_zeros(
-            self.row_tiles, count, height, self.column_tiles, width
-        )
 
-    def round_wave(self, wave: int) -> None:
-        rows = slice(max(0, wave + 1 - self.column_tiles), min(self.row_tiles, wave + 1))
-        shift = self.column_tiles - 1 - wave
+    def aim_at(self, problems: Sequence[Problem]) -> None:
+        """Takes their weights and masks for the tiles that remain, and forgets earlier errors."""
+        self._weights = weights = self._tiled([p.weight for p in problems])
+        self._keep = None if problems[0].keep is None else self._tiled([p.keep for p in problems])
+        # Errors are zero until their tile is rounded. Each kind is laid out for its own product.
+        row_tiles, column_tiles, count, height, width = weights.shape
+        self._errors = weights.new_zeros(column_tiles, count, row_tiles, height, width)
+        self._row_errors = weights.new_zeros(row_tiles, count, height, column_tiles, width)
+
+    def round_columns(self, tiles: range) -> None:
+        """The columns of tiles after these must have been rounded."""
+        for wave in range(self.row_tiles + len(tiles) - 1):
+            rows = slice(max(0, wave + 1 - len(tiles)), min(self.row_tiles, wave + 1))
+            self._round_wave(rows, shift=tiles.stop - 1 - wave)
+
+    def errors(self, index: int) -> Tensor:
+        """[N, K]: what rounding has taken from one weight since it was aimed at."""
+        return self._untiled(self._errors[:, index].transpose(0, 1), index)
+
+    def tiles_of_columns(self, index: int) -> Tensor:
+        return self._positions(index)[1] // self._weights.shape[-1]
+
+    def result(self, index: int, nearest: QuantizedWeight) -> QuantizedWeight:
+        levels = levels_of(self._scheme, self._values.device)
+        codes = levels.codes[levels.nearest(self._values[:, :, index].contiguous())]
+        codes = self._untiled(codes, index).cpu()
+        if self._rows_share_grids:
+            return replace(nearest, codes=codes)
+        rows, tiles = self._positions(index)[0], self.tiles_of_columns(index)[:: self._group_size]
+
+        def by_group(by_tile: Tensor, dtype: torch.dtype) -> Tensor:
+            return by_tile.mT.flatten(0, 1)[rows][:, tiles].cpu().to(dtype)
+
+        grids = Grids(*(part[:, :, index] for part in self._grids))
+        zero_points = nearest.zero_points
+        if zero_points is not None:
+            zero_points = by_group(stored_zero_points(grids, self._scheme), zero_points.dtype)
+        scales = by_group(grids.scales, self._scale_type)
+        return replace(nearest, codes=codes, scales=scales, zero_points=zero_points)
+
+    def _round_wave(self, rows: slice, shift: int) -> None:
+        """Rounds the tiles (i, i + shift)."""
         columns = slice(rows.start + shift, rows.stop + shift)
         i = torch.arange(rows.start, rows.stop, device=self._weights.device)
         j = i + shift
@@ -125,29 +163,6 @@ class _Sweep:
         for whole, part in zip(self._grids, chosen, strict=True):
             whole[i, j] = part
 
-    def result(self, index: int, nearest: QuantizedWeight) -> QuantizedWeight:
-        n, k = nearest.shape
-        # Padding sorts last.
-        rows = self._row_orders[index].argsort()[:n]
-        columns = self._column_orders[index].argsort()[:k]
-        levels = levels_of(self._scheme, rows.device)
-        codes = levels.codes[levels.nearest(self._values[:, :, index].contiguous())]
-        codes = codes.transpose(1, 2).flatten(2).flatten(0, 1)
-        tile_of_group = columns[:: self._group_size] // self._values.shape[-1]
-
-        def by_group(by_tile: Tensor, dtype: torch.dtype) -> Tensor:
-            return by_tile[:, :, index].mT.flatten(0, 1)[rows][:, tile_of_group].cpu().to(dtype)
-
-        zero_points = nearest.zero_points
-        if zero_points is not None:
-            zero_points = by_group(self._grids.zero_points, zero_points.dtype)
-        return replace(
-            nearest,
-            codes=codes.index_select(0, rows).index_select(1, columns).cpu(),
-            scales=by_group(self._grids.scales, self._scale_type),
-            zero_points=zero_points,
-        )
-
     def _factor(self, problems: Sequence[Problem], height: int, width: int) -> None:
         """Each result has the tiles first, and the batch second."""
         between, within = block_factors([p.columns for p in problems], self._column_orders, width)
@@ -174,6 +189,17 @@ class _Sweep:
             tiled.append(ordered.unflatten(0, (self.row_tiles, -1)).transpose(1, 2))
         return torch.stack(tiled, 2)
 
+    def _untiled(self, tiled: Tensor, index: int) -> Tensor:
+        """[N, K], from one weight's [row tiles, column tiles, height, width]."""
+        rows, columns = self._positions(index)
+        ordered = tiled.transpose(1, 2).flatten(2).flatten(0, 1)
+        return ordered.index_select(0, rows).index_select(1, columns)
+
+    def _positions(self, index: int) -> tuple[Tensor, Tensor]:
+        """Where each row and each column of one weight lies in the sweep. Padding sorts last."""
+        n, k = self._shape
+        return self._row_orders[index].argsort()[:n], self._column_orders[index].argsort()[:k]
+
     def _propose(self, groups: Tensor) -> Grids:
         return propose_grids(groups, self._scheme, self._scale_type, self._divisors)
 
@@ -183,7 +209,7 @@ class _Sweep:
         tiles_of_group = -(-self._group_size // width)
         for start in range(0, self.column_tiles, tiles_of_group):
             tiles = slice(start, start + tiles_of_group)
-            if self._scheme.per_tensor or self._scheme.block_rows:
+            if self._rows_share_grids:
                 groups = self._column_orders[:, start * width :][:, : tiles_of_group * width]
                 grids = self._shared_grids(nearest, groups.amin(1) // self._group_size)
             else:
@@ -201,11 +227,7 @@ class _Sweep:
 
         scales = column_of([each.scales for each in nearest])
         stored = [each.zero_points for each in nearest if each.zero_points is not None]
-        implied = torch.full_like(scales, implied_zero_point(self._scheme))
-        # A block of zeros has no step. It keeps its scale of zero, so any step serves.
-        return Grids(
-            scales, scales.where(scales != 0, 2.0**-100), column_of(stored) if stored else implied
-        )
+        return grids_of(scales, column_of(stored) if stored else None, self._scheme)
 
     def _searched_grids(self, tiles: slice) -> Grids:
         """[batch, rows], by the loss of rounding a group without feedback."""

@@ -76,7 +76,10 @@ def plan(model):
     return measuring._plan(model, layers_of(model), read_batches(model, BATCHES)[0], None)
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "nvfp4", "w8a8", "w8a4-azp", "w8a16-2of4"])
+@pytest.mark.parametrize(
+    "scheme",
+    ["w4a16-g32-zp", "nvfp4", "w8a8", "w8a4-azp", "w8a16-2of4", "w5a16-g32-min", "wiq4a8-g32"],
+)
 def test_it_beats_rounding_to_nearest(scheme):
     assert gain(tiny(), scheme) < 0.6
 
@@ -259,6 +262,7 @@ def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         nf.quantize_(model, "w4a16-g32", calibration=BATCHES)
     assert same_state(model, before)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
     assert all(
         m.training and "forward" not in vars(m) and not m._forward_hooks for m in model.modules()
     )
@@ -273,6 +277,7 @@ def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
         ("w4a16", {"calibration": [torch.full((2, 30), torch.nan)]}, ValueError, "finite outputs"),
         ("w4a16", {"calibration_device": "cpu"}, ValueError, "needs calibration"),
         ("w16a16", {"calibration": [torch.ones(2, 30)]}, ValueError, "a scheme that quantises"),
+        ("w4a16-g16-k8", {"calibration": [torch.ones(2, 30)]}, ValueError, "scales of -k8"),
         ("w8a16-2of4", {"calibration": [torch.ones(2, 30)]}, ValueError, "multiple of 4"),
         ("w8a8-as", {"calibration": [torch.zeros(2, 30)]}, ValueError, "got none but zeros"),
     ],

@@ -7,7 +7,7 @@ import needlefish as nf
 from needlefish._calibration import rounding, tiles
 from needlefish._calibration.factors import cholesky
 from needlefish._calibration.grids import levels_of, propose_grids
-from needlefish._calibration.pruning import pruned
+from needlefish._calibration.pruning import Pruning, round_pruned
 from needlefish._calibration.rounding import Problem, round_weights
 from needlefish._core.library import ops
 from needlefish._core.scheme import Scheme
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("_one_thread")
 SCHEMES = [
     *("w2a16-g16-zp", "w3a16-g32-fzp", "w4a16-g32-zp", "w4a16-g64", "w4a8-g24", "w4a16-g136"),
     *("w4a16", "w8a8-t", "w4a16-b16x32-zp", "wfp8a16", "wfp8afp8-b128x128", "nvfp4", "mxfp4"),
-    *("w4a16-g32-zp-2of4", "wfp8a16-2of4"),
+    *("w4a16-g32-zp-2of4", "wfp8a16-2of4", "wnf4a16-g32-2of4", "w5a16-g32", "w6a16-g16-zp"),
+    *("nf4", "wiq4a16-g32", "wbfp4a16-g64", "w4a16-g32-min", "w3a16-min", "w4a16-b16x32-min"),
 ]
 
 
@@ -38,9 +39,15 @@ def loss(problem, weight):
 
 
 def solve(problems, scheme):
-    if Scheme.parse(scheme).prunes_weights:
-        problems = list(map(pruned, problems))
-    return round_weights(problems, [nf.quantize(each.weight, scheme) for each in problems])
+    if not Scheme.parse(scheme).prunes_weights:
+        return round_weights(problems, [nf.quantize(each.weight, scheme) for each in problems])
+    prunings = list(map(Pruning, problems))
+    nearest = [nf.quantize(each.sparse_problem().weight, scheme) for each in prunings]
+    return round_pruned(prunings, nearest)
+
+
+def pruned(problem):
+    return Pruning(problem).sparse_problem()
 
 
 @pytest.fixture(params=["cpp", "batches", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -68,7 +75,7 @@ def test_feedback_between_rows_helps():
     assert loss(problem, both.dequantize()) < 0.6 * loss(problem, columns.dequantize())
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "nvfp4", "w8a16-b16x32", "w4a16"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "nvfp4", "w8a16-b16x32", "w4a16-2of4"])
 def test_the_weights_of_a_batch_do_not_mix(scheme, where):
     problems = [random_problem(device=where), random_problem(device=where)]
     problems[1].weight.mul_(100)
@@ -84,13 +91,26 @@ def test_rows_still_share_their_scales(scheme):
     assert torch.equal(result.scales, nf.quantize(problem.weight, scheme).scales)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", ["w4a16-g32-min", "w4a16-b4x32-min"])
+def test_a_grid_with_a_minimum_need_not_reach_zero(scheme, dtype):
+    weight = (torch.rand(8, 64) + 5).to(dtype)
+    weight[:4, :32] = -3  # These groups have no width.
+    problem = Problem(weight.float(), torch.eye(64), torch.eye(8))
+    nearest = nf.quantize(weight, scheme)
+    (result,) = round_weights([problem], [nearest])
+    assert loss(problem, result.dequantize(torch.float32)) <= 1.001 * loss(
+        problem, nearest.dequantize(torch.float32)
+    )
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_weight_of_zeros_stays_zero(scheme):
     (result,) = solve([Problem(torch.zeros(5, 160), torch.eye(160), torch.eye(5))], scheme)
     assert result.dequantize().abs().max() < 1e-30
 
 
-@pytest.mark.parametrize("scheme", ["w3a16-g32-zp", "w4a16-g32", "wfp8a16", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["w3a16-g32-zp", "w4a16-g32", "wfp8a16", "nvfp4", "wiq4a16"])
 @pytest.mark.parametrize("has_feedback", [False, True])
 def test_tiles_are_rounded_as_defined(scheme, has_feedback, where, monkeypatch):
     monkeypatch.setattr(tiles, "_MOST_TRIED_WEIGHTS", 3000)
@@ -132,6 +152,20 @@ def test_pruning_chooses_a_better_mask_than_magnitudes_do():
     refitted = pruned(Problem(problem.weight, problem.columns, problem.rows, by_magnitude))
     assert torch.equal(refitted.keep, by_magnitude)
     assert loss(problem, pruned(problem).weight) < 0.9 * loss(problem, refitted.weight)
+
+
+def test_a_later_stage_leaves_rounded_columns_alone_and_may_change_the_mask_of_others():
+    problem, is_rounded = random_problem(), torch.arange(160) % 8 < 3  # This splits some quads.
+    state = Pruning(problem)
+    before = state.sparse_problem()
+    errors = (before.weight - before.weight.round()) * is_rounded
+    state.make_up_for(errors, is_rounded)
+    after = state.sparse_problem()
+    torch.testing.assert_close(after.weight[:, is_rounded], before.weight.round()[:, is_rounded])
+    assert torch.equal(after.keep[:, is_rounded], before.keep[:, is_rounded])
+    assert not torch.equal(after.keep, before.keep)
+    assert (after.keep.view(-1, 4).sum(1) == 2).all()
+    assert loss(problem, after.weight) < loss(problem, before.weight - errors)
 
 
 def test_pruning_keeps_the_mean_square_of_each_output():
