@@ -7,6 +7,7 @@ check`. A calibrated model is saved and loaded again, unless no format holds its
 
 import tempfile
 from enum import Enum
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,14 +71,14 @@ def main(
         tokens = Calibration(checkpoint, None, DEFAULT_TOKENS, chosen).windows
         if samples:
             torch.save(tokens, samples)
-    exact = nf.from_pretrained(model, CPU, torch.float32)
-    for each in scheme:
-        models = {"float": exact}
-        models |= {m.value: METHODS[m.value](model, each, tokens, chosen).cpu() for m in method}
-        qualities = _quality.evaluate(list(models.values()), windows)
-        for name, quality in zip(models, qualities, strict=True):
-            figures = f"perplexity {quality.perplexity:.2f}, KL divergence {quality.divergence:.4f}"
-            print(f"{each}, {name}: {figures}", flush=True)
+    models = {"float": nf.from_pretrained(model, CPU, torch.float32)}
+    for each, way in product(scheme, method):
+        models[f"{each}, {way.value}"] = METHODS[way.value](model, each, tokens, chosen).cpu()
+    qualities = _quality.evaluate(list(models.values()), windows)
+    for name, quality in zip(models, qualities, strict=True):
+        print(
+            f"{name}: perplexity {quality.perplexity:.2f}, KL divergence {quality.divergence:.4f}"
+        )
 
 
 if __name__ == "__main__":
