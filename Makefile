@@ -68,10 +68,12 @@ sweep-models: build-tests
 		tests/python/models/test_model_sweep.py tests/python/decoding/test_generation_sweep.py
 
 # Has the formats' own tools write tests/python/data/written again. They need their own PyTorch.
+# The GGUF files also need LLAMA_CPP, a folder of its source, and its programs on the PATH.
 written-checkpoints:
 	$(PYTHON) -m venv $(BUILD)/writers
 	$(BUILD)/writers/bin/python -m pip install --quiet --requirement tests/writers/requirements.txt
 	HF_HUB_OFFLINE=1 $(BUILD)/writers/bin/python tests/writers/write_checkpoints.py
+	$(if $(LLAMA_CPP),$(BUILD)/writers/bin/python tests/writers/write_gguf.py $(LLAMA_CPP))
 
 # ExecuTorch's tests of linear layers, from a folder with a conftest.py that points them at `lower`.
 test-upstream: build-tests

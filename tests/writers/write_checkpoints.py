@@ -1,4 +1,4 @@
-"""Has GPTQModel, AutoRound and ModelOpt write the tiny checkpoints in tests/python/data/written.
+"""Has the formats' own tools write the tiny checkpoints in tests/python/data/written.
 
 Beside each goes products.safetensors: random inputs times each weight, as its writer reads it.
 These tools need a newer PyTorch than the tests use, so `make written-checkpoints` runs this.
@@ -29,16 +29,11 @@ VOCABULARY = 32
 LENGTH = 32
 
 
-def write_float_model(folder, intermediate_size):
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=128,
-        intermediate_size=intermediate_size,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        initializer_range=0.1,
-        pad_token_id=0,
+def write_float_model(folder, model_type="llama", **changes):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 128}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        model_type, initializer_range=0.1, pad_token_id=0, **sizes | counts | changes
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
     model.save_pretrained(folder)
@@ -122,6 +117,43 @@ def modelopt(recipe, source, target, **by_layer):
     return weights
 
 
+def bitsandbytes(source, target, **settings):
+    """Returns the weights that it reads from its own file, in float32."""
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    options = {f"bnb_4bit_{key}": value for key, value in settings.items()}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=config, device_map="cpu"
+    ).save_pretrained(target)
+    stored, weights = load_file(Path(target, "model.safetensors")), {}
+    for name in (name.removesuffix(".absmax") for name in stored if name.endswith(".absmax")):
+        parts = {key: each for key, each in stored.items() if key.startswith(f"{name}.")}
+        state = QuantState.from_dict(parts, torch.device("cpu"))
+        state.dtype = torch.float32
+        weights[name.removesuffix(".weight")] = dequantize_4bit(stored[name], state)
+    return weights
+
+
+def mlx(source, target, **by_layer):
+    """Returns the weights that it reads from its own file, in float32. Experts are stacked."""
+    import mlx.core as mx
+    import mlx_lm
+    import numpy as np
+
+    def choose(path, _):
+        return by_layer.get(path.rpartition(".")[2], True)
+
+    mlx_lm.convert(source, target, quantize=True, quant_predicate=choose)
+    weights = {}
+    for path, layer in mlx_lm.load(target)[0].named_modules():
+        if "scales" in layer:
+            wide = (each.astype(mx.float32) for each in (layer.scales, layer.biases))
+            values = mx.dequantize(layer.weight, *wide, layer.group_size, layer.bits)
+            weights[path] = torch.from_numpy(np.array(values))
+    return weights
+
+
 gptq = partial(gptqmodel, "GPTQConfig", "gptq_torch")
 awq = partial(gptqmodel, "AWQConfig", "awq_torch")
 fp8 = partial(gptqmodel, "FP8Config", "fp8_torch")
@@ -169,6 +201,27 @@ CASES = {
         gate_proj="MXFP8_DEFAULT_CFG",
         up_proj="MXFP8_DEFAULT_CFG",
     ),
+    "bitsandbytes_nf4": partial(bitsandbytes, quant_type="nf4", use_double_quant=True),
+    "bitsandbytes_fp4": partial(bitsandbytes, quant_type="fp4", quant_storage="float16"),
+    "mlx": partial(
+        mlx,
+        o_proj=False,
+        **{
+            f"{name}_proj": {"bits": bits, "group_size": 32}
+            for name, bits in {"q": 2, "k": 3, "v": 5, "gate": 6, "up": 8}.items()
+        },
+    ),
+    "mlx_experts": mlx,
+}
+# The settings that some cases change in their model.
+NARROW = {"hidden_size": 64, "intermediate_size": 64}
+MODELS = {
+    "gptqmodel_qqq": {"intermediate_size": 256},  # QQQ has groups only where K is above 128.
+    # The MLP has more than 256 blocks, and those of down_proj run on from row to row.
+    "bitsandbytes_nf4": NARROW | {"intermediate_size": 288},
+    "bitsandbytes_fp4": NARROW,
+    "mlx": NARROW | {"tie_word_embeddings": True},
+    "mlx_experts": NARROW | {"model_type": "mixtral", "num_local_experts": 2, "head_dim": 32},
 }
 
 
@@ -176,16 +229,15 @@ def write(name):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         source, target = Path(scratch, "float"), Path(scratch, "quantized")
-        # QQQ has groups only where K is above 128.
-        write_float_model(source, 256 if name.endswith("qqq") else 128)
+        write_float_model(source, **MODELS.get(name, {}))
         weights = CASES[name](str(source), str(target))
         (config,) = target.rglob("config.json")
         shutil.rmtree(WRITTEN / name, ignore_errors=True)
         (WRITTEN / name).mkdir(parents=True)
         for file in (file for pattern in KEPT_FILES for file in config.parent.glob(pattern)):
             shutil.copyfile(file, WRITTEN / name / file.name)
-    inputs = torch.randn(2, 256)
-    products = {path: inputs[:, : w.shape[1]] @ w.float().T for path, w in weights.items()}
+    inputs = torch.randn(2, max(256, *(weight.shape[-1] for weight in weights.values())))
+    products = {path: inputs[:, : w.shape[-1]] @ w.float().mT for path, w in weights.items()}
     save_file(products | {"inputs": inputs}, WRITTEN / name / "products.safetensors")
 
 

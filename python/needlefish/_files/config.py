@@ -12,6 +12,10 @@ SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.
 def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
     """Returns None for a float checkpoint."""
     outer = Settings(config, source.place(CONFIG))
+    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= mlx.keys():
+        # MLX names no method. It heeds no other settings, which may be those of its own source.
+        named = {"quant_method": "mlx", "model_type": config.get("model_type")}
+        return Settings(mlx | named, f"{outer.place}: quantization")
     found = [
         settings
         for section in (outer, outer.section("text_config"))

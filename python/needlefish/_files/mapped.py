@@ -18,6 +18,7 @@ TYPES = FLOAT_TYPES | {
     "I8": torch.int8,
     "U8": torch.uint8,
     "I32": torch.int32,
+    "U32": torch.uint32,
     "I64": torch.int64,
 }
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses to map a file that is larger than memory.

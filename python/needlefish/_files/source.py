@@ -72,14 +72,20 @@ class Repository(Folder):
     """A folder on the Hub, at one commit."""
 
     def __init__(
-        self, name: str, revision: str | None, subfolder: str, options: Mapping[str, Any]
+        self,
+        name: str,
+        revision: str | None,
+        subfolder: str,
+        marker: str,
+        options: Mapping[str, Any],
     ) -> None:
+        """It downloads the file `marker`, which the folder must have."""
         self._subfolder, self._options = PurePosixPath(subfolder), options
-        config = hub.hf_hub_download(name, self._path(CONFIG), revision=revision, **options)
-        self._snapshot = Path(config).parent
+        found = hub.hf_hub_download(name, self._path(marker), revision=revision, **options)
+        self._snapshot = Path(found).parents[len(PurePosixPath(marker).parts) - 1]
         self._names: list[str] | None = None
         # The cache names folders by commit.
-        super().__init__(name, Path(config).parents[len(self._subfolder.parts)].name)
+        super().__init__(name, self._snapshot.parts[-1 - len(self._subfolder.parts)])
 
     @property
     def location(self) -> dict[str, Any]:
@@ -138,9 +144,13 @@ def open_source(
     path_or_hub_id: str | os.PathLike[str],
     revision: str | None,
     subfolder: str = "",
+    marker: str = CONFIG,
     **options: Any,
 ) -> Folder:
-    """`options` are those of `hf_hub_download`, which a folder does not need."""
+    """`options` are those of `hf_hub_download`, which a folder does not need.
+
+    A repository must have the file `marker`.
+    """
     name = os.fspath(path_or_hub_id)
     if Path(name).is_dir():
         if revision is not None:
@@ -150,11 +160,11 @@ def open_source(
     if not isinstance(path_or_hub_id, str) or Path(name).exists():
         raise ValueError(rule)
     try:
-        return Repository(name, revision, subfolder, options)
+        return Repository(name, revision, subfolder, marker, options)
     except HFValidationError as error:
         raise ValueError(rule) from error
     except (OSError, EntryNotFoundError) as error:
-        raise ValueError(f"{rule}, whose {CONFIG} could not be fetched: {error}") from error
+        raise ValueError(f"{rule}, whose {marker} could not be fetched: {error}") from error
 
 
 def plain_name(file: object, place: str) -> str:

@@ -3,10 +3,22 @@
 import re
 from collections.abc import Sequence
 
-from needlefish._core.scheme import MXFP4
+from needlefish._core.scheme import BNB_FP4, IQ4, MXFP4, NF4
 from needlefish._files.errors import located
 from needlefish._files.settings import Settings
-from needlefish._formats import auto_round, awq, fp8, gptq, modelopt, mxfp4, mxfp8, qqq
+from needlefish._formats import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    fp8,
+    gguf,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+    mxfp8,
+    qqq,
+)
 from needlefish._formats.common.format import Format
 from needlefish._formats.common.writer import ANY, SavedLayer, Writer
 from needlefish._formats.compressed_tensors.reader import CompressedTensors
@@ -23,6 +35,9 @@ FORMATS: list[type[Format]] = [
     mxfp8.Mxfp8,
     modelopt.ModelOpt,
     auto_round.AutoRound,
+    bitsandbytes.BitsAndBytes,
+    mlx.Mlx,
+    gguf.Gguf,
 ]
 
 # With any of these, the stored weights alone are not the model, in whatever method.
@@ -84,6 +99,7 @@ def make_writer(
     """Returns the format too. The default is compressed-tensors, if that holds every layer."""
     default = CompressedTensors.name
     for layer in layers:
+        _require_storable(layer)
         if (suffix := suffix_of(layer.scheme)) or layer.is_embedding:
             if format not in (None, default):
                 what = f"-{suffix}" if suffix else "a quantised embedding"
@@ -95,6 +111,17 @@ def make_writer(
             return format, writer_named(format)(layers, float_paths)
     format = format or default
     return format, writer_named(format)(layers, float_paths)
+
+
+def _require_storable(layer: SavedLayer) -> None:
+    """Refuses the schemes of the formats that are only read."""
+    scheme = layer.scheme
+    has_table = scheme.weight in (NF4, IQ4, BNB_FP4)
+    if has_table or scheme.zero_points == "minimum" or scheme.multiplier_bits:
+        raise ValueError(
+            f"{layer.path}: no format that is written holds {scheme}; the model's state_dict() "
+            "does, and an adapter can be saved alone"
+        )
 
 
 def _fallback(layers: Sequence[SavedLayer]) -> tuple[str, str] | None:

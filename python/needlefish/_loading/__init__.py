@@ -35,6 +35,8 @@ def from_pretrained(
     ignore: Iterable[str] | None = None,
     layer_schemes: Mapping[str, str] | None = None,
     quantize_towers: bool = True,
+    activations: str | None = None,
+    gguf_file: str | os.PathLike[str] | None = None,
     device_map: Device | Mapping[str, Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     tp_plan: str | None = None,
@@ -68,6 +70,22 @@ def from_pretrained(
     and `experts.down_proj`, and ignoring either leaves both. A pattern that matches no layer is
     warned of. A scheme also requantises FP8 layers, and is refused for other quantised ones.
 
+    3-bit codes changed layout after compressed-tensors 0.17.1 and after GPTQModel 6.0. The layouts
+    are told apart by their shapes or by the writer's recorded version, and a layer is refused if
+    they cannot be.
+
+    Symmetric GPTQ stores zero points that should be the middle code. If all are off by one, the
+    file has misstated its version. The middle code is then used, with a warning, or the file is
+    refused if it also has asymmetric layers. Any other values are used as stored, with a warning.
+
+    With quantised activations, results differ slightly from those of the formats' own runtimes. We
+    divide a token's largest magnitude by 127 or 7, where compressed-tensors uses 127.5 or 7.5. We
+    multiply QQQ's two levels of scales exactly, where its kernel rounds each weight to int8.
+
+    A GGUF file gives a causal language model, whose default `dtype` is float32 if the file is
+    quantised. Its draft layers are left out. A tensor that its architecture does not have raises
+    `ValueError`, and a setting that is not applied is warned of.
+
     A folder of diffusers gives that library's model, on one device.
 
     With `scheme`, the few float layers that Transformers splits, fuses or ties are quantised last.
@@ -82,7 +100,8 @@ def from_pretrained(
     scale from its own columns. The plan may cut only plain linear layers and a value for each head.
 
     Args:
-        path_or_hub_id: A float checkpoint, or one in any format that is read.
+        path_or_hub_id: A float checkpoint, or one in any format that is read. It may be the path
+            of a GGUF file, or a name such as "owner/repository/model.gguf".
         device: For the whole model. The default is the CPU.
         dtype: Of activations and unquantised weights. The default, or "auto", is the
             checkpoint's, but bfloat16 in place of float32 on a GPU.
@@ -93,6 +112,9 @@ def from_pretrained(
             head or a router takes one only from a pattern that ends in its own name.
         quantize_towers: Whether `scheme` applies to a multimodal model's vision and audio towers,
             and to their projectors.
+        activations: "a8", "a8-azp" or "afp8". The quantised layers of a checkpoint that leave
+            their inputs float then quantise them so, but for those in `ignore`. No weight changes.
+        gguf_file: A GGUF file in the folder or the repository, or any one of its shards.
         device_map: Instead of `device`, as in Transformers. Layers on the CPU run there.
         max_memory: Each device's limit for a `device_map` such as "auto", as in Transformers.
         tp_plan: "auto" shares the model among the ranks of torch.distributed's default group.
@@ -108,8 +130,8 @@ def from_pretrained(
     """
     # These imports wait for the call, because importing Transformers takes seconds.
     from needlefish._files import staging
-    from needlefish._files.source import open_source
     from needlefish._loading import load
+    from needlefish._loading.gguf import open_checkpoint
     from needlefish._loading.request import checked_dtype
     from needlefish._loading.schemes import SchemeRules
     from needlefish._loading.skeleton import ModelOptions
@@ -124,8 +146,8 @@ def from_pretrained(
     with located("from_pretrained"):
         staging.restore_if_torn(Path(path_or_hub_id, subfolder))
         model, notes = load.load(
-            partial(open_source, path_or_hub_id, revision, subfolder, **hub_options),
-            SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers),
+            partial(open_checkpoint, path_or_hub_id, revision, subfolder, gguf_file, **hub_options),
+            SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers, activations),
             ModelOptions(trust_remote_code, model_class, config, overrides, generation_config),
             device=device,
             dtype=checked_dtype(dtype or old_spelling),

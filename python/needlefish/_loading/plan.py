@@ -20,7 +20,13 @@ from needlefish._loading.divisors import find_activation
 from needlefish._loading.kept import Unused
 from needlefish._loading.planned import PlannedWeight
 from needlefish._loading.rearranged import Rearrangement
-from needlefish._loading.schemes import SchemeChoice, SchemeRules, outline_of, requantize
+from needlefish._loading.schemes import (
+    SchemeChoice,
+    SchemeRules,
+    outline_of,
+    quantize_inputs,
+    requantize,
+)
 from needlefish._loading.skeleton import Skeleton
 from needlefish._loading.stacks import FoundStack, common_outline, find_stacks
 from needlefish._models.float_experts import DOWN, Form
@@ -168,6 +174,7 @@ class Plan:
             self._add_plain(biases, "bias", in_layer=False)
         layers = [layer for each in experts for layer in each]
         _, n, k = form.shape(self.skeleton.tensors[key])
+        inputs = self._choice.for_inputs([key, found.path])
         for layer in layers:
             if not is_quantized:
                 layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES, (layer.n, layer.k))
@@ -183,6 +190,8 @@ class Plan:
                 )
             if scheme is not None:
                 requantize(layer, scheme)
+            elif inputs:
+                quantize_inputs(layer, inputs)
         if is_quantized or scheme is None:
             outline = common_outline(layers)._replace(n=n)
         else:
@@ -205,7 +214,8 @@ class Plan:
                 self.divisors[activation] = header
                 return
         layer = skeleton.matrix_owner(keys[0]) if keys and not converted else None
-        if keys and not converted and any(map(is_quantized_suffix, tensors)):
+        has_codes = "weight" in tensors and tensors["weight"].dtype not in _PLAIN_TYPES
+        if keys and not converted and (has_codes or any(map(is_quantized_suffix, tensors))):
             layer = layer or skeleton.embedding(keys[0])
         is_rearranged = converted and all(map(skeleton.linear_layer, keys))
         others = {}
@@ -332,6 +342,8 @@ class Plan:
         else:
             if scheme := self._choice.for_linear(layer.module_path, stored_path):
                 requantize(layer, scheme)
+            elif inputs := self._choice.for_inputs([layer.module_path, stored_path]):
+                quantize_inputs(layer, inputs)
             with located(layer):
                 self._add_weight(key, layer.path, layer.outline, [[layer]])
 
@@ -430,7 +442,6 @@ class Plan:
                 "otherwise than as a linear layer"
             )
         self._add_late_experts()
-        self.notes += choice.notes()
         if not self.weights and not self.problems:
             self._problems.append("a scheme needs linear layers to quantise, got a model with none")
 
@@ -453,6 +464,7 @@ class Plan:
         self.notes += [f"{first_of(each)} stays float: {why}" for why, each in left.items() if each]
 
     def _add_notes(self) -> None:
+        self.notes += self._choice.notes()
         paths: dict[str, list[str]] = defaultdict(list)
         for weight in self.weights.values():
             for note in dict.fromkeys(note for layer in weight.layers for note in layer.notes):

@@ -23,6 +23,8 @@ class QuantizationConfig(SelfLoadingConfig):
     wraps `PreTrainedModel.from_pretrained`, which changes nothing for calls without such a config.
     """
 
+    activations: str | None = None  # An older pickle has none of its own.
+
     def __init__(
         self,
         scheme: str | None = None,
@@ -30,16 +32,22 @@ class QuantizationConfig(SelfLoadingConfig):
         ignore: Iterable[str] | None = None,
         layer_schemes: Mapping[str, str] | None = None,
         quantize_towers: bool = True,
+        activations: str | None = None,
     ) -> None:
         with located("QuantizationConfig"):
-            rules = SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers)
+            rules = SchemeRules.parse(scheme, ignore, layer_schemes, quantize_towers, activations)
         self.quant_method: Any = "needlefish"
         self.scheme = scheme
         self.ignore = list(rules.ignore)
         self.layer_schemes = dict(layer_schemes or {})
         self.quantize_towers = quantize_towers
+        self.activations = activations
 
     def _load(self, model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+        if (
+            "gguf_file" in options
+        ):  # The Auto classes have already made a config, which may be wrong.
+            raise ValueError("QuantizationConfig: load a GGUF file with needlefish.from_pretrained")
         if Path(name).is_dir():
             options.pop("revision", None)  # Transformers ignores it for a folder.
         return from_pretrained(
@@ -48,6 +56,7 @@ class QuantizationConfig(SelfLoadingConfig):
             ignore=self.ignore,
             layer_schemes=self.layer_schemes,
             quantize_towers=self.quantize_towers,
+            activations=self.activations,
             model_class=model_class,
             **options,
         )

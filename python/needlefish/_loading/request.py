@@ -12,6 +12,7 @@ from needlefish._files.source import ADAPTER_CONFIG, CONFIG, Folder
 from needlefish._files.tensors import DIFFUSERS_STEM, read_headers
 from needlefish._formats.registry import open_format
 from needlefish._loading.diffusers_models import DiffusersSkeleton, is_of_diffusers
+from needlefish._loading.gguf import GGUF_SUFFIX, GgufSource
 from needlefish._loading.plan import Plan
 from needlefish._loading.schemes import SchemeRules
 from needlefish._loading.size_limits import check_computed
@@ -44,6 +45,8 @@ def make_plan(
     config = source.read_json(CONFIG)
     if config is None:
         advice = next((text for file, text in _NO_MODEL.items() if source.local(file)), "")
+        if files := [name for name in source.names() if name.endswith(GGUF_SUFFIX)]:
+            advice = f". The folder holds GGUF files; name one, such as {files[0]}"
         raise ValueError(f"{source.place(CONFIG)}: the file is missing{advice}")
     settings = find_settings(source, config)
     format = open_format(settings) if settings else None
@@ -51,7 +54,8 @@ def make_plan(
     skeleton_class = Skeleton
     if is_of_diffusers(config):
         skeleton_class, base_name = DiffusersSkeleton, DIFFUSERS_STEM
-    headers = read_headers(source, base_name, download)
+    gguf = source if isinstance(source, GgufSource) else None
+    headers = gguf.headers if gguf else read_headers(source, base_name, download)
     _refuse_state_dict(headers)
     if format:
         headers = format.join(headers)
@@ -62,6 +66,8 @@ def make_plan(
         and not any(map(_holds_fp8_codes, headers.values()))
     ):
         raise ValueError(f"a scheme needs a float checkpoint or FP8 weights, got {format.name}")
+    if rules.activations and not (format and format.quantizes):
+        raise ValueError("activations needs a quantised checkpoint, got a float one; give a scheme")
     if dtype is None:
         dtype = _stored_dtype(config, headers)
         dtype = dtype if dtype in types else torch.bfloat16
@@ -69,6 +75,10 @@ def make_plan(
     if format and not format.quantizes and rules.quantizes:
         format = None  # The checkpoint is float, though it may be stored sparse.
     plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, rules, settings)
+    if gguf:
+        plan.notes += gguf.notes
+        for header in plan.unused.headers.values():  # Its model would differ from llama.cpp's.
+            raise ValueError(f"{header}: is no tensor of a {type(skeleton.model).__name__}")
     if source.fetch(ADAPTER_CONFIG):
         plan.notes.append(
             f"{source.place(ADAPTER_CONFIG)}: the adapter is no part of the checkpoint. Only "

@@ -1,21 +1,25 @@
 """Chooses the scheme of each layer that is quantised as it loads."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
 import torch
 
-from needlefish._core.checks import require_type
-from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
+from needlefish._core.checks import either, require_type
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize, with_scheme
 from needlefish._core.scheme import NVFP4, Scheme, parse_scheme
+from needlefish._files.errors import located
 from needlefish._formats.common.stored import Arrays, Outline, StoredLayer
 from needlefish._loading.skeleton import Skeleton
 from needlefish._models.float_layers import default_filter
 from needlefish._models.squared_relu import SquaredRelus, without_squared_relu
 from needlefish._transformers.modules import tower_modules
+
+# What a caller may ask of a checkpoint's activations, and a scheme that has them.
+_ACTIVATIONS = {"a8": "w8a8", "a8-azp": "w8a8-azp", "afp8": "wfp8afp8"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class SchemeRules:
     ignore: tuple[str, ...] = ()
     layer_schemes: Mapping[str, Scheme] = field(default_factory=dict)
     quantize_towers: bool = True
+    activations: Scheme | None = None  # Only what it says of x counts.
 
     @staticmethod
     def parse(
@@ -33,6 +38,8 @@ class SchemeRules:
         ignore: Iterable[str] | None = None,
         layer_schemes: Mapping[str, str] | None = None,
         quantize_towers: bool = True,
+        activations: str | None = None,
+        *,
         calibrates: bool = False,
     ) -> "SchemeRules":
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
@@ -46,8 +53,11 @@ class SchemeRules:
             patterns,
             {pattern: _parse_scheme(each, calibrates) for pattern, each in layer_schemes.items()},
             quantize_towers,
+            None if activations is None else _parse_activations(activations),
         )
-        if patterns and not rules.quantizes:
+        if rules.activations and rules.quantizes:
+            raise ValueError(f"a scheme has its own activations, got {activations!r} beside one")
+        if patterns and not (rules.quantizes or rules.activations):
             raise ValueError(f"ignore needs a scheme to leave layers out of, got {list(patterns)}")
         return rules
 
@@ -85,6 +95,10 @@ class SchemeChoice:
         chosen = {key: self._choose(path, [key, stored]) for key, stored in stored_paths.items()}
         schemes = {key: without_squared_relu(each) for key, each in chosen.items() if each}
         return schemes if len(schemes) == len(chosen) else {}
+
+    def for_inputs(self, names: list[str]) -> Scheme | None:
+        """The activations of a layer that is stored quantised, by its paths, if they change."""
+        return None if self._matching(self._rules.ignore, names) else self._rules.activations
 
     def notes(self) -> list[str]:
         """What to warn of, once every layer has been asked about."""
@@ -136,6 +150,43 @@ def requantize(layer: StoredLayer, scheme: Scheme) -> None:
 def _requantized(stored: StoredLayer, layer: StoredLayer, arrays: Arrays) -> QuantizedWeight:
     assert stored.decoder is not None
     return quantize(stored.decoder(stored, arrays).dequantize(), str(layer.scheme))
+
+
+def quantize_inputs(layer: StoredLayer, like: Scheme) -> None:
+    """Gives a layer the activations of `like`, unless it quantises its own."""
+    if layer.scheme.quantizes_activations:
+        return
+    assert layer.decoder is not None
+    layer.decoder = partial(_with_inputs, layer.decoder, layer.scheme, layer.other_schemes)
+    with located(f"{layer}: in {layer.scheme}, it needs ignore, since activations cannot apply"):
+        layer.scheme = _with_activations(layer.scheme, like).checked()
+    layer.other_schemes = [_with_activations(each, like) for each in layer.other_schemes]
+
+
+def _with_inputs(
+    decoder: Callable[[StoredLayer, Arrays], QuantizedWeight],
+    scheme: Scheme,
+    other_schemes: list[Scheme],
+    layer: StoredLayer,
+    arrays: Arrays,
+) -> QuantizedWeight:
+    stored = copy.copy(layer)
+    stored.scheme, stored.other_schemes = scheme, other_schemes
+    weight = decoder(stored, arrays)
+    layer.surprise = stored.surprise
+    return with_scheme(weight, _with_activations(Scheme.parse(weight.scheme), layer.scheme))
+
+
+def _with_activations(scheme: Scheme, like: Scheme) -> Scheme:
+    has_zero_points = like.has_activation_zero_points
+    return replace(scheme, activation=like.activation, has_activation_zero_points=has_zero_points)
+
+
+def _parse_activations(text: str) -> Scheme:
+    require_type("from_pretrained", "activations", text, str)
+    if text not in _ACTIVATIONS:
+        raise ValueError(f"activations must be {either(_ACTIVATIONS)}, got {text!r}")
+    return Scheme.parse(_ACTIVATIONS[text])
 
 
 def _parse_scheme(text: str, calibrates: bool) -> Scheme:

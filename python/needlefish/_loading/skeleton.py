@@ -262,7 +262,7 @@ def _heeded(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(source: Folder, values: dict[str, Any], options: ModelOptions) -> Any:
-    if options.trust_remote_code:
+    if options.trust_remote_code and source.fetch(CONFIG):
         return AutoConfig.from_pretrained(source.name, trust_remote_code=True, **source.location)
     if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError("it needs code of its own, which runs only with trust_remote_code=True")

@@ -43,6 +43,12 @@ def save_pretrained(
     quantisation configs. It removes the old tokenizer's or processor's files, chat templates
     included, only if it writes new ones. Other files, such as `adapter_model.safetensors`, stay.
 
+    GPTQ is written as version 1 unless a zero point is 0, a value on which readers of version 1
+    disagree. QQQ may move a power of two between its two levels of scales, which changes no value,
+    and refuses a scale that float16 would round. An AWQ layer whose zero points are all 8 reloads
+    without "-zp". A stored layer that Transformers splits, such as Nomic BERT's `Wqkv`, is saved
+    split.
+
     Args:
         model: From `from_pretrained` or `quantize_`, on any devices.
         folder: A new or empty one, unless `overwrite` is true.

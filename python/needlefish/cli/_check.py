@@ -42,11 +42,13 @@ def check(
     ignore: _options.IgnoreOption = None,
     layer_scheme: _options.LayerSchemeOption = None,
     quantize_towers: _options.TowersOption = False,
+    activations: _options.ActivationsOption = None,
 ) -> None:
     """Say whether a model will run, in what memory, and how well it predicts a text.
 
     Without --text, it reads only configs and tensor headers, so it cannot see
-    damaged values, and --device cuda needs no GPU. "Bits a weight" counts the
+    damaged values, and --device cuda needs no GPU. A GGUF file on the Hub, as in
+    owner/repository/model.gguf, is downloaded whole. "Bits a weight" counts the
     scales, zero points and padding of the quantised layers. "Memory" leaves
     out activations and the attention cache.
 
@@ -73,7 +75,8 @@ def check(
     schemes: Sequence[str | None] = scheme or [None]
     layers = _options.layer_options(ignore, layer_scheme, quantize_towers)
     candidates = [
-        Checkpoint("check", model, target, float_type, each, **layers) for each in schemes
+        Checkpoint("check", model, target, float_type, each, activations=activations, **layers)
+        for each in schemes
     ]
     for candidate in candidates:
         _layer_table.print_description(model, candidate.description, target)

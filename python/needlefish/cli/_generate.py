@@ -32,6 +32,7 @@ def generate(
         str | None,
         typer.Option(metavar="SCHEME", help="For the embedding and the head, or 'float'."),
     ] = None,
+    activations: _options.ActivationsOption = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Start later and run faster, with torch.compile.")
     ] = False,
@@ -61,7 +62,7 @@ def generate(
 
     import transformers  # Takes seconds, which other commands are spared.
 
-    checkpoint = Checkpoint.quantized("generate", model, target, float_type, scheme)
+    checkpoint = Checkpoint.quantized("generate", model, target, float_type, scheme, activations)
     checkpoint.require_causal()
     tokenizer = checkpoint.tokenizer()
     encoder = "tokenizer" if tokenizer.chat_template is None else "chat template"

@@ -25,7 +25,7 @@ _TOKENIZER_FILES = (*_TOKENIZER_JSON, "tokenizer.model", "vocab.txt", "spiece.mo
 
 
 class Checkpoint:
-    """A model as it would be loaded. Only `load` downloads its weights."""
+    """A model as it would be loaded. Only `load` downloads weights that are not in GGUF."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Checkpoint:
     ) -> None:
         import transformers
 
-        from needlefish._files.source import open_source
+        from needlefish._loading.gguf import GgufSource, open_checkpoint
         from needlefish._loading.request import make_plan
         from needlefish._loading.schemes import SchemeRules
         from needlefish._loading.skeleton import ModelOptions
@@ -50,8 +50,9 @@ class Checkpoint:
         self._operation, self._device, self._layer_options = operation, device, layer_options
         with located(operation):
             rules = SchemeRules.parse(scheme, calibrates=calibrates, **layer_options)
-            self.source, gpu = open_source(name, None), device.type == "cuda"
+            self.source, gpu = open_checkpoint(name), device.type == "cuda"
             self.plan = make_plan(self.source, gpu, dtype, rules, ModelOptions(), download=False)
+        self._gguf = self.source if isinstance(self.source, GgufSource) else None
         self.description = self.plan.describe()
         self._skeleton = self.plan.skeleton.model
 
@@ -62,9 +63,10 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype | None,
         scheme: str | None,
+        activations: str | None = None,
     ) -> "Checkpoint":
         """One that will load, in the default scheme if it is float and is given none."""
-        checkpoint = Checkpoint(operation, name, device, dtype, scheme)
+        checkpoint = Checkpoint(operation, name, device, dtype, scheme, activations=activations)
         checkpoint.require_loadable()
         if scheme is None and checkpoint.description.method is None:
             return Checkpoint.quantized(operation, name, device, dtype, DEFAULT_SCHEME)
@@ -104,6 +106,8 @@ class Checkpoint:
             )
 
     def has_tokenizer(self) -> bool:
+        if self._gguf:
+            return self._gguf.has_tokenizer
         return any(map(self.source.exists, _TOKENIZER_FILES))
 
     def tokenizer(self) -> Any:
@@ -115,8 +119,12 @@ class Checkpoint:
             )
         with failing_as(f"{self._operation}: the tokenizer in {self.name!r} cannot be loaded"):
             try:
-                tokenizer: Any = AutoTokenizer.from_pretrained(
-                    self.name, config=self._skeleton.config, trust_remote_code=False
+                tokenizer: Any = (
+                    self._gguf.tokenizer()
+                    if self._gguf
+                    else AutoTokenizer.from_pretrained(
+                        self.name, config=self._skeleton.config, trust_remote_code=False
+                    )
                 )
             except JSONDecodeError:
                 for file in _TOKENIZER_JSON:  # Our reader names the file that is damaged.

@@ -28,7 +28,9 @@ class FloatType(str, Enum):
         return dtype
 
 
-ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A Hugging Face name, a folder, or a GGUF file.")
+]
 DefaultSchemeOption = Annotated[
     str | None, typer.Option(help=f"For a float model. By default, {DEFAULT_SCHEME}.")
 ]
@@ -44,6 +46,12 @@ LayerSchemeOption = Annotated[
     typer.Option(
         metavar="PATTERN=SCHEME",
         help="Give these layers another scheme. May be repeated, and the first match counts.",
+    ),
+]
+ActivationsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="a8|a8-azp|afp8", help="Have a quantised model's layers quantise their inputs too."
     ),
 ]
 TowersOption = Annotated[

@@ -184,7 +184,7 @@ def group(**weights):
 @pytest.mark.parametrize(
     ("format", "changes", "named"),
     [
-        *[("gptq", {"quant_method": m}, m) for m in ["quark", "bitsandbytes"]],
+        *[("gptq", {"quant_method": m}, m) for m in ["quark", "hqq"]],
         *[("gptq", {"checkpoint_format": f}, f) for f in ["marlin", "marlin_24", "bitblas"]],
         ("gptq", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq", {"pack_dtype": "int16"}, "int16"),

@@ -63,7 +63,7 @@ def _can_stack(layer: StoredLayer) -> bool:
     scheme = layer.scheme
     return (
         layer.is_quantized
-        and {"codes", "scales"} <= layer.row_axes.keys()
+        and {"codes", "scales"} & layer.arrays.keys() <= layer.row_axes.keys()
         and not scheme.per_tensor
         and scheme.bits != 3
         and layer.n % _WORD_ROWS == 0
