@@ -77,7 +77,7 @@ def test_values_out_of_range(format, suffix, value, cause, tmp_path):
         (f"{UP}.bias", torch.ones(96), "not all zeros"),
         ("model.layers.2.mlp.up_proj.qweight", torch.ones(8, 96).int(), "no linear layer"),
         ("model.layers.0.mlp.act.scales", torch.ones(96), "no linear layer"),
-        ("model.embed_tokens.weight", torch.ones(64, 64).char(), "not the weight of a plain"),
+        ("model.norm.weight", torch.ones(64).char(), "not the weight of a plain"),
         ("model.norm.weight", torch.ones(1), "[64], got [1]"),
         ("lm_head.weight", torch.ones(65, 64), "[64, 64], got [65, 64]"),
         ("norm.weight", torch.ones(64), "second copy"),
@@ -87,6 +87,12 @@ def test_tensors_that_do_not_belong(name, tensor, cause, tmp_path):
     checkpoint = Checkpoint.make()
     checkpoint.tensors[name] = tensor
     refused(checkpoint.write(tmp_path), f"model.safetensors: {name}: ", cause)
+
+
+def test_an_embedding_of_codes_needs_its_scales(tmp_path):
+    checkpoint = Checkpoint.make()
+    checkpoint.tensors["model.embed_tokens.weight"] = torch.ones(64, 64).char()
+    refused(checkpoint.write(tmp_path), "model.embed_tokens.scales: is missing")
 
 
 @pytest.mark.parametrize("suffix", ["pre_quant_scale", "lora_A.weight"])
@@ -201,7 +207,7 @@ def group(**weights):
         (CT, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         (CT, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (CT, {"config_groups": {"W5A5": ["Linear"]}}, "W5A5"),
-        (CT, group(num_bits=6), "num_bits"),
+        (CT, group(num_bits=7), "num_bits"),
         (CT, group(strategy="token"), "token"),
         (CT, group(strategy="group"), "group_size"),
         (CT, group(strategy="block", block_structure=[128]), "block_structure"),
