@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import needlefish as nf
 from checkpoint_files import UP, describe, float_model, logits, quantized_layers
+from needlefish._formats.registry import writers
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -82,7 +83,7 @@ def check_activations(ours, theirs, path="model.layers.1.mlp.gate_proj"):
     "scheme",
     [
         *["w4a16-g32", "w4a16-g32-zp", "w2a16-g16", "w3a16-g32-zp", "w8a16-zp", "w8a16-t-zp"],
-        *["wfp8a16", "wfp8a16-t", "wfp8a16-b64x64", "nvfp4", "mxfp4"],
+        *["w5a16-g32-zp", "w6a16", "wfp8a16", "wfp8a16-t", "wfp8a16-b64x64", "nvfp4", "mxfp4"],
         *["w4a8", "w4a4-g32", "w8a8-azp", "w4afp8-g32", "wfp8afp8"],
     ],
 )
@@ -170,3 +171,21 @@ def test_describing_a_hub_model_downloads_no_weights(hub_name, tmp_path, monkeyp
     description = describe(hub_name, scheme="w4a16-g64")
     assert (len(description.layers), description.problems) == (30 * 7 + 1, [])
     assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    ["w5a16-g32", "w6a16", "nf4", "wiq4a16-g32", "wbfp4a16", "w4a16-g32-min", "w4a8-g32-k8"],
+)
+def test_each_format_holds_a_scheme_exactly_or_refuses_it(scheme, tmp_path):
+    model = nf.quantize_(float_model(hidden_size=256, intermediate_size=256), scheme)
+    for format in writers():
+        if format == "compressed-tensors" and scheme.startswith(("w5", "w6")):
+            nf.save_pretrained(model, tmp_path / format, format=format)
+            assert quantized_layers(nf.from_pretrained(tmp_path / format)) == quantized_layers(
+                model
+            )
+            continue
+        with pytest.raises(ValueError, match=f"q_proj.*({scheme}|holds only experts)"):
+            nf.save_pretrained(model, tmp_path / format, format=format)
+        assert not (tmp_path / format).exists()

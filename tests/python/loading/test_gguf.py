@@ -43,7 +43,8 @@ def float_twin(tmp_path_factory):
 
 @pytest.mark.parametrize("name", LOGITS)
 def test_each_architecture_gives_the_logits_of_the_model_that_was_converted(name):
-    model = nf.from_pretrained(WRITTEN, gguf_file=f"{name}.gguf")
+    # In Transformers 5.17, only this attention has Gemma 2's cap.
+    model = nf.from_pretrained(WRITTEN, gguf_file=f"{name}.gguf", attn_implementation="eager")
     assert_logits(model, name)
     assert {weight.scheme for weight in quantized_layers(model).values()} == {"w8a16-g32"}
     assert isinstance(model.get_input_embeddings().weight, nf.PackedWeight)

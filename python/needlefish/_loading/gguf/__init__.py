@@ -5,7 +5,6 @@ results, such as Llama 3's scaling of RoPE, and it sees only the first shard.
 """
 
 import os
-import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -34,7 +33,7 @@ class GgufSource(Folder):
         first, values, tensors = read_gguf(folder, file)
         super().__init__(folder.place(first))
         self._path = Path(str(folder.fetch(first)))
-        metadata = Metadata(values, self.name, tensors)
+        metadata = self._metadata = Metadata(values, self.name, tensors)
         self._config = make_config(metadata)
         self.headers: dict[str, Header] = rename_tensors(metadata, self._config)
         self.has_tokenizer = "tokenizer.ggml.tokens" in values
@@ -59,15 +58,9 @@ class GgufSource(Folder):
             )
 
     def tokenizer(self) -> Any:
-        """Transformers makes it from the file's vocabulary."""
-        from transformers import (
-            TokenizersBackend,
-        )  # AutoTokenizer would first spend seconds on a config.
+        from needlefish._loading.gguf.tokenizer import load_tokenizer
 
-        # It would prefer the files of any other tokenizer in the same folder.
-        with tempfile.TemporaryDirectory() as alone:
-            Path(alone, "model.gguf").symlink_to(self._path.resolve())
-            return TokenizersBackend.from_pretrained(alone, gguf_file="model.gguf")
+        return load_tokenizer(self._path, self._metadata)
 
     def place(self, file: str) -> str:
         return self.name

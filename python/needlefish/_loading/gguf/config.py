@@ -35,25 +35,21 @@ def make_config(metadata: Metadata) -> Config:
     }
     if metadata.get("feed_forward_length"):  # A model with experts in every layer may have none.
         config["intermediate_size"] = metadata.count("feed_forward_length")
-    config |= _special_tokens(metadata, config["vocab_size"])
+    config |= _special_tokens(metadata)
     return config | _ARCHITECTURES[metadata.architecture](metadata, config)
 
 
-def _special_tokens(metadata: Metadata, vocabulary: int) -> Config:
-    def token(name: str) -> int | None:
-        number = metadata.all.get(f"tokenizer.ggml.{name}_token_id")
-        return number if type(number) is int and 0 <= number < vocabulary else None
-
+def _special_tokens(metadata: Metadata) -> Config:
     texts = metadata.all.texts("tokenizer.ggml.tokens")
     kinds = metadata.all.get("tokenizer.ggml.token_type")
     pairs = zip(texts, kinds if isinstance(kinds, list) else (), strict=False)
     controls = {text: n for n, (text, kind) in enumerate(pairs) if kind == _CONTROL_TOKEN}
     spellings = _TOOL_TURN_ENDS if controls.keys() >= _TOOL_TURN_ENDS else _TURN_ENDS
-    ends = [*map(token, ("eos", "eot", "eom")), *map(controls.get, sorted(spellings))]
+    ends = [*map(metadata.token, ("eos", "eot", "eom")), *map(controls.get, sorted(spellings))]
     return {
-        "bos_token_id": token("bos"),
+        "bos_token_id": metadata.token("bos"),
         "eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None,
-        "pad_token_id": token("padding"),
+        "pad_token_id": metadata.token("padding"),
     }
 
 

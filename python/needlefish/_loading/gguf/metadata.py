@@ -56,6 +56,12 @@ class Metadata:
             raise ValueError(f"{self.all.place}: {name}: is missing")
         return self.tensors[name]
 
+    def token(self, name: str) -> int | None:
+        """The number of a special token, such as "bos", if the embedding has it."""
+        number = self.all.get(f"tokenizer.ggml.{name}_token_id")
+        count = self.tensor("token_embd.weight").shape[0]
+        return number if type(number) is int and 0 <= number < count else None
+
     def take_factors(self, name: str, count: int) -> list[float]:
         """Removes a vector that is a setting, and no weight of the model."""
         header = self.tensor(name)
