@@ -34,9 +34,12 @@ class Decoder16 {
 
   // A channel's largest scale gets this exponent in x's type. It is one short of the highest, which
   // leaves room for rounding. In bf16, unit() must also be 1 or more, or a tiny channel scale
-  // underflows.
+  // underflows. A table's values are near 1 as decoded, so larger scales would only cost range.
   static constexpr int kSafeExponent =
-      X::kIsHalf ? X::kBias - 1 : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
+      X::kIsHalf ? X::kBias - 1
+      : kOperands.format.code == Code::kTable
+          ? 0
+          : smaller(X::kBias - 1, -Codes::kExponent - Codes::kOddShift);
   // Stored scales of x's own type are used as they are if the codes, as decoded, are small enough.
   static constexpr bool kKeepsScales =
       kScaleType == kOperands.x && !kHasTwoLevels &&

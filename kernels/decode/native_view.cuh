@@ -150,7 +150,7 @@ class NativeView {
     return load_pair<kFormat.zero_point>(zero_point_offset(kFormat, slot, slab * kSlabChannels));
   }
 
-  // With two levels of scales, the next two take the place of the last two.
+  // With two levels of scales, factors() and multipliers() replace scales() and zero_points().
   NEEDLEFISH_DEVICE ScalesAndMinimums factors(int slab) const {
     using Half = Pair<Element::kFloat16>;
     const auto [words] =

@@ -252,8 +252,8 @@ constexpr int top_scale_exponent(Element scale) {
   return scale == Element::kFloat16 ? 15 : 126;
 }
 
-// With two levels, packing treats the factors so. The multipliers count as fractions of 2 to this
-// power, so that their products stay in the same range.
+// With two levels, it is the largest factor that packing moves to the top. The multipliers count as
+// fractions of 2 to this power, so that their products stay in the same range.
 constexpr int multiplier_exponent(RecordFormat format) {
   return format.multiplier_bits == 8 ? 7 : format.multiplier_bits;
 }

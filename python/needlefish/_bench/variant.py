@@ -68,7 +68,7 @@ class Variant:
             input_scale=static_scale if parsed.has_input_scale else None,
             input_zero_point=_STATIC_ZERO_POINT if parsed.has_input_zero_point else None,
         )
-        if self.scale_type != weight.scales.dtype == dtype:
+        if self.scale_type == torch.float32 and not parsed.scale_type:
             zero_points = weight.zero_points
             if zero_points is not None and zero_points.is_floating_point():
                 zero_points = zero_points.float() * _WIDENING

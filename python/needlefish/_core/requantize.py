@@ -65,7 +65,8 @@ def _levels(scheme: Scheme, scale_type: torch.dtype) -> tuple[Tensor, Tensor]:
     groups = math.ceil(len(codes) / (plain.group_size or len(codes)))
     ones = torch.ones(1, groups, device="cpu").to(scale_type)
     levels, order = QuantizedWeight(str(plain), codes[None], ones).dequantize()[0].sort()
-    return codes[order], levels
+    is_kept = (levels != 0) | ~levels.signbit()  # Only +0 can mark a pruned weight.
+    return codes[order][is_kept], levels[is_kept]
 
 
 def _scale_of_each(weight: QuantizedWeight, scheme: Scheme, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@
 //                   weight over its channel scale, in fp32; where x has zero points, the sum of
 //                   its decoded codes
 //   static scale    x's scale and zero point, if the scheme has them
-//   factors         fp32, the two that made each channel scale; only with two levels of scales
+//   factors         fp32, the two that made each channel scale; only if the weight has its own
 //   source columns  int32, the column of x at each packed position; only if the layout gathers
 //   slot groups     int32, the group of each slot; likewise
 //   strip traits    32 bits for each strip, if the format has any; from version 2 of the layout

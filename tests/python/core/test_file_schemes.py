@@ -9,6 +9,7 @@ from torch.nn import functional
 import needlefish as nf
 from forcing import check_all
 from needlefish._core.quantized_weight import from_operands
+from needlefish._core.requantize import with_change
 from operands import FILE_SCHEMES, random_weight
 from problems import both_kinds
 from reference import code_values, column_groups, exact_weight, group_zero_points
@@ -125,6 +126,16 @@ def test_a_cut_inside_a_superblock_keeps_the_values_in_one_level(columns, scheme
     q = random_weight("w4a16-g32-min-k8", 5, 768, torch.float32)
     assert q[:, columns].scheme == scheme
     assert torch.equal(q[:, columns].dequantize(), q.dequantize()[:, columns])
+
+
+@pytest.mark.parametrize("scheme", [*FILE_SCHEMES, "wbfp4a16-g64-2of4", "wnf4a16-g64-2of4"])
+def test_a_small_change_is_kept_on_average(scheme):
+    q = nf.quantize(torch.randn(64, 512), scheme)
+    change = 0.004 * torch.randn(q.shape) * (q.dequantize() != 0)
+    changed = with_change(q, change)
+    assert torch.equal(changed.scales, q.scales)
+    kept = ((changed.dequantize() - q.dequantize()) * change).sum() / change.square().sum()
+    assert 0.6 < kept < 1.2  # Codes at the ends of a grid can move only one way.
 
 
 def test_nf4_is_a_name():
