@@ -7,7 +7,6 @@ target_sources(needlefish PRIVATE
   instruction_sets.cpp
   integer_product.cpp
   linear.cpp
-  minimums.cpp
   norm.cpp
   pack.cpp
   pack_groups.cpp

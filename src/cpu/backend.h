@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/code_reader.h"
 #include "core/embedding.h"
 #include "core/expert_block.h"
 #include "core/gemm.h"
@@ -23,6 +24,9 @@ inline constexpr Capabilities kCapabilities{
 std::size_t packed_bytes(const PackedLayout& layout);
 void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
           const ParallelFor& parallel_for);
+void pack_as_read(const QuantizedView& without_codes, const CodeReader& read_codes,
+                  const PackedLayout& layout, std::span<std::byte> packed,
+                  const ParallelFor& parallel_for);
 void unpack(const PackedView& packed, const QuantizedBuffers& weight,
             const ParallelFor& parallel_for);
 

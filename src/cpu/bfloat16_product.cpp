@@ -64,9 +64,9 @@ double least_safe_input(const PackedView& weight) {
 
 class Bfloat16Product final : public TiledProduct<Bits> {
  public:
-  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel, const FloatKernels& floats,
-                  std::int64_t run_count, const Context& context)
-      : TiledProduct(call, tile_kernel, floats, run_count, context.memory), x_(call.x) {}
+  Bfloat16Product(const Gemm& call, const TileKernel& tile_kernel,
+                  const ExpansionKernels& expansion, std::int64_t run_count, const Context& context)
+      : TiledProduct(call, tile_kernel, expansion, run_count, context.memory), x_(call.x) {}
 
   void prepare(std::int64_t pass_first, Range rows, std::span<float> /*token_scales*/) override {
     // Zeros lie on both sides of the row: at kNoColumn, and at the positions past K.
@@ -87,19 +87,14 @@ class Bfloat16Product final : public TiledProduct<Bits> {
           std::swap(ordered[i + 1], ordered[i + 2]);
       }
       store_inputs(ordered.data(), tile_of(rows, row), row);
-      if (!minimums) continue;
-      for (std::int64_t run = 0; run < runs; ++run) {
-        minimums->set(row, run, sum_of(std::span(ordered).subspan(run * run_size, run_size)));
-      }
+      if (!has_minimums()) continue;
+      for_each_run(tile_of(rows, row), row, [&](std::int64_t run, std::int64_t entry) {
+        store_input_sum(entry, sum_of(std::span(ordered).subspan(run * run_size, run_size)));
+      });
     }
   }
 
  private:
-  void multiply_block(RunPanel weights, TiledBand band, const Part& /*part*/,
-                      float* sums) const override {
-    kernel.multiply(weights, band, sums);
-  }
-
   MatrixView x_;
 };
 
@@ -137,8 +132,8 @@ Owned<Product> make_bfloat16_product(const Gemm& call, const InstructionSet& set
   const std::int64_t runs = set.matrices != nullptr && layout.info.groups == 1 ? 1 : layout.slots;
   return make_owned<Bfloat16Product>(
       context.memory, call,
-      takes_nibbles(layout.info.scheme.weight) ? kernels.nibbles : kernels.bfloat16, *set.floats,
-      runs, context);
+      takes_nibbles(layout.info.scheme.weight) ? kernels.nibbles : kernels.bfloat16,
+      set.floats->expansion, runs, context);
 }
 
 }  // namespace needlefish::cpu

@@ -30,8 +30,8 @@ struct ExpansionKernels {
   Expand bundles_to_bytes;  // For 8-bit codes in float products.
   Expand widen;             // For narrow codes. It writes whole cycles.
   Expand look_up;           // Each of a table's values, plus kByteZero.
-  // Writes two-level scales as [slots][kPanelChannels].
-  void (*multiply_scales)(const PanelBlock& block, float* scales);
+  // Writes a block's scales or minimums, from `array`, as [slots][kPanelChannels].
+  void (*groups_to_floats)(const PanelBlock& block, const std::byte* array, float* floats);
 };
 
 struct ElementKernels {
@@ -45,8 +45,6 @@ struct FloatKernels {
   DecoderKernels float16;
   DecoderKernels bfloat16;
   ExpansionKernels expansion;
-  // As DecoderKernels::decode, but with each slot's minimums in the place of a position's weights.
-  void (*decode_minimums)(const PanelBlock& block, float* weights);
   // Each tile prefetches its share of the bytes `ahead`, so that decoding them will not wait.
   void (*multiply_floats)(const float* weights, std::int64_t positions, const float* x,
                           std::int64_t rows, float* sums, const std::byte* ahead,
@@ -56,16 +54,16 @@ struct FloatKernels {
 };
 
 // A panel or a block of it, whose slots are the runs of positions that are summed before they are
-// scaled. Its codes are dense and not narrow, its scales have one level, and it has no minimums.
+// scaled.
 struct RunPanel {
   PanelBlock panel;
   Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
-  // What has been expanded lies apart from the weight, and so has a stride of its own.
-  std::int64_t code_stride;
-  std::int64_t scale_stride;
+  // Null, or [runs][kPanelChannels]. A weight as it is stored has them in place of zero points.
+  const float* minimums = nullptr;
   // What to prefetch of the next panel.
   const std::byte* ahead;
   std::int64_t ahead_bytes;
+  const std::byte* groups_ahead;  // Each run takes a cache line, for each of the panels.
   // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
   const std::uint32_t* code_sums = nullptr;
 };
@@ -79,13 +77,21 @@ struct TiledBand {
   // store no zero points, it comes multiplied by theirs, less code_offset.
   const std::int32_t* run_terms = nullptr;
   const std::int32_t* zero_points = nullptr;  // [rows], if x has them.
+  // If the weights have minimums, [tiles][runs][rows of the tile]: the sum of x, which those
+  // multiply.
+  const float* input_sums = nullptr;
 };
 
 struct TileKernel {
-  // sums += x Wᵀ, without any scales of x.
+  // sums += x Wᵀ, without any scales of x. The codes are dense nibbles or bytes, or floats, and the
+  // scales have one level.
   void (*multiply)(const RunPanel& weights, const TiledBand& band, float* sums);
   std::int64_t tile_rows;
   std::int64_t row_panels;
+  // If there is one, it gives the same bits for one row, from dense codes of under 8 bits and their
+  // scales as they are stored.
+  decltype(multiply) multiply_stored = nullptr;
+  std::int64_t stored_row_panels = 1;
   std::int64_t most_step_positions = kWordPositions;
   // The size of a band of x. With a panel beside it, this one fits a second-level cache of 512 KiB.
   std::int64_t band_bytes = 384 * 1024;

@@ -24,8 +24,9 @@ int implied_zero(const Scheme& scheme) {
 class IntegerProduct final : public TiledProduct<std::int8_t> {
  public:
   IntegerProduct(const Gemm& call, const IntegerWidthKernels& kernels,
-                 const TileKernel& tile_kernel, const FloatKernels& floats, const Context& context)
-      : TiledProduct(call, tile_kernel, floats, count_runs(call.weight.layout), context.memory),
+                 const TileKernel& tile_kernel, const ExpansionKernels& expansion,
+                 const Context& context)
+      : TiledProduct(call, tile_kernel, expansion, count_runs(call.weight.layout), context.memory),
         call_(call),
         scheme_(weight.layout.info.scheme),
         kernels_(kernels),
@@ -46,13 +47,12 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   }
 
  private:
-  void multiply_block(RunPanel weights, TiledBand band, const Part& part,
-                      float* sums) const override {
-    const Buffer<std::uint32_t> code_sums = find_code_sums(part.panels, weights);
-    weights.code_sums = code_sums.data();
-    band.run_terms = &run_terms_[offset_of(part.runs, part.rows.first)];
-    if (scheme_.activation_zero_points) band.zero_points = &zero_points_[part.rows.first];
-    kernel.multiply(weights, band, sums);
+  void multiply_block(Block block, float* sums) const override {
+    const Buffer<std::uint32_t> code_sums = find_code_sums(block.panels, block.weights);
+    block.weights.code_sums = code_sums.data();
+    block.band.run_terms = &run_terms_[offset_of(block.runs, block.rows.first)];
+    if (scheme_.activation_zero_points) block.band.zero_points = &zero_points_[block.rows.first];
+    TiledProduct::multiply_block(block, sums);
   }
 
   [[nodiscard]] Buffer<std::uint32_t> find_code_sums(Range panels, const RunPanel& weights) const {
@@ -92,14 +92,11 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
                            ? 1
                            : implied_zero(scheme_) - kernels_.code_offset;
     const auto sum_of_zeros = static_cast<std::int32_t>(run_size * zero_points_[row]);
-    for_each_block([&](Range block) {
-      std::int32_t* const terms = &run_terms_[offset_of(block, tile.first) + row - tile.first];
-      for (std::int64_t run = 0; run < block.count; ++run) {
-        const auto part = ordered.subspan((block.first + run) * run_size, run_size);
-        const std::int32_t sum = std::accumulate(part.begin(), part.end(), 0) - sum_of_zeros;
-        terms[run * tile.count] = -factor * sum;
-        if (minimums) minimums->set(row, block.first + run, static_cast<float>(sum));
-      }
+    for_each_run(tile, row, [&](std::int64_t run, std::int64_t entry) {
+      const auto part = ordered.subspan(run * run_size, run_size);
+      const std::int32_t sum = std::accumulate(part.begin(), part.end(), 0) - sum_of_zeros;
+      run_terms_[entry] = -factor * sum;
+      if (has_minimums()) store_input_sum(entry, static_cast<float>(sum));
     });
   }
 
@@ -111,8 +108,10 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   Buffer<std::int32_t> run_terms_;
 };
 
-const TileKernel& vector_kernel(const PackedLayout& layout, const IntegerWidthKernels& kernels) {
-  if (layout.info.groups == 1 || layout.slot_size > 32) return kernels.tiles;
+const TileKernel& vector_kernel(const Gemm& call, const IntegerWidthKernels& kernels) {
+  const PackedLayout& layout = call.weight.layout;
+  if (layout.info.groups == 1 || layout.slot_size > 32 || prefers_stored_form(call))
+    return kernels.tiles;
   const auto [of_16, of_32] = kernels.short_runs;
   const TileKernel* const faster = layout.slot_size == 16 ? of_16 : of_32;
   return faster != nullptr ? *faster : kernels.tiles;
@@ -125,12 +124,13 @@ Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
   const PackedLayout& layout = call.weight.layout;
   const bool has_nibbles = multiplies_nibbles(layout.info.scheme);
   const IntegerWidthKernels& kernels = has_nibbles ? set.integers->nibbles : set.integers->bytes;
-  const TileKernel* tiles = &vector_kernel(layout, kernels);
+  const TileKernel* tiles = &vector_kernel(call, kernels);
   if (set.matrices != nullptr &&
       call.x.rows >= (has_nibbles ? set.matrices->least_nibble_rows : set.matrices->least_rows)) {
     tiles = has_nibbles ? &set.matrices->integer_nibbles : &set.matrices->integer_bytes;
   }
-  return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, *set.floats, context);
+  return make_owned<IntegerProduct>(context.memory, call, kernels, *tiles, set.floats->expansion,
+                                    context);
 }
 
 }  // namespace needlefish::cpu

@@ -183,10 +183,10 @@ void write_code_sums(const PackedLayout& layout, std::span<const std::uint8_t> o
   }
 }
 
-}  // namespace
-
-void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
-          const ParallelFor& parallel_for) {
+// Takes the codes from `read_codes`, a panel at a time, or from the weight if that is empty.
+void pack_panels(const QuantizedView& weight, const CodeReader& read_codes,
+                 const PackedLayout& layout, std::span<std::byte> packed,
+                 const ParallelFor& parallel_for) {
   const WeightInfo& info = weight.info;
   const Sections sections(layout);
   const ColumnPlan plan = plan_columns(layout, weight.group_index);
@@ -195,10 +195,6 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   write_section(weight.channel_scales, packed, sections.channel_scales);
   write_section(weight.input_scale, packed, sections.input_scale);
   write_section(weight.input_zero_point, packed, sections.input_zero_point);
-  if (has_bfloat16_codes(info)) {
-    const float least = least_bfloat16(weight.codes.data(), info.n * info.k);
-    write_section(std::span(&least, 1), packed, sections.least_weight);
-  }
 
   const std::span code_sums = packed.subspan(sections.code_sums);
   std::ranges::fill(code_sums, std::byte{0});
@@ -208,12 +204,17 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   run_parallel(parallel_for, sections.panels, [&](std::int64_t begin, std::int64_t end) {
     std::vector<std::uint8_t> ordered(sections.positions * code_size(info),
                                       zero_code(info.scheme.weight));
+    std::vector<std::uint8_t> read(read_codes ? kPanelChannels * row_size : 0);
     for (std::int64_t panel = begin; panel < end; ++panel) {
       std::ranges::fill(packed.subspan(panel * sections.panel_size, sections.panel_size),
                         std::byte{0});
-      const std::int64_t end_channel = std::min((panel + 1) * kPanelChannels, info.n);
-      for (std::int64_t channel = panel * kPanelChannels; channel < end_channel; ++channel) {
-        order_codes(weight.codes.subspan(channel * row_size, row_size), plan.source_column,
+      const std::int64_t first = panel * kPanelChannels;
+      const std::int64_t count = std::min(kPanelChannels, info.n - first);
+      if (read_codes) read_codes(first, std::span(read).first(count * row_size));
+      const std::span<const std::uint8_t> codes =
+          read_codes ? read : weight.codes.subspan(first * row_size);
+      for (std::int64_t channel = first; channel < first + count; ++channel) {
+        order_codes(codes.subspan((channel - first) * row_size, row_size), plan.source_column,
                     ordered);
         if (info.scheme.sparsity == Sparsity::kWeights) {
           write_bundles(weight, plan, sections.code_bits, channel, ordered,
@@ -226,6 +227,22 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
       }
     }
   });
+}
+
+}  // namespace
+
+void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std::byte> packed,
+          const ParallelFor& parallel_for) {
+  pack_panels(weight, {}, layout, packed, parallel_for);
+  if (!has_bfloat16_codes(weight.info)) return;
+  const float least = least_bfloat16(weight.codes.data(), weight.info.n * weight.info.k);
+  write_section(std::span(&least, 1), packed, Sections(layout).least_weight);
+}
+
+void pack_as_read(const QuantizedView& without_codes, const CodeReader& read_codes,
+                  const PackedLayout& layout, std::span<std::byte> packed,
+                  const ParallelFor& parallel_for) {
+  pack_panels(without_codes, read_codes, layout, packed, parallel_for);
 }
 
 void unpack(const PackedView& packed, const QuantizedBuffers& weight,

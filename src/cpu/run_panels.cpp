@@ -1,5 +1,6 @@
 #include "cpu/run_panels.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -9,12 +10,14 @@
 namespace needlefish::cpu {
 namespace {
 
-// As bytes, these positions of a panel take half of the smallest first-level cache.
-constexpr std::int64_t kExpandedPositions = 512;
+// The positions of a block. Bytes then take half of the smallest first-level cache. Nibbles are
+// read fast enough from the second, and gain more from having fewer blocks to start.
+constexpr std::int64_t kByteBlock = 512;
+constexpr std::int64_t kNibbleBlock = 4096;
 
 // Expanded scales are those of the block alone.
 constexpr auto kOwnGroups = [] {
-  std::array<std::int32_t, kExpandedPositions / kSmallestSlot> groups{};
+  std::array<std::int32_t, kNibbleBlock / kSmallestSlot> groups{};
   std::iota(groups.begin(), groups.end(), 0);
   return groups;
 }();
@@ -27,65 +30,68 @@ Expand code_expansion(const Scheme& scheme, int stored_bits, const ExpansionKern
 
 }  // namespace
 
+bool prefers_stored_form(const Gemm& call) {
+  const Scheme& scheme = call.weight.layout.info.scheme;
+  if (call.x.rows > 1 || scheme.sparsity == Sparsity::kWeights || code_bits(scheme.weight) >= 8)
+    return false;
+  return code_bits(scheme.weight) != 4 || looks_up_bytes(scheme) || has_superblocks(scheme) ||
+         scheme.zero_points == ZeroPoints::kMinimum;
+}
+
 RunPanels::RunPanels(const PackedView& weight, const Sections& sections, const ColumnTables& tables,
-                     std::int64_t runs, std::int64_t rows, const ExpansionKernels& kernels)
+                     std::int64_t runs, bool as_stored, const ExpansionKernels& kernels)
     : sections_(sections),
       stored_(weight, sections, tables, sections.positions / runs),
       kernels_(kernels),
-      expand_(code_expansion(weight.layout.info.scheme, sections.code_bits, kernels)),
-      operand_bits_(multiplies_nibbles(weight.layout.info.scheme) ? 4 : 8),
+      looks_up_(looks_up_bytes(weight.layout.info.scheme)),
       block_runs_(runs) {
   const Scheme& scheme = weight.layout.info.scheme;
+  const bool has_minimums = scheme.zero_points == ZeroPoints::kMinimum;
+  if (as_stored) return;
+  expand_ = code_expansion(scheme, sections.code_bits, kernels);
+  if (expand_ == nullptr && !has_superblocks(scheme) && !has_minimums) return;
+
+  const bool has_nibbles = multiplies_nibbles(scheme);
+  // A run is never cut, so the block of a weight with one group may be a whole panel.
   const std::int64_t run_size = sections.positions / runs;
-  const bool has_blocks = run_size == weight.layout.slot_size;
-  streams_ = expand_ == nullptr || (has_blocks && scheme.sparsity != Sparsity::kWeights);
-  if (has_blocks && (expand_ != nullptr || has_superblocks(scheme))) {
-    // The blocks of several panels then share the cache.
-    const bool is_shared = rows == 1 && streams_ && expand_ != nullptr;
-    block_runs_ = std::min(runs, (is_shared ? kBlockPositions : kExpandedPositions) / run_size);
-  }
+  if (run_size == weight.layout.slot_size)
+    block_runs_ = std::min(runs, (has_nibbles ? kNibbleBlock : kByteBlock) / run_size);
   if (expand_ != nullptr) {
-    code_bytes_ = divide_up(block_runs_ * run_size, kCycleCodes) * operand_bits_ * kWordRowBytes;
+    const int bits = has_nibbles ? 4 : 8;
+    code_bytes_ = divide_up(block_runs_ * run_size, kCycleCodes) * bits * kWordRowBytes;
   }
-  if (has_superblocks(scheme))
-    scale_bytes_ = block_runs_ * kPanelChannels * std::int64_t{sizeof(float)};
+  const std::int64_t float_bytes = block_runs_ * kPanelChannels * std::int64_t{sizeof(float)};
+  if (has_superblocks(scheme)) scale_bytes_ = float_bytes;
+  if (has_minimums) minimum_bytes_ = float_bytes;
 }
 
 RunPanel RunPanels::read(Range panels, Range runs, std::byte* scratch) const {
   const std::int64_t stride = panels.first + 1 < sections_.panels ? sections_.panel_size : 0;
-  const PanelBlock first = stored_.block(panels.first, runs.first, runs.count);
-  RunPanel weights{.panel = first,
+  const PanelBlock stored = stored_.block(panels.first, runs.first, runs.count);
+  RunPanel weights{.panel = stored,
                    .panels = {panels.count, stride},
-                   .code_stride = stride,
-                   .scale_stride = stride,
-                   .ahead = first.codes + stride,
-                   .ahead_bytes = stride};
-  PanelBlock& plain = weights.panel;
-  if (plain.zero_point_kind == ZeroPoints::kMinimum) plain.zero_point_kind = ZeroPoints::kNone;
+                   .ahead = stored.codes + stride,
+                   .ahead_bytes = stride,
+                   .groups_ahead = stored.scales + panels.count * stride + runs.first * kCacheLine};
+  PanelBlock& panel = weights.panel;
+  if (looks_up_) panel.zero_code = kByteZero;
   if (scratch_bytes() == 0) return weights;
 
-  weights.ahead_bytes = runs.count * first.slot_size * sections_.position_size;
-  for (std::int64_t i = 0; i < panels.count; ++i) {
-    const PanelBlock block = stored_.block(panels.first + i, runs.first, runs.count);
-    std::byte* const codes = scratch + i * scratch_bytes();
-    if (code_bytes_ != 0) expand_(block, codes);
-    if (scale_bytes_ != 0)
-      kernels_.multiply_scales(block, reinterpret_cast<float*>(codes + code_bytes_));
-  }
+  weights.ahead_bytes = runs.count * stored.slot_size * sections_.position_size;
   if (code_bytes_ != 0) {
-    plain.codes = scratch;
-    plain.code_bits = operand_bits_;
-    weights.code_stride = scratch_bytes();
-  }
-  if (expand_ == kernels_.look_up) {
-    plain.values = nullptr;
-    plain.zero_code = kByteZero;
+    expand_(stored, scratch);
+    panel.codes = scratch;
   }
   if (scale_bytes_ != 0) {
-    plain.scales = scratch + code_bytes_;
-    plain.multiplier_bits = 0;
-    plain.slot_group = kOwnGroups.data();
-    weights.scale_stride = scratch_bytes();
+    std::byte* const scales = scratch + code_bytes_;
+    kernels_.groups_to_floats(stored, stored.scales, reinterpret_cast<float*>(scales));
+    panel.scales = scales;
+    panel.slot_group = kOwnGroups.data();
+  }
+  if (minimum_bytes_ != 0) {
+    auto* const minimums = reinterpret_cast<float*>(scratch + code_bytes_ + scale_bytes_);
+    kernels_.groups_to_floats(stored, stored.zero_points, minimums);
+    weights.minimums = minimums;
   }
   return weights;
 }

@@ -1,6 +1,7 @@
 // Gives tile kernels a weight in the form that they read. They multiply dense nibbles and bytes,
 // and scale by plain floats. Anything more compact is first expanded, a block at a time, into the
-// first-level cache, where every row of a band shares it.
+// first-level cache, where every row of a band shares it. One row has nothing to share, so its
+// kernel decodes in registers if it can.
 #pragma once
 
 #include <cstddef>
@@ -12,18 +13,21 @@
 
 namespace needlefish::cpu {
 
+// Whether the tile kernel that a call takes should have a multiply_stored.
+bool prefers_stored_form(const Gemm& call);
+
 class RunPanels {
  public:
-  // The weight's positions are cut into `runs`, and x has `rows`.
+  // The weight's positions are cut into `runs`. `as_stored` leaves all decoding to the tile kernel.
   RunPanels(const PackedView& weight, const Sections& sections, const ColumnTables& tables,
-            std::int64_t runs, std::int64_t rows, const ExpansionKernels& kernels);
+            std::int64_t runs, bool as_stored, const ExpansionKernels& kernels);
 
   // The runs of a block. No sum depends on this.
   [[nodiscard]] std::int64_t block_runs() const { return block_runs_; }
-  // The scratch memory that read() needs for each panel.
-  [[nodiscard]] std::int64_t scratch_bytes() const { return code_bytes_ + scale_bytes_; }
-  // Whether one row gains from taking several panels together.
-  [[nodiscard]] bool streams() const { return streams_; }
+  // The scratch memory that read() needs. With any, it takes one panel at a time.
+  [[nodiscard]] std::int64_t scratch_bytes() const {
+    return code_bytes_ + scale_bytes_ + minimum_bytes_;
+  }
 
   // Of one block. The result may point into `scratch`.
   [[nodiscard]] RunPanel read(Range panels, Range runs, std::byte* scratch) const;
@@ -32,13 +36,13 @@ class RunPanels {
   const Sections& sections_;
   PanelSlots stored_;
   const ExpansionKernels& kernels_;
-  Expand expand_;  // Null if the kernels read the stored codes.
-  int operand_bits_;
+  bool looks_up_;
+  Expand expand_ = nullptr;
   std::int64_t block_runs_;
-  // Of a block of one panel, if they are expanded, and otherwise 0.
+  // Of a block, if they are expanded.
   std::int64_t code_bytes_ = 0;
   std::int64_t scale_bytes_ = 0;
-  bool streams_;
+  std::int64_t minimum_bytes_ = 0;
 };
 
 }  // namespace needlefish::cpu

@@ -5,10 +5,8 @@
 #include <cstddef>
 #include <cstring>
 #include <numeric>
-#include <optional>
 
 #include "core/buffer.h"
-#include "cpu/minimums.h"
 #include "cpu/packed_layout.h"
 #include "cpu/product.h"
 #include "cpu/run_panels.h"
@@ -18,7 +16,7 @@ namespace needlefish::cpu {
 template <typename Input>
 class TiledProduct : public Product {
  public:
-  TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const FloatKernels& floats,
+  TiledProduct(const Gemm& call, const TileKernel& tile_kernel, const ExpansionKernels& expansion,
                std::int64_t run_count, std::pmr::memory_resource* working_memory)
       : weight(call.weight),
         kernel(tile_kernel),
@@ -28,13 +26,11 @@ class TiledProduct : public Product {
         run_size(sections.positions / runs),
         pass_rows(std::min(call.x.rows, TiledProduct::blocking().pass)),
         memory(working_memory),
-        panels_(weight, sections, tables, runs, call.x.rows, floats.expansion),
+        as_stored_(kernel.multiply_stored != nullptr && prefers_stored_form(call)),
+        panels_(weight, sections, tables, runs, as_stored_, expansion),
         step_(std::gcd(run_size, kernel.most_step_positions)),
-        inputs_(pass_rows * sections.positions + kernel.tile_rows * step_, memory) {
-    if (weight.layout.info.scheme.zero_points == ZeroPoints::kMinimum) {
-      minimums.emplace(weight, sections, tables, runs, pass_rows, floats, memory);
-    }
-  }
+        inputs_(pass_rows * sections.positions + kernel.tile_rows * step_, memory),
+        input_sums_(has_minimums() ? pass_rows * runs : 0, memory) {}
 
   [[nodiscard]] RowBlocking blocking() const final {
     // With fewer, fetching the weights again for each band costs more than missing the cache.
@@ -48,30 +44,53 @@ class TiledProduct : public Product {
   }
 
   [[nodiscard]] std::int64_t panels_at_once(std::int64_t rows, std::int64_t left) const final {
-    return rows == 1 && panels_.streams() && left >= kernel.row_panels ? kernel.row_panels : 1;
+    const std::int64_t together = as_stored_ ? kernel.stored_row_panels : kernel.row_panels;
+    return rows == 1 && panels_.scratch_bytes() == 0 && left >= together ? together : 1;
   }
 
   void multiply(Range rows, Range panels, float* sums) const final {
-    const Buffer<std::byte> scratch(panels.count * panels_.scratch_bytes(), memory);
+    const Buffer<std::byte> scratch(panels_.scratch_bytes(), memory);
     for_each_block([&](Range block) {
-      const Input* const inputs = &inputs_[offset_of(block, rows.first) * run_size];
-      multiply_block(panels_.read(panels, block, scratch.data()),
-                     {reinterpret_cast<const std::byte*>(inputs), rows.count, step_},
-                     {rows, panels, block}, sums);
+      const std::int64_t offset = offset_of(block, rows.first);
+      const TiledBand band{
+          .inputs = reinterpret_cast<const std::byte*>(&inputs_[offset * run_size]),
+          .rows = rows.count,
+          .step_positions = step_,
+          .input_sums = has_minimums() ? &input_sums_[offset] : nullptr};
+      multiply_block({panels_.read(panels, block, scratch.data()), band, rows, panels, block},
+                     sums);
     });
-    if (minimums) minimums->add(rows, panels, sums);
   }
 
  protected:
-  struct Part {
+  // The kernel's arguments for a block, and what they cover.
+  struct Block {
+    RunPanel weights;
+    TiledBand band;
     Range rows;
     Range panels;
     Range runs;
   };
 
-  // Completes the kernel's arguments, and calls it.
-  virtual void multiply_block(RunPanel weights, TiledBand band, const Part& part,
-                              float* sums) const = 0;
+  // A product may add to the arguments first.
+  virtual void multiply_block(Block block, float* sums) const {
+    (as_stored_ ? kernel.multiply_stored : kernel.multiply)(block.weights, block.band, sums);
+  }
+
+  [[nodiscard]] bool has_minimums() const {
+    return weight.layout.info.scheme.zero_points == ZeroPoints::kMinimum;
+  }
+
+  // Calls visit(run, entry) for each of a row's runs. An entry is as offset_of() counts them.
+  void for_each_run(Range tile, std::int64_t row, auto visit) const {
+    for_each_block([&](Range block) {
+      const std::int64_t first = offset_of(block, tile.first) + row - tile.first;
+      for (std::int64_t i = 0; i < block.count; ++i) visit(block.first + i, first + i * tile.count);
+    });
+  }
+
+  // Over a run with scale s and minimum m, Σ (c s + m) x = s Σ c x + m Σ x. This is that last sum.
+  void store_input_sum(std::int64_t entry, float sum) { input_sums_[entry] = sum; }
 
   // Gives `visit` the runs of each.
   void for_each_block(auto visit) const {
@@ -116,12 +135,13 @@ class TiledProduct : public Product {
   const std::int64_t run_size;
   const std::int64_t pass_rows;
   std::pmr::memory_resource* const memory;
-  std::optional<MinimumTerms> minimums;
 
  private:
+  bool as_stored_;
   RunPanels panels_;
   std::int64_t step_;
   Buffer<Input> inputs_;
+  Buffer<float> input_sums_;
 };
 
 }  // namespace needlefish::cpu

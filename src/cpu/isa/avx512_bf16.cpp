@@ -89,7 +89,7 @@ class Bfloat16Runs {
   // In every byte.
   [[nodiscard]] Words zero_points_of(std::int64_t run, int vector) const {
     const PanelBlock& panel = weights_.panel;
-    if (panel.zero_point_kind == ZeroPoints::kNone) return zero_code_;
+    if (panel.zero_point_kind != ZeroPoints::kInteger) return zero_code_;
     return load_small_integers<Isa, 4>(panel.zero_points + vector / 2 * weights_.panels.stride,
                                        panel.slot_group[run], vector % 2 * kNibbleRowBytes) *
            kEachByte;
@@ -98,7 +98,7 @@ class Bfloat16Runs {
   // The pairs of nibbles are of positions 0 and 2, 1 and 3, 4 and 6, and 5 and 7.
   [[nodiscard]] Words decode(const auto& stream, int vector, Words zero_points, int pair) const {
     if constexpr (kBits == 16) return stream.codes(pair, vector);
-    const Words nibbles = stream.codes(0, vector) >> (pair / 2 * 4) & 0x0F0F0F0FU;
+    const Words nibbles = stream.quad(pair / 2, vector);
     const Words differences =
         Isa::as_words(_mm512_sub_epi8(Isa::raw(nibbles), Isa::raw(zero_points)));
     return Isa::as_words(
@@ -112,7 +112,8 @@ class Bfloat16Runs {
 
 }  // namespace
 
-constexpr Bfloat16Kernels kAvx512Bfloat16{TileKernelsOf<Isa, Bfloat16Runs<4, 8>>::table(),
-                                          TileKernelsOf<Isa, Bfloat16Runs<16, 12>>::table()};
+constexpr Bfloat16Kernels kAvx512Bfloat16{
+    TileKernelsOf<Isa, Bfloat16Runs<4, 8>>::table_with_stored(),
+    TileKernelsOf<Isa, Bfloat16Runs<16, 12>>::table()};
 
 }  // namespace needlefish::cpu

@@ -13,7 +13,7 @@
 #include <cstdint>
 
 #include "cpu/isa/groups.h"
-#include "cpu/isa/windows.h"
+#include "cpu/isa/quads.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -28,7 +28,8 @@ class SlotReader {
   using Words = typename Isa::Words;
   static constexpr std::int64_t kPositionBytes = kPanelChannels * kMostBits / 8;
 
-  SlotReader(const PanelBlock& block, std::int64_t slot, std::int64_t channel, int bits = kMostBits)
+  [[gnu::always_inline]] SlotReader(const PanelBlock& block, std::int64_t slot,
+                                    std::int64_t channel, int bits = kMostBits)
       : block_(block),
         group_(block.slot_group[slot]),
         channel_(channel),
@@ -37,7 +38,7 @@ class SlotReader {
         ahead_(block.codes + (kBlockPositions * kPanelChannels +
                               (slot * kPanelChannels + channel) * block.slot_size) /
                                  8 * bits),
-        scales_(load_group<Isa>(block, block.scales, group_, channel)) {}
+        scales_(load_floats(block.scales)) {}
 
   [[nodiscard]] Floats scales() const { return scales_; }
 
@@ -63,7 +64,7 @@ class SlotReader {
     return words;
   }
 
-  [[nodiscard]] Floats integer_zero_points() const {
+  [[nodiscard]] [[gnu::always_inline]] Floats integer_zero_points() const {
     if (block_.zero_point_kind == ZeroPoints::kNone) return Isa::broadcast(block_.zero_code);
     return to_floats<Isa>(
         load_small_integers<Isa, kMostBits>(block_.zero_points, group_, channel_));
@@ -77,9 +78,9 @@ class SlotReader {
 
   // For float zero points, or for minimums. Those are added after the scales, which leaves no more
   // scaling to do.
-  Line take_line() {
+  [[gnu::always_inline]] Line take_line() {
     const Floats ones = Isa::broadcast(1);
-    const Floats stored = load_group<Isa>(block_, block_.zero_points, group_, channel_);
+    const Floats stored = load_floats(block_.zero_points);
     if (block_.zero_point_kind == ZeroPoints::kFloat) return {ones, -stored};
     const Line line{scales_, stored};
     scales_ = ones;
@@ -88,6 +89,12 @@ class SlotReader {
 
  private:
   static constexpr std::int64_t kLanes = sizeof(Words) / kWordBytes;
+
+  [[nodiscard]] [[gnu::always_inline]] Floats load_floats(const std::byte* array) const {
+    Floats values[1][1];
+    load_groups<Isa>(block_, {array}, group_, channel_, values);
+    return values[0][0];
+  }
 
   const PanelBlock& block_;
   std::int64_t group_;
@@ -107,7 +114,8 @@ class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
   using Words = typename Isa::Words;
 
  public:
-  IntegerDecoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+  [[gnu::always_inline]] IntegerDecoder(const PanelBlock& block, std::int64_t slot,
+                                        std::int64_t channel)
       : Reader(block, slot, channel, bits_of(block)),
         codes_(block.codes + channel * kWordBytes),
         window_bits_(kWindowQuads * bits_of(block)),
@@ -177,7 +185,8 @@ class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
 template <typename Isa, bool kIsFp4 = false>
 class TableDecoder : public SlotReader<Isa, 4, kWordBytes> {
  public:
-  TableDecoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+  [[gnu::always_inline]] TableDecoder(const PanelBlock& block, std::int64_t slot,
+                                      std::int64_t channel)
       : SlotReader<Isa, 4, kWordBytes>(block, slot, channel), values_(block.values) {}
 
   void advance() { words_ = this->next_words(); }
@@ -203,7 +212,8 @@ class Int8Decoder : public SlotReader<Isa, 8, 1> {
   using Floats = typename Isa::Floats;
 
  public:
-  Int8Decoder(const PanelBlock& block, std::int64_t slot, std::int64_t channel)
+  [[gnu::always_inline]] Int8Decoder(const PanelBlock& block, std::int64_t slot,
+                                     std::int64_t channel)
       : Reader(block, slot, channel) {
     if constexpr (kFloatZeroPoints) {
       line_ = this->take_line();

@@ -7,7 +7,7 @@
 
 #include "cpu/instruction_sets.h"
 #include "cpu/isa/groups.h"
-#include "cpu/isa/windows.h"
+#include "cpu/isa/quads.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -18,7 +18,7 @@ template <typename Isa>
 class ExpansionOf {
  public:
   static constexpr ExpansionKernels table() {
-    return {bundles_to_words, bundles_to_bytes, widen, look_up, multiply_scales};
+    return {bundles_to_words, bundles_to_bytes, widen, look_up, groups_to_floats};
   }
 
  private:
@@ -35,11 +35,11 @@ class ExpansionOf {
 
   static void store(void* target, auto vector) { __builtin_memcpy(target, &vector, sizeof vector); }
 
-  // Asks for the row of words that lies a block further on.
-  static void prefetch_row(const std::byte* row, std::int64_t block_bytes) {
+  // The tile kernels have brought the codes as far as the second-level cache.
+  static void prefetch_row(const std::byte* row) {
 #pragma GCC unroll 2
     for (std::int64_t line = 0; line < kWordRowBytes; line += kCacheLine) {
-      __builtin_prefetch(row + block_bytes + line, 0, /*locality=*/2);
+      __builtin_prefetch(row + kStreamAhead + line);
     }
   }
 
@@ -60,8 +60,7 @@ class ExpansionOf {
     for (; cycles > 0; --cycles) {
 #pragma GCC unroll 8
       for (int row = 0; row < kBits; ++row) {
-        prefetch_row(codes + row * kWordRowBytes,
-                     kBlockPositions / kCycleCodes * kBits * kWordRowBytes);
+        prefetch_row(codes + row * kWordRowBytes);
       }
       for (std::int64_t offset = 0; offset < kWordRowBytes; offset += sizeof(Words)) {
 #pragma GCC unroll 8
@@ -78,32 +77,28 @@ class ExpansionOf {
   }
 
   static void look_up(const PanelBlock& block, std::byte* __restrict dense) {
-    std::byte values[16];
-    for (int code = 0; code < 16; ++code) {
-      values[code] = static_cast<std::byte>(static_cast<int>(block.values[code]) + kByteZero);
-    }
+    const ByteTable<Isa> table(block.values);
     const std::byte* codes = block.codes;
     for (std::int64_t left = block.slots * block.slot_size; left > 0; left -= kWordPositions) {
-      prefetch_row(codes, kBlockPositions * kNibbleRowBytes);
+      prefetch_row(codes);
       for (std::int64_t offset = 0; offset < kWordRowBytes; offset += sizeof(Words)) {
         const auto nibbles = load<Words>(codes + offset);
-        store(dense + offset, Isa::look_up_bytes(values, nibbles & 0xF * kEachByte));
-        store(dense + kWordRowBytes + offset,
-              Isa::look_up_bytes(values, nibbles >> 4 & 0xF * kEachByte));
+        store(dense + offset, table.look_up(nibbles & 0xF * kEachByte));
+        store(dense + kWordRowBytes + offset, table.look_up(nibbles >> 4 & 0xF * kEachByte));
       }
       codes += kWordRowBytes;
       dense += 2 * kWordRowBytes;
     }
   }
 
-  static void multiply_scales(const PanelBlock& given, float* scales) {
+  static void groups_to_floats(const PanelBlock& given, const std::byte* array, float* floats) {
     const PanelBlock block = given;  // A copy that no store can alias.
     for (std::int64_t slot = 0; slot < block.slots; ++slot) {
-      const std::int64_t group = block.slot_group[slot];
+      typename Isa::Floats vectors[1][kPanelChannels / kLanes];
+      load_groups<Isa>(block, {array}, block.slot_group[slot], 0, vectors);
 #pragma GCC unroll 8
-      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
-        store(scales + slot * kPanelChannels + channel,
-              load_multiples<Isa>(block, block.scales, group, channel));
+      for (int i = 0; i < kPanelChannels / kLanes; ++i) {
+        store(floats + slot * kPanelChannels + i * kLanes, vectors[0][i]);
       }
     }
   }

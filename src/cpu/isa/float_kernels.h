@@ -30,7 +30,6 @@ class FloatKernelsOf {
             .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
             .bfloat16 = unquantized_kernels_of<Bfloat16Decoder<Isa>>(),
             .expansion = ExpansionOf<Isa>::table(),
-            .decode_minimums = decode_minimums,
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
             .tile_rows = Isa::kFloatRows};
@@ -111,9 +110,10 @@ class FloatKernelsOf {
 
   // Sums a slot's codes unscaled, so that the scale costs one operation a slot.
   template <int kRows, typename Decoder>
-  static void multiply_slot(Decoder& decoder, std::int64_t positions, const float* x, float* sums) {
+  [[gnu::always_inline]] static void multiply_slot(Decoder& decoder, std::int64_t positions,
+                                                   const float* x, float* sums) {
     // Few rows need several chains of sums to hide the latency of multiply-adds.
-    constexpr int kChains = kRows == 1 ? 4 : (kRows < 4 ? 2 : 1);
+    constexpr int kChains = kRows == 1 ? 4 : (kRows < 7 ? 2 : 1);
     Floats chains[kRows][kChains] = {};
     for (const float* const end = x + positions; x < end; x += kWordPositions) {
       decoder.advance();
@@ -223,16 +223,6 @@ class FloatKernelsOf {
         Decoder decoder(block, slot, channel);
         decode_slot(decoder, block.slot_size,
                     weights + decoded_index(slot * block.slot_size, channel));
-      }
-    }
-  }
-
-  static void decode_minimums(const PanelBlock& given, float* weights) {
-    const PanelBlock block = given;  // A copy that no store can alias.
-    for (std::int64_t slot = 0; slot < block.slots; ++slot) {
-      for (std::int64_t channel = 0; channel < kPanelChannels; channel += kLanes) {
-        store(weights + decoded_index(slot, channel),
-              load_group<Isa>(block, block.zero_points, block.slot_group[slot], channel));
       }
     }
   }

@@ -15,7 +15,7 @@ template <typename Isa, int kVectors>
                                                      typename Isa::Floats (&vectors)[kVectors]) {
   using Floats = typename Isa::Floats;
   constexpr std::int64_t kLanes = sizeof(Floats) / sizeof(float);
-  const auto load_each = [&](int size, auto load) {
+  const auto load_each = [&](int size, auto load) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
       vectors[i] = load(array + (group * kPanelChannels + channel + i * kLanes) * size);
@@ -64,35 +64,46 @@ typename Isa::Floats to_floats(typename Isa::Words words) {
   return __builtin_convertvector(__builtin_bit_cast(Integers, words), typename Isa::Floats);
 }
 
-// From a block's scales or minimums, which have two levels. Each product is exact.
-template <typename Isa>
-[[gnu::always_inline]] inline typename Isa::Floats load_multiples(const PanelBlock& block,
-                                                                  const std::byte* array,
-                                                                  std::int64_t group,
-                                                                  std::int64_t channel) {
-  const std::int64_t superblock = group >> block.superblock_shift;
-  const std::int64_t row_bytes = kPanelChannels / 8 * block.multiplier_bits;
-  const std::byte* const factors =
-      array + superblock * (kFactorRowBytes + (row_bytes << block.superblock_shift));
-  // Without the factors up to here, the multipliers would be one array.
-  const std::byte* const rows = array + (superblock + 1) * kFactorRowBytes;
-  constexpr auto kLowest = static_cast<std::uint32_t>(lowest_multiplier(8));
-  const typename Isa::Words multipliers =
-      block.multiplier_bits == 4 ? load_small_integers<Isa, 4>(rows, group, channel)
-                                 : load_small_integers<Isa, 8>(rows, group, channel) + kLowest;
-  return to_floats<Isa>(multipliers) * Isa::load_float16(factors + 2 * channel);
-}
+// The scales, float zero points or minimums of a panel, and the distance to the next panel's.
+struct GroupArrays {
+  const std::byte* first;
+  std::int64_t stride = 0;
+};
 
-// From a block's scales, float zero points or minimums, which have one level or two.
-template <typename Isa>
-[[gnu::always_inline]] inline typename Isa::Floats load_group(const PanelBlock& block,
-                                                              const std::byte* array,
-                                                              std::int64_t group,
-                                                              std::int64_t channel) {
-  if (block.multiplier_bits != 0) return load_multiples<Isa>(block, array, group, channel);
-  typename Isa::Floats values[1];
-  load_group_floats<Isa>(array, block.scale_type, group, channel, values);
-  return values[0];
+// As load_group_floats, for several panels, and with one level of scales or two.
+template <typename Isa, int kPanels, int kVectors>
+[[gnu::always_inline]] inline void load_groups(const PanelBlock& block, GroupArrays arrays,
+                                               std::int64_t group, std::int64_t channel,
+                                               typename Isa::Floats (&vectors)[kPanels][kVectors]) {
+  if (block.multiplier_bits == 0) {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel) {
+      load_group_floats<Isa>(arrays.first + panel * arrays.stride, block.scale_type, group, channel,
+                             vectors[panel]);
+    }
+    return;
+  }
+  // Each product of a factor and a multiplier is exact.
+  const auto multiply = [&]<int kBits>() __attribute__((always_inline)) {
+    constexpr std::int64_t kLanes = sizeof(typename Isa::Words) / kWordBytes;
+    constexpr std::int64_t kRowBytes = kPanelChannels * kBits / 8;
+    constexpr auto kLowest = static_cast<std::uint32_t>(lowest_multiplier(kBits));
+    const std::int64_t superblock = group >> block.superblock_shift;
+    const std::int64_t factors =
+        superblock * (kFactorRowBytes + (kRowBytes << block.superblock_shift));
+    // Without the factors up to here, the multipliers would be one array.
+    const std::int64_t rows = (superblock + 1) * kFactorRowBytes;
+#pragma GCC unroll 16
+    for (int i = 0; i < kPanels * kVectors; ++i) {
+      const std::byte* const array = arrays.first + i / kVectors * arrays.stride;
+      const std::int64_t first = channel + i % kVectors * kLanes;
+      vectors[i / kVectors][i % kVectors] =
+          to_floats<Isa>(load_small_integers<Isa, kBits>(array + rows, group, first) + kLowest) *
+          Isa::load_float16(array + factors + 2 * first);
+    }
+  };
+  if (block.multiplier_bits == 4) return multiply.template operator()<4>();
+  multiply.template operator()<8>();
 }
 
 }  // namespace needlefish::cpu

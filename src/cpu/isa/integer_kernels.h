@@ -27,7 +27,7 @@ class IntegerRuns {
   static constexpr int kInputBytes = 1;
 
   static constexpr IntegerWidthKernels table(ShortRunKernels short_runs) {
-    return {Tiles::table(), short_runs, sum_codes, Dot::kCodeOffset};
+    return {Tiles::table_with_stored(), short_runs, sum_codes, Dot::kCodeOffset};
   }
 
   IntegerRuns(const RunPanel& weights, const TiledBand& band, std::int64_t first_row)
@@ -74,7 +74,7 @@ class IntegerRuns {
                                         std::int64_t channel) const {
     const PanelBlock& panel = weights_.panel;
     const std::int32_t* const terms = run_terms_ + run * kRows;
-    if (panel.zero_point_kind == ZeroPoints::kNone) {
+    if (panel.zero_point_kind != ZeroPoints::kInteger) {
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
@@ -111,8 +111,7 @@ class IntegerRuns {
 
   // A byte for each of the first or the last four positions of a step.
   static constexpr auto kDecode = [](const auto& stream, int half, int vector) -> Words {
-    if constexpr (kBits == 8) return stream.codes(half, vector) ^ (Dot::kCodeOffset * kEachByte);
-    return stream.codes(0, vector) >> (4 * half) & 0x0F0F0F0FU;
+    return stream.quad(half, vector) ^ (Dot::kCodeOffset * kEachByte);
   };
 
   // Sums of codes are products with a token of ones.

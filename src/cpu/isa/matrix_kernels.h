@@ -134,9 +134,8 @@ class MatrixKernel {
       }
       add_steps(block.count);
       unit_.template store<kHalves>(total);
-      if (!kIsInteger || (block.first + block.count) % run_size == 0) {
-        add_scaled<1>(total, run, first_row, rows, sums);
-      }
+      const bool ends_run = (block.first + block.count) % run_size == 0;
+      if (!kIsInteger || ends_run) add_scaled<1>(total, run, first_row, rows, sums, ends_run);
       return;
     }
     for (std::int64_t left = block.count / run_size; left > 0;) {
@@ -167,7 +166,8 @@ class MatrixKernel {
   // The order of the roundings is that of tile_kernels.h, so integer products have the same bits.
   template <int kRuns>
   void add_scaled(RunSums* run_sums, std::int64_t first_run, std::int64_t first_row,
-                  std::int64_t rows, float* sums) const {
+                  std::int64_t rows, float* sums, bool ends_runs = true) const {
+    const bool adds_minimums = ends_runs && weights_.minimums != nullptr;
     Floats scales[kRuns][kVectors];
 #pragma GCC unroll 4
     for (int run = 0; run < kRuns; ++run) {
@@ -186,10 +186,22 @@ class MatrixKernel {
           const Words sum = run_sums[run].rows[row][i];
           const Floats value = kIsInteger ? to_floats<Isa>(sum) : __builtin_bit_cast(Floats, sum);
           total = Isa::multiply_add(value, scales[run][i], total);
+          if (adds_minimums) total = add_minimums(total, first_run + run, i, first_row, rows, row);
         }
         __builtin_memcpy(target, &total, sizeof total);
       }
     }
+  }
+
+  // For a vector of channels, in one of a tile's `rows`.
+  [[nodiscard]] Floats add_minimums(Floats total, std::int64_t run, int vector,
+                                    std::int64_t first_row, std::int64_t rows,
+                                    std::int64_t row) const {
+    Floats minimums;
+    __builtin_memcpy(&minimums, weights_.minimums + run * kPanelChannels + vector * kLanes,
+                     sizeof minimums);
+    const float input_sum = band_.input_sums[first_row * panel_.slots + run * rows + row];
+    return Isa::multiply_add(Isa::broadcast(input_sum), minimums, total);
   }
 
   // Adds the terms of integer_product.cpp. Widened nibbles have had their zero points subtracted.
@@ -203,7 +215,7 @@ class MatrixKernel {
     if (kWidens && band_.zero_points == nullptr) return;
     for (int i = 0; i < kVectors; ++i) {
       if constexpr (!kWidens) {
-        const bool are_stored = panel_.zero_point_kind != ZeroPoints::kNone;
+        const bool are_stored = panel_.zero_point_kind == ZeroPoints::kInteger;
         add(i, are_stored ? zero_points(run, i) : Words{} + 1U,
             band_.run_terms + first_row * panel_.slots + run * rows);
       }
@@ -217,7 +229,7 @@ class MatrixKernel {
   }
 
   [[nodiscard]] Words zero_points(std::int64_t run, int vector) const {
-    if (panel_.zero_point_kind == ZeroPoints::kNone) {
+    if (panel_.zero_point_kind != ZeroPoints::kInteger) {
       return Words{} + static_cast<std::uint32_t>(panel_.zero_code);
     }
     return load_small_integers<Isa, kWidens ? 4 : 8>(panel_.zero_points, panel_.slot_group[run],

@@ -8,65 +8,20 @@
 //   Runs(weights, band, first row of the tile)
 //   sum(run_sums, stream, run, channel), which sets the sums and takes the stream past the run
 //
-// For one row, the vectors of a tile go on through several panels; see kMostStreams.
+// For one row, the vectors of a tile go on through several panels; see kMostStreams. That row may
+// also read a compact weight as it is stored, which run_panels.h expands for more rows.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/instruction_sets.h"
 #include "cpu/isa/groups.h"
+#include "cpu/isa/streams.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
-
-// Walks along a strip of a panel and a tile of x, a step of kWordPositions positions at a time.
-// The strip may go on through several whole panels, or be one of a panel's kStrips.
-template <typename Isa, int kStoredBits, std::int64_t kRowBytes, int kRows, int kPanels,
-          int kStrips>
-struct TileStream {
-  using Words = typename Isa::Words;
-  static constexpr std::int64_t kStepBytes = kWordPositions * kPanelChannels * kStoredBits / 8;
-  static constexpr int kPanelVectors = kPanelChannels * kWordBytes / sizeof(Words);
-
-  // Word number `index` of each channel in this step.
-  [[nodiscard]] Words codes(int index, int vector) const {
-    Words words;
-    __builtin_memcpy(&words,
-                     weights + vector / kPanelVectors * panel_stride +
-                         index * kPanelChannels * kWordBytes +
-                         vector % kPanelVectors * sizeof words,
-                     sizeof words);
-    return words;
-  }
-
-  // Word number `index` of a row in this step, in every lane.
-  [[nodiscard]] Words inputs(int index, int row) const {
-    std::uint32_t word = 0;
-    __builtin_memcpy(&word, x + row * kRowBytes + index * kWordBytes, sizeof word);
-    return Words{} + word;
-  }
-
-  void advance() {
-#pragma GCC unroll 4
-    for (int panel = 0; panel < kPanels; ++panel) {
-#pragma GCC unroll 8
-      for (std::int64_t line = 0; line < kStepBytes / kStrips; line += kCacheLine) {
-        __builtin_prefetch(ahead + panel * panel_stride + line, 0,
-                           /*locality=*/2);
-      }
-    }
-    ahead += ahead_stride;
-    weights += kStepBytes;
-    x += kRows * kRowBytes;
-  }
-
-  const std::byte* weights;
-  const std::byte* x;
-  const std::byte* ahead;
-  std::int64_t ahead_stride;
-  std::int64_t panel_stride;
-};
 
 template <typename Isa>
 std::int64_t steps_in_slot(const PanelBlock& panel) {
@@ -81,12 +36,18 @@ class TileKernelsOf {
   static constexpr int kPanelVectors = kPanelChannels / kLanes;
   static constexpr int kRowPanels = 8 / kPanelVectors;  // Their sums take eight registers.
   static_assert(kRowPanels <= kMostStreams);
+  // As they are stored, a panel's codes, scales and minimums are three streams already.
+  static constexpr int kStoredRowPanels = kRowPanels < 2 ? kRowPanels : 2;
 
-  template <int kRows, int kPanels = 1, int kStrips = 1>
-  using Stream = TileStream<Isa, Runs::kStoredBits, kWordPositions * Runs::kInputBytes, kRows,
-                            kPanels, kStrips>;
+  template <int kRows, int kPanels = 1, int kStrips = 1, int kBits = Runs::kStoredBits,
+            int kLocality = 2>
+  using Stream = TileStream<Isa, kBits, kWordPositions * Runs::kInputBytes, kRows, kPanels, kStrips,
+                            kLocality>;
 
   static constexpr TileKernel table() { return {multiply, Runs::kTileRows, kRowPanels}; }
+  static constexpr TileKernel table_with_stored() {
+    return {multiply, Runs::kTileRows, kRowPanels, multiply_stored, kStoredRowPanels};
+  }
 
   // Fewer rows leave registers for a wider strip of channels.
   static constexpr int strip_vectors(int rows) {
@@ -128,6 +89,39 @@ class TileKernelsOf {
     std::int64_t ahead_stride;
   };
 
+  // How a tile reads its weights. All but the first are for one row, and a weight as it is stored.
+  enum class Source : std::uint8_t { kPlain, kNibbles, kNarrow, kTable };
+
+  // The fewer streams of a stored weight are prefetched further, and into the first-level cache.
+  static constexpr std::int64_t kStoredAhead = 2 * kStreamAhead;
+
+  template <Source kSource, int kRows, int kPanels, int kStrips>
+  static auto make_stream() {
+    using Nibbles = Stream<kRows, kPanels, kStrips, 4, /*kLocality=*/3>;
+    if constexpr (kSource == Source::kPlain) {
+      return Stream<kRows, kPanels, kStrips>{};
+    } else if constexpr (kSource == Source::kNarrow) {
+      return NarrowStream<Isa,
+                          Stream<kRows, kPanels, kStrips, Runs::kStoredBits, /*kLocality=*/3>>{};
+    } else {
+      return std::conditional_t<kSource == Source::kTable, TableStream<Isa, Nibbles>, Nibbles>{};
+    }
+  }
+
+  static void multiply_stored(const RunPanel& weights, const TiledBand& band, float* sums) {
+    if (weights.panel.code_bits != 4) return multiply_row<Source::kNarrow>(weights, band, sums);
+    multiply_row<Runs::kStoredBits == 4 ? Source::kNibbles : Source::kTable>(weights, band, sums);
+  }
+
+  template <Source kSource>
+  static void multiply_row(const RunPanel& weights, const TiledBand& band, float* sums) {
+    const PanelBlock& panel = weights.panel;
+    const std::int64_t step_bytes = kPanelChannels * panel.code_bits;
+    const Tile tile{band.inputs, 0, 1, panel.codes + kStoredAhead, step_bytes};
+    if (weights.panels.count == 1) return multiply_tile<1, 1, kSource>(weights, band, tile, sums);
+    multiply_tile<1, kStoredRowPanels, kSource>(weights, band, tile, sums);
+  }
+
   // Whether the float totals fit the registers beside a run's sums, and so need no store for each.
   static constexpr bool has_room_for_totals(int vectors) {
     if constexpr (requires { Isa::kSumRegisters; }) return 2 * vectors <= Isa::kSumRegisters;
@@ -148,20 +142,38 @@ class TileKernelsOf {
   }
 
   // The scales of a run, for each vector of a strip.
-  template <int kPanels, int kVectors>
+  template <Source kSource, int kPanels, int kVectors>
   [[gnu::always_inline]] static void load_scales(const RunPanel& weights, std::int64_t run,
                                                  std::int64_t channel,
                                                  Floats (&scales)[kPanels][kVectors]) {
     const PanelBlock& panel = weights.panel;
+    if constexpr (kSource != Source::kPlain) {
+      return load_groups<Isa>(panel, {panel.scales, weights.panels.stride}, panel.slot_group[run],
+                              channel, scales);
+    }
 #pragma GCC unroll 4
     for (int i = 0; i < kPanels; ++i) {
-      load_group_floats<Isa>(panel.scales + i * weights.scale_stride, panel.scale_type,
+      load_group_floats<Isa>(panel.scales + i * weights.panels.stride, panel.scale_type,
                              panel.slot_group[run], channel, scales[i]);
     }
   }
 
+  // Likewise its minimums.
+  template <Source kSource, int kPanels, int kVectors>
+  [[gnu::always_inline]] static void load_minimums(const RunPanel& weights, std::int64_t run,
+                                                   std::int64_t channel,
+                                                   Floats (&minimums)[kPanels][kVectors]) {
+    const PanelBlock& panel = weights.panel;
+    if constexpr (kSource != Source::kPlain) {
+      return load_groups<Isa>(panel, {panel.zero_points, weights.panels.stride},
+                              panel.slot_group[run], channel, minimums);
+    }
+    load_group_floats<Isa>(reinterpret_cast<const std::byte*>(weights.minimums),
+                           ScaleType::kFloat32, run, channel, minimums[0]);
+  }
+
   // Takes the first kRows rows, or all if there are fewer.
-  template <int kRows, int kPanels = 1>
+  template <int kRows, int kPanels = 1, Source kSource = Source::kPlain>
   [[gnu::noinline]] static void multiply_tile(const RunPanel& given, const TiledBand& band,
                                               const Tile& tile, float* sums) {
     if constexpr (kRows > 1) {
@@ -174,12 +186,14 @@ class TileKernelsOf {
     const RunPanel weights = given;  // A copy that no store can alias.
     const PanelBlock& panel = weights.panel;
     const Runs runs(weights, band, tile.first_row);
-    Stream<kRows, kPanels, kStrips> stream{.ahead = tile.ahead,
-                                           .ahead_stride = tile.ahead_stride / kStrips,
-                                           .panel_stride = weights.code_stride};
+    const float* const input_sums =
+        band.input_sums == nullptr ? nullptr : band.input_sums + tile.first_row * panel.slots;
+    auto stream = make_stream<kSource, kRows, kPanels, kStrips>();
+    stream.ahead = tile.ahead;
+    stream.ahead_stride = tile.ahead_stride / kStrips;
+    stream.panel_stride = weights.panels.stride;
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
-      stream.weights = panel.codes + channel * kWordBytes;
-      stream.x = tile.inputs;
+      stream.start(panel, channel, tile.inputs);
       float* strip_sums = sums + channel;
       Floats totals[kRows][kVectors];
       const auto load = [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
@@ -192,8 +206,8 @@ class TileKernelsOf {
       for (std::int64_t run = 0; run < panel.slots; ++run) {
         // The scales of the panels that come next.
 #pragma GCC unroll 4
-        for (int i = kPanels; i < 2 * kPanels; ++i) {
-          __builtin_prefetch(panel.scales + i * weights.scale_stride + run * kCacheLine, 0,
+        for (int i = 0; kSource == Source::kPlain && i < kPanels; ++i) {
+          __builtin_prefetch(weights.groups_ahead + i * weights.panels.stride + run * kCacheLine, 0,
                              /*locality=*/2);
         }
         Sum run_sums[kRows][kVectors];
@@ -202,11 +216,21 @@ class TileKernelsOf {
         if constexpr (!kHoldsTotals) asm("" : "+r"(strip_sums));
         constexpr int kWidth = kVectors / kPanels;
         Floats scales[kPanels][kWidth];
-        load_scales(weights, run, channel, scales);
+        load_scales<kSource>(weights, run, channel, scales);
         for_sums<kRows, kVectors>(
             [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
               if constexpr (!kHoldsTotals) load(row, i, offset);
               totals[row][i] = Isa::multiply_add(Runs::to_floats(run_sums[row][i]),
+                                                 scales[i / kWidth][i % kWidth], totals[row][i]);
+              if constexpr (!kHoldsTotals) store(row, i, offset);
+            });
+        // Panels that go together have minimums only as they are stored.
+        if ((kSource == Source::kPlain && kPanels > 1) || input_sums == nullptr) continue;
+        load_minimums<kSource>(weights, run, channel, scales);
+        for_sums<kRows, kVectors>(
+            [&](int row, int i, std::int64_t offset) __attribute__((always_inline)) {
+              if constexpr (!kHoldsTotals) load(row, i, offset);
+              totals[row][i] = Isa::multiply_add(Isa::broadcast(input_sums[run * kRows + row]),
                                                  scales[i / kWidth][i % kWidth], totals[row][i]);
               if constexpr (!kHoldsTotals) store(row, i, offset);
             });

@@ -1,4 +1,5 @@
-// Reads narrow codes from the streams of bits that panel.h describes. float_kernels.h describes
+// Brings codes to the bytes of a word: narrow ones from the streams of bits that panel.h describes,
+// and the values of a table. float_kernels.h describes
 // `Isa`.
 #pragma once
 
@@ -32,5 +33,24 @@ template <typename Isa>
   const Words high = row_with(first_bit + width - 1) << (8 - shift);
   return high ^ ((low ^ high) & kUnshiftedBits[shift]);
 }
+
+// A table's whole numbers, as 8-bit codes whose zero point is kByteZero.
+template <typename Isa>
+class ByteTable {
+ public:
+  ByteTable() = default;
+  explicit ByteTable(const float* values) {
+    for (int code = 0; code < 16; ++code) {
+      bytes_[code] = static_cast<std::byte>(static_cast<int>(values[code]) + kByteZero);
+    }
+  }
+
+  [[nodiscard]] typename Isa::Words look_up(typename Isa::Words quads) const {
+    return Isa::look_up_bytes(bytes_, quads);
+  }
+
+ private:
+  std::byte bytes_[16] = {};
+};
 
 }  // namespace needlefish::cpu
