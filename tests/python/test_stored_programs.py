@@ -96,6 +96,36 @@ class EveryOperator(nn.Module):
         return outputs
 
 
+def narrow_weights():
+    """The first CPU layout holds these in nibbles. The last is too short to gain from the second."""
+    make = nf.QuantizedWeight
+    codes, zero_points = pattern(N, K, 7, 8).byte(), pattern(N, 4, 3, 4).byte()
+    is_kept = (torch.arange(K) + torch.arange(N)[:, None]) % 4 < 2
+    return {
+        "w2": make("w2a16-g128", codes % 4, scales(2, torch.bfloat16)),
+        "w2a8": make("w2a8-g64-zp", codes % 4, scales(4, torch.half), zero_points),
+        "w3a8": make("w3a8-azp", codes, scales(1, torch.half)),
+        "sparse": make("w3a16-g128-2of4", codes.where(is_kept, 4), scales(2, torch.half)),
+        "short": make("w3a16-g16", codes[:, :32], scales(2, torch.half)),
+    }
+
+
+class NarrowLayers(nn.Module):
+    """What the stored programs with narrow codes were exported from."""
+
+    def __init__(self):
+        super().__init__()
+        stored = narrow_weights()
+        self.layers = nn.ModuleDict({name: nf.Linear(nf.pack(q)) for name, q in stored.items()})
+        self.experts = nf.Experts(nf.pack([stored["w2a8"]] * 2), nf.pack([stored["short"]] * 2))
+
+    def forward(self, x, offsets):
+        outputs = {name: layer(x[:, : layer.in_features]) for name, layer in self.layers.items()}
+        outputs["grouped w2a8"] = nf.grouped_linear(x, self.experts.gate_up, offsets)
+        outputs["grouped short"] = nf.grouped_linear(x[:, :32], self.experts.down, offsets)
+        return outputs
+
+
 class EdgeLayers(nn.Module):
     """What the stored result of `lower` was made from."""
 
@@ -148,6 +178,19 @@ def check_program(file, device, m):
     each = torch.einsum("tek,enk->ten", hidden, torch.stack([dense(q) for q in down]))
     block = (each.take_along_dim(choices[..., None], 1) * shares[..., None]).sum(1)
     assert (outputs["experts"] - block).norm() < 0.03 * block.norm()  # x was rounded to 8 bits.
+
+
+@pytest.mark.parametrize("form", ["portable", "packed"])
+def test_a_stored_program_with_two_and_three_bits_runs(form):
+    program = torch.export.load(DATA / f"program_cpu_narrow_{form}_v1.pt2").module()
+    stored = narrow_weights()
+    for m in (1, 3, 20):
+        x, offsets, *_ = inputs(m, "cpu")
+        outputs = program(x, offsets)
+        assert len(outputs) == 7
+        for name, y in outputs.items():
+            q = stored[name.removeprefix("grouped ")]
+            expect(x[:, : q.codes.shape[1]], q).check(y, name)
 
 
 def test_a_stored_lowered_program_runs():
