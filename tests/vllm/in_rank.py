@@ -108,6 +108,15 @@ def load_without_attention(folder):
         load(folder)
 
 
+def load_deepseek_v4(folder):
+    """vLLM's CUDA build lacks the CPU operator that would reorder `wo_a`."""
+    with (
+        patch.object(torch.ops._C, "convert_weight_packed", torch.clone, create=True),
+        patch("torch.cuda.Event"),
+    ):
+        return load(folder)
+
+
 def load_with_doubled_gate(folder, **options):
     """The MLP scales its gate in place, as Falcon-H1's does."""
     with patch("vllm.model_executor.models.llama.LlamaMLP.forward", _doubling_forward):
@@ -195,6 +204,11 @@ def forward(name, x):
 def run_experts(name, x, weights, indices):
     """This rank's share, with the routing given."""
     return loaded.model.get_submodule(name).forward_modular(x, weights, indices)
+
+
+def plain_weight(name):
+    """Without the loader that the parameter carries, which may not be pickled."""
+    return attribute(name, "weight").data
 
 
 def recovered_weight(name):

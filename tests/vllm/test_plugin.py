@@ -1,7 +1,9 @@
 """Registration, and what is refused."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,10 +63,18 @@ def test_tiled_formats_are_refused(one_rank, tmp_path):
         one_rank("load", checkpoint.write(tmp_path))
 
 
+@pytest.mark.parametrize(("name", "method"), [("bitsandbytes_nf4", "bitsandbytes"), ("mlx", "mlx")])
+def test_formats_that_vllm_has_its_own_ways_with_are_refused_by_name(name, method):
+    folder = Path(__file__).parents[1] / "python/data/written" / name
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    with pytest.raises(ValueError, match=f"needlefish serves checkpoints of .*, got {method}"):
+        Checkpoint(folder, None, settings)
+
+
 def test_a_variant_that_only_from_pretrained_reads_is_refused_by_name(tmp_path):
     checkpoint = dense("fp8-blocks")
-    checkpoint.tensors[f"{UP}.scale"] = checkpoint.tensors.pop(f"{UP}.weight_scale_inv")
-    with pytest.raises(ValueError, match="named 'scale' is not served"):
+    checkpoint.tensors[f"{UP}.qscale_weight"] = checkpoint.tensors.pop(f"{UP}.weight_scale_inv")
+    with pytest.raises(ValueError, match="named 'qscale_weight' is not served"):
         Checkpoint(checkpoint.write(tmp_path), None, checkpoint.settings)
 
 

@@ -30,9 +30,8 @@ from needlefish._formats.common.writer import (
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3", "e4m3fn", "fp8")
 _INVERSE_KEYS = ("weight_scale_semantics", "weight_scale_method")  # Only GPTQModel writes these.
-# DeepSeek-V4 and Mistral Large 4 name their block scales so. Only those models' own code in vLLM
-# knows the names.
-_OTHER_SCALE_NAMES = ("scale", "qscale_weight")
+_MISTRAL_SCALES = "qscale_weight"  # Only Mistral Large 4's own code in vLLM knows this name.
+_OTHER_SCALE_NAMES = ("scale", _MISTRAL_SCALES)  # The first is DeepSeek-V4's.
 
 
 class Fp8Writer(Writer):
@@ -121,8 +120,8 @@ class Fp8(Format):
 
     def unserved_variant(self, headers: Mapping[str, Header]) -> str | None:
         has_codes = "weight" in headers and headers["weight"].dtype not in FLOAT_TYPES
-        names = (name for name in _OTHER_SCALE_NAMES if has_codes and name in headers)
-        return next((f"fp8 whose scales are named {name!r}" for name in names), None)
+        is_mistrals = has_codes and _MISTRAL_SCALES in headers
+        return f"fp8 whose scales are named {_MISTRAL_SCALES!r}" if is_mistrals else None
 
 
 class _Usual:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from needlefish._core.scheme import Scheme
 from needlefish._files.config import find_settings
 from needlefish._files.header import FLOAT_TYPES, Header
-from needlefish._files.source import open_source
+from needlefish._files.source import CONFIG, open_source
 from needlefish._files.tensors import read_headers
 from needlefish._formats.registry import FORMATS, open_format
 
 # vLLM loads these itself: biases, and the scales of its attention cache.
 _LEFT_TO_VLLM = re.compile(r".*bias|(q|k|v|kv|prob)_(scale|zero_point)")
+# vLLM writes these names of its own into some models' configs.
+_RENAMED_METHODS = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
 
 
 class Source(NamedTuple):
@@ -46,9 +48,10 @@ class Checkpoint:
         given = {key: value for key, value in values.items() if value != ""}
         if "quantization" in given:  # It adds a method of its own to ModelOpt's file.
             given.pop("quant_method", None)
-        if given.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own name for it.
-            given["quant_method"] = "mxfp4"
-        settings = find_settings(folder, {"quantization_config": given})
+        if method := _RENAMED_METHODS.get(str(given.get("quant_method"))):
+            given["quant_method"] = method
+        mlx = (folder.read_json(CONFIG) or {}).get("quantization")  # vLLM does not pass it on.
+        settings = find_settings(folder, {"quantization_config": given, "quantization": mlx})
         served = ", ".join(format.name for format in FORMATS if format.is_served)
         rule = f"{model}: needlefish serves checkpoints of {served}"
         if settings is None:

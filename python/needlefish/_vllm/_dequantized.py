@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
+from needlefish._core.slicing import share_of_rows
 from needlefish._vllm._checkpoint import Checkpoint, Source
 from needlefish._vllm._inbox import Inbox, not_loaded
 
-# Sparse attention, as in DeepSeek-V3.2, makes one float matrix of these. Each rank has all of it.
-DEQUANTIZED_LAYERS = (".indexer.wk", ".indexer.weights_proj")
+# Sparse attention, as in DeepSeek-V3.2, makes one float matrix of the first two. DeepSeek-V4
+# multiplies each group of heads by its own rows of the third.
+DEQUANTIZED_LAYERS = (".indexer.wk", ".indexer.weights_proj", ".attn.wo_a")
 
 
 class DequantizedLinearMethod(UnquantizedLinearMethod):
@@ -37,8 +39,14 @@ class DequantizedLinearMethod(UnquantizedLinearMethod):
     def _load(
         self, layer: Any, shape: tuple[int, int], suffix: str, param: Tensor, loaded_weight: Tensor
     ) -> None:
-        weight = self._inbox.receive(None, self._source, suffix, loaded_weight, *shape)
+        """`shape` is that of this rank's rows."""
+        whole = (layer.output_size, shape[1])
+        weight = self._inbox.receive(None, self._source, suffix, loaded_weight, *whole)
         if weight is not None:
-            # In place, because it is a view of the model's matrix.
-            layer.weight.data.copy_(weight.dequantize())
+            ranks = layer.output_size // shape[0]
+            share = share_of_rows(weight, layer.tp_rank % ranks, ranks, pieces=1)
+            # In place, because it may be a view of the model's matrix.
+            layer.weight.data.copy_(share.dequantize())
+            if hasattr(layer, "weight_scale_inv"):  # On the CPU, DeepSeek-V4 multiplies by it.
+                layer.weight_scale_inv.data = layer.weight.new_ones(1)
             self._is_loaded = True

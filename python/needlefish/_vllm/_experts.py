@@ -50,6 +50,7 @@ def experts_method(checkpoint: Checkpoint, layer: Any, name: str) -> BlockMethod
         return NeedlefishGptOssMethod(stacks, layer.moe_config)
     found = {
         (expert, shard): checkpoint.find(f"{name}.{expert}.{projection}")
+        or checkpoint.find(f"{name}.{expert}.{shard}")  # Not every model declares "w1" to "w3".
         or _in_stack(stacks, "down_proj" if shard == DOWN else "gate_up_proj")
         for expert in range(layer.moe_config.num_logical_experts)
         for shard, projection in projections.items()

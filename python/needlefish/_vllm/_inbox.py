@@ -33,6 +33,8 @@ logger = init_logger("vllm.needlefish")  # vLLM shows only loggers below its own
 
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _FLOAT_PARTS = {"weight": Part("codes", row_axis=0, counts_rows=True)}
+# By a stored suffix, the names under which vLLM's model may pass it on, as DeepSeek-V4 does.
+_RENAMED = {"scale": ("weight_scale", "weight_scale_inv")}
 
 
 class Inbox:
@@ -58,6 +60,10 @@ class Inbox:
             if axis is not None and max(header.shape, default=1) > 1:
                 vars(parameter)["output_dim"] = axis  # Falcon reorders the rows of such tensors.
             layer.register_parameter(prefix + suffix, parameter)
+            for name in _RENAMED.get(suffix, ()):
+                if name not in headers:
+                    renamed = placeholder(partial(load, suffix), parameter.dtype)
+                    layer.register_parameter(prefix + name, renamed)
 
     def receive(
         self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
