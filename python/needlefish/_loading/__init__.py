@@ -114,6 +114,7 @@ def from_pretrained(
             and to their projectors.
         activations: "a8", "a8-azp" or "afp8". The quantised layers of a checkpoint that leave
             their inputs float then quantise them so, but for those in `ignore`. No weight changes.
+            A head that is tied to a quantised embedding goes by its name, and takes no "afp8".
         gguf_file: A GGUF file in the folder or the repository, or any one of its shards.
         device_map: Instead of `device`, as in Transformers. Layers on the CPU run there.
         max_memory: Each device's limit for a `device_map` such as "auto", as in Transformers.

@@ -174,7 +174,7 @@ class Plan:
             self._add_plain(biases, "bias", in_layer=False)
         layers = [layer for each in experts for layer in each]
         _, n, k = form.shape(self.skeleton.tensors[key])
-        inputs = self._choice.for_inputs([key, found.path])
+        inputs = self._choice.for_inputs(key, found.path)
         for layer in layers:
             if not is_quantized:
                 layer.arrays["codes"] = layer.take("weight", FLOAT_TYPES, (layer.n, layer.k))
@@ -342,7 +342,7 @@ class Plan:
         else:
             if scheme := self._choice.for_linear(layer.module_path, stored_path):
                 requantize(layer, scheme)
-            elif inputs := self._choice.for_inputs([layer.module_path, stored_path]):
+            elif inputs := self._choice.for_inputs(key, stored_path):
                 quantize_inputs(layer, inputs)
             with located(layer):
                 self._add_weight(key, layer.path, layer.outline, [[layer]])

@@ -71,7 +71,7 @@ class SchemeChoice:
 
     def __init__(self, rules: SchemeRules, skeleton: Skeleton) -> None:
         self._unmatched = dict.fromkeys([*rules.ignore, *rules.layer_schemes])  # So far.
-        self._rules, self._model = rules, skeleton.model
+        self._rules, self._skeleton, self._model = rules, skeleton, skeleton.model
         self._is_usual = default_filter(self._model)
         self._towers = set() if rules.quantize_towers else tower_modules(self._model)
         self._by_relu_scheme: dict[Scheme, dict[str, Scheme]] = {}
@@ -96,9 +96,17 @@ class SchemeChoice:
         schemes = {key: without_squared_relu(each) for key, each in chosen.items() if each}
         return schemes if len(schemes) == len(chosen) else {}
 
-    def for_inputs(self, names: list[str]) -> Scheme | None:
-        """The activations of a layer that is stored quantised, by its paths, if they change."""
-        return None if self._matching(self._rules.ignore, names) else self._rules.activations
+    def for_inputs(self, key: str, stored_path: str) -> Scheme | None:
+        """The activations that are asked for a weight that is stored quantised."""
+        asked = self._rules.activations
+        if not asked or self._matching(
+            self._rules.ignore, [key.removesuffix(".weight"), stored_path]
+        ):
+            return None
+        if self._skeleton.embedding(key):  # They matter to a tied head, and look-ups allow no FP8.
+            is_tied = key in self._skeleton.ties.values()
+            return asked if is_tied and not asked.has_fp8_activations else None
+        return asked
 
     def notes(self) -> list[str]:
         """What to warn of, once every layer has been asked about."""
@@ -129,7 +137,7 @@ class SchemeChoice:
 
 def outline_of(scheme: Scheme, shape: tuple[int, int], is_half: bool) -> Outline:
     """The outline of what `quantize` will make."""
-    scale_type = torch.float16 if is_half else torch.bfloat16
+    scale_type = scheme.scale_type or (torch.float16 if is_half else torch.bfloat16)
     return Outline(scheme, *shape, scale_type, False, scheme == NVFP4)
 
 

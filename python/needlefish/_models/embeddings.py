@@ -31,7 +31,7 @@ def quantize_embeddings_(model: Model, scheme: str) -> Model:
 
     Args:
         model: It needs `get_input_embeddings()`, and may have no head.
-        scheme: Dense integers of 4 or 8 bits, such as "w8a16-g32". A group's size must be a
+        scheme: Dense integers or a table, such as "w8a16-g32" or "nf4". A group's size must be a
             multiple of 16. Activations may be floats or integers, and matter only to the head.
     """
     require_type(_OPERATION, "model", model, nn.Module)

@@ -7,7 +7,7 @@ import pytest
 import needlefish as nf
 from checkpoint_files import UP, Checkpoint, float_model, quantized_layers
 from command_line import run
-from gguf_files import LOGITS, TYPES, WRITTEN, last_logits
+from gguf_files import LOGITS, TYPES, WRITTEN, GgufFile, Type, last_logits
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -30,6 +30,17 @@ def test_experts_take_them():
     experts = model.model.layers[0].mlp.experts
     assert experts.gate_up.scheme == experts.down.scheme == "w8a8-g32-azp"
     assert 0 < (last_logits(model) - LOGITS["mixtral"]).norm() < 0.05 * LOGITS["mixtral"].norm()
+
+
+def test_a_tied_head_keeps_floats_in_place_of_fp8(tmp_path):
+    path = GgufFile.read("llama3").convert(Type.Q4_0).write(tmp_path / "model.gguf")
+    model, expected = (
+        nf.from_pretrained(path, activations="afp8"),
+        last_logits(nf.from_pretrained(path)),
+    )
+    assert model.lm_head.weight.scheme == "w4a16-g32"
+    assert model.model.layers[0].mlp.up_proj.weight.scheme == "w4afp8-g32"
+    assert 0 < (last_logits(model) - expected).norm() < 0.1 * expected.norm()
 
 
 def test_gptq_takes_them_and_is_saved_with_them(tmp_path):

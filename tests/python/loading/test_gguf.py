@@ -15,7 +15,7 @@ import transformers
 import needlefish as nf
 from checkpoint_files import quantized_layers
 from command_line import run
-from gguf_files import LOGITS, TYPES, WRITTEN, GgufFile, Type, last_logits
+from gguf_files import LOGITS, TOKENS, TYPES, WRITTEN, GgufFile, Type, last_logits
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -266,6 +266,12 @@ def test_the_commands_take_a_file(float_twin, tmp_path):
         run("generate", path, "--prompt", "a b", "--max-new-tokens", 5, "--device", "cpu").out
         == result.out
     )
+
+
+def test_an_optimised_model_generates_the_same_tokens(float_twin):
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    found = nf.optimize(nf.from_pretrained(TYPES)).generate(TOKENS, **options)
+    assert torch.equal(found, float_twin.generate(TOKENS, **options))
 
 
 def test_generation_stops_at_the_end_of_a_turn():

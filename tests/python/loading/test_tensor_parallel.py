@@ -15,6 +15,7 @@ import torch.distributed as dist
 import needlefish as nf
 from checkpoint_files import Checkpoint
 from expert_files import EXPERTS, HIDDEN, INNER, TOKENS, Mixture, float_model, logits
+from gguf_files import GgufFile
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 
@@ -33,6 +34,15 @@ def written(make, *arguments, **changes):
     return lambda folder: make(*arguments, **changes).write(folder)
 
 
+def write_gguf(folder):
+    """It has a layer of each type. Its vocabulary grows to that of the other models."""
+    file = GgufFile.read("types")
+    blocks, kind = file.tensors["token_embd.weight"]
+    file.tensors["token_embd.weight"] = (blocks.repeat(2, axis=0), kind)
+    folder.mkdir()
+    file.write(folder / "model.gguf")
+
+
 # An intermediate size of 96 splits at 48, which is inside a group of 32 or 64.
 LOADED = {
     "act-order": (written(Checkpoint.make, "gptq", "w4a16-g32-zp", True, **HEADS), {}),
@@ -46,6 +56,7 @@ LOADED = {
     "qwen3_moe": (written(Mixture.integers, "qwen3_moe", "gptq", "w4a16-g32", True), {}),
     "gpt_oss": (written(Mixture.mxfp4), {}),
     "experts quantised on the way": (saved("gpt_oss"), {"scheme": "w4a16-g64-zp"}),
+    "gguf": (write_gguf, {"gguf_file": "model.gguf"}),
     "float experts": (saved("mixtral"), {}),
 }
 REFUSED = {
