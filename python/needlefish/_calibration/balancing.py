@@ -3,6 +3,9 @@
 Multiplying column j of a weight by s divides its errors by s, and those of a quantised x, but
 widens the grids that the column shares with others. The loss is then about (Σ cost / s²) times
 (Σ size · s²), which is least where s⁴ = cost / size.
+
+That suits the errors of x. But a grid follows its group's largest weight, which a large scale
+raises faster than it does the mean square, so the weights' own errors call for s⁶ = cost / size.
 """
 
 import math
@@ -35,20 +38,22 @@ def gains_from_scales(scheme: Scheme) -> bool:
 def balanced_scales(consumers: Sequence[Consumer], channels: Tensor, count: int) -> Tensor:
     """A scale for each of `count` outputs of the producer. Those that no column takes get 1."""
     total = sum(each.sensitivity for each in consumers)
-    costs = sizes = torch.zeros(len(channels), dtype=torch.float64, device="cpu")
+    costs = costs_of_x = sizes = torch.zeros(len(channels), dtype=torch.float64, device="cpu")
     for each in consumers:
-        cost, size = _costs(each).cpu().double(), _sizes(each.weight).cpu().double()
+        of_x, size = _costs_of_x(each).cpu().double(), _sizes(each.weight).cpu().double()
+        cost = _costs_of_weights(each).cpu().double() + of_x
         importance = (each.sensitivity / total if total else 1) * float(each.weight.square().mean())
-        costs = costs + importance * cost
+        costs, costs_of_x = costs + importance * cost, costs_of_x + importance * of_x
         sizes = sizes + importance * size * cost.sqrt().mean() ** 2
+    root = 6 - 2 * costs_of_x.sum() / costs.sum()
     costs, sizes = (t.new_zeros(count).index_add_(0, channels, t) for t in (costs, sizes))
-    scales = (costs / sizes) ** 0.25
+    scales = (costs / sizes) ** (1 / root)
     scales = (scales / scales.nanmedian()).nan_to_num(1, 1, 1)
     return scales.clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE).float()
 
 
-def _costs(consumer: Consumer) -> Tensor:
-    """What each column adds to the loss, through its own rounding and through that of x."""
+def _costs_of_weights(consumer: Consumer) -> Tensor:
+    """What each column adds to the loss through its own rounding."""
     scheme, curvature = consumer.scheme, consumer.curvature
     diagonal, k = curvature.diagonal(), len(curvature)
     # With feedback, an error costs only what later columns cannot make up for: its pivot.
@@ -56,10 +61,17 @@ def _costs(consumer: Consumer) -> Tensor:
     factor = cholesky(curvature.index_select(0, order).index_select(1, order))
     pivots = factor.diagonal().square()[order.argsort()]
     costs: Tensor = pivots * (_CREST**2 / k / 4**scheme.bits)
-    if scheme.has_integer_activations:
-        # Once the outliers are gone, every column has its turn at being a token's largest.
-        ordinary = diagonal * (2 * math.log(k) / k)
-        costs += (consumer.peaks + ordinary) / 4**scheme.activation_bits
+    return costs
+
+
+def _costs_of_x(consumer: Consumer) -> Tensor:
+    """What each column adds to the loss through the rounding of x."""
+    scheme, k = consumer.scheme, len(consumer.curvature)
+    if not scheme.has_integer_activations:
+        return torch.zeros_like(consumer.peaks)
+    # Once the outliers are gone, every column has its turn at being a token's largest.
+    ordinary = consumer.curvature.diagonal() * (2 * math.log(k) / k)
+    costs: Tensor = (consumer.peaks + ordinary) / 4**scheme.activation_bits
     return costs
 
 

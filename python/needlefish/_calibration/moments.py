@@ -5,6 +5,8 @@ from torch import Tensor
 
 _COLUMN_DAMPING = 0.01
 _ROW_DAMPING = 0.2
+# Columns that the calibration text hardly uses may matter in another, so their floor is high.
+_COLUMN_FLOOR, _ROW_FLOOR = 0.25, 0.01
 _MOST_COUPLED_ROWS = 2**15  # G is N by N, so an output head goes without.
 _STRIPS = 4
 
@@ -74,14 +76,16 @@ class Moments:
 
 
 def damped_columns(curvature: Tensor, tokens: int) -> Tensor:
-    return _damped(curvature, tokens, _COLUMN_DAMPING + len(curvature) / (4 * max(tokens, 1)))
+    share = _COLUMN_DAMPING + len(curvature) / (4 * max(tokens, 1))
+    return _damped(curvature, tokens, share, _COLUMN_FLOOR)
 
 
 def damped_rows(curvature: Tensor, tokens: int) -> Tensor:
-    return _damped(curvature, tokens, _ROW_DAMPING + 3 * len(curvature) / max(tokens, 1))
+    share = _ROW_DAMPING + 3 * len(curvature) / max(tokens, 1)
+    return _damped(curvature, tokens, share, _ROW_FLOOR)
 
 
-def _damped(curvature: Tensor, tokens: int, share: float) -> Tensor:
+def _damped(curvature: Tensor, tokens: int, share: float, floor: float) -> Tensor:
     """Adds a share of the diagonal, which should grow as tokens get fewer for each dimension.
 
     It also adds a floor. That follows the diagonal's median, as massive activations inflate a mean.
@@ -89,8 +93,8 @@ def _damped(curvature: Tensor, tokens: int, share: float) -> Tensor:
     damped, diagonal = curvature.clone(), curvature.diagonal()
     typical = diagonal.sort().values[len(diagonal) // 2]
     typical = typical.where(typical > 0, diagonal.mean())
-    floor = typical.where(typical > 0, 1) * (1 + share) * max(0.01, 8 / max(tokens, 1))
-    damped.diagonal().add_(diagonal * share + floor)
+    least = typical.where(typical > 0, 1) * (1 + share) * max(floor, 8 / max(tokens, 1))
+    damped.diagonal().add_(diagonal * share + least)
     return damped
 
 
