@@ -64,6 +64,7 @@ struct RunPanel {
   const std::byte* ahead;
   std::int64_t ahead_bytes;
   const std::byte* groups_ahead;  // Each run takes a cache line, for each of the panels.
+  std::int64_t run_scale_bytes;   // On average, as they are stored.
   // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
   const std::uint32_t* code_sums = nullptr;
 };
@@ -114,6 +115,7 @@ struct IntegerWidthKernels {
 struct IntegerKernels {
   IntegerWidthKernels nibbles;
   IntegerWidthKernels bytes;
+  IntegerWidthKernels six_bits = bytes;  // For bytes under 64, which a set may multiply faster.
 };
 
 // These kernels take x as bfloat16.

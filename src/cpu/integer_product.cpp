@@ -108,6 +108,11 @@ class IntegerProduct final : public TiledProduct<std::int8_t> {
   Buffer<std::int32_t> run_terms_;
 };
 
+const IntegerWidthKernels& width_kernels(const Scheme& scheme, const IntegerKernels& kernels) {
+  if (multiplies_nibbles(scheme)) return kernels.nibbles;
+  return is_narrow(code_bits(scheme.weight)) ? kernels.six_bits : kernels.bytes;
+}
+
 const TileKernel& vector_kernel(const Gemm& call, const IntegerWidthKernels& kernels) {
   const PackedLayout& layout = call.weight.layout;
   if (layout.info.groups == 1 || layout.slot_size > 32 || prefers_stored_form(call))
@@ -123,7 +128,7 @@ Owned<Product> make_integer_product(const Gemm& call, const InstructionSet& set,
                                     const Context& context) {
   const PackedLayout& layout = call.weight.layout;
   const bool has_nibbles = multiplies_nibbles(layout.info.scheme);
-  const IntegerWidthKernels& kernels = has_nibbles ? set.integers->nibbles : set.integers->bytes;
+  const IntegerWidthKernels& kernels = width_kernels(layout.info.scheme, *set.integers);
   const TileKernel* tiles = &vector_kernel(call, kernels);
   if (set.matrices != nullptr &&
       call.x.rows >= (has_nibbles ? set.matrices->least_nibble_rows : set.matrices->least_rows)) {

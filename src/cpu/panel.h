@@ -1,13 +1,12 @@
 // A panel is 32 output channels, packed so that a vector's lanes are channels at any vector width.
 // Its columns are in the order of the column plan's positions. It holds, in turn:
 //
-//   codes        Of up to 6 bits, or of 8 for integer products: rows of [32] words of 32 bits, a
-//   word
-//                for each channel. Byte b of a channel's words, row after row, is one stream of
-//                bits with the codes of positions b, b + 4, b + 8 and so on, from its lowest bit.
-//                So the same shift and mask bring the codes of four positions, a quad, to a word's
-//                bytes. Other codes of 8 bits: [positions][32] bytes. Floats: [positions][32], or
-//                [positions / 2][32][2] for bfloat16.
+//   codes        Of up to 6 bits, or of 8 for integer products: rows of [32] words of 32 bits.
+//                Byte b of a channel's words, row after row, is one stream of bits. From its
+//                lowest, it has the codes of positions b, b + 4, b + 8 and so on. So one shift and
+//                mask bring the codes of four positions, a quad, to the bytes of a word.
+//                Other codes of 8 bits: [positions][32] bytes.
+//                Floats: [positions][32], or [positions / 2][32][2] for bfloat16.
 //   scales       [G][32] of the scale type. With -k, each superblock has [32] factors of float16,
 //                and then its groups' multipliers, less the lowest one, as small integers.
 //   zero points  With -fzp or -min: like the scales. With -zp: small integers.
@@ -42,7 +41,7 @@ inline constexpr std::int64_t kBundleMetadataBytes = 2 * kPanelChannels;
 inline constexpr std::int64_t kFactorRowBytes = 2 * kPanelChannels;
 
 // Narrow codes, of 2, 3, 5 or 6 bits, do not fill the nibble or byte that a dot product takes.
-[[gnu::always_inline]] constexpr bool is_narrow(int bits) { return bits < 8 && bits != 4; }
+constexpr bool is_narrow(int bits) { return bits < 8 && bits != 4; }
 // So many codes, a cycle, fill a row of words for each of their bits. Narrow ones are padded to it.
 inline constexpr std::int64_t kCycleCodes = 32;
 inline constexpr std::int64_t kCycleBundles = 2 * kCycleCodes / kBundlePositions;

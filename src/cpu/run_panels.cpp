@@ -32,8 +32,9 @@ Expand code_expansion(const Scheme& scheme, int stored_bits, const ExpansionKern
 
 bool prefers_stored_form(const Gemm& call) {
   const Scheme& scheme = call.weight.layout.info.scheme;
-  if (call.x.rows > 1 || scheme.sparsity == Sparsity::kWeights || code_bits(scheme.weight) >= 8)
+  if (call.x.rows > 1 || scheme.sparsity == Sparsity::kWeights || code_bits(scheme.weight) >= 8) {
     return false;
+  }
   return code_bits(scheme.weight) != 4 || looks_up_bytes(scheme) || has_superblocks(scheme) ||
          scheme.zero_points == ZeroPoints::kMinimum;
 }
@@ -44,6 +45,7 @@ RunPanels::RunPanels(const PackedView& weight, const Sections& sections, const C
       stored_(weight, sections, tables, sections.positions / runs),
       kernels_(kernels),
       looks_up_(looks_up_bytes(weight.layout.info.scheme)),
+      run_scale_bytes_((sections.zero_points - sections.scales) / runs),
       block_runs_(runs) {
   const Scheme& scheme = weight.layout.info.scheme;
   const bool has_minimums = scheme.zero_points == ZeroPoints::kMinimum;
@@ -54,8 +56,9 @@ RunPanels::RunPanels(const PackedView& weight, const Sections& sections, const C
   const bool has_nibbles = multiplies_nibbles(scheme);
   // A run is never cut, so the block of a weight with one group may be a whole panel.
   const std::int64_t run_size = sections.positions / runs;
-  if (run_size == weight.layout.slot_size)
+  if (run_size == weight.layout.slot_size) {
     block_runs_ = std::min(runs, (has_nibbles ? kNibbleBlock : kByteBlock) / run_size);
+  }
   if (expand_ != nullptr) {
     const int bits = has_nibbles ? 4 : 8;
     code_bytes_ = divide_up(block_runs_ * run_size, kCycleCodes) * bits * kWordRowBytes;
@@ -72,7 +75,8 @@ RunPanel RunPanels::read(Range panels, Range runs, std::byte* scratch) const {
                    .panels = {panels.count, stride},
                    .ahead = stored.codes + stride,
                    .ahead_bytes = stride,
-                   .groups_ahead = stored.scales + panels.count * stride + runs.first * kCacheLine};
+                   .groups_ahead = stored.scales + panels.count * stride + runs.first * kCacheLine,
+                   .run_scale_bytes = run_scale_bytes_};
   PanelBlock& panel = weights.panel;
   if (looks_up_) panel.zero_code = kByteZero;
   if (scratch_bytes() == 0) return weights;

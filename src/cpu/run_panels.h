@@ -1,7 +1,7 @@
 // Gives tile kernels a weight in the form that they read. They multiply dense nibbles and bytes,
-// and scale by plain floats. Anything more compact is first expanded, a block at a time, into the
-// first-level cache, where every row of a band shares it. One row has nothing to share, so its
-// kernel decodes in registers if it can.
+// and scale by plain floats. Anything more compact is first expanded into the cache, a block at a
+// time, where every row of a band shares it. One row has nothing to share, so its kernel decodes in
+// registers if it can.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@
 
 namespace needlefish::cpu {
 
-// Whether the tile kernel that a call takes should have a multiply_stored.
+// Whether a call has one row, and a weight that a kernel's multiply_stored would spare expanding.
 bool prefers_stored_form(const Gemm& call);
 
 class RunPanels {
@@ -38,6 +38,7 @@ class RunPanels {
   const ExpansionKernels& kernels_;
   bool looks_up_;
   Expand expand_ = nullptr;
+  std::int64_t run_scale_bytes_;
   std::int64_t block_runs_;
   // Of a block, if they are expanded.
   std::int64_t code_bytes_ = 0;

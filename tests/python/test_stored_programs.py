@@ -97,7 +97,7 @@ class EveryOperator(nn.Module):
 
 
 def narrow_weights():
-    """The first CPU layout holds these in nibbles. The last is too short to gain from the second."""
+    """The first CPU layout holds these in nibbles. The last is too short for the second."""
     make = nf.QuantizedWeight
     codes, zero_points = pattern(N, K, 7, 8).byte(), pattern(N, 4, 3, 4).byte()
     is_kept = (torch.arange(K) + torch.arange(N)[:, None]) % 4 < 2

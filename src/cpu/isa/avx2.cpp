@@ -33,8 +33,9 @@ struct Avx2 : Avx2Vectors<Local> {
 }  // namespace
 
 constexpr FloatKernels kAvx2Floats = FloatKernelsOf<Avx2>::table();
-constexpr IntegerKernels kAvx2Integers =
-    integer_kernels_of<Avx2, ShortDot<Avx2, 4>, WordDot<Avx2, 4>>(
-        {.of_32 = &kShortRuns<Avx2, 4, ShortDot<Avx2, 5>, 32>});
+constexpr IntegerKernels kAvx2Integers{.nibbles = IntegerRuns<Avx2, 4, ShortDot<Avx2, 4>>::table(
+                                           {.of_32 = &kShortRuns<Avx2, 4, ShortDot<Avx2, 5>, 32>}),
+                                       .bytes = IntegerRuns<Avx2, 8, WordDot<Avx2, 4>>::table(),
+                                       .six_bits = IntegerRuns<Avx2, 8, StepDot<Avx2, 4>>::table()};
 
 }  // namespace needlefish::cpu

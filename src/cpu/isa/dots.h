@@ -5,7 +5,7 @@
 //   sum(sums, stream, decode, steps)
 //   add(sums, stream, decode, steps), if it can start from sums that are not zero at no cost
 //
-// The stream is a TileStream, and decode(stream, half, vector) gives half of a step's codes as
+// The stream is one of streams.h, and decode(stream, half, vector) gives half of a step's codes as
 // bytes. `steps` is a number or, for a run that should be unrolled, a std::integral_constant.
 #pragma once
 
@@ -112,6 +112,40 @@ struct ShortDot {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) sums[row][i] += Isa::join_halves(halves[row][i]);
     }
+  }
+};
+
+// Likewise for codes of up to 6 bits. A half holds their four products in one step, and no more.
+template <typename Isa, int kMostRows>
+struct StepDot {
+  static constexpr int kTileRows = kMostRows;
+  static constexpr int kTileVectors = 2;
+  static constexpr int kCodeOffset = 0;
+
+  template <typename Sums, typename Stream, typename Decode>
+  [[gnu::always_inline]] static void sum(Sums& sums, Stream& stream, Decode decode,
+                                         std::int64_t steps) {
+    clear(sums);
+    add(sums, stream, decode, steps);
+  }
+
+  template <typename Words, int kRows, int kVectors, typename Stream, typename Decode>
+  [[gnu::always_inline]] static void add(Words (&sums)[kRows][kVectors], Stream& stream,
+                                         Decode decode, std::int64_t steps) {
+    do {
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        const Words first = decode(stream, 0, i);
+        const Words last = decode(stream, 1, i);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) {
+          const Words halves = Isa::add_short_products(Words{}, first, stream.inputs(0, row));
+          sums[row][i] +=
+              Isa::join_halves(Isa::add_short_products(halves, last, stream.inputs(1, row)));
+        }
+      }
+      stream.advance();
+    } while (--steps > 0);
   }
 };
 

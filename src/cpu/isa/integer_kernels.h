@@ -26,7 +26,7 @@ class IntegerRuns {
   static constexpr int kStoredBits = kBits;
   static constexpr int kInputBytes = 1;
 
-  static constexpr IntegerWidthKernels table(ShortRunKernels short_runs) {
+  static constexpr IntegerWidthKernels table(ShortRunKernels short_runs = {}) {
     return {Tiles::table_with_stored(), short_runs, sum_codes, Dot::kCodeOffset};
   }
 

@@ -141,6 +141,25 @@ class TileKernelsOf {
     }
   }
 
+  // Asks for the scales of the panels that come next or, as they are stored, for those of later
+  // runs.
+  template <Source kSource, int kPanels>
+  [[gnu::always_inline]] static void prefetch_groups(const RunPanel& weights, std::int64_t run) {
+    const PanelBlock& panel = weights.panel;
+#pragma GCC unroll 4
+    for (int i = 0; i < kPanels; ++i) {
+      const std::int64_t first = i * weights.panels.stride;
+      if constexpr (kSource == Source::kPlain) {
+        __builtin_prefetch(weights.groups_ahead + first + run * kCacheLine, 0, /*locality=*/2);
+      } else {
+        const std::int64_t later = first + run * weights.run_scale_bytes + 4 * kCacheLine;
+        __builtin_prefetch(panel.scales + later);
+        if (panel.zero_point_kind == ZeroPoints::kMinimum)
+          __builtin_prefetch(panel.zero_points + later);
+      }
+    }
+  }
+
   // The scales of a run, for each vector of a strip.
   template <Source kSource, int kPanels, int kVectors>
   [[gnu::always_inline]] static void load_scales(const RunPanel& weights, std::int64_t run,
@@ -204,12 +223,7 @@ class TileKernelsOf {
       };
       if constexpr (kHoldsTotals) for_sums<kRows, kVectors>(load);
       for (std::int64_t run = 0; run < panel.slots; ++run) {
-        // The scales of the panels that come next.
-#pragma GCC unroll 4
-        for (int i = 0; kSource == Source::kPlain && i < kPanels; ++i) {
-          __builtin_prefetch(weights.groups_ahead + i * weights.panels.stride + run * kCacheLine, 0,
-                             /*locality=*/2);
-        }
+        prefetch_groups<kSource, kPanels>(weights, run);
         Sum run_sums[kRows][kVectors];
         runs.sum(run_sums, stream, run, channel);
         // Otherwise GCC carries the sums from run to run, in registers that it then has to spill.

@@ -142,11 +142,11 @@ TEST_P(CpuLinear, TakesMinimumsAndTwoLevelsOfScales) {
     check(Input(1, 256, FloatType::kBFloat16).view, random_weight(scheme, 170, 256),
           {.thread_count = 1});
   }
-  // The last has more groups than the product of minimums takes at once.
+  // The last takes several blocks of expanded minimums.
   for (const auto& [scheme, k] : {std::pair{"w8a16-min", 300},
                                   {"w3a16-min", 300},
                                   {"wnf4a16-g32-k8", 256},
-                                  {"w4a16-g16-min", 2100}}) {
+                                  {"w4a16-g16-min", 4200}}) {
     check_row_counts(random_weight(scheme, 3, k), FloatType::kBFloat16);
   }
 }

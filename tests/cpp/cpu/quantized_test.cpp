@@ -201,14 +201,14 @@ TEST(CpuQuantized, TakesSeveralBandsAndPasses) {
 TEST(CpuQuantized, TakesSeveralBandsAndThenOneRow) {
   constexpr std::int64_t kK = 28672;
   constexpr std::int64_t kM = 6 * 48 + 1;
-  const Packed packed(random_weight("w4a8-g128-azp", 256, kK));
+  const Packed packed(random_weight("w4a8-g128-azp", 128, kK));
   const std::vector<float> x = normal_values(kM * kK, 1);
   const std::vector<float> y = run({view_of(x, kK), packed.view()}, "", 1);
   EXPECT_EQ(run({view_of(std::span(x).last(kK), kK), packed.view()}, ""),
-            std::vector(y.end() - 256, y.end()));
+            std::vector(y.end() - 128, y.end()));
 }
 
-// These take several blocks of expanded codes or scales, and the last of them is short.
+// Those of over 4 bits take several blocks of expanded codes, and the last of them is short.
 TEST(CpuQuantized, TakesMinimumsAndTwoLevelsOfScales) {
   for (const std::string& scheme : gguf_schemes("a8")) {
     check(1, random_weight(scheme, 170, 768));
@@ -216,7 +216,23 @@ TEST(CpuQuantized, TakesMinimumsAndTwoLevelsOfScales) {
   }
   for (const char* scheme : {"w4a4-g32-min-k8-azp", "w6a8-g16-k8-azp", "w8a8-min-azp",
                              "w2a8-g16-min", "wiq4a8-g64-azp", "w4afp8-g32-min-k8"}) {
-    for (const int m : {1, 7}) check(m, random_weight(scheme, 3, 2304));
+    for (const int m : {1, 7}) check(m, random_weight(scheme, 3, 4352));
+  }
+}
+
+// Alone, its kernel reads the weight as it is stored. In a batch, it reads what was expanded.
+TEST(CpuQuantized, GivesARowOfACompactWeightTheSameBitsInAnyBatch) {
+  constexpr std::int64_t kN = 70;
+  constexpr std::int64_t kK = 4352;  // It is more than the longest block.
+  const std::vector<float> x = normal_values(2 * kK, 7);
+  for (const std::string& scheme : gguf_schemes("a8")) {
+    const Packed packed(random_weight(scheme, kN, kK));
+    for (const std::string_view set : cpu::instruction_sets()) {
+      const std::vector<float> both = run({view_of(x, kK), packed.view()}, set);
+      EXPECT_EQ(run({view_of(std::span(x).last(kK), kK), packed.view()}, set, 1),
+                std::vector(both.end() - kN, both.end()))
+          << scheme << " on " << set;
+    }
   }
 }
 
