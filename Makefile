@@ -24,7 +24,7 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
 	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz test-oldest-transformers \
 	test-newest sweep-models written-checkpoints tune test-executorch test-executorch-here \
-	lint-executorch
+	lint-executorch lavapipe
 
 demo: build
 	$(BIN)/needlefish bench
@@ -89,29 +89,56 @@ test-vllm-here: build
 	$(INSTALL) pytest vllm
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest tests/vllm
 
-# So does ExecuTorch, in about 6 GB. Its tests also build and run applications in C++.
-test-executorch:
+# So does ExecuTorch, in about 6 GB. Its tests also build and run applications in C++. That build is
+# also the one that has Vulkan.
+test-executorch: googletest lavapipe
 	$(MAKE) test-executorch-here VENV=$(EXECUTORCH_VENV) BUILD=$(BUILD)/executorch \
 		CONSTRAINTS=tests/executorch/constraints.txt
 
-test-executorch-here: $(VENV)/.torch
+# Debian's compiler, headers and lavapipe have no cooperative matrices.
+VULKAN_TOOLS ?= $(abspath $(VENV))/vulkan
+$(VULKAN_TOOLS)/bin/glslangValidator: | $(VENV)/.build-tools
+	micromamba create --quiet --yes --prefix $(VULKAN_TOOLS) --channel conda-forge \
+		glslang=16.6 libvulkan-headers=1.4.341 mesa-lavapipe=26.2
+
+# $(call on_lavapipe,its prefix,the size of its subgroups,the rest of its description,tests)
+# Its cache of shaders does not tell those sizes apart.
+on_lavapipe = VK_ICD_FILENAMES="$$(echo $(1)/share/vulkan/icd.d/lvp_icd*.json | tr ' ' :)" \
+	MESA_SHADER_CACHE_DISABLE=true LP_NATIVE_VECTOR_WIDTH=$$((32 * $(2))) \
+	NEEDLEFISH_EXPECTED_VULKAN=$(2)$(3) nice $(BUILD)/tests/cpp/vulkan/device/needlefish_vulkan_tests \
+	--gtest_brief=1 --gtest_filter='$(4)'
+# Compiling shaders is most of a run's time, and validation multiplies it. So all but one run on
+# Debian's lavapipe leave out the larger shaders, unless this is set to *.
+VULKAN_TESTS ?= *Validation*:*AnyShape*:*EveryActivation*:*CutsUp*
+EXPORTING_PYTEST := PYTHONPATH=tests/executorch OMP_WAIT_POLICY=passive \
+	$(BIN)/python -m pytest -p no:cacheprovider -p rare_collections
+
+test-executorch-here: $(VENV)/.torch $(VULKAN_TOOLS)/bin/glslangValidator
 	$(INSTALL) executorch pytest
-	$(INSTALL) --no-build-isolation --editable '.[executorch]' --config-settings build-dir=$(BUILD) \
-		--config-settings cmake.define.NEEDLEFISH_BUILD_EXECUTORCH=ON \
-		--config-settings cmake.define.NEEDLEFISH_BUILD_CUDA=OFF
+	VULKAN_SDK=$(VULKAN_TOOLS) $(INSTALL) --no-build-isolation --editable '.[executorch]' \
+		--config-settings build-dir=$(BUILD) --config-settings cmake.define.NEEDLEFISH_BUILD_CUDA=OFF \
+		$(patsubst %,--config-settings cmake.define.NEEDLEFISH_BUILD_%=ON,EXECUTORCH VULKAN TESTS BENCHMARKS) \
+		$(patsubst %,--config-settings build.targets=needlefish_%,torch python_delegate vulkan_tests)
+	$(call on_lavapipe,/usr,8,,*)
+	$(call on_lavapipe,/usr,4,,$(VULKAN_TESTS))
+	$(call on_lavapipe,/usr,32,,$(VULKAN_TESTS))
+	NEEDLEFISH_VULKAN_VALIDATE=1 $(call on_lavapipe,/usr,8,,$(VULKAN_TESTS))
+	$(call on_lavapipe,$(VULKAN_TOOLS),8,+matrices,VulkanMatrices.*)
 	$(BIN)/cmake --install $(BUILD) --component library --prefix $(abspath $(BUILD))/prefix
 	$(BIN)/cmake -S tests/executorch -B $(BUILD)/applications -G Ninja \
 		-DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/prefix \
 		-Dexecutorch_ROOT="$$($(BIN)/python -c 'import executorch; print(*executorch.__path__)')"
 	nice $(BIN)/cmake --build $(BUILD)/applications
-	NEEDLEFISH_APPLICATIONS=$(BUILD)/applications OMP_WAIT_POLICY=passive \
-		$(BIN)/python -m pytest -p no:cacheprovider tests/executorch tests/python/test_docs.py -k executorch
-	$(if $(UPSTREAM),UPSTREAM_DELEGATE=cpu OMP_WAIT_POLICY=passive \
-		$(BIN)/python -m pytest -p no:cacheprovider $(UPSTREAM)/test_edge_linear.py)
+	NEEDLEFISH_APPLICATIONS=$(BUILD)/applications \
+		$(EXPORTING_PYTEST) tests/executorch tests/python/test_docs.py -k executorch
+	$(if $(UPSTREAM),for device in cpu vulkan; do UPSTREAM_DELEGATE=$$device \
+		$(EXPORTING_PYTEST) $(UPSTREAM)/test_edge_linear.py || exit; done)
 
-# Only that build has the delegate.
+# These are the files that only that build has.
 lint-executorch: test-executorch $(VENV)/.linters
-	nice $(BIN)/clang-tidy --quiet -p $(BUILD)/executorch --warnings-as-errors='*' src/executorch/*.cpp
+	nice $(BIN)/clang-tidy --quiet -p $(BUILD)/executorch --warnings-as-errors='*' \
+		src/executorch/*.cpp $(filter-out src/vulkan/pack%,$(wildcard src/vulkan/*.cpp)) \
+		src/edge/vulkan_program.cpp tests/cpp/vulkan/device/*.cpp benchmarks/vulkan.cpp
 
 test-wheel: wheel
 	tests/install.sh borrow $(BUILD)/dist/*.whl $(BIN)/python
@@ -241,14 +268,23 @@ $(VENV)/.dependencies: $(VENV)/.linters
 	touch $@
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# The lock makes targets that run side by side take turns, since apt would fail rather than wait.
+apt_install = $(SUDO) flock Makefile sh -c \
+	'apt-get update && apt-get install --yes --no-install-recommends $(1)'
+
 googletest:
 	@$(CXX) -std=c++20 -E -x c++ -include gmock/gmock.h /dev/null >/dev/null 2>&1 || { \
 		echo "Installing GoogleTest and GoogleMock. Without apt, install them yourself."; \
-		$(SUDO) apt-get update && $(SUDO) apt-get install --yes libgtest-dev libgmock-dev; }
+		$(call apt_install,libgtest-dev libgmock-dev); }
 
 emulators: googletest
 	@{ command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && \
 		test -d /usr/src/googletest; } >/dev/null || { \
 		echo "Installing QEMU and a compiler for Arm, with apt."; \
-		$(SUDO) apt-get update && $(SUDO) apt-get install --yes --no-install-recommends \
-			g++-aarch64-linux-gnu googletest qemu-user; }
+		$(call apt_install,g++-aarch64-linux-gnu googletest qemu-user); }
+
+lavapipe:
+	@ls /usr/share/vulkan/icd.d/lvp_icd*.json \
+		/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json >/dev/null 2>&1 || { \
+		echo "Installing lavapipe and Vulkan's validation layer, with apt."; \
+		$(call apt_install,libvulkan1 mesa-vulkan-drivers vulkan-validationlayers); }

@@ -1,3 +1,11 @@
+if(NEEDLEFISH_BUILD_VULKAN)
+  add_executable(vulkan_benchmark vulkan.cpp)
+  target_link_libraries(vulkan_benchmark PRIVATE needlefish)
+endif()
+if(NOT NEEDLEFISH_BUILD_CUDA)
+  return()
+endif()
+
 if(NOT TARGET needlefish_tuning) # The tests may have added it.
   add_subdirectory(tuning)
 endif()

@@ -3,6 +3,7 @@
 Run it in the environment of `make test-executorch`. Both sides run from .pte files, and take turns.
 
     python benchmarks/delegate.py layer
+    python benchmarks/delegate.py vulkan
     python benchmarks/delegate.py decode HuggingFaceTB/SmolLM2-135M-Instruct FOLDER
 """
 
@@ -44,6 +45,12 @@ def with_same_codes(weight: Any) -> nf.Linear:
     return nf.Linear(nf.pack(nf.QuantizedWeight(scheme=SCHEME, codes=codes, scales=scales)))
 
 
+def to_file(model: torch.nn.Module, k: int, partitioner: Any) -> bytes:
+    dynamic = ({0: torch.export.Dim("m", max=512)},)
+    program = torch.export.export(model, (torch.ones(8, k),), dynamic_shapes=dynamic)
+    return to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
+
+
 def open_methods(files: list[Any], threads: int) -> list[Callable[..., Any]]:
     """XNNPACK keeps the thread pool that it finds on loading."""
     load()
@@ -52,7 +59,9 @@ def open_methods(files: list[Any], threads: int) -> list[Callable[..., Any]]:
     return [partial(p.load_method("forward").execute, clone_outputs=False) for p in programs]
 
 
-def race(label: str, sides: list[Callable[[], Any]], rounds: int, divisor: int) -> None:
+def race(
+    label: str, sides: list[Callable[[], Any]], rounds: int, divisor: int, peer: str = "XNNPACK"
+) -> None:
     def milliseconds(side: Callable[[], Any]) -> float:
         start = time.perf_counter()
         side()
@@ -62,7 +71,7 @@ def race(label: str, sides: list[Callable[[], Any]], rounds: int, divisor: int) 
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     low, middle, high = statistics.quantiles([b / a for a, b in pairs])
     print(
-        f"{label:<22} {ours:7.3f} ms   XNNPACK {theirs:7.3f} ms   "
+        f"{label:<22} {ours:7.3f} ms   {peer} {theirs:7.3f} ms   "
         f"speed-up {middle:.2f} (quartiles {low:.2f}, {high:.2f})",
         flush=True,
     )
@@ -74,17 +83,9 @@ def layer(threads: Threads = None, copies: int = 12, rounds: int = 21) -> None:
     layers = (torch.nn.Linear(SIZE, SIZE, bias=False) for _ in range(copies))
     theirs = as_8da4w(torch.nn.Sequential(*layers))
     ours = torch.nn.Sequential(*(with_same_codes(each.weight) for each in theirs))
-    example, dynamic = (torch.ones(8, SIZE),), ({0: torch.export.Dim("m", max=512)},)
     files = [
-        to_edge_transform_and_lower(
-            torch.export.export(model, example, dynamic_shapes=dynamic), partitioner=[partitioner]
-        )
-        .to_executorch()
-        .buffer
-        for model, partitioner in [
-            (ours, NeedlefishPartitioner()),
-            (theirs, XnnpackPartitioner()),
-        ]
+        to_file(ours, SIZE, NeedlefishPartitioner()),
+        to_file(theirs, SIZE, XnnpackPartitioner()),
     ]
     for count in threads or [1, 2]:
         methods = open_methods(files, count)
@@ -94,6 +95,19 @@ def layer(threads: Threads = None, copies: int = 12, rounds: int = 21) -> None:
             if not (y - peer_y).norm() <= copies**0.5 * PEER_ERROR * peer_y.norm():
                 raise RuntimeError(f"M = {m} disagrees with XNNPACK")
             race(f"{count} threads, M = {m}", sides, rounds, copies)
+
+
+@app.command()
+def vulkan(threads: int = 2, largest: int = SIZE, rounds: int = 21) -> None:
+    """Our two delegates, on one square layer. Vulkan's times include its copies and its wait."""
+    for size in (size for size in (256, 512, 1024, 2048, SIZE) if size <= largest):
+        model = nf.quantize_(torch.nn.Sequential(torch.nn.Linear(size, size)), SCHEME)
+        files = [to_file(model, size, NeedlefishPartitioner(each)) for each in ("vulkan", "cpu")]
+        methods = open_methods(files, threads)
+        for m in (1, 8, 64, 512):
+            sides = [partial(method, [torch.ones(m, size).cumsum(1).sin()]) for method in methods]
+            torch.testing.assert_close(*(side()[0] for side in sides), rtol=1e-4, atol=1e-4)
+            race(f"N = K = {size}, M = {m}", sides, rounds, 1, peer="CPU")
 
 
 @app.command()

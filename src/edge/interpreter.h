@@ -1,4 +1,4 @@
-// Runs a Program on tensors that its caller owns. It knows nothing of ExecuTorch.
+// Runs a Program on the CPU, with tensors that its caller owns. It knows nothing of ExecuTorch.
 #pragma once
 
 #include <cstddef>

@@ -16,17 +16,6 @@
 namespace needlefish::edge {
 namespace {
 
-void check_scales(const GivenScales& given, std::int64_t rows) {
-  const std::int64_t count = std::ssize(given.scales);
-  require(count == std::ssize(given.zero_points) && (count == 1 || count == rows),
-          "linear: x must have one scale and zero point, or one for each of its ", rows,
-          " rows, got ", count, " and ", given.zero_points.size());
-  for (const std::int64_t zero_point : given.zero_points) {
-    require(zero_point == static_cast<std::int8_t>(zero_point),
-            "linear: the zero points of x must be from -128 to 127, got ", zero_point);
-  }
-}
-
 // Checks what is used before the product, which checks the rest.
 void check(const LinearCall& call, const Context& context) {
   const MatrixView& x = call.x;
@@ -48,11 +37,6 @@ void for_rows(std::int64_t rows, std::int64_t columns, const Context& context, c
   const ParallelFor this_thread;
   run_parallel(rows * columns < cpu::kLeastParallelInputs ? this_thread : context.parallel_for,
                rows, task);
-}
-
-Scale scale_of_row(const GivenScales& given, std::int64_t row) {
-  const std::int64_t index = given.scales.size() == 1 ? 0 : row;
-  return {given.scales[index], static_cast<std::int32_t>(given.zero_points[index])};
 }
 
 // x as codes, with a scale and a zero point for each row.
@@ -112,6 +96,22 @@ void dequantize_y(const LinearCall& call, const std::int8_t* codes, std::int64_t
 }
 
 }  // namespace
+
+void check_scales(const GivenScales& given, std::int64_t rows) {
+  const std::int64_t count = std::ssize(given.scales);
+  require(count == std::ssize(given.zero_points) && (count == 1 || count == rows),
+          "linear: x must have one scale and zero point, or one for each of its ", rows,
+          " rows, got ", count, " and ", given.zero_points.size());
+  for (const std::int64_t zero_point : given.zero_points) {
+    require(zero_point == static_cast<std::int8_t>(zero_point),
+            "linear: the zero points of x must be from -128 to 127, got ", zero_point);
+  }
+}
+
+Scale scale_of_row(const GivenScales& given, std::int64_t row) {
+  const std::int64_t index = given.scales.size() == 1 ? 0 : row;
+  return {given.scales[index], static_cast<std::int32_t>(given.zero_points[index])};
+}
 
 void linear(const LinearCall& call, const Context& context) {
   check(call, context);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/gemm.h"
+#include "edge/tokens.h"
 
 namespace needlefish::edge {
 
@@ -15,6 +16,9 @@ struct GivenScales {
   std::span<const double> scales;
   std::span<const std::int64_t> zero_points;
 };
+
+void check_scales(const GivenScales& given, std::int64_t rows);
+Scale scale_of_row(const GivenScales& given, std::int64_t row);
 
 struct LinearCall {
   MatrixView x;                           // [M, K]. If there are `x_codes`, only its shape is read.

@@ -115,8 +115,6 @@ Layer read_layer(Reader& reader, std::size_t earlier) {
   if (output.scale != 0) layer.output_scale = output;
   layer.returns_codes = reader.up_to(true, "a flag");
 
-  require(layer.layout.family == DeviceFamily::kCpu,
-          "program: a weight must be packed for the cpu, got ", layer.layout);
   require((layer.scales == kNoTensor) == (layer.zero_points == kNoTensor),
           "program: x must have both scales and zero points or neither, got one of them");
   const bool has_grids = layer.scales != kNoTensor || layer.output_scale || layer.returns_codes;
@@ -126,6 +124,20 @@ Layer read_layer(Reader& reader, std::size_t earlier) {
               (layer.norm_weight == kNoTensor && layer.residual == kNoTensor),
           "program: PT2E's layers take neither a norm nor a residual, got one that does");
   return layer;
+}
+
+void check_device(const Program& program, const Layer& layer) {
+  const DeviceFamily family = layer.layout.family;
+  require(family == program.family() && family != DeviceFamily::kCuda,
+          "program: its weights must all be packed for the cpu, or all for vulkan, got ",
+          layer.layout);
+  if (family == DeviceFamily::kCpu) return;
+  require(program.is_constant(layer.weight),
+          "program: on vulkan a weight must be a constant, got tensor ", layer.weight);
+  for (const TensorIndex given : {layer.scales, layer.zero_points}) {
+    require(given == kNoTensor || given < program.first_result(),
+            "program: on vulkan no layer's y may be the scales of an x, got tensor ", given);
+  }
 }
 
 }  // namespace
@@ -156,6 +168,7 @@ Program Program::parse(std::span<const std::byte> bytes) {
   }
   for (std::uint32_t left = reader.word(); left > 0; --left) {
     program.layers.push_back(read_layer(reader, program.first_result() + program.layers.size()));
+    check_device(program, program.layers.back());
   }
   for (std::uint32_t left = reader.word(); left > 0; --left) {
     const TensorIndex output = reader.word();

@@ -83,6 +83,13 @@ struct Program {
   static Program parse(std::span<const std::byte> bytes);
 
   [[nodiscard]] std::size_t first_result() const { return inputs + constants.size(); }
+  [[nodiscard]] bool is_constant(TensorIndex index) const {
+    return index >= inputs && index < first_result();
+  }
+  // Every weight is packed for it.
+  [[nodiscard]] DeviceFamily family() const {
+    return layers.empty() ? DeviceFamily::kCpu : layers.front().layout.family;
+  }
 };
 
 // The checksum of zlib.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
 #include <new>
 #include <vector>
@@ -12,6 +13,10 @@
 #include "core/errors.h"
 #include "edge/block_pool.h"
 #include "edge/interpreter.h"
+
+#ifdef NEEDLEFISH_HAS_VULKAN
+#include "edge/vulkan_program.h"
+#endif
 
 #ifndef ET_USE_THREADPOOL
 #warning "ExecuTorch was built without its thread pool, so the delegate will use one thread."
@@ -50,7 +55,20 @@ std::span<const std::byte> bytes_of(const runtime::FreeableBuffer& buffer) {
   return {static_cast<const std::byte*>(buffer.data()), buffer.size()};
 }
 
-// A program with its constants, which stay wherever ExecuTorch loaded or mapped them.
+using DeviceProgram = std::function<void(edge::Arguments&)>;
+
+#ifdef NEEDLEFISH_HAS_VULKAN
+DeviceProgram upload(const edge::Program& program, edge::ConstantBytes constants) {
+  return [uploaded = edge::VulkanProgram(program, constants, edge::VulkanRuntime::shared())](
+             edge::Arguments& arguments) { uploaded.run(arguments); };
+}
+#else
+DeviceProgram upload(const edge::Program& /*program*/, edge::ConstantBytes /*constants*/) {
+  refuse("program: it was exported for vulkan, and this build lacks NEEDLEFISH_BUILD_VULKAN");
+}
+#endif
+
+// A program with its constants. For the CPU they stay wherever ExecuTorch loaded or mapped them.
 struct LoadedProgram {
   LoadedProgram(const runtime::FreeableBuffer& blob, const runtime::NamedDataMap* named_data)
       : program(edge::Program::parse(bytes_of(blob))) {
@@ -63,11 +81,16 @@ struct LoadedProgram {
       constants.push_back(bytes_of(buffers.emplace_back(std::move(*buffer))));
     }
     edge::check_constants(program, constants);
+    if (program.family() == DeviceFamily::kCpu) return;
+    on_device = upload(program, constants);
+    constants.clear();
+    buffers.clear();
   }
 
   edge::Program program;
   std::vector<runtime::FreeableBuffer> buffers;
   std::vector<std::span<const std::byte>> constants;
+  DeviceProgram on_device;  // Empty for the CPU.
 };
 
 // ExecuTorch passes the inputs and then the outputs, in one list.
@@ -141,10 +164,11 @@ class Backend final : public runtime::BackendInterface {
                 runtime::Span<runtime::EValue*> arguments) const override {
     return guarded(Error::InvalidArgument, [&] {
       const auto& loaded = *static_cast<const LoadedProgram*>(handle);
+      Values values(loaded.program, arguments);
+      if (loaded.on_device) return loaded.on_device(values);
       edge::BlockPool memory([arena = context.get_temp_allocator()](std::size_t bytes) {
         return arena == nullptr ? nullptr : arena->allocate(bytes, edge::BlockPool::kAlignment);
       });
-      Values values(loaded.program, arguments);
       edge::interpret(loaded.program, loaded.constants, values,
                       {.parallel_for = use_thread_pool, .memory = &memory});
     });

@@ -29,6 +29,7 @@ add_library(needlefish_torch MODULE
   pack.cpp
   schemes.cpp
   stored_codes.cpp
+  vulkan.cpp
   weights.cpp)
 # The installed library needs no search path: importing torch has already loaded libtorch_cpu.
 target_link_libraries(needlefish_torch PRIVATE

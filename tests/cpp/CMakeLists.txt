@@ -40,3 +40,7 @@ if(NEEDLEFISH_BUILD_CUDA)
     NEEDLEFISH_FITTED_COSTS="${PROJECT_SOURCE_DIR}/src/cuda/tuning/fitted_costs.h")
   add_subdirectory(cuda/runtime)
 endif()
+
+if(NEEDLEFISH_BUILD_VULKAN)
+  add_subdirectory(vulkan/device)
+endif()

@@ -121,15 +121,16 @@ class Gated(nn.Module):
         return self.down(functional.silu(self.gate(x)) * self.up(x))
 
 
+def choose_per_tensor(x):
+    grid = decomposed.choose_qparams.tensor(x, -128, 127, 2.0**-12, torch.int8)
+    codes = decomposed.quantize_per_tensor.tensor(x, *grid, *INT8)
+    return decomposed.dequantize_per_tensor.tensor(codes, *grid, *INT8)
+
+
 def test_scales_that_the_program_computes_are_inputs_of_the_delegate():
     import executorch.kernels.quantized  # noqa: F401  (It has choose_qparams for the runtime.)
 
-    def dynamic(x):
-        grid = decomposed.choose_qparams.tensor(x, -128, 127, 2.0**-12, torch.int8)
-        codes = decomposed.quantize_per_tensor.tensor(x, *grid, *INT8)
-        return decomposed.dequantize_per_tensor.tensor(codes, *grid, *INT8)
-
-    model = nn.Sequential(random_layer(37, 64, 8, (37,), before=dynamic))
+    model = nn.Sequential(random_layer(37, 64, 8, (37,), before=choose_per_tensor))
     x = input_for(model)
     file = delegate(export(model, x))
     assert contents(file) == ([OURS], {"quantized_decomposed::choose_qparams"})
@@ -222,7 +223,7 @@ def test_what_nothing_could_run_is_refused_at_export():
     model = nf.quantize_(Function(share, a=nn.Linear(64, 8)), "w8a8")
     with pytest.raises(ValueError, match=r"got needlefish\.quantize_activations at "):
         delegate(export(model, torch.randn(3, 64)))
-    with pytest.raises(ValueError, match="device must be 'cpu', got 'cuda'"):
+    with pytest.raises(ValueError, match="device must be 'cpu' or 'vulkan', got 'cuda'"):
         NeedlefishPartitioner(device="cuda")
 
 

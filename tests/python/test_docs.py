@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,8 +53,8 @@ def test_an_exported_package_gives_the_same_sum_without_python(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     model = run_examples(EXPORT)["model"]
-    (source,), (commands,) = examples(EXPORT, "cpp"), examples(EXPORT, "sh")
-    Path("run.cpp").write_text(source, "utf-8")
+    (commands,) = examples(EXPORT, "sh")
+    shutil.copy(ROOT / "examples" / "aot_inductor" / "run.cpp", tmp_path)
     printed = subprocess.check_output(["sh", "-ec", commands], text=True)
     assert float(printed) == pytest.approx(model(torch.ones(3, 512)).sum().item(), rel=1e-5)
 

@@ -32,6 +32,11 @@ def lower(program: ExportedProgram) -> ExportedProgram:
       layer, and the next layer reads those codes. If a `dequantize_per_tensor` ends the chain, y is
       floats that are rounded to that grid.
 
+    A layer with PT2E's int8 x becomes `torch.ops.needlefish.edge_linear`, which has no backward
+    pass. It makes the same codes of x as PyTorch, but sums their products exactly, so an int8
+    output may differ by one step. A NaN in x gives a row of NaN, or raises `ValueError` if the
+    output is int8.
+
     A layer stays if its weight is computed, is not finite or is changed by the program. It also
     stays on a GPU, in float64, in a branch or a loop, and as an `addmm` with `alpha`, `beta` or a
     bias of several rows. uint8 activations, weight scales along K and fractional zero points are

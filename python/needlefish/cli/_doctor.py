@@ -28,8 +28,9 @@ def doctor() -> None:
     """Say what this machine has, which kernels will run on it, and what is missing.
 
     On each device it runs a w4a16-g128, w4a8-g128, wfp8afp8 and w8a8-2of4
-    layer at several M, and checks the results. A machine without a GPU
-    passes. The exit status is 1 if a device cannot run, or is wrong.
+    layer at several M, and checks the results. A Vulkan device runs the
+    delegate's self-check. A machine without a GPU passes. The exit status is
+    1 if a device cannot run, or is wrong.
     """
     _show("needlefish", needlefish.__version__)
     _show("Python", platform.python_version())
@@ -48,6 +49,8 @@ def doctor() -> None:
         for index in range(ops._describe_driver()[1]):
             usable = _probe(f"GPU {index}", partial(_describe_gpu, index))
             healthy &= usable and _probe("  kernels", partial(_run_kernels, f"cuda:{index}"))
+    if _probe("Vulkan", _describe_vulkan):
+        healthy &= _probe("  kernels", _check_vulkan)
     if not healthy:
         raise typer.Exit(1)
 
@@ -78,6 +81,14 @@ def _describe_driver() -> Iterator[str]:
 
 def _describe_gpu(index: int) -> Iterator[str]:
     yield ops._describe_gpu(index)
+
+
+def _describe_vulkan() -> Iterator[str]:
+    yield from ops._describe_vulkan().splitlines()
+
+
+def _check_vulkan() -> Iterator[str]:
+    yield from (f"{layer}, checked" for layer in ops._check_vulkan().splitlines())
 
 
 def _describe_cache() -> str:

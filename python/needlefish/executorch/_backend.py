@@ -11,13 +11,19 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from needlefish._core.library import ops
 from needlefish._lowering._nodes import arguments, example, operator_name
 from needlefish._lowering._rewrite import rewrite
 from needlefish.executorch import _blob
 from needlefish.executorch._layers import EDGE_LINEAR, LAYERS, operands, require_runnable
 
-WEIGHTS_FILE = "weights_file"  # The key of a compile spec.
+DEVICE, WEIGHTS_FILE = "device", "weights_file"  # The keys of compile specs.
 _ALIGNMENT = 64  # A mapped weight then starts on a cache line.
+
+
+def require_device(operation: str, device: str) -> None:
+    if device not in ("cpu", "vulkan"):
+        raise ValueError(f"{operation}: device must be 'cpu' or 'vulkan', got {device!r}")
 
 
 @final
@@ -25,6 +31,7 @@ class NeedlefishBackend(BackendDetails):
     """`to_backend("NeedlefishBackend", edge_program, [])` delegates a whole program.
 
     That must be nothing but layers that `needlefish.lower` takes, or `ValueError` names the rest.
+    With `[CompileSpec("device", b"vulkan")]`, it runs through Vulkan.
     """
 
     @classmethod
@@ -38,7 +45,10 @@ class NeedlefishBackend(BackendDetails):
     def preprocess(
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
-        files = [spec.value.decode() for spec in compile_specs if spec.key == WEIGHTS_FILE]
+        options = {
+            s.key: s.value.decode() for s in compile_specs if s.key in (DEVICE, WEIGHTS_FILE)
+        }
+        require_device("delegate", options.get(DEVICE, "cpu"))
         program, reasons = rewrite(edge_program)
         results = _results(program)
         layers = _layers(program, results, reasons)
@@ -50,11 +60,17 @@ class NeedlefishBackend(BackendDetails):
         stored = [node for node in placeholders if node in used and node not in inputs]
         numbers = {node: number for number, node in enumerate([*inputs, *stored, *layers])}
 
-        store, tensors = NamedDataStore(), {**program.state_dict, **program.constants}
+        held = {**program.state_dict, **program.constants}
+        tensors = {node: held[specs[node].target] for node in stored}
+        layouts = {layer: arguments(layer)["layout"] for layer in layers}
+        if options.get(DEVICE) == "vulkan":
+            tensors, layouts = _for_vulkan(tensors, layouts)
+
+        store = NamedDataStore()
         blob = _blob.encode(
             len(inputs),
-            [_store(store, tensors[specs[node].target], *files) for node in stored],
-            [_describe(layer, numbers) for layer in layers],
+            [_store(store, tensors[node], options.get(WEIGHTS_FILE)) for node in stored],
+            [_describe(layer, layouts[layer], numbers) for layer in layers],
             [numbers[node] for node in results],
         )
         return PreprocessResult(blob, data_store_output=store.get_named_data_store_output())
@@ -103,7 +119,25 @@ def _require_row_major(layer: Node, operand: Node) -> None:
         )
 
 
-def _store(store: NamedDataStore, tensor: torch.Tensor, file: str | None = None) -> _blob.Constant:
+def _for_vulkan(
+    tensors: dict[Node, torch.Tensor], layouts: dict[Node, str]
+) -> tuple[dict[Node, torch.Tensor], dict[Node, str]]:
+    """The graph's weights are packed for the CPU, because PyTorch can run only those."""
+    new_tensors, new_layouts = dict(tensors), {}
+    for layer, layout in layouts.items():
+        weight = arguments(layer)["packed"]
+        if weight not in tensors:
+            raise ValueError(f"delegate: on vulkan a weight must be constant, got {weight.name}")
+        try:
+            new_tensors[weight], new_layouts[layer] = ops._repack_for_vulkan(
+                tensors[weight], layout
+            )
+        except ValueError as error:
+            raise ValueError(f"delegate: {layer.name} cannot run on vulkan: {error}") from None
+    return new_tensors, new_layouts
+
+
+def _store(store: NamedDataStore, tensor: torch.Tensor, file: str | None) -> _blob.Constant:
     """Equal tensors get the same key, and so are stored once."""
     data = tensor.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes()
     key = hashlib.sha256(data).hexdigest()
@@ -111,10 +145,10 @@ def _store(store: NamedDataStore, tensor: torch.Tensor, file: str | None = None)
     return _blob.Constant(key, tensor.dtype, tensor.shape)
 
 
-def _describe(layer: Node, numbers: dict[Node, int]) -> _blob.Layer:
+def _describe(layer: Node, layout: str, numbers: dict[Node, int]) -> _blob.Layer:
     given = arguments(layer)
     return _blob.Layer(
-        layout=given["layout"],
+        layout=layout,
         activation=given["activation"] or "none",
         operands=[None if node is None else numbers[node] for node in operands(layer)],
         follows_pt2e=operator_name(layer) == EDGE_LINEAR,

@@ -12,7 +12,8 @@ from torch.fx import GraphModule, Node
 from needlefish._lowering._layers import PRODUCTS
 from needlefish._lowering._nodes import arguments, operator_name
 from needlefish._lowering._rewrite import rewrite
-from needlefish.executorch._backend import WEIGHTS_FILE, NeedlefishBackend
+from needlefish.executorch._backend import DEVICE, WEIGHTS_FILE, NeedlefishBackend, require_device
+from needlefish.executorch._chains import find_chains, join_activations
 from needlefish.executorch._layers import require_runnable
 from needlefish.executorch._neighbours import join_neighbours
 
@@ -27,16 +28,19 @@ class NeedlefishPartitioner(Partitioner):
     else could run it.
 
     Args:
-        device: Where the layers will run. It must be "cpu".
+        device: Where the layers will run: "cpu" or "vulkan". For Vulkan, a layer also takes in a
+            SiLU or GELU after it, a gate is joined with its up, and layers with no other operator
+            between them share one submission. A scheme that Vulkan lacks raises `ValueError`.
         weights_file: Puts the weights in a file of this name, plus ".ptd", which ExecuTorch's
             `write_tensor_data_to_file` writes. By default they are in the .pte file.
     """
 
     def __init__(self, device: str = "cpu", *, weights_file: str | None = None) -> None:
         super().__init__()
-        if device != "cpu":
-            raise ValueError(f"NeedlefishPartitioner: device must be 'cpu', got {device!r}")
+        require_device("NeedlefishPartitioner", device)
+        self._makes_chains = device == "vulkan"
         specs = [CompileSpec(WEIGHTS_FILE, weights_file.encode())] if weights_file else []
+        specs.append(CompileSpec(DEVICE, device.encode()))
         self._delegation = DelegationSpec(NeedlefishBackend.__name__, specs)
         self._has_lowered = False
 
@@ -46,7 +50,7 @@ class NeedlefishPartitioner(Partitioner):
         _find_layers(program)  # ExecuTorch's next steps would fail first, with no such reason.
         _warn_of_layers(program, reasons)
         self._has_lowered = True
-        return join_neighbours(program)
+        return join_neighbours(join_activations(program) if self._makes_chains else program)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if not self._has_lowered:  # The caller is `to_backend`, which lets it change no node.
@@ -54,9 +58,11 @@ class NeedlefishPartitioner(Partitioner):
             products = (n for n in exported_program.graph.nodes if operator_name(n) in PRODUCTS)
             _warn_of_layers(exported_program, {node.name: reason for node in products})
         tags: dict[str, DelegationSpec] = {}
-        for node in _find_layers(exported_program):
-            node.meta["delegation_tag"] = tag = f"needlefish_{len(tags)}"
-            tags[tag] = self._delegation
+        layers = _find_layers(exported_program)
+        for chain in find_chains(layers) if self._makes_chains else ([each] for each in layers):
+            tags[tag := f"needlefish_{len(tags)}"] = self._delegation
+            for node in chain:
+                node.meta["delegation_tag"] = tag
         tag_constant_data(exported_program)
         return PartitionResult(exported_program, tags)
 

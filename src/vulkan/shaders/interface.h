@@ -66,10 +66,11 @@ const uint kGeluTanh = 5;
 const uint kSteepSilu = 6;  // gate * sigmoid(1.702 gate), which multiplies up + 1.
 
 // The bits of Parameters::options.
-const uint kHasVector = 1;
-const uint kHasResidual = 2;
-const uint kIsGated = 4;
-const uint kRoundsToInt8 = 8;
+const uint kHasNorm = 1;
+const uint kHasBias = 2;
+const uint kHasResidual = 4;
+const uint kIsGated = 8;
+const uint kRoundsToInt8 = 16;
 
 // An int8 code stands for (code - zero_point) * scale.
 struct Grid {
