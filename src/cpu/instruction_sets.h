@@ -53,8 +53,7 @@ struct FloatKernels {
   std::int64_t tile_rows;
 };
 
-// A panel or a block of it, whose slots are the runs of positions that are summed before they are
-// scaled.
+// A panel or a block of it. Its slots are the runs of positions that are summed and then scaled.
 struct RunPanel {
   PanelBlock panel;
   Panels panels;  // One, or for one row the kernel's row_panels. The stride is 0 if none follows.
@@ -78,8 +77,7 @@ struct TiledBand {
   // store no zero points, it comes multiplied by theirs, less code_offset.
   const std::int32_t* run_terms = nullptr;
   const std::int32_t* zero_points = nullptr;  // [rows], if x has them.
-  // If the weights have minimums, [tiles][runs][rows of the tile]: the sum of x, which those
-  // multiply.
+  // If the weights have minimums, [tiles][runs][rows of the tile]: the sum of x over a run.
   const float* input_sums = nullptr;
 };
 

@@ -44,8 +44,7 @@ void copy_element(void* target, const void* source, int size) {
   }
 }
 
-// These four copy scales, float zero points or minimums, between a portable row and a panel's
-// array.
+// These four copy scales, float zero points or minimums, between a portable row and a panel.
 
 void write_superblocks(const WeightInfo& info, const std::byte* row, std::int64_t lane,
                        std::byte* array) {

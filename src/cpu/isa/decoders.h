@@ -19,8 +19,7 @@
 namespace needlefish::cpu {
 
 // What every decoder does: it finds the slot's codes, and reads its group's scales and zero points.
-// Neighbouring channels' codes lie kChannelBytes apart. They have `bits`, which is at most
-// kMostBits.
+// Neighbouring channels' codes lie kChannelBytes apart. They have `bits`, up to kMostBits.
 template <typename Isa, int kMostBits, std::int64_t kChannelBytes>
 class SlotReader {
  public:

@@ -1,6 +1,5 @@
 // Brings codes to the bytes of a word: narrow ones from the streams of bits that panel.h describes,
-// and the values of a table. float_kernels.h describes
-// `Isa`.
+// and the values of a table. float_kernels.h describes `Isa`.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +14,7 @@ inline constexpr std::uint32_t kUnshiftedBits[8] = {0xFFFFFFFF, 0x7F7F7F7F, 0x3F
                                                     0x0F0F0F0F, 0x07070707, 0x03030303, 0x01010101};
 
 // A window is `width` bits, at most 8, of each stream, from `first_bit` on. They become the lowest
-// of each byte, with anything above them. `codes` are a vector of channels in the first row of
-// words.
+// of each byte, with anything above them. `codes` are a vector of channels in the first row.
 template <typename Isa>
 [[gnu::always_inline]] inline typename Isa::Words load_window(const std::byte* codes,
                                                               std::uint64_t first_bit, int width) {

@@ -141,8 +141,7 @@ class TileKernelsOf {
     }
   }
 
-  // Asks for the scales of the panels that come next or, as they are stored, for those of later
-  // runs.
+  // Asks for the next panels' scales or, in a weight as it is stored, for those of later runs.
   template <Source kSource, int kPanels>
   [[gnu::always_inline]] static void prefetch_groups(const RunPanel& weights, std::int64_t run) {
     const PanelBlock& panel = weights.panel;
