@@ -73,7 +73,7 @@ class Submission {
       if (place.bytes > 0) std::memcpy(staging + place.offset, data, place.bytes);
     };
     for (TensorIndex input = 0; input < program_.inputs; ++input) {
-      if (places_[input]) write(*places_[input], tensors_[input].data);
+      if (const auto& place = places_[input]) write(*place, tensors_[input].data);
     }
     for (const Step& step : steps_) write(step.grids_place, step.grids.data());
     std::memset(staging + status_.offset, 0, status_.bytes);

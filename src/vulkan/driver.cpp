@@ -34,7 +34,8 @@ std::optional<Fragment> find_fragment(const Device& lent) {
            [&](auto count, auto items) {
              check(list(lent.physical_device, count, items), "list its cooperative matrices");
            },
-           {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR})) {
+           {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
+            .scope = VK_SCOPE_SUBGROUP_KHR})) {
     const Fragment size{offer.MSize, offer.NSize, offer.KSize};
     if (offer.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && offer.BType == offer.AType &&
         offer.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && offer.ResultType == offer.CType &&

@@ -219,7 +219,8 @@ void bit_streams(Source& source) {
 // The checksum suits the damage, which would otherwise never reach the rest of the parser.
 void delegate_program(Source& source) {
   const QuantizedWeight weight({Scheme::parse("w8a8-azp"), ScaleType::kFloat32, 4, 4, 1});
-  const PackedLayout layout = plan_layout(weight.info, {}, DeviceFamily::kCpu);
+  const DeviceFamily family = source.one_in(8) ? DeviceFamily::kVulkan : DeviceFamily::kCpu;
+  const PackedLayout layout = plan_layout(weight.info, {}, family);
   std::vector<std::byte> packed(packed_bytes(layout));
   pack(weight.view(), layout, packed);
 
