@@ -150,7 +150,7 @@ class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
 
   // One mask picks both a code and its exponent, which leaves a power of two plus the code.
   [[nodiscard]] Floats steps(int position) const {
-    const int quad = position / kQuadPositions;
+    const auto quad = static_cast<int>(position / kQuadPositions);
     const int field = quad % kWindowQuads * 2 + position % 2;
     const Words masked = halves_[quad / kWindowQuads][position / 2 % 2] & masks_[field];
     const Floats integers = __builtin_bit_cast(Floats, masked) - offsets_[field];

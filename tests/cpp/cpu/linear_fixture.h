@@ -63,8 +63,7 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
     const Packed packed(weight);
     SCOPED_TRACE(concatenate(packed.layout, " on ", x.rows, " rows of ", x.type));
     const std::vector<std::byte> y = run(x, packed, options);
-    const std::vector<double> w = exact_values(weight);
-    const std::vector<double> sizes = term_magnitudes(weight);
+    const ExactProduct exact(weight);
     // A term is rounded twice as a product, once by a float zero point or minimum and twice by a
     // channel scale, then by each later addition: within its block of 128 positions, among the
     // slots, and of the bias.
@@ -72,17 +71,13 @@ class CpuLinear : public testing::TestWithParam<std::string_view> {
                           (weight.channel_scales.empty() ? 0 : 2);
     const double gamma =
         static_cast<double>(roundings + 128 + packed.layout.slots + 1) * 0x1.01p-24;
-    std::vector<float> row(x.columns);
     for (std::int64_t m = 0; m < x.rows; ++m) {
-      load_floats(x.data, x.type, m * x.row_stride, x.column_stride, row);
+      const std::vector<double> row = row_of(x, m);
       for (std::int64_t n = 0; n < weight.info.n; ++n) {
-        double sum = options.bias == nullptr ? 0 : load_float(options.bias, x.type, n);
-        double magnitude = std::abs(sum);
-        for (std::int64_t k = 0; k < x.columns; ++k) {
-          sum += row[k] * w[n * x.columns + k];
-          magnitude += std::abs(row[k]) * sizes[n * x.columns + k];
-        }
-        double error = gamma * magnitude;
+        const double bias = options.bias == nullptr ? 0 : load_float(options.bias, x.type, n);
+        const auto [product, magnitude] = exact.of(row, n);
+        const double sum = product + bias;
+        double error = gamma * (magnitude + std::abs(bias));
         // No activation is steeper than 1.13, and computing one takes a few more roundings.
         if (options.activation != Activation::kNone) error = 1.13 * error + 0x1p-21 * std::abs(sum);
         const double expected = activate(sum, options.activation);

@@ -135,20 +135,13 @@ void check_bfloat16(std::string_view scheme, Shape shape) {
   const auto [m, k] = shape;
   const QuantizedWeight weight = random_weight(scheme, kN, k, kType);
   const Packed packed(weight);
-  const std::vector<double> w = exact_values(weight);
-  const std::vector<double> sizes = term_magnitudes(weight);
+  const ExactProduct exact(weight);
   const std::vector<std::byte> bytes = to_bytes(normal_values(m * k, 1), kType);
   const MatrixView x{bytes.data(), kType, m, k, k};
   for (const auto& [set, vectors] : sets_with_units()) {
     const std::vector<float> y = multiply(x, packed, set);
     for (std::int64_t i = 0; i < m * kN; ++i) {
-      double sum = 0;
-      double magnitude = 0;
-      for (std::int64_t j = 0; j < k; ++j) {
-        const double input = load_float(x.data, kType, i / kN * k + j);
-        sum += input * w[i % kN * k + j];
-        magnitude += std::abs(input) * sizes[i % kN * k + j];
-      }
+      const auto [sum, magnitude] = exact.of(row_of(x, i / kN), i % kN);
       // A block has 256 additions, and there are a few more for its scale and the total.
       const double rounding = unit_roundoff(kType) * std::abs(sum) + smallest_positive(kType);
       ASSERT_NEAR(y[i], sum, rounding + 300 * 0x1p-24 * magnitude)

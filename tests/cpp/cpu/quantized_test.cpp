@@ -101,19 +101,13 @@ std::vector<float> check(const Tokens& x, const QuantizedWeight& weight, const P
   // A conversion, the scales of the group, the channel and the token, and the float additions.
   const std::int64_t additions = is_one_sum ? 1 : packed.layout.slots;
   const double gamma = static_cast<double>(5 + additions + (is_integer_sum ? 0 : 130)) * 0x1.01p-24;
-  const std::vector<double> w = exact_values(weight);
-  const std::vector<double> sizes = term_magnitudes(weight);
+  const ExactProduct exact(weight);
   std::vector<double> row(info.k);
   std::vector<std::pair<double, double>> expected;
   for (std::int64_t m = 0; m < x.rows; ++m) {
     for (std::int64_t k = 0; k < info.k; ++k) row[k] = x.value(m, k);
     for (std::int64_t n = 0; n < info.n; ++n) {
-      double sum = 0;
-      double magnitude = 0;
-      for (std::int64_t k = 0; k < info.k; ++k) {
-        sum += row[k] * w[n * info.k + k];
-        magnitude += std::abs(row[k]) * sizes[n * info.k + k];
-      }
+      auto [sum, magnitude] = exact.of(row, n);
       // One exact sum rounds in proportion to itself. What is added is float64's own error.
       if (is_one_sum) magnitude = std::abs(sum) + 0x1p-16 * magnitude;
       expected.emplace_back(sum, gamma * magnitude);

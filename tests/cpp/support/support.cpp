@@ -225,22 +225,32 @@ double minimum_at(const QuantizedWeight& weight, std::int64_t index) {
   return load_scale(weight.zero_points.data(), weight.info.scale_type, index);
 }
 
-// combine(scaled code, minimum) for each weight.
-static std::vector<double> combine_terms(const QuantizedWeight& weight,
-                                         double (*combine)(double, double)) {
+// Gives combine(scaled code, minimum) for each weight.
+static std::vector<double> combine_terms(const QuantizedWeight& weight, auto combine) {
+  struct Group {
+    double zero_point, scale, minimum;
+  };
   const WeightInfo& info = weight.info;
+  const bool has_floats = info.scheme == kUnquantized;
   const std::int64_t group_size = info.scheme.group_size == 0 ? info.k : info.scheme.group_size;
-  std::vector<double> values;
-  values.reserve(weight.codes.size());
+  std::vector<double> code_values(has_floats ? 0 : 1 << code_bits(info.scheme.weight));
+  for (int code = 0; code < std::ssize(code_values); ++code) {
+    code_values[code] = value_of_code(info.scheme.weight, code);
+  }
+  std::vector<Group> groups(info.groups);
+  std::vector<double> values(info.n * info.k);
   for (std::int64_t n = 0; n < info.n; ++n) {
+    for (std::int64_t group = 0; group < info.groups; ++group) {
+      const std::int64_t index = n * info.groups + group;
+      groups[group] = {zero_point_at(weight, index), scale_at(weight, index),
+                       minimum_at(weight, index)};
+    }
     for (std::int64_t k = 0; k < info.k; ++k) {
-      const std::int64_t index =
-          n * info.groups + (info.has_group_index ? weight.group_index[k] : k / group_size);
-      const double value = info.scheme == kUnquantized
-                               ? load_scale(weight.codes.data(), info.scale_type, n * info.k + k)
-                               : value_of_code(info.scheme.weight, weight.codes[n * info.k + k]);
-      values.push_back(combine((value - zero_point_at(weight, index)) * scale_at(weight, index),
-                               minimum_at(weight, index)));
+      const Group& group = groups[info.has_group_index ? weight.group_index[k] : k / group_size];
+      const std::int64_t index = n * info.k + k;
+      const double value = has_floats ? load_scale(weight.codes.data(), info.scale_type, index)
+                                      : code_values[weight.codes[index]];
+      values[index] = combine((value - group.zero_point) * group.scale, group.minimum);
     }
   }
   return values;
@@ -250,9 +260,28 @@ std::vector<double> exact_values(const QuantizedWeight& weight) {
   return combine_terms(weight, [](double scaled, double minimum) { return scaled + minimum; });
 }
 
-std::vector<double> term_magnitudes(const QuantizedWeight& weight) {
-  return combine_terms(
-      weight, [](double scaled, double minimum) { return std::abs(scaled) + std::abs(minimum); });
+ExactProduct::ExactProduct(const QuantizedWeight& weight)
+    : values_(exact_values(weight)),
+      magnitudes_(combine_terms(weight, [](double scaled, double minimum) {
+        return std::abs(scaled) + std::abs(minimum);
+      })) {}
+
+ExactProduct::Sum ExactProduct::of(std::span<const double> row, std::int64_t channel) const {
+  const double* weight = &values_[channel * row.size()];
+  const double* size = &magnitudes_[channel * row.size()];
+  double value = 0;
+  double magnitude = 0;
+  for (const double input : row) {
+    value += input * *weight++;
+    magnitude += std::abs(input) * *size++;
+  }
+  return {value, magnitude};
+}
+
+std::vector<double> row_of(const MatrixView& x, std::int64_t row) {
+  std::vector<float> values(x.columns);
+  load_floats(x.data, x.type, row * x.row_stride, x.column_stride, values);
+  return {values.begin(), values.end()};
 }
 
 GuardedBytes::GuardedBytes(std::size_t size) {

@@ -67,8 +67,25 @@ double minimum_at(const QuantizedWeight& weight, std::int64_t index);
 // zero points or channel scales.
 std::vector<double> exact_values(const QuantizedWeight& weight);
 
-// What rounding errors are in proportion to: |W| or, with -min, |code * scale| + |minimum|.
-std::vector<double> term_magnitudes(const QuantizedWeight& weight);
+// Products of rows of x with W, in double.
+class ExactProduct {
+ public:
+  struct Sum {
+    double value;
+    // What rounding errors are in proportion to. With -min, a minimum counts as a term of its own.
+    double magnitude;
+  };
+
+  explicit ExactProduct(const QuantizedWeight& weight);
+
+  [[nodiscard]] Sum of(std::span<const double> row, std::int64_t channel) const;
+
+ private:
+  std::vector<double> values_;
+  std::vector<double> magnitudes_;
+};
+
+std::vector<double> row_of(const MatrixView& x, std::int64_t row);
 
 // Memory that ends at a page that cannot be touched, and follows a band of poison. It starts out
 // as poison too, which reads as NaN in every float type.
