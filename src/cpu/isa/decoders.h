@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "cpu/isa/groups.h"
+#include "cpu/isa/inline.h"
 #include "cpu/isa/quads.h"
 #include "cpu/panel.h"
 
@@ -27,8 +28,8 @@ class SlotReader {
   using Words = typename Isa::Words;
   static constexpr std::int64_t kPositionBytes = kPanelChannels * kMostBits / 8;
 
-  [[gnu::always_inline]] SlotReader(const PanelBlock& block, std::int64_t slot,
-                                    std::int64_t channel, int bits = kMostBits)
+  NEEDLEFISH_KERNEL_INLINE SlotReader(const PanelBlock& block, std::int64_t slot,
+                                      std::int64_t channel, int bits = kMostBits)
       : block_(block),
         group_(block.slot_group[slot]),
         channel_(channel),
@@ -63,7 +64,7 @@ class SlotReader {
     return words;
   }
 
-  [[nodiscard]] [[gnu::always_inline]] Floats integer_zero_points() const {
+  [[nodiscard]] NEEDLEFISH_KERNEL_INLINE Floats integer_zero_points() const {
     if (block_.zero_point_kind == ZeroPoints::kNone) return Isa::broadcast(block_.zero_code);
     return to_floats<Isa>(
         load_small_integers<Isa, kMostBits>(block_.zero_points, group_, channel_));
@@ -77,7 +78,7 @@ class SlotReader {
 
   // For float zero points, or for minimums. Those are added after the scales, which leaves no more
   // scaling to do.
-  [[gnu::always_inline]] Line take_line() {
+  NEEDLEFISH_KERNEL_INLINE Line take_line() {
     const Floats ones = Isa::broadcast(1);
     const Floats stored = load_floats(block_.zero_points);
     if (block_.zero_point_kind == ZeroPoints::kFloat) return {ones, -stored};
@@ -89,7 +90,7 @@ class SlotReader {
  private:
   static constexpr std::int64_t kLanes = sizeof(Words) / kWordBytes;
 
-  [[nodiscard]] [[gnu::always_inline]] Floats load_floats(const std::byte* array) const {
+  [[nodiscard]] NEEDLEFISH_KERNEL_INLINE Floats load_floats(const std::byte* array) const {
     Floats values[1][1];
     load_groups<Isa>(block_, {array}, group_, channel_, values);
     return values[0][0];
@@ -113,8 +114,8 @@ class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
   using Words = typename Isa::Words;
 
  public:
-  [[gnu::always_inline]] IntegerDecoder(const PanelBlock& block, std::int64_t slot,
-                                        std::int64_t channel)
+  NEEDLEFISH_KERNEL_INLINE IntegerDecoder(const PanelBlock& block, std::int64_t slot,
+                                          std::int64_t channel)
       : Reader(block, slot, channel, bits_of(block)),
         codes_(block.codes + channel * kWordBytes),
         window_bits_(kWindowQuads * bits_of(block)),
@@ -184,8 +185,8 @@ class IntegerDecoder : public SlotReader<Isa, kMostBits, kWordBytes> {
 template <typename Isa, bool kIsFp4 = false>
 class TableDecoder : public SlotReader<Isa, 4, kWordBytes> {
  public:
-  [[gnu::always_inline]] TableDecoder(const PanelBlock& block, std::int64_t slot,
-                                      std::int64_t channel)
+  NEEDLEFISH_KERNEL_INLINE TableDecoder(const PanelBlock& block, std::int64_t slot,
+                                        std::int64_t channel)
       : SlotReader<Isa, 4, kWordBytes>(block, slot, channel), values_(block.values) {}
 
   void advance() { words_ = this->next_words(); }
@@ -211,8 +212,8 @@ class Int8Decoder : public SlotReader<Isa, 8, 1> {
   using Floats = typename Isa::Floats;
 
  public:
-  [[gnu::always_inline]] Int8Decoder(const PanelBlock& block, std::int64_t slot,
-                                     std::int64_t channel)
+  NEEDLEFISH_KERNEL_INLINE Int8Decoder(const PanelBlock& block, std::int64_t slot,
+                                       std::int64_t channel)
       : Reader(block, slot, channel) {
     if constexpr (kFloatZeroPoints) {
       line_ = this->take_line();

@@ -17,6 +17,7 @@
 #include "cpu/instruction_sets.h"
 #include "cpu/isa/decoders.h"
 #include "cpu/isa/expansion.h"
+#include "cpu/isa/inline.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -110,8 +111,8 @@ class FloatKernelsOf {
 
   // Sums a slot's codes unscaled, so that the scale costs one operation a slot.
   template <int kRows, typename Decoder>
-  [[gnu::always_inline]] static void multiply_slot(Decoder& decoder, std::int64_t positions,
-                                                   const float* x, float* sums) {
+  NEEDLEFISH_KERNEL_INLINE static void multiply_slot(Decoder& decoder, std::int64_t positions,
+                                                     const float* x, float* sums) {
     // Few rows need several chains of sums to hide the latency of multiply-adds.
     constexpr int kChains = kRows == 1 ? 4 : (kRows < 7 ? 2 : 1);
     Floats chains[kRows][kChains] = {};

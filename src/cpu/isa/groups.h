@@ -4,15 +4,16 @@
 #include <cstdint>
 
 #include "core/superblocks.h"
+#include "cpu/isa/inline.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
 
 // From [G][kPanelChannels] of the scale type: neighbouring vectors, from `channel` on.
 template <typename Isa, int kVectors>
-[[gnu::always_inline]] inline void load_group_floats(const std::byte* array, ScaleType type,
-                                                     std::int64_t group, std::int64_t channel,
-                                                     typename Isa::Floats (&vectors)[kVectors]) {
+NEEDLEFISH_KERNEL_INLINE void load_group_floats(const std::byte* array, ScaleType type,
+                                                std::int64_t group, std::int64_t channel,
+                                                typename Isa::Floats (&vectors)[kVectors]) {
   using Floats = typename Isa::Floats;
   constexpr std::int64_t kLanes = sizeof(Floats) / sizeof(float);
   const auto load_each = [&](int size, auto load) __attribute__((always_inline)) {
@@ -72,9 +73,9 @@ struct GroupArrays {
 
 // As load_group_floats, for several panels, and with one level of scales or two.
 template <typename Isa, int kPanels, int kVectors>
-[[gnu::always_inline]] inline void load_groups(const PanelBlock& block, GroupArrays arrays,
-                                               std::int64_t group, std::int64_t channel,
-                                               typename Isa::Floats (&vectors)[kPanels][kVectors]) {
+NEEDLEFISH_KERNEL_INLINE void load_groups(const PanelBlock& block, GroupArrays arrays,
+                                          std::int64_t group, std::int64_t channel,
+                                          typename Isa::Floats (&vectors)[kPanels][kVectors]) {
   if (block.multiplier_bits == 0) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {

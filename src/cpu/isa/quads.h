@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/isa/inline.h"
 #include "cpu/panel.h"
 
 namespace needlefish::cpu {
@@ -16,8 +17,8 @@ inline constexpr std::uint32_t kUnshiftedBits[8] = {0xFFFFFFFF, 0x7F7F7F7F, 0x3F
 // A window is `width` bits, at most 8, of each stream, from `first_bit` on. They become the lowest
 // of each byte, with anything above them. `codes` are a vector of channels in the first row.
 template <typename Isa>
-[[gnu::always_inline]] inline typename Isa::Words load_window(const std::byte* codes,
-                                                              std::uint64_t first_bit, int width) {
+NEEDLEFISH_KERNEL_INLINE typename Isa::Words load_window(const std::byte* codes,
+                                                         std::uint64_t first_bit, int width) {
   using Words = typename Isa::Words;
   const auto row_with = [=](std::uint64_t bit) {
     Words words;
