@@ -5,8 +5,9 @@ from torch import Tensor
 
 _COLUMN_DAMPING = 0.01
 _ROW_DAMPING = 0.2
-# Columns that the calibration text hardly uses may matter in another, so their floor is high.
-_COLUMN_FLOOR, _ROW_FLOOR = 0.25, 0.01
+# Columns and rows that the calibration text hardly uses may matter in another, so the floors are
+# high. Otherwise feedback would heap errors on them, as on GPT-2's neurons for late positions.
+_COLUMN_FLOOR, _ROW_FLOOR = 0.25, 0.5
 _MOST_COUPLED_ROWS = 2**15  # G is N by N, so an output head goes without.
 _STRIPS = 4
 

@@ -7,6 +7,7 @@ import needlefish as nf
 from needlefish._calibration import rounding, tiles
 from needlefish._calibration.factors import cholesky
 from needlefish._calibration.grids import levels_of, propose_grids
+from needlefish._calibration.moments import damped_rows
 from needlefish._calibration.pruning import Pruning, round_pruned
 from needlefish._calibration.rounding import Problem, round_weights
 from needlefish._core.library import ops
@@ -73,6 +74,15 @@ def test_feedback_between_rows_helps():
         solve([p], "w4a16-g32") for p in (problem, Problem(problem.weight, problem.columns, None))
     )
     assert loss(problem, both.dequantize()) < 0.6 * loss(problem, columns.dequantize())
+
+
+def test_errors_are_not_heaped_on_rows_that_calibration_hardly_used():
+    gradients = torch.randn(4096, 64)
+    gradients[:, :8] = gradients[:, 8:].view(-1, 8, 7).sum(2) / 50
+    rows = damped_rows(gradients.T @ gradients / 4096, 4096)
+    problem = Problem(torch.randn(64, 160), torch.eye(160), rows)
+    errors = (solve([problem], "w4a16-g32")[0].dequantize() - problem.weight).square()
+    assert errors[:8].mean() < 1.3 * errors[8:].mean()
 
 
 @pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "nvfp4", "w8a16-b16x32", "w4a16-2of4"])
