@@ -24,7 +24,7 @@ _FIRST_PENALTY, _LAST_PENALTY = 0.2, 2.0  # In units of the typical curvature.
 _STAGES = 3
 _STEPS_AFTER_A_STAGE = 2
 _SETTLED_STEPS = 4  # These end each run of steps, and only fit the values to the mask.
-_LARGEST_GAIN = 1.125
+_LARGEST_GAIN = 1.05
 
 
 class _Spectrum(NamedTuple):
@@ -90,13 +90,14 @@ class Pruning:
         self._multipliers = wanted.sub_(self._sparse).mul_(penalty)
 
     def _restore_strength(self) -> None:
-        """Gives each output its mean square again.
+        """Gives each output its covariance with the dense one again, up to a limit.
 
         A least-squares fit shrinks every layer's output, and those errors add up through a model.
+        The covariance of such a fit is its own mean square. A gain also amplifies its noise.
         """
         weights = self._problem.weight, self._sparse / self._units
         before, after = ((w @ self._problem.columns * w).sum(1) for w in weights)
-        gains = (before / after).sqrt().nan_to_num(1, 1, 1).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
+        gains = (before / after).nan_to_num(1, 1, 1).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
         for each in (self._dense, self._sparse, self._multipliers):
             each.mul_(gains[:, None])
 

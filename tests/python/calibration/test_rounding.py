@@ -178,10 +178,11 @@ def test_a_later_stage_leaves_rounded_columns_alone_and_may_change_the_mask_of_o
     assert loss(problem, after.weight) < loss(problem, before.weight - errors)
 
 
-def test_pruning_keeps_the_mean_square_of_each_output():
-    problem = Problem(torch.randn(8, 160), torch.eye(160), None)
-    sparse = pruned(problem).weight
-    torch.testing.assert_close(sparse.norm(dim=1), problem.weight.norm(dim=1))
+@pytest.mark.parametrize(("pruned_weight", "gain"), [(0.1, 1.01), (0.5, 1.05)])
+def test_pruning_keeps_each_outputs_covariance_up_to_a_limit(pruned_weight, gain):
+    weight = torch.tensor([1, pruned_weight]).repeat(8, 80)
+    sparse = pruned(Problem(weight, torch.eye(160), None)).weight
+    torch.testing.assert_close(sparse, gain * (weight == 1), rtol=1e-4, atol=0)
 
 
 def test_a_weight_that_is_already_sparse_keeps_its_zeros():
