@@ -11,6 +11,7 @@ import needlefish as nf
 SCHEMES = [
     *("w8a16", "w8a16-g32", "w8a16-g64-zp", "w8a16-fzp", "w8a8", "w8a8-g32", "w8a8-g128"),
     *("w4a16", "w4a16-g32-zp", "w4a16-g256", "w4a8-g16", "w4a8-g128-zp", "w8a16-t"),
+    *("w2a8-g128", "w3a16-g32", "w5a8-g128", "w6a16-g16-zp"),
 ]
 
 
@@ -56,9 +57,7 @@ def test_an_index_out_of_range(index, device):
             functional.embedding(indices, weight)
 
 
-@pytest.mark.parametrize(
-    "scheme", ["wfp8a16", "w3a16-g32", "w4a16-2of4", "w4afp8-g128", "mxfp4", "w8a16-g20"]
-)
+@pytest.mark.parametrize("scheme", ["wfp8a16", "w4a16-2of4", "w4afp8-g128", "mxfp4", "w8a16-g20"])
 def test_other_weights_are_refused(scheme, device):
     weight = nf.pack(quantized(scheme, k=320), device)
     with pytest.raises(ValueError, match="embedding: the weight must"):
