@@ -17,6 +17,7 @@ from needlefish._calibration.batches import read_batches
 from needlefish._calibration.fitting import Fitting, Request
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.measuring import measure
+from needlefish._calibration.patching import exact_products
 from needlefish._calibration.progress import Progress
 from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight
 from needlefish._core.scheme import Scheme
@@ -34,6 +35,7 @@ def require_supported(scheme: Scheme) -> None:
         )
 
 
+@exact_products()
 def calibrate(
     model: nn.Module,
     layers: Mapping[str, Layer],
@@ -68,6 +70,6 @@ def calibrate(
         warnings.warn(
             "quantize_: no batch reached these layers, so they are not calibrated: "
             + ", ".join(map(repr, unreached)),
-            stacklevel=4,
+            stacklevel=5,
         )
     return parameters

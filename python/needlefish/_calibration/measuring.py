@@ -22,7 +22,12 @@ from needlefish._calibration.folds import Fold, FoldFinder
 from needlefish._calibration.input_ranges import InputRange
 from needlefish._calibration.layers import Layer, Place
 from needlefish._calibration.moments import Moments
-from needlefish._calibration.patching import evaluating, fast_cpu_products, working_copies
+from needlefish._calibration.patching import (
+    evaluating,
+    exact_products,
+    fast_products,
+    working_copies,
+)
 from needlefish._calibration.progress import Progress
 from needlefish._calibration.taps import Taps
 
@@ -49,8 +54,10 @@ def measure(
     with _working(model, device), torch.no_grad():
         chain, folds = _plan(model, layers, calls[0], device)
         stages = _by_stage(layers, chain.prefixes)
-        with fast_cpu_products():
-            replay = _Replay(chain, stages, calls, progress)
+        replay = _Replay(chain, stages, calls, progress)
+    # The shell finds the angles of rotary embeddings with a product, which must not be rounded.
+    # Blocks that run apart keep the exact angles that were recorded for them.
+    products = fast_products if chain.blocks else exact_products
     first = next(index for index, inside in enumerate(stages) if inside)
     runs = {index: _within_memory(stages[index]) for index in reversed(range(first, len(stages)))}
     advance = progress.task("Measuring", sum(map(len, runs.values())) * len(calls))
@@ -62,7 +69,7 @@ def measure(
             with _working(model, device), working_copies(modules, device):
                 measured = _blank(stages[index], places, folds)
                 taps = Taps(measured.moments, measured.ranges)
-                with taps.on(stages[index]), fast_cpu_products():
+                with taps.on(stages[index]), products():
                     gradients = replay.backward(index, taps, advance)
             yield measured
             del measured, taps
@@ -90,6 +97,7 @@ class _Replay:
             with (
                 working_copies(chain.blocks[index].modules(), chain.device),
                 idle.on(stages[index]),
+                fast_products(),
             ):
                 pairs = zip(self._hidden[-1], self._others, strict=True)
                 self._hidden.append([chain.run_block(index, h, o[index]).cpu() for h, o in pairs])

@@ -53,17 +53,43 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def fast_cpu_products() -> Iterator[None]:
-    """Lets oneDNN multiply float32 matrices, which on Zen 5 is twice as fast as MKL.
+def exact_products() -> Iterator[None]:
+    """Multiplies in whole float32, and repeatably, whatever the caller has chosen for its own."""
+    with (
+        _precisions(cpu="ieee", gpu="ieee"),
+        _setting(torch.backends.cudnn, "deterministic", True),
+        _setting(torch.backends.cudnn, "benchmark", False),
+    ):
+        yield
 
-    With AMX, or on Arm, it may round their elements to bfloat16, so this is only for estimates.
+
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """Lets oneDNN, which on Zen 5 is twice as fast as MKL, and tensor cores multiply float32.
+
+    They may round the elements to bfloat16 or TF32, so this is only for estimates.
     """
-    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    own, settings.fp32_precision = settings.fp32_precision, "bf16"
+    with _precisions(cpu="bf16", gpu="tf32"):
+        yield
+
+
+@contextmanager
+def _precisions(cpu: str, gpu: str) -> Iterator[None]:
+    with (
+        _setting(torch.backends.mkldnn.matmul, "fp32_precision", cpu),  # type: ignore[attr-defined]
+        _setting(torch.backends.cuda.matmul, "fp32_precision", gpu),
+    ):
+        yield
+
+
+@contextmanager
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    own = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        settings.fp32_precision = own
+        setattr(owner, name, own)
 
 
 @contextmanager

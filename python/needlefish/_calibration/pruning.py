@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from needlefish._calibration.patching import fast_cpu_products
+from needlefish._calibration.patching import fast_products
 from needlefish._calibration.rounding import Problem, Sweep
 from needlefish._core.quantized_weight import QuantizedWeight
 
@@ -70,7 +70,7 @@ class Pruning:
         self._is_rounded = is_rounded
         self._run([_LAST_PENALTY] * _STEPS_AFTER_A_STAGE)
 
-    @fast_cpu_products()
+    @fast_products()
     def _run(self, penalties: list[float]) -> None:
         for penalty in penalties:
             self._step(penalty, self._chooses_mask)

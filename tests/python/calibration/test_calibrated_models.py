@@ -97,11 +97,41 @@ def test_a_16_bit_model_gains_and_gets_the_same_bits_again(kind, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "w8a16-2of4"])
-def test_a_model_on_the_host_is_calibrated_on_a_gpu(scheme):
+@pytest.mark.parametrize("scheme", ["w4a16-g32-zp", "w8a16-2of4", "nvfp4", "w8a4-azp"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])
+def test_a_model_on_the_host_is_calibrated_on_a_gpu(kind, scheme):
+    model = tiny(kind)
+    on_gpu = calibrated(model, scheme, calibration_device="cuda")
+    assert divergence(on_gpu, model) < 1.5 * divergence(calibrated(model, scheme), model)
+    assert all(each.is_cpu for each in on_gpu.parameters())
+
+
+def test_the_callers_choice_of_precision_changes_no_bit_and_is_kept(device):
+    model = tiny().to(device)
+    expected = calibrated(model, "w8a16-g32")
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = calibrated(model, "w8a16-g32")
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert same_state(found, expected)
+
+
+@pytest.mark.parametrize("runs_apart", [True, False])
+def test_blocks_get_rotary_angles_that_were_not_rounded(runs_apart, monkeypatch):
+    """With AMX, or on a GPU, a fast product would move late positions by whole steps."""
+    if not runs_apart:
+        monkeypatch.setattr(measuring, "find_blocks", lambda _: {})
     model = tiny()
-    assert gain(model, scheme, calibration_device="cuda") < 0.6
-    assert all(each.is_cpu for each in model.parameters())
+
+    def spoil_if_rounded(module, inputs, tables):
+        if torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+            return tuple(each.roll(1, -1) for each in tables)
+
+    expected = calibrated(model, "w4a16-g32")
+    model.model.rotary_emb.register_forward_hook(spoil_if_rounded)
+    assert same_state(calibrated(model, "w4a16-g32"), expected)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +180,10 @@ def test_static_scales_are_found_and_saved(kind, scheme, tmp_path):
     ("scheme", "steps", "zero_point"),
     [("w8a8-as", 127 / 3, None), ("w8a8-as-azp", 255 / 4, -64), ("wfp8afp8-as", 448 / 3, None)],
 )
-def test_a_static_scale_just_covers_the_inputs(scheme, steps, zero_point):
+def test_a_static_scale_just_covers_the_inputs(scheme, steps, zero_point, device):
     batches = [torch.rand(4, 32), torch.linspace(-1, 3, 32)[None]]
-    weight = calibrated(nn.Linear(32, 8), scheme, batches).weight.unpack()
+    layer = calibrated(nn.Linear(32, 8), scheme, batches, calibration_device=device)
+    weight = layer.weight.unpack()
     assert 1 <= float(weight.input_scale) * steps < 1.01
     assert zero_point is None or int(weight.input_zero_point) == pytest.approx(zero_point, abs=1)
 
@@ -258,11 +289,12 @@ def test_singular_inputs_do_no_harm(x):
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     model = tiny().bfloat16().train()
     before, steps = copy.deepcopy(model), iter([None, None])
+    precision = torch.backends.mkldnn.matmul.fp32_precision
     monkeypatch.setattr(measuring._Replay, "step_back", lambda *_: 1 / bool(next(steps, 0) is None))
     with pytest.raises(ZeroDivisionError):
         nf.quantize_(model, "w4a16-g32", calibration=BATCHES)
     assert same_state(model, before)
-    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+    assert torch.backends.mkldnn.matmul.fp32_precision == precision
     assert all(
         m.training and "forward" not in vars(m) and not m._forward_hooks for m in model.modules()
     )
