@@ -26,6 +26,7 @@ from needlefish._bench.machine import device_name
 from needlefish.cli._options import choose_device
 
 DTYPE = torch.bfloat16
+PROFILED_BLOCKS = 4
 Shape = Enum("Shape", {name: name for name in ("llama-3-8b", "tiny")}, type=str)
 MakeLayer = Callable[[int, int], nn.Module]  # From N and K.
 
@@ -78,9 +79,9 @@ def nf4_layers(device: torch.device, nested: bool) -> MakeLayer:
     return make
 
 
-def make_model(shape: str, make_layer: MakeLayer, rank: int, device: torch.device) -> Any:
+def make_model(config: Any, make_layer: MakeLayer, rank: int, device: torch.device) -> Any:
     with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(SHAPES[shape](), dtype=DTYPE)
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     for path, module in list(model.named_modules()):
         if isinstance(module, nn.Linear) and path != "lm_head":
             model.set_submodule(path, make_layer(module.out_features, module.in_features))
@@ -94,7 +95,7 @@ def make_model(shape: str, make_layer: MakeLayer, rank: int, device: torch.devic
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear")).train()
 
 
-def time_step(name: str, model: Any, tokens: int, device: torch.device) -> None:
+def warm_step(model: Any, tokens: int, device: torch.device) -> Callable[[], None]:
     """Forward, backward and AdamW, with gradient checkpointing and under autocast."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
     ids = torch.randint(model.config.vocab_size, (1, tokens), device=device)
@@ -108,11 +109,26 @@ def time_step(name: str, model: Any, tokens: int, device: torch.device) -> None:
 
     step()
     gc.collect()
+    return step
+
+
+def time_step(name: str, step: Callable[[], None], device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    median = statistics.median(seconds(step, device) for _ in range(5))
+    times = [1e3 * seconds(step, device) for _ in range(5)]
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else float("nan")
-    print(f"A step with {name}: {1e3 * median:.0f} ms, and {peak / 2**20:.0f} MiB", flush=True)
+    print(
+        f"A step with {name}: {statistics.median(times):.0f} ms "
+        f"({min(times):.0f} to {max(times):.0f}), and {peak / 2**20:.0f} MiB",
+        flush=True,
+    )
+
+
+def profile_step(step: Callable[[], None]) -> None:
+    with torch.profiler.profile() as profiler:
+        step()
+    for key in ("self_cpu_time_total", "self_device_time_total"):
+        print(profiler.key_averages().table(key, row_limit=14, max_name_column_width=45))
 
 
 def main(
@@ -121,6 +137,7 @@ def main(
     tokens: Annotated[int, typer.Option(min=2)] = 2048,
     rank: Annotated[int, typer.Option(min=1)] = 16,
     device: str | None = None,
+    profile: Annotated[bool, typer.Option(help="Also profile our step, on a few blocks.")] = False,
 ) -> None:
     chosen, config = choose_device(device), SHAPES[shape.value]()
     print(f"{shape.value} on {device_name(chosen)}")
@@ -130,9 +147,13 @@ def main(
         rivals["NF4"] = partial(nf4_layers, chosen, nested=False)
         rivals["NF4 and quantised scales"] = partial(nf4_layers, chosen, nested=True)
     for name, layers in rivals.items():
-        model = make_model(shape.value, layers(), rank, chosen)
-        time_step(name, model, tokens, chosen)
+        model = make_model(config, layers(), rank, chosen)
+        time_step(name, warm_step(model, tokens, chosen), chosen)
         del model
+    if profile:
+        few_blocks = SHAPES[shape.value](num_hidden_layers=PROFILED_BLOCKS)
+        model = make_model(few_blocks, our_layers(scheme, chosen), rank, chosen)
+        profile_step(warm_step(model, tokens, chosen))
 
 
 if __name__ == "__main__":
