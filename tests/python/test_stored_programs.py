@@ -126,6 +126,51 @@ class NarrowLayers(nn.Module):
         return outputs
 
 
+def compact_weights():
+    """The second CPU layout holds these in their own bits, or was the first to hold them."""
+
+    def make(scheme, bits, group_scales, zero_points=None):
+        codes = pattern(N, K, 7, 2**bits).byte()
+        if scheme.endswith("-2of4"):
+            is_kept = (torch.arange(K) + torch.arange(N)[:, None]) % 4 < 2
+            codes = codes.where(is_kept, 2 ** (bits - 1))
+        return nf.QuantizedWeight(scheme, codes, group_scales, zero_points)
+
+    def multiples(groups, step, lowest, count):
+        factors = scales(1, torch.float32, step)
+        return factors * (pattern(N, groups, step, count) + lowest)
+
+    halves, minimums = scales(8, torch.half), -scales(8, torch.half, 3) * 16
+    made = [
+        make("w2a16-g32", 2, halves),
+        make("w3a8-g32-zp", 3, halves, pattern(N, 8, 3, 8).byte()),
+        make("w3a16-g32-2of4", 3, halves),
+        make("w5a16-g32-min", 5, halves, minimums),
+        make("w5a8-g32-zp", 5, halves, pattern(N, 8, 3, 32).byte()),
+        make("w6a16-g32", 6, halves),
+        make("w6a8-g32-2of4", 6, halves),
+        make("wnf4a16-g64", 4, scales(4, torch.float32)),
+        make("wbfp4a16-g64", 4, scales(4, torch.float32)),
+        make("wiq4a8-g32-k8", 4, multiples(8, 5, -32, 64)),
+        make("w2a16-g16-min-k4", 2, multiples(16, 5, 0, 16), -multiples(16, 3, 0, 16)),
+        make("w4a8-g32-min-k8", 4, multiples(8, 5, 0, 64), -multiples(8, 3, 0, 64)),
+        make("w6a8-g16-k8", 6, multiples(16, 5, -128, 256)),
+    ]
+    return {q.scheme: q for q in made}
+
+
+class CompactLayers(nn.Module):
+    """What the stored program in the second CPU layout was exported from."""
+
+    def __init__(self):
+        super().__init__()
+        stored = compact_weights()
+        self.layers = nn.ModuleDict({name: nf.Linear(nf.pack(q)) for name, q in stored.items()})
+
+    def forward(self, x):
+        return {name: layer(x) for name, layer in self.layers.items()}
+
+
 class EdgeLayers(nn.Module):
     """What the stored result of `lower` was made from."""
 
@@ -191,6 +236,16 @@ def test_a_stored_program_with_two_and_three_bits_runs(form):
         for name, y in outputs.items():
             q = stored[name.removeprefix("grouped ")]
             expect(x[:, : q.codes.shape[1]], q).check(y, name)
+
+
+def test_a_program_in_the_second_cpu_layout_runs():
+    program = torch.export.load(DATA / "program_cpu_packed_v2.pt2").module()
+    stored = compact_weights()
+    for m in (1, 3, 40):
+        x = inputs(m, "cpu")[0]
+        outputs = program(x)
+        for name, q in stored.items():
+            expect(x, q).check(outputs[name], name)
 
 
 def test_a_stored_lowered_program_runs():
