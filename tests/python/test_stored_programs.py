@@ -127,7 +127,7 @@ class NarrowLayers(nn.Module):
 
 
 def compact_weights():
-    """The second CPU layout holds these in their own bits, or was the first to hold them."""
+    """CPU layout 2 and GPU layout 3 were the first to hold these in their own bits."""
 
     def make(scheme, bits, group_scales, zero_points=None):
         codes = pattern(N, K, 7, 2**bits).byte()
@@ -262,3 +262,25 @@ def test_the_bytes_of_a_stored_gpu_program_unpack_without_a_gpu(version):
         layouts = file.metadata()
         found = {n: nf._core.operators.unpack(file.get_tensor(n), layouts[n]) for n in layouts}
     assert found == {name: q for name, q in weights().items() if name != "floats"}
+
+
+def packed_in_the_third_gpu_layout():
+    with safetensors.safe_open(DATA / "packed_cuda_v3.safetensors", "pt") as file:
+        return {name: (file.get_tensor(name), layout) for name, layout in file.metadata().items()}
+
+
+def test_the_third_gpu_layout_unpacks_without_a_gpu():
+    stored = packed_in_the_third_gpu_layout()
+    found = {name: nf._core.operators.unpack(*packed) for name, packed in stored.items()}
+    assert found == compact_weights()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [3, 300])
+def test_the_third_gpu_layout_runs(m):
+    """A program holds these bytes, and gives them to this operator."""
+    stored, x = packed_in_the_third_gpu_layout(), inputs(m, "cuda")[0]
+    for name, q in compact_weights().items():
+        packed, layout = stored[name]
+        y = torch.ops.needlefish.linear(x, packed.cuda(), layout, N, None, None)
+        expect(x, q).check(y, name)
