@@ -83,12 +83,14 @@ class Decoder16 {
     }
   }
 
+  // A PairTable may stand in for the codec.
+  template <class Pairs = Codes>
   NEEDLEFISH_DEVICE Fragment decode(int step) const {
     const auto [words] = codes_.of_step(step);
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      fragment.word[i] = weights(Codes::pair(words, i), slots_[i / 2], register_channel(i)).bits;
+      fragment.word[i] = weights(Pairs::pair(words, i), slots_[i / 2], register_channel(i)).bits;
     }
     return fragment;
   }

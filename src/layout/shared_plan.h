@@ -64,12 +64,22 @@ constexpr int channel_pairs(Tiling tiling) {
 // The producer describes a tile of experts to the consumers in this many bytes.
 inline constexpr int kExpertTileBytes = 16;
 
+// A table's codes are looked up in pairs, in shared memory, by blocks that have the room and enough
+// work to repay filling it. Each lane has a word for each of the 256 pairs.
+inline constexpr int kPairTableBytes = 256 * kLanes * 4;
+
+constexpr bool has_pair_table(Tiling tiling, RecordFormat format) {
+  return format.code == Code::kTable && tiling.loop == MainLoop::kWgmma &&
+         tiling.blocks_per_sm <= 2;
+}
+
 // The members are byte offsets. x comes first, and the swizzled parts are at multiples of 1024. The
 // cp.async loops interleave x, weights and x's tails within the same bytes.
 struct SharedPlan {
   int output;
   int weights;
   int x_tails;
+  int pair_table;
   int reduction_buffer;
   int channel_table;
   int token_tables;  // The block has one table or, if it is persistent, each warpgroup has.
@@ -87,7 +97,9 @@ constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
   plan.output = slices * x_slice_bytes(tiling, operands);
   plan.weights = plan.output + math_warpgroups(tiling) * tiling.staged_tokens * kSwizzledRowBytes;
   plan.x_tails = plan.weights + slices * weight_slice_bytes(tiling, operands.format);
-  const int stages_end = plan.x_tails + slices * x_tails_slice_bytes(tiling, operands);
+  plan.pair_table = plan.x_tails + slices * x_tails_slice_bytes(tiling, operands);
+  const int stages_end =
+      plan.pair_table + (has_pair_table(tiling, operands.format) ? kPairTableBytes : 0);
   plan.reduction_reuses_stages = reduction_buffer_bytes(tiling) * tiling.blocks_per_sm > 36 * 1024;
   plan.reduction_buffer = plan.reduction_reuses_stages ? 0 : stages_end;
   plan.channel_table = plan.reduction_buffer + reduction_buffer_bytes(tiling);

@@ -3,6 +3,7 @@
 // in shared memory.
 #pragma once
 
+#include "kernels/decode/pair_table.cuh"
 #include "kernels/loops/wgmma/sparse_product.cuh"
 #include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -263,7 +264,11 @@ class StripProduct {
         a[i] = Source<kOperands>::descriptor(record) + step * Source<kOperands>::kStepOffset;
       } else {
         weights.load(view, step);
-        a[i] = weights.decode(step);
+        if constexpr (has_pair_table(kTiling, kFormat)) {
+          a[i] = weights.template decode<PairTable<kOperands, kTiling>>(step);
+        } else {
+          a[i] = weights.decode(step);
+        }
         pin(a[i]);
       }
     }

@@ -22,6 +22,7 @@ class WgmmaLoop {
   using Consumer =
       Choose<kTiling.swaps, TokenConsumer<kOperands, kTiling>, StripConsumer<kOperands, kTiling>>;
   using Reduction = SplitKReduction<kOperands, kTiling>;
+  using Pairs = PairTable<kOperands, kTiling>;
 
  public:
   NEEDLEFISH_DEVICE static void run(const LinearArguments& args,
@@ -38,6 +39,7 @@ class WgmmaLoop {
       init_barriers(warp);
       meet();
       if constexpr (kMovesRegisters) grow_registers<consumer_registers(kTiling, kOperands)>();
+      if constexpr (has_pair_table(kTiling, kOperands.format)) Pairs::fill();
       wait_for_previous_kernel();
       Consumer::run(args, maps.y, warp);
     }

@@ -12,8 +12,10 @@ using layout::Operands;
 using layout::Scaling;
 using layout::Tiling;
 
-// A step of a table's codes takes 25 instructions, where one of int4 takes 9. This is not fitted.
+// A step of a table's codes takes 25 instructions, or 12 with a pair table, where one of int4 takes
+// 9. These are not fitted.
 constexpr double kTableDecodingFactor = 25.0 / 9;
+constexpr double kPairTableDecodingFactor = 12.0 / 9;
 
 int chunks_of(const Tiling& tiling) {
   return layout::ceil_div(tiling.tokens, layout::kChunkTokens);
@@ -36,6 +38,7 @@ double dense_decoding_time(const Tiling& tiling, const Operands& operands,
     return factor * costs.wide_decoding_us;
   }
   if (is_wide(operands)) {
+    if (has_pair_table(tiling, format)) return kPairTableDecodingFactor * costs.wide_decoding_us;
     if (format.code == Code::kTable) return kTableDecodingFactor * costs.wide_decoding_us;
     const bool has_bytes = format.code == Code::kInt8 || format.code == Code::kFp8;
     return has_bytes ? costs.wide_byte_decoding_us : costs.wide_decoding_us;
@@ -91,14 +94,18 @@ double RecordCost::of_schedulers() const {
   return scaling_ > 0 && !tiling_.swaps ? work + (passes() - 1) * costs_.pass_us : work;
 }
 
-// Both operands are written once, and read by each warpgroup that multiplies them.
+// Both operands are written once, and read by each warpgroup that multiplies them. A pair table is
+// read for every weight.
 double RecordCost::of_shared_memory(double strips) const {
   if (tiling_.loop != MainLoop::kWgmma) return 0;
   const double weights = record_bytes(operands_.format);
   const double x = tiling_.tokens * x_row_bytes(tiling_, operands_);
   const double read =
       tiling_.swaps ? math_warpgroups(tiling_) * weights + passes() * x / strips : weights + x;
-  return (weights + x / strips + read) / costs_.shared_bytes_per_us;
+  const double pairs = has_pair_table(tiling_, operands_.format)
+                           ? layout::kStripChannels * layout::kRecordInputs * bytes_of(operands_.x)
+                           : 0;
+  return (weights + x / strips + read + pairs) / costs_.shared_bytes_per_us;
 }
 
 double RecordCost::of_lone_stage(double strips) const {
