@@ -27,7 +27,7 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(
         filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
     ),
-    "VLLM_CACHE_ROOT": str(Path(sys.prefix, "vllm-cache")),
+    "VLLM_CACHE_ROOT": os.getenv("VLLM_CACHE_ROOT", str(Path(sys.prefix, "vllm-cache"))),
 }
 
 

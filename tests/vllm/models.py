@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 
 import needlefish as nf
-from checkpoint_files import Checkpoint, random_weight
+from checkpoint_files import Checkpoint, float_model, random_weight
+from command_line import run
+from command_models import CPU, make_tokenizer
 
 GOLDEN = [
     "gptq_sym",
@@ -96,6 +98,15 @@ def mixture(name, model_type="qwen3_moe", **changes):
         for projection, weight in zip(projections, weights, strict=True):
             put(checkpoint, f"model.layers.0.{block}.experts.{expert}.{projection}", name, weight)
     return checkpoint
+
+
+def calibrated(parent, scheme, **config):
+    """The folder that `needlefish quantize --calibrate` makes of a float model."""
+    source, folder = parent / "float", parent / "calibrated"
+    float_model(**config).save_pretrained(source)
+    make_tokenizer().save_pretrained(source)
+    run("quantize", source, folder, "--scheme", scheme, "--calibrate", "--tokens", 256, *CPU)
+    return folder
 
 
 def weight_of(name, n, k):

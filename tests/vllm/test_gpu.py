@@ -5,7 +5,7 @@ import torch
 
 import needlefish as nf
 from checkpoint_files import float_model
-from models import AS_MISTRAL
+from models import AS_MISTRAL, calibrated
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +40,21 @@ def log_probabilities(folder, dtype, prompts, results):
     return torch.cat(logits).float().log_softmax(1)
 
 
+def check_requests(process, folder, cache, **options):
+    """Returns the kernels of ours that were compiled at the start, and those compiled later."""
+    lengths = [(7, 2, 290, 33, 1), (4,), (70,), (150,)]  # A graph pads the five to eight.
+    batches = [[torch.randint(VOCABULARY, (n,)).tolist() for n in each] for each in lengths]
+    ((results, *kernels),) = process("generate_on_a_gpu", folder, batches, TOKENS, cache, **options)
+    prompts = [prompt for batch in batches for prompt in batch]
+    exact, rounded = (
+        log_probabilities(folder, dtype, prompts, results)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    found = torch.cat([each for _, each in results])
+    assert (found - exact).norm() < 2 * (rounded - exact).norm()
+    return kernels
+
+
 @pytest.mark.parametrize(
     ("config", "scheme", "options"),
     [
@@ -53,17 +68,12 @@ def log_probabilities(folder, dtype, prompts, results):
 def test_requests_are_right_and_compile_nothing(gpu_process, config, scheme, options, tmp_path):
     folder = tmp_path / "model"
     nf.save_pretrained(nf.quantize_(float_model(**config).bfloat16(), scheme), folder)
-    lengths = [(7, 2, 290, 33, 1), (4,), (70,), (150,)]  # A graph pads the five to eight.
-    batches = [[torch.randint(VOCABULARY, (n,)).tolist() for n in each] for each in lengths]
-    arguments = (folder, batches, TOKENS, tmp_path / "kernels")
-    ((results, at_start, later),) = gpu_process("generate_on_a_gpu", *arguments, **options)
+    at_start, later = check_requests(gpu_process, folder, tmp_path / "kernels", **options)
     assert at_start
     assert not later
 
-    prompts = [prompt for batch in batches for prompt in batch]
-    exact, rounded = (
-        log_probabilities(folder, dtype, prompts, results)
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    found = torch.cat([each for _, each in results])
-    assert (found - exact).norm() < 2 * (rounded - exact).norm()
+
+def test_vllms_own_kernels_run_a_calibrated_folder(gpu_process, tmp_path):
+    folder = calibrated(tmp_path, "w4a16-g128", **DENSE, dtype="bfloat16")
+    kernels = check_requests(gpu_process, folder, tmp_path / "kernels", quantization=None, **EAGER)
+    assert not any(kernels)

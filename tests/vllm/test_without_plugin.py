@@ -10,6 +10,7 @@ import torch
 
 import needlefish as nf
 from checkpoint_files import float_model, quantized_layers
+from models import calibrated
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64}
 SIZES |= {"num_key_value_heads": 2, "vocab_size": 128, "dtype": "bfloat16", "architectures": None}
@@ -36,16 +37,20 @@ def _call(function, *arguments):
 
 
 @pytest.fixture(scope="module")
-def read(tmp_path_factory):
+def call(tmp_path_factory):
+    """Calls a function of without_plugin.py, in a process that lasts."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(_call, "start", tmp_path_factory.mktemp("rank") / "rendezvous").result()
+        yield lambda *arguments: process.submit(_call, *arguments).result()
 
-        def save_and_read(model, format):
-            folder = tmp_path_factory.mktemp("saved")
-            nf.save_pretrained(model, folder, format=format)
-            return process.submit(_call, "read", folder).result()
 
-        yield save_and_read
+@pytest.fixture
+def read(call, tmp_path):
+    def save_and_read(model, format):
+        nf.save_pretrained(model, tmp_path, format=format)
+        return call("read", tmp_path)
+
+    return save_and_read
 
 
 def quantized(model_type, schemes):
@@ -108,3 +113,14 @@ def test_nvfp4_is_read_where_joined_layers_share_their_global_scale(read):
         shared = replace(weight, channel_scales=torch.full_like(weight.channel_scales, 1024))
         model.set_submodule(path, nf.Linear(nf.pack(shared)))
     assert read(model, CT) == []
+
+
+def test_a_calibrated_folder_is_read(call, tmp_path):
+    folder = calibrated(tmp_path, W4, **SIZES)
+    assert call("read", folder) == []
+    path = "model.layers.0.mlp.down_proj"
+    words = call("parameter", folder, f"{path}.weight_packed")
+    scales = call("parameter", folder, f"{path}.weight_scale")
+    codes = (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
+    expected = quantized_layers(nf.from_pretrained(folder))[path].dequantize(torch.float32)
+    assert torch.equal(codes * scales.float().repeat_interleave(128, 1), expected)

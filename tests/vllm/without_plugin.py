@@ -55,6 +55,10 @@ def read(folder):
     return [name for name, each in _byte_views(model) if poison in each.numpy().tobytes()]
 
 
+def parameter(folder, name):
+    return _load(folder).get_parameter(name).data
+
+
 def _load(folder):
     in_rank.loaded.config = config = in_rank.configure(folder, quantization=None, dtype="bfloat16")
     in_rank._make_groups()
