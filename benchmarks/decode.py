@@ -2,6 +2,9 @@
 
 Run it as `python benchmarks/decode.py`. Weights are random, so nothing is downloaded. The models
 take turns. A rate counts the tokens after the first, and the prompt's time is given apart.
+
+Run it twice for the first call's time with warm caches of kernels. Only the first model that is
+optimised pays for what a process does once.
 """
 
 import copy
@@ -122,17 +125,15 @@ def main(
     report = partial(print, flush=True)
     report(f"{shape.value}, {device_name(target)}, PyTorch {torch.__version__}")
     text = torch.randint(config.vocab_size, (1, prompt), device=target)
-    models, first_calls = {}, {}
+    models, preparations, first_calls = {}, {}, {}
     for name in scheme or [FLOAT, "w4a16-g128"]:
         shallow = make_model(config, name, embeddings, target)
         for each in way or Way:
-            # `optimize` would fuse every copy of the block, so one is fused beforehand.
-            model = copy.deepcopy(shallow)
-            if each != Way.plain and name != FLOAT:
-                nf.fuse(model)
-            generate(deepen(model, config.num_hidden_layers), text, 2)  # Compiles the kernels.
-            label = f"{name}, {each.value}"
+            model = deepen(copy.deepcopy(shallow), config.num_hidden_layers)
+            generate(model, text, 2)  # Any model's first call starts CUDA's libraries.
+            label, start = f"{name}, {each.value}", time.perf_counter()
             models[label] = WAYS[each.value](model)
+            preparations[label] = time.perf_counter() - start
             first_calls[label] = sum(generate(model, text, tokens))
 
     turns = [[generate(model, text, tokens) for model in models.values()] for _ in range(rounds)]
@@ -141,7 +142,8 @@ def main(
         report(
             f"{label:<24} {(tokens - 1) / decoding:6.1f} tokens a second, "
             f"prompt {1e3 * reading:6.1f} ms, "
-            f"first call {first_calls[label] - reading - decoding:+.1f} s, "
+            f"optimize {preparations[label]:.1f} s, "
+            f"first call {first_calls[label] - reading - decoding:+.2f} s, "
             f"logits differ by {difference(model, text):.2%}"
         )
 
