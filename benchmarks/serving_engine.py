@@ -15,11 +15,22 @@ from vllm.v1.worker.gpu_worker import Worker
 BATCHES = (1, 16, 64)
 PROMPT, LONG_PROMPT, STEPS = 16, 2048, 64
 NEW_LENGTHS = (3, 24, 50, 100, 200, 400, 800, 1600)
+OPTIONS = {
+    "dtype": "bfloat16",
+    "worker_cls": "serving_engine.TimedWorker",
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_model_len": LONG_PROMPT + PROMPT,
+    "max_num_batched_tokens": LONG_PROMPT + PROMPT,
+    "max_num_seqs": max(BATCHES),
+    "gpu_memory_utilization": 0.02,  # With the cache's size given, this only checks what is free.
+}
 
 
-def wait_for_turn(step: str) -> None:
+def wait_for_turn(step: str, report: str = "") -> None:
     signals = Path(os.environ["SERVING_SIGNALS"])
-    (signals / f"{step}.ready").touch()
+    (signals / "report").write_text(report)
+    (signals / "report").rename(signals / f"{step}.ready")  # So it is never read half written.
     while not (signals / f"{step}.go").exists():
         time.sleep(0.02)
 
@@ -30,55 +41,45 @@ class TimedWorker(Worker):
         start = time.perf_counter()
         super().load_model(**options)
         torch.cuda.synchronize()
-        self.seconds = time.perf_counter() - start
-        wait_for_turn("compile")
-
-    def load_seconds(self) -> float:
-        return self.seconds
+        wait_for_turn("compile", f"loads in {time.perf_counter() - start:.1f} s")
 
 
 def milliseconds(llm: LLM, batch: int, length: int, tokens: int) -> float:
+    """It samples, since greedy texts of a random model merge and then share their experts."""
     prompts = [{"prompt_token_ids": ids} for ids in torch.randint(500, (batch, length)).tolist()]
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+    sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
     return 1e3 * (time.perf_counter() - start)
 
 
-def measure(llm: LLM) -> dict[str, float]:
-    """A stall is the time by which a request of a new length exceeds its own repeat."""
-    results = {"Loading, s": llm.collective_rpc("load_seconds")[0]}
-    milliseconds(llm, 1, PROMPT, 4)
-    pairs = [[milliseconds(llm, 1, length, 2) for _ in range(2)] for length in NEW_LENGTHS]
-    results["Longest stall"] = max(first - repeat for first, repeat in pairs)
-    for batch in BATCHES:
-        milliseconds(llm, batch, PROMPT, 4)
-        extra = [
-            milliseconds(llm, batch, PROMPT, 4 + STEPS) - milliseconds(llm, batch, PROMPT, 4)
-            for _ in range(3)
-        ]
-        results[f"Step of {batch}"] = statistics.median(extra) / STEPS
-    prefills = [milliseconds(llm, 1, LONG_PROMPT, 1) for _ in range(5)]
-    return results | {f"Prefill of {LONG_PROMPT}": statistics.median(prefills)}
+def stall(llm: LLM, batch: int, length: int) -> float:
+    """The time by which a request of a new size exceeds its own repeat."""
+    return milliseconds(llm, batch, length, 4) - milliseconds(llm, batch, length, 4)
 
 
-def main(folder: str, quantization: str | None = None) -> None:
-    llm = LLM(
-        folder,
-        quantization=quantization,
-        dtype="bfloat16",
-        worker_cls="serving_engine.TimedWorker",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_model_len=LONG_PROMPT + PROMPT,
-        max_num_batched_tokens=LONG_PROMPT + PROMPT,
-        max_num_seqs=max(BATCHES),
-        kv_cache_memory_bytes=2**30,
-        gpu_memory_utilization=0.02,  # With the cache's size given, this only checks what is free.
+def step_time(llm: LLM, batch: int) -> float:
+    longer, shorter = (milliseconds(llm, batch, PROMPT, tokens) for tokens in (4 + STEPS, 4))
+    return (longer - shorter) / STEPS
+
+
+def measure(llm: LLM) -> str:
+    sizes = [(batch, PROMPT) for batch in BATCHES] + [(1, length) for length in NEW_LENGTHS]
+    first, *later = (stall(llm, *size) for size in sizes)
+    steps = [statistics.median(step_time(llm, batch) for _ in range(3)) for batch in BATCHES]
+    prefill = statistics.median(milliseconds(llm, 1, LONG_PROMPT, 1) for _ in range(5))
+    return (
+        f"a step of {BATCHES} takes {', '.join(f'{step:.2f}' for step in steps)} ms, "
+        f"and a prompt of {LONG_PROMPT} takes {prefill:.1f}; "
+        f"the first request stalls for {first:.0f}, and others for at most {max(later):.0f}"
     )
+
+
+def main(folder: str, options: str) -> None:
+    wait_for_turn("configure")
+    llm = LLM(folder, **(OPTIONS | json.loads(options)))
     wait_for_turn("measure")
-    Path(os.environ["SERVING_SIGNALS"], "results.json").write_text(json.dumps(measure(llm)))
-    wait_for_turn("end")
+    wait_for_turn("end", measure(llm))
 
 
 if __name__ == "__main__":
