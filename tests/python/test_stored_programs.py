@@ -271,8 +271,10 @@ def packed_in_the_third_gpu_layout():
 
 def test_the_third_gpu_layout_unpacks_without_a_gpu():
     stored = packed_in_the_third_gpu_layout()
-    found = {name: nf._core.operators.unpack(*packed) for name, packed in stored.items()}
-    assert found == compact_weights()
+    for name, q in compact_weights().items():
+        found = nf._core.operators.unpack(*stored[name])
+        assert torch.equal(found.codes, q.codes), name
+        assert torch.equal(found.dequantize(torch.float64), q.dequantize(torch.float64)), name
 
 
 @pytest.mark.gpu
@@ -282,5 +284,5 @@ def test_the_third_gpu_layout_runs(m):
     stored, x = packed_in_the_third_gpu_layout(), inputs(m, "cuda")[0]
     for name, q in compact_weights().items():
         packed, layout = stored[name]
-        y = torch.ops.needlefish.linear(x, packed.cuda(), layout, N, None, None)
+        y = torch.ops.needlefish.linear(x, packed.cuda(), layout, N, None, None, False)
         expect(x, q).check(y, name)

@@ -136,7 +136,7 @@ class QuantizedWeight:
         if not isinstance(other, QuantizedWeight):
             return NotImplemented
         return (
-            self.scheme == other.scheme
+            Scheme.parse(self.scheme) == Scheme.parse(other.scheme)
             and self.channel_scales_divide == other.channel_scales_divide
             and all(same_bits(getattr(self, name), getattr(other, name)) for name in TENSOR_NAMES)
         )

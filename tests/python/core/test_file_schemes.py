@@ -139,7 +139,9 @@ def test_a_small_change_is_kept_on_average(scheme):
 
 
 def test_nf4_is_a_name():
-    assert nf.quantize(torch.randn(2, 64), "wnf4a16-g64").scheme == "nf4"
+    q = nf.quantize(torch.randn(2, 64), "wnf4a16-g64")
+    assert q.scheme == "nf4"
+    assert replace(q, scheme="wnf4a16-g64") == q
 
 
 @pytest.mark.parametrize(
