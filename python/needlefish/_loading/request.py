@@ -12,9 +12,11 @@ from needlefish._files.source import ADAPTER_CONFIG, CONFIG, Folder
 from needlefish._files.tensors import DIFFUSERS_STEM, read_headers
 from needlefish._formats.registry import open_format
 from needlefish._loading.diffusers_models import DiffusersSkeleton, is_of_diffusers
+from needlefish._loading.float_weights import add_float_weights
 from needlefish._loading.gguf import GGUF_SUFFIX, GgufSource
+from needlefish._loading.matching import match_tensors
 from needlefish._loading.plan import Plan
-from needlefish._loading.schemes import SchemeRules
+from needlefish._loading.schemes import SchemeChoice, SchemeRules
 from needlefish._loading.size_limits import check_computed
 from needlefish._loading.skeleton import ModelOptions, Skeleton
 
@@ -74,7 +76,13 @@ def make_plan(
     skeleton = skeleton_class(source, config, headers, dtype, options)
     if format and not format.quantizes and rules.quantizes:
         format = None  # The checkpoint is float, though it may be stored sparse.
-    plan = Plan(skeleton, format, headers, "cuda" if gpu else "cpu", dtype, rules, settings)
+    plan = Plan(skeleton, format, "cuda" if gpu else "cpu", dtype)
+    choice = SchemeChoice(rules, skeleton)
+    match_tensors(plan, format, headers, choice, settings)
+    if rules.quantizes:
+        add_float_weights(plan, choice)
+    plan.notes += choice.notes()
+    plan.add_notes_of_weights()
     if gguf:
         plan.notes += gguf.notes
         for header in plan.unused.headers.values():  # Its model would differ from llama.cpp's.
