@@ -14,8 +14,8 @@ def find_settings(source: Folder, config: dict[str, Any]) -> Settings | None:
     outer = Settings(config, source.place(CONFIG))
     if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= mlx.keys():
         # MLX names no method. It heeds no other settings, which may be those of its own source.
-        named = {"quant_method": "mlx", "model_type": config.get("model_type")}
-        return Settings(mlx | named, f"{outer.place}: quantization")
+        of_model = {key: config.get(key) for key in ("model_type", "rope_traditional")}
+        return Settings(mlx | of_model | {"quant_method": "mlx"}, f"{outer.place}: quantization")
     found = [
         settings
         for section in (outer, outer.section("text_config"))

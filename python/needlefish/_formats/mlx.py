@@ -18,8 +18,9 @@ _GROUP_SIZES = (32, 64, 128)
 # MLX stacks each projection of a layer's experts.
 _STACKED = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(\w+)")
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-# MLX adds 1 to the weights of these models' norms, and nothing in the file says so.
-_SHIFTED_NORMS = ("qwen3_5", "qwen3_next", "step3p")
+# MLX adds 1 to these models' norms, or scales their weights, and nothing in the file says so.
+_ALTERED = ("qwen3_5", "qwen3_next", "step3p", "minicpmv4_6", "falcon_h1")
+_ROTATE_NEIGHBOURS = ("glm4", "youtu")  # Transformers' other models ignore "rope_traditional".
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ class Mlx(Format):
 
     def __init__(self, settings: Settings) -> None:
         settings.word("mode", allowed=("affine",), default=None)
-        if str(settings.get("model_type")).startswith(_SHIFTED_NORMS):
-            settings.refuse("model_type", "one whose norms MLX stores as Transformers does")
+        model_type = str(settings.get("model_type"))
+        if model_type.startswith(_ALTERED):
+            settings.refuse("model_type", "one whose values MLX stores as Transformers does")
+        if settings.get("rope_traditional") and not model_type.startswith(_ROTATE_NEIGHBOURS):
+            settings.refuse("rope_traditional", "false, since Transformers would ignore it")
         self._settings = settings
 
     def join(self, headers: dict[str, Header]) -> dict[str, Header]:

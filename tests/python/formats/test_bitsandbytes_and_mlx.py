@@ -161,7 +161,8 @@ def test_a_damaged_tensor_is_named(name, tensor, change, message, tmp_path):
         ),
         ("mlx", "quantization", {"mode": "mxfp4"}, "mode must be 'affine'"),
         ("mlx", "quantization", {"bits": 1}, "bits must be"),
-        ("mlx", None, {"model_type": "qwen3_next"}, "whose norms MLX stores"),
+        ("mlx", None, {"model_type": "qwen3_next"}, "whose values MLX stores"),
+        ("mlx", None, {"rope_traditional": True}, "rope_traditional must be false"),
     ],
 )
 def test_other_variants_are_refused_by_name(name, section, changes, message, tmp_path):
