@@ -12,7 +12,7 @@ from needlefish._core.packed_weight import PackedWeight, pack
 from needlefish._core.quantized_weight import QuantizedWeight, quantize
 from needlefish._decoding import optimize
 from needlefish._fusion import fuse, not_fused
-from needlefish._loading import from_pretrained
+from needlefish._loading import from_pretrained, gguf_tokenizer
 from needlefish._lowering import lower, not_lowered
 from needlefish._models.convert import quantize_
 from needlefish._models.embeddings import quantize_embeddings_
@@ -29,6 +29,7 @@ __all__ = [
     "dropped_activations",
     "from_pretrained",
     "fuse",
+    "gguf_tokenizer",
     "grouped_linear",
     "is_batch_invariant",
     "linear",

@@ -13,7 +13,7 @@ from needlefish._core.checks import require_type
 from needlefish._files.errors import located
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
 Device = torch.device | str | int
 
@@ -83,8 +83,8 @@ def from_pretrained(
     multiply QQQ's two levels of scales exactly, where its kernel rounds each weight to int8.
 
     A GGUF file gives a causal language model, whose default `dtype` is float32 if the file is
-    quantised. Its draft layers are left out. A tensor that its architecture does not have raises
-    `ValueError`, and a setting that is not applied is warned of.
+    quantised. Its draft layers are left out. A tensor that its architecture does not have, or a
+    setting of llama.cpp's that cannot be applied, raises `ValueError`. An unknown one is warned of.
 
     A folder of diffusers gives that library's model, on one device.
 
@@ -159,3 +159,30 @@ def from_pretrained(
     for note in notes:
         warnings.warn(f"from_pretrained: {note}", stacklevel=2)
     return model
+
+
+def gguf_tokenizer(
+    path_or_hub_id: str | os.PathLike[str],
+    gguf_file: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    token: str | bool | None = None,
+) -> "TokenizersBackend":
+    """Returns a GGUF file's tokenizer, with its chat template. Arguments are `from_pretrained`'s.
+
+    It gives llama.cpp's tokens, which Transformers' `AutoTokenizer` does not always do. It raises
+    `ValueError` if the file does not say how text is split, or names a way that is not known here.
+    Take the tokenizer of the model that the file was made from then.
+    """
+    from needlefish._loading.gguf import GgufSource, open_checkpoint
+
+    hub_options = {"cache_dir": cache_dir, "local_files_only": local_files_only, "token": token}
+    with located("gguf_tokenizer"):
+        source = open_checkpoint(path_or_hub_id, revision, subfolder, gguf_file, **hub_options)
+        if not isinstance(source, GgufSource):
+            raise ValueError(f"it needs a GGUF file's path, or gguf_file, got {source.name}")
+        tokenizer: TokenizersBackend = source.tokenizer()
+    return tokenizer

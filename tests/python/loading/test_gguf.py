@@ -178,6 +178,7 @@ def test_a_wrong_type_names_the_tensor(number, message, path):
         ({"llama.attention.causal": False}, {}, "causal must be True"),
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count must be 16, got 8"),
         ({"llama.rope.scaling.type": "other"}, {}, "type must be none, linear or yarn"),
+        ({"llama.rope.scaling.attn_factor": 1.5}, {}, "attn_factor must be 1, since it cannot"),
         ({}, {UP: None}, r"up_proj\.weight: is missing"),
         ({}, {"token_embd.weight": None}, r"token_embd\.weight: is missing"),
         ({}, {"blk.0.ffn_up.scale": "output_norm.weight"}, r"ffn_up\.scale: is no tensor of llama"),
@@ -199,8 +200,16 @@ def test_an_inconsistent_file_is_refused(metadata, tensors, message, path):
 def test_a_setting_that_is_not_applied_is_warned_of(path):
     file = GgufFile.read("llama")
     file.metadata["llama.logit_scale"] = 0.5
-    with pytest.warns(UserWarning, match=r"llama\.logit_scale: is not applied"):
+    with pytest.warns(UserWarning, match=r"llama\.logit_scale: is not known"):
         nf.from_pretrained(file.write(path))
+
+
+@pytest.mark.parametrize("pattern", [3, [True, True, False] * 2])
+def test_a_file_may_say_which_layers_slide(pattern, path):
+    file = GgufFile.read("gemma3")
+    file.metadata["gemma3.attention.sliding_window_pattern"] = pattern
+    types = nf.from_pretrained(file.write(path)).config.layer_types
+    assert [each == "full_attention" for each in types] == [False, False, True] * 2
 
 
 def test_files_that_are_absent_or_misnamed_are_refused(tmp_path, path):
@@ -274,6 +283,9 @@ def test_an_optimised_model_generates_the_same_tokens(float_twin):
     assert torch.equal(found, float_twin.generate(TOKENS, **options))
 
 
-def test_generation_stops_at_the_end_of_a_turn():
-    model = nf.from_pretrained(WRITTEN / "llama.gguf")
+@pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED])
+def test_generation_stops_at_the_end_of_a_turn(kind, path):
+    file = GgufFile.read("llama")
+    file.metadata["tokenizer.ggml.token_type"][2] = int(kind)
+    model = nf.from_pretrained(file.write(path))
     assert model.generation_config.eos_token_id == [0, 2]  # The file's own, and "<|im_end|>".

@@ -32,7 +32,6 @@ class GgufSource(Folder):
 
         first, values, tensors = read_gguf(folder, file)
         super().__init__(folder.place(first))
-        self._path = Path(str(folder.fetch(first)))
         metadata = self._metadata = Metadata(values, self.name, tensors)
         self._config = make_config(metadata)
         self.headers: dict[str, Header] = rename_tensors(metadata, self._config)
@@ -52,15 +51,12 @@ class GgufSource(Folder):
             if (names := [str(header) for header in tensors if header.stored_type == kind])
         ]
         if unread := metadata.unread():
-            self.notes.append(
-                f"{self.name}: {', '.join(unread)}: is not applied, so results may differ from "
-                "llama.cpp's"
-            )
+            self.notes.append(f"{self.name}: {', '.join(unread)}: is not known, and is not applied")
 
     def tokenizer(self) -> Any:
-        from needlefish._loading.gguf.tokenizer import load_tokenizer
+        from needlefish._loading.gguf.tokenizer import make_tokenizer
 
-        return load_tokenizer(self._path, self._metadata)
+        return make_tokenizer(self._metadata)
 
     def place(self, file: str) -> str:
         return self.name

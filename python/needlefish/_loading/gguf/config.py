@@ -8,13 +8,9 @@ from typing import Any
 
 from needlefish._loading.gguf.metadata import Metadata
 from needlefish._loading.gguf.rope import rope_parameters
+from needlefish._loading.gguf.vocabulary import Vocabulary
 
 Config = dict[str, Any]
-
-_CONTROL_TOKEN = 3  # In tokenizer.ggml.token_type.
-# A file names one end token. llama.cpp also stops at these, with which chat models end a turn.
-_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
-_TOOL_TURN_ENDS = {"<|return|>", "<|call|>"}  # With these, "<|end|>" only ends a part of a turn.
 
 
 def make_config(metadata: Metadata) -> Config:
@@ -36,20 +32,17 @@ def make_config(metadata: Metadata) -> Config:
     if metadata.get("feed_forward_length"):  # A model with experts in every layer may have none.
         config["intermediate_size"] = metadata.count("feed_forward_length")
     config |= _special_tokens(metadata)
-    return config | _ARCHITECTURES[metadata.architecture](metadata, config)
+    config |= _ARCHITECTURES[metadata.architecture](metadata, config)
+    metadata.refuse_unapplied()
+    return config
 
 
 def _special_tokens(metadata: Metadata) -> Config:
-    texts = metadata.all.texts("tokenizer.ggml.tokens")
-    kinds = metadata.all.get("tokenizer.ggml.token_type")
-    pairs = zip(texts, kinds if isinstance(kinds, list) else (), strict=False)
-    controls = {text: n for n, (text, kind) in enumerate(pairs) if kind == _CONTROL_TOKEN}
-    spellings = _TOOL_TURN_ENDS if controls.keys() >= _TOOL_TURN_ENDS else _TURN_ENDS
-    ends = [*map(metadata.token, ("eos", "eot", "eom")), *map(controls.get, sorted(spellings))]
+    vocabulary = Vocabulary(metadata)
     return {
-        "bos_token_id": metadata.token("bos"),
-        "eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None,
-        "pad_token_id": metadata.token("padding"),
+        "bos_token_id": vocabulary.token("bos"),
+        "eos_token_id": vocabulary.ends() or None,
+        "pad_token_id": vocabulary.token("padding"),
     }
 
 
@@ -147,6 +140,18 @@ def _list(metadata: Metadata, key: str, default: list[Any]) -> list[Any]:
     return values
 
 
+def _sliding_layers(metadata: Metadata, config: Config, period: int) -> Config:
+    """A file may give a flag for each layer, or the period with which a layer sees everything."""
+    key, layers = "attention.sliding_window_pattern", config["num_hidden_layers"]
+    slides = metadata.get(key)
+    if not isinstance(slides, list):
+        period = metadata.count(key, period)
+        slides = [(layer + 1) % period for layer in range(min(layers, len(metadata.tensors)))]
+    elif len(slides) != layers:
+        metadata.all.refuse(metadata.key(key), f"a period, or {layers} flags")
+    return {"layer_types": ["sliding_attention" if each else "full_attention" for each in slides]}
+
+
 def _gemma(config: Config, layers_of_27b: int) -> Config:
     """The 27B models scale their queries otherwise, and only their depth tells them apart."""
     is_27b = config["num_hidden_layers"] == layers_of_27b
@@ -155,6 +160,7 @@ def _gemma(config: Config, layers_of_27b: int) -> Config:
 
 
 def _gemma2(metadata: Metadata, config: Config) -> Config:
+    metadata.expect("rope.freq_base_swa", metadata.number("rope.freq_base", 10000.0))
     return _model(
         "gemma2",
         metadata,
@@ -162,6 +168,7 @@ def _gemma2(metadata: Metadata, config: Config) -> Config:
         sliding_window=metadata.count("attention.sliding_window", 4096),
         attn_logit_softcapping=metadata.number("attn_logit_softcapping", 50.0),
         final_logit_softcapping=metadata.number("final_logit_softcapping", 30.0),
+        **_sliding_layers(metadata, config, period=2),
         **_gemma(config, layers_of_27b=46),
     )
 
@@ -175,6 +182,7 @@ def _gemma3(metadata: Metadata, config: Config) -> Config:
         "rope_parameters": {"full_attention": full, "sliding_attention": local},
         "sliding_window": metadata.count("attention.sliding_window"),
         "final_logit_softcapping": metadata.number("final_logit_softcapping") if has_cap else None,
+        **_sliding_layers(metadata, config, period=6),
         **_gemma(config, layers_of_27b=62),
     }
 
@@ -192,10 +200,12 @@ def _phi3(metadata: Metadata, config: Config) -> Config:
 
 def _gpt_oss(metadata: Metadata, config: Config) -> Config:
     rope = rope_parameters(metadata, config["head_dim"])
+    metadata.expect("rope.freq_base_swa", rope["rope_theta"])
     return {
         "model_type": "gpt_oss",
         "rope_parameters": ({"truncate": False} if rope["rope_type"] == "yarn" else {}) | rope,
         "sliding_window": metadata.count("attention.sliding_window"),
+        **_sliding_layers(metadata, config, period=2),
         **_experts(metadata, "num_local_experts", "intermediate_size"),
     }
 

@@ -9,6 +9,14 @@ from needlefish._files.settings import Settings
 
 # These settings change no result, or repeat what the tensors' shapes say.
 _IMMATERIAL = ("vocab_size", "rope.scaling.finetuned", "attention.value_length")
+# llama.cpp applies these. Unless an architecture reads one, it must have a value that does nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.alpha": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "nextn_predict_layers": (0,),
+}
 _DESCRIPTIVE = ("GGUF.", "general.", "quantize.", "split.", "tokenizer.")
 
 
@@ -56,12 +64,6 @@ class Metadata:
             raise ValueError(f"{self.all.place}: {name}: is missing")
         return self.tensors[name]
 
-    def token(self, name: str) -> int | None:
-        """The number of a special token, such as "bos", if the embedding has it."""
-        number = self.all.get(f"tokenizer.ggml.{name}_token_id")
-        count = self.tensor("token_embd.weight").shape[0]
-        return number if type(number) is int and 0 <= number < count else None
-
     def take_factors(self, name: str, count: int) -> list[float]:
         """Removes a vector that is a setting, and no weight of the model."""
         header = self.tensor(name)
@@ -74,6 +76,12 @@ class Metadata:
             raise ValueError(f"{header}: must be positive and finite")
         return factors
 
+    def refuse_unapplied(self) -> None:
+        """Comes after the config has taken all that it can apply."""
+        for key, values in _NEUTRAL_VALUES.items():
+            if self.key(key) not in self._read and self.get(key) not in (None, *values):
+                self.all.refuse(self.key(key), f"{values[-1]}, since it cannot be applied")
+
     def unread(self) -> list[str]:
-        """The settings that nothing has asked for, and that may matter."""
+        """The settings that nothing has asked for, and that are not known to matter."""
         return [k for k in self.all.values if not (k in self._read or k.startswith(_DESCRIPTIVE))]
