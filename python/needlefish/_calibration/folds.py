@@ -1,7 +1,7 @@
 """Finds where a scale on a layer's columns can be undone exactly by the module before it.
 
 Nothing here knows an architecture. Each guess is tried with random scales, and is kept only if the
-output stays the same.
+outputs of all other modules stay the same.
 """
 
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from needlefish._calibration.batches import outputs_agree
+from needlefish._calibration.batches import outputs_agree, tensors_in
 from needlefish._calibration.layers import Layer
 
 _PRODUCERS_TRIED = 4  # The modules that ran last before a layer.
@@ -90,23 +90,13 @@ class FoldFinder:
         return weight[:, None]  # type: ignore[no-any-return]
 
     def _search(self, modules: Mapping[str, nn.Module], run: Callable[[], Any]) -> Iterator[Fold]:
-        calls: list[tuple[str, object]] = []
-
-        def record(name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            calls.append((name, next(iter((*args, *kwargs.values())), None)))
-
-        with ExitStack() as stack:
-            for name, module in modules.items():
-                if _shapes(module):
-                    hook = partial(record, name)
-                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            expected = run()
-        order = [name for name, _ in calls]
+        expected = _trace(modules, run)
+        order = [name for name, _ in expected.inputs]
         if any(_shapes(module) and name not in order for name, module in modules.items()):
             return  # A branch for other inputs, such as images, may read any of the producers.
         order = [name for name in order if name in self._linear or _is_like_norm(modules[name])]
         by_input = defaultdict(list)
-        for name, x in calls:
+        for name, x in expected.inputs:
             if name in self._linear and order.count(name) == 1:
                 by_input[id(x)].append(name)
         for consumers in by_input.values():
@@ -114,7 +104,7 @@ class FoldFinder:
             guesses = (fold for name in earlier for fold in self._guesses(tuple(consumers), name))
             for fold in guesses:
                 self.scramble(fold)
-                is_exact = outputs_agree(run(), expected)
+                is_exact = _trace(modules, run).agrees_with(expected, but_for=fold.producer)
                 self.scramble(fold, -1)
                 if is_exact:
                     yield fold
@@ -132,6 +122,43 @@ class FoldFinder:
             size = getattr(self._model.get_submodule(producer.rpartition(".")[0]), "head_dim", None)
             if isinstance(size, int) and k % n == 0 and n % size == 0:
                 yield Fold(consumers, producer, columns // (k // n * size) * size + columns % size)
+
+
+class _Trace(NamedTuple):
+    """One run, and the calls in it of modules that have parameters, by their names."""
+
+    result: Any
+    inputs: list[tuple[str, object]]  # First arguments.
+    outputs: dict[str, list[Tensor]]
+
+    def agrees_with(self, other: "_Trace", but_for: str) -> bool:
+        """The result alone would miss a module that matters only to other inputs.
+
+        One such is the indexer of sparse attention, which keeps every token of a short text.
+        """
+        names = (self.outputs.keys() | other.outputs.keys()) - {but_for}
+        return outputs_agree(self.result, other.result) and all(
+            outputs_agree(self.outputs[name], other.outputs[name]) for name in names
+        )
+
+
+def _trace(modules: Mapping[str, nn.Module], run: Callable[[], Any]) -> _Trace:
+    inputs: list[tuple[str, object]] = []
+    outputs: dict[str, list[Tensor]] = defaultdict(list)
+
+    def before(name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs.append((name, next(iter((*args, *kwargs.values())), None)))
+
+    def after(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        outputs[name] += [each.clone() for each in tensors_in(output)]  # It may be overwritten.
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            if _shapes(module):
+                hook = partial(before, name)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(partial(after, name)))
+        return _Trace(run(), inputs, outputs)
 
 
 def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:

@@ -160,6 +160,20 @@ def test_a_block_that_only_looks_like_the_first_stops_folding():
     assert (len(chain.blocks), folds) == (2, [])
 
 
+def test_a_reader_that_matters_only_to_longer_texts_stops_the_fold_of_its_norm():
+    """It stands for the indexer of sparse attention, of which some layers stay float."""
+
+    def run_indexer(attention, _, kwargs):
+        attention.indexer(kwargs["hidden_states"])
+
+    model = tiny()
+    for block in model.model.layers:
+        block.self_attn.indexer = nn.LayerNorm(64)
+        block.self_attn.register_forward_pre_hook(run_indexer, with_kwargs=True)
+    producers = {fold.producer.rpartition(".")[2] for fold in plan(model)[1]}
+    assert producers == {"v_proj", "post_attention_layernorm", "up_proj"}
+
+
 def test_a_branch_that_did_not_run_stops_folding_in_its_block():
     model = tiny()
     model.model.layers[1].mlp.for_images = nn.Linear(64, 64)
