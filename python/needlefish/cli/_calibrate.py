@@ -38,6 +38,12 @@ class Calibration:
     ) -> None:
         if (method := checkpoint.description.method) is not None:
             raise ValueError(f"quantize: --calibrate needs a float model, got one in {method}")
+        model = checkpoint.plan.skeleton.model
+        if getattr(model, "main_input_name", None) != "input_ids":
+            raise ValueError(
+                "quantize: --calibrate needs a model that reads text, got a "
+                f"{type(model).__name__}; give needlefish.quantize_ batches of its inputs instead"
+            )
         self._checkpoint, self._device = checkpoint, device
         weights = checkpoint.plan.weights.values()
         self._schemes = {each.module_path: each.outline.scheme for each in weights}

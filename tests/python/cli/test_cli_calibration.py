@@ -9,6 +9,7 @@ import needlefish as nf
 from command_line import run
 from command_models import CPU, TOKENS, rounded
 from needlefish.cli import _calibrate, _quality
+from tiny_models import tiny_model
 
 
 def reported_divergence(output):
@@ -52,6 +53,13 @@ def test_quantize_refuses_what_it_cannot_calibrate_on(folder, text, tmp_path):
     run(*start)
     again = ("quantize", tmp_path / "out", tmp_path / "again", "--scheme", "w4a16", "--calibrate")
     assert "float" in run(*again, *CPU, status=1).err
+
+
+def test_quantize_refuses_to_calibrate_a_speech_model_on_text(text, tmp_path):
+    tiny_model("whisper", tmp_path / "speech")
+    options = ("--scheme", "w8a16", "--calibrate", "--text", text, *CPU)
+    errors = run("quantize", tmp_path / "speech", tmp_path / "out", *options, status=1).err
+    assert "needs a model that reads text, got a WhisperForConditionalGeneration" in errors
 
 
 @pytest.mark.parametrize("scheme", ["w2a16-g32", "w4a4", "w8a16-2of4", "w3a16-g32"])
