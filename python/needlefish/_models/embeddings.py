@@ -8,7 +8,7 @@ from torch import nn
 from needlefish._core.checks import errors_of, require_type
 from needlefish._core.embedding import packed_class, require_rows
 from needlefish._core.packed_weight import PackedWeight, as_parameter, pack
-from needlefish._core.quantized_weight import UNQUANTIZED, quantize
+from needlefish._core.quantized_weight import UNQUANTIZED, QuantizedWeight, quantize
 from needlefish._core.scheme import parse_scheme
 from needlefish._models import own_save
 from needlefish._models.float_layers import become_linear, is_conv1d, sort_layers
@@ -55,6 +55,16 @@ def quantize_embeddings_(model: Model, scheme: str) -> Model:
         become_packed(layer, weight)
     own_save.guard(model)
     return model
+
+
+def blank_embedding(model: nn.Module, scheme: str) -> QuantizedWeight:
+    """A row of zeros in the scheme. It raises as `quantize_embeddings_` would, with no weights."""
+    embedding, head = _find(model)
+    _holders(model, {id(layer.weight) for layer in (embedding, head) if layer is not None})
+    with errors_of(_OPERATION):
+        blank = quantize(torch.zeros(1, embedding.embedding_dim, device="cpu"), scheme)
+        require_rows(pack(blank))
+    return blank
 
 
 def become_packed(layer: nn.Module, weight: PackedWeight) -> None:

@@ -1,6 +1,7 @@
 """`needlefish quantize`."""
 
 import warnings
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,8 +15,7 @@ from needlefish._core.scheme import Scheme, parse_scheme
 from needlefish._files.errors import located
 from needlefish._formats.common.writer import SavedLayer
 from needlefish._formats.registry import make_writer, writers
-from needlefish._loading.description import Description
-from needlefish._models.embeddings import quantize_embeddings_
+from needlefish._models.embeddings import blank_embedding, quantize_embeddings_
 from needlefish._models.float_experts import GATE_UP
 from needlefish._saving import save_pretrained
 from needlefish.cli import _layer_table, _options
@@ -93,7 +93,7 @@ def quantize(
     )
     checkpoint.require_loadable()
     asked = format.value if format else None
-    _check_format(asked, checkpoint.description)
+    _check_format(asked, checkpoint, embeddings)
     tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer() else None
 
     calibration = None
@@ -165,10 +165,10 @@ def _check_folder(model: str, out: Path, overwrite: bool) -> None:
     check_target(out, overwrite)
 
 
-def _check_format(format: str | None, description: Description) -> None:
+def _check_format(format: str | None, checkpoint: Checkpoint, embeddings: str | None) -> None:
     """Offers the writer a blank layer of each shape, so that it refuses before the download."""
     blanks: dict[object, SavedLayer] = {}
-    for layer in description.layers:
+    for layer in checkpoint.description.layers:
         if not (layer.scheme and layer.shape):
             continue
         n, k = layer.shape
@@ -178,5 +178,8 @@ def _check_format(format: str | None, description: Description) -> None:
             static = placeholder_static_values(Scheme.parse(layer.scheme))
             weight = quantized_weight.quantize(torch.zeros(()).expand(n, k), layer.scheme, **static)
             blanks[layer.scheme, n, k] = SavedLayer.of(layer.path, layer.path, weight, {})
+    if embeddings is not None:
+        weight, name = blank_embedding(checkpoint.plan.skeleton.model, embeddings), "--embeddings"
+        blanks[name] = replace(SavedLayer.of(name, name, weight, {}), is_embedding=True)
     with located("quantize"):
         make_writer(format, list(blanks.values()), [])

@@ -55,6 +55,22 @@ def test_quantize_refuses_what_it_cannot_calibrate_on(folder, text, tmp_path):
     assert "float" in run(*again, *CPU, status=1).err
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--embeddings", "nf4"), "no format that is written holds nf4"),
+        (("--embeddings", "w8a16", "--format", "gptq"), "only compressed-tensors holds"),
+        (("--embeddings", "wfp8a16"), "quantize_embeddings_"),
+    ],
+)
+def test_embeddings_that_cannot_be_saved_are_refused_before_calibrating(
+    options, message, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_calibrate.Calibration, "__init__", lambda *_: pytest.fail("it began"))
+    start = ("quantize", folder, tmp_path / "out", "--scheme", "w8a16", "--calibrate", *CPU)
+    assert message in run(*start, *options, status=1).err
+
+
 def test_quantize_refuses_to_calibrate_a_speech_model_on_text(text, tmp_path):
     tiny_model("whisper", tmp_path / "speech")
     options = ("--scheme", "w8a16", "--calibrate", "--text", text, *CPU)
