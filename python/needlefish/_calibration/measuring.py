@@ -222,6 +222,8 @@ def _working(model: nn.Module, device: torch.device | None) -> Iterator[None]:
         if any(each.type == "cuda" for each in devices):
             # The fused kernels add their gradients in an order that changes from run to run.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            # On a thread of its own, a backward pass would start with no CUDA context, and warn.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
 
 
