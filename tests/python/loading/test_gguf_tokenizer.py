@@ -86,6 +86,13 @@ def test_bytes_are_merged_in_the_files_order(family, tokens, tmp_path):
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == "abc ab<a b>"
 
 
+def test_an_ordinary_token_that_pads_stays_ordinary(tmp_path):
+    padding = nf.gguf_tokenizer(byte_level(tmp_path)).convert_tokens_to_ids("b")
+    tokenizer = nf.gguf_tokenizer(byte_level(tmp_path, padding_token_id=padding))
+    assert split(tokenizer, "ab") == "ab"
+    assert tokenizer.decode([padding], skip_special_tokens=True) == "b"
+
+
 @pytest.mark.parametrize(
     ("family", "words"),
     [

@@ -4,6 +4,7 @@ Transformers' own conversion gives other tokens than the model was trained on. I
 spaces with SentencePiece, and older releases ignore how the file says that text is split.
 """
 
+import re
 from typing import Any
 
 import transformers
@@ -30,6 +31,7 @@ _SCORES, _MERGES = "tokenizer.ggml.scores", "tokenizer.ggml.merges"
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "\u2581"  # SentencePiece writes a space so.
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_MARKER = re.compile(r"<.+>|\[.+\]")  # Some files give these the type of ordinary tokens.
 _KEEP_FOLLOWING_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other added tokens do not.
 
 
@@ -38,14 +40,17 @@ def make_tokenizer(metadata: Metadata) -> Any:
     numbers = vocabulary.numbers
     if not numbers or len(numbers) < len(vocabulary.texts):
         settings.refuse("tokenizer.ggml.tokens", "a list of distinct strings")
-    roles = {
+    named = {
         role: vocabulary.texts[number]
         for name, role in _ROLES.items()
         if (number := vocabulary.token(name)) is not None and number < len(numbers)
     }
+    # A file may pad with an ordinary token, such as "!". A role would cut that out of every text.
+    controls = vocabulary.of_types(TokenType.CONTROL, TokenType.UNKNOWN)
+    roles = {role: t for role, t in named.items() if t in controls or _MARKER.fullmatch(t)}
     is_sentencepiece = settings.get(_MODEL) == "llama"
     if is_sentencepiece:
-        tokenizer, usually_starts = _sentencepiece(settings, numbers, roles.get("unk_token")), True
+        tokenizer, usually_starts = _sentencepiece(settings, numbers, named.get("unk_token")), True
     elif settings.get(_MODEL) == "gpt2":
         tokenizer = _byte_level(settings, numbers)
         usually_starts = SPLITTINGS[settings.get(_SPLITTING)].has_start_token
@@ -53,11 +58,11 @@ def make_tokenizer(metadata: Metadata) -> Any:
         settings.refuse(_MODEL, "llama or gpt2; else take the original model's tokenizer")
 
     strips = is_sentencepiece and metadata.architecture == "phi3"
-    tokenizer.add_tokens(_added_tokens(vocabulary, {*roles.values()}, strips))
+    tokenizer.add_tokens(_added_tokens(vocabulary, controls.union(roles.values()), strips))
     starts = settings.flag("tokenizer.ggml.add_bos_token", default=usually_starts)
     ends = settings.flag("tokenizer.ggml.add_eos_token", default=False)
     around = {"bos_token": starts, "eos_token": ends}
-    marks = {role: text for role, text in roles.items() if around.get(role)}
+    marks = {role: text for role, text in named.items() if around.get(role)}
     tokenizer.post_processor = _marking_sequences(marks, numbers)
     return transformers.TokenizersBackend(
         tokenizer_object=tokenizer,
@@ -119,10 +124,9 @@ def _byte_level(settings: Settings, numbers: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def _added_tokens(vocabulary: Vocabulary, with_roles: set[str], strips: bool) -> list[AddedToken]:
+def _added_tokens(vocabulary: Vocabulary, controls: set[str], strips: bool) -> list[AddedToken]:
     """The tokens that are found in a text before the rest of it is split."""
-    specials = with_roles | vocabulary.of_types(TokenType.CONTROL, TokenType.UNKNOWN)
-    specials |= vocabulary.turn_ends()
+    specials = controls | vocabulary.turn_ends()
     added = specials | vocabulary.of_types(TokenType.USER_DEFINED)
     return [
         AddedToken(
