@@ -27,10 +27,17 @@ function(add_instruction_set file)
     PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
+# Without fused multiply-adds, every set's passes over rows give the same bits. GCC vectorises a
+# choice between floats only if no comparison may trap.
+set(row_flags -ffp-contract=off -fno-trapping-math)
+add_instruction_set(portable_rows.cpp ${row_flags})
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
   add_instruction_set(avx2.cpp -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2_rows.cpp -mavx2 ${row_flags})
   add_instruction_set(avx_vnni.cpp -mavx2 -mfma -mf16c -mavxvnni)
   add_instruction_set(avx512.cpp -mavx512f -mavx512bw)
+  add_instruction_set(avx512_rows.cpp -mavx512f -mavx512bw ${row_flags})
   add_instruction_set(avx512_vnni.cpp -mavx512f -mavx512bw -mavx512vnni)
   add_instruction_set(avx512_bf16.cpp -mavx512f -mavx512bw -mavx512bf16)
   add_instruction_set(amx.cpp -mavx512f -mavx512bw)

@@ -2,96 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <functional>
-#include <numbers>
 
 #include "core/errors.h"
 #include "core/float_bits.h"
-#include "cpu/exponential.h"
+#include "cpu/row_kernels.h"
 #include "cpu/tokens.h"
 
 namespace needlefish::cpu {
 namespace {
-
-// NaN passes through each of these.
-
-float relu(float value) { return value < 0 ? 0 : value; }
-
-float squared_relu(float value) { return value < 0 ? 0 : value * value; }
-
-float times_sigmoid(float value, float argument) { return value / (1 + exponential(-argument)); }
-
-float silu(float value) { return times_sigmoid(value, value); }
-
-float gelu(float value) { return 0.5F * value * std::erfc(-value / std::numbers::sqrt2_v<float>); }
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel where u is negative.
-float gelu_tanh(float value) {
-  constexpr float kFactor = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  return times_sigmoid(value, kFactor * value * (1 + 0.044715F * value * value));
-}
-
-float clamped_swiglu(float gate, float up) {
-  constexpr float kLimit = 7;
-  constexpr float kSlope = 1.702F;
-  gate = std::min(gate, kLimit);
-  return times_sigmoid(gate, kSlope * gate) * (std::clamp(up, -kLimit, kLimit) + 1);
-}
-
-float limited_swiglu(float gate, float up) {
-  constexpr float kLimit = 10;
-  return silu(std::min(gate, kLimit)) * std::clamp(up, -kLimit, kLimit);
-}
-
-template <float (*kFunction)(float)>
-float gated(float gate, float up) {
-  return kFunction(gate) * up;
-}
-
-template <float (*kFunction)(float)>
-std::span<float> on_each(std::span<float> values) {
-  for (float& value : values) value = kFunction(value);
-  return values;
-}
-
-template <float (*kFunction)(float, float)>
-std::span<float> on_pairs(std::span<float> values) {
-  const std::span results = values.first(values.size() / 2);
-  std::array<float, kPanelChannels / 2> apart{};  // In place, the loop would not vectorise.
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    apart[i] = kFunction(values[2 * i], values[2 * i + 1]);
-  }
-  std::copy_n(apart.begin(), results.size(), results.begin());
-  return results;
-}
-
-// Applies the activation in place. Returns the results, which fill half of `values` if it is gated.
-std::span<float> activate(std::span<float> values, Activation activation) {
-  switch (activation) {
-    case Activation::kNone:
-      break;
-    case Activation::kRelu:
-      return on_each<relu>(values);
-    case Activation::kSilu:
-      return on_each<silu>(values);
-    case Activation::kGelu:
-      return on_each<gelu>(values);
-    case Activation::kRelu2:
-      return on_each<squared_relu>(values);
-    case Activation::kSwiglu:
-      return on_pairs<gated<silu>>(values);
-    case Activation::kGeglu:
-      return on_pairs<gated<gelu>>(values);
-    case Activation::kGegluTanh:
-      return on_pairs<gated<gelu_tanh>>(values);
-    case Activation::kSwigluClamped:
-      return on_pairs<clamped_swiglu>(values);
-    case Activation::kSwigluLimit10:
-      return on_pairs<limited_swiglu>(values);
-  }
-  return values;
-}
 
 void apply_channel_scales(const PackedView& weight, const Sections& sections,
                           std::int64_t first_channel, std::span<float> sums) {
@@ -119,11 +38,6 @@ void store(const Gemm& call, std::int64_t row, std::int64_t first_channel,
   const std::int64_t first =
       output_columns(row * call.weight.layout.info.n + first_channel, activation);
   if (residual != nullptr) add_residual(residual, call.x.type, first, values);
-  if (!output_scale && call.x.type == FloatType::kFloat32 && values.size() == kPanelChannels) {
-    // With a constant size, this is a few moves and no call.
-    std::memcpy(static_cast<float*>(call.y) + first, values.data(), sizeof(RowSums));
-    return;
-  }
   if (!output_scale) return store_floats(call.y, call.x.type, first, values);
   int nans = 0;  // With no early exit the loop vectorises.
   for (const float value : values) nans |= static_cast<int>(std::isnan(value));
@@ -134,6 +48,18 @@ void store(const Gemm& call, std::int64_t row, std::int64_t first_channel,
 
 }  // namespace
 
+OutputRows output_rows(const Gemm& call, std::int64_t panel, std::int64_t first_row) {
+  const Epilogue& epilogue = call.options.epilogue;
+  const auto bytes = [&](std::int64_t channels) {
+    return output_columns(channels, epilogue.activation) *
+           (epilogue.output_scale ? 1 : size_of(call.x.type));
+  };
+  const std::int64_t n = call.weight.layout.info.n;
+  const Range channels = part_of({0, n}, kPanelChannels, panel);
+  return {static_cast<std::byte*>(call.y) + bytes(first_row * n + channels.first), bytes(n),
+          bytes(channels.count)};
+}
+
 void finish_block(const Gemm& call, const Sections& sections, std::int64_t panel,
                   std::int64_t first_row, std::span<RowSums> sums, const float* token_scales) {
   const Range channels = part_of({0, call.weight.layout.info.n}, kPanelChannels, panel);
@@ -143,14 +69,25 @@ void finish_block(const Gemm& call, const Sections& sections, std::int64_t panel
     load_floats(epilogue.bias, call.x.type, channels.first, 1,
                 std::span(bias).first(channels.count));
   }
-  for (std::int64_t row = 0; row < std::ssize(sums); ++row) {
-    const std::span values = std::span(sums[row].values).first(channels.count);
-    apply_channel_scales(call.weight, sections, channels.first, values);
-    const float token_scale = token_scales[row];
-    // A whole panel takes fewer instructions than a part of one.
-    auto& whole = sums[row].values;
-    for (std::size_t i = 0; i < whole.size(); ++i) whole[i] = whole[i] * token_scale + bias[i];
-    store(call, first_row + row, channels.first, activate(values, epilogue.activation));
+  for (RowSums& row : sums) {
+    apply_channel_scales(call.weight, sections, channels.first,
+                         std::span(row.values).first(channels.count));
+  }
+  const RowKernels& kernels = row_kernels();
+  auto* const values = reinterpret_cast<float*>(sums.data());
+  const std::int64_t rows = std::ssize(sums);
+  const OutputRows y = output_rows(call, panel, first_row);
+  // Only a whole panel of float32, with no gating, fills a row of sums.
+  if (y.row_bytes == sizeof(RowSums) && epilogue.activation == Activation::kNone &&
+      epilogue.residual == nullptr) {
+    return kernels.scale(values, rows, token_scales, bias.data(), y);
+  }
+  kernels.scale(values, rows, token_scales, bias.data(),
+                {reinterpret_cast<std::byte*>(values), sizeof(RowSums), sizeof(RowSums)});
+  kernels.activate(values, rows, epilogue.activation);
+  const std::int64_t columns = output_columns(channels.count, epilogue.activation);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    store(call, first_row + row, channels.first, std::span(sums[row].values).first(columns));
   }
 }
 

@@ -16,6 +16,7 @@
 
 #include "core/errors.h"
 #include "cpu/backend.h"
+#include "cpu/row_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
@@ -139,6 +140,8 @@ std::vector<std::string_view> instruction_sets() {
 }
 
 std::string_view instruction_set_in_use() { return in_use().name; }
+
+const RowKernels& row_kernels() { return *in_use().floats->rows; }
 
 const InstructionSet& find_instruction_set(std::string_view name) {
   return name.empty() ? in_use() : find("linear", name);

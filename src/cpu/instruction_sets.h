@@ -10,6 +10,8 @@
 
 namespace needlefish::cpu {
 
+struct RowKernels;
+
 // Micro-kernels own no memory and no threads. `x` is [rows][kBlockPositions], `sums` is
 // [panels][rows][kPanelChannels], and `weights` is scratch for kBlockPositions * kPanelChannels
 // floats.
@@ -51,6 +53,7 @@ struct FloatKernels {
                           std::int64_t ahead_bytes);
   std::int64_t most_rows_for_codes;
   std::int64_t tile_rows;
+  const RowKernels* rows;
 };
 
 // A panel or a block of it. Its slots are the runs of positions that are summed and then scaled.
@@ -79,6 +82,7 @@ struct TiledBand {
   const std::int32_t* zero_points = nullptr;  // [rows], if x has them.
   // If the weights have minimums, [tiles][runs][rows of the tile]: the sum of x over a run.
   const float* input_sums = nullptr;
+  OutputRows outputs;  // What to prefetch of y. It is empty until a panel's last block.
 };
 
 struct TileKernel {

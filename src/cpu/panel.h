@@ -62,6 +62,13 @@ struct Panels {
   std::int64_t stride;  // In bytes.
 };
 
+// The part of y that a panel gives for some rows. Sizes are in bytes.
+struct OutputRows {
+  std::byte* first = nullptr;
+  std::int64_t stride = 0;
+  std::int64_t row_bytes = 0;
+};
+
 // One panel over some of its slots.
 struct PanelBlock {
   const std::byte* codes;          // From the block's first position.

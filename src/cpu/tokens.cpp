@@ -1,8 +1,6 @@
 #include "cpu/tokens.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -37,35 +35,8 @@ std::optional<TokenScale> read_static_scale(const PackedView& weight) {
 
 }  // namespace
 
-// Every processor has a float minimum for vectors, but compilers will not use it for a plain loop.
 Extremes find_extremes(std::span<const float> values) {
-  using Floats [[gnu::vector_size(16)]] = float;
-  constexpr std::size_t kLanes = 4;
-  constexpr std::size_t kVectors = 4;  // Their comparisons do not wait for each other.
-  Floats lows[kVectors] = {};
-  Floats highs[kVectors] = {};
-  decltype(Floats{} < Floats{}) nans{};
-  const auto take = [&](const float* source) {
-    for (std::size_t i = 0; i < kVectors; ++i) {
-      Floats next;
-      std::memcpy(&next, source + i * kLanes, sizeof next);
-      lows[i] = lows[i] < next ? lows[i] : next;
-      highs[i] = highs[i] > next ? highs[i] : next;
-      nans |= next != next;  // NOLINT(misc-redundant-expression)
-    }
-  };
-  std::array<float, kVectors * kLanes> last{};
-  for (; values.size() >= last.size(); values = values.subspan(last.size())) take(values.data());
-  std::ranges::copy(values, last.begin());
-  take(last.data());
-
-  Extremes extremes{-0.0F, 0};
-  for (std::size_t i = 0; i < last.size(); ++i) {
-    if (nans[i % kLanes] != 0) return {extremes.low, std::numeric_limits<float>::quiet_NaN()};
-    extremes.low = std::min(extremes.low, lows[i / kLanes][i % kLanes]);
-    extremes.high = std::max(extremes.high, highs[i / kLanes][i % kLanes]);
-  }
-  return extremes;
+  return row_kernels().find_extremes(values.data(), std::ssize(values));
 }
 
 void encode(std::span<const float> values, TokenCode code, float inverse, std::int32_t zero_point,
@@ -75,15 +46,9 @@ void encode(std::span<const float> values, TokenCode code, float inverse, std::i
                            [=](float value) { return float_to_e4m3(value * inverse); });
     return;
   }
-  // Floats near this are 1 apart, so adding it rounds, and leaves the integer in the low bits.
-  constexpr float kRounder = 0x1.8p23F;
-  const float origin = kRounder - static_cast<float>(zero_point);
-  const float lowest = origin + layout::lowest_code(code);
-  const float highest = origin + layout::highest_code(code);
-  std::ranges::transform(values, codes.begin(), [=](float value) {
-    const float held = layout::smaller(layout::larger(value * inverse + kRounder, lowest), highest);
-    return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(held) + zero_point);
-  });
+  row_kernels().encode(values.data(), std::ssize(values),
+                       {inverse, zero_point, layout::lowest_code(code), layout::highest_code(code)},
+                       codes.data());
 }
 
 TokenReader::TokenReader(const MatrixView& x, const PackedView& weight,

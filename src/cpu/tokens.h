@@ -7,17 +7,13 @@
 
 #include "core/buffer.h"
 #include "core/gemm.h"
+#include "cpu/row_kernels.h"
 #include "layout/token_scale.h"
 
 namespace needlefish::cpu {
 
 // With fewer elements of x than this, waking threads to read them costs more than it saves.
 inline constexpr std::int64_t kLeastParallelInputs = std::int64_t{1} << 15;
-
-struct Extremes {
-  float low;
-  float high;
-};
 
 // The least and greatest of the values and zero. If any value is NaN, so is one of the two.
 Extremes find_extremes(std::span<const float> values);

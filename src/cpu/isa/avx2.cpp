@@ -2,6 +2,7 @@
 
 #include "cpu/isa/float_kernels.h"
 #include "cpu/isa/integer_kernels.h"
+#include "cpu/row_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
@@ -32,7 +33,7 @@ struct Avx2 : Avx2Vectors<Local> {
 
 }  // namespace
 
-constexpr FloatKernels kAvx2Floats = FloatKernelsOf<Avx2>::table();
+constexpr FloatKernels kAvx2Floats = FloatKernelsOf<Avx2>::table(kAvx2Rows);
 constexpr IntegerKernels kAvx2Integers{.nibbles = IntegerRuns<Avx2, 4, ShortDot<Avx2, 4>>::table(
                                            {.of_32 = &kShortRuns<Avx2, 4, ShortDot<Avx2, 5>, 32>}),
                                        .bytes = IntegerRuns<Avx2, 8, WordDot<Avx2, 4>>::table(),

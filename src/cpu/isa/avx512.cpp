@@ -2,6 +2,7 @@
 
 #include "cpu/isa/float_kernels.h"
 #include "cpu/isa/integer_kernels.h"
+#include "cpu/row_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
@@ -32,7 +33,7 @@ struct Avx512 : Avx512Vectors<Local> {
 
 }  // namespace
 
-constexpr FloatKernels kAvx512Floats = FloatKernelsOf<Avx512>::table();
+constexpr FloatKernels kAvx512Floats = FloatKernelsOf<Avx512>::table(kAvx512Rows);
 constexpr IntegerKernels kAvx512Integers =
     integer_kernels_of<Avx512, ShortDot<Avx512, 6>, WordDot<Avx512, 8>>();
 

@@ -25,7 +25,7 @@ namespace needlefish::cpu {
 template <typename Isa>
 class FloatKernelsOf {
  public:
-  static constexpr FloatKernels table() {
+  static constexpr FloatKernels table(const RowKernels& rows) {
     return {.quantized = decoders_by_element(),
             .float32 = unquantized_kernels_of<Float32Decoder<Isa>>(),
             .float16 = unquantized_kernels_of<Float16Decoder<Isa>>(),
@@ -33,7 +33,8 @@ class FloatKernelsOf {
             .expansion = ExpansionOf<Isa>::table(),
             .multiply_floats = multiply_floats,
             .most_rows_for_codes = Isa::kCodeRows,
-            .tile_rows = Isa::kFloatRows};
+            .tile_rows = Isa::kFloatRows,
+            .rows = &rows};
   }
 
  private:

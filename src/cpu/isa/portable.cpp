@@ -8,6 +8,7 @@
 
 #include "cpu/isa/float_kernels.h"
 #include "cpu/isa/integer_kernels.h"
+#include "cpu/row_kernels.h"
 
 namespace needlefish::cpu {
 namespace {
@@ -51,7 +52,7 @@ struct Portable : PortableVectors<Local> {
 
 }  // namespace
 
-constexpr FloatKernels kPortableFloats = FloatKernelsOf<Portable>::table();
+constexpr FloatKernels kPortableFloats = FloatKernelsOf<Portable>::table(kPortableRows);
 constexpr IntegerKernels kPortableIntegers =
     integer_kernels_of<Portable, ShortDot<Portable, 4>, WordDot<Portable, 3>>();
 

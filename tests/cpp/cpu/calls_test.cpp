@@ -10,7 +10,7 @@
 #include <string>
 
 #include "cpu/backend.h"
-#include "cpu/exponential.h"
+#include "cpu/isa/exponential.h"
 #include "tests/cpp/cpu/linear_fixture.h"
 
 namespace needlefish {

@@ -1,0 +1,12 @@
+#include "cpu/isa/rows.h"
+
+namespace needlefish::cpu {
+namespace {
+
+struct Local;
+
+}  // namespace
+
+constexpr RowKernels kAvx2Rows = RowKernelsOf<Local>::table();
+
+}  // namespace needlefish::cpu
