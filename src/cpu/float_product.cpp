@@ -122,7 +122,7 @@ class FloatProduct final : public Product {
     }
   }
 
-  void multiply(Range rows, Range panels, float* sums) const override {
+  void multiply(Range rows, Range panels, float* sums, OutputRows /*y*/) const override {
     if (rows.count <= rows_for_codes_) return multiply_codes(rows, panels, sums);
     std::array<bool, kPanelsAtOnce> is_done{};
     for (std::int64_t i = 0; i < panels.count; ++i) {

@@ -49,8 +49,8 @@ class Product {
   // scale, sets its entry of `token_scales`, which covers the pass.
   virtual void prepare(std::int64_t pass_first, Range rows, std::span<float> token_scales) = 0;
 
-  // Adds to `sums`, which is [panels][rows][kPanelChannels].
-  virtual void multiply(Range rows, Range panels, float* sums) const = 0;
+  // Adds to `sums`, which is [panels][rows][kPanelChannels]. It may prefetch the first panel's `y`.
+  virtual void multiply(Range rows, Range panels, float* sums, OutputRows y) const = 0;
 };
 
 // The kernel that expands a 2:4 weight's codes, or null for a dense weight.

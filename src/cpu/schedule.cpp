@@ -84,7 +84,8 @@ class Job {
       const std::int64_t count = panels.count * rows.count;
       if (std::ssize(sums) < count) sums = {count, memory_};
       std::fill_n(sums.data(), count, RowSums{});
-      product_->multiply(rows, panels, reinterpret_cast<float*>(sums.data()));
+      product_->multiply(rows, panels, reinterpret_cast<float*>(sums.data()),
+                         output_rows(*call_, panels.first, pass_.first + rows.first));
       for (std::int64_t i = 0; i < panels.count; ++i) {
         finish_block(*call_, sections_, panels.first + i, pass_.first + rows.first,
                      std::span(sums).subspan(i * rows.count, rows.count),

@@ -48,7 +48,7 @@ class TiledProduct : public Product {
     return rows == 1 && panels_.scratch_bytes() == 0 && left >= together ? together : 1;
   }
 
-  void multiply(Range rows, Range panels, float* sums) const final {
+  void multiply(Range rows, Range panels, float* sums, OutputRows y) const final {
     const Buffer<std::byte> scratch(panels_.scratch_bytes(), memory);
     for_each_block([&](Range block) {
       const std::int64_t offset = offset_of(block, rows.first);
@@ -56,7 +56,8 @@ class TiledProduct : public Product {
           .inputs = reinterpret_cast<const std::byte*>(&inputs_[offset * run_size]),
           .rows = rows.count,
           .step_positions = step_,
-          .input_sums = has_minimums() ? &input_sums_[offset] : nullptr};
+          .input_sums = has_minimums() ? &input_sums_[offset] : nullptr,
+          .outputs = block.first + block.count == runs ? y : OutputRows{}};
       multiply_block({panels_.read(panels, block, scratch.data()), band, rows, panels, block},
                      sums);
     });

@@ -36,7 +36,7 @@ class Amx {
   template <int kHalves>
   [[gnu::always_inline]] static void load(const void* sums) {
     for_sums<kHalves>([=]<int kSums>(std::int64_t offset) {
-      load_rows<kSums>(static_cast<const std::byte*>(sums) + offset, kPanelRowBytes);
+      stream_rows<kSums>(static_cast<const std::byte*>(sums) + offset, kPanelRowBytes);
     });
   }
 

@@ -44,7 +44,11 @@ class MatrixKernel {
   static constexpr std::int64_t kTileRows = 2 * kMatrixRows;
   static constexpr std::int64_t kBandTiles = 8;
   // A block's weights stay in the first-level cache while the tiles of x pass through it.
-  static constexpr std::int64_t kBlockBytes = 16 * 1024;
+  // Bytes gain from fewer blocks, between which their sums leave the unit. A block of bfloat16 is
+  // summed in one float, so a longer one would lose accuracy.
+  static constexpr std::int64_t kBlockBytes = (kStoredBits == 8 ? 32 : 16) * 1024;
+  // Steps that take only part of each cache line of x would otherwise wait for it.
+  static constexpr std::int64_t kInputsAhead = 2048;
   static constexpr std::int64_t kPositionBytes = kPanelChannels * kInputBytes;
   static constexpr std::int64_t kBlockSize = kBlockBytes / kPositionBytes;
   // So many runs are scaled together, which spares reading and writing the float sums for each.
@@ -82,10 +86,12 @@ class MatrixKernel {
         band_(band),
         positions_(panel_.slots * panel_.slot_size),
         unit_(band.step_positions * kInputBytes),
-        ahead_(weights.ahead) {
+        ahead_(weights.ahead),
+        output_(band.outputs.first),
+        outputs_(band.outputs.row_bytes > 0 ? band.rows : 0) {
     const std::int64_t tiles = (band.rows + kTileRows - 1) / kTileRows;
-    const std::int64_t steps = tiles * positions_ / band.step_positions;
-    ahead_stride_ = (weights.ahead_bytes + steps - 1) / steps;
+    steps_ = tiles * positions_ / band.step_positions;
+    ahead_stride_ = (weights.ahead_bytes + steps_ - 1) / steps_;
   }
 
   static std::int64_t least(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
@@ -117,6 +123,7 @@ class MatrixKernel {
     const auto add_steps = [&](std::int64_t count) __attribute__((always_inline)) {
       for (; count > 0; count -= step) {
         unit_.template add<kHalves, kOperands>(x, weights);
+        if (step * kInputBytes < kMatrixRowBytes) prefetch_inputs(x, rows * step * kInputBytes);
         x += rows * step * kInputBytes;
         weights += step * kPositionBytes;
         prefetch();
@@ -155,11 +162,22 @@ class MatrixKernel {
     }
   }
 
-  // Each step fetches its share of the next panel, so that memory is busy throughout.
+  [[gnu::always_inline]] static void prefetch_inputs(const std::byte* x, std::int64_t bytes) {
+    for (std::int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(x + kInputsAhead + i);
+  }
+
+  // Each step fetches its share of the next panel, and of y, so that memory is busy throughout.
+  // The processor would not foresee y, whose rows lie in different pages.
   [[gnu::always_inline]] void prefetch() {
     for (ahead_due_ += ahead_stride_; ahead_due_ > 0; ahead_due_ -= kCacheLine) {
       __builtin_prefetch(ahead_, 0, /*locality=*/2);
       ahead_ += kCacheLine;
+    }
+    for (outputs_due_ += outputs_; outputs_due_ >= steps_; outputs_due_ -= steps_) {
+      for (std::int64_t i = 0; i < band_.outputs.row_bytes; i += kCacheLine) {
+        __builtin_prefetch(output_ + i, 0, /*locality=*/2);
+      }
+      output_ += band_.outputs.stride;
     }
   }
 
@@ -282,6 +300,10 @@ class MatrixKernel {
   const std::int64_t positions_;
   Unit unit_;
   const std::byte* ahead_;
+  const std::byte* output_;
+  const std::int64_t outputs_;  // The rows of y to prefetch.
+  std::int64_t outputs_due_ = 0;
+  std::int64_t steps_ = 0;
   std::int64_t ahead_stride_ = 0;
   std::int64_t ahead_due_ = 0;
   // For each run of a batch or, if runs are longer than a block, for each tile.

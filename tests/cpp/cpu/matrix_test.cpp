@@ -97,7 +97,7 @@ struct Shape {
 
 // They cover half tiles, partial batches of runs, several blocks, and several bands.
 constexpr std::array<Shape, 6> kShapes{
-    {{12, 16}, {16, 1100}, {21, 48}, {33, 608}, {49, 200}, {257, 64}}};
+    {{12, 16}, {16, 1100}, {21, 48}, {33, 1120}, {49, 200}, {257, 64}}};
 constexpr std::int64_t kN = 37;
 
 std::vector<float> multiply(const MatrixView& x, const Packed& packed, const InstructionSet& set,
