@@ -29,14 +29,6 @@ void add_plans(const layout::Tiling& tiling, const cuda::Problem& problem,
   for (plan.parts = 1; plan.parts <= most_parts; ++plan.parts) plans.push_back(plan);
 }
 
-int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const cuda::Problem& problem) {
-  const bool widens =
-      problem.architecture.is_hopper() && problem.operands.format.code == layout::Code::kInt4ToFp8;
-  const std::int64_t m = widens ? std::max<std::int64_t>(problem.m, 16) : problem.m;
-  const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
-  return (holding != tilings.end() ? *holding : tilings.back()).tokens;
-}
-
 // Whether it is the smallest of its kind that holds M. Some kinds have few counts of tokens.
 bool is_next_of_its_kind(const layout::Tiling& tiling, const std::vector<layout::Tiling>& tilings,
                          const cuda::Problem& problem) {
@@ -50,7 +42,7 @@ bool is_next_of_its_kind(const layout::Tiling& tiling, const std::vector<layout:
 
 std::vector<cuda::Plan> eligible_plans(const cuda::Problem& problem) {
   const auto tilings = cuda::tilings_for(problem.operands, problem.architecture);
-  const int most_tokens = most_useful_tokens(tilings, problem);
+  const int most_tokens = cuda::most_useful_tokens(tilings, problem);
   std::vector<cuda::Plan> plans;
   for (const layout::Tiling& tiling : tilings) {
     if (tiling.tokens <= most_tokens) add_plans(tiling, problem, plans);
@@ -60,7 +52,7 @@ std::vector<cuda::Plan> eligible_plans(const cuda::Problem& problem) {
 
 std::vector<cuda::Plan> plans_worth_timing(const cuda::Problem& problem) {
   const auto tilings = cuda::tilings_for(problem.operands, problem.architecture);
-  const int most_tokens = most_useful_tokens(tilings, problem);
+  const int most_tokens = cuda::most_useful_tokens(tilings, problem);
   std::vector<cuda::Plan> plans = eligible_plans(problem);
   for (const layout::Tiling& tiling : tilings) {
     if (tiling.tokens > most_tokens && tiling.tokens <= 2 * most_tokens &&

@@ -51,13 +51,7 @@ Plan with_quickest_parts(Plan plan, const Problem& problem) {
 Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& problem) {
   Plan best;
   double best_time = std::numeric_limits<double>::infinity();
-  // Past the first count of tokens that holds M, a tile only gets emptier. But Hopper has FP8 in
-  // wgmma alone, so its mma.sync would widen what the decoder has just narrowed.
-  const bool widens =
-      problem.architecture.is_hopper() && problem.operands.format.code == layout::Code::kInt4ToFp8;
-  const std::int64_t m = widens ? std::max<std::int64_t>(problem.m, 16) : problem.m;
-  const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
-  const int most_tokens = (holding != tilings.end() ? *holding : tilings.back()).tokens;
+  const int most_tokens = most_useful_tokens(tilings, problem);
   for (const layout::Tiling& tiling : tilings) {
     if (tiling.tokens > most_tokens || !can_count(tiling, problem)) continue;
     const Plan plan = plan_with(tiling, problem);
@@ -107,6 +101,17 @@ std::vector<layout::Tiling> invariant_tilings(const std::vector<layout::Tiling>&
 }
 
 }  // namespace
+
+int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const Problem& problem) {
+  // Some codes are quicker in the wgmma loop at any M. Hopper has FP8 in wgmma alone, so its
+  // mma.sync would widen what the decoder has just narrowed. And only that loop has a pair table.
+  const layout::Code code = problem.operands.format.code;
+  const bool suits_wgmma = problem.architecture.is_hopper() &&
+                           (code == layout::Code::kInt4ToFp8 || code == layout::Code::kTable);
+  const std::int64_t m = suits_wgmma ? std::max<std::int64_t>(problem.m, 16) : problem.m;
+  const auto holding = std::ranges::lower_bound(tilings, m, {}, &layout::Tiling::tokens);
+  return (holding != tilings.end() ? *holding : tilings.back()).tokens;
+}
 
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),

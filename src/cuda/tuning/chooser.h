@@ -9,6 +9,9 @@
 
 namespace needlefish::cuda {
 
+// Past the first count of tokens that holds M, a tile only gets emptier.
+int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const Problem& problem);
+
 // Cuts the problem into tiles of this tiling.
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem);
 

@@ -35,13 +35,27 @@ constexpr std::array kPortableTokens{4, 8, 16, 32, 48, 64, 96, 128};
 // Stages keep about 64 KiB of weights in flight on an SM. Less starves it; with more, SMs draw
 // unevenly and the last one ends later.
 // clang-format off
-constexpr std::array kHopperFamilies{
+constexpr std::array kHopperSmallFamilies{
     //                         tokens   width slices cluster blocks stages
     Family{MainLoop::kSmallM,   4,   8,   1,    8,     1,      4,     2},
     Family{MainLoop::kSmallM,   4,   4,   1,   16,     1,      2,     2},
     Family{MainLoop::kSmallM,   8,   8,   1,    4,     1,      6,     2},
     Family{MainLoop::kSmallM,   8,  16,   2,    8,     1,      2,     2},
     Family{MainLoop::kSmallM,   4,   8,   2,    4,     4,      4,     2},
+};
+
+// In their place, for codes of under 4 bits. A slab is then so small that copying x costs as much,
+// so more tiles have two slabs. Decoding also outlasts fetching, so it pays to even out the SMs'
+// work in halves of a strip, as the last family does.
+constexpr std::array kHopperNarrowFamilies{
+    Family{MainLoop::kSmallM,   4,   8,   1,    8,     1,      4,     3},
+    Family{MainLoop::kSmallM,   4,   8,   2,    4,     1,      4,     2},
+    Family{MainLoop::kSmallM,   4,   8,   2,    8,     1,      2,     3},
+    Family{MainLoop::kSmallM,  16,  16,   2,    8,     1,      1,     3},
+    Family{MainLoop::kWgmma,   16,  16,   7,    1,     2,      1,     5},
+};
+
+constexpr std::array kHopperFamilies{
     // All of K in each warpgroup.
     Family{MainLoop::kWgmma,   16, 128,   4,    1,     1,      1,     5},
     Family{MainLoop::kWgmma,   16,  32,   2,    1,     1,      2,     4},
@@ -102,12 +116,14 @@ constexpr Family kLeanestFamily{MainLoop::kMma, 32, 32, 2, 1, 1, 1, 3};
 struct Catalogue {
   std::span<const int> token_counts;
   std::span<const Family> families;
+  std::span<const Family> small_families;
+  std::span<const Family> narrow_families;
   std::span<const Family> byte_families;
   std::span<const Family> swapped_families;
 };
 
-constexpr Catalogue kHopper{kHopperTokens, kHopperFamilies, kHopperByteFamilies,
-                            kHopperSwappedFamilies};
+constexpr Catalogue kHopper{kHopperTokens,         kHopperFamilies,     kHopperSmallFamilies,
+                            kHopperNarrowFamilies, kHopperByteFamilies, kHopperSwappedFamilies};
 constexpr Catalogue kPortable{kPortableTokens, kPortableFamilies};
 
 // Sums can be scaled after any step of mma.sync, but wgmma must drain for it.
@@ -133,8 +149,6 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
                 family.blocks_per_sm, family.stages};
   tiling.strip_warps = family.strip_warps;
   tiling.swaps = family.swaps;
-  // Codes of under 4 bits need more stages to keep as many bytes in flight.
-  tiling.stages = layout::ceil_div(family.stages * 4, std::min(stored_bits(operands.format), 4));
   tiling.folds = should_fold(tiling, operands);
   // Staging pays in the tilings that large M uses, where a block has many tiles to store.
   const bool is_large = bytes_of(operands.x) == 1 ? tokens * tiling.width > 256 : tiling.width == 4;
@@ -201,10 +215,12 @@ std::optional<Tiling> fit(Tiling tiling, const layout::Operands& operands,
     return std::nullopt;
   }
   const int most_stages = tiling.stages;
+  // A consumer holds two stages at once, so a ring that a pair table leaves only two would stall.
+  const int fewest_stages = has_pair_table(tiling, operands.format) ? 3 : 2;
   for (; tiling.blocks_per_sm >= 1; --tiling.blocks_per_sm) {
     const int budget =
         architecture.shared_bytes_per_sm / tiling.blocks_per_sm - kReservedBytesPerBlock;
-    for (tiling.stages = most_stages; tiling.stages >= 2; --tiling.stages) {
+    for (tiling.stages = most_stages; tiling.stages >= fewest_stages; --tiling.stages) {
       if (plan_shared(tiling, operands).bytes <= budget) return tiling;
     }
   }
@@ -226,7 +242,9 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
         tilings.push_back(*tiling);
     }
   };
+  const bool is_narrow = stored_bits(operands.format) < 4;
   for (const int tokens : catalogue.token_counts) {
+    add_members(is_narrow ? catalogue.narrow_families : catalogue.small_families, tokens);
     add_members(catalogue.families, tokens);
     if (bytes_of(operands.x) == 1) add_members(catalogue.byte_families, tokens);
     if (is_worth_swapping(operands)) add_members(catalogue.swapped_families, tokens);

@@ -189,6 +189,16 @@ TEST(Chooser, EachLoopGetsItsRange) {
   EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
 }
 
+TEST(Chooser, ATableIsLookedUpInSharedMemoryAtAnyM) {
+  for (const int m : {1, 8, 128, 4096}) {
+    Problem problem = problem_of(m, 5120, 13824);
+    problem.operands.format.code = layout::Code::kTable;
+    const layout::Tiling tiling = choose_plan(problem).tiling;
+    EXPECT_TRUE(has_pair_table(tiling, problem.operands.format)) << m;
+    EXPECT_GE(tiling.stages, 3) << m;
+  }
+}
+
 TEST(Chooser, APrunedXIsCompressedOnceThatPays) {
   const Operands& pruned = kOperands.back();
   EXPECT_FALSE(compresses_x(choose_plan(problem_of(16, 5120, 20480, pruned)).tiling, pruned));
