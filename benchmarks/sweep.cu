@@ -2,10 +2,6 @@
 // tuning/sweep_file.h describes both texts. With a limit of SECONDS, each section gets its share of
 // the time and drops its last calls. `compile` only fills the caches of kernels, for a later run.
 // The method is that of `needlefish bench`, in shorter bursts.
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
-#include <cuda_runtime.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -15,208 +11,31 @@
 #include <map>
 #include <numeric>
 #include <random>
-#include <thread>
 
 #include "benchmarks/tuning/background.h"
+#include "benchmarks/tuning/operands.cuh"
 #include "benchmarks/tuning/sweep_file.h"
 #include "core/errors.h"
-#include "core/float_bits.h"
 #include "cuda/launch/kernel_text.h"
 #include "cuda/launch/launch.h"
 #include "cuda/launch/readable_x.h"
-#include "cuda/pack/sections.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/runtime/module.h"
 #include "cuda/tuning/cost_model.h"
-#include "needlefish/quantize.h"
 
 namespace {
 
 using namespace needlefish;
 using namespace needlefish::tuning;
-using BFloat16 = __nv_bfloat16;
-using Clock = std::chrono::steady_clock;
 
-constexpr std::int64_t kDistinctRows = 3 * 128;  // Whole blocks, which a weight repeats.
 constexpr double kRotatedBytes = 200 << 20;
 constexpr int kCheckedElements = 1 << 11;
 constexpr double kBurstMicroseconds = 300;
 constexpr int kReplays = 3;  // After one that is not timed.
 // The GPU rests for this share of a point's length, so that none pays for the last one's power.
 constexpr double kRestShare = 1;
-
-void check(cudaError_t error) {
-  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
-}
-
-struct Free {
-  void operator()(void* data) const { cudaFree(data); }
-};
-
-template <class T>
-using DeviceArray = std::unique_ptr<T[], Free>;
-
-template <class T>
-DeviceArray<T> allocate(std::size_t count) {
-  void* data = nullptr;
-  check(cudaMalloc(&data, count * sizeof(T)));
-  return DeviceArray<T>(static_cast<T*>(data));
-}
-
-template <class T>
-DeviceArray<T> upload(const std::vector<T>& values) {
-  DeviceArray<T> data = allocate<T>(values.size());
-  check(cudaMemcpy(data.get(), values.data(), values.size() * sizeof(T), cudaMemcpyDefault));
-  return data;
-}
-
-__host__ __device__ std::uint64_t mix(std::uint64_t value) {
-  value = (value + 1) * 0x9E3779B97F4A7C15;
-  value = (value ^ value >> 31) * 0xD6E8FEB86659FD93;
-  return value ^ value >> 32;
-}
-
-// The sum of four bytes is near enough to normal.
-__host__ __device__ float random_normal(std::uint64_t index) {
-  const std::uint64_t bits = mix(index);
-  const int sum = (bits & 255) + (bits >> 8 & 255) + (bits >> 16 & 255) + (bits >> 24 & 255);
-  return (sum - 510) / 148.0f;
-}
-
-__global__ void fill_random(BFloat16* x, std::int64_t count) {
-  const std::int64_t index = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (index < count) x[index] = random_normal(~index);
-}
-
-__global__ void tiny(float* value) { value[threadIdx.x] += 1; }
-
-// x as the layer sees it.
-struct Input {
-  const BFloat16* values;
-  ActivationView quantized;
-  bool is_fp8;
-  bool has_groups;
-
-  __device__ float at(std::int64_t token, int column, int k) const {
-    if (quantized.codes == nullptr) return values[token * k + column];
-    const std::uint8_t code = quantized.codes[token * k + column];
-    const int zero_point = quantized.zero_points == nullptr ? 0 : quantized.zero_points[token];
-    const float value = is_fp8 ? float(reinterpret_cast<const __nv_fp8_e4m3&>(code))
-                               : static_cast<std::int8_t>(code) - zero_point;
-    return value *
-           quantized.scales[has_groups ? column / 128 * quantized.scale_pitch + token : token];
-  }
-};
-
-// A warp for each element: all of them if there are few, else a random sample.
-__global__ void compare(Input x, const float* rows, const BFloat16* y, std::int64_t m,
-                        std::int64_t n, int k, int* worst) {
-  const std::int64_t element = (m * n <= gridDim.x ? blockIdx.x : mix(blockIdx.x)) % (m * n);
-  const std::int64_t token = element / n, row = element % n % kDistinctRows;
-  float sum = 0, squares = 0;
-  for (int i = threadIdx.x; i < k; i += warpSize) {
-    const float term = rows[row * k + i] * x.at(token, i, k);
-    sum += term;
-    squares += term * term;
-  }
-  for (int distance = warpSize / 2; distance > 0; distance /= 2) {
-    sum += __shfl_xor_sync(~0u, sum, distance);
-    squares += __shfl_xor_sync(~0u, squares, distance);
-  }
-  const float bound = (fabsf(sum) + 8 * sqrtf(squares)) * 0x1p-8f;
-  // Positive floats order as integers do, with NaN above all.
-  atomicMax(worst, __float_as_int(fabsf(float(y[element]) - sum) / bound) & 0x7FFFFFFF);
-}
-
-// The median time of `call`, and of the tiny kernel after it, in a graph of many. The graph is made
-// at once, and runs no sooner than `start`.
-template <class Call>
-double time_calls(cudaStream_t stream, int calls, int replays, Clock::time_point start, Call call) {
-  static const DeviceArray<float> counter = allocate<float>(32);
-  cudaGraph_t graph;
-  cudaGraphExec_t executable;
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
-  for (int i = 0; i < calls; ++i) {
-    call(i);
-    tiny<<<1, 32, 0, stream>>>(counter.get());
-  }
-  check(cudaStreamEndCapture(stream, &graph));
-  check(cudaGraphInstantiate(&executable, graph));
-  std::vector<cudaEvent_t> events(replays + 1);
-  for (cudaEvent_t& event : events) check(cudaEventCreate(&event));
-  std::this_thread::sleep_until(start);
-  for (cudaEvent_t event : events) {
-    check(cudaGraphLaunch(executable, stream));
-    check(cudaEventRecord(event, stream));
-  }
-  check(cudaStreamSynchronize(stream));
-  std::vector<float> milliseconds(replays);
-  for (int i = 0; i < replays; ++i) {
-    check(cudaEventElapsedTime(&milliseconds[i], events[i], events[i + 1]));
-  }
-  for (cudaEvent_t event : events) check(cudaEventDestroy(event));
-  check(cudaGraphExecDestroy(executable));
-  check(cudaGraphDestroy(graph));
-  std::ranges::sort(milliseconds);
-  return milliseconds[replays / 2] * 1e3 / calls;
-}
-
-// The distinct rows of every weight that has their K.
-struct Rows {
-  Rows(const Format& format, std::int64_t k)
-      : layout(format.layout_for(kDistinctRows, k)),
-        values(kDistinctRows * k),
-        packed(packed_bytes(layout)) {
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      const float size = format.has_outliers && i % k == 0 ? 2.0f : 0.02f;
-      store_float(values.data(), format.scale_type, i, size * random_normal(i));
-    }
-    const QuantizedWeight weight =
-        quantize({values.data(), format.scale_type, kDistinctRows, k, k, 1}, format.scheme);
-    dequantize(weight.view(), FloatType::kFloat32, std::as_writable_bytes(std::span(values)));
-    pack(weight.view(), layout, packed);
-  }
-
-  PackedLayout layout;
-  std::vector<float> values;
-  std::vector<std::byte> packed;
-};
-
-struct DeviceRows {
-  explicit DeviceRows(const Rows& rows)
-      : sections(rows.layout), values(upload(rows.values)), packed(upload(rows.packed)) {}
-
-  cuda::Sections sections;
-  DeviceArray<float> values;
-  DeviceArray<std::byte> packed;
-};
-
-// Fills `size` bytes with copies of the first `period`.
-void repeat(std::byte* bytes, std::size_t period, std::size_t size) {
-  for (std::size_t done = period; done < size; done *= 2) {
-    check(cudaMemcpyAsync(bytes + done, bytes, std::min(done, size - done), cudaMemcpyDefault));
-  }
-}
-
-// Gives what packing the repeated rows would, in far less time.
-void make_weight(const DeviceRows& rows, const PackedLayout& layout, std::byte* weight) {
-  const cuda::Sections &from = rows.sections, to(layout);
-  const auto stretch = [&](std::size_t source, std::size_t period, std::size_t begin,
-                           std::size_t end) {
-    if (begin == end) return;
-    check(cudaMemcpyAsync(weight + begin, rows.packed.get() + source, std::min(period, end - begin),
-                          cudaMemcpyDefault));
-    repeat(weight + begin, period, end - begin);
-  };
-  const std::size_t channel_bytes = kDistinctRows * sizeof(float);
-  stretch(0, from.channel_scales, 0, to.channel_scales);
-  stretch(from.channel_scales, channel_bytes, to.channel_scales, to.channel_extras);
-  stretch(from.channel_extras, channel_bytes, to.channel_extras, to.static_scale);
-  stretch(from.static_scale, from.factors - from.static_scale, to.static_scale, to.factors);
-  stretch(from.strip_traits, from.strips * sizeof(layout::u32), to.strip_traits, to.end);
-}
 
 // The calls in a graph, and the copies of the weight that they rotate through to keep it out of L2.
 struct Burst {
