@@ -5,9 +5,10 @@ from vllm.config import get_current_vllm_config
 
 from needlefish._core.compiling import BackgroundCompiler
 from needlefish._core.packed_weight import PackedWeight
-from needlefish._vllm._inbox import logger, not_loaded
+from needlefish._vllm._inbox import not_loaded
+from needlefish._vllm._warmup import KernelWarmup
 
-_compiler = BackgroundCompiler()
+_kernels = KernelWarmup(BackgroundCompiler())
 
 
 class PackedStore:
@@ -20,6 +21,7 @@ class PackedStore:
         self.dtype: torch.dtype = config.model_config.dtype
         self._name = name
         self._most_rows: int = config.scheduler_config.max_num_batched_tokens
+        self._has_warmup: bool = config.kernel_config.enable_jit_warmup
         # Layouts are constants of a compiled graph, and this is part of its cache's key.
         self._layouts = config.additional_config.setdefault("needlefish", {})
 
@@ -31,7 +33,7 @@ class PackedStore:
             for index, weight in enumerate(weights):
                 if weight.is_cuda:
                     call = (self.dtype, None if index else activation, weight.dim() == 3)
-                    _compiler.add(weight._layout, *call, weight.device.index, self._most_rows)
+                    _kernels.add(weight._layout, *call, weight.device.index, self._most_rows)
             return
         if layouts != (present := [weight._layout for weight in self.weights]):
             raise ValueError(f"a reload must keep the layouts {present}, got {layouts}")
@@ -39,11 +41,7 @@ class PackedStore:
             kept.copy_(weight)  # Captured graphs keep reading this address.
 
     def finish_loading(self) -> None:
-        """vLLM has loaded every layer by now, so the first waits for the kernels of all."""
+        """vLLM has loaded every layer by now, so the first starts on the kernels of all."""
         if not self.weights:
             raise not_loaded(self._name)
-        try:
-            if compiled := _compiler.wait():
-                logger.info("needlefish: compiled %d GPU kernels while loading", compiled)
-        except RuntimeError as error:
-            logger.warning_once("needlefish: requests may wait for kernels: %s", str(error))
+        _kernels.start(self._has_warmup)
