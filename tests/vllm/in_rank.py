@@ -2,8 +2,9 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 from types import MethodType, SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from safetensors.torch import load_file
@@ -18,9 +19,11 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model, get_model_loader, reload
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 
 import needlefish as nf
 from needlefish._vllm._packed import PackedStore
+from needlefish._vllm._warmup import KernelWarmup
 
 OPTIONS = {
     "quantization": "needlefish",
@@ -171,8 +174,16 @@ def load_again(folder):
     )
     with set_current_vllm_config(config):
         reload.initialize_layerwise_reload(model)
-        model.load_weights(weights)
+        model.load_weights(_overwritten_after_use(weights))
         reload.finalize_layerwise_reload(model, config.model_config)
+
+
+def _overwritten_after_use(weights):
+    """As by a sender that reuses its buffer. vLLM itself holds on to the float layers' tensors."""
+    for name, tensor in weights:
+        yield name, (sent := tensor.clone())
+        if not sent.is_floating_point():
+            sent.zero_()
 
 
 def load_more(folder, name):
@@ -239,6 +250,18 @@ def addresses(name):
 
 def compile_key():
     return compute_env_and_config_hashes(loaded.config)[1]
+
+
+def compiler_calls(has_warmup):
+    """What has been asked of the compiler after packing, after loading, and after the warm-up."""
+    compiler, registry = Mock(**{"wait.return_value": 1}), JitWarmupRegistry(None)
+    kernels, stages = KernelWarmup(compiler), []
+    start = partial(kernels.start, has_warmup)
+    with registry.activate():
+        for step in (partial(kernels.add, "layout"), start, start, registry.warmup):
+            step()
+            stages.append([name for name, *_ in compiler.method_calls])
+    return stages[0], stages[2], stages[3]
 
 
 def is_batch_invariant():

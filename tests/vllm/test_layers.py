@@ -210,6 +210,11 @@ def test_a_reload_keeps_addresses(ranks, tmp_path):
     assert ranks("addresses", QKV) == before
 
 
+def test_kernels_are_compiled_after_loading_and_before_serving(one_rank):
+    assert one_rank("compiler_calls", True) == [([], ["add"], ["add", "wait"])]
+    assert one_rank("compiler_calls", False) == [([], ["add", "wait"], ["add", "wait"])]
+
+
 def test_layouts_are_in_the_key_of_compiled_graphs(one_rank, tmp_path):
     checkpoint, keys = dense("gptq-act-order"), []
     for _ in range(2):

@@ -34,6 +34,7 @@ class DequantizedLinearMethod(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         if not self._is_loaded:
             raise not_loaded(layer.prefix)
+        self._inbox.finish_loading()
         super().process_weights_after_loading(layer)
 
     def _load(

@@ -90,6 +90,7 @@ class NeedlefishMoEMethod(BlockMethod):
         )
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._inbox.finish_loading()
         super().process_weights_after_loading(layer)
         if self._own_biases:
             self._own_biases.require_all()

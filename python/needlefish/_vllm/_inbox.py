@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from needlefish._core.quantized_weight import (
@@ -35,6 +36,8 @@ _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _FLOAT_PARTS = {"weight": Part("codes", row_axis=0, counts_rows=True)}
 # By a stored suffix, the names under which vLLM's model may pass it on, as DeepSeek-V4 does.
 _RENAMED = {"scale": ("weight_scale", "weight_scale_inv")}
+# These loaders give each tensor memory of its own. Others may reuse a buffer.
+_MAPPING_LOADERS = ("auto", "hf", "safetensors")
 
 
 class Inbox:
@@ -46,6 +49,11 @@ class Inbox:
         self._parts = {**format.parts, **_FLOAT_PARTS}
         self._keeps_group_index = keeps_group_index
         self._waiting: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
+        self._may_borrow = get_current_vllm_config().load_config.load_format in _MAPPING_LOADERS
+
+    def finish_loading(self) -> None:
+        """A reload may come from anywhere, so its tensors are copied."""
+        self._may_borrow = False
 
     def add_placeholders(
         self, layer: nn.Module, prefix: str, sources: Iterable[Source], load: Callable[..., object]
@@ -76,7 +84,8 @@ class Inbox:
         self, key: Hashable, source: Source, suffix: str, tensor: Tensor, n: int | None, k: int
     ) -> StoredLayer | None:
         """Works as `receive` does, but decodes nothing. `read_received` reads its tensors."""
-        self._waiting[key][suffix] = host_copy(tensor)  # A loader may reuse its buffer.
+        is_borrowed = self._may_borrow and tensor.is_cpu and tensor.is_contiguous()
+        self._waiting[key][suffix] = tensor if is_borrowed else host_copy(tensor)
         if source.headers.keys() - self._waiting[key].keys():
             return None
         path = source.path

@@ -94,6 +94,7 @@ class NeedlefishLinearMethod(LinearMethodBase):
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._inbox.finish_loading()
         self.store.finish_loading()
         if self._divisors:
             self._divisors.require_loaded(layer)
