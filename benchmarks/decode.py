@@ -99,14 +99,16 @@ def generate(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, floa
     return first - start, end - first
 
 
-def difference(model: Any, prompt: torch.Tensor) -> float:
-    """Of the logits of a replayed step from those of the model's own."""
+@torch.inference_mode()
+def differences(model: Any, prompt: torch.Tensor) -> list[float]:
+    """How far the logits of the model's own step are from those of a replayed one.
+
+    Then how far they are from its own for the whole text at once, which only rounding sets apart.
+    """
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    expected, found = (
-        model.generate(prompt, disable_compile=is_own, **options).logits[1]
-        for is_own in (True, False)
-    )
-    return float((found - expected).norm() / expected.norm())
+    own, replayed = (model.generate(prompt, disable_compile=d, **options) for d in (True, False))
+    expected, at_once = own.logits[1], model(own.sequences[:, :-1]).logits[:, -1]
+    return [float((y - expected).norm() / expected.norm()) for y in (replayed.logits[1], at_once)]
 
 
 def main(
@@ -139,12 +141,13 @@ def main(
     turns = [[generate(model, text, tokens) for model in models.values()] for _ in range(rounds)]
     for (label, model), times in zip(models.items(), zip(*turns, strict=True), strict=True):
         reading, decoding = map(statistics.median, zip(*times, strict=True))
+        replayed, rounding = differences(model, text)
         report(
             f"{label:<24} {(tokens - 1) / decoding:6.1f} tokens a second, "
             f"prompt {1e3 * reading:6.1f} ms, "
             f"optimize {preparations[label]:.1f} s, "
             f"first call {first_calls[label] - reading - decoding:+.2f} s, "
-            f"logits differ by {difference(model, text):.2%}"
+            f"logits differ by {replayed:.2%}, and by {rounding:.2%} from rounding alone"
         )
 
 
