@@ -1,8 +1,8 @@
 """Times vLLM with our plugin and with its own kernels, on checkpoints of random weights.
 
 Run it as `python benchmarks/serving.py` on a GPU of 80 GB, in vLLM's environment. The engines of
-one shape share the GPU and compile together, but each loads alone and is timed alone. Ours loads
-twice: with an empty kernel cache, and then with the kernels that this left.
+one shape share the GPU and compile together. While one loads or is timed, the others are paused.
+Ours start with an empty kernel cache.
 """
 
 import json
@@ -13,11 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from loading import SHAPES, Shape, write_checkpoint
 
@@ -28,13 +31,11 @@ FORMATS = {
     "wfp8afp8-b128x128-ag128": "fp8",
 }
 KV_BYTES_OF_BLOCK = 2**25  # This holds 8192 tokens of Llama.
-COLD = "needlefish, cold"
-METHODS = {
-    COLD: {"quantization": "needlefish"},
-    "needlefish": {"quantization": "needlefish"},
-    "vLLM's choice": {},
-}
+METHODS = {"needlefish": {"quantization": "needlefish"}, "vLLM's choice": {}}
 EXPERT_METHODS = METHODS | {"vLLM's Triton": {"moe_backend": "triton"}}
+# This gives Llama vLLM's own code, which compiles in a fraction of the time of Transformers'.
+AS_MISTRAL = {"hf_overrides": {"architectures": ["MistralForCausalLM"]}}
+POLL_SECONDS = 0.05
 ENGINE = Path(__file__).with_name("serving_engine.py")
 
 
@@ -42,12 +43,12 @@ class Engine:
     """A process of serving_engine.py. Files in `signals` say whose turn it is."""
 
     def __init__(self, label: str, model: Path, options: dict[str, Any], logs: Path) -> None:
-        self.label, self.model = label, model
+        self.label = label
         self._signals = Path(tempfile.mkdtemp(dir=model.parent))
         self._log = logs / (re.sub(r"\W+", "-", label) + ".log")
         environment = os.environ | {
             "SERVING_SIGNALS": str(self._signals),
-            "NEEDLEFISH_CACHE_DIR": f"{model}-kernels",
+            "NEEDLEFISH_CACHE_DIR": str(self._signals / "kernels"),
             "VLLM_NO_USAGE_STATS": "1",
         }
         with self._log.open("w") as output:
@@ -62,73 +63,83 @@ class Engine:
     def start(self, step: str) -> None:
         (self._signals / f"{step}.go").touch()
 
-    def wait_until_ready(self, step: str) -> str:
-        """Returns what the engine reports of the step before, or that it has failed."""
-        ready = self._signals / f"{step}.ready"
-        while not ready.exists():
-            if self._process.poll() is not None:
-                return f"could not run, as {self._log} tells"
-            time.sleep(0.02)
-        return ready.read_text()
+    def report_before(self, step: str) -> str | None:
+        """What the engine says when it is ready for the step, or None while it is on its way."""
+        if (ready := self._signals / f"{step}.ready").exists():
+            return ready.read_text()
+        return None if self._process.poll() is None else f"could not run, as {self._log} tells"
 
-    def run_alone(self, step: str, next_step: str) -> None:
+    def run_alone(self, step: str, next_step: str, patience: float) -> None:
+        self.send(signal.SIGCONT)
         self.start(step)
-        print(f"{self.label}: {self.wait_until_ready(next_step)}", flush=True)
+        for _ in as_ready([self], next_step, patience):
+            print(f"{self.label}: {self.report_before(next_step)}", flush=True)
+        self.send(signal.SIGSTOP)
+
+    def send(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self.send(signal.SIGKILL)
         self._process.wait()
 
 
-def prepare(
-    shape: str, blocks: int, skip: str | None, logs: Path, running: ExitStack
-) -> list[Engine]:
-    """Writes the checkpoints while the engines import vLLM. Returns when all are ready to load."""
-    root = Path(running.enter_context(tempfile.TemporaryDirectory()))
-    methods = EXPERT_METHODS if "num_experts" in SHAPES[shape].keywords else METHODS
-    cache = {"kv_cache_memory_bytes": blocks * KV_BYTES_OF_BLOCK}
-    engines, writes = [], []
-    with ProcessPoolExecutor(len(FORMATS)) as writers:
-        for scheme, format in FORMATS.items():
-            labels = {f"{shape}, {scheme}, {name}": each for name, each in methods.items()}
-            wanted = [label for label in labels if not (skip and re.search(skip, label))]
-            for label in wanted:
-                engines.append(Engine(label, root / scheme, labels[label] | cache, logs))
-                running.callback(engines[-1].stop)
-            if wanted:
-                arguments = (root / scheme, shape, blocks, scheme, format)
-                writes.append(writers.submit(write_checkpoint, *arguments))
+def as_ready(engines: list[Engine], step: str, patience: float) -> Iterator[Engine]:
+    """Yields each when it is ready for the step or has failed. Stops those that take too long."""
+    waiting = list(engines)
+    for _ in range(round(patience / POLL_SECONDS)):
+        for engine in [each for each in waiting if each.report_before(step) is not None]:
+            waiting.remove(engine)
+            yield engine
+        if not waiting:
+            return
+        time.sleep(POLL_SECONDS)
+    for engine in waiting:
+        print(f"{engine.label}: was not ready to {step} after {patience:.0f} s", flush=True)
+        engine.stop()
+
+
+def start_engines(
+    shape: str, blocks: int, skip: str | None, root: Path, logs: Path
+) -> Iterator[Engine]:
+    has_experts = "num_experts" in SHAPES[shape].keywords
+    shared = {"kv_cache_memory_bytes": blocks * KV_BYTES_OF_BLOCK}
+    shared |= {} if has_experts else AS_MISTRAL
+    for scheme in FORMATS:
+        for method, options in (EXPERT_METHODS if has_experts else METHODS).items():
+            label = f"{shape}, {scheme}, {method}"
+            if not (skip and re.search(skip, label)):
+                yield Engine(label, root / f"{shape}-{scheme}", shared | options, logs)
+
+
+def write_checkpoints(depths: dict[str, int], root: Path) -> None:
+    """Each writer has one thread. A team of them crawls whenever one must wait for a core."""
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as writers:
+        writes = [
+            writers.submit(write_checkpoint, root / f"{shape}-{scheme}", shape, blocks, scheme, to)
+            for shape, blocks in depths.items()
+            for scheme, to in FORMATS.items()
+        ]
     for write in writes:
         write.result()
-    for engine in engines:
-        engine.start("configure")
-    for engine in engines:
-        engine.wait_until_ready("load")
-    return engines
 
 
-def load_in_turn(engines: list[Engine]) -> list[Engine]:
-    """Returns the engines that go on, and leaves them compiling."""
+def compare(engines: list[Engine], patience: float) -> None:
     for engine in engines:
-        engine.run_alone("load", "compile")
-        if engine.label.endswith(COLD):
-            engine.stop()
-    remaining = [engine for engine in engines if not engine.label.endswith(COLD)]
-    for engine in remaining:
+        engine.run_alone("load", "compile", patience)
+    for engine in engines:
         engine.start("compile")
-        for file in engine.model.glob("*.safetensors"):  # The next shape's need the room.
-            file.unlink()
-    return remaining
-
-
-def measure_in_turn(engines: list[Engine]) -> None:
-    for engine in engines:
-        engine.wait_until_ready("measure")
-    for engine in engines:
-        engine.run_alone("measure", "end")
+        engine.send(signal.SIGCONT)
+    for engine in as_ready(engines, "measure", patience):
+        for other in engines:
+            other.send(signal.SIGSTOP)
+        engine.run_alone("measure", "end", patience)
+        for other in engines:
+            other.send(signal.SIGCONT)
     for engine in engines:
         engine.stop()
+    time.sleep(2)  # The driver frees their memory.
 
 
 def main(
@@ -137,19 +148,28 @@ def main(
     ] = None,
     blocks: Annotated[int | None, typer.Option(min=1, help="By default, as many as fit.")] = None,
     skip: Annotated[str | None, typer.Option(help="A regex for engines' labels.")] = None,
+    patience: Annotated[float, typer.Option(help="The seconds that a step may take.")] = 900,
     logs: Annotated[Path, typer.Option(help="A folder for the engines' output.")] = Path("build"),
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The engines must not outlive it.
     logs.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as running:
-        compiling: list[Engine] = []
-        for name in [each.value for each in shape] if shape else BLOCKS:
-            depth = blocks or BLOCKS.get(name, 2)
-            waiting = prepare(name, depth, skip, logs, running)
-            measure_in_turn(compiling)
+    names = [each.value for each in shape] if shape else list(BLOCKS)
+    depths = {name: blocks or BLOCKS.get(name, 2) for name in names}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        engines: dict[str, list[Engine]] = {name: [] for name in names}
+        for name, depth in depths.items():
+            for engine in start_engines(name, depth, skip, Path(folder), logs):
+                running.callback(engine.stop)
+                engines[name].append(engine)
+        write_checkpoints(depths, Path(folder))  # Meanwhile the engines import vLLM.
+        everyone = list(chain.from_iterable(engines.values()))
+        for engine in everyone:
+            engine.start("configure")
+        for engine in as_ready(everyone, "load", patience):
+            engine.send(signal.SIGSTOP)
+        for name, depth in depths.items():
             print(f"{depth} blocks of {name}", flush=True)
-            compiling = load_in_turn(waiting)
-        measure_in_turn(compiling)
+            compare(engines[name], patience)
 
 
 if __name__ == "__main__":

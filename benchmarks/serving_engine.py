@@ -6,18 +6,16 @@ import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.v1.worker.gpu_worker import Worker
 
 BATCHES = (1, 16, 64)
 PROMPT, LONG_PROMPT, STEPS = 16, 2048, 64
 NEW_LENGTHS = (3, 24, 50, 100, 200, 400, 800, 1600)
 OPTIONS = {
     "dtype": "bfloat16",
-    "worker_cls": "serving_engine.TimedWorker",
+    "worker_cls": "serving_worker.TimedWorker",
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
     "max_model_len": LONG_PROMPT + PROMPT,
@@ -33,15 +31,6 @@ def wait_for_turn(step: str, report: str = "") -> None:
     (signals / "report").rename(signals / f"{step}.ready")  # So it is never read half written.
     while not (signals / f"{step}.go").exists():
         time.sleep(0.02)
-
-
-class TimedWorker(Worker):
-    def load_model(self, **options: Any) -> None:
-        wait_for_turn("load")
-        start = time.perf_counter()
-        super().load_model(**options)
-        torch.cuda.synchronize()
-        wait_for_turn("compile", f"loads in {time.perf_counter() - start:.1f} s")
 
 
 def milliseconds(llm: LLM, batch: int, length: int, tokens: int) -> float:
