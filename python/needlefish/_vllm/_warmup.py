@@ -1,6 +1,6 @@
 """Compiles our GPU kernels while vLLM compiles its model, and holds its start until they are done.
 
-NVRTC parses one kernel at a time, so a model's kernels take about ten seconds on any host. Begun
+NVRTC parses one kernel at a time, so a model's kernels take ten seconds even on 16 cores. Begun
 any earlier, they would slow the loader's threads tenfold.
 """
 
