@@ -1,6 +1,7 @@
-// Times the four linear layers of a Llama-3-8B block on a Vulkan device, at M = 1, 16 and 512.
+// Times the four linear layers of a Llama-3-8B block on a Vulkan device. M is 1, 16 and 512 by
+// default.
 //
-//   vulkan_benchmark [--scheme w4a16-g32] [--sweep] [--shrink D] [TILING...]
+//   vulkan_benchmark [--scheme w4a16-g32] [--m M]... [--sweep] [--shrink D] [TILING...]
 //
 // It times the back end's own choice and each TILING that can run; vulkan/tiling.h has their
 // spelling. --sweep adds all likely tilings, to tune the lists in vulkan/tiling.cpp by. --shrink
@@ -9,15 +10,21 @@
 // Operands are on the device, x is float16, and the calls rotate through copies of the weight that
 // total over 200 MiB. A time is in µs, from the device's timestamps, and includes the barrier
 // before each dispatch. The median of five submissions counts. Every result is checked against the
-// CPU's.
+// CPU's. vulkan_peers.py times two other libraries beside this.
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <bit>
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <exception>
-#include <limits>
+#include <future>
+#include <optional>
 #include <random>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/errors.h"
@@ -39,14 +46,17 @@ struct Shape {
 
 constexpr std::array kBlock{Shape{"qkv", 6144, 4096}, Shape{"o", 4096, 4096},
                             Shape{"gate_up", 28672, 4096}, Shape{"down", 4096, 14336}};
-constexpr std::array<std::int64_t, 3> kRows{1, 16, 512};
 constexpr FloatType kHalf = FloatType::kFloat16;
 constexpr std::int64_t kColdBytes = std::int64_t{200} << 20;
+constexpr std::chrono::milliseconds kWarmUp{100};
+
+using Sizes = std::initializer_list<std::uint32_t>;
 
 struct Options {
   Scheme scheme = Scheme::parse("w4a16-g32");
   bool sweeps = false;
   std::int64_t shrink = 1;
+  std::vector<std::uint32_t> rows;
   std::vector<Tiling> tilings;
 };
 
@@ -62,54 +72,72 @@ Options parse_options(std::span<char*> words) {
     } else if (word == "--shrink" && has_value) {
       options.shrink = parse_positive<std::int64_t>(words[++i]).value_or(0);
       require(options.shrink > 0, "--shrink must be a positive integer, got ", Quoted{words[i]});
+    } else if (word == "--m" && has_value) {
+      options.rows.push_back(parse_positive<std::uint32_t>(words[++i]).value_or(0));
+      require(options.rows.back() > 0, "--m must be a positive integer, got ", Quoted{words[i]});
     } else {
       options.tilings.push_back(Tiling::parse(word));
     }
   }
+  if (options.rows.empty()) options.rows = {1, 16, 512};
   return options;
 }
 
-void add_few_rows(std::vector<Tiling>& tilings) {
-  for (const std::uint32_t channels : {16, 32}) {
-    for (const std::uint32_t worker_channels : {1, 2, 4}) {
-      for (const std::uint32_t slices : {16, 32, 64, 128}) {
-        for (const std::uint32_t runs : {1, 2, 4}) {
-          tilings.push_back({Kernel::kFewRows, 1, channels, 1, worker_channels, slices, runs});
-        }
-      }
+// Replaces each tiling with a copy for each value of one field.
+void vary(std::vector<Tiling>& tilings, std::uint32_t Tiling::* field, Sizes values) {
+  std::vector<Tiling> varied;
+  for (Tiling tiling : tilings) {
+    for (const std::uint32_t value : values) {
+      tiling.*field = value;
+      varied.push_back(tiling);
     }
   }
+  tilings = std::move(varied);
 }
 
-std::vector<Tiling> likely_tilings(std::int64_t rows) {
+std::vector<Tiling> likely_tilings(std::uint32_t m) {
+  using enum Kernel;
+  const std::uint32_t rows = std::bit_ceil(m);
   std::vector<Tiling> tilings;
-  if (rows == 1) add_few_rows(tilings);
-  std::vector<Tiling> tiles;
-  if (rows == 16) {
-    tiles = {{Kernel::kMatrix, 16, 32, 16, 16},  {Kernel::kMatrix, 16, 64, 16, 16},
-             {Kernel::kMatrix, 16, 128, 16, 16}, {Kernel::kMatrix, 16, 128, 16, 32},
-             {Kernel::kTiled, 16, 64, 4, 4},     {Kernel::kTiled, 16, 128, 8, 4}};
-  } else if (rows > 16) {
-    tiles = {{Kernel::kMatrix, 64, 128, 32, 64},  {Kernel::kMatrix, 128, 64, 64, 32},
-             {Kernel::kMatrix, 128, 128, 64, 32}, {Kernel::kMatrix, 128, 128, 64, 64},
-             {Kernel::kMatrix, 256, 128, 64, 64}, {Kernel::kMatrix, 128, 256, 64, 64},
-             {Kernel::kTiled, 64, 64, 8, 4},      {Kernel::kTiled, 128, 64, 8, 4},
-             {Kernel::kTiled, 128, 128, 8, 8}};
+  if (rows <= 8) {
+    tilings = {{kFewRows, rows, 16, rows, 2}, {kFewRows, rows, 16, rows, 4}};
+    vary(tilings, &Tiling::slices, {16, 32, 64});
+    vary(tilings, &Tiling::stage_runs, {1, 2});
+    return tilings;
   }
-  for (Tiling tile : tiles) {
-    for (tile.stage_runs = 1; tile.stage_runs <= 8; tile.stage_runs *= 2) {
-      for (tile.parts = 1; tile.parts <= (rows == 16 ? 16 : 2); tile.parts *= 2)
-        tilings.push_back(tile);
-    }
+  if (rows <= 64) {
+    tilings = {{kMatrix, rows, 64, rows, 16},
+               {kMatrix, rows, 64, rows, 32},
+               {kMatrix, rows, 128, rows, 32}};
+  } else {
+    tilings = {{kMatrix, 64, 128, 64, 32},
+               {kMatrix, 128, 128, 64, 32},
+               {kMatrix, 128, 128, 64, 64},
+               {kMatrix, 128, 256, 64, 64}};
   }
+  vary(tilings, &Tiling::stage_runs, {1, 2});
+  vary(tilings, &Tiling::depth, {1, 2, 4});
+  rows <= 128 ? vary(tilings, &Tiling::parts, {1, 2, 4, 8}) : vary(tilings, &Tiling::parts, {1, 2});
   return tilings;
 }
 
-std::vector<std::byte> random_halves(std::int64_t count) {
-  std::minstd_rand random(count);
-  std::uniform_real_distribution<float> uniform(-1, 1);
-  std::vector<std::byte> bytes(2 * count);
-  for (std::int64_t i = 0; i < count; ++i) store_float(bytes.data(), kHalf, i, uniform(random));
+void on_every_core(std::int64_t count, const RangeTask& task) {
+  const std::int64_t cores = std::max(std::thread::hardware_concurrency(), 1U);
+  std::vector<std::jthread> threads;
+  threads.reserve(cores);
+  for (std::int64_t core = 0; core < cores; ++core) {
+    threads.emplace_back(task, count * core / cores, count * (core + 1) / cores);
+  }
+}
+
+std::vector<std::byte> random_halves(std::int64_t rows, std::int64_t columns) {
+  std::vector<std::byte> bytes(2 * rows * columns);
+  on_every_core(rows, [&](std::int64_t begin, std::int64_t end) {
+    std::mt19937 random(rows + begin);
+    std::uniform_real_distribution<float> uniform(-1, 1);
+    for (std::int64_t i = begin * columns; i < end * columns; ++i)
+      store_float(bytes.data(), kHalf, i, uniform(random));
+  });
   return bytes;
 }
 
@@ -154,39 +182,50 @@ class Stopwatch {
 // One weight, with its operands for the most rows. Fewer rows use the first of those.
 class Layer {
  public:
-  Layer(Queue& queue, const Options& options, std::int64_t n, std::int64_t k)
-      : queue_(queue), expected_(2 * kRows.back() * n) {
+  Layer(Queue& queue, const Options& options, std::int64_t n, std::int64_t k) : queue_(queue) {
+    const std::int64_t rows = std::ranges::max(options.rows);
     const QuantizedWeight weight =
-        quantize({random_halves(n * k).data(), kHalf, n, k, k}, options.scheme);
-    const std::vector x = random_halves(kRows.back() * k);
+        quantize({random_halves(n, k).data(), kHalf, n, k, k}, options.scheme, on_every_core);
+    const std::vector x = random_halves(rows, k);
     std::vector<std::byte> packed;
     const auto pack_for = [&](DeviceFamily family) {
       const PackedLayout planned = plan_layout(weight.info, {}, family);
       packed.resize(packed_bytes(planned));
-      pack(weight.view(), planned, packed);
+      pack(weight.view(), planned, packed, on_every_core);
       return PackedView{planned, packed};
     };
-    linear({.x = {x.data(), kHalf, kRows.back(), k, k},
+    expected_.resize(2 * rows * n);
+    linear({.x = {x.data(), kHalf, rows, k, k},
             .weight = pack_for(DeviceFamily::kCpu),
             .y = expected_.data()},
-           {});
-    layout = pack_for(DeviceFamily::kVulkan).layout;
+           {.parallel_for = on_every_core});
+    layout_ = pack_for(DeviceFamily::kVulkan).layout;
     const std::int64_t copies =
         kColdBytes / options.shrink / options.shrink / std::ssize(packed) + 2;
     for (std::int64_t i = 0; i < copies; ++i) copies_.push_back(queue.upload(packed));
     x_ = queue.upload(x);
+    nans_ = queue.upload(std::vector(expected_.size(), std::byte{0xFF}));
+    y_ = {queue.driver(), expected_.size(), Memory::kDevice};
+    y_on_host_ = {queue.driver(), expected_.size(), Memory::kHost};
   }
 
-  double time(Stopwatch& stopwatch, std::int64_t rows, const Tiling& tiling) {
-    std::vector y(2 * rows * layout.info.n, std::byte{0xFF});
-    const DeviceBuffer on_device = queue_.upload(y);
-    Call call{
-        {.x = x_.range(), .type = kHalf, .rows = rows, .layout = layout, .y = on_device.range()}};
+  [[nodiscard]] Product product(std::int64_t rows) const { return {layout_, kHalf, rows}; }
+
+  // Without a tiling, the back end chooses.
+  [[nodiscard]] Call call_for(std::int64_t rows, const std::optional<Tiling>& tiling) const {
+    Call call{{.x = x_.range(), .type = kHalf, .rows = rows, .layout = layout_, .y = y_.range()}};
     call.tiling = tiling;
-    const DeviceBuffer scratch(queue_.driver(), scratch_bytes(call, queue_.driver().traits),
-                               Memory::kDevice);
-    call.scratch = scratch.range();
-    const std::size_t calls = copies_.size() * (rows < kRows.back() ? 4 : 1);
+    return call;
+  }
+
+  double time(Stopwatch& stopwatch, std::int64_t rows, const std::optional<Tiling>& tiling) {
+    Call call = call_for(rows, tiling);
+    const std::size_t needed = scratch_bytes(call, queue_.driver().traits);
+    if (scratch_.size() < needed) scratch_ = {queue_.driver(), needed, Memory::kDevice};
+    call.scratch = scratch_.range();
+    const std::int64_t count = call.rows * layout_.info.n;
+    queue_.run([&](Commands& commands) { commands.copy(nans_.range(0, 2 * count), call.y); });
+    const std::size_t calls = copies_.size() * (call.rows <= 64 ? 4 : 1);
     std::array<double, 6> times{};  // The first only warms the device up.
     for (double& time : times) {
       time = stopwatch.microseconds([&](Commands& commands) {
@@ -196,62 +235,98 @@ class Layer {
         }
       });
     }
-    queue_.download(call.y, y);
-    check_result(y, tiling);
+    queue_.run(
+        [&](Commands& commands) { commands.copy(y_.range(0, 2 * count), y_on_host_.range()); });
+    const std::int64_t wrong = count_wrong(count);
+    require(wrong == 0, tiling ? to_string(*tiling) : "the chosen tiling",
+            " must match the CPU, got ", wrong, " wrong values");
     std::sort(times.begin() + 1, times.end());
     return times[3] / static_cast<double>(calls);
   }
 
-  PackedLayout layout;
-
  private:
   // A sum's typical size is a third of the square root of K, and the largest are five times that.
-  void check_result(std::span<const std::byte> y, const Tiling& tiling) const {
-    const double allowed = std::sqrt(layout.info.k) / 256;
-    for (std::int64_t i = 0; i < std::ssize(y) / 2; ++i) {
-      const float error = load_float(y.data(), kHalf, i) - load_float(expected_.data(), kHalf, i);
-      require(std::abs(error) <= allowed, tiling, " must match the CPU, got an error of ", error);
-    }
+  [[nodiscard]] std::int64_t count_wrong(std::int64_t count) const {
+    const double allowed = std::sqrt(layout_.info.k) / 256;
+    std::atomic<std::int64_t> wrong = 0;
+    on_every_core(count, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) {
+        const float error =
+            load_float(y_on_host_.data(), kHalf, i) - load_float(expected_.data(), kHalf, i);
+        if (!(std::abs(error) <= allowed)) ++wrong;
+      }
+    });
+    return wrong;
   }
 
   Queue& queue_;
+  PackedLayout layout_;
   std::vector<std::byte> expected_;
   std::vector<DeviceBuffer> copies_;
   DeviceBuffer x_;
+  DeviceBuffer nans_;
+  DeviceBuffer y_;
+  DeviceBuffer y_on_host_;
+  DeviceBuffer scratch_;
 };
+
+// A sweep would otherwise spend most of its time waiting for the driver's compiler.
+void compile_all(Pipelines& pipelines, const Layer& layer, std::int64_t rows,
+                 std::vector<Tiling> tilings) {
+  std::erase_if(tilings, [](const Tiling& tiling) { return tiling.parts > 1; });
+  std::vector<std::future<void>> compilations;
+  compilations.reserve(tilings.size());
+  for (const Tiling& tiling : tilings) {
+    compilations.push_back(std::async(std::launch::async, compile_product, std::ref(pipelines),
+                                      layer.call_for(rows, tiling)));
+  }
+  for (std::future<void>& compilation : compilations) compilation.get();
+}
+
+// An idle device lowers its clocks.
+void warm_up(Stopwatch& stopwatch, Layer& layer, std::int64_t rows) {
+  const auto run_once = [&] { layer.time(stopwatch, rows, std::nullopt); };
+  run_once();  // This one compiles.
+  const auto end = std::chrono::steady_clock::now() + kWarmUp;
+  while (std::chrono::steady_clock::now() < end) run_once();
+}
 
 void run(const Options& options) {
   const OwnDevice device;
   Pipelines pipelines(device.handles);
   Queue queue(pipelines, device.queue, device.queue_family);
   Stopwatch stopwatch(device, queue);
-  std::printf("%s, on %s\n", to_string(options.scheme).c_str(), device.description.c_str());
-
-  std::array<double, kRows.size()> chosen_total{};
-  std::array<double, kRows.size()> best_total{};
+  std::printf("%s, on %s\n%-5s %-38s", to_string(options.scheme).c_str(),
+              device.description.c_str(), "M", "tiling");
+  std::vector<Layer> layers;
+  layers.reserve(kBlock.size());
   for (const auto& [name, n, k] : kBlock) {
-    Layer layer(queue, options, n / options.shrink, k / options.shrink);
-    for (std::size_t index = 0; index < kRows.size(); ++index) {
-      const Product product{layer.layout, kHalf, kRows[index]};
-      std::vector tilings = options.sweeps ? likely_tilings(product.rows) : std::vector<Tiling>{};
-      tilings.insert(tilings.begin(), options.tilings.begin(), options.tilings.end());
-      tilings.insert(tilings.begin(), choose_tiling(product, pipelines.driver.traits));
-      double best = std::numeric_limits<double>::infinity();
-      for (const Tiling& tiling : tilings) {
-        if (!can_run(tiling, product, pipelines.driver.traits)) continue;
-        const double time = layer.time(stopwatch, product.rows, tiling);
-        const bool is_chosen = &tiling == tilings.data();
-        if (is_chosen) chosen_total[index] += time;
-        best = std::min(best, time);
-        std::printf("%-8s M = %-4d %-36s %10.1f%s\n", name, static_cast<int>(product.rows),
-                    to_string(tiling).c_str(), time, is_chosen ? "  chosen" : "");
-      }
-      best_total[index] += best;
-    }
+    layers.emplace_back(queue, options, n / options.shrink, k / options.shrink);
+    std::printf(" %9s", name);
   }
-  for (std::size_t index = 0; index < kRows.size(); ++index) {
-    std::printf("block    M = %-4d %.1f as chosen, and %.1f at best\n",
-                static_cast<int>(kRows[index]), chosen_total[index], best_total[index]);
+  std::printf(" %9s\n", "block");
+
+  for (const std::uint32_t rows : options.rows) {
+    const auto print_times = [&](const std::optional<Tiling>& tiling) {
+      std::printf("%-5u %-38s", rows, tiling ? to_string(*tiling).c_str() : "chosen");
+      double total = 0;
+      for (Layer& layer : layers) {
+        const double time = layer.time(stopwatch, rows, tiling);
+        std::printf(" %9.1f", time);
+        total += time;
+      }
+      std::printf(" %9.1f\n", total);
+      std::fflush(stdout);
+    };
+    std::vector tilings = options.sweeps ? likely_tilings(rows) : std::vector<Tiling>{};
+    tilings.insert(tilings.begin(), options.tilings.begin(), options.tilings.end());
+    std::erase_if(tilings, [&](const Tiling& tiling) {
+      return !can_run(tiling, layers[0].product(rows), pipelines.driver.traits);
+    });
+    compile_all(pipelines, layers[0], rows, tilings);
+    warm_up(stopwatch, layers[0], rows);
+    print_times(std::nullopt);
+    for (const Tiling& tiling : tilings) print_times(tiling);
   }
 }
 

@@ -23,6 +23,7 @@ struct DeviceTraits {
   std::uint32_t subgroup_size = 1;  // Only the kernel for cooperative matrices depends on it.
   std::uint32_t most_threads = 128;
   std::uint32_t most_shared_bytes = 16384;
+  std::uint32_t cores = 16;              // The units that run workgroups. Only speed depends on it.
   std::int64_t most_workgroups = 65535;  // Along each axis.
   std::int64_t most_bound_bytes = std::int64_t{1} << 27;
   std::int64_t offset_alignment = 256;

@@ -52,11 +52,32 @@ std::optional<Fragment> find_fragment(const Device& /*lent*/) {
 }
 #endif
 
+// Vulkan itself does not say, so without NVIDIA's extension this goes by the device's kind.
+std::uint32_t count_cores(const Device& lent, DeviceKind kind) {
+  const auto list = NEEDLEFISH_VULKAN_FUNCTION(lent, vkEnumerateDeviceExtensionProperties);
+  const auto extensions = enumerate<VkExtensionProperties>([&](auto count, auto items) {
+    check(list(lent.physical_device, nullptr, count, items), "list the device's extensions");
+  });
+  if (!has_extension(extensions, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
+    return kind == DeviceKind::kDiscrete ? 64 : DeviceTraits{}.cores;
+  }
+  VkPhysicalDeviceShaderSMBuiltinsPropertiesNV cores{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV};
+  VkPhysicalDeviceProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &cores};
+  NEEDLEFISH_VULKAN_FUNCTION(lent, vkGetPhysicalDeviceProperties2)(lent.physical_device, &all);
+  return std::max(cores.shaderSMCount, 1U);
+}
+
 }  // namespace
 
 void check(VkResult result, std::string_view action) {
   if (result == VK_SUCCESS) return;
   throw std::runtime_error(concatenate("vulkan: could not ", action, ": ", describe(result)));
+}
+
+bool has_extension(std::span<const VkExtensionProperties> offered, std::string_view name) {
+  return std::ranges::any_of(
+      offered, [&](const VkExtensionProperties& offer) { return offer.extensionName == name; });
 }
 
 DeviceKind kind_of(const VkPhysicalDeviceProperties& device) {
@@ -96,6 +117,7 @@ Driver::Driver(const Device& lent) : device(lent.device) {
             .most_threads =
                 std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
             .most_shared_bytes = limits.maxComputeSharedMemorySize,
+            .cores = count_cores(lent, kind_of(all.properties)),
             // The bound on bytes keeps the shaders' indices within 31 bits.
             .most_bound_bytes = std::min(limits.maxStorageBufferRange, std::uint32_t{1} << 31),
             .offset_alignment = static_cast<std::int64_t>(limits.minStorageBufferOffsetAlignment)};

@@ -1,6 +1,7 @@
 // A device's functions and properties. Nothing here links the loader.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -32,6 +33,8 @@ namespace needlefish::vulkan {
 
 // Throws std::runtime_error unless the result is VK_SUCCESS.
 void check(VkResult result, std::string_view action);
+
+bool has_extension(std::span<const VkExtensionProperties> offered, std::string_view name);
 
 DeviceKind kind_of(const VkPhysicalDeviceProperties& device);
 

@@ -71,8 +71,8 @@ class Plan {
     tiling_ = call.tiling ? *call.tiling : choose_tiling(product, device);
     require(can_run(tiling_, product, device),
             "linear: the tiling must suit the layer and the device, got ", tiling_);
-    part_runs_ =
-        divide_up(divide_up(panel_.runs, tiling_.parts), tiling_.stage_runs) * tiling_.stage_runs;
+    const std::int64_t loop_runs = std::int64_t{tiling_.stage_runs} * tiling_.depth;
+    part_runs_ = divide_up(divide_up(panel_.runs, tiling_.parts), loop_runs) * loop_runs;
     parts_ = divide_up(panel_.runs, part_runs_);
 
     const std::int64_t positions = panel_.runs * shader::kRunInputs;
@@ -93,6 +93,8 @@ class Plan {
   [[nodiscard]] std::int64_t scratch_bytes() const {
     return sums_at_ + batch_rows_ * sums_row_bytes_;
   }
+
+  void compile(Pipelines& pipelines) const { pipelines.get(product_variant()); }
 
   void record(Commands& commands) const {
     for (std::int64_t first = 0; first < call_.rows; first += batch_rows_) {
@@ -149,7 +151,8 @@ class Plan {
             .gate_limit = function.gate_limit,
             .y_scale = output.scale,
             .y_inverse_scale = 1 / output.scale,
-            .y_zero_point = output.zero_point};
+            .y_zero_point = output.zero_point,
+            .one = 1};
   }
 
   [[nodiscard]] Shader product_shader() const {
@@ -176,6 +179,7 @@ class Plan {
     constants[shader::kWorkerRowsId] = tiling_.worker_rows;
     constants[shader::kWorkerChannelsId] = tiling_.worker_channels;
     constants[shader::kStageRunsId] = tiling_.stage_runs;
+    constants[shader::kDepthId] = tiling_.depth;
     constants[shader::kFragmentRowsId] = fragment.rows;
     constants[shader::kFragmentChannelsId] = fragment.channels;
     constants[shader::kFragmentInputsId] = fragment.inputs;
@@ -260,6 +264,11 @@ class Plan {
 std::int64_t scratch_bytes(const Call& call, const DeviceTraits& device) {
   check_options(call);
   return call.rows == 0 ? 0 : Plan(call, device).scratch_bytes();
+}
+
+void compile_product(Pipelines& pipelines, const Call& call) {
+  check_options(call);
+  if (call.rows > 0) Plan(call, pipelines.driver.traits).compile(pipelines);
 }
 
 void record_linear(Commands& commands, const Call& call) {

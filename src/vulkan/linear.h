@@ -13,4 +13,7 @@ std::int64_t scratch_bytes(const Call& call, const DeviceTraits& device);
 
 void record_linear(Commands& commands, const Call& call);
 
+// Compiles the shader that multiplies, which record_linear would otherwise do on first use.
+void compile_product(Pipelines& pipelines, const Call& call);
+
 }  // namespace needlefish::vulkan

@@ -30,9 +30,7 @@ class Extensions {
   explicit Extensions(const auto& list) : offered_(enumerate<VkExtensionProperties>(list)) {}
 
   bool enable(const char* name) {
-    const bool is_offered = std::ranges::any_of(offered_, [&](const VkExtensionProperties& offer) {
-      return std::string_view(offer.extensionName) == name;
-    });
+    const bool is_offered = has_extension(offered_, name);
     if (is_offered) enabled.push_back(name);
     return is_offered;
   }

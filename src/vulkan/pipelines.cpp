@@ -65,10 +65,15 @@ Pipelines::Pipelines(const Device& device) : driver(device) {
 }
 
 VkPipeline Pipelines::get(const Variant& variant) {
-  const std::scoped_lock lock(mutex_);
-  auto found = compiled_.find(variant);
-  if (found == compiled_.end()) found = compiled_.emplace(variant, compile(variant)).first;
-  return found->second.get();
+  std::unique_lock lock(mutex_);
+  if (const auto found = compiled_.find(variant); found != compiled_.end())
+    return found->second.get();
+  // Compiling is slow, so other threads go on meanwhile. If two compile one variant, the first
+  // stays.
+  lock.unlock();
+  Owned<VkPipeline> pipeline = compile(variant);
+  lock.lock();
+  return compiled_.try_emplace(variant, std::move(pipeline)).first->second.get();
 }
 
 Owned<VkPipeline> Pipelines::compile(const Variant& variant) const {

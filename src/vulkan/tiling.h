@@ -13,8 +13,8 @@ namespace needlefish::vulkan {
 // Each is the shader of that name.
 enum class Kernel : std::uint8_t { kFewRows, kTiled, kMatrix };
 
-// It is written as in "tiled:64x64:8x4:s1:r1:p1", with the fields in order. Every size but `parts`
-// is a power of two.
+// It is written as in "tiled:64x64:8x4:s1:r1:d1:p1", with the fields in order. Every size but
+// `parts` is a power of two.
 struct Tiling {
   Kernel kernel;
   std::uint32_t rows;  // This and the next are a workgroup's tile of y.
@@ -23,6 +23,7 @@ struct Tiling {
   std::uint32_t worker_channels;
   std::uint32_t slices = 1;      // Of K within the workgroup. Only kFewRows has more than one.
   std::uint32_t stage_runs = 1;  // The runs that are fetched together.
+  std::uint32_t depth = 1;       // The stages fetched ahead. Only kMatrix has more than one.
   std::uint32_t parts = 1;       // Of K among workgroups.
 
   static Tiling parse(std::string_view text);

@@ -1,8 +1,8 @@
 // The constants and number formats of every shader.
 //
 // Drivers differ, so the shaders keep to four rules. A workgroup has one dimension. Only
-// matrix.comp uses subgroups, and the host tells it how many there are. No thread returns before a barrier.
-// Buffers are read and written in words of 32 bits or more, which needs no optional feature.
+// matrix.comp uses subgroups, and the host tells it how many there are. No thread returns before a
+// barrier. Buffers are read and written in words of 32 bits or more, so they need no extension.
 #extension GL_EXT_control_flow_attributes : require
 
 #include "interface.h"
@@ -24,6 +24,7 @@ layout(constant_id = kTileChannelsId) const uint kTileChannels = 16;
 layout(constant_id = kWorkerRowsId) const uint kWorkerRows = 16;
 layout(constant_id = kWorkerChannelsId) const uint kWorkerChannels = 16;
 layout(constant_id = kStageRunsId) const uint kStageRuns = 1;
+layout(constant_id = kDepthId) const uint kDepth = 1;
 
 layout(push_constant, std430) uniform PushConstants { Parameters p; };
 

@@ -1,6 +1,8 @@
 // Turns sums into y. It works on quads: four neighbouring channels of a row.
 
-layout(binding = kOutputBinding, std430) restrict buffer Output { uint output_words[]; };
+layout(binding = kOutputBinding, std430) buffer OutputWords { uint output_words[]; };
+layout(binding = kOutputBinding, std430) buffer OutputPairs { uvec2 output_pairs[]; };
+layout(binding = kOutputBinding, std430) buffer OutputVectors { vec4 output_vectors[]; };
 layout(binding = kVectorBinding, std430) restrict readonly buffer Bias { uint bias[]; };
 layout(binding = kResidualBinding, std430) restrict readonly buffer Residual { uint residual[]; };
 layout(binding = kTokensBinding, std430) restrict readonly buffer Tokens { Grid tokens[]; };
@@ -54,6 +56,29 @@ void store_word(uint index, uint bits, uint mask) {
   }
 }
 
+// Whether every quad goes to y as it is, in one aligned store.
+bool stores_whole_quads() {
+  return p.function == kIdentity && !has_option(kIsGated | kHasResidual | kRoundsToInt8) &&
+         p.n % 4 == 0;
+}
+
+uvec2 narrow_quad(vec4 values, uint type) {
+  uvec4 bits;
+  [[unroll]] for (uint i = 0; i < 4; ++i) bits[i] = bits_of(values[i], type);
+  return bits.xz | (bits.yw << 16);
+}
+
+// Each branch has a constant type, so that it rounds its four values side by side.
+void store_whole_quad(uint index, vec4 values) {
+  if (p.y_type == kFloat16) {
+    output_pairs[index] = narrow_quad(values, kFloat16);
+  } else if (p.y_type == kBFloat16) {
+    output_pairs[index] = narrow_quad(values, kBFloat16);
+  } else {
+    output_vectors[index] = values;
+  }
+}
+
 // `channel` counts from the start of the whole weight.
 void finish_quad(uint row, uint channel, vec4 values) {
   if (p.preparation != kKeepFloats) values *= tokens[row].scale;
@@ -61,6 +86,10 @@ void finish_quad(uint row, uint channel, vec4 values) {
     [[unroll]] for (uint i = 0; i < 4; ++i) {
       values[i] += READ_ELEMENT(bias, min(channel + i, p.n - 1), p.float_type);
     }
+  }
+  if (stores_whole_quads()) {
+    store_whole_quad((row * p.n + channel) / 4, values);
+    return;
   }
   const uint halving = has_option(kIsGated) ? 1 : 0;
   const uint count = min(p.n - channel, 4) >> halving;
@@ -95,8 +124,7 @@ void store_quad(uint row, uint channel, vec4 sums) {
   if (p.parts == 1) {
     finish_quad(row, p.first_channel + channel, sums);
   } else {
-    const uint first = 4 * place_of_sums(gl_WorkGroupID.z, row, p.first_channel + channel);
-    [[unroll]] for (uint i = 0; i < 4; ++i) output_words[first + i] = floatBitsToUint(sums[i]);
+    output_vectors[place_of_sums(gl_WorkGroupID.z, row, p.first_channel + channel)] = sums;
   }
 }
 

@@ -19,6 +19,7 @@
 const uint kLanes = kTileChannels / kWorkerChannels;
 const uint kSlices = kThreads / kLanes;
 const uint kTileSums = kTileRows * kTileChannels;
+const uint kTeams = kSlices < 8 ? kSlices : 8;
 
 shared float slice_sums[kSlices * kTileSums];
 
@@ -66,16 +67,22 @@ void main() {
   }
   barrier();
 
-  // The slices are added in a fixed order, so results repeat bit for bit.
-  for (uint i = thread; i < kTileSums; i += kThreads) {
+  // The slices are added in a fixed order, so results repeat bit for bit. Teams of threads first add
+  // a few each, which shortens the chain of additions.
+  for (uint i = thread; i < kTeams * kTileSums; i += kThreads) {
     float total = 0;
-    for (uint other = 0; other < kSlices; ++other) total += slice_sums[other * kTileSums + i];
+    [[unroll]] for (uint other = 0; other < kSlices; other += kTeams) {
+      total += slice_sums[other * kTileSums + i];
+    }
     slice_sums[i] = total;
   }
   barrier();
 
   for (uint i = 4 * thread; i < kTileSums; i += 4 * kThreads) {
-    const vec4 quad = vec4(slice_sums[i], slice_sums[i + 1], slice_sums[i + 2], slice_sums[i + 3]);
+    vec4 quad = vec4(0);
+    [[unroll]] for (uint team = 0; team < kTeams; ++team) {
+      [[unroll]] for (uint c = 0; c < 4; ++c) quad[c] += slice_sums[team * kTileSums + i + c];
+    }
     store_quad(first_row() + i / kTileChannels, first_channel() + i % kTileChannels, quad);
   }
 }

@@ -46,7 +46,8 @@ const uint kStageRunsId = 10;
 const uint kFragmentRowsId = 11;
 const uint kFragmentChannelsId = 12;
 const uint kFragmentInputsId = 13;
-const uint kConstants = 14;
+const uint kDepthId = 14;
+const uint kConstants = 15;
 
 // How prepare.comp turns a row of x into what the products read.
 const uint kKeepFloats = 0;
@@ -110,6 +111,8 @@ struct Parameters {
   float y_scale;
   float y_inverse_scale;
   int y_zero_point;
+
+  uint one;  // See in_register, in weights.glsl.
 };
 
 #ifdef __cplusplus

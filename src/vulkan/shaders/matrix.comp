@@ -1,8 +1,11 @@
 // The product for many rows of float16, on cooperative matrices.
 //
 // The workgroup decodes kStageRuns runs of its tile to float16 in shared memory, and each subgroup
-// multiplies its own rows and channels from there. The next stage is on its way to the registers
-// meanwhile. Each weight is rounded to float16, and the sums are float32.
+// multiplies its own rows and channels from there. The next kDepth stages are on their way to the
+// registers meanwhile. Each weight is rounded to float16, and the sums are float32.
+//
+// Shared memory holds one stage only. A second was slower on an H100, where it left room for fewer
+// workgroups or forced shorter stages.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -44,13 +47,18 @@ const uint kXItems = kTileRows * kStageVectors;
 const uint kWeightFetches = (kWeightItems + kThreads - 1) / kThreads;
 const uint kXFetches = (kXItems + kThreads - 1) / kThreads;
 
-shared uvec4 x_tile[kTileRows * kPitch];
-shared uvec4 weight_tile[kTileChannels * kPitch];
-shared float fragment_sums[kSubgroups * kFragmentQuads * 4];
+// `tiles` holds a stage's rows of x, and then its channels. At the end, sums take their place.
+const uint kWeightsAt = kTileRows * kPitch;
+const uint kStagedVectors = kWeightsAt + kTileChannels * kPitch;
+const uint kSumVectors = kSubgroups * kFragmentQuads;
+
+shared uvec4 tiles[kStagedVectors > kSumVectors ? kStagedVectors : kSumVectors];
 shared float units[kTileChannels];
 
-Run fetched_weights[kWeightFetches];
-uvec4 fetched_x[kXFetches];
+// A slot holds one stage. Its number must be a constant, or these would leave the registers.
+Run fetched_weights[kDepth][kWeightFetches];
+uvec4 fetched_x[kDepth][kXFetches];
+float fetched_units[kWeightFetches];
 SumFragment sums[kDown * kAcross];
 
 uint item_of(uint fetch) { return fetch * kThreads + gl_LocalInvocationID.x; }
@@ -61,54 +69,55 @@ bool is_among(uint item, uint items) { return items % kThreads == 0 || item < it
 uint row_of_subgroup(uint subgroup) { return subgroup / kSubgroupsAcross * kWorkerRows; }
 uint channel_of_subgroup(uint subgroup) { return subgroup % kSubgroupsAcross * kWorkerChannels; }
 
-void fetch_stage(uint start) {
+// Past the end it fetches the last run again, from the cache, so that the loop has no branch.
+void fetch_stage(uint slot, uint start) {
+  const uint last = end_run() - 1;
   [[unroll]] for (uint i = 0; i < kWeightFetches; ++i) {
     const uint item = item_of(i);
     if (!is_among(item, kWeightItems)) continue;
-    fetched_weights[i] =
-        fetch_run(first_channel() + item % kTileChannels, start + item / kTileChannels);
+    fetched_weights[slot][i] =
+        fetch_run(first_channel() + item % kTileChannels, min(start + item / kTileChannels, last));
   }
   [[unroll]] for (uint i = 0; i < kXFetches; ++i) {
     const uint item = item_of(i);
     if (!is_among(item, kXItems)) continue;
-    fetched_x[i] = fetch_x(first_row() + item / kStageVectors,
-                           start + item % kStageVectors / kRunVectors, item % kRunVectors);
+    const uint run = min(start + item % kStageVectors / kRunVectors, last);
+    fetched_x[slot][i] = fetch_x(first_row() + item / kStageVectors, run, item % kRunVectors);
   }
 }
 
-// Only the first `runs` of the stage lie in this workgroup's part of K, so x is zero in the rest.
-void share_stage(uint runs) {
+// The stage begins at run `start`. Past this workgroup's part of K, x is zero.
+void share_stage(uint slot, uint start) {
   [[unroll]] for (uint i = 0; i < kWeightFetches; ++i) {
     const uint item = item_of(i);
     if (!is_among(item, kWeightItems)) continue;
     const uint channel = item % kTileChannels;
-    const float unit = units[channel];
+    const uint first = kWeightsAt + channel * kPitch + item / kTileChannels * kRunVectors;
     [[unroll]] for (uint vector = 0; vector < kRunVectors; ++vector) {
-      weight_tile[channel * kPitch + item / kTileChannels * kRunVectors + vector] =
-          decode_halves(fetched_weights[i], vector, unit);
+      tiles[first + vector] = decode_halves(fetched_weights[slot][i], vector, fetched_units[i]);
     }
   }
   [[unroll]] for (uint i = 0; i < kXFetches; ++i) {
     const uint item = item_of(i);
     if (!is_among(item, kXItems)) continue;
     const uint vector = item % kStageVectors;
-    x_tile[item / kStageVectors * kPitch + vector] =
-        vector < runs * kRunVectors ? fetched_x[i] : uvec4(0);
+    tiles[item / kStageVectors * kPitch + vector] =
+        start + vector / kRunVectors < end_run() ? fetched_x[slot][i] : uvec4(0);
   }
 }
 
 void multiply_stage() {
-  const uint row = row_of_subgroup(gl_SubgroupID);
-  const uint channel = channel_of_subgroup(gl_SubgroupID);
+  const uint x_at = row_of_subgroup(gl_SubgroupID) * kPitch;
+  const uint weights_at = kWeightsAt + channel_of_subgroup(gl_SubgroupID) * kPitch;
   [[unroll]] for (uint vector = 0; vector < kStageVectors; vector += kFragmentInputs / 8) {
     WeightFragment weights[kAcross];
     [[unroll]] for (uint j = 0; j < kAcross; ++j) {
-      coopMatLoad(weights[j], weight_tile, (channel + j * kFragmentChannels) * kPitch + vector,
-                  kPitch, gl_CooperativeMatrixLayoutColumnMajor);
+      coopMatLoad(weights[j], tiles, weights_at + j * kFragmentChannels * kPitch + vector, kPitch,
+                  gl_CooperativeMatrixLayoutColumnMajor);
     }
     [[unroll]] for (uint i = 0; i < kDown; ++i) {
       XFragment x;
-      coopMatLoad(x, x_tile, (row + i * kFragmentRows) * kPitch + vector, kPitch,
+      coopMatLoad(x, tiles, x_at + i * kFragmentRows * kPitch + vector, kPitch,
                   gl_CooperativeMatrixLayoutRowMajor);
       [[unroll]] for (uint j = 0; j < kAcross; ++j) {
         sums[i * kAcross + j] = coopMatMulAdd(x, weights[j], sums[i * kAcross + j]);
@@ -119,43 +128,54 @@ void multiply_stage() {
 
 // Only the driver knows which thread holds which sum, so they pass through shared memory.
 void store_fragments(uint fragment) {
+  barrier();
   [[unroll]] for (uint i = 0; i < kDown * kAcross; ++i) {
     if (i != fragment) continue;  // A variable index would move `sums` out of the registers.
-    coopMatStore(sums[i], fragment_sums, gl_SubgroupID * kFragmentQuads * 4, kFragmentChannels,
+    coopMatStore(sums[i], tiles, gl_SubgroupID * kFragmentQuads, kFragmentChannels / 4,
                  gl_CooperativeMatrixLayoutRowMajor);
   }
   barrier();
-  for (uint quad = gl_LocalInvocationID.x; quad < kSubgroups * kFragmentQuads; quad += kThreads) {
+  for (uint quad = gl_LocalInvocationID.x; quad < kSumVectors; quad += kThreads) {
     const uint subgroup = quad / kFragmentQuads;
     const uint place = quad % kFragmentQuads * 4;
     const uint row =
         row_of_subgroup(subgroup) + fragment / kAcross * kFragmentRows + place / kFragmentChannels;
     const uint channel = channel_of_subgroup(subgroup) + fragment % kAcross * kFragmentChannels +
                          place % kFragmentChannels;
-    vec4 values;
-    [[unroll]] for (uint i = 0; i < 4; ++i) {
-      values[i] = fragment_sums[4 * quad + i] * units[channel + i];
-    }
+    vec4 values = uintBitsToFloat(tiles[quad]);
+    [[unroll]] for (uint i = 0; i < 4; ++i) values[i] *= units[channel + i];
     store_quad(first_row() + row, first_channel() + channel, values);
   }
+}
+
+// Puts a stage in shared memory, and refills its slot.
+void advance(uint slot, uint start) {
+  share_stage(slot, start);
+  fetch_stage(slot, start + kDepth * kStageRuns);
   barrier();
 }
 
 void main() {
-  const uint end = end_run();
-  fetch_stage(first_run());
-  for (uint channel = gl_LocalInvocationID.x; channel < kTileChannels; channel += kThreads) {
-    units[channel] = unit_of(first_channel() + channel);
+  [[unroll]] for (uint slot = 0; slot < kDepth; ++slot) {
+    fetch_stage(slot, first_run() + slot * kStageRuns);
+  }
+  [[unroll]] for (uint i = 0; i < kWeightFetches; ++i) {
+    fetched_units[i] = unit_of(first_channel() + item_of(i) % kTileChannels);
+    if (item_of(i) < kTileChannels) units[item_of(i)] = fetched_units[i];
   }
   [[unroll]] for (uint i = 0; i < kDown * kAcross; ++i) sums[i] = SumFragment(0.0);
 
-  for (uint start = first_run(); start < end; start += kStageRuns) {
-    barrier();
-    share_stage(end - start);
-    barrier();
-    if (start + kStageRuns < end) fetch_stage(start + kStageRuns);
-    multiply_stage();
+  // No branch lies between one stage's products and the next one's decoding, so the compiler can
+  // interleave them. That gains a tenth on an H100.
+  advance(0, first_run());
+  [[dont_unroll]] for (uint start = first_run(); start < end_run(); start += kDepth * kStageRuns) {
+    [[unroll]] for (uint next = 1; next <= kDepth; ++next) {
+      multiply_stage();
+      barrier();
+      advance(next % kDepth, start + next * kStageRuns);
+    }
   }
+
   [[dont_unroll]] for (uint fragment = 0; fragment < kDown * kAcross; ++fragment) {
     store_fragments(fragment);
   }

@@ -59,6 +59,10 @@ uint zero_point_of(const Run run, uint piece) {
 
 #define WORD_OF(run, index) run.codes[(index) / 4][(index) % 4]
 
+// Hides a constant from the compiler. NVIDIA's instructions hold only one constant each, so
+// (word & mask) | exponent is a single instruction only if the exponent stays in a register.
+uint in_register(uint constant) { return constant * p.one; }
+
 // Four inputs as float32, less their zero point but not yet scaled.
 vec4 decode_floats(const Run run, uint vector) {
   const uint zero_point = zero_point_of(run, vector * 4 / kPieceInputs);
@@ -72,8 +76,8 @@ vec4 decode_floats(const Run run, uint vector) {
       const uint shift = position % kWordCodes / 2 * kWeightBits;
       const uint exponent = (127 + 23 - shift) << 23;
       const uint code = (word >> (i % 2 * 16)) & (((1u << kWeightBits) - 1) << shift);
-      precise const float value =
-          uintBitsToFloat(exponent | code) - uintBitsToFloat(exponent | (zero_point << shift));
+      precise const float value = uintBitsToFloat(in_register(exponent) | code) -
+                                  uintBitsToFloat(exponent | (zero_point << shift));
       values[i] = value;
     } else {
       values[i] = element_of(word, i, kScaleType);
@@ -118,15 +122,19 @@ uvec4 decode_halves(const Run run, uint vector, float unit) {
   const f16vec2 high_scales = f16vec2(high);
   const f16vec2 low_scales = f16vec2(scale - high);
 
-  const uint kTwice1024 = 0x64006400u;  // In float16, the lowest bit of 1024 has a value of 1.
-  const f16vec2 origin = unpackFloat2x16(kTwice1024 | (zero_point_of(run, piece) * 0x00010001u));
+  const uint kTwice = 0x00010001u;
   uvec4 pairs;
   [[unroll]] for (uint i = 0; i < 4; ++i) {
+    // As in decode_floats, but a code stays only where it is in its byte.
     const uint position = vector * 8 + 2 * i;
-    const uint shift = position % kWordCodes / 2 * kWeightBits;
-    const uint mask = ((1u << kWeightBits) - 1) * 0x00010001u;
-    const uint codes = (WORD_OF(run, position / kWordCodes) >> shift) & mask;
-    precise const f16vec2 steps = unpackFloat2x16(kTwice1024 | codes) - origin;
+    const uint place = position % kWordCodes / 2 * kWeightBits;
+    const uint shift = place % 8;
+    const uint exponents = ((15 + 10 - shift) << 10) * kTwice;
+    const uint mask = (((1u << kWeightBits) - 1) << shift) * kTwice;
+    const uint codes = (WORD_OF(run, position / kWordCodes) >> (place - shift)) & mask;
+    const uint zero_points = (zero_point_of(run, piece) << shift) * kTwice;
+    precise const f16vec2 steps =
+        unpackFloat2x16(in_register(exponents) | codes) - unpackFloat2x16(exponents | zero_points);
     pairs[i] = packFloat2x16(kScaleType == kFloat32 ? fma(steps, high_scales, steps * low_scales)
                                                     : steps * high_scales);
   }

@@ -139,9 +139,26 @@ TEST(VulkanTilings, TheChoiceFitsTheSmallestDeviceAndALargeOne) {
       }
     }
   }
-  for (const char* text : {"", "tiled", "tiles:8x16:2x4:s1:r1:p1", "tiled:8x16:2x4:s1:r1:p"}) {
+  for (const char* text :
+       {"", "tiled", "tiles:8x16:2x4:s1:r1:d1:p1", "tiled:8x16:2x4:s1:r1:d1:p"}) {
     EXPECT_TRUE(refuses([&] { vulkan::Tiling::parse(text); }, {"a tiling must be written"}));
   }
+}
+
+// Each of these was the fastest on an H100.
+TEST(VulkanTilings, KIsSplitOnlyIfCoresWouldBeIdle) {
+  const vulkan::DeviceTraits h100{
+      vulkan::DeviceKind::kDiscrete, true, vulkan::Fragment{16, 16, 16}, 32, 1024, 49152, 132};
+  PackedLayout layout =
+      plan_layout(random_weight("w4a16-g32", 16, 4096).info, {}, DeviceFamily::kVulkan);
+  const auto parts = [&](std::int64_t rows, std::int64_t n) {
+    layout.info.n = n;
+    return choose_tiling({layout, FloatType::kFloat16, rows}, h100).parts;
+  };
+  EXPECT_EQ(parts(16, 4096), 8);
+  EXPECT_EQ(parts(512, 4096), 1);
+  EXPECT_EQ(parts(512, 6144), 2);
+  EXPECT_EQ(parts(512, 28672), 1);
 }
 
 // It stands between the library and the real driver, counts submissions and makes faults.

@@ -27,8 +27,8 @@ constexpr FloatType kFloat = FloatType::kFloat32;
 constexpr FloatType kHalf = FloatType::kFloat16;
 constexpr FloatType kBrain = FloatType::kBFloat16;
 
-constexpr const char* kFewRows = "few_rows:2x16:2x2:s4:r1:p1";
-constexpr const char* kTiled = "tiled:8x16:2x4:s1:r1:p1";
+constexpr const char* kFewRows = "few_rows:2x16:2x2:s4:r1:d1:p1";
+constexpr const char* kTiled = "tiled:8x16:2x4:s1:r1:d1:p1";
 
 double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 
@@ -219,9 +219,10 @@ TEST_F(VulkanLinear, AnyShapeAndSizeOfGroup) {
 }
 
 TEST_F(VulkanLinear, TheTilingsThatItChooses) {
-  traits().kind = vulkan::DeviceKind::kDiscrete;  // It then splits K the most, and uses matrices.
-  for (const int rows : {1, 7, 17, 33, 130}) check({"w4a16-g32", kHalf, kHalf, rows, 130, 1056});
-  for (const int rows : {2, 65}) check({"w4a8-g32-azp", kBrain, kFloat, rows, 70, 1056});
+  traits().kind = vulkan::DeviceKind::kDiscrete;  // It then uses matrices.
+  traits().cores = 128;                           // It then splits K the most.
+  for (const int rows : {1, 7, 17, 33, 130}) check({"w4a16-g32", kHalf, kHalf, rows, 130, 1088});
+  for (const int rows : {2, 65}) check({"w4a8-g32-azp", kBrain, kFloat, rows, 70, 1088});
 }
 
 TEST_F(VulkanLinear, EveryActivationWithNormAndResidual) {
@@ -234,7 +235,7 @@ TEST_F(VulkanLinear, EveryActivationWithNormAndResidual) {
       if (!is_half || number == 0) layer.norm_weight = normal_values(layer.k, 4);
       layer.x[layer.k] =
           std::numeric_limits<float>::quiet_NaN();  // It must spoil only its own row.
-      check(layer, is_half ? "tiled:8x16:2x4:s1:r1:p2" : kFewRows);
+      check(layer, is_half ? "tiled:8x16:2x4:s1:r1:d1:p2" : kFewRows);
     }
   }
 }
@@ -279,7 +280,7 @@ TEST_F(VulkanLinear, CutsUpWhatExceedsTheDevicesLimits) {
   check(layer, kFewRows);
   traits().most_bound_bytes = 5000;  // It holds three panels, and eight rows of two parts' sums.
   traits().offset_alignment = std::min<std::int64_t>(traits().offset_alignment, 16);
-  check(layer, "tiled:8x16:2x4:s1:r1:p2");
+  check(layer, "tiled:8x16:2x4:s1:r1:d1:p2");
   traits().most_bound_bytes = 1000;
   EXPECT_TRUE(refuses([&] { check(layer, kTiled); }, {"binds at most 1000 bytes"}));
 }
@@ -290,13 +291,14 @@ class VulkanMatrices : public VulkanLinear {
     if (!traits().fragment) GTEST_SKIP() << "The device has no cooperative matrices.";
   }
 
-  // Four subgroups each take a square of fragments, with so many along a side.
-  static std::string matrix_tiling(std::uint32_t side = 1, std::uint32_t parts = 1) {
+  // Four subgroups each take a square of fragments, with so many along a side. `split` is the
+  // number of runs in a stage, of stages fetched ahead, and of parts.
+  static std::string matrix_tiling(std::uint32_t side = 1, std::uint32_t split = 1) {
     const vulkan::Fragment fragment = traits().fragment.value_or(vulkan::Fragment{});
     const std::uint32_t rows = side * fragment.rows;
     const std::uint32_t channels = side * fragment.channels;
-    return to_string(
-        Tiling{vulkan::Kernel::kMatrix, 2 * rows, 2 * channels, rows, channels, 1, side, parts});
+    return to_string(Tiling{vulkan::Kernel::kMatrix, 2 * rows, 2 * channels, rows, channels, 1,
+                            split, split, split});
   }
 };
 
@@ -310,7 +312,9 @@ TEST_F(VulkanMatrices, EveryDecoder) {
 }
 
 TEST_F(VulkanMatrices, SeveralFragmentsRunsAndParts) {
-  check({"w4a16-g32", kHalf, kHalf, 67, 70, 330}, matrix_tiling(2, 2));
+  check({"w4a16-g32", kHalf, kHalf, 67, 70, 330}, matrix_tiling(2));
+  for (const int k : {32, 330, 400, 512})
+    check({"w4a16-g32", kHalf, kHalf, 19, 36, k}, matrix_tiling(1, 2));
 }
 
 TEST_F(VulkanMatrices, TakesWeightsOutsideTheRangeOfFloat16) {
