@@ -65,7 +65,7 @@ struct RunPanel {
   // What to prefetch of the next panel.
   const std::byte* ahead;
   std::int64_t ahead_bytes;
-  const std::byte* groups_ahead;  // Each run takes a cache line, for each of the panels.
+  const std::byte* groups_ahead;  // Each run takes a cache line.
   std::int64_t run_scale_bytes;   // On average, as they are stored.
   // [panels][runs][kPanelChannels], if x has zero points. One row can do without them.
   const std::uint32_t* code_sums = nullptr;

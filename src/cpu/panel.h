@@ -53,7 +53,7 @@ inline constexpr std::int64_t kBlockPositions = 128;
 // With one row of x, reading the weights is what takes the time, and a core reads memory up to
 // twice as fast from several places at once. So kernels then take up to this many panels together.
 inline constexpr std::int64_t kMostStreams = 8;
-// Each is prefetched this far, into the second-level cache: the first has room for few requests.
+// Float products prefetch each this far, into the second-level cache.
 inline constexpr std::int64_t kStreamAhead = 1024;
 
 // A panel and those after it.

@@ -75,7 +75,7 @@ RunPanel RunPanels::read(Range panels, Range runs, std::byte* scratch) const {
                    .panels = {panels.count, stride},
                    .ahead = stored.codes + stride,
                    .ahead_bytes = stride,
-                   .groups_ahead = stored.scales + panels.count * stride + runs.first * kCacheLine,
+                   .groups_ahead = stored.scales + stride + runs.first * kCacheLine,
                    .run_scale_bytes = run_scale_bytes_};
   PanelBlock& panel = weights.panel;
   if (looks_up_) panel.zero_code = kByteZero;

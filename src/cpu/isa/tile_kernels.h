@@ -59,7 +59,7 @@ class TileKernelsOf {
   static void multiply(const RunPanel& weights, const TiledBand& band, float* sums) {
     const PanelBlock& panel = weights.panel;
     if (weights.panels.count > 1) {
-      const Tile tile{band.inputs, 0, 1, panel.codes + kStreamAhead, Stream<1>::kStepBytes};
+      const Tile tile{band.inputs, 0, 1, panel.codes + kRowAhead, Stream<1>::kStepBytes};
       return multiply_tile<1, kRowPanels>(weights, band, tile, sums);
     }
     const std::int64_t positions = panel.slots * panel.slot_size;
@@ -92,14 +92,15 @@ class TileKernelsOf {
   // How a tile reads its weights. All but the first are for one row, and a weight as it is stored.
   enum class Source : std::uint8_t { kPlain, kNibbles, kNarrow, kTable };
 
-  // The fewer streams of a stored weight are prefetched further, and into the first-level cache.
-  static constexpr std::int64_t kStoredAhead = 2 * kStreamAhead;
+  // One row's streams are prefetched so far, and into the first-level cache.
+  static constexpr std::int64_t kRowAhead = 2 * kStreamAhead;
 
   template <Source kSource, int kRows, int kPanels, int kStrips>
   static auto make_stream() {
     using Nibbles = Stream<kRows, kPanels, kStrips, 4, /*kLocality=*/3>;
     if constexpr (kSource == Source::kPlain) {
-      return Stream<kRows, kPanels, kStrips>{};
+      return Stream<kRows, kPanels, kStrips, Runs::kStoredBits,
+                    /*kLocality=*/kPanels == 1 ? 2 : 3>{};
     } else if constexpr (kSource == Source::kNarrow) {
       return NarrowStream<Isa,
                           Stream<kRows, kPanels, kStrips, Runs::kStoredBits, /*kLocality=*/3>>{};
@@ -117,7 +118,7 @@ class TileKernelsOf {
   static void multiply_row(const RunPanel& weights, const TiledBand& band, float* sums) {
     const PanelBlock& panel = weights.panel;
     const std::int64_t step_bytes = kPanelChannels * panel.code_bits;
-    const Tile tile{band.inputs, 0, 1, panel.codes + kStoredAhead, step_bytes};
+    const Tile tile{band.inputs, 0, 1, panel.codes + kRowAhead, step_bytes};
     if (weights.panels.count == 1) return multiply_tile<1, 1, kSource>(weights, band, tile, sums);
     multiply_tile<1, kStoredRowPanels, kSource>(weights, band, tile, sums);
   }
@@ -141,15 +142,16 @@ class TileKernelsOf {
     }
   }
 
-  // Asks for the next panels' scales or, in a weight as it is stored, for those of later runs.
+  // Asks for the next panel's scales or, for one row, for those of later runs. Reading the next
+  // panels' too would leave the processor more streams than it can follow.
   template <Source kSource, int kPanels>
   [[gnu::always_inline]] static void prefetch_groups(const RunPanel& weights, std::int64_t run) {
     const PanelBlock& panel = weights.panel;
 #pragma GCC unroll 4
     for (int i = 0; i < kPanels; ++i) {
       const std::int64_t first = i * weights.panels.stride;
-      if constexpr (kSource == Source::kPlain) {
-        __builtin_prefetch(weights.groups_ahead + first + run * kCacheLine, 0, /*locality=*/2);
+      if constexpr (kSource == Source::kPlain && kPanels == 1) {
+        __builtin_prefetch(weights.groups_ahead + run * kCacheLine, 0, /*locality=*/2);
       } else {
         const std::int64_t later = first + run * weights.run_scale_bytes + 4 * kCacheLine;
         __builtin_prefetch(panel.scales + later);
@@ -210,6 +212,10 @@ class TileKernelsOf {
     stream.ahead = tile.ahead;
     stream.ahead_stride = tile.ahead_stride / kStrips;
     stream.panel_stride = weights.panels.stride;
+    // At this run, one row's prefetches reach the end of the codes, and turn to the next panels.
+    const std::int64_t turning_run =
+        kPanels == 1 ? -1
+                     : panel.slots - kRowAhead / (steps_in_slot<Isa>(panel) * tile.ahead_stride);
     for (std::int64_t channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       stream.start(panel, channel, tile.inputs);
       float* strip_sums = sums + channel;
@@ -223,6 +229,8 @@ class TileKernelsOf {
       if constexpr (kHoldsTotals) for_sums<kRows, kVectors>(load);
       for (std::int64_t run = 0; run < panel.slots; ++run) {
         prefetch_groups<kSource, kPanels>(weights, run);
+        if (kPanels > 1 && run == turning_run)
+          stream.ahead = panel.codes + kPanels * weights.panels.stride;
         Sum run_sums[kRows][kVectors];
         runs.sum(run_sums, stream, run, channel);
         // Otherwise GCC carries the sums from run to run, in registers that it then has to spill.
