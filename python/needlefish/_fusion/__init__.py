@@ -25,6 +25,10 @@ def fuse(model: Model) -> Model:
     forward shows to be safe; `not_fused` says why it left the rest. The state dict keeps its names.
     If it can join nothing, it warns.
 
+    Llama, Mistral, Qwen and Gemma get both joins. Phi-3 and ModernBERT get the gating, since their
+    layers are joined already. BERT joins query, key and value. T5 joins k and v, and `wi_0` and
+    `wi_1` with the gating. Whisper and GPT-2 join nothing.
+
     Layers are joined only if all of these hold:
 
     - The forward has not been replaced, and its source file still compiles to the code that runs.
