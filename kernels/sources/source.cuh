@@ -24,9 +24,11 @@
 //   unit(channel)                   returns the last factor of the even or the odd channel
 //
 // With Scaling::kByStrip, a main loop gets two decoders, and uses one of them for the whole strip.
+// With has_pair_table(), it fills a PairTable first, and calls decode<PairTable>(step).
 #pragma once
 
 #include "kernels/decode/accumulators.cuh"
+#include "kernels/decode/pair_table.cuh"
 #include "kernels/sources/marlin.cuh"
 #include "kernels/sources/native.cuh"
 #include "kernels/sources/rows.cuh"

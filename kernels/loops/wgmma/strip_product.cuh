@@ -3,7 +3,6 @@
 // in shared memory.
 #pragma once
 
-#include "kernels/decode/pair_table.cuh"
 #include "kernels/loops/wgmma/sparse_product.cuh"
 #include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
