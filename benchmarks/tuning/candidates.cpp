@@ -45,7 +45,7 @@ std::vector<cuda::Plan> eligible_plans(const cuda::Problem& problem) {
   const int most_tokens = cuda::most_useful_tokens(tilings, problem);
   std::vector<cuda::Plan> plans;
   for (const layout::Tiling& tiling : tilings) {
-    if (tiling.tokens <= most_tokens) add_plans(tiling, problem, plans);
+    if (cuda::is_useful(tiling, most_tokens)) add_plans(tiling, problem, plans);
   }
   return plans;
 }
@@ -55,7 +55,7 @@ std::vector<cuda::Plan> plans_worth_timing(const cuda::Problem& problem) {
   const int most_tokens = cuda::most_useful_tokens(tilings, problem);
   std::vector<cuda::Plan> plans = eligible_plans(problem);
   for (const layout::Tiling& tiling : tilings) {
-    if (tiling.tokens > most_tokens && tiling.tokens <= 2 * most_tokens &&
+    if (!cuda::is_useful(tiling, most_tokens) && tiling.tokens <= 2 * most_tokens &&
         is_next_of_its_kind(tiling, tilings, problem)) {
       add_plans(tiling, problem, plans);
     }

@@ -53,7 +53,7 @@ Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& pr
   double best_time = std::numeric_limits<double>::infinity();
   const int most_tokens = most_useful_tokens(tilings, problem);
   for (const layout::Tiling& tiling : tilings) {
-    if (tiling.tokens > most_tokens || !can_count(tiling, problem)) continue;
+    if (!is_useful(tiling, most_tokens) || !can_count(tiling, problem)) continue;
     const Plan plan = plan_with(tiling, problem);
     if (const double time = expected_microseconds(plan, problem); time < best_time) {
       best = plan;

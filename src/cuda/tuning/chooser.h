@@ -12,6 +12,13 @@ namespace needlefish::cuda {
 // Past the first count of tokens that holds M, a tile only gets emptier.
 int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const Problem& problem);
 
+// Swapped tilings have fewer counts of tokens, so theirs may be larger.
+constexpr bool is_useful(const layout::Tiling& tiling, int most_useful_tokens) {
+  const bool rounds_up = tiling.swaps && most_useful_tokens > layout::kWarpgroupRows;
+  return tiling.tokens <=
+         layout::round_up(most_useful_tokens, rounds_up ? layout::kWarpgroupRows : 1);
+}
+
 // Cuts the problem into tiles of this tiling.
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem);
 

@@ -35,7 +35,8 @@ struct CostConstants {
   double cluster_block_us;
   double quantizer_us;
   double quantizer_values_per_us;
-  double crowding_share;  // Of a tile, that the quantiser's blocks push onto a busy SM.
+  double crowding_share;     // Of a tile, that the quantiser's blocks push onto a busy SM.
+  double overfilling_share;  // Of a persistent loop, where they may push a block too many onto one.
 
   // Each round of blocks after the first.
   double next_tile_us;  // In a persistent block.

@@ -7,6 +7,7 @@
 
 #include "cuda/tuning/fitted_costs.h"
 #include "cuda/tuning/record_cost.h"
+#include "cuda/tuning/tilings.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {
@@ -87,6 +88,7 @@ class Estimate {
   // whenever there is room, and keep to no rounds.
   [[nodiscard]] double looping() const {
     const double together = looping(whole_);
+    if (may_overfill_an_sm()) return together * (1 + costs_.overfilling_share);
     if (whole_.rounds == 1 || has_large_clusters()) return together;
     const Load first = load_of((whole_.rounds - 1) * tiling_.blocks_per_sm);
     return std::lerp(together, looping(first) + looping(whole_ - first), costs_.last_round_share);
@@ -110,6 +112,14 @@ class Estimate {
  private:
   [[nodiscard]] bool quantizes_x() const {
     return problem_.operands.token_parameters != layout::TokenParameters::kNone;
+  }
+
+  // Persistent blocks start while the quantiser still runs. If an SM has room for more than its
+  // share of them, it may take one that another SM then lacks for the whole call.
+  [[nodiscard]] bool may_overfill_an_sm() const {
+    const int block_bytes = plan_shared(tiling_, problem_.operands).bytes + kReservedBytesPerBlock;
+    return quantizes_x() && is_persistent(tiling_) && tiling_.blocks_per_sm > 1 &&
+           (tiling_.blocks_per_sm + 1) * block_bytes <= problem_.architecture.shared_bytes_per_sm;
   }
 
   [[nodiscard]] bool has_large_clusters() const { return tiling_.cluster > kLargestEvenCluster; }

@@ -13,8 +13,6 @@ namespace {
 using layout::MainLoop;
 using layout::Tiling;
 
-constexpr int kReservedBytesPerBlock = 1024;
-
 // A shape of block, and the range of token counts that it is used with.
 struct Family {
   MainLoop loop;

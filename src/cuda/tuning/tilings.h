@@ -10,6 +10,9 @@
 
 namespace needlefish::cuda {
 
+// The driver takes this much shared memory for each block, beside what the block asks for.
+inline constexpr int kReservedBytesPerBlock = 1024;
+
 // Those that the architecture can run with these operands, by rising count of tokens.
 std::vector<layout::Tiling> tilings_for(const layout::Operands& operands,
                                         const Architecture& architecture);
