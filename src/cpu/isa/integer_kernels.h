@@ -52,6 +52,8 @@ class IntegerRuns {
     if constexpr (kRows == 1) {  // One row finds the sums of codes here, unless it was given them.
       if (zero_points_ == nullptr || weights_.code_sums != nullptr) return;
       Ones<Stream> again{start};
+      // Otherwise GCC keeps the decoded codes for this on the stack, even when x has no zero point.
+      asm volatile("" : "+r"(again.weights));
       Words code_sums[1][kVectors];
       Dot::sum(code_sums, again, kDecode, steps());
 #pragma GCC unroll 8

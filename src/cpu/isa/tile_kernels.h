@@ -142,6 +142,15 @@ class TileKernelsOf {
     }
   }
 
+  // The offset of the scales that one row needs soon. Past the last, those are the next panels'.
+  template <int kPanels>
+  [[gnu::always_inline]] static std::int64_t later_groups(const RunPanel& weights,
+                                                          std::int64_t run) {
+    const std::int64_t later = run * weights.run_scale_bytes + 4 * kCacheLine;
+    const std::int64_t size = weights.panel.slots * weights.run_scale_bytes;
+    return later < size ? later : later - size + kPanels * weights.panels.stride;
+  }
+
   // Asks for the next panel's scales or, for one row, for those of later runs. Reading the next
   // panels' too would leave the processor more streams than it can follow.
   template <Source kSource, int kPanels>
@@ -153,7 +162,7 @@ class TileKernelsOf {
       if constexpr (kSource == Source::kPlain && kPanels == 1) {
         __builtin_prefetch(weights.groups_ahead + run * kCacheLine, 0, /*locality=*/2);
       } else {
-        const std::int64_t later = first + run * weights.run_scale_bytes + 4 * kCacheLine;
+        const std::int64_t later = first + later_groups<kPanels>(weights, run);
         __builtin_prefetch(panel.scales + later);
         if (panel.zero_point_kind == ZeroPoints::kMinimum)
           __builtin_prefetch(panel.zero_points + later);
