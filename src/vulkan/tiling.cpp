@@ -69,7 +69,7 @@ std::vector<Tiling> list_candidates(const Product& product, const PanelLayout& p
   std::vector<Tiling> tilings;
   if (product.rows <= (has_matrices ? 4 : 8)) add_few_rows(tilings, product, panel, device);
   if (has_matrices) {
-    if (product.rows > 64) tilings.push_back({Kernel::kMatrix, 128, 128, 64, 32, 1, 2, 2});
+    if (product.rows > 64) tilings.push_back({Kernel::kMatrix, 128, 128, 64, 32, 1, 2, 1});
     if (product.rows > 32) tilings.push_back({Kernel::kMatrix, 64, 128, 64, 32, 1, 1, 2});
     if (product.rows > 16) tilings.push_back({Kernel::kMatrix, 32, 64, 32, 16, 1, 2, 2});
     tilings.push_back({Kernel::kMatrix, 16, 64, 16, 16, 1, 2, 2});
