@@ -140,7 +140,8 @@ void prepare(std::span<Job> jobs, const ParallelFor& threads) {
   });
 }
 
-// Cores differ in speed, so a thread's range says only how large its portions should be.
+// Cores differ in speed, so a thread's range says only how large its portions should be. They
+// start at half of its share and shrink, so there are few, and the threads still end together.
 void share_blocks(std::span<Job> jobs, const ParallelFor& threads) {
   constexpr std::int64_t kMostPortions = 16;
   // Taking a portion costs a trip between cores, and interrupts the prefetching of weights.
@@ -153,9 +154,14 @@ void share_blocks(std::span<Job> jobs, const ParallelFor& threads) {
   run_parallel(threads, blocks, [&](std::int64_t begin, std::int64_t end) {
     const std::int64_t portions =
         std::clamp<std::int64_t>((end - begin) * block_products / kLeastProducts, 1, kMostPortions);
-    const std::int64_t size =
-        std::min(divide_up(end - begin, portions * together) * together, end - begin);
-    for (std::int64_t first = 0; (first = taken.fetch_add(size)) < blocks;) {
+    const auto whole_groups = [&](std::int64_t count) {
+      return divide_up(count, together) * together;
+    };
+    const std::int64_t least =
+        std::min(whole_groups(divide_up(end - begin, portions)), end - begin);
+    for (std::int64_t left = blocks; left > 0; left = blocks - taken.load()) {
+      const std::int64_t size = std::max(whole_groups(left * (end - begin) / blocks / 2), least);
+      const std::int64_t first = taken.fetch_add(size);
       work_on(jobs, &Job::blocks, &Job::compute_blocks, first, first + size);
     }
   });

@@ -63,13 +63,16 @@ class TileKernelsOf {
       return multiply_tile<1, kRowPanels>(weights, band, tile, sums);
     }
     const std::int64_t positions = panel.slots * panel.slot_size;
-    // Each tile fetches its share of the next panel, so that memory is busy throughout.
-    const std::int64_t tiles = (band.rows + Runs::kTileRows - 1) / Runs::kTileRows;
+    // Each tile fetches its rows' share of the next panel, so that memory is busy throughout.
     const std::int64_t step_bytes = weights.ahead_bytes * kWordPositions / positions;
-    const std::int64_t ahead_stride =
-        (step_bytes < Stream<1>::kStepBytes ? step_bytes : Stream<1>::kStepBytes) / tiles;
+    const std::int64_t most =
+        step_bytes < Stream<1>::kStepBytes ? step_bytes : Stream<1>::kStepBytes;
+    const std::int64_t whole_share = (most * Runs::kTileRows + band.rows - 1) / band.rows;
+    std::int64_t left = most;
     const std::byte* ahead = weights.ahead;
     for (std::int64_t row = 0; row < band.rows; row += Runs::kTileRows) {
+      const std::int64_t ahead_stride = whole_share < left ? whole_share : left;
+      left -= ahead_stride;
       const Tile tile{band.inputs + row * positions * Runs::kInputBytes, row, band.rows - row,
                       ahead, ahead_stride};
       multiply_tile<Runs::kTileRows>(weights, band, tile, sums + row * kPanelChannels);
