@@ -114,20 +114,23 @@ def vulkan(threads: int = 2, largest: int = SIZE, rounds: int = 21) -> None:
 def decode(
     model: str, folder: Path, threads: Threads = None, position: int = 100, rounds: int = 201
 ) -> None:
-    """One step of a language model, whose head is quantised too. FOLDER keeps the two files."""
+    """One step of a language model, whose head is quantised too. FOLDER keeps the two files.
+
+    On both sides, XNNPACK runs what it can of the other operators, as in `needlefish export`.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     recipes = {
         "needlefish": (
             lambda m: nf.fuse(nf.quantize_(m, SCHEME, lambda *_: True)),
-            NeedlefishPartitioner,
+            [NeedlefishPartitioner()],
         ),
-        "xnnpack": (as_8da4w, XnnpackPartitioner),
+        "xnnpack": (as_8da4w, []),
     }
     files = [folder / f"{name}.pte" for name in recipes]
-    for file, (quantize, partitioner) in zip(files, recipes.values(), strict=True):
+    for file, (quantize, partitioners) in zip(files, recipes.values(), strict=True):
         if not file.exists():
             floats = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-            program = export_language_model(quantize(floats), tokenizer, 2048, [partitioner()])
+            program = export_language_model(quantize(floats), tokenizer, 2048, partitioners)
             file.write_bytes(program.buffer)
     prompt = [torch.arange(position)[None], torch.tensor([0])]
     step = [torch.tensor([[1]]), torch.tensor([position])]

@@ -8,4 +8,5 @@ endif()
 find_package(needlefish 0.1 REQUIRED COMPONENTS executorch)
 add_executable(generate generate.cpp)
 target_compile_features(generate PRIVATE cxx_std_20)
-target_link_libraries(generate PRIVATE needlefish::executorch executorch::kernels_optimized)
+target_link_libraries(generate PRIVATE
+  needlefish::executorch executorch::backend_xnnpack executorch::kernels_optimized)

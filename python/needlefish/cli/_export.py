@@ -37,8 +37,9 @@ def export(
 
     The file holds the weights, the cache of keys and values, the vocabulary
     and the chat template. examples/executorch generates text from it in C++.
-    Activations are float32. The model needs plain causal attention and no
-    experts, and the context must fit in any sliding window.
+    Activations are float32, and XNNPACK's delegate runs the small operators.
+    The model needs plain causal attention and no experts, and the context
+    must fit in any sliding window.
     """
     for each in filter(None, (scheme, head)):
         parse_scheme("export", each)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from executorch.backends.transforms.remove_clone_ops import RemoveCloneOpsTransform
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, nn
@@ -24,6 +25,9 @@ def export_language_model(
     model: Any, tokenizer: Any, context: int, partitioners: Sequence[Partitioner]
 ) -> Any:
     """Returns ExecuTorch's program, and leaves `model` of no further use.
+
+    XNNPACK takes what it can of all that `partitioners` leave, since ExecuTorch's own transposes
+    and broadcasts would take a quarter of a prompt's time.
 
     The method "forward" is that of `StatefulDecoder`. The others return constants.
     """
@@ -46,7 +50,10 @@ def export_language_model(
         **_template(tokenizer),
     }
     edge = to_edge_transform_and_lower(
-        program, [RemoveCloneOpsTransform()], list(partitioners), constant_methods=constants
+        program,
+        [RemoveCloneOpsTransform()],
+        [*partitioners, XnnpackPartitioner()],
+        constant_methods=constants,
     )
     with warnings.catch_warnings():
         # The cache starts undefined, which is harmless: a position is written before it is read.
