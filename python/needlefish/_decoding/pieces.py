@@ -6,6 +6,7 @@ Those parts do not name the cache's size, so their code goes on serving as the c
 import operator
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -97,7 +98,27 @@ def _launches(node: fx.Node) -> bool:
     return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
+@cache
+def mend_cpp_wrapper() -> None:
+    """Keeps Inductor from sometimes writing C++ that uses an array before declaring it.
+
+    It remembers each declaration by the id of the method that wrote it. That method is a temporary,
+    so another may get its id, unless it is kept alive. PyTorch 2.15 does this itself.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare = CppWrapperCpu.codegen_int_array_var
+
+    def keep_and_declare(wrapper: CppWrapperCpu, *args: Any, **kwargs: Any) -> str:
+        vars(wrapper).setdefault("_kept_arguments", []).append((args, kwargs))
+        return declare(wrapper, *args, **kwargs)
+
+    CppWrapperCpu.codegen_int_array_var = keep_and_declare  # type: ignore[assignment]
+
+
 def _compile(graph: fx.Graph, device: torch.device) -> Callable[..., Any]:
+    if device.type == "cpu" and torch.__version__ < "2.15":
+        mend_cpp_wrapper()
     function = torch.compile(
         fx.GraphModule(torch.nn.Module(), graph).forward,
         fullgraph=True,

@@ -5,14 +5,17 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
 import transformers
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 import needlefish as nf
 from decoders import TOLERANCES, calls, decoder, expect_own_logits, generate, programs, prompt
 from needlefish._decoding import steps
+from needlefish._decoding.pieces import mend_cpp_wrapper
 
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -304,6 +307,18 @@ def test_compiled_pieces_serve_each_size_of_cache(device):
     )
     assert small == large
     assert len(set(small)) == 1
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="this PyTorch needs no mending")
+def test_each_part_of_the_compiled_cpp_declares_its_own_arrays():
+    mend_cpp_wrapper()
+    wrapper = object.__new__(CppWrapperCpu)
+    vars(wrapper).update(
+        codegen_int_array_var_cache={}, declared_int_array_vars=set(), int_array_id=count()
+    )
+    parts = [[] for _ in range(8)]
+    names = [wrapper.codegen_int_array_var("{2L}", lines.append) for lines in parts]
+    assert parts == [[f"const int64_t {name}[] = {{2L}};"] for name in names]
 
 
 def test_bad_arguments():
