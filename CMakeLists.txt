@@ -23,6 +23,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers)
 # A switch that leaves out an enumerator is an error, so the compiler lists what a new one needs.
 add_compile_options(-Werror=switch)
+if(CMAKE_UNITY_BUILD)
+  add_compile_options(-Wno-shadow)  # One file's local names would shadow the constants of another.
+endif()
 
 include(GNUInstallDirs)
 

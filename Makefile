@@ -162,9 +162,11 @@ fuzz: | $(VENV)/.build-tools
 	cd $(BUILD)/fuzz && ./needlefish_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=512 corpus
 
 # The C++ tests without the GPU back end, in a folder of their own. More optimisation would take
-# longer to compile than it saves. None of this waits for PyTorch.
+# longer to compile than it saves. Files with the same flags are compiled as one, which reads their
+# headers once. None of this waits for PyTorch.
 build_cpu_tests = $(BIN)/cmake -B $(BUILD)/$(1) -G Ninja -Wno-deprecated -DCMAKE_BUILD_TYPE=None \
-	-DNEEDLEFISH_BUILD_TESTS=ON -DNEEDLEFISH_BUILD_CUDA=OFF $(2) && \
+	-DNEEDLEFISH_BUILD_TESTS=ON -DNEEDLEFISH_BUILD_CUDA=OFF \
+	-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 $(2) && \
 	nice $(BIN)/cmake --build $(BUILD)/$(1)
 TESTS := tests/cpp/needlefish_tests --gtest_brief=1
 

@@ -13,7 +13,7 @@
 namespace needlefish::vulkan {
 namespace {
 
-constexpr std::int64_t kChannels = shader::kPanelChannels;
+constexpr std::int64_t kPanelChannels = shader::kPanelChannels;
 
 // Where each part of a channel lies. Packing and unpacking differ only in which way they copy.
 class Places {
@@ -32,8 +32,8 @@ class Places {
   // The byte that holds the channel's entry in a row of a panel's section.
   [[nodiscard]] std::int64_t at(std::int64_t channel, std::int64_t section, std::int64_t row,
                                 int size) const {
-    return channel / kChannels * panel_.panel_bytes + section +
-           (row * kChannels + channel % kChannels) * size;
+    return channel / kPanelChannels * panel_.panel_bytes + section +
+           (row * kPanelChannels + channel % kPanelChannels) * size;
   }
 
   // Calls visit(index in the portable codes, byte of the packed weight, shift within that byte).
@@ -125,8 +125,8 @@ void pack(const QuantizedView& weight, const PackedLayout& layout, std::span<std
   run_parallel(parallel_for, panel.panels, [&](std::int64_t begin, std::int64_t end) {
     std::ranges::fill(packed.subspan(begin * panel.panel_bytes, (end - begin) * panel.panel_bytes),
                       std::byte{0});
-    const std::int64_t last = std::min(end * kChannels, layout.info.n);
-    for (std::int64_t channel = begin * kChannels; channel < last; ++channel) {
+    const std::int64_t last = std::min(end * kPanelChannels, layout.info.n);
+    for (std::int64_t channel = begin * kPanelChannels; channel < last; ++channel) {
       pack_channel(weight, places, channel, packed);
     }
   });

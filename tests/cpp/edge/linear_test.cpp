@@ -13,8 +13,6 @@ namespace {
 
 using namespace testing_support;
 
-constexpr FloatType kFloat = FloatType::kFloat32;
-
 // W is [[1, 2], [-3, 0]], and every number below is exact.
 QuantizedWeight small_weight(std::string_view scheme) {
   QuantizedWeight weight({Scheme::parse(scheme), ScaleType::kFloat32, 2, 2, 1});
@@ -29,7 +27,7 @@ class EdgeLinear : public testing::Test {
   std::array<float, 4> x_{0, 255, -0.5F, 127};  // The rows' own steps are 1 and 0.5.
   std::array<float, 4> y_{};
   edge::LinearCall call_{
-      .x = {x_.data(), kFloat, 2, 2, 2}, .weight = packed_.view(), .y = y_.data()};
+      .x = {x_.data(), FloatType::kFloat32, 2, 2, 2}, .weight = packed_.view(), .y = y_.data()};
 };
 
 TEST_F(EdgeLinear, QuantizesEachRowByItsOwnRange) {
