@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,6 +8,8 @@ import needlefish as nf
 pytest.register_assert_rewrite(
     "checkpoint_files", "edge_models", "expert_problems", "problems", "raw_gemms", "reference"
 )
+
+gc.set_threshold(200_000)  # Each full collection must visit all that PyTorch and Transformers hold.
 
 CPU_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 GPU_TYPES = [torch.float16, torch.bfloat16]
