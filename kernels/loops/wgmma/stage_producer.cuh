@@ -1,5 +1,9 @@
-// The producer is the one thread that keeps the wgmma loop's ring filled through TMA. It fetches
-// records as bulk copies, and x through a tensor map.
+// The producer is the warp that keeps the wgmma loop's ring filled through TMA. It fetches records
+// as bulk copies, and x through a tensor map.
+//
+// The whole warp runs the loops, and elects a lane only for the copies. Its arithmetic then stays
+// in uniform registers. A lone lane would need some 70 vector instructions for each stage, and
+// those take time from the tensor core that shares its scheduler.
 #pragma once
 
 #include "kernels/loops/tile_coordinates.cuh"
@@ -31,6 +35,13 @@ struct BlockWork {
   }
 };
 
+NEEDLEFISH_DEVICE ExpertTile uniform_tile(ExpertTile tile) {
+  auto words = bit_cast<Words<kExpertTileBytes>>(tile);
+#pragma unroll
+  for (u32& word : words.word) word = uniform(word);
+  return bit_cast<ExpertTile>(words);
+}
+
 // A consumer warp calls `consume` with each tile of experts that the producer announces. It then
 // fills its share of the rows that no expert takes.
 template <Operands kOperands, Tiling kTiling, class Consume>
@@ -39,10 +50,8 @@ NEEDLEFISH_DEVICE void for_each_expert_tile(const LinearArguments& args,
                                             Consume consume) {
   for (;;) {
     ring.wait_until_full();
-    auto words = load_shared<Words<kExpertTileBytes>>(ring.expert_tile());
-#pragma unroll
-    for (u32& word : words.word) word = uniform(word);
-    const TileCoordinates<kOperands, kTiling> tile(args, bit_cast<ExpertTile>(words));
+    const TileCoordinates<kOperands, kTiling> tile(
+        args, uniform_tile(load_shared<ExpertTile>(ring.expert_tile())));
     if (tile.width == 0) {
       if constexpr (kOperands.quantizes_y) return;  // The next layer reads no unused row.
       return fill_rows_from<kOperands, math_warps(kTiling) * kLanes>(args, tile.begin, tile.expert,
@@ -61,6 +70,9 @@ class StageProducer {
   static constexpr int kMulticastBlocks = kTiling.multicast;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
+  // These stages get their weights while the previous kernel still makes x. With more, the first
+  // copy of x would wait behind them all.
+  static constexpr int kEarlyStages = 2;
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kOperands, kTiling>;
@@ -86,7 +98,7 @@ class StageProducer {
                                     const Coordinates& first_tile) {
     if constexpr (kOperands.is_grouped) {
       produce_for_experts(args, maps);
-    } else if (elect_one()) {
+    } else {
       produce(args, maps, first_tile);
     }
   }
@@ -95,31 +107,28 @@ class StageProducer {
   NEEDLEFISH_DEVICE static void produce(const LinearArguments& args, const Maps& maps,
                                         Coordinates tile) {
     const auto [begin, end] = Work::records(args);
-    Ring ring(shared_base());
+    Ring ring(uniform(shared_base()));
     int early = 0;  // This many stages have their weights already.
     if (weights_are_ready(kTiling, kOperands, args)) {
       Ring ahead = ring;
 #pragma unroll 1
-      for (int record = begin; record < end && early < kTiling.stages; record += kSlices) {
-        fetch_weights(args, maps, tile, record, slices_from(record, end), ahead);
+      for (int record = begin; record < end && early < kEarlyStages; record += kSlices) {
+        if (elect_one()) fetch_weights(args, maps, tile, record, slices_from(record, end), ahead);
         ahead.advance();
         ++early;
       }
     }
     wait_for_previous_kernel();
 
-    for (int index = Work::first_tile();;) {
+    int record = begin;
 #pragma unroll 1
-      for (int record = begin; record < end; record += kSlices) {
-        const int slices = slices_from(record, end);
-        if (early > 0) {
-          --early;
-        } else {
-          ring.wait_until_empty();
-          fetch_weights(args, maps, tile, record, slices, ring);
-        }
-        fetch_x(args, maps, tile, record, slices, ring);
-        ring.advance();
+    for (; early > 0; --early, record += kSlices, ring.advance()) {
+      if (elect_one()) fetch_x(args, maps, tile, record, slices_from(record, end), ring);
+    }
+    for (int index = Work::first_tile();; record = begin) {
+#pragma unroll 1
+      for (; record < end; record += kSlices) {
+        fill_stage(args, maps, tile, record, slices_from(record, end), ring);
       }
       index += Work::tile_step();
       if (!is_persistent(kTiling) || index >= args.grid.tiles) break;
@@ -137,28 +146,35 @@ class StageProducer {
   // tile of no width ends their loop.
   NEEDLEFISH_DEVICE static void produce_for_experts(const LinearArguments& args, const Maps& maps) {
     static_assert(is_persistent(kTiling) && kMulticastBlocks == 1);
-    Ring ring(shared_base());  // Only the elected lane advances its ring.
+    Ring ring(uniform(shared_base()));
     wait_for_previous_kernel();
     ExpertSchedule<kOperands, kTiling> schedule(args);
 #pragma unroll 1
     for (int index = Work::first_tile();; index += Work::tile_step()) {
-      const ExpertTile found = schedule.tile_at(args, index);
+      const ExpertTile found = uniform_tile(schedule.tile_at(args, index));
+      ring.wait_until_empty();
       if (elect_one()) {
-        ring.wait_until_empty();
         store_shared(ring.expert_tile(), found);
         if (found.width == 0) ring.full().arrive();
-        const Coordinates tile(args, found);
-#pragma unroll 1
-        for (int record = 0; found.width > 0 && record < args.strip_records; ++record) {
-          ring.wait_until_empty();
-          fetch_weights(args, maps, tile, record, 1, ring);
-          fetch_x(args, maps, tile, record, 1, ring);
-          ring.advance();
-        }
       }
-      __syncwarp();
       if (found.width == 0) return;
+      const Coordinates tile(args, found);
+#pragma unroll 1
+      for (int record = 0; record < args.strip_records; ++record) {
+        fill_stage(args, maps, tile, record, 1, ring);
+      }
     }
+  }
+
+  NEEDLEFISH_DEVICE static void fill_stage(const LinearArguments& args, const Maps& maps,
+                                           const Coordinates& tile, int record, int slices,
+                                           Ring& ring) {
+    ring.wait_until_empty();
+    if (elect_one()) {
+      fetch_weights(args, maps, tile, record, slices, ring);
+      fetch_x(args, maps, tile, record, slices, ring);
+    }
+    ring.advance();
   }
 
   NEEDLEFISH_DEVICE static int slices_from(int record, int end) {

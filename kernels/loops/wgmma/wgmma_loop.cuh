@@ -1,6 +1,6 @@
 // Hopper's main loop.
 //
-// A producer thread keeps a ring of stages filled, and warpgroups of one of two kinds consume them.
+// A producer warp keeps a ring of stages filled, and warpgroups of one of two kinds consume them.
 // A block that has all of K is persistent: its producer runs on into the next tile while the
 // consumers store this one. With split-K, a block has one tile, which ends in SplitKReduction.
 #pragma once
