@@ -20,13 +20,13 @@ namespace {
 constexpr std::array kLoopNames{"small", "wgmma", "mma"};
 constexpr const char* kColumns =
     "# N K M loop tokens width slices cluster blocks_per_sm stages staged_tokens strip_warps swaps "
-    "folds multicast parts microseconds expected error\n";
+    "folds multicast shares_strip parts microseconds expected error\n";
 
 auto numbers_of(layout::Tiling& tiling) {
   auto& [loop, tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, strip_warps,
-         swaps, folds, multicast] = tiling;
+         swaps, folds, multicast, shares_strip] = tiling;
   return std::tie(tokens, width, slices, cluster, blocks_per_sm, stages, staged_tokens, strip_warps,
-                  swaps, folds, multicast);
+                  swaps, folds, multicast, shares_strip);
 }
 
 std::string rest_of(std::istream& words) {
@@ -52,7 +52,7 @@ layout::Tiling read_tiling(const std::string& loop, std::istream& words) {
   const int least =
       std::min({tiling.tokens, tiling.width, tiling.slices, tiling.cluster, tiling.blocks_per_sm,
                 tiling.stages, tiling.strip_warps, tiling.multicast});
-  require(words && least > 0, "a tiling needs 11 numbers, and its counts must be positive");
+  require(words && least > 0, "a tiling needs 12 numbers, and its counts must be positive");
   return tiling;
 }
 

@@ -6,7 +6,7 @@
 //   N K M all
 //   N K M chosen
 //   N K M small|wgmma|mma tokens width slices cluster blocks_per_sm stages staged_tokens
-//         strip_warps swaps folds multicast [parts microseconds expected error]
+//         strip_warps swaps folds multicast shares_strip [parts microseconds expected error]
 //
 // A list of points leaves out the GPU and what is in the last brackets, and results have both.
 #pragma once

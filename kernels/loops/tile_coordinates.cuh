@@ -11,7 +11,8 @@ struct TileCoordinates {
       : first_band(tile.first_band),
         width(tile.width),
         token(tile.token_tile * kTiling.tokens),
-        end(args.m) {}
+        end(args.m),
+        shared_strip(tile.shared_band) {}
 
   NEEDLEFISH_DEVICE TileCoordinates(const LinearArguments& args, const ExpertTile& tile)
       : first_band(tile.first_band),
@@ -32,6 +33,7 @@ struct TileCoordinates {
   int begin = 0;  // The rows from here up to `end` are stored.
   int end;
   int expert = 0;
+  int shared_strip = -1;
 };
 
 }  // namespace needlefish::kernels

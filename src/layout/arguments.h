@@ -65,6 +65,10 @@ constexpr bool weights_are_ready(Tiling tiling, Operands operands, const LinearA
   return operands.token_parameters != TokenParameters::kNone && args.weights_are_ready;
 }
 
+// This many stages of the wgmma loop then get their weights early. With more, the first copy of x
+// would wait behind them all.
+inline constexpr int kEarlyStages = 2;
+
 // This names one record of a weight, or of one expert's weight.
 struct RecordIndex {
   int strip;

@@ -76,6 +76,8 @@ struct Tiling {
   bool folds = false;     // See can_fold().
   // This many persistent blocks take neighbouring tokens, and multicast their weights.
   int multicast = 1;
+  // A pair of blocks takes a tile of up to twice the width, less one. See half_of().
+  bool shares_strip = false;
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -86,13 +88,16 @@ inline constexpr int kChunkBytes = kLanes * 16;  // four floats a lane.
 
 constexpr int k_splits(Tiling tiling) { return tiling.slices * tiling.cluster; }
 
-constexpr int cluster_blocks(Tiling tiling) { return tiling.cluster * tiling.multicast; }
+constexpr int cluster_blocks(Tiling tiling) {
+  return tiling.cluster * tiling.multicast * (tiling.shares_strip ? 2 : 1);
+}
 
 constexpr int band_slabs(Tiling tiling) {
   return tiling.loop == MainLoop::kSmallM ? tiling.width : kStripSlabs;
 }
 
 constexpr int most_bands(Tiling tiling) {
+  if (tiling.shares_strip) return 2 * tiling.width - 1;
   return tiling.loop == MainLoop::kSmallM ? 1 : tiling.width;
 }
 
@@ -124,15 +129,7 @@ constexpr bool can_quantize_y(Tiling tiling, Operands operands) {
 
 // A persistent block takes one tile after another. It needs Hopper's producer, and all of K.
 constexpr bool is_persistent(Tiling tiling) {
-  return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
-}
-
-// Two blocks can share a strip, each with half of its tokens. Both then decode it, so that pays
-// only where multiplying takes far longer than decoding.
-constexpr bool can_share_strips(Tiling tiling, Operands operands) {
-  return is_persistent(tiling) && operands.token_parameters == TokenParameters::kNone &&
-         !operands.is_grouped && !is_foreign(operands.format) && !operands.format.is_sparse &&
-         tiling.width > 2 && tiling.tokens >= 96 && tiling.tokens % 32 == 0;
+  return tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1 && !tiling.shares_strip;
 }
 
 // In these kernels wgmma's A is sparse and needs no decoding, and no product needs a scale before
@@ -205,6 +202,15 @@ constexpr Scaling scaling_of(Tiling tiling, Operands operands) {
   return splits_scales(operands) && bytes_of(format.zero_point) <= 1 && few_tokens
              ? Scaling::kOnAccumulators
              : Scaling::kInWeights;
+}
+
+// A shared strip is multiplied one record at a time. Some kernels would then repeat work that they
+// can do only once: ordering a foreign weight's channels, or making floats of a folded strip's
+// sums.
+constexpr bool can_share_strip(Tiling tiling, Operands operands) {
+  return tiling.tokens % (2 * kChunkTokens) == 0 && !is_foreign(operands.format) &&
+         !operands.is_grouped && scaling_of(tiling, operands) != Scaling::kByStrip &&
+         !has_direct_sparse_a(tiling, operands);
 }
 
 // In the mma loop, this many of the warps that share a strip divide its slabs, so that they decode

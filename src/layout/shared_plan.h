@@ -45,8 +45,10 @@ constexpr int token_table_bytes(Tiling tiling, Operands operands) {
   return operands.token_parameters == TokenParameters::kScaleAndZeroPoint ? 2 * column : 0;
 }
 
-// The reduction buffer receives split-K's partial results for the chunks that the block owns.
+// The reduction buffer receives the partial results of split-K, or of a shared strip, for the
+// chunks that the block owns.
 constexpr int reduction_buffer_bytes(Tiling tiling) {
+  if (tiling.shares_strip) return kStripSlabs * tiling.tokens / 2 / kChunkTokens * kChunkBytes;
   if (k_splits(tiling) == 1) return 0;
   const int chunks =
       most_bands(tiling) * band_slabs(tiling) * ceil_div(tiling.tokens, kChunkTokens);
@@ -82,7 +84,7 @@ struct SharedPlan {
   int pair_table;
   int reduction_buffer;
   int channel_table;
-  int token_tables;  // The block has one table or, if it is persistent, each warpgroup has.
+  int token_tables;  // The block has one table or, if they store alone, each warpgroup has.
   int expert_tiles;  // Each stage has one.
   // The reduction's barrier comes first, then a full and an empty one for each stage.
   int barriers;
@@ -107,8 +109,9 @@ constexpr SharedPlan plan_shared(Tiling tiling, Operands operands) {
       tiling.swaps ? math_warpgroups(tiling) : (k_splits(tiling) > 1 ? 1 : 0);
   const int channel_bytes = channel_tables * channel_pairs(tiling) * kChannelPairBytes;
   plan.token_tables = larger(stages_end, plan.channel_table + channel_bytes);
-  plan.expert_tiles = plan.token_tables + (is_persistent(tiling) ? tiling.width : 1) *
-                                              token_table_bytes(tiling, operands);
+  const bool stores_by_strip = tiling.loop == MainLoop::kWgmma && k_splits(tiling) == 1;
+  const int token_tables = stores_by_strip ? tiling.width : 1;
+  plan.expert_tiles = plan.token_tables + token_tables * token_table_bytes(tiling, operands);
   plan.barriers = plan.expert_tiles + (operands.is_grouped ? tiling.stages * kExpertTileBytes : 0);
   plan.bytes = plan.barriers + 8 * (1 + 2 * tiling.stages);
   return plan;

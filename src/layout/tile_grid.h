@@ -6,17 +6,13 @@
 
 namespace needlefish::layout {
 
-// A tile may share its last or its first band with its neighbour. It then takes the first or the
-// second half of that band's tokens.
-enum class SharedBand : u8 { kNone, kLast, kFirst };
-
 // A tile is a block of the output. Its channels are counted in bands, the narrowest tile that a
 // main loop can take.
 struct Tile {
   int token_tile;
   int first_band;
-  int width;  // The width counts bands.
-  SharedBand shared = SharedBand::kNone;
+  int width;             // The width counts bands.
+  int shared_band = -1;  // Counted from the first. See half_of().
 };
 
 // Neighbouring tiles span this many token tiles, so that a wave shares both operands in L2.
@@ -33,8 +29,7 @@ struct TileGrid {
   int wide_tiles;
   Divisor by_wide_columns;
   Divisor by_narrow_columns;
-  Divisor by_last_rows;       // This divides by the token tiles of the last, partial group.
-  bool shares_bands = false;  // See tile_sharing_bands().
+  Divisor by_last_rows;  // This divides by the token tiles of the last, partial group.
 };
 
 constexpr TileGrid make_tile_grid(int token_tiles, int bands, int columns) {
@@ -87,13 +82,13 @@ constexpr Tile tile_of_expert(const TileGrid& grid, u32 index, u32 runs) {
                  static_cast<int>(within / together));
 }
 
-// With one run of tokens and few wide columns, some blocks would end a whole band after the rest.
-// This grid makes twice as many columns wide, and has each two of them share a band.
-constexpr Tile tile_sharing_bands(const TileGrid& grid, int column) {
-  const int first_band = column * grid.narrow_width + smaller(column / 2, grid.wide_columns);
-  if (column >= 2 * grid.wide_columns) return {0, first_band, grid.narrow_width};
-  const SharedBand shared = column % 2 == 0 ? SharedBand::kLast : SharedBand::kFirst;
-  return {0, first_band, grid.narrow_width + 1, shared};
+// The result is one block's half of a pair's tile. If the width is odd, the two share the middle
+// band, so that neither ends a whole band after the other.
+constexpr Tile half_of(Tile tile, int rank) {
+  const int width = ceil_div(tile.width, 2);
+  const int middle = rank == 0 ? width - 1 : 0;
+  return {tile.token_tile, tile.first_band + rank * (tile.width - width), width,
+          tile.width % 2 == 1 ? middle : -1};
 }
 
 struct RecordRange {

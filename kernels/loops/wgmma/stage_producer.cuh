@@ -6,6 +6,7 @@
 // those take time from the tensor core that shares its scheduler.
 #pragma once
 
+#include "kernels/epilogue/shared_strip.cuh"
 #include "kernels/loops/tile_coordinates.cuh"
 #include "kernels/loops/wgmma/stage_ring.cuh"
 #include "kernels/ptx/tma.cuh"
@@ -22,10 +23,10 @@ struct BlockWork {
   NEEDLEFISH_DEVICE static int multicast_rank() { return blockIdx.x % kTiling.multicast; }
 
   NEEDLEFISH_DEVICE static Tile tile(const LinearArguments& args, int index) {
-    if (can_share_strips(kTiling, kOperands) && args.grid.shares_bands) {
-      return tile_sharing_bands(args.grid, index);
-    }
     Tile tile = tile_at(args.grid, index);
+    if constexpr (kTiling.shares_strip) {
+      return half_of(tile, SharedStrip<kOperands, kTiling>::rank());
+    }
     tile.token_tile = tile.token_tile * kTiling.multicast + multicast_rank();
     return tile;
   }
@@ -70,9 +71,6 @@ class StageProducer {
   static constexpr int kMulticastBlocks = kTiling.multicast;
   static constexpr int kXRowBytes = x_row_bytes(kTiling, kOperands);
   static constexpr int kXTailBytes = x_tail_bytes(kTiling, kOperands);
-  // These stages get their weights while the previous kernel still makes x. With more, the first
-  // copy of x would wait behind them all.
-  static constexpr int kEarlyStages = 2;
 
   using Ring = StageRing<kOperands, kTiling>;
   using Work = BlockWork<kOperands, kTiling>;
@@ -206,8 +204,11 @@ class StageProducer {
     const int absent_warps = (kTiling.width - tile.width) * kSlices * kStripSlabs;
     if (kWarpsLeave && absent_warps > 0) ring.empty().arrive(Ring::arrivals(absent_warps));
     const int rows = rows_of(args, tile);
+    const bool skips = kTiling.shares_strip && !SharedStrip<kOperands, kTiling>::takes(record);
+    const int skipped = skips ? tile.shared_strip : -1;
+    const int strips = tile.width - (skipped >= 0 ? 1 : 0);
     ring.full().arrive_expecting(
-        slices * (tile.width * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
+        slices * (strips * Weights::kFetchedBytes + rows * kXRowBytes + x_tails_bytes(rows)));
     // Records that are taken apart need two addresses each, and unrolling them all would spill.
     constexpr int kUnrolled =
         kTiling.swaps && kTiling.width != 3 ? larger(kTiling.width / 2, 1) : kTiling.width;
@@ -215,6 +216,7 @@ class StageProducer {
     for (int first = 0; first < kTiling.width; first += kMulticastBlocks) {
       const int strip = first + Work::multicast_rank();
       if (strip > 0 && strip >= tile.width) break;
+      if (skips && strip == skipped) continue;
       const RecordIndex index = tile.record(strip, record);
       if constexpr (kTiling.swaps && Ring::kTailBytes > 0) {
         const u64 policy = weight_policy(args.rereads_weights);

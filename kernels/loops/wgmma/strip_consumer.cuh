@@ -25,6 +25,7 @@ class StripConsumer {
   using Coordinates = TileCoordinates<kOperands, kTiling>;
   using Staged = StagedOutput<kOperands, kTiling>;
   using Reduction = SplitKReduction<kOperands, kTiling>;
+  using Shared = SharedStrip<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
 
  public:
@@ -33,6 +34,8 @@ class StripConsumer {
                                 warp % kStripSlabs};
     if constexpr (kSplitsK) {
       consume_part_of_k(args, position, warp);
+    } else if constexpr (kTiling.shares_strip) {
+      consume_half_of_tile(args, y_map, position);
     } else if constexpr (kOperands.is_grouped) {
       consume_for_experts(args, y_map, position);
     } else {
@@ -50,23 +53,26 @@ class StripConsumer {
     const Staged staged(position.strip, position.slab);
     Ring ring(uniform(shared_base()));
     for (int index = Work::first_tile(); index < args.grid.tiles; index += Work::tile_step()) {
-      const Tile found = Work::tile(args, index);
-      const Coordinates tile(args, found);
+      const Coordinates tile(args, Work::tile(args, index));
       // Later tiles are no wider, so this warp has finished.
       if (position.strip >= tile.width) break;
-      if constexpr (can_share_strips(kTiling, kOperands)) {
-        const bool is_first = found.shared == SharedBand::kFirst;
-        if (found.shared != SharedBand::kNone &&
-            position.strip == (is_first ? 0 : tile.width - 1)) {
-          WarpPosition half = position;
-          half.token = is_first ? kTiling.tokens / 2 : 0;
-          consume_tile<kChunks / 2>(args, y_map, tile, staged, ring, half);
-          continue;
-        }
-      }
       consume_tile(args, y_map, tile, staged, ring, position);
     }
     if constexpr (kStagesOutput) staged.finish();
+  }
+
+  NEEDLEFISH_DEVICE static void consume_half_of_tile(const LinearArguments& args,
+                                                     const TensorMap& y_map,
+                                                     WarpPosition position) {
+    static_assert(!kStagesOutput && can_share_strip(kTiling, kOperands));
+    const Coordinates tile(args, Work::tile(args, Work::first_tile()));
+    const Staged staged(position.strip, position.slab);
+    Ring ring(uniform(shared_base()));
+    if (position.strip == tile.shared_strip) {
+      consume_tile</*kIsShared=*/true>(args, y_map, tile, staged, ring, position);
+    } else if (position.strip < tile.width) {
+      consume_tile(args, y_map, tile, staged, ring, position);
+    }
   }
 
   NEEDLEFISH_DEVICE static void consume_for_experts(const LinearArguments& args,
@@ -82,11 +88,12 @@ class StripConsumer {
     });
   }
 
-  template <int kCount = kChunks>
+  template <bool kIsShared = false>
   NEEDLEFISH_DEVICE static void consume_tile(const LinearArguments& args, const TensorMap& y_map,
                                              const Coordinates& tile, const Staged& staged,
                                              Ring& ring, WarpPosition position) {
-    const OutputOrigin origin{tile.token + position.token, tile.end,
+    constexpr int kStoredChunks = kIsShared ? Shared::kKeptChunks : kChunks;
+    const OutputOrigin origin{tile.token + (kIsShared ? Shared::first_kept_token() : 0), tile.end,
                               slab_channel(tile.first_band, position), tile.begin};
     const int channel = origin.channel + lane_channel(lane_index());
     ChannelParameters<kOperands, kScaling> parameters;
@@ -98,14 +105,18 @@ class StripConsumer {
       parameters.prefetch(args, channel, tile.expert);
     }
     const Tokens tokens(position.strip);
-    tokens.template fetch<kWarpgroupThreads>(args, tile.token, threadIdx.x % kWarpgroupThreads);
+    tokens.template fetch<kWarpgroupThreads>(args, origin.token, threadIdx.x % kWarpgroupThreads);
     Weights weights;
     weights.start(args, channel, tile.expert);
 
-    Accumulator accumulators[kCount] = {};
-    ring.turns.start(position.strip, tile.width);
-    multiply(accumulators, weights, ring, args.strip_records, position);
-    ring.turns.finish();
+    Accumulator accumulators[kChunks] = {};
+    if constexpr (kIsShared) {
+      multiply_shared(accumulators, weights, ring, args.strip_records, position);
+    } else {
+      ring.turns.start(position.strip, tile.width);
+      multiply(accumulators, weights, ring, args.strip_records, position);
+      ring.turns.finish();
+    }
 
     if constexpr (!kHoldsParameters) parameters.load(args, channel, tile.expert);
     parameters.arrive();
@@ -114,25 +125,25 @@ class StripConsumer {
       return parameters.apply(accumulators[i], tokens.of_chunk(i));
     };
     if constexpr (kStagesOutput) {  // A staged store begins and ends with a barrier of its own.
-      store_staged<kCount>(args, staged, y_map, origin, position, values);
+      store_staged(args, staged, y_map, origin, position, values);
     } else {
       if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
-      store_values<kOperands, kCount>(args, origin, values);
+      store_values<kOperands, kStoredChunks>(args, origin, values);
       if constexpr (!Tokens::kIsEmpty) sync_warpgroup(position.strip);
     }
   }
 
-  template <int kCount, class GetChunk>
+  template <class GetChunk>
   NEEDLEFISH_DEVICE static void store_staged(const LinearArguments& args, const Staged& staged,
                                              const TensorMap& y_map, OutputOrigin origin,
                                              WarpPosition position, GetChunk chunk) {
     constexpr int kBoxChunks = kTiling.staged_tokens / kChunkTokens;
-    static_assert(kCount % kBoxChunks == 0);
+    static_assert(kChunks % kBoxChunks == 0);
     const int channel = position.slab * kSlabChannels + lane_channel(lane_index());
     const Residual<kOperands> residual(args, origin.token + lane_column(lane_index()),
                                        origin.channel + lane_channel(lane_index()));
 #pragma unroll
-    for (int first = 0; first < kCount; first += kBoxChunks) {
+    for (int first = 0; first < kChunks; first += kBoxChunks) {
       const auto fill = [&](SharedAddress box) {
         // A chunk loads its tokens' scales from shared memory, and no such load can pass a store.
         Chunk values[kBoxChunks];
@@ -175,12 +186,26 @@ class StripConsumer {
     reduction.add_and_store(args, tile, warp);
   }
 
-  template <int kCount>
-  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kCount], Weights& weights,
+  // This warpgroup has time to spare, so it drains each record, and frees its stage the sooner.
+  NEEDLEFISH_DEVICE static void multiply_shared(Accumulator (&accumulators)[kChunks],
+                                                Weights& weights, Ring& ring, int records,
+                                                WarpPosition position) {
+#pragma unroll 1
+    for (int record = 0; record < records; ++record) {
+      if (Shared::takes(record)) {
+        multiply(accumulators, weights, ring, 1, position);
+      } else {
+        ring.pass_over(1);
+      }
+    }
+    Shared::add_parts(accumulators, position.slab);
+  }
+
+  NEEDLEFISH_DEVICE static void multiply(Accumulator (&accumulators)[kChunks], Weights& weights,
                                          Ring& ring, int stages, WarpPosition position) {
     if constexpr (kScaling != Scaling::kByStrip) {
-      StripProduct<kOperands, kTiling, kScaling, kCount>::multiply(accumulators, weights, ring,
-                                                                   stages, position);
+      StripProduct<kOperands, kTiling, kScaling>::multiply(accumulators, weights, ring, stages,
+                                                           position);
       Source<kOperands>::order_channels(accumulators);
     } else if (weights.folds()) {
       ChunkOf<int> whole[kChunks] = {};

@@ -15,16 +15,13 @@ struct WarpPosition {
   int strip;
   int slice;
   int slab;
-  int token = 0;  // A warp that has only half of the tile's tokens starts at this one.
 };
 
-template <Operands kOperands, Tiling kTiling, Scaling kScaling,
-          int kChunks = kTiling.tokens / kChunkTokens>
+template <Operands kOperands, Tiling kTiling, Scaling kScaling>
 class StripProduct {
   static constexpr RecordFormat kFormat = kOperands.format;
   static constexpr bool kScalesAccumulators = kScaling == Scaling::kOnAccumulators;
-  // A shared strip has half of the tokens. ptxas serialises its wgmmas unless they go one by one.
-  static constexpr bool kIsHalf = kChunks * kChunkTokens < kTiling.tokens;
+  static constexpr int kChunks = kTiling.tokens / kChunkTokens;
   static constexpr int kPassChunks = pass_columns(kTiling, kOperands) / kChunkTokens;
   static constexpr int kProductSets = overlaps_passes(kTiling, kOperands) ? 2 : 1;
   static constexpr int kSteps = record_steps(kFormat);
@@ -33,18 +30,19 @@ class StripProduct {
   static constexpr int kBoxSteps = kSwizzledRowBytes / kXStepBytes;
 
   // A batch is the steps of one commit group. Beside the accumulators there must be room for three
-  // batches' fragments, or ptxas serialises the wgmmas. A sparse record is one batch, and so is a
-  // slot of 8-bit x, whose wgmmas must drain anyway.
+  // batches' fragments, or ptxas serialises the wgmmas. A slot of 8-bit x is one batch, as its
+  // wgmmas must drain anyway. So must a sparse record's, which start as soon as each is decoded.
   static constexpr int kLookUpRegisters = looks_up_groups(kFormat) ? 40 : 0;
   static constexpr int kSpareRegisters =
       consumer_registers(kTiling, kOperands) - kTiling.tokens / 2 -
       (kScalesAccumulators ? 4 * kPassChunks : 0) - kLookUpRegisters;
+  static constexpr int kDenseBatchSteps =
+      smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
+  static constexpr bool kBatchesSlots =
+      is_direct(kFormat.code) ||
+      (bytes_of(kOperands.x) == 1 && (kScalesAccumulators || kFormat.is_sparse));
   static constexpr int kBatchSteps =
-      kFormat.is_sparse || is_direct(kFormat.code) ||
-              (kScalesAccumulators && bytes_of(kOperands.x) == 1)
-          ? kSlotSteps
-      : kIsHalf ? 1
-                : smaller(kSteps / 2, kSpareRegisters >= 64 ? 4 : (kSpareRegisters >= 56 ? 2 : 1));
+      kBatchesSlots ? kSlotSteps : (kFormat.is_sparse ? 1 : kDenseBatchSteps);
 
   using Weights = Decoder<kOperands, kScaling>;
   using Batch = Choose<is_direct(kFormat.code), MatrixDescriptor, Fragment>[kBatchSteps];
@@ -243,12 +241,14 @@ class StripProduct {
       Batch a;
       decode_batch(a, first, weights, record, view);
       start_batch(accumulators, a, first, metadata, x, /*accumulates=*/!kScalesAccumulators);
-      if constexpr (kFormat.is_sparse) {
-        wgmma_wait<0>();
-        return hold_until_here(metadata.bits, ring.base());
+      if constexpr (!kFormat.is_sparse) {
+        wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
+        if (first == 0) previous_record_ended();
       }
-      wgmma_wait<1>();  // The batch before this one is done, and its fragments are free.
-      if (first == 0) previous_record_ended();
+    }
+    if constexpr (kFormat.is_sparse) {
+      wgmma_wait<0>();
+      hold_until_here(metadata.bits, ring.base());
     }
   }
 
@@ -295,8 +295,7 @@ class StripProduct {
   }
 
   NEEDLEFISH_DEVICE static MatrixDescriptor x_of(const Ring& ring, WarpPosition position) {
-    return MatrixDescriptor::of_box(
-        ring.x_box(position.slice, 0) + position.token * Ring::kBoxRowBytes, Ring::kBoxRowBytes);
+    return MatrixDescriptor::of_box(ring.x_box(position.slice, 0), Ring::kBoxRowBytes);
   }
 };
 

@@ -3,6 +3,7 @@
 // A producer warp keeps a ring of stages filled, and warpgroups of one of two kinds consume them.
 // A block that has all of K is persistent: its producer runs on into the next tile while the
 // consumers store this one. With split-K, a block has one tile, which ends in SplitKReduction.
+// So has a block that shares a strip with its neighbour.
 #pragma once
 
 #include "kernels/loops/wgmma/stage_producer.cuh"
@@ -56,17 +57,18 @@ class WgmmaLoop {
     };
     init_in_warp(0, [] { Ring::init_full(shared_base()); });
     init_in_warp(1, [] { Ring::init_empty(shared_base(), kConsumerWarps); });
-    init_in_warp(2, [] { Reduction::init_barrier(); });
+    init_in_warp(2, [] {
+      Reduction::init_barrier();
+      if constexpr (kTiling.shares_strip) SharedStrip<kOperands, kTiling>::init_barrier();
+    });
   }
 
   // After this, all the barriers that a warp will use are ready.
   NEEDLEFISH_DEVICE static void meet() {
     sync_block_from_any_path();
     __syncwarp();
-    if constexpr (kTiling.multicast > 1) {
-      cluster_arrive();
-      cluster_wait();
-    }
+    if constexpr (kTiling.multicast > 1 || kTiling.shares_strip) cluster_arrive();
+    if constexpr (kTiling.multicast > 1) cluster_wait();
     Reduction::start();
     allow_next_kernel();
   }

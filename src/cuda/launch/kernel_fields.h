@@ -31,7 +31,7 @@ NEEDLEFISH_FIELDS(RecordFormat, code, scale, zero_point, slots, is_sparse, order
 NEEDLEFISH_FIELDS(Operands, x, format, token_parameters, fast_accum, y, activation, y_alignment,
                   x_is_pruned, is_grouped, quantizes_y, follows_norm, adds_residual);
 NEEDLEFISH_FIELDS(Tiling, loop, tokens, width, slices, cluster, blocks_per_sm, stages,
-                  staged_tokens, strip_warps, swaps, folds, multicast);
+                  staged_tokens, strip_warps, swaps, folds, multicast, shares_strip);
 NEEDLEFISH_FIELDS(Quantizer, source, code, parameters, is_static, widens, is_regular, squared_relu,
                   pruning, unpacks, gathers, normalizes);
 

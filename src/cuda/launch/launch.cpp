@@ -10,7 +10,7 @@
 #include "cuda/launch/tensor_maps.h"
 #include "cuda/runtime/module.h"
 #include "cuda/tuning/chooser.h"
-#include "layout/shared_plan.h"
+#include "cuda/tuning/tilings.h"
 
 namespace needlefish::cuda {
 namespace {
@@ -47,7 +47,7 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
                     const Architecture& architecture, const Context& context) {
   const layout::Tiling& tiling = plan.tiling;
   const layout::Operands& operands = product.operands;
-  const int shared_bytes = plan_shared(tiling, operands).bytes;
+  const int shared_bytes = shared_bytes_at_launch(tiling, operands, architecture);
   auto key = std::tuple(key_of(tiling), key_of(operands), context.device);
   static KernelTable<decltype(key)> kernels;
   CUkernel kernel = kernels.find_or_load(key, [&] {

@@ -82,6 +82,7 @@ std::vector<layout::Tiling> invariant_tilings(const std::vector<layout::Tiling>&
                                               Problem problem) {
   std::map<decltype(order_of_sums(all[0], problem.operands)), std::vector<layout::Tiling>> orders;
   for (const layout::Tiling& tiling : all) {
+    if (tiling.shares_strip) continue;  // Which strips are shared depends on M.
     orders[order_of_sums(tiling, problem.operands)].push_back(tiling);
   }
   problem.rows_split_sectors = false;  // It depends on the strides of x, and so on M too.
@@ -128,11 +129,8 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
     const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
     columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
   }
-  layout::TileGrid grid = layout::make_tile_grid(
+  const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  grid.shares_bands = can_share_strips(tiling, problem.operands) && token_tiles == 1 &&
-                      grid.wide_columns > 0 &&
-                      2 * grid.wide_columns <= std::min(grid.columns, problem.multiprocessors);
   const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.multicast);
   // With experts, a block beyond the last tile clears the rows that none of them takes.
   const std::int64_t tiles =

@@ -35,8 +35,7 @@ struct CostConstants {
   double cluster_block_us;
   double quantizer_us;
   double quantizer_values_per_us;
-  double crowding_share;     // Of a tile, that the quantiser's blocks push onto a busy SM.
-  double overfilling_share;  // Of a persistent loop, where they may push a block too many onto one.
+  double crowding_share;  // Of a tile, that the quantiser's blocks push onto a busy SM.
 
   // Each round of blocks after the first.
   double next_tile_us;  // In a persistent block.
@@ -47,8 +46,9 @@ struct CostConstants {
   double last_round_share;      // How strictly the last round follows the others.
 
   // Ending a block.
-  double sum_us;       // Of the parts of a split K.
-  double late_sum_us;  // The same, where their buffer reuses the stages.
+  double sum_us;         // Of the parts of a split K.
+  double late_sum_us;    // The same, where their buffer reuses the stages.
+  double shared_sum_us;  // Of the halves of a shared strip.
   double block_sum_bytes_per_us;
   double pair_sum_bytes_per_us;
   double cluster_sum_bytes_per_us;
@@ -91,7 +91,7 @@ struct CostConstants {
   double wide_issue_share;  // Of multiplying, that does not overlap decoding.
   double byte_issue_share;
   double shared_bytes_per_us;
-  double shared_strip_share;  // Of a strip's work, that sharing it saves.
+  double shared_strip_share;  // Of a strip's work, that sharing it adds to each half.
 
   // The loops of mma.sync, in a busy SM. The factors are of the times above.
   double mma_decoding_factor;

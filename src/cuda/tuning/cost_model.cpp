@@ -8,6 +8,7 @@
 #include "cuda/tuning/fitted_costs.h"
 #include "cuda/tuning/record_cost.h"
 #include "cuda/tuning/tilings.h"
+#include "layout/arguments.h"
 #include "layout/shared_plan.h"
 
 namespace needlefish::cuda {
@@ -88,7 +89,6 @@ class Estimate {
   // whenever there is room, and keep to no rounds.
   [[nodiscard]] double looping() const {
     const double together = looping(whole_);
-    if (may_overfill_an_sm()) return together * (1 + costs_.overfilling_share);
     if (whole_.rounds == 1 || has_large_clusters()) return together;
     const Load first = load_of((whole_.rounds - 1) * tiling_.blocks_per_sm);
     return std::lerp(together, looping(first) + looping(whole_ - first), costs_.last_round_share);
@@ -100,6 +100,7 @@ class Estimate {
     double time = tiling_.staged_tokens > 0 ? costs_.staging_us + bytes / costs_.staged_bytes_per_us
                                             : bytes / tiling_.cluster / costs_.output_bytes_per_us;
     if (k_splits(tiling_) > 1) time += summing();
+    if (tiling_.shares_strip) time += costs_.shared_sum_us;
     if (tiling_.blocks_per_sm > 1) {
       time *= (1 + costs_.exposed_ending_share * (whole_.rounds - 1)) / whole_.rounds;
     }
@@ -114,14 +115,6 @@ class Estimate {
     return problem_.operands.token_parameters != layout::TokenParameters::kNone;
   }
 
-  // Persistent blocks start while the quantiser still runs. If an SM has room for more than its
-  // share of them, it may take one that another SM then lacks for the whole call.
-  [[nodiscard]] bool may_overfill_an_sm() const {
-    const int block_bytes = plan_shared(tiling_, problem_.operands).bytes + kReservedBytesPerBlock;
-    return quantizes_x() && is_persistent(tiling_) && tiling_.blocks_per_sm > 1 &&
-           (tiling_.blocks_per_sm + 1) * block_bytes <= problem_.architecture.shared_bytes_per_sm;
-  }
-
   [[nodiscard]] bool has_large_clusters() const { return tiling_.cluster > kLargestEvenCluster; }
 
   [[nodiscard]] double sms() const {
@@ -129,7 +122,12 @@ class Estimate {
   }
 
   // This many tiles give each SM one block.
-  [[nodiscard]] double tiles_at_once() const { return sms() / (k_parts_ * tiling_.multicast); }
+  [[nodiscard]] double tiles_at_once() const {
+    return sms() / (plan_.parts * cluster_blocks(tiling_));
+  }
+
+  // This many blocks divide a tile's strips.
+  [[nodiscard]] int blocks_side_by_side() const { return tiling_.shares_strip ? 2 : 1; }
 
   [[nodiscard]] double strips_in(double bands) const {
     return bands * band_slabs(tiling_) / layout::kStripSlabs;
@@ -147,8 +145,9 @@ class Estimate {
     const int together = is_persistent(tiling_) ? tiling_.blocks_per_sm : 1;
     const double wide =
         std::min(tiles, ceil_div(grid_.wide_tiles, tiles_at_once() * together) * together);
-    const double strips = strips_in(
-        tiling_.loop == MainLoop::kMma ? tiles * tiling_.width : tiles * grid_.narrow_width + wide);
+    const double bands =
+        tiling_.loop == MainLoop::kMma ? tiles * tiling_.width : tiles * grid_.narrow_width + wide;
+    const double strips = strips_in(bands) / blocks_side_by_side();
     const double all_tiles = std::min<double>(tiles * tiles_at_once(), grid_.tiles);
     // A swapped tile multiplies all but one of its strips, whether or not it has them.
     return {.rounds = ceil_div(tiles, tiling_.blocks_per_sm),
@@ -171,7 +170,9 @@ class Estimate {
       tiles += std::min(costs_.crowding_share, 1.0);
     }
     Load load = load_of(tiles);
-    if (grid_.shares_bands) load.multiplied_strips -= std::min(costs_.shared_strip_share, 0.5);
+    if (tiling_.shares_strip && tile_at(grid_, 0).width % 2 == 1) {
+      load.multiplied_strips += costs_.shared_strip_share * tiles;
+    }
     return load;
   }
 
@@ -243,7 +244,8 @@ class Estimate {
     if (problem_.operands.is_grouped) return busy_experts(problem_) * one_read;
     double reads = 1;
     if (quantizes_x() && tiling_.loop != MainLoop::kMma) {
-      const double staged = std::min(tiling_.stages * tiling_.slices / records_, 1.0);
+      const int stages = std::min(tiling_.stages, layout::kEarlyStages);
+      const double staged = std::min(stages * tiling_.slices / records_, 1.0);
       reads -= std::min(costs_.prefetched_share, 1.0) * staged / whole_.rounds / grid_.token_tiles;
     }
     // Over several rounds, the blocks that read the same weights drift apart.
@@ -257,7 +259,8 @@ class Estimate {
   [[nodiscard]] double from_l2() const {
     const double rows =
         problem_.operands.is_grouped ? grid_.token_tiles * rows_ : static_cast<double>(problem_.m);
-    const double x = grid_.columns * rows * static_cast<double>(problem_.strip_records) * x_bytes();
+    const double x = blocks_side_by_side() * grid_.columns * rows *
+                     static_cast<double>(problem_.strip_records) * x_bytes();
     const double weights =
         grid_.token_tiles * weight_bytes() * (whole_.rounds == 1 ? costs_.in_step_factor : 1);
     // Reads of one line by many SMs at once are merged, which matters most with few runs of tokens.

@@ -25,6 +25,7 @@ struct Family {
   int stages;
   int strip_warps = 1;
   bool swaps = false;
+  bool shares_strip = false;
 };
 
 constexpr std::array kHopperTokens{4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256};
@@ -59,6 +60,9 @@ constexpr std::array kHopperFamilies{
     Family{MainLoop::kWgmma,   16,  32,   2,    1,     1,      2,     4},
     Family{MainLoop::kWgmma,   80, 128,   2,    1,     1,      1,     6},
     Family{MainLoop::kWgmma,  160, 192,   3,    1,     1,      1,     4},
+    // The same, but for a strip that two blocks share.
+    Family{MainLoop::kWgmma,   16, 128,   4,    1,     1,      1,     5,     1,   false, true},
+    Family{MainLoop::kWgmma,   96, 128,   2,    1,     1,      1,     6,     1,   false, true},
     // K split within a block.
     Family{MainLoop::kWgmma,   16,  32,   1,    4,     1,      1,     4},
     Family{MainLoop::kWgmma,   16,  32,   1,    2,     1,      2,     5},
@@ -147,6 +151,7 @@ Tiling member_of(const Family& family, int tokens, const layout::Operands& opera
                 family.blocks_per_sm, family.stages};
   tiling.strip_warps = family.strip_warps;
   tiling.swaps = family.swaps;
+  tiling.shares_strip = family.shares_strip;
   tiling.folds = should_fold(tiling, operands);
   // Staging pays in the tilings that large M uses, where a block has many tiles to store.
   const bool is_large = bytes_of(operands.x) == 1 ? tokens * tiling.width > 256 : tiling.width == 4;
@@ -180,6 +185,7 @@ bool is_worth_multicasting(const Tiling& tiling, layout::RecordFormat format) {
 bool suits_weight(const Tiling& tiling, const layout::Operands& operands) {
   // A slab of a foreign record does not lie apart from the others.
   if (tiling.loop == MainLoop::kSmallM && is_foreign(operands.format)) return false;
+  if (tiling.shares_strip && !can_share_strip(tiling, operands)) return false;
   // Experts have tiles enough without a split of K, and each has only a few runs of tokens.
   return !operands.is_grouped ||
          (k_splits(tiling) == 1 && tiling.multicast == 1 && !compresses_x(tiling, operands));
@@ -251,13 +257,22 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
   return tilings;
 }
 
+int shared_bytes_at_launch(const Tiling& tiling, const layout::Operands& operands,
+                           const Architecture& architecture) {
+  const int needed = plan_shared(tiling, operands).bytes;
+  if (!is_persistent(tiling) || tiling.blocks_per_sm == 1) return needed;
+  const int too_small =
+      architecture.shared_bytes_per_sm / (tiling.blocks_per_sm + 1) - kReservedBytesPerBlock;
+  return std::max(needed, too_small + layout::kLineBytes);
+}
+
 std::string name_of(const Tiling& tiling) {
   constexpr std::array kLoops{"small", "wgmma", "mma"};
   return concatenate(kLoops.at(static_cast<std::size_t>(tiling.loop)), "-t", tiling.tokens, "-n",
                      most_bands(tiling) * band_slabs(tiling) * layout::kSlabChannels, "-s",
                      tiling.slices, "-c", tiling.cluster, "-b", tiling.blocks_per_sm,
                      tiling.multicast > 1 ? "-multicast" : "", tiling.swaps ? "-swap" : "",
-                     tiling.folds ? "-fold" : "");
+                     tiling.shares_strip ? "-share" : "", tiling.folds ? "-fold" : "");
 }
 
 }  // namespace needlefish::cuda

@@ -21,8 +21,13 @@ std::vector<layout::Tiling> tilings_for(const layout::Operands& operands,
 std::optional<layout::Tiling> fit(layout::Tiling tiling, const layout::Operands& operands,
                                   const Architecture& architecture);
 
+// Persistent blocks may start while the previous kernel still holds some SMs. Another SM could then
+// take a block too many, and keep it for the whole call. So they ask for enough to rule that out.
+int shared_bytes_at_launch(const layout::Tiling& tiling, const layout::Operands& operands,
+                           const Architecture& architecture);
+
 // As in "wgmma-t16-n128-s2-c4-b1": tokens, channels, slices, cluster, and blocks to an SM.
-// "-swap" or "-fold" may follow.
+// "-multicast", "-swap", "-share" or "-fold" may follow.
 std::string name_of(const layout::Tiling& tiling);
 
 }  // namespace needlefish::cuda

@@ -71,7 +71,7 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   EXPECT_LT(plan_shared(tiling, problem.operands).bytes * tiling.blocks_per_sm,
             problem.architecture.shared_bytes_per_sm);
   if (!is_persistent(tiling)) {
-    EXPECT_EQ(blocks, grid.tiles * tiling.cluster);
+    EXPECT_EQ(blocks, grid.tiles * cluster_blocks(tiling));
   } else {
     EXPECT_TRUE(blocks >= 1 && blocks <= grid.tiles * tiling.multicast &&
                 blocks % tiling.multicast == 0);
@@ -156,6 +156,22 @@ TEST(Chooser, ANewGpuGetsATargetThatAnOldCompilerHas) {
   EXPECT_EQ(target(110), "compute_100");
   EXPECT_EQ(target(121), "sm_120");
   EXPECT_EQ(target(130), "compute_120");
+}
+
+TEST(Chooser, AnSmHasNoRoomForMoreThanItsShareOfPersistentBlocks) {
+  const Architecture hopper = architecture_named("sm_90");
+  int checked = 0;
+  for (const Operands& operands : kOperands) {
+    for (const auto& tiling : tilings_for(operands, hopper)) {
+      if (!is_persistent(tiling) || tiling.blocks_per_sm == 1) continue;
+      const int bytes = shared_bytes_at_launch(tiling, operands, hopper);
+      EXPECT_GE(bytes, plan_shared(tiling, operands).bytes);
+      EXPECT_EQ(hopper.shared_bytes_per_sm / (bytes + kReservedBytesPerBlock), tiling.blocks_per_sm)
+          << name_of(tiling);
+      ++checked;
+    }
+  }
+  EXPECT_GT(checked, 0);
 }
 
 TEST(Chooser, NamesAreDistinct) {
@@ -258,6 +274,7 @@ TEST(Chooser, AnInvariantCallSharesOutKAlikeAtEveryM) {
           problem.rows_split_sectors = m % 2 == 0;
           const Plan plan = choose_plan(problem);
           expect_covers(plan, problem);
+          EXPECT_FALSE(is_invariant && plan.tiling.shares_strip);
           ways.insert({plan.tiling.slices, plan.tiling.cluster, plan.parts,
                        plan.tiling.loop == layout::MainLoop::kWgmma});
         }

@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <limits>
 #include <random>
@@ -26,20 +25,19 @@ TEST(TileGrid, AnExpertsTilesCoverItOnceWithTheSameWeightsSideBySide) {
   }
 }
 
-TEST(TileGrid, TilesThatShareBandsCoverEachHalfOnce) {
-  using enum layout::SharedBand;
-  const layout::TileGrid grid = layout::make_tile_grid(1, 448, 132);
-  std::vector<std::array<int, 2>> visits(448);
-  for (int index = 0; index < grid.tiles; ++index) {
-    const layout::Tile tile = tile_sharing_bands(grid, index);
-    EXPECT_EQ(tile.width, tile.shared == kNone ? 3 : 4);
-    for (int i = 0; i < tile.width; ++i) {
-      auto& halves = visits.at(tile.first_band + i);
-      if (tile.shared != kFirst || i > 0) ++halves[0];
-      if (tile.shared != kLast || i < tile.width - 1) ++halves[1];
+TEST(TileGrid, APairSharesOnlyTheMiddleOfAnOddTile) {
+  for (int width = 1; width <= 7; ++width) {
+    std::vector<int> halves(width);
+    for (const int rank : {0, 1}) {
+      const layout::Tile half = layout::half_of({3, 10, width}, rank);
+      EXPECT_EQ(half.token_tile, 3);
+      EXPECT_EQ(half.width, (width + 1) / 2);
+      for (int i = 0; i < half.width; ++i) {
+        halves.at(half.first_band - 10 + i) += i == half.shared_band ? 1 : 2;
+      }
     }
+    EXPECT_EQ(std::ranges::count(halves, 2), width);
   }
-  EXPECT_EQ(std::ranges::count(visits, std::array{1, 1}), 448);
 }
 
 TEST(Divisor, IsExactBelowTwoToThe31) {

@@ -141,11 +141,12 @@ TEST(Tuning, BadLinesAreRefusedByNumber) {
   EXPECT_TRUE(refuses([] { list_of("scheme w8a8 experts=0"); }, {"experts=0"}));
   EXPECT_TRUE(refuses([] { list_of("scheme w8a8\n64 128 0 all"); }, {"positive N, K and M"}));
   EXPECT_TRUE(refuses([] { list_of("scheme w8a8\n64 128 1 best"); }, {"all, chosen"}));
-  EXPECT_TRUE(refuses([] { list_of("scheme w8a8\n64 128 1 wgmma 16 1"); }, {"11 numbers"}));
+  EXPECT_TRUE(refuses([] { list_of("scheme w8a8\n64 128 1 wgmma 16 1"); }, {"12 numbers"}));
   EXPECT_TRUE(refuses([] { results_of("scheme w8a8\n64 128 1 all"); }, {"a gpu line"}));
   EXPECT_TRUE(refuses([&] { results_of(gpu + lines_of(gpu_named("sm_80"))); }, {"one GPU"}));
-  EXPECT_TRUE(refuses([&] { results_of(gpu + "scheme w8a8\n64 128 1 mma 16 4 1 1 2 3 0 1 0 0 1"); },
-                      {"line 4", "microseconds"}));
+  EXPECT_TRUE(
+      refuses([&] { results_of(gpu + "scheme w8a8\n64 128 1 mma 16 4 1 1 2 3 0 1 0 0 1 0"); },
+              {"line 4", "microseconds"}));
 }
 
 TEST(Tuning, RewritesOnlyTheConstantsOfItsGpu) {

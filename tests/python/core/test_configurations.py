@@ -1,6 +1,5 @@
 """Every kernel configuration, forced. This file runs early, and so compiles for the others."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -294,14 +293,28 @@ def test_sparse_operands(scheme):
     check_forced([(p, name) for p in problems for name in (names[0], names[-1], *pairs[-1:])])
 
 
-@pytest.mark.parametrize("whole_strips", [1, 2, 3])
-def test_blocks_that_share_a_strip(whole_strips):
-    """Each block has `whole_strips`, and five strips are left over."""
-    blocks = torch.cuda.get_device_properties(0).multi_processor_count
-    n = 64 * (whole_strips * blocks + 5) - 8
-    problems = [problem("cuda", torch.bfloat16, m, n, 256, exact=True) for m in (40, 96, 125)]
-    wide = re.compile(r"-t(96|128|160|192)-n(192|256)-s1-c1")
-    check_forced(forced(problems, lambda names: filter(wide.search, names)))
+def sharing(names):
+    if not any(name.startswith("wgmma") for name in names):
+        pytest.skip("only Hopper's blocks share strips")
+    return [name for name in names if "-share" in name]
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g128", "wfp8afp8"])
+@pytest.mark.parametrize("narrow_strips", [0, 2, 4, 6])
+def test_blocks_that_share_a_strip(scheme, narrow_strips):
+    """Each pair of blocks has `narrow_strips`, and five pairs have one more."""
+    pairs = torch.cuda.get_device_properties(0).multi_processor_count // 2
+    n = 64 * (narrow_strips * pairs + 5) - 8
+    shapes = [(40, 128), (96, 384), (125, 1792)]  # The first leaves one block without a record.
+    check_forced(
+        forced([problem("cuda", torch.bfloat16, m, n, k, scheme) for m, k in shapes], sharing)
+    )
+
+
+@pytest.mark.sanitize
+def test_a_shared_strip_under_the_sanitizers():
+    p = problem("cuda", torch.bfloat16, 70, 72, 1164, "wfp8afp8")
+    check_forced(forced([p], lambda names: sharing(names)[-2:]))
 
 
 @pytest.mark.sanitize
