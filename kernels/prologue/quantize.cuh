@@ -88,13 +88,9 @@ class RowQuantizer {
       }
     }
 
-    TokenScale scale{};
-    if constexpr (!kHasGroups) {
-      if constexpr (kQuantizer.is_static) scale = *args.static_scale;
-      scale = scale_of(over_block(extremes_of<kHeldVectors>(values)), scale);
-      if (threadIdx.x == 0) store_scale(args, 0, scale);
-    }
-    float inverse = __frcp_rn(scale.scale);
+    const TokenScale scale =
+        kHasGroups ? store_group_scales(args, values) : store_row_scale(args, values);
+    const float own_inverse = __frcp_rn(scale.scale);
 #pragma unroll
     for (int i = 0; i < kHeldVectors; ++i) {
       if (i * blockDim.x >= rows.vectors) break;
@@ -103,10 +99,8 @@ class RowQuantizer {
         // Without this, the norm's indices would stay in registers, and spill on sm_80.
         asm volatile("" : "+r"(vector));
       }
-      if constexpr (kHasGroups) {
-        scale = scale_of(over_group(extremes_of<1>(values + i)), scale);
-        inverse = __frcp_rn(scale.scale);
-      }
+      const float inverse =
+          kHasGroups ? __shfl_sync(~0u, own_inverse, i, kGroupLanes) : own_inverse;
       if constexpr (kCompresses) {
         // Compression runs to the end of the record, so that all of its metadata is valid.
         if (vector < round_up(rows.vectors, kGroupLanes))
@@ -114,11 +108,41 @@ class RowQuantizer {
         continue;
       }
       if (vector >= rows.vectors) continue;
-      if (kHasGroups && vector % kGroupLanes == 0) store_scale(args, vector / kGroupLanes, scale);
       if constexpr (kQuantizer.pruning == Pruning::kZeroes)
         values[i] = PrunedQuads(values[i]).in_place();
       store(args, vector, encode(values[i], inverse, scale.zero_point), scale.zero_point);
     }
+  }
+
+  NEEDLEFISH_DEVICE static TokenScale store_row_scale(const QuantizeArguments& args,
+                                                      const HeldRow& values) {
+    const TokenScale static_scale = kQuantizer.is_static ? *args.static_scale : TokenScale{};
+    const TokenScale scale = scale_of(over_block(extremes_of<kHeldVectors>(values)), static_scale);
+    if (threadIdx.x == 0) store_scale(args, 0, scale);
+    return scale;
+  }
+
+  // The same 16 lanes hold a group in each of their vectors. Dividing is slow, so lane i of them
+  // alone finds the scale for vector i, and returns it.
+  NEEDLEFISH_DEVICE static TokenScale store_group_scales(const QuantizeArguments& args,
+                                                         const HeldRow& values) {
+    static_assert(kHeldVectors <= kGroupLanes);
+    const int own = threadIdx.x % kGroupLanes;
+    Extremes extremes{};
+#pragma unroll
+    for (int i = 0; i < kHeldVectors; ++i) {
+      // Besides sparing short rows, a branch keeps ptxas from putting off the last loads until
+      // here.
+      if (i % 2 == 0 && i * blockDim.x >= args.rows.vectors) break;
+      const Extremes of_group = over_group(extremes_of<1>(values + i));
+      if (i == own) extremes = of_group;
+    }
+    const TokenScale scale = scale_of(extremes, {});
+    const int first_vector = held_vector(own) - own;
+    if (own < kHeldVectors && first_vector < args.rows.vectors) {
+      store_scale(args, first_vector / kGroupLanes, scale);
+    }
+    return scale;
   }
 
   NEEDLEFISH_DEVICE static void compress(const QuantizeArguments& args, int vector, Vector values,
