@@ -80,11 +80,9 @@ class TokenProduct {
     if constexpr (kIsSparse) {
       multiply_compressed<kStrips>(accumulators, ring, records);
     } else if (has_block_scales_) {
-#pragma unroll 4
-      for (; records > 0; --records, ring.advance()) add_record<kStrips, true>(accumulators, ring);
+      multiply_dense<kStrips, /*kIsBlockScaled=*/true>(accumulators, ring, records);
     } else {
-#pragma unroll 1
-      for (; records > 0; --records, ring.advance()) add_record<kStrips, false>(accumulators, ring);
+      multiply_dense<kStrips, /*kIsBlockScaled=*/false>(accumulators, ring, records);
     }
 #pragma unroll
     for (int i = 0; i < kWidth * kStripChunks; ++i) {
@@ -113,94 +111,130 @@ class TokenProduct {
         });
   }
 
-  // Both forms give the same bits, so an expert gives those of `linear` on its weight alone.
+  // These are the scales of a lane's two tokens in one record and, in a block format, of its
+  // strips.
+  template <int kStrips>
+  struct RecordScales {
+    float2 tokens{1, 1};
+    Stored<kScaleType> strips[kStrips] = {};
+  };
+
   template <int kStrips, bool kIsBlockScaled>
-  NEEDLEFISH_DEVICE void add_record(Chunk (&accumulators)[kStrips * kStripChunks],
-                                    const Ring& ring) const {
+  NEEDLEFISH_DEVICE RecordScales<kStrips> wait_for_record(const Ring& ring) const {
+    ring.wait_until_full();
+    RecordScales<kStrips> scales;
+    if constexpr (kHasXScales) {
+      scales.tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
+    }
+#pragma unroll
+    for (int strip = 0; strip < kStrips && kIsBlockScaled; ++strip) {
+      scales.strips[strip] = load_weight_scales(ring, strip, 0);
+    }
+    return scales;
+  }
+
+  // While a record's last pass runs, the warpgroup waits for the next and loads its scales. Both
+  // forms give the same bits, so an expert gives those of `linear` on its weight alone.
+  template <int kStrips, bool kIsBlockScaled>
+  NEEDLEFISH_DEVICE void multiply_dense(Chunk (&accumulators)[kStrips * kStripChunks], Ring& ring,
+                                        int records) const {
     // A narrow tile of three strips has registers for all of its products, so it makes one pass.
     constexpr int kPassStrips =
         kStrips < kWidth ? kStrips : pass_columns(kTiling, kOperands) / kStripChannels;
-    ring.wait_until_full();
-    const MatrixDescriptor x = x_of(ring);
-    float2 tokens{1, 1};
+    RecordScales<kStrips> loaded = wait_for_record<kStrips, kIsBlockScaled>(ring);
+#pragma unroll 1
+    while (records > 0) {
+      const Ring stage = ring;
 #pragma unroll
-    for (int first = 0; first < kStrips; first += kPassStrips) {
-      const bool is_last = first + kPassStrips == kStrips;
-      const auto weights =
-          MatrixDescriptor::of_direct_codes(ring.codes(0), kFormat) + first * Ring::kCodesBytes;
-      float2 channels[kPassStrips];
-      const auto load_scales = [&] {
-        if (kHasXScales && first == 0) {
-          tokens = {load_shared<float>(x_tail(ring, 0)), load_shared<float>(x_tail(ring, 1))};
-        }
+      for (int first = 0; first < kStrips; first += kPassStrips) {
+        const bool is_last = first + kPassStrips == kStrips;
+        Chunk products[kPassStrips * kStripChunks];
+        start_pass(products, stage, first);
+
+        const float2 tokens = loaded.tokens;
+        float2 scales[kPassStrips][kStripScales];  // Each pair is for the lane's two tokens.
 #pragma unroll
         for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
-          channels[strip] = weight_scales(ring, first + strip, 0);
+          const auto [even, odd] = as_floats(loaded.strips[first + strip]);
+          scales[strip][0] = times_tokens(even, tokens);
+          if constexpr (kStripScales == 2) scales[strip][1] = times_tokens(odd, tokens);
         }
-      };
+        if (is_last) {
+          ring.advance();
+          if (--records > 0) loaded = wait_for_record<kStrips, kIsBlockScaled>(ring);
+        }
 
-      // The wgmmas of a single strip are too short to hide loads that come after them.
-      if constexpr (kWidth == 1) load_scales();
-      Chunk products[kPassStrips * kStripChunks];
-      wgmma_fence();
+        wgmma_wait<0>();
+        pin(products);
+        if (kIsBlockScaled && is_last) Ring::release(stage.empty());
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        wgmma<kOperands.x>(products, x + step * kStepBytes, Dense{},
-                           weights + direct_offset(kFormat, 0, step * kStepBytes),
-                           /*accumulates=*/step > 0);
-      }
-      wgmma_commit();
-      wgmma_wait<1>();  // This waits for nothing, but keeps the loads below from delaying a wgmma.
-      if constexpr (kWidth > 1) load_scales();
-
-      float2 scales[kPassStrips][kStripScales];  // Each pair is for the lane's two tokens.
-#pragma unroll
-      for (int strip = 0; strip < kPassStrips && kIsBlockScaled; ++strip) {
-#pragma unroll
-        for (int odd = 0; odd < kStripScales; ++odd) {
-          const float scale = odd == 0 ? channels[strip].x : channels[strip].y;
-          scales[strip][odd] = {tokens.x * scale, tokens.y * scale};
+        for (int i = 0; i < kPassStrips * kStripChunks; ++i) {
+          Chunk& sum = accumulators[first * kStripChunks + i];
+          if constexpr (!kHasXScales) {
+            sum = sum + products[i];
+          } else if constexpr (kIsBlockScaled) {
+            add_product(sum, products[i], scales[i / kStripChunks][i % kStripScales], {1, 1});
+          } else {
+            add_product(sum, products[i], tokens, column_scales(stage, first * kStripChunks + i));
+          }
+          pin(sum);  // Without this, two passes' products would be held at once.
         }
       }
-
-      wgmma_wait<0>();
-      pin(products);
-      if (kIsBlockScaled && is_last) Ring::release(ring.empty());
-#pragma unroll
-      for (int i = 0; i < kPassStrips * kStripChunks; ++i) {
-        Chunk& sum = accumulators[first * kStripChunks + i];
-        if constexpr (!kHasXScales) {
-          sum = sum + products[i];
-        } else if constexpr (kIsBlockScaled) {
-          add_product(sum, products[i], scales[i / kStripChunks][i % kStripScales], {1, 1});
-        } else {
-          add_product(sum, products[i], tokens, column_scales(ring, first * kStripChunks + i));
-        }
-        pin(sum);  // Without this, two passes' products would be held at once.
-      }
-      if (!kIsBlockScaled && is_last) {
-        fence_for_tma();  // No wgmma has waited for these loads.
-        Ring::release(ring.empty());
+      if constexpr (!kIsBlockScaled) {
+        fence_for_tma();  // No wgmma has waited for the loads of the columns' scales.
+        Ring::release(stage.empty());
       }
     }
   }
 
+  template <int kChunks>
+  NEEDLEFISH_DEVICE void start_pass(Chunk (&products)[kChunks], const Ring& stage,
+                                    int first_strip) const {
+    const MatrixDescriptor x = x_of(stage);
+    const auto weights = MatrixDescriptor::of_direct_codes(stage.codes(0), kFormat) +
+                         first_strip * Ring::kCodesBytes;
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma<kOperands.x>(products, x + step * kStepBytes, Dense{},
+                         weights + direct_offset(kFormat, 0, step * kStepBytes),
+                         /*accumulates=*/step > 0);
+    }
+    wgmma_commit();
+  }
+
   // The result has the scales of a channel and of the next one.
-  NEEDLEFISH_DEVICE static float2 weight_scales(const Ring& ring, int strip, int channel) {
+  NEEDLEFISH_DEVICE static Stored<kScaleType> load_weight_scales(const Ring& ring, int strip,
+                                                                 int channel) {
     if constexpr (kScaleType == Element::kNone) {
-      return {1, 1};
+      return {};
     } else {
       constexpr int kBytes = bytes_of(kScaleType);
       const SharedBytes place{ring.tail(strip) + channel * kBytes};
-      return normal_scales(Stored<kScaleType>{place.load<2 * kBytes>(0)});
+      return {place.load<2 * kBytes>(0)};
+    }
+  }
+
+  NEEDLEFISH_DEVICE static float2 times_tokens(float scale, float2 tokens) {
+    float2 products{tokens.x * scale, tokens.y * scale};
+    // Without this, the factors would be copied aside when the next record's are loaded.
+    if constexpr (kHasXScales) asm volatile("" : "+f"(products.x), "+f"(products.y));
+    return products;
+  }
+
+  NEEDLEFISH_DEVICE static float2 as_floats(Stored<kScaleType> scales) {
+    if constexpr (kScaleType == Element::kNone) {
+      return {1, 1};
+    } else {
+      return normal_scales(scales);
     }
   }
 
   // The result has the scales of a lane's two columns in one of the tile's chunks.
   NEEDLEFISH_DEVICE static float2 column_scales(const Ring& ring, int chunk) {
     const int channel = lane_channels(chunk % kStripChunks / 2);
-    const float2 first = weight_scales(ring, chunk / kStripChunks, channel);
-    const float2 second = weight_scales(ring, chunk / kStripChunks, channel + 2);
+    const float2 first = as_floats(load_weight_scales(ring, chunk / kStripChunks, channel));
+    const float2 second = as_floats(load_weight_scales(ring, chunk / kStripChunks, channel + 2));
     return chunk % 2 == 0 ? float2{first.x, second.x} : float2{first.y, second.y};
   }
 
