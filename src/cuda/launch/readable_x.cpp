@@ -77,6 +77,13 @@ int row_threads(const layout::SourceRows& rows) {
   return round_up(std::max(fewest, spread), layout::kLanes);
 }
 
+// The main loop should start beside the quantiser. Very few rows leave it enough SMs anyway, and
+// very many gain more from a large L1.
+Carveout quantizer_carveout(int rows, const Architecture& architecture) {
+  const bool overlaps = architecture.overlaps_launches() && rows > 8 && rows <= 512;
+  return overlaps ? Carveout::kMostShared : Carveout::kDefault;
+}
+
 // Whether x and any norm can be read as whole, aligned vectors, in their own order.
 bool has_regular_rows(const layout::SourceRows& rows, int element_bytes, layout::Norm norm) {
   return rows.source_column == nullptr &&
@@ -113,10 +120,11 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
   arguments.routes = product.routes;
   arguments.norm = product.norm;
 
-  auto key = std::tuple(context.device, key_of(quantizer));
+  const Carveout carveout = quantizer_carveout(rows.m, architecture);
+  auto key = std::tuple(context.device, key_of(quantizer), carveout);
   static KernelTable<decltype(key)> kernels;
   CUkernel kernel = kernels.find_or_load(
-      key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0); });
+      key, [&] { return load_kernel(quantize_source(quantizer, architecture), 0, carveout); });
   std::array<void*, 1> parameters{&arguments};
   launch(kernel, {rows.m, row_threads(rows)}, parameters.data(), architecture, context);
 }

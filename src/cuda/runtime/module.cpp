@@ -35,7 +35,7 @@ void check_driver_matches_compiler() {
 
 }  // namespace
 
-CUkernel load_kernel(const KernelSource& source, int shared_bytes) {
+CUkernel load_kernel(const KernelSource& source, int shared_bytes, Carveout carveout) {
   const Driver& api = driver();
   const CompiledKernel kernel = compile_cached(source);
   const std::string what = "loading " + source.entry + " for " + source.architecture;
@@ -54,6 +54,11 @@ CUkernel load_kernel(const KernelSource& source, int shared_bytes) {
   check_loading(api.kernel_function(&in_this_context, handle));
   check_loading(api.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                          shared_bytes, handle, current_device()));
+  if (carveout == Carveout::kMostShared) {
+    check_loading(api.set_kernel_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                           CU_SHAREDMEM_CARVEOUT_MAX_SHARED, handle,
+                                           current_device()));
+  }
   return handle;
 }
 

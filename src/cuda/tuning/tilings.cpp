@@ -260,7 +260,7 @@ std::vector<Tiling> tilings_for(const layout::Operands& operands,
 int shared_bytes_at_launch(const Tiling& tiling, const layout::Operands& operands,
                            const Architecture& architecture) {
   const int needed = plan_shared(tiling, operands).bytes;
-  if (!is_persistent(tiling) || tiling.blocks_per_sm == 1) return needed;
+  if (!is_persistent(tiling) && !tiling.shares_strip) return needed;
   const int too_small =
       architecture.shared_bytes_per_sm / (tiling.blocks_per_sm + 1) - kReservedBytesPerBlock;
   return std::max(needed, too_small + layout::kLineBytes);

@@ -21,8 +21,8 @@ std::vector<layout::Tiling> tilings_for(const layout::Operands& operands,
 std::optional<layout::Tiling> fit(layout::Tiling tiling, const layout::Operands& operands,
                                   const Architecture& architecture);
 
-// Persistent blocks may start while the previous kernel still holds some SMs. Another SM could then
-// take a block too many, and keep it for the whole call. So they ask for enough to rule that out.
+// Blocks may start while the previous kernel still holds some SMs. Another SM could then take a
+// block too many, so those that last for the whole call ask for enough to rule that out.
 int shared_bytes_at_launch(const layout::Tiling& tiling, const layout::Operands& operands,
                            const Architecture& architecture);
 

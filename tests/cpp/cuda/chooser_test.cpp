@@ -163,7 +163,7 @@ TEST(Chooser, AnSmHasNoRoomForMoreThanItsShareOfPersistentBlocks) {
   int checked = 0;
   for (const Operands& operands : kOperands) {
     for (const auto& tiling : tilings_for(operands, hopper)) {
-      if (!is_persistent(tiling) || tiling.blocks_per_sm == 1) continue;
+      if (!is_persistent(tiling)) continue;
       const int bytes = shared_bytes_at_launch(tiling, operands, hopper);
       EXPECT_GE(bytes, plan_shared(tiling, operands).bytes);
       EXPECT_EQ(hopper.shared_bytes_per_sm / (bytes + kReservedBytesPerBlock), tiling.blocks_per_sm)
