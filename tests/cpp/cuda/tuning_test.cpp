@@ -95,12 +95,13 @@ TEST(Tuning, LeastSquaresFollowsACurvedValley) {
 
 TEST(Tuning, ATrialChoosesAsTheChooserDoes) {
   std::mt19937 generator(2);
+  std::mt19937 noise(3);  // Apart, so that the calls do not depend on the number of plans.
   for (const char* architecture : {"sm_90", "sm_86"}) {
     for (const char* scheme : {"w4a16-g128", "w4afp8-g128", "wfp8afp8-b128x128-ag128 experts=8"}) {
       const Sweep list =
-          list_of(concatenate("scheme ", scheme, "\n", random_calls(36, generator)), architecture);
+          list_of(concatenate("scheme ", scheme, "\n", random_calls(54, generator)), architecture);
       const cuda::CostConstants& costs = cuda::costs_of(list.gpu.architecture);
-      const Trials trials = trials_of(results_of(synthetic_results(list, costs, generator)));
+      const Trials trials = trials_of(results_of(synthetic_results(list, costs, noise)));
       EXPECT_GT(trials.fitted.size(), 18) << scheme;
       for (const Trial& trial : trials.fitted) {
         const Entry& choice = choice_in(trial, costs);
