@@ -13,6 +13,7 @@ option(NEEDLEFISH_BUILD_EXECUTORCH "Build the delegate for ExecuTorch 1.6 or lat
 option(NEEDLEFISH_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(NEEDLEFISH_BUILD_FUZZER "Build the fuzzer, which needs Clang" OFF)
 option(NEEDLEFISH_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(NEEDLEFISH_PRECOMPILE_HEADERS "Precompile other projects' headers, to build sooner" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Type of build" FORCE)
@@ -105,6 +106,9 @@ if(NEEDLEFISH_BUILD_FUZZER)
 endif()
 if(NEEDLEFISH_BUILD_BENCHMARKS)
   add_subdirectory(benchmarks)
+endif()
+if(NEEDLEFISH_PRECOMPILE_HEADERS)
+  include(cmake/precompiled_headers.cmake)
 endif()
 
 include(cmake/package.cmake)

@@ -7,6 +7,7 @@ VLLM_VENV ?= .venv-vllm
 EXECUTORCH_VENV ?= .venv-executorch
 NEWEST_VENV ?= .venv-newest
 CONSTRAINTS := constraints.txt
+PRECOMPILE := NEEDLEFISH_PRECOMPILE_HEADERS=ON
 
 BIN := $(abspath $(VENV))/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
@@ -24,7 +25,7 @@ CXX_FILES = $(shell find benchmarks examples include kernels src tests \
 	test-architectures memcheck lint lint-cpp lint-python format build build-tests googletest \
 	emulators test-vllm test-vllm-here test-wheel test-install wheel fuzz test-oldest-transformers \
 	test-newest sweep-models written-checkpoints tune test-executorch test-executorch-here \
-	lint-executorch lavapipe
+	lint-executorch lavapipe system-python
 
 demo: build
 	$(BIN)/needlefish bench
@@ -118,7 +119,8 @@ test-executorch-here: $(VENV)/.torch $(VULKAN_TOOLS)/bin/glslangValidator
 	VULKAN_SDK=$(VULKAN_TOOLS) $(INSTALL) --no-build-isolation --editable '.[executorch]' \
 		--config-settings build-dir=$(BUILD) --config-settings cmake.define.NEEDLEFISH_BUILD_CUDA=OFF \
 		$(patsubst %,--config-settings cmake.define.NEEDLEFISH_BUILD_%=ON,EXECUTORCH VULKAN TESTS BENCHMARKS) \
-		$(patsubst %,--config-settings build.targets=needlefish_%,torch python_delegate vulkan_tests)
+		--config-settings cmake.define.$(PRECOMPILE) --config-settings \
+		build.targets='needlefish_torch;needlefish_python_delegate;needlefish_vulkan_tests'
 	$(call on_lavapipe,/usr,8,,*)
 	$(call on_lavapipe,/usr,4,,$(VULKAN_TESTS))
 	$(call on_lavapipe,/usr,32,,$(VULKAN_TESTS))
@@ -134,9 +136,15 @@ test-executorch-here: $(VENV)/.torch $(VULKAN_TOOLS)/bin/glslangValidator
 	$(if $(UPSTREAM),for device in cpu vulkan; do UPSTREAM_DELEGATE=$$device \
 		$(EXPORTING_PYTEST) $(UPSTREAM)/test_edge_linear.py || exit; done)
 
+# Writes a build's commands into its folder lint, without the precompiled headers. Clang cannot
+# read GCC's, and they would hide a missing #include.
+plain_commands = mkdir -p $(1)/lint && sed -E 's/ -include [^ ]*cmake_pch[^ ]*//' \
+	$(1)/compile_commands.json >$(1)/lint/compile_commands.json
+
 # These are the files that only that build has.
 lint-executorch: test-executorch $(VENV)/.linters
-	nice $(BIN)/clang-tidy --quiet -p $(BUILD)/executorch --warnings-as-errors='*' \
+	$(call plain_commands,$(BUILD)/executorch)
+	nice $(BIN)/clang-tidy --quiet -p $(BUILD)/executorch/lint --warnings-as-errors='*' \
 		src/executorch/*.cpp $(filter-out src/vulkan/pack%,$(wildcard src/vulkan/*.cpp)) \
 		src/edge/vulkan_program.cpp tests/cpp/vulkan/device/*.cpp benchmarks/vulkan.cpp
 
@@ -226,7 +234,8 @@ lint-python: build-tests
 
 lint-cpp: build-tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -warnings-as-errors='*' \
+	$(call plain_commands,$(BUILD))
+	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD)/lint -warnings-as-errors='*' \
 		'^(?!$(abspath $(BUILD))/)'
 
 format: $(VENV)/.linters
@@ -235,7 +244,8 @@ format: $(VENV)/.linters
 
 # One build serves the Python package, the C++ tests and clang-tidy.
 install_package = $(INSTALL) --no-build-isolation --editable '$(1)' \
-	--config-settings build-dir=$(BUILD) --config-settings cmake.define.NEEDLEFISH_BUILD_TESTS=$(2)
+	--config-settings build-dir=$(BUILD) --config-settings cmake.define.NEEDLEFISH_BUILD_TESTS=$(2) \
+	--config-settings cmake.define.$(PRECOMPILE)
 
 build: $(VENV)/.torch
 	$(call install_package,.,OFF)
@@ -246,7 +256,7 @@ build-tests: $(VENV)/.dependencies $(BUILD)/build.ninja googletest
 
 # Only the binding needs PyTorch, so a first build compiles the rest while that is being installed.
 $(BUILD)/build.ninja: | $(VENV)/.build-tools googletest
-	$(BIN)/cmake -B $(BUILD) -G Ninja -DNEEDLEFISH_BUILD_TESTS=ON
+	$(BIN)/cmake -B $(BUILD) -G Ninja -DNEEDLEFISH_BUILD_TESTS=ON -D$(PRECOMPILE)
 	nice $(BIN)/cmake --build $(BUILD)
 
 # Each of these waits for the one before, because pip does not lock its environment.
@@ -273,6 +283,11 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The lock makes targets that run side by side take turns, since apt would fail rather than wait.
 apt_install = $(SUDO) flock Makefile sh -c \
 	'apt-get update && apt-get install --yes --no-install-recommends $(1)'
+
+system-python:
+	@{ $(PYTHON) -c 'import ensurepip' && $(PYTHON)-config --includes; } >/dev/null 2>&1 || { \
+		echo "Installing Python's venv and headers, with apt."; \
+		$(call apt_install,python3-dev python3-venv); }
 
 googletest:
 	@$(CXX) -std=c++20 -E -x c++ -include gmock/gmock.h /dev/null >/dev/null 2>&1 || { \
