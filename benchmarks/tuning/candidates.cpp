@@ -5,12 +5,9 @@
 #include "cuda/tuning/chooser.h"
 #include "cuda/tuning/cost_model.h"
 #include "cuda/tuning/tilings.h"
-#include "layout/arguments.h"
 
 namespace needlefish::tuning {
 namespace {
-
-constexpr std::int64_t kMostScratchBytes = 16 << 20;
 
 constexpr double kHopelessRatio = 1.6;  // To the least expected time.
 // A long call has fewer plans timed. Its model is the simplest, and its points cost the most.
@@ -20,13 +17,9 @@ constexpr int kMostPlans = 22;
 
 void add_plans(const layout::Tiling& tiling, const cuda::Problem& problem,
                std::vector<cuda::Plan>& plans) {
-  const std::int64_t most_parts =
-      cuda::can_have_parts(tiling, problem.operands)
-          ? std::clamp<std::int64_t>(kMostScratchBytes / cuda::part_bytes(problem.m, problem.n), 1,
-                                     layout::kMostParts)
-          : 1;
-  cuda::Plan plan = cuda::plan_with(tiling, problem);
-  for (plan.parts = 1; plan.parts <= most_parts; ++plan.parts) plans.push_back(plan);
+  for (int parts = 1; parts <= cuda::most_parts(tiling, problem); ++parts) {
+    plans.push_back(cuda::plan_with(tiling, problem, parts));
+  }
 }
 
 // Whether it is the smallest of its kind that holds M. Some kinds have few counts of tokens.

@@ -100,11 +100,14 @@ void read_wanted_points(std::istream& words, Contest& contest) {
 void read_timed_point(std::istream& words, Contest& contest) {
   std::string loop, error;
   words >> loop;
-  Point point{cuda::plan_with(read_tiling(loop, words), contest.problem)};
+  const layout::Tiling tiling = read_tiling(loop, words);
+  Point point;
+  int parts = 0;
   double expected = 0;
-  words >> point.plan.parts >> point.microseconds >> expected >> error;
-  require(words && point.plan.parts > 0 && point.microseconds > 0,
+  words >> parts >> point.microseconds >> expected >> error;
+  require(words && parts > 0 && point.microseconds > 0,
           "a result must end in positive parts and microseconds, an estimate and an error");
+  point.plan = cuda::plan_with(tiling, contest.problem, parts);
   point.error = std::stod(error);  // Unlike a stream, it takes "nan".
   contest.points.push_back(point);
 }

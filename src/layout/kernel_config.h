@@ -220,6 +220,13 @@ constexpr int slab_warps(Tiling tiling, Operands operands) {
   return may_scale_accumulators(scaling_of(tiling, operands)) ? 1 : smaller(tiling.strip_warps, 2);
 }
 
+// In the mma loop each scheduler has one strip, so a narrow tile is no quicker than a wide one.
+// These kernels deal its slabs out again, three to a scheduler.
+constexpr bool spreads_narrow_tiles(Tiling tiling, Operands operands) {
+  return tiling.loop == MainLoop::kMma && tiling.width == 4 && math_warps(tiling) == 8 &&
+         slab_warps(tiling, operands) == 2 && !operands.is_grouped && !is_foreign(operands.format);
+}
+
 // Sparse wgmmas are so short that promoting takes much of the time, unless it overlaps them. Dense
 // ones gain nothing from turns.
 constexpr bool takes_turns(Tiling tiling, Operands operands) {

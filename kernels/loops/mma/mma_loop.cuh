@@ -32,7 +32,8 @@ class MmaLoop {
   using Reduction = SplitKReduction<kOperands, kTiling>;
   using Tokens = TokenTable<kOperands, kTiling>;
   using X = XReader<kOperands, kTiling, kSliceThreads, Through::kL2>;
-  using Product = WarpProduct<kOperands, kTiling, kSlabs, kChunks>;
+  template <int kWarpSlabs>
+  using Product = WarpProduct<kOperands, kTiling, kWarpSlabs, kChunks>;
 
   // For each slice, a stage holds its strips' records and then x.
   static constexpr int kRecordPitch = round_up(kRecordBytes, kLineBytes);
@@ -85,9 +86,23 @@ class MmaLoop {
  private:
   NEEDLEFISH_DEVICE static void multiply(const LinearArguments& args, const Coordinates& tile) {
     const u32 warp = warp_index();
-    const int strip = warp % kStrips;
+    int strip = warp % kStrips;
+    int first_slab = warp / kStrips % kSlabWarps * kSlabs;
+    if constexpr (spreads_narrow_tiles(kTiling, kOperands)) {
+      // Four warps take the first two strips, and each of the others takes one slab of the third.
+      if (tile.width < kStrips) {
+        if (warp >= 4) return multiply_slabs<1>(args, tile, warp, /*strip=*/2, warp - 4);
+        strip = warp % 2;
+        first_slab = warp / 2 * kSlabs;
+      }
+    }
+    multiply_slabs<kSlabs>(args, tile, warp, strip, first_slab);
+  }
+
+  template <int kWarpSlabs>
+  NEEDLEFISH_DEVICE static void multiply_slabs(const LinearArguments& args, const Coordinates& tile,
+                                               u32 warp, int strip, int first_slab) {
     const u32 strip_warp = warp / kStrips % kTiling.strip_warps;
-    const int first_slab = strip_warp % kSlabWarps * kSlabs;
     const int token_warp = strip_warp / kSlabWarps;
     const int first_row = token_warp * kWarpTokens;
     const int slice = warp / (kSliceThreads / kLanes);
@@ -96,7 +111,7 @@ class MmaLoop {
     const auto [begin, end] = share_of_k(args.strip_records, blockIdx.y, args.parts);
     const int records = ceil_div<u32>(end - begin - slice, kSlices);
     const SharedAddress ring = uniform(shared_base()) + slice * kSliceBytes;
-    Reader reader(args, tile, begin + slice, strip, strip_warp * kLanes + lane_index());
+    Reader reader(args, tile, begin + slice, warp % kStrips, strip_warp * kLanes + lane_index());
     wait_for_previous_kernel();
 
     // Two warps share a scheduler. One issues its copies before the barrier and one after, so that
@@ -116,7 +131,7 @@ class MmaLoop {
 #pragma unroll 1
     for (int stage = fetches_early ? 2 : 1; stage < kStages; ++stage) fetch();
 
-    Product product;
+    Product<kWarpSlabs> product;
     if (has_work) product.start(args, channel, tile.expert);
     SharedAddress stage = ring;
 #pragma unroll 1
@@ -142,7 +157,7 @@ class MmaLoop {
       reduction.load_parameters(args, whole);
       Reduction::wait_for_buffers();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs && has_work; ++slab) {
+      for (int slab = 0; slab < kWarpSlabs && has_work; ++slab) {
         Reduction::send(product.accumulators[slab], strip * kStripSlabs + first_slab + slab, slice,
                         token_warp * kChunks);
       }
@@ -150,22 +165,24 @@ class MmaLoop {
     } else {
       Tokens().template fetch<kSliceThreads>(args, tile.token, threadIdx.x);
       Tokens::finish_fetch();
-      if constexpr (!Tokens::kIsEmpty) __syncthreads();
+      if constexpr (!Tokens::kIsEmpty) sync_block_from_any_path();
       const OutputOrigin origin{tile.token + first_row, tile.end, channel, tile.begin};
       if (has_work) store(args, product, origin, token_warp * kChunks, tile.expert);
     }
   }
 
-  NEEDLEFISH_DEVICE static void store(const LinearArguments& args, const Product& product,
-                                      OutputOrigin origin, int first_chunk, int expert) {
-    ChannelParameters<kOperands, scaling_of(kTiling, kOperands)> parameters[kSlabs];
+  template <int kWarpSlabs>
+  NEEDLEFISH_DEVICE static void store(const LinearArguments& args,
+                                      const Product<kWarpSlabs>& product, OutputOrigin origin,
+                                      int first_chunk, int expert) {
+    ChannelParameters<kOperands, scaling_of(kTiling, kOperands)> parameters[kWarpSlabs];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int slab = 0; slab < kWarpSlabs; ++slab) {
       parameters[slab].load(
           args, origin.channel + slab * kSlabChannels + lane_channel(lane_index()), expert);
     }
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab, origin.channel += kSlabChannels) {
+    for (int slab = 0; slab < kWarpSlabs; ++slab, origin.channel += kSlabChannels) {
       const auto& accumulators = product.accumulators[slab];
       if (args.parts > 1) {
         store_part<kChunks>(args, origin, [&](int i) { return accumulators[i]; });

@@ -38,14 +38,23 @@ bool can_count(const layout::Tiling& tiling, const Problem& problem) {
          kMostBlocks / cluster_blocks(tiling);
 }
 
-Plan with_quickest_parts(Plan plan, const Problem& problem) {
-  const auto most_parts = std::min<std::int64_t>(
-      layout::kMostParts, kMostScratchBytes / part_bytes(problem.m, problem.n));
-  Plan best = plan;
-  for (plan.parts = 2; plan.parts <= most_parts; ++plan.parts) {
-    if (expected_microseconds(plan, problem) < expected_microseconds(best, problem)) best = plan;
+// Rather than leave SMs idle in the last wave, a grid has more and narrower columns.
+std::int64_t columns_of(const layout::Tiling& tiling, const Problem& problem,
+                        std::int64_t token_tiles, int parts) {
+  const std::int64_t bands = bands_of(tiling, problem);
+  const auto fewest = ceil_div<std::int64_t>(bands, most_bands(tiling));
+  const auto filling = [&](std::int64_t wave) {
+    return layout::round_up(fewest * token_tiles, wave) / token_tiles;
+  };
+  if (spreads_narrow_tiles(tiling, problem.operands)) {
+    return std::min(ceil_div<std::int64_t>(bands, tiling.width - 1),
+                    filling(std::max(problem.multiprocessors / parts, 1)));
   }
-  return best;
+  if (tiling.loop != layout::MainLoop::kWgmma || tiling.cluster > kLargestEvenCluster ||
+      problem.operands.quantizes_y) {
+    return fewest;
+  }
+  return std::min(bands, filling(ceil_div(problem.multiprocessors, cluster_blocks(tiling))));
 }
 
 Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& problem) {
@@ -114,7 +123,13 @@ int most_useful_tokens(const std::vector<layout::Tiling>& tilings, const Problem
   return (holding != tilings.end() ? *holding : tilings.back()).tokens;
 }
 
-Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
+int most_parts(const layout::Tiling& tiling, const Problem& problem) {
+  if (!can_have_parts(tiling, problem.operands) || problem.is_invariant) return 1;
+  return static_cast<int>(std::clamp<std::int64_t>(
+      kMostScratchBytes / part_bytes(problem.m, problem.n), 1, layout::kMostParts));
+}
+
+Plan plan_with(const layout::Tiling& tiling, const Problem& problem, int parts) {
   require(can_count(tiling, problem), "linear: the output is too large for ", name_of(tiling),
           ", got ", problem.m, " x ", problem.n);
   const std::int64_t bands = bands_of(tiling, problem);
@@ -122,13 +137,7 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   const auto token_tiles =
       is_grouped ? likely_runs(problem, tiling.tokens)
                  : ceil_div(problem.m, std::int64_t{tiling.tokens} * tiling.multicast);
-  auto columns = ceil_div<std::int64_t>(bands, most_bands(tiling));
-  if (tiling.loop == layout::MainLoop::kWgmma && tiling.cluster <= kLargestEvenCluster &&
-      !problem.operands.quantizes_y) {
-    // Rather than leave SMs idle in the last wave, make more and narrower columns.
-    const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
-    columns = std::min(bands, layout::round_up(columns * token_tiles, wave) / token_tiles);
-  }
+  const std::int64_t columns = columns_of(tiling, problem, token_tiles, parts);
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
   const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.multicast);
@@ -136,10 +145,16 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
   const std::int64_t tiles =
       is_grouped ? most_token_tiles(tiling, problem) * columns + 1 : grid.tiles;
   const auto clusters = is_persistent(tiling) ? std::min<std::int64_t>(tiles, resident) : tiles;
-  const Plan whole{tiling, grid, clusters * cluster_blocks(tiling)};
-  return can_have_parts(tiling, problem.operands) && !problem.is_invariant
-             ? with_quickest_parts(whole, problem)
-             : whole;
+  return {tiling, grid, clusters * cluster_blocks(tiling), parts};
+}
+
+Plan plan_with(const layout::Tiling& tiling, const Problem& problem) {
+  Plan best = plan_with(tiling, problem, 1);
+  for (int parts = 2; parts <= most_parts(tiling, problem); ++parts) {
+    const Plan plan = plan_with(tiling, problem, parts);
+    if (expected_microseconds(plan, problem) < expected_microseconds(best, problem)) best = plan;
+  }
+  return best;
 }
 
 Plan choose_plan(const Problem& problem) {

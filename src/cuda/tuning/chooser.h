@@ -19,7 +19,11 @@ constexpr bool is_useful(const layout::Tiling& tiling, int most_useful_tokens) {
          layout::round_up(most_useful_tokens, rounds_up ? layout::kWarpgroupRows : 1);
 }
 
-// Cuts the problem into tiles of this tiling.
+// K can be split into at most this many parts that meet in scratch memory.
+int most_parts(const layout::Tiling& tiling, const Problem& problem);
+
+// Cuts the problem into tiles of this tiling, with that many parts or else the quickest number.
+Plan plan_with(const layout::Tiling& tiling, const Problem& problem, int parts);
 Plan plan_with(const layout::Tiling& tiling, const Problem& problem);
 
 // The plan that the cost model expects to be quickest.

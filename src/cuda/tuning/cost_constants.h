@@ -99,6 +99,7 @@ struct CostConstants {
   double mma_direct_factor;
   double mma_scaling_factor;
   double mma_copying_bytes_per_us;  // Of x.
+  double spread_strip_share;  // Of a strip's work, that a narrow tile saves by spreading its slabs.
   double mma_widening_us;
   double mma_widening_chunk_us;
 

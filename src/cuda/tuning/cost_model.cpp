@@ -138,15 +138,22 @@ class Estimate {
     return tiles * grid_.narrow_width + std::min<double>(tiles, grid_.wide_tiles);
   }
 
+  // In the mma loop, a narrow tile takes longer than its share.
+  [[nodiscard]] double bands_as_timed(int width) const {
+    if (tiling_.loop != MainLoop::kMma) return width;
+    const bool is_spread =
+        width < tiling_.width && spreads_narrow_tiles(tiling_, problem_.operands);
+    return tiling_.width - (is_spread ? std::min(costs_.spread_strip_share, 1.0) : 0);
+  }
+
   // Of the SM's first tiles.
   [[nodiscard]] Load load_of(double tiles) const {
-    // In the mma loop a narrow tile leaves schedulers idle, and is no quicker. Persistent blocks
-    // that share an SM may all have wide ones.
+    // Persistent blocks that share an SM may all have wide tiles.
     const int together = is_persistent(tiling_) ? tiling_.blocks_per_sm : 1;
     const double wide =
         std::min(tiles, ceil_div(grid_.wide_tiles, tiles_at_once() * together) * together);
-    const double bands =
-        tiling_.loop == MainLoop::kMma ? tiles * tiling_.width : tiles * grid_.narrow_width + wide;
+    const double bands = (tiles - wide) * bands_as_timed(grid_.narrow_width) +
+                         wide * bands_as_timed(grid_.narrow_width + 1);
     const double strips = strips_in(bands) / blocks_side_by_side();
     const double all_tiles = std::min<double>(tiles * tiles_at_once(), grid_.tiles);
     // A swapped tile multiplies all but one of its strips, whether or not it has them.

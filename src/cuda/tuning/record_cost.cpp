@@ -112,7 +112,7 @@ double RecordCost::of_lone_stage(double strips) const {
   if (tiling_.loop != MainLoop::kWgmma) {
     const double work = of_mma_sync() * band_slabs(tiling_) / tiling_.strip_warps;
     return tiling_.loop == MainLoop::kMma
-               ? costs_.mma_stage_us + costs_.mma_stage_factor * work
+               ? costs_.mma_stage_us + costs_.mma_stage_factor * work * strips / tiling_.width
                : costs_.small_stage_us + costs_.small_stage_factor * work;
   }
   // Real weights have a few strips that do not fold. Alone in its tile, such a strip has no other

@@ -205,6 +205,19 @@ TEST(Chooser, EachLoopGetsItsRange) {
   EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
 }
 
+TEST(Chooser, NarrowTilesFillTheLastWaveOfTheMmaLoop) {
+  const Problem problem = problem_of(256, 28672, 4096, kUsual, 108, "sm_80");
+  const auto tilings = tilings_for(kUsual, problem.architecture);
+  const auto spreading = std::ranges::find_if(tilings, [](const layout::Tiling& tiling) {
+    return tiling.tokens == 128 && spreads_narrow_tiles(tiling, kUsual);
+  });
+  ASSERT_NE(spreading, tilings.end());
+  // The 224 wide tiles would just start a third wave.
+  const layout::TileGrid grid = plan_with(*spreading, problem, /*parts=*/1).grid;
+  EXPECT_EQ(tile_at(grid, 0).width, 3);
+  EXPECT_LE(grid.tiles, 3 * 108);
+}
+
 TEST(Chooser, ATableIsLookedUpInSharedMemoryAtAnyM) {
   for (const int m : {1, 8, 128, 4096}) {
     Problem problem = problem_of(m, 5120, 13824);
