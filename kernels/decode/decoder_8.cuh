@@ -118,6 +118,24 @@ template <RecordFormat kFormat, bool kFolds>
 using IntegersAsFp8 =
     Choose<is_squeezed(kFormat), SqueezedAsFp8<middle_code(kFormat), kFolds>, Int4AsFp8<kFolds>>;
 
+// The result is that of normal_scales(), unless a scale is under 2^-126 of its channel's largest.
+// A bf16 scale takes one instruction here, where a chain of two would stall a record's wgmmas.
+template <Element kType>
+NEEDLEFISH_DEVICE float2 scales_for_products(Stored<kType> scales) {
+  if constexpr (kType == Element::kBFloat16) {
+    using Scales = Pair<kType>;
+    // A product in the high half, over a zero, is a float.
+    const Scales factor{Scales::two_to_the(-top_scale_exponent(kType)).bits & 0xffff0000};
+    const auto normal = [&](int channel) {
+      const Scales twice = Scales{scales.bits.word[0]}.broadcast(channel);
+      return __uint_as_float(multiply_add(twice, factor, Scales{0}).bits);
+    };
+    return {normal(0), normal(1)};
+  } else {
+    return normal_scales(scales);
+  }
+}
+
 template <Operands kOperands, Scaling kScaling>
 class Decoder8 {
   static constexpr RecordFormat kFormat = kOperands.format;
@@ -177,7 +195,7 @@ class Decoder8 {
       if constexpr (kFolds) {
         own = {scales.get(0) * fold_factors_.x, scales.get(1) * fold_factors_.y};
       } else if constexpr (kFormat.scale != Element::kNone) {
-        own = normal_scales(scales);
+        own = scales_for_products(scales);
       }
 #pragma unroll
       for (int channel = 0; channel < 2; ++channel) {
