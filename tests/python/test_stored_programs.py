@@ -285,4 +285,5 @@ def test_the_third_gpu_layout_runs(m):
     for name, q in compact_weights().items():
         packed, layout = stored[name]
         y = torch.ops.needlefish.linear(x, packed.cuda(), layout, N, None, None, False)
-        expect(x, q).check(y, name)
+        folds = torch.ops.needlefish._chosen_configuration(layout, m, 0).endswith("-fold")
+        expect(x, q, folds=folds).check(y, name)
