@@ -124,7 +124,7 @@ template <Element kType>
 NEEDLEFISH_DEVICE float2 scales_for_products(Stored<kType> scales) {
   if constexpr (kType == Element::kBFloat16) {
     using Scales = Pair<kType>;
-    // A product in the high half, over a zero, is a float.
+    // A bf16 in the high half of a word, with zero in the low half, is the same value as a float.
     const Scales factor{Scales::two_to_the(-top_scale_exponent(kType)).bits & 0xffff0000};
     const auto normal = [&](int channel) {
       const Scales twice = Scales{scales.bits.word[0]}.broadcast(channel);

@@ -1,5 +1,5 @@
 // Two blocks that share a strip take its records in turn, and so each ends with part of its sums.
-// Each sends the other half of its chunks, and finishes the half that it keeps.
+// Each sends half of its chunks to its partner, and finishes the half that it keeps.
 #pragma once
 
 #include "kernels/ptx/memory.cuh"

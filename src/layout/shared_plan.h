@@ -84,7 +84,7 @@ struct SharedPlan {
   int pair_table;
   int reduction_buffer;
   int channel_table;
-  int token_tables;  // The block has one table or, if they store alone, each warpgroup has.
+  int token_tables;  // Each warpgroup that stores its own strip has one, or else the block has.
   int expert_tiles;  // Each stage has one.
   // The reduction's barrier comes first, then a full and an empty one for each stage.
   int barriers;

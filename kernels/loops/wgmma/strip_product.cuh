@@ -31,7 +31,7 @@ class StripProduct {
 
   // A batch is the steps of one commit group. Beside the accumulators there must be room for three
   // batches' fragments, or ptxas serialises the wgmmas. A slot of 8-bit x is one batch, as its
-  // wgmmas must drain anyway. So must a sparse record's, which start as soon as each is decoded.
+  // wgmmas must drain anyway. A sparse record for 16-bit x starts each step once it is decoded.
   static constexpr int kLookUpRegisters = looks_up_groups(kFormat) ? 40 : 0;
   static constexpr int kSpareRegisters =
       consumer_registers(kTiling, kOperands) - kTiling.tokens / 2 -

@@ -133,8 +133,8 @@ class TokenProduct {
     return scales;
   }
 
-  // While a record's last pass runs, the warpgroup waits for the next and loads its scales. Both
-  // forms give the same bits, so an expert gives those of `linear` on its weight alone.
+  // While a record's last pass runs, the warpgroup waits for the next and loads its scales. The
+  // bits do not depend on kIsBlockScaled, so an expert gives those of `linear` on its weight alone.
   template <int kStrips, bool kIsBlockScaled>
   NEEDLEFISH_DEVICE void multiply_dense(Chunk (&accumulators)[kStrips * kStripChunks], Ring& ring,
                                         int records) const {

@@ -3,7 +3,7 @@
 // A producer warp keeps a ring of stages filled, and warpgroups of one of two kinds consume them.
 // A block that has all of K is persistent: its producer runs on into the next tile while the
 // consumers store this one. With split-K, a block has one tile, which ends in SplitKReduction.
-// So has a block that shares a strip with its neighbour.
+// A block that shares a strip with its neighbour also has only one tile.
 #pragma once
 
 #include "kernels/loops/wgmma/stage_producer.cuh"
