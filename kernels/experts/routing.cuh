@@ -57,8 +57,9 @@ NEEDLEFISH_DEVICE void route(const RoutingArguments& args) {
 template <bool kIsRegular>
 NEEDLEFISH_DEVICE void gather(const RoutingArguments& args) {
   const int choice = blockIdx.x * (kHelperThreads / kLanes) + threadIdx.x / kLanes;
-  allow_next_kernel();
+  // The wait comes first, so that both layers may read offsets and weights as soon as they start.
   wait_for_previous_kernel();
+  allow_next_kernel();
   if (choice >= args.x.m * args.routes.choices) return;
   const int row = row_of_choice(args.routes, choice);
   if (lane_index() == 0) args.routes.rows[choice] = row;

@@ -98,6 +98,11 @@ NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// In place of that wait, this makes visible the writes of kernels that are known to have ended.
+NEEDLEFISH_DEVICE void fence_for_ended_kernels() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 NEEDLEFISH_DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -63,7 +63,10 @@ struct Block {
               .rows = reinterpret_cast<int*>(at(scratch.rows))};
     const auto layer = [&](const ExpertLayer& weights, MatrixView x, std::int64_t y) {
       x.rows = scratch.choices;
-      return product_of(GroupedGemm{x, weights.experts, routes.offsets, at(y), weights.options});
+      Product product =
+          product_of(GroupedGemm{x, weights.experts, routes.offsets, at(y), weights.options});
+      product.arguments.weights_are_ready = true;  // No layer starts before route() has ended.
+      return product;
     };
 
     // A quantiser gathers x as it goes. A float x is gathered first.

@@ -50,19 +50,20 @@ struct LinearArguments {
   // up to even], and add_parts() makes y of them.
   int parts;
   void* partial_results;
-  // Set if the previous kernel is ours and began only after all before it had ended. The weights
-  // can then be fetched while it is still making x.
+  // Set if any kernels that are still running are ours, and only make x. The weights, and the
+  // offsets of experts, can then be read meanwhile.
   bool weights_are_ready;
-  bool rereads_weights;  // Several tiles read each weight, so it should stay in L2 between them.
+  bool rereads_weights;  // Later tiles read each weight again, so it should stay in L2 for them.
   Experts experts;
   ForeignWeight foreign;  // Stands in for the records.
 };
 
-// Only a quantised or normalised x has such a kernel before it, so the others need no code for it.
+// Only experts, and a quantised or normalised x, follow such kernels. Others need no code for it.
 // After a norm, the largest tiles do without: their producer has no registers to spare.
 constexpr bool weights_are_ready(Tiling tiling, Operands operands, const LinearArguments& args) {
   if (operands.follows_norm) return !moves_registers(tiling, operands);
-  return operands.token_parameters != TokenParameters::kNone && args.weights_are_ready;
+  const bool may_be = operands.is_grouped || operands.token_parameters != TokenParameters::kNone;
+  return may_be && args.weights_are_ready;
 }
 
 // This many stages of the wgmma loop then get their weights early. With more, the first copy of x

@@ -106,23 +106,7 @@ class StageProducer {
                                         Coordinates tile) {
     const auto [begin, end] = Work::records(args);
     Ring ring(uniform(shared_base()));
-    int early = 0;  // This many stages have their weights already.
-    if (weights_are_ready(kTiling, kOperands, args)) {
-      Ring ahead = ring;
-#pragma unroll 1
-      for (int record = begin; record < end && early < kEarlyStages; record += kSlices) {
-        if (elect_one()) fetch_weights(args, maps, tile, record, slices_from(record, end), ahead);
-        ahead.advance();
-        ++early;
-      }
-    }
-    wait_for_previous_kernel();
-
-    int record = begin;
-#pragma unroll 1
-    for (; early > 0; --early, record += kSlices, ring.advance()) {
-      if (elect_one()) fetch_x(args, maps, tile, record, slices_from(record, end), ring);
-    }
+    int record = start(args, maps, tile, {begin, end}, ring);
     for (int index = Work::first_tile();; record = begin) {
 #pragma unroll 1
       for (; record < end; record += kSlices) {
@@ -145,7 +129,11 @@ class StageProducer {
   NEEDLEFISH_DEVICE static void produce_for_experts(const LinearArguments& args, const Maps& maps) {
     static_assert(is_persistent(kTiling) && kMulticastBlocks == 1);
     Ring ring(uniform(shared_base()));
-    wait_for_previous_kernel();
+    if (weights_are_ready(kTiling, kOperands, args)) {
+      fence_for_ended_kernels();  // The offsets are ready too, but L1 may hold older ones.
+    } else {
+      wait_for_previous_kernel();
+    }
     ExpertSchedule<kOperands, kTiling> schedule(args);
 #pragma unroll 1
     for (int index = Work::first_tile();; index += Work::tile_step()) {
@@ -157,11 +145,36 @@ class StageProducer {
       }
       if (found.width == 0) return;
       const Coordinates tile(args, found);
+      const bool is_first = index == Work::first_tile();
+      int record = is_first ? start(args, maps, tile, {0, args.strip_records}, ring) : 0;
 #pragma unroll 1
-      for (int record = 0; record < args.strip_records; ++record) {
-        fill_stage(args, maps, tile, record, 1, ring);
+      for (; record < args.strip_records; ++record) fill_stage(args, maps, tile, record, 1, ring);
+    }
+  }
+
+  // This waits for the previous kernel. If the weights are ready, the first stages get theirs
+  // meanwhile, and their x afterwards. The result is the first record that is still to be fetched.
+  NEEDLEFISH_DEVICE static int start(const LinearArguments& args, const Maps& maps,
+                                     const Coordinates& tile, RecordRange records, Ring& ring) {
+    const auto [begin, end] = records;
+    int early = 0;  // This many stages have their weights already.
+    if (weights_are_ready(kTiling, kOperands, args)) {
+      Ring ahead = ring;
+#pragma unroll 1
+      for (int record = begin; record < end && early < kEarlyStages; record += kSlices) {
+        if (elect_one()) fetch_weights(args, maps, tile, record, slices_from(record, end), ahead);
+        ahead.advance();
+        ++early;
       }
     }
+    wait_for_previous_kernel();
+
+    int record = begin;
+#pragma unroll 1
+    for (; early > 0; --early, record += kSlices, ring.advance()) {
+      if (elect_one()) fetch_x(args, maps, tile, record, slices_from(record, end), ring);
+    }
+    return record;
   }
 
   NEEDLEFISH_DEVICE static void fill_stage(const LinearArguments& args, const Maps& maps,

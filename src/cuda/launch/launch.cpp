@@ -66,7 +66,9 @@ void launch_product(const Product& product, const Plan& plan, std::byte* scratch
   arguments.grid = plan.grid;
   arguments.parts = plan.parts;
   arguments.partial_results = scratch + x.scratch_bytes;
-  arguments.weights_are_ready = x.scratch_bytes > 0;
+  const bool follows_quantizer =
+      x.scratch_bytes > 0 && operands.token_parameters != layout::TokenParameters::kNone;
+  if (follows_quantizer) arguments.weights_are_ready = true;
   arguments.rereads_weights = rereads_weights(plan, arguments.experts.count);
   layout::ForeignMaps maps = tiling.loop == layout::MainLoop::kWgmma
                                  ? encode_maps(arguments, x.columns, operands, tiling)

@@ -303,8 +303,9 @@ def test_a_nan_stays_with_its_token():
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
-def test_a_graph_follows_routing_that_its_previous_kernels_wrote(tokens):
-    p = BlockProblem.of("cuda", BFLOAT, "w4a16-g32", 16, 256, 160, 136)
+@pytest.mark.parametrize(("scheme", "activation"), [("w4a16-g32", "swiglu"), (BLOCK_FP8, "relu")])
+def test_a_graph_follows_routing_that_its_previous_kernels_wrote(scheme, activation, tokens):
+    p = BlockProblem.of("cuda", BFLOAT, scheme, 16, 256, 160, 136, activation)
     versions = [p.routed(tokens, 4, BFLOAT) for _ in range(3)]
     targets = p.routed(tokens, 4, BFLOAT)
 
