@@ -117,7 +117,8 @@ NEEDLEFISH_DEVICE void combine(const RoutingArguments& args) {
         const i64 row = __shfl_sync(~0u, own_row, i);
         const u16* const from = args.outputs + row * args.n + column;
         const bool exists = row >= 0 && column < args.n;
-        values[i] = kColumns > 1 ? load_once(from, exists) : Words<16>{exists ? *from : 0u};
+        values[i] = kColumns > 1 ? load_past_l1(from, exists, streaming_policy())
+                                 : Words<16>{exists ? *from : 0u};
       }
       const float absent_weight = own_row == kBadIndex ? not_a_number() : 0;
 #pragma unroll

@@ -19,22 +19,26 @@ NEEDLEFISH_DEVICE u64 streaming_policy() {
   return policy;
 }
 
-// Weights are streamed, unless other blocks will soon read the same ones.
+NEEDLEFISH_DEVICE u64 normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Weights are streamed, unless later blocks will read the same ones.
 NEEDLEFISH_DEVICE u64 weight_policy(bool is_read_again) {
-  u64 normal;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_read_again ? normal : streaming_policy();
+  return is_read_again ? normal_policy() : streaming_policy();
 }
 
 // The result is zeros if the load is not enabled.
-NEEDLEFISH_DEVICE Words<16> load_once(const void* from, bool enabled) {
+NEEDLEFISH_DEVICE Words<16> load_past_l1(const void* from, bool enabled, u64 l2_policy) {
   Words<16> result{};
   u32* w = result.word;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
       "@p ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
       : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-      : "l"(from), "l"(streaming_policy()), "r"(u32{enabled})
+      : "l"(from), "l"(l2_policy), "r"(u32{enabled})
       : "memory");
   return result;
 }

@@ -28,11 +28,12 @@ void launch_add_parts(layout::LinearArguments arguments, const layout::Operands&
          parameters.data(), architecture, context);
 }
 
-// Two or three token tiles start together and stay in step, so streamed weights reach them all.
+// Token tiles that start together stay in step, so streamed weights reach them all.
 // The tiles of experts drift apart, which matters once a tenth of the experts have several.
 bool rereads_weights(const Plan& plan, int experts) {
   const int token_tiles = plan.grid.token_tiles * plan.tiling.multicast;
-  return experts == 0 ? token_tiles > 3 : token_tiles > experts + experts / 10;
+  return experts == 0 ? token_tiles > layout::kTokenTilesTogether
+                      : token_tiles > experts + experts / 10;
 }
 
 }  // namespace
