@@ -43,7 +43,7 @@ class Engine:
     """A process of serving_engine.py. Files in `signals` say whose turn it is."""
 
     def __init__(self, label: str, model: Path, options: dict[str, Any], logs: Path) -> None:
-        self.label = label
+        self.label, self.model = label, model
         self._signals = Path(tempfile.mkdtemp(dir=model.parent))
         self._log = logs / (re.sub(r"\W+", "-", label) + ".log")
         environment = os.environ | {
@@ -113,13 +113,14 @@ def start_engines(
                 yield Engine(label, root / f"{shape}-{scheme}", shared | options, logs)
 
 
-def write_checkpoints(depths: dict[str, int], root: Path) -> None:
+def write_checkpoints(depths: dict[str, int], root: Path, wanted: set[Path]) -> None:
     """Each writer has one thread. A team of them crawls whenever one must wait for a core."""
     with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as writers:
         writes = [
-            writers.submit(write_checkpoint, root / f"{shape}-{scheme}", shape, blocks, scheme, to)
+            writers.submit(write_checkpoint, model, shape, blocks, scheme, to)
             for shape, blocks in depths.items()
             for scheme, to in FORMATS.items()
+            if (model := root / f"{shape}-{scheme}") in wanted
         ]
     for write in writes:
         write.result()
@@ -161,8 +162,9 @@ def main(
             for engine in start_engines(name, depth, skip, Path(folder), logs):
                 running.callback(engine.stop)
                 engines[name].append(engine)
-        write_checkpoints(depths, Path(folder))  # Meanwhile the engines import vLLM.
         everyone = list(chain.from_iterable(engines.values()))
+        # Meanwhile the engines import vLLM.
+        write_checkpoints(depths, Path(folder), {engine.model for engine in everyone})
         for engine in everyone:
             engine.start("configure")
         for engine in as_ready(everyone, "load", patience):
