@@ -167,6 +167,10 @@ class Estimate {
   [[nodiscard]] Load whole_load() const {
     const double mean = grid_.tiles / tiles_at_once();
     double tiles = std::ceil(mean);
+    // Where experts may have several runs, their count is a guess, and a full round may spill over.
+    if (problem_.operands.is_grouped && grid_.token_tiles > problem_.experts) {
+      tiles = std::max(tiles, mean + 0.5);
+    }
     // Blocks that start while the quantiser runs avoid its SMs, if others have room for them.
     // A cluster needs both SMs of a pair.
     const double taken =
@@ -248,7 +252,10 @@ class Estimate {
 
   [[nodiscard]] double from_dram() const {
     const double one_read = weight_bytes() / costs_.dram_bytes_per_us;
-    if (problem_.operands.is_grouped) return busy_experts(problem_) * one_read;
+    if (problem_.operands.is_grouped) {
+      return std::lerp(busy_experts(problem_), grid_.token_tiles, costs_.expert_reread_share) *
+             one_read;
+    }
     double reads = 1;
     if (quantizes_x() && tiling_.loop != MainLoop::kMma) {
       const int stages = std::min(tiling_.stages, layout::kEarlyStages);
@@ -268,10 +275,14 @@ class Estimate {
         problem_.operands.is_grouped ? grid_.token_tiles * rows_ : static_cast<double>(problem_.m);
     const double x = blocks_side_by_side() * grid_.columns * rows *
                      static_cast<double>(problem_.strip_records) * x_bytes();
-    const double weights =
-        grid_.token_tiles * weight_bytes() * (whole_.rounds == 1 ? costs_.in_step_factor : 1);
-    // Reads of one line by many SMs at once are merged, which matters most with few runs of tokens.
-    const double x_share = 1 / (1 + costs_.x_merging_factor / grid_.token_tiles);
+    // Reads of one line by nearby SMs at once are merged. Without clusters, neighbouring blocks
+    // read the same weights. For x, it matters most with few runs of tokens.
+    const bool merges_weights = cluster_blocks(tiling_) == 1 && !problem_.operands.is_grouped;
+    const double further_share = merges_weights ? costs_.unmerged_share : 1;
+    const double weights = weight_bytes() * (1 + further_share * (grid_.token_tiles - 1));
+    const double x_merging =
+        tiling_.cluster > 1 ? costs_.split_x_merging_factor : costs_.x_merging_factor;
+    const double x_share = 1 / (1 + x_merging / grid_.token_tiles);
     return weights / costs_.l2_weight_bytes_per_us + x_share * x / costs_.l2_x_bytes_per_us;
   }
 
