@@ -57,6 +57,7 @@ MIXTURES = [
     Experts(32, 4096, 1536, is_held_out=True),  # Qwen3-235B-A22B, on one of four GPUs
 ]
 ROWS_AN_EXPERT = (1, 4, 12, 24, 32, 48, 64, 96, 128, 192, 256, 512)
+DECODING_ROWS = (8, 16, 32)  # A few tokens have this many in all, and leave most experts idle.
 
 BLOCK_FP8 = "wfp8afp8-b128x128-ag128"
 
@@ -130,9 +131,10 @@ def dense_lines(scheme: str, plan: Plan, generator: random.Random) -> Iterator[s
 def expert_lines(scheme: str, generator: random.Random) -> Iterator[str]:
     for experts, hidden, inner, is_held_out in MIXTURES:
         yield f"scheme {scheme} experts={experts}" + (" held-out" if is_held_out else "")
-        for rows in generator.sample(ROWS_AN_EXPERT, len(ROWS_AN_EXPERT) // (1 + is_held_out)):
-            yield f"{2 * inner} {hidden} {rows * experts} all"
-            yield f"{hidden} {inner} {rows * experts} all"
+        drawn = generator.sample(ROWS_AN_EXPERT, len(ROWS_AN_EXPERT) // (1 + is_held_out))
+        for rows in dict.fromkeys([*DECODING_ROWS, *(each * experts for each in drawn)]):
+            yield f"{2 * inner} {hidden} {rows} all"
+            yield f"{hidden} {inner} {rows} all"
 
 
 def main() -> None:

@@ -99,8 +99,13 @@ NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
 }
 
 // In place of that wait, this makes visible the writes of kernels that are known to have ended.
+// Compilers before CUDA 12.8 only have a fence that also releases, which takes 0.4 us more.
 NEEDLEFISH_DEVICE void fence_for_ended_kernels() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
 }
 
 NEEDLEFISH_DEVICE void allow_next_kernel() {
