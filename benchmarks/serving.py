@@ -1,8 +1,8 @@
 """Times vLLM with our plugin and with its own kernels, on checkpoints of random weights.
 
 Run it as `python benchmarks/serving.py` on a GPU of 80 GB, in vLLM's environment. The engines of
-one shape share the GPU and compile together. While one loads or is timed, the others are paused.
-Ours start with an empty kernel cache.
+one checkpoint share the GPU and compile together. While one loads or is timed, the others are
+paused. Ours start with an empty kernel cache. The checkpoints take about 80 GB in TMPDIR.
 """
 
 import json
@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +24,9 @@ import torch
 import typer
 from loading import SHAPES, Shape, write_checkpoint
 
-BLOCKS = {"llama-3-8b": 32, "qwen3-30b-a3b": 14}  # With more, the experts' engines would not fit.
+# With more blocks, three engines of experts would not fit. With far fewer, vLLM's host code limits
+# a step at batch 1, whatever the kernels.
+BLOCKS = {"llama-3-8b": 32, "qwen3-30b-a3b": 32}
 FORMATS = {
     "w4a16-g128": "compressed-tensors",
     "wfp8afp8": "compressed-tensors",
@@ -157,21 +159,20 @@ def main(
     names = [each.value for each in shape] if shape else list(BLOCKS)
     depths = {name: blocks or BLOCKS.get(name, 2) for name in names}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
-        engines: dict[str, list[Engine]] = {name: [] for name in names}
-        for name, depth in depths.items():
-            for engine in start_engines(name, depth, skip, Path(folder), logs):
-                running.callback(engine.stop)
-                engines[name].append(engine)
-        everyone = list(chain.from_iterable(engines.values()))
-        # Meanwhile the engines import vLLM.
-        write_checkpoints(depths, Path(folder), {engine.model for engine in everyone})
-        for engine in everyone:
-            engine.start("configure")
-        for engine in as_ready(everyone, "load", patience):
-            engine.send(signal.SIGSTOP)
+        engines: list[Engine] = []
         for name, depth in depths.items():
             print(f"{depth} blocks of {name}", flush=True)
-            compare(engines[name], patience)
+            for engine in start_engines(name, depth, skip, Path(folder), logs):
+                running.callback(engine.stop)
+                engines.append(engine)
+        # Meanwhile the engines import vLLM.
+        write_checkpoints(depths, Path(folder), {engine.model for engine in engines})
+        for engine in engines:
+            engine.start("configure")
+        for engine in as_ready(engines, "load", patience):
+            engine.send(signal.SIGSTOP)
+        for _, rivals in groupby(engines, lambda engine: engine.model):
+            compare(list(rivals), patience)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ struct Block {
       x.rows = scratch.choices;
       Product product =
           product_of(GroupedGemm{x, weights.experts, routes.offsets, at(y), weights.options});
-      product.arguments.weights_are_ready = true;  // No layer starts before route() has ended.
+      // gather() or the quantiser waits for route(), so no layer starts before it has ended.
+      product.arguments.weights_are_ready = true;
       return product;
     };
 

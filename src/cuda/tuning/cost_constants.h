@@ -10,10 +10,10 @@ struct CostConstants {
   double dram_bytes_per_us;
   double l2_weight_bytes_per_us;
   double l2_x_bytes_per_us;
-  double unmerged_share;          // Of a further run's reads of weights, that L2 does not merge.
+  double unmerged_share;          // Of the weights, that each further run of tokens reads from L2.
   double x_merging_factor;        // Reads of x that L2 merges with each, if M is one run of tokens.
-  double split_x_merging_factor;  // The same, where a cluster splits K.
-  double expert_reread_share;     // Of an expert, that a further run of its tokens misses in L2.
+  double split_x_merging_factor;  // This replaces it where a cluster splits K.
+  double expert_reread_share;     // Of an expert's weights, that each further run misses in L2.
   double reread_share_per_gigabyte;  // Of a weight, that a further run of tokens misses in L2.
   double prefetched_share;           // Of the stages, that fill while x is being quantised.
   double uneven_share;  // Of what the busiest SM fetches beyond the mean, that comes late.

@@ -167,7 +167,7 @@ class Estimate {
   [[nodiscard]] Load whole_load() const {
     const double mean = grid_.tiles / tiles_at_once();
     double tiles = std::ceil(mean);
-    // Where experts may have several runs, their count is a guess, and a full round may spill over.
+    // If experts may have several runs, the number of tiles is a guess. A round may then overflow.
     if (problem_.operands.is_grouped && grid_.token_tiles > problem_.experts) {
       tiles = std::max(tiles, mean + 0.5);
     }
@@ -253,8 +253,8 @@ class Estimate {
   [[nodiscard]] double from_dram() const {
     const double one_read = weight_bytes() / costs_.dram_bytes_per_us;
     if (problem_.operands.is_grouped) {
-      return std::lerp(busy_experts(problem_), grid_.token_tiles, costs_.expert_reread_share) *
-             one_read;
+      const double missed = std::min(costs_.expert_reread_share, 1.0);
+      return std::lerp(busy_experts(problem_), grid_.token_tiles, missed) * one_read;
     }
     double reads = 1;
     if (quantizes_x() && tiling_.loop != MainLoop::kMma) {
@@ -275,11 +275,12 @@ class Estimate {
         problem_.operands.is_grouped ? grid_.token_tiles * rows_ : static_cast<double>(problem_.m);
     const double x = blocks_side_by_side() * grid_.columns * rows *
                      static_cast<double>(problem_.strip_records) * x_bytes();
-    // Reads of one line by nearby SMs at once are merged. Without clusters, neighbouring blocks
-    // read the same weights. For x, it matters most with few runs of tokens.
+    // Reads of one line by nearby SMs at once are merged. Neighbouring blocks read the same
+    // weights, unless they form a cluster or belong to different experts.
     const bool merges_weights = cluster_blocks(tiling_) == 1 && !problem_.operands.is_grouped;
-    const double further_share = merges_weights ? costs_.unmerged_share : 1;
+    const double further_share = merges_weights ? std::min(costs_.unmerged_share, 1.0) : 1;
     const double weights = weight_bytes() * (1 + further_share * (grid_.token_tiles - 1));
+    // Reads of x are merged most with few runs of tokens.
     const double x_merging =
         tiling_.cluster > 1 ? costs_.split_x_merging_factor : costs_.x_merging_factor;
     const double x_share = 1 / (1 + x_merging / grid_.token_tiles);

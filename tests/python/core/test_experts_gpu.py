@@ -377,6 +377,16 @@ def test_quantising_in_the_first_layers_epilogue_changes_no_bit(block_that_shows
     assert torch.equal(block(x, indices, weights)[order], expected)
 
 
+def test_blocks_that_quantise_in_an_epilogue_do_not_share_routing(block_that_shows_its_codes):
+    block, (x, indices, weights) = block_that_shows_its_codes
+    routings = [indices, indices // 2, indices // 5]
+    graph, outputs = capture(lambda: [block(x, each, weights) for each in routings])
+    graph.replay()
+    for each, y in zip(routings, outputs, strict=True):
+        torch.cuda.synchronize()
+        assert torch.equal(y, block(x, each, weights))
+
+
 def test_a_large_block_needs_only_one_quantiser(block_that_shows_its_codes):
     block, operands = block_that_shows_its_codes
     with torch.profiler.profile(acc_events=True) as profile:
