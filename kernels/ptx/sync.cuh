@@ -74,6 +74,10 @@ NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+NEEDLEFISH_DEVICE void sync_named_from_any_path(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // The thread counts towards the barrier, and does not wait for it.
 NEEDLEFISH_DEVICE void arrive_named(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -200,7 +200,7 @@ class MmaLoop {
   // SplitKReduction's.
   NEEDLEFISH_DEVICE static void wait_for_stage(int slice) {
     wait_for_copies<kStages - 2>();
-    sync_named(2 + (kSlices == 1 ? 0 : slice), kSliceThreads);
+    sync_named_from_any_path(2 + (kSlices == 1 ? 0 : slice), kSliceThreads);
   }
 };
 
