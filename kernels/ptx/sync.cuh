@@ -74,6 +74,7 @@ NEEDLEFISH_DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Warps may reach this one by different paths.
 NEEDLEFISH_DEVICE void sync_named_from_any_path(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -95,7 +96,8 @@ NEEDLEFISH_DEVICE void cluster_wait() {
 }
 
 // From Hopper on, a kernel may start before the previous one in its stream has ended. Until this
-// returns it must not read or write global memory: even the weights may be fresh.
+// returns it must not touch global memory. Even the weights may be fresh, unless
+// weights_are_ready() says otherwise.
 NEEDLEFISH_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -50,15 +50,15 @@ struct LinearArguments {
   // up to even], and add_parts() makes y of them.
   int parts;
   void* partial_results;
-  // Set if any kernels that are still running are ours, and only make x. The weights, and the
-  // offsets of experts, can then be read meanwhile.
+  // Set if no kernel that may still be running writes the weights or the experts' offsets. They can
+  // then be read while x is being made.
   bool weights_are_ready;
   bool rereads_weights;  // Later tiles read each weight again, so it should stay in L2 for them.
   Experts experts;
   ForeignWeight foreign;  // Stands in for the records.
 };
 
-// Only experts, and a quantised or normalised x, follow such kernels. Others need no code for it.
+// That is known only for experts, and for a quantised or normalised x. Others need no code for it.
 // After a norm, the largest tiles do without: their producer has no registers to spare.
 constexpr bool weights_are_ready(Tiling tiling, Operands operands, const LinearArguments& args) {
   if (operands.follows_norm) return !moves_registers(tiling, operands);

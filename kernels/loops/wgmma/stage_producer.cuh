@@ -153,7 +153,8 @@ class StageProducer {
   }
 
   // This waits for the previous kernel. If the weights are ready, the first stages get theirs
-  // meanwhile, and their x afterwards. The result is the first record that is still to be fetched.
+  // meanwhile, and their x afterwards. The ring must be empty. The result is the first record
+  // that is still to be fetched.
   NEEDLEFISH_DEVICE static int start(const LinearArguments& args, const Maps& maps,
                                      const Coordinates& tile, RecordRange records, Ring& ring) {
     const auto [begin, end] = records;
