@@ -1,8 +1,10 @@
 """`needlefish generate`."""
 
 import os
+import statistics
 import sys
 import time
+from itertools import pairwise
 from typing import Annotated, Any
 
 import torch
@@ -17,6 +19,27 @@ from needlefish.cli._errors import failing_as
 from needlefish.cli._models import Checkpoint, name_layers
 
 _FLOAT = "float"
+
+
+class _TimedStreamer:
+    """Passes tokens on, and notes when the prompt and each new token arrive."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self._arrivals: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._arrivals.append(time.perf_counter())
+        self._streamer.put(tokens)
+
+    def end(self) -> None:
+        self._streamer.end()
+
+    def summary(self) -> str:
+        """The median leaves out the few steps that read the prompt, record or compile."""
+        steps = [later - earlier for earlier, later in pairwise(self._arrivals)]
+        rate = 1 / statistics.median(steps)
+        return f"{len(steps)} tokens in {sum(steps):.1f} s, {rate:.1f} a second at the median step"
 
 
 def generate(
@@ -102,22 +125,21 @@ def generate(
         stop_strings=network.generation_config.stop_strings,
     )
 
-    start = time.perf_counter()
+    streamer = _TimedStreamer(
+        transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    )
     # Without inference mode, a small model's time goes mostly to PyTorch's bookkeeping.
     with torch.inference_mode(), failing_as(f"generate: {model!r} could not generate its text"):
-        tokens = network.generate(
+        network.generate(
             input_ids=inputs["input_ids"].to(target),
             attention_mask=inputs["attention_mask"].to(target),
             max_new_tokens=max_new_tokens,
             do_sample=False,
             pad_token_id=tokenizer.eos_token_id,
             tokenizer=tokenizer,
-            streamer=transformers.TextStreamer(
-                tokenizer, skip_prompt=True, skip_special_tokens=True
-            ),
+            streamer=streamer,
         )
-    count, seconds = tokens.shape[1] - prompt_tokens, time.perf_counter() - start
-    console.print(f"{count} tokens in {seconds:.1f} s, {count / seconds:.1f} a second")
+    console.print(streamer.summary())
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

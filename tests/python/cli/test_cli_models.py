@@ -4,6 +4,8 @@ import copy
 import json
 import re
 import resource
+from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import needlefish as nf
 from checkpoint_files import UP, quantized_layers
 from command_line import run
 from command_models import CODES, CPU, PLAIN, SPELLED, WORDS, make_tokenizer, rounded
-from needlefish.cli import _models
+from needlefish.cli import _generate, _models
 
 
 def continuation(model):
@@ -37,6 +39,12 @@ def test_generate_quantises_a_float_model(folder, model, options, scheme):
     assert output.out.split() == continuation(rounded(model, scheme)) != continuation(model)
     assert f"14 layers in {scheme}," in output.err
     assert "step by step" not in output.err
+
+
+def test_generate_gives_a_speed_that_leaves_out_its_start(folder, monkeypatch):
+    clock = accumulate([0, 2, 30, *[0.25] * 10])
+    monkeypatch.setattr(_generate, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert "12 tokens in 34.5 s, 4.0 a second" in generate(folder).err
 
 
 def test_generate_fuses_layers_and_prepacks_the_output_head(folder, monkeypatch):
