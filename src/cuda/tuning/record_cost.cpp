@@ -12,9 +12,9 @@ using layout::Operands;
 using layout::Scaling;
 using layout::Tiling;
 
-// A step of a table's codes takes 25 instructions, or 12 with a pair table, where one of int4 takes
-// 9. These are not fitted.
-constexpr double kTableDecodingFactor = 25.0 / 9;
+// A step of a table's codes takes 28.5 instructions with its scaling, or 12 with a pair table,
+// where one of int4 takes 9. These are counted in the machine code, and not fitted.
+constexpr double kTableDecodingFactor = 28.5 / 9;
 constexpr double kPairTableDecodingFactor = 12.0 / 9;
 
 int chunks_of(const Tiling& tiling) {
