@@ -110,7 +110,7 @@ on_lavapipe = VK_ICD_FILENAMES="$$(echo $(1)/share/vulkan/icd.d/lvp_icd*.json | 
 	--gtest_brief=1 --gtest_filter='$(4)'
 # Compiling shaders is most of a run's time, and validation multiplies it. So all but one run on
 # Debian's lavapipe leave out the larger shaders, unless this is set to *.
-VULKAN_TESTS ?= *Validation*:*AnyShape*:*EveryActivation*:*CutsUp*
+VULKAN_TESTS ?= *Validation*:*AnyShape*:*EveryActivation*:*Ties*:*CutsUp*
 EXPORTING_PYTEST := PYTHONPATH=tests/executorch OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -p no:cacheprovider -p rare_collections
 

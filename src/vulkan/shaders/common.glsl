@@ -51,12 +51,18 @@ float element_of(uint word, uint index, uint type) {
 
 #define READ_ELEMENT(words, index, type) element_of(words[(index) >> packing_of(type)], index, type)
 
+// Some drivers' roundEven rounds ties away from zero. Half of a tie is no tie.
+float round_even(float value) {
+  const float nearest = roundEven(value);
+  return abs(nearest - value) == 0.5 ? 2 * roundEven(0.5 * value) : nearest;
+}
+
 // Rounds to nearest even. Some devices' packHalf2x16 rounds towards zero.
 uint float16_bits(float value) {
   const uint magnitude = floatBitsToUint(value) & ~kSignBit;
   uint narrow = (magnitude - ((127 - 15) << 23) + 0x0FFF + ((magnitude >> 13) & 1)) >> 13;
   if (magnitude >= (127 + 16) << 23) narrow = magnitude > kInfinityBits ? 0x7E00 : 0x7C00;
-  if (magnitude < (127 - 14) << 23) narrow = uint(roundEven(abs(value) * float(1 << 24)));
+  if (magnitude < (127 - 14) << 23) narrow = uint(round_even(abs(value) * float(1 << 24)));
   return ((floatBitsToUint(value) >> 16) & 0x8000) | narrow;
 }
 
@@ -73,5 +79,5 @@ float round_to(uint type, float value) { return element_of(bits_of(value, type),
 
 float int8_code(float value, float inverse_scale, int zero_point) {
   precise const float steps = value * inverse_scale;
-  return clamp(roundEven(steps) + float(zero_point), -128.0, 127.0);
+  return clamp(round_even(steps) + float(zero_point), -128.0, 127.0);
 }

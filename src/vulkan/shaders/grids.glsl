@@ -40,7 +40,7 @@ Grid symmetric_grid(float low, float high) {
 Grid asymmetric_grid(float low, float high) {
   precise const float half_range = 0.5 * high - 0.5 * low;
   const float scale = max(divide(half_range, 127.5), uintBitsToFloat(kLeastNormalBits));
-  return grid_of(scale, int(min(roundEven(divide(-low, scale)), 255.0)) - 128);
+  return grid_of(scale, int(min(round_even(divide(-low, scale)), 255.0)) - 128);
 }
 
 // PyTorch rounds each step to x's type.
@@ -52,7 +52,7 @@ Grid pt2e_grid(float low, float high, uint type) {
   const float highest = round_to(type, divide(high, scale));
   precise const float lean = round_to(type, lowest - 128) + round_to(type, highest + 127);
   const float zero_point = round_to(type, lean > 0 ? -128 - lowest : 127 - highest);
-  return grid_of(scale, int(roundEven(clamp(zero_point, -128.0, 127.0))));
+  return grid_of(scale, int(round_even(clamp(zero_point, -128.0, 127.0))));
 }
 
 // PyTorch works out value / scale + zero point in float64, which few devices have. This rounds the

@@ -273,6 +273,15 @@ TEST_F(VulkanLinear, RoundsYToNearestEven) {
   }
 }
 
+TEST_F(VulkanLinear, QuantisesTiesToEven) {
+  Layer layer("w4a8-g32-azp", kBrain, kHalf, 1, 75, 100);
+  for (int i = 0; i < layer.k; ++i) layer.x[i] = static_cast<float>(i) - 49.5F;
+  // These make the scale 1, and the zero point a tie too.
+  layer.x.front() = -126.5F;
+  layer.x.back() = 128.5F;
+  check(layer, kFewRows);
+}
+
 TEST_F(VulkanLinear, CutsUpWhatExceedsTheDevicesLimits) {
   Layer layer("w4a8-g32-azp", kBrain, kHalf, 70, 75, 100);
   layer.residual = normal_values(layer.rows * layer.n, 3);
