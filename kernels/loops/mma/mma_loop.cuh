@@ -146,6 +146,9 @@ class MmaLoop {
                          stage + kXOffset + first_row * padded_row_bytes(kOperands),
                          stage + kXOffset + X::kScalesOffset + first_row * sizeof(float));
     }
+    // A slice that is one record short still meets as often as the others. racecheck would
+    // otherwise pair the barriers below with the wrong ones, and report races that cannot happen.
+    if (kSlices > 1 && records * kSlices < end - begin) wait_for_stage(slice);
 
     product.finish();
 
