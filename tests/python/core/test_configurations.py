@@ -175,7 +175,8 @@ def test_one_channel_that_differs_from_its_block(scale_type):
     places = torch.arange(64)
     scales[places * 129, places % 2] *= -1
     p.q = replace(p.q, scales=scales)
-    check_forced(forced([p], lambda names: [name for name in names if "-swap" in name]))
+    # Only a tiling that swaps looks for shared scales, and only Hopper has one.
+    check_forced(forced([p], lambda names: [name for name in names if "-swap" in name] or names))
 
 
 @pytest.mark.parametrize("share", range(2))
