@@ -2,11 +2,13 @@
 
 import io
 import logging
+import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO
 
 _LONGEST_LINE = 2000  # A message may quote any amount of a file.
@@ -89,7 +91,8 @@ class _EscapedStream(io.TextIOBase):
             self._stream.write(shown)
             self._stream.flush()
         except OSError:
-            with suppress(OSError):  # Python would otherwise try again as it exits, and report it.
-                self._stream.close()
+            # Python would otherwise try again as it exits, and report it.
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
             raise
         return len(text)

@@ -2,11 +2,13 @@
 
 import io
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from command_line import run
 from needlefish.cli import _clear_cache, main
@@ -80,3 +82,16 @@ def test_output_to_a_full_disk_is_an_error(command, monkeypatch, capsys):
         with pytest.raises(SystemExit, match="1"):
             main([command(lambda: None)])
     assert capsys.readouterr().err == "needlefish: [Errno 28] No space left on device\n"
+
+
+@pytest.mark.parametrize("show", [print, lambda text: Console().print(text)], ids=["print", "rich"])
+def test_a_reader_that_has_left_ends_the_command_quietly(show, command, monkeypatch, capsys):
+    """`head` leaves once it has its lines."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "stderr", sys.stderr)  # Typer replaces it.
+        with pytest.raises(SystemExit, match="1"):
+            main([command(lambda: show("a line"))])
+    assert capsys.readouterr().err == ""
