@@ -10,7 +10,7 @@ from needlefish._core.checks import require_type
 
 @dataclass(frozen=True, eq=False)
 class QuantizedActivations:
-    """An x of [..., K] for `linear`, on any device.
+    """An x of [..., K] for `linear` or `grouped_linear`, on any device.
 
     `x[m,k] = (codes[m,k] - zero_points[m]) * scales[m, k // activation group size]`
 
