@@ -38,6 +38,14 @@ bool can_count(const layout::Tiling& tiling, const Problem& problem) {
          kMostBlocks / cluster_blocks(tiling);
 }
 
+// Whether persistent blocks take several waves of tiles, from several runs of tokens. The tensor
+// cores limit such a call, and run faster if less power goes to moving data.
+bool has_waves_of_prefill(const layout::Tiling& tiling, const Problem& problem,
+                          std::int64_t token_tiles, std::int64_t columns) {
+  return is_persistent(tiling) && tiling.blocks_per_sm == 1 && !problem.operands.is_grouped &&
+         token_tiles > 1 && token_tiles * columns * tiling.multicast > problem.multiprocessors;
+}
+
 // Rather than leave SMs idle in the last wave, a grid has more and narrower columns.
 std::int64_t columns_of(const layout::Tiling& tiling, const Problem& problem,
                         std::int64_t token_tiles, int parts) {
@@ -54,7 +62,15 @@ std::int64_t columns_of(const layout::Tiling& tiling, const Problem& problem,
       problem.operands.quantizes_y) {
     return fewest;
   }
-  return std::min(bands, filling(ceil_div(problem.multiprocessors, cluster_blocks(tiling))));
+  const std::int64_t wave = ceil_div(problem.multiprocessors, cluster_blocks(tiling));
+  const std::int64_t filled = std::min(bands, filling(wave));
+  if (!has_waves_of_prefill(tiling, problem, token_tiles, fewest)) return filled;
+  // Each further column reads x again, which is wasted unless the busiest block gets fewer bands.
+  const auto busiest = [&](std::int64_t columns) {
+    return ceil_div(columns * token_tiles, wave) * (bands / columns) +
+           ceil_div(bands % columns * token_tiles, wave);
+  };
+  return busiest(filled) < busiest(fewest) ? filled : fewest;
 }
 
 Plan quickest_plan(const std::vector<layout::Tiling>& tilings, const Problem& problem) {
@@ -140,7 +156,11 @@ Plan plan_with(const layout::Tiling& tiling, const Problem& problem, int parts) 
   const std::int64_t columns = columns_of(tiling, problem, token_tiles, parts);
   const layout::TileGrid grid = layout::make_tile_grid(
       static_cast<int>(token_tiles), static_cast<int>(bands), static_cast<int>(columns));
-  const int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.multicast);
+  int resident = ceil_div(problem.multiprocessors * tiling.blocks_per_sm, tiling.multicast);
+  // Equal tiles need only the blocks that keep the count of waves. Those share more of L2.
+  if (grid.wide_tiles == 0 && has_waves_of_prefill(tiling, problem, token_tiles, columns)) {
+    resident = ceil_div(grid.tiles, ceil_div(grid.tiles, resident));
+  }
   // With experts, a block beyond the last tile clears the rows that none of them takes.
   const std::int64_t tiles =
       is_grouped ? most_token_tiles(tiling, problem) * columns + 1 : grid.tiles;

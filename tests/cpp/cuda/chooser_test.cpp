@@ -201,7 +201,7 @@ TEST(Chooser, EachLoopGetsItsRange) {
   EXPECT_EQ(choose_plan(problem_of(1, 5120, 5120)).tiling.loop, layout::MainLoop::kSmallM);
   const Plan large = choose_plan(problem_of(8192, 5120, 5120));
   EXPECT_EQ(large.tiling.loop, layout::MainLoop::kWgmma);
-  EXPECT_EQ(large.blocks, 132);
+  EXPECT_EQ(large.blocks, 128);  // Its 1280 tiles take ten waves, as they would on all 132 SMs.
   EXPECT_GT(choose_plan(problem_of(64, 512, 16384)).tiling.cluster, 1);
 }
 
@@ -216,6 +216,18 @@ TEST(Chooser, NarrowTilesFillTheLastWaveOfTheMmaLoop) {
   const layout::TileGrid grid = plan_with(*spreading, problem, /*parts=*/1).grid;
   EXPECT_EQ(tile_at(grid, 0).width, 3);
   EXPECT_LE(grid.tiles, 3 * 108);
+}
+
+TEST(Chooser, APrefillHasNoMoreColumnsOrBlocksThanShortenIt) {
+  const auto plan_for = [](int m, int n) {
+    return plan_named("wgmma-t128-n256-s1-c1-b1", problem_of(m, n, 4096));
+  };
+  // With a 33rd column, most blocks would still have four wide tiles.
+  EXPECT_EQ(plan_for(2048, 8192).grid.columns, 32);
+  EXPECT_EQ(plan_for(2048, 8192).blocks, 128);
+  // Two tiles of three strips end sooner than two of four.
+  EXPECT_EQ(plan_for(1024, 6144).grid.columns, 33);
+  EXPECT_EQ(plan_for(1024, 6144).blocks, 132);
 }
 
 TEST(Chooser, ATableIsLookedUpInSharedMemoryAtAnyM) {
