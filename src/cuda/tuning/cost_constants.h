@@ -12,7 +12,7 @@ struct CostConstants {
   double l2_x_bytes_per_us;
   double unmerged_share;          // Of the weights, that each further run of tokens reads from L2.
   double x_merging_factor;        // Reads of x that L2 merges with each, if M is one run of tokens.
-  double split_x_merging_factor;  // This replaces it where a cluster splits K.
+  double split_x_merging_factor;  // Likewise, but divided among the parts of K in a cluster.
   double expert_reread_share;     // Of an expert's weights, that each further run misses in L2.
   double reread_share_per_gigabyte;  // Of a weight, that a further run of tokens misses in L2.
   double prefetched_share;           // Of the stages, that fill while x is being quantised.

@@ -281,8 +281,8 @@ class Estimate {
     const double further_share = merges_weights ? std::min(costs_.unmerged_share, 1.0) : 1;
     const double weights = weight_bytes() * (1 + further_share * (grid_.token_tiles - 1));
     // Reads of x are merged most with few runs of tokens.
-    const double x_merging =
-        tiling_.cluster > 1 ? costs_.split_x_merging_factor : costs_.x_merging_factor;
+    const double x_merging = tiling_.cluster > 1 ? costs_.split_x_merging_factor / tiling_.cluster
+                                                 : costs_.x_merging_factor;
     const double x_share = 1 / (1 + x_merging / grid_.token_tiles);
     return weights / costs_.l2_weight_bytes_per_us + x_share * x / costs_.l2_x_bytes_per_us;
   }

@@ -12,7 +12,7 @@ inline constexpr CostConstants kHopperCosts{
     .l2_x_bytes_per_us = 8979000,
     .unmerged_share = 0.7379,
     .x_merging_factor = 4.598,
-    .split_x_merging_factor = 1.392,
+    .split_x_merging_factor = 2.784,
     .expert_reread_share = 0.242,
     .reread_share_per_gigabyte = 0.06369,
     .prefetched_share = 0.09333,
