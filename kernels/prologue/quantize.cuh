@@ -76,7 +76,8 @@ class RowQuantizer {
   NEEDLEFISH_DEVICE static void quantize(const QuantizeArguments& args) {
     const SourceRows& rows = args.rows;
     HeldRow values;
-    load_row<kQuantizer.is_regular>(values, rows);
+    load_row<kQuantizer.is_regular>(values, rows,
+                                    args.streams_x ? streaming_policy() : normal_policy());
     if constexpr (kQuantizer.normalizes) Normalizer::apply(values, rows, args.norm);
     if constexpr (kQuantizer.squared_relu) {
       // Only the ReLU is applied here. Pruning compares the values before they

@@ -59,17 +59,18 @@ using HeldRow = Words<16>[kHeldVectors];
 // The result is the place in the row of a thread's vector `i`.
 NEEDLEFISH_DEVICE int held_vector(int i) { return i * blockDim.x + threadIdx.x; }
 
-// This loads the row that starts at rows.x. Vectors past its end are zeros. The row may stay in L2,
-// since other layers often read the same x.
+// This loads the row that starts at rows.x. Vectors past its end are zeros. By default the row may
+// stay in L2, since other layers often read the same x.
 template <bool kIsRegular>
-NEEDLEFISH_DEVICE void load_row(HeldRow& row, const SourceRows& rows) {
+NEEDLEFISH_DEVICE void load_row(HeldRow& row, const SourceRows& rows,
+                                u64 l2_policy = normal_policy()) {
   const u16* const x = static_cast<const u16*>(rows.x);
   const auto element = [&](int column) { return x[column * rows.column_stride]; };
 #pragma unroll
   for (int i = 0; i < kHeldVectors; ++i) {
     const int vector = held_vector(i);
     if constexpr (kIsRegular) {
-      row[i] = load_past_l1(x + vector * kPrepareVector, vector < rows.vectors, normal_policy());
+      row[i] = load_past_l1(x + vector * kPrepareVector, vector < rows.vectors, l2_policy);
     } else {
       row[i] = bit_cast<Words<16>>(vector < rows.vectors ? gather_vector(rows, vector, element)
                                                          : uint4{});

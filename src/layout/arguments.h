@@ -182,6 +182,7 @@ struct QuantizeArguments {
   u8* metadata;  // As x_tails has them.
   Routes routes;
   Norm norm;
+  bool streams_x;  // If so, x leaves L2 before its codes do.
 };
 
 inline constexpr int kRouterThreads = 1024;

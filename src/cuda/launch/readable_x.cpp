@@ -84,6 +84,14 @@ Carveout quantizer_carveout(int rows, const Architecture& architecture) {
   return overlaps ? Carveout::kMostShared : Carveout::kDefault;
 }
 
+// Whether x and its codes together fill the part of L2 that an SM can use. The main loop would then
+// push x out anyway, before another layer could read it.
+bool crowds_l2(const layout::SourceRows& rows) {
+  constexpr std::int64_t kUsableL2Bytes = 24 << 20;
+  constexpr int kBytesOfValueAndCode = 3;
+  return std::int64_t{rows.m} * rows.k * kBytesOfValueAndCode >= kUsableL2Bytes;
+}
+
 // Whether x and any norm can be read as whole, aligned vectors, in their own order.
 bool has_regular_rows(const layout::SourceRows& rows, int element_bytes, layout::Norm norm) {
   return rows.source_column == nullptr &&
@@ -119,6 +127,7 @@ void launch_quantizer(layout::QuantizeArguments arguments, const Product& produc
   arguments.static_scale = product.static_scale;
   arguments.routes = product.routes;
   arguments.norm = product.norm;
+  arguments.streams_x = !quantizer.gathers && crowds_l2(rows);
 
   const Carveout carveout = quantizer_carveout(rows.m, architecture);
   auto key = std::tuple(context.device, key_of(quantizer), carveout);
