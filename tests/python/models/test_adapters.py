@@ -271,7 +271,7 @@ def test_a_fused_model_is_refused(tmp_path):
 
 
 RANK = """
-import sys, torch, torch.distributed as dist, needlefish as nf
+import gc, sys, torch, torch.distributed as dist, needlefish as nf
 
 rank, store = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -291,6 +291,9 @@ try:
     torch.nn.parallel.DistributedDataParallel(make(0, ["w8a16", "w4a16"][rank]))
 except ValueError as error:
     print(error)
+# A wrapper keeps Gloo's threads alive, and one that frees a tensor as Python exits aborts it.
+del model
+gc.collect()
 dist.destroy_process_group()
 """
 
